@@ -1,0 +1,56 @@
+"""The one place that picks a backend."""
+
+import functools
+import importlib
+import warnings
+
+import torch
+
+from .ops import Ops
+
+# Each module is imported on first use.
+_CLASSES = {
+    "reference": ("reference", "ReferenceOps"),
+    "cpu": ("cpu", "CpuOps"),
+    "triton": ("triton_ops", "TritonOps"),
+    "cuda": ("cuda", "CudaOps"),
+}
+NAMES = tuple(_CLASSES)
+_PREFERRED = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
+
+
+class UnavailableError(RuntimeError):
+    """A backend is not installed, or does not run on the device."""
+
+
+def select(name: str, device: torch.device) -> Ops:
+    """The ops of backend `name` for tensors on `device`. Only "auto" falls back, and it warns."""
+    if name != "auto":
+        if name not in NAMES:
+            raise ValueError(f"backend must be one of {('auto', *NAMES)}, not {name!r}")
+        return _load(name, device)
+    reasons = []
+    for candidate in _PREFERRED.get(device.type, ()):
+        try:
+            return _load(candidate, device)
+        except UnavailableError as error:
+            reasons.append(str(error))
+    why = "; ".join(reasons) or f"there are no kernels for {device.type}"
+    warnings.warn(f"vadfast is using its slow pure-torch backend: {why}", RuntimeWarning, stacklevel=3)
+    return _load("reference", device)
+
+
+@functools.cache
+def _load(name: str, device: torch.device) -> Ops:
+    module, class_name = _CLASSES[name]
+    try:
+        ops: Ops = getattr(importlib.import_module(f".{module}", __package__), class_name)()
+    except ImportError as error:
+        raise UnavailableError(f"the {name} backend is not installed ({error})") from error
+    if not ops.runs_on(device):
+        raise UnavailableError(f"the {name} backend does not run on device {str(device)!r}")
+    if name in _PREFERRED["cuda"]:
+        from .selfcheck import check_against_reference
+
+        check_against_reference(ops, device)
+    return ops

@@ -1,0 +1,62 @@
+"""The three ops that every backend has. Arguments are trusted here: `api.py` checks users' calls."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .latents import LatentRule, Latents
+from .philox import Stream
+
+
+class Likelihood(NamedTuple):
+    log_lik: Tensor  # [K, batch]
+    d_mean: Tensor | None  # gradients of sum(weights * log_lik), if weights were given
+    d_log_std: Tensor | None
+
+
+class Ops(ABC):
+    """Tensors are contiguous and on one device. `rows` is int64 [batch], or None for the whole table.
+
+    A batch may be empty; K, columns and latents are at least 1.
+    """
+
+    name: str
+
+    @abstractmethod
+    def runs_on(self, device: torch.device) -> bool:
+        """Whether the ops take tensors on `device`."""
+
+    @abstractmethod
+    def masked_gaussian(
+        self,
+        x: Tensor,  # [table rows, columns]
+        mask: Tensor | None,  # bool, as x; with None, NaN marks the gaps
+        rows: Tensor | None,
+        mean: Tensor,  # [K, batch, columns]
+        log_std: Tensor,  # [columns], or as mean
+        weights: Tensor | None,  # [K, batch]
+    ) -> Likelihood:
+        """Sum log N(x; mean, std) over each row's observed cells."""
+
+    @abstractmethod
+    def reparameterize(
+        self, latents: Latents, rows: Tensor | None, samples: int, stream: Stream
+    ) -> tuple[Tensor, Tensor]:
+        """z = mean + std * eps as [K, batch, latents], and log N(z; 0, I) - log q(z) as [K, batch].
+
+        eps depends on the row's own step count, so it stays the same until the row is updated.
+        """
+
+    @abstractmethod
+    def latent_adam(
+        self,
+        latents: Latents,
+        rows: Tensor | None,  # distinct
+        dz: Tensor,  # [K, batch, latents] gradient of -sum(weights * log_lik)
+        weights: Tensor | None,  # [K, batch]; None means ones
+        stream: Stream,
+        rule: LatentRule,
+    ) -> None:
+        """Update the rows' posteriors in place, and count their step."""
