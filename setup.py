@@ -11,7 +11,9 @@ from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
-NVCC = None if os.environ.get("VADFAST_BUILD_CUDA") == "0" else shutil.which(os.environ.get("CUDACXX", "nvcc"))
+NVCC = (
+    None if os.environ.get("VADFAST_BUILD_CUDA") == "0" else shutil.which(os.environ.get("CUDACXX", "nvcc"))
+)
 
 
 class CMakeBuild(build_ext):

@@ -150,7 +150,9 @@ def _likelihood_arguments(
     mask = None if mask is None else _like("mask", mask, x, x.shape, torch.bool)
     mean = _like("mean", mean, x, (_samples("mean", mean), len(x if rows is None else rows), x.shape[1]))
     log_std = x.new_zeros(x.shape[1]) if log_std is None else log_std
-    log_std = _like("log_std", log_std, x, mean.shape if _tensor("log_std", log_std).ndim > 1 else x.shape[1:])
+    log_std = _like(
+        "log_std", log_std, x, mean.shape if _tensor("log_std", log_std).ndim > 1 else x.shape[1:]
+    )
     return ops, (x.contiguous(), mask, rows, mean, log_std)
 
 

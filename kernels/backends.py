@@ -6,7 +6,9 @@ import warnings
 
 import torch
 
+from .decoder import Decoder, Mlp
 from .ops import Ops
+from .steps import Steps
 
 # Each module is imported on first use.
 _CLASSES = {
@@ -38,6 +40,16 @@ def select(name: str, device: torch.device) -> Ops:
     why = "; ".join(reasons) or f"there are no kernels for {device.type}"
     warnings.warn(f"vadfast is using its slow pure-torch backend: {why}", RuntimeWarning, stacklevel=3)
     return _load("reference", device)
+
+
+def select_steps(ops: Ops, decoder: Decoder) -> Steps:
+    """The tile kernels where they cover this backend and decoder, otherwise the general path."""
+    if ops.name == "cpu" and isinstance(decoder, Mlp):
+        from .cpu import CpuOps, CpuSteps
+
+        assert isinstance(ops, CpuOps)
+        return CpuSteps(ops)
+    return Steps(ops)
 
 
 @functools.cache

@@ -72,5 +72,12 @@ class NativeOps(Ops):
         rule: LatentRule,
     ) -> None:
         self.launch(
-            "latent_adam", dz.device, latents=latents, rows=rows, dz=dz, weights=weights, stream=stream, rule=rule
+            "latent_adam",
+            dz.device,
+            latents=latents,
+            rows=rows,
+            dz=dz,
+            weights=weights,
+            stream=stream,
+            rule=rule,
         )

@@ -40,7 +40,9 @@ def philox(counter: list[Tensor], key: int) -> list[Tensor]:
     return [a, b, c, d]
 
 
-def normals(stream: Stream, rows: Tensor, steps: Tensor, samples: int, size: int, dtype: torch.dtype) -> Tensor:
+def normals(
+    stream: Stream, rows: Tensor, steps: Tensor, samples: int, size: int, dtype: torch.dtype
+) -> Tensor:
     """Standard normals `[samples, rows, size]`, from the counter (row, latent block, step, sample)."""
     row = (stream.first_row + rows * stream.row_stride)[:, None]
     block = torch.arange((size + 3) // 4, device=rows.device)

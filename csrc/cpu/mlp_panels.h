@@ -1,0 +1,132 @@
+// The decoder, forward and back, over a few panels that stay in cache.
+//
+// A panel's features are [hidden 1 | ... | hidden n | z | outputs]. With z after the last hidden
+// layer, the linear skip is no more than a wider last layer.
+#pragma once
+
+#include "cpu/likelihood.h"
+#include "cpu/matmul.h"
+
+namespace vadfast {
+namespace {
+
+class MlpPanels {
+ public:
+  Prefetcher prefetcher;
+
+  MlpPanels(const Mlp& mlp, int most_panels, Worker& worker)
+      : mlp_(mlp), likelihood_(mlp, worker), layers_(allocate<Layer>(worker, mlp.depth + 1)) {
+    for (int i = 0; i < mlp.depth; ++i) z_ += 2 * mlp.hidden[i];
+    out_ = z_ + 2 * mlp.latents;
+    stride_ = out_ + 4 * mlp.columns;
+    for (int i = 0, at = 0; i <= mlp.depth; ++i) {
+      const bool last = i == mlp.depth;
+      Layer& layer = layers_[i];
+      layer.inputs = i == 0 ? mlp.latents : mlp.hidden[i - 1] + (last && mlp.skip ? mlp.latents : 0);
+      layer.outputs = !last ? mlp.hidden[i] : mlp.noise == Noise::kCell ? 2 * mlp.columns : mlp.columns;
+      layer.in = i == 0 ? z_ : layers_[i - 1].out;
+      layer.out = last ? out_ : at;
+      layer.weights = size_;
+      layer.bias = size_ + int64_t(layer.outputs) * layer.inputs;
+      size_ = layer.bias + layer.outputs;
+      at += 2 * layer.outputs;
+    }
+    if (mlp.noise == Noise::kColumn) size_ += mlp.columns;
+    value_ = allocate<Vec>(worker, most_panels * stride_);
+    gradient_ = allocate<Vec>(worker, most_panels * stride_);
+    slope_ = mlp.silu ? allocate<Vec>(worker, most_panels * stride_) : nullptr;
+    packed_ = allocate<Vec>(worker, int64_t(most_panels) * 2 * kPanelRows);
+    refresh();
+  }
+
+  int64_t weight_count() const { return size_; }
+  Vec* z(int panel) { return value_ + panel * stride_ + z_; }
+  const Vec* dz(int panel) const { return gradient_ + panel * stride_ + z_; }
+  const Vec* means(int panel) const { return value_ + panel * stride_ + out_; }
+
+  // Call when the weights have changed.
+  void refresh() { likelihood_.refresh(mlp_.weights + size_ - mlp_.columns); }
+
+  void forward(int panels) {
+    for (int i = 0; i <= mlp_.depth; ++i) {
+      const Layer& layer = layers_[i];
+      const bool hidden = i < mlp_.depth;
+      multiply<false>({mlp_.weights + layer.weights, layer.inputs, layer.outputs, layer.inputs, value_ + layer.in,
+                       value_ + layer.out, mlp_.weights + layer.bias, false,
+                       hidden && !mlp_.silu ? Finish::kRelu : Finish::kNothing, nullptr},
+                      panels, stride_, prefetcher);
+      for (int panel = 0; panel < panels && hidden && mlp_.silu; ++panel)
+        apply_silu(value_ + panel * stride_ + layer.out, slope_ + panel * stride_ + layer.out, 2 * layer.outputs);
+    }
+  }
+
+  // Scores one panel against x, and starts the gradient of that log-likelihood.
+  void score(int panel, const Vec* x, Vec* log_lik) {
+    likelihood_.evaluate(x, means(panel), gradient_ + panel * stride_ + out_, log_lik);
+  }
+
+  // Gradients are linear in a sample's weight, so they go back unweighted and are scaled where used.
+  void backward(int panels) {
+    for (int i = mlp_.depth; i >= 0; --i) {
+      const Layer& layer = layers_[i];
+      const int hidden = i == 0 ? 0 : mlp_.hidden[i - 1];
+      const float* const weights = mlp_.weights + layer.weights;
+      if (hidden > 0)
+        multiply<true>({weights, layer.inputs, hidden, layer.outputs, gradient_ + layer.out, gradient_ + layer.in,
+                        nullptr, false, mlp_.silu ? Finish::kTimes : Finish::kWherePositive,
+                        (mlp_.silu ? slope_ : value_) + layer.in},
+                       panels, stride_, prefetcher);
+      if (layer.inputs > hidden)
+        multiply<true>({weights + hidden, layer.inputs, mlp_.latents, layer.outputs, gradient_ + layer.out,
+                        gradient_ + z_, nullptr, mlp_.skip && i < mlp_.depth, Finish::kNothing, nullptr},
+                       panels, stride_, prefetcher);
+    }
+  }
+
+  // Adds the gradient of sum(scale * log_lik), with `scale` [panels, 2].
+  void add_weight_gradient(int panels, const Vec* scale, float* total) {
+    for (int i = 0; i <= mlp_.depth; ++i) {
+      const Layer& layer = layers_[i];
+      add_outer_product({gradient_ + layer.out, value_ + layer.in, scale, layer.outputs, layer.inputs, panels,
+                         stride_, total + layer.weights},
+                        packed_);
+      // The columns' raw stds follow the last bias, in the weights as in the panel.
+      const int64_t biases = (i == mlp_.depth ? size_ : layers_[i + 1].weights) - layer.bias;
+      for (int64_t o = 0; o < biases; ++o) {
+        const Vec* d_out = gradient_ + layer.out + 2 * o;
+        Vec low{}, high{};
+        for (int panel = 0; panel < panels; ++panel, d_out += stride_) {
+          low += d_out[0] * scale[2 * panel];
+          high += d_out[1] * scale[2 * panel + 1];
+        }
+        total[layer.bias + o] += sum_lanes(low + high);
+      }
+    }
+  }
+
+ private:
+  struct Layer {
+    int inputs, outputs;
+    int in, out;            // in a panel, in vectors
+    int64_t weights, bias;  // in the weights
+  };
+
+  static void apply_silu(Vec* value, Vec* slope, int count) {
+    for (int i = 0; i < count; ++i) {
+      const Vec sigmoid = 1.0f / (1.0f + exp_of(-value[i])), silu = value[i] * sigmoid;
+      value[i] = silu;
+      slope[i] = sigmoid + silu * (1.0f - sigmoid);
+    }
+  }
+
+  const Mlp mlp_;
+  Likelihood likelihood_;
+  Layer* const layers_;
+  int z_ = 0, out_;  // in a panel, in vectors
+  int64_t stride_, size_ = 0;
+  Vec *value_, *gradient_, *slope_;  // [panels, stride]
+  Vec* packed_;
+};
+
+}  // namespace
+}  // namespace vadfast

@@ -1,0 +1,104 @@
+// The Python module: reads arguments, picks an instruction set and runs a team without the GIL.
+#include <pybind11/stl.h>
+
+#include <vector>
+
+#include "common/bindings.h"
+#include "cpu/kernels.h"
+
+namespace vadfast {
+namespace {
+
+// The builds that this processor runs, best first.
+const std::vector<std::pair<std::string, const Kernels*>>& usable() {
+  static const auto builds = [] {
+    std::vector<std::pair<std::string, const Kernels*>> found;
+#ifdef VAD_X86
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+      found.emplace_back("avx512", &avx512_kernels);
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.emplace_back("avx2", &avx2_kernels);
+#endif
+    found.emplace_back("portable", &portable_kernels);
+    return found;
+  }();
+  return builds;
+}
+
+template <class Args>
+void run(void (*Kernels::*op)(const Args&, Worker&), const Args& args, const py::kwargs& call) {
+  const auto wanted = call["instruction_set"].cast<std::string>();
+  const int threads = call["threads"].cast<int>();
+  if (threads < 1) throw py::value_error("threads must be at least 1");
+  for (const auto& [name, kernels] : usable()) {
+    if (name != wanted) continue;
+    const auto job = [kernel = kernels->*op, &args](Worker& worker) { kernel(args, worker); };
+    const py::gil_scoped_release unlocked;
+    return run_team(threads, [](const void* context, Worker& worker) { (*static_cast<decltype(&job)>(context))(worker); }, &job);
+  }
+  throw py::value_error("this processor cannot run the instruction set " + wanted);
+}
+
+// Owns the widths that TileArgs points to.
+struct TileCall {
+  std::vector<int> hidden;
+  TileArgs args;
+
+  explicit TileCall(const py::kwargs& call) {
+    const py::object decoder = call["decoder"];
+    const auto noise = decoder.attr("noise").cast<std::string>();
+    hidden = decoder.attr("hidden").cast<std::vector<int>>();
+    const Mlp mlp{address<float>(decoder.attr("weights")), address<float>(decoder.attr("floor")), hidden.data(),
+                  int(hidden.size()), decoder.attr("latent_dim").cast<int>(), int(extent(decoder.attr("floor"), 0)),
+                  decoder.attr("activation").cast<std::string>() == "silu", decoder.attr("skip").cast<bool>(),
+                  noise == "cell" ? Noise::kCell : noise == "column" ? Noise::kColumn : Noise::kFixed};
+    args = {mlp, address<float>(call["x"]), read_posteriors(call), read_stream(call["stream"]),
+            call["samples"].cast<int>(), address<float>(call["bound"])};
+    if (extent(call["x"], 1) != mlp.columns || args.posteriors.latents != mlp.latents)
+      throw py::value_error("the decoder does not fit the data or the latents");
+  }
+};
+
+void train_step(const py::kwargs& call) {
+  const TileCall tile(call);
+  const TrainArgs args{tile.args, read_rule(call["rule"]), address<float>(call["schedule"]),
+                       address<float>(call["row_weights"]), call["batch_size"].cast<int64_t>(),
+                       address<float>(call["gradient"]), address<float>(call["moments"]),
+                       read_rule(call["decoder_rule"]), call["decoder_steps"].cast<int64_t>()};
+  if (args.batch_size < 1 || extent(call["schedule"], 0) * args.batch_size < tile.args.posteriors.batch)
+    throw py::value_error("the schedule needs one factor for each batch");
+  run(&Kernels::train_step, args, call);
+}
+
+void infer_steps(const py::kwargs& call) {
+  const TileCall tile(call);
+  run(&Kernels::infer_steps,
+      {tile.args, read_rule(call["rule"]), address<float>(call["schedule"]), int(extent(call["schedule"], 0))}, call);
+}
+
+void weigh_samples(const py::kwargs& call) {
+  const TileCall tile(call);
+  run(&Kernels::weigh_samples,
+      {tile.args, address<float>(call["concentration"]), address<float>(call["eps_moments"]), address<float>(call["cells"])},
+      call);
+}
+
+}  // namespace
+}  // namespace vadfast
+
+PYBIND11_MODULE(_cpu, module) {
+  using namespace vadfast;
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const auto& build : usable()) names.push_back(build.first);
+    return names;
+  });
+  module.def("masked_gaussian", [](const py::kwargs& call) {
+    if (call["parts"].cast<int>() != call["threads"].cast<int>()) throw py::value_error("each thread sums one part");
+    run(&Kernels::masked_gaussian, read_gaussian(call), call);
+  });
+  module.def("reparameterize", [](const py::kwargs& call) { run(&Kernels::reparameterize, read_reparameterize(call), call); });
+  module.def("latent_adam", [](const py::kwargs& call) { run(&Kernels::latent_adam, read_latent_adam(call), call); });
+  module.def("train_step", train_step);
+  module.def("infer_steps", infer_steps);
+  module.def("weigh_samples", weigh_samples);
+}

@@ -1,0 +1,57 @@
+// Fetches the next tile's scattered rows a few lines at a time, between blocks of arithmetic.
+// Asked for all at once, they would fill the miss buffers and stall the core.
+#pragma once
+
+#include "cpu/panel.h"
+
+namespace vadfast {
+namespace {
+
+class Prefetcher {
+ public:
+  // Queues places begin..end of the batch, to be spread over as many ticks as the last tile had.
+  void queue(const TileArgs& args, int64_t begin, int64_t end) {
+    args_ = &args;
+    next_ = begin;
+    end_ = args.posteriors.rows ? end : begin;  // the hardware follows consecutive rows by itself
+    part_ = 0;
+    at_ = stop_ = nullptr;
+    const int64_t lines = (end - begin) * ((6 * args.posteriors.latents + args.mlp.columns) / 16 + 3);
+    per_tick_ = int(least(16, lines / (ticks_ + 1) + 1));
+    ticks_ = 0;
+  }
+
+  void tick() {
+    ++ticks_;
+    for (int line = 0; line < per_tick_; ++line, at_ += 64) {
+      if (at_ >= stop_ && !advance()) return;
+      __builtin_prefetch(at_, 0, 2);
+    }
+  }
+
+ private:
+  bool advance() {
+    if (next_ >= end_) return false;
+    const LatentBatch& posteriors = args_->posteriors;
+    const int64_t row = posteriors.rows[next_], state = 6 * posteriors.latents, columns = args_->mlp.columns;
+    if (part_ == 0) aim(posteriors.table + row * state, state);
+    if (part_ == 1) aim(args_->x + row * columns, columns);
+    if (part_ == 2) aim(posteriors.steps + row, 1);
+    part_ = (part_ + 1) % 3;
+    next_ += part_ == 0;
+    return true;
+  }
+
+  void aim(const void* start, int64_t words) {
+    stop_ = static_cast<const char*>(start) + 4 * words;
+    at_ = reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(start) & ~uintptr_t(63));
+  }
+
+  const TileArgs* args_ = nullptr;
+  const char *at_ = nullptr, *stop_ = nullptr;
+  int64_t next_ = 0, end_ = 0, ticks_ = 0;
+  int part_ = 0, per_tick_ = 0;
+};
+
+}  // namespace
+}  // namespace vadfast

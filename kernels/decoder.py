@@ -1,0 +1,81 @@
+"""What the step ops need of a decoder, and the MLP that the tile kernels cover."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# Keeps exp() finite where a far-off z asks for an absurd spread.
+MAX_RAW_STD = 20.0
+
+
+@dataclass(kw_only=True, eq=False)
+class Decoder(ABC):
+    """z to a Gaussian for each column.
+
+    All that is trained lies in one flat vector, so that Adam, a checkpoint or a reduction across ranks
+    handles one tensor. With noise="column" it ends with the columns' raw stds; with "cell", the network's
+    second half of outputs holds them. std = floor + exp(raw), or 1 with "fixed".
+    """
+
+    latent_dim: int
+    noise: str
+    floor: Tensor  # [columns]
+    weights: Tensor
+
+    @abstractmethod
+    def network(self, z: Tensor, weights: Tensor) -> Tensor:
+        """[n, latents] to [n, outputs]."""
+
+    @property
+    def columns(self) -> int:
+        return len(self.floor)
+
+    @property
+    def outputs(self) -> int:
+        return self.columns * (2 if self.noise == "cell" else 1)
+
+    def __call__(self, z: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """[..., latents] to the mean [..., columns] and the log std, which is that or [columns]."""
+        weights = self.weights if weights is None else weights
+        out = self.network(z.flatten(0, -2), weights).unflatten(0, z.shape[:-1])
+        if self.noise == "fixed":
+            return out, torch.zeros_like(self.floor)
+        mean, raw = out.chunk(2, dim=-1) if self.noise == "cell" else (out, weights[-self.columns :])
+        return mean, (self.floor + raw.clamp(max=MAX_RAW_STD).exp()).log()
+
+
+@dataclass(kw_only=True, eq=False)
+class Mlp(Decoder):
+    """Each layer's weights are [outputs, inputs] then [outputs]. With `skip`, the last also reads z."""
+
+    hidden: tuple[int, ...]
+    activation: str
+    skip: bool
+
+    def shapes(self) -> list[tuple[int, int]]:
+        inputs = [self.latent_dim, *self.hidden]
+        if self.skip and self.hidden:
+            inputs[-1] += self.latent_dim
+        return list(zip([*self.hidden, self.outputs], inputs, strict=True))
+
+    def size(self) -> int:
+        """The length that `weights` must have."""
+        return sum(o * (i + 1) for o, i in self.shapes()) + self.columns * (self.noise == "column")
+
+    def layers(self, weights: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Views of each layer's matrix and bias."""
+        shapes = self.shapes()
+        sizes = [size for outputs, inputs in shapes for size in (outputs * inputs, outputs)]
+        pieces = weights[: sum(sizes)].split(sizes)
+        return [(pieces[2 * i].view(shape), pieces[2 * i + 1]) for i, shape in enumerate(shapes)]
+
+    def network(self, z: Tensor, weights: Tensor) -> Tensor:
+        *inner, last = self.layers(weights)
+        activation = functional.silu if self.activation == "silu" else functional.relu
+        h = z
+        for layer in inner:
+            h = activation(functional.linear(h, *layer))
+        return functional.linear(torch.cat([h, z], dim=1) if self.skip and inner else h, *last)

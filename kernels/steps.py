@@ -1,0 +1,163 @@
+"""Whole steps by the general path: any decoder runs through torch, between a backend's three ops.
+
+On the reference ops, this is the definition that the tile kernels are tested against.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .decoder import Decoder
+from .latents import LatentRule, Latents
+from .ops import Ops
+from .philox import Stream, normals
+from .reference import adam_update
+
+# Rows x samples x width that the general path holds at once, outside training batches.
+_CHUNK_CELLS = {"cpu": 1 << 21, "cuda": 1 << 26}
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A table, its rows' posteriors, and how they are sampled."""
+
+    decoder: Decoder
+    x: Tensor  # [table rows, columns], NaN in the gaps
+    latents: Latents
+    samples: int
+    stream: Stream
+
+
+class DecoderAdam:
+    """Adam's state for a decoder's weights. Of the rule it uses the rate, betas and epsilon."""
+
+    def __init__(self, weights: Tensor, rate: float) -> None:
+        self.rule = LatentRule(rate)
+        self.moments = weights.new_zeros(2, len(weights))
+        self.steps = 0
+
+    def step(self, weights: Tensor, gradient: Tensor, factor: float) -> None:
+        self.steps += 1
+        rule, (m, v) = self.rule, self.moments
+        adam_update(weights, m, v, gradient, self.steps, rule.rate * factor, rule.betas, rule.epsilon)
+
+
+class Weighed(NamedTuple):
+    """Estimates under the true posterior, from samples of q with weights w that sum to 1."""
+
+    log_evidence: Tensor  # [batch] log p(observed cells)
+    concentration: Tensor  # [batch] sum of w²: 1 over the effective sample size
+    eps_moments: Tensor  # [batch, 2, latents] means of eps and eps²
+    cells: Tensor | None  # [batch, columns] mean of the decoder's means
+
+
+class Steps:
+    """`rows` is int64 and distinct. A schedule is a float32 CPU tensor of factors on the learning rates."""
+
+    def __init__(self, ops: Ops) -> None:
+        self.ops = ops
+
+    def train_step(
+        self,
+        problem: Problem,
+        rows: Tensor,
+        batch_size: int,
+        schedule: Tensor,  # [batches]
+        rule: LatentRule,
+        optimizer: DecoderAdam | None,
+        row_weights: Tensor | None = None,  # [table rows] each row's say in the decoder
+    ) -> tuple[Tensor, Tensor]:
+        """One step of posteriors and decoder for each batch of `rows`.
+
+        Returns the rows' bounds, and the last batch's gradient of its mean loss. With no optimizer the
+        weights are left alone, so that the gradient can first be reduced across ranks.
+        """
+        bounds, weights = [], problem.decoder.weights
+        for batch, factor in zip(rows.split(batch_size), schedule.tolist(), strict=True):
+            tracked = weights.detach().requires_grad_()
+            bound = self._step(problem, batch, replace(rule, rate=rule.rate * factor), tracked, row_weights)
+            gradient = torch.zeros_like(weights) if tracked.grad is None else tracked.grad / len(batch)
+            if optimizer is not None:
+                optimizer.step(weights, gradient, factor)
+            bounds.append(bound)
+        return torch.cat(bounds), gradient
+
+    def infer_steps(self, problem: Problem, rows: Tensor, schedule: Tensor, rule: LatentRule) -> Tensor:
+        """One step of the posteriors for each factor, with the decoder frozen. Returns the mean bounds."""
+        rules = [replace(rule, rate=rule.rate * factor) for factor in schedule.tolist()]
+        bounds = [
+            torch.stack([self._step(problem, batch, each, problem.decoder.weights) for each in rules]).mean(0)
+            for batch in _chunks(problem, rows)
+        ]
+        return torch.cat(bounds)
+
+    def weigh_samples(self, problem: Problem, rows: Tensor, cells: bool) -> Weighed:
+        """Importance sampling with q as the proposal and N(0, I) as the prior."""
+        parts = [self._weigh(problem, batch, cells) for batch in _chunks(problem, rows)]
+        evidence, concentration, moments, means = zip(*parts, strict=True)
+        return Weighed(
+            torch.cat(evidence),
+            torch.cat(concentration),
+            torch.cat(moments),
+            torch.cat(means) if cells else None,
+        )
+
+    def _step(
+        self,
+        problem: Problem,
+        rows: Tensor,
+        rule: LatentRule,
+        weights: Tensor,
+        row_weights: Tensor | None = None,
+    ) -> Tensor:
+        """Move the rows' posteriors, and leave the summed loss's gradient in `weights.grad` if it is tracked."""
+        ops, samples = self.ops, problem.samples
+        z, log_ratio = ops.reparameterize(problem.latents, rows, samples, problem.stream)
+        with torch.enable_grad():
+            mean, log_std = problem.decoder(z.requires_grad_(), weights)
+        cells = (problem.x, None, rows, mean.detach().contiguous(), log_std.detach().contiguous())
+        # One sample has weight 1, so its gradients come in the same pass.
+        weight = torch.ones_like(log_ratio)
+        log_lik, d_mean, d_log_std = ops.masked_gaussian(*cells, -weight if samples == 1 else None)
+        log_weight = log_lik + log_ratio if rule.prior else log_lik
+        if samples > 1:
+            weight = log_weight.softmax(0)
+            _, d_mean, d_log_std = ops.masked_gaussian(*cells, -weight)
+
+        def pull_back(target: Tensor | list[Tensor], *cotangents: Tensor | None, keep: bool = False) -> None:
+            count = 2 if log_std.requires_grad else 1
+            torch.autograd.backward([mean, log_std][:count], cotangents[:count], keep, inputs=target)  # type: ignore[arg-type]
+
+        if row_weights is None:
+            pull_back([z, weights] if weights.requires_grad else z, d_mean, d_log_std)
+        else:
+            # A row's weight scales its say in the decoder, but not the pull on its own posterior.
+            pull_back(z, d_mean, d_log_std, keep=True)
+            pull_back(weights, *ops.masked_gaussian(*cells, -weight * row_weights[rows])[1:])
+        assert z.grad is not None
+        ops.latent_adam(problem.latents, rows, z.grad.contiguous(), weight, problem.stream, rule)
+        return log_weight.logsumexp(0) - math.log(samples)
+
+    @torch.no_grad()
+    def _weigh(self, problem: Problem, rows: Tensor, cells: bool) -> Weighed:
+        latents, samples = problem.latents, problem.samples
+        z, log_ratio = self.ops.reparameterize(latents, rows, samples, problem.stream)
+        mean, log_std = (part.contiguous() for part in problem.decoder(z))
+        log_weight = self.ops.masked_gaussian(problem.x, None, rows, mean, log_std, None).log_lik + log_ratio
+        weight = log_weight.softmax(0)[..., None]  # [K, batch, 1]
+        eps = normals(problem.stream, rows, latents.steps[rows], samples, z.shape[-1], z.dtype)
+        return Weighed(
+            log_weight.logsumexp(0) - math.log(samples),
+            weight.square().sum((0, 2)),
+            torch.stack([(weight * eps).sum(0), (weight * eps.square()).sum(0)], dim=1),
+            (weight * mean).sum(0) if cells else None,
+        )
+
+
+def _chunks(problem: Problem, rows: Tensor) -> tuple[Tensor, ...]:
+    width = max(problem.decoder.outputs, problem.decoder.latent_dim, 64)
+    cells = _CHUNK_CELLS.get(rows.device.type, _CHUNK_CELLS["cpu"])
+    return rows.split(max(1, cells // (width * problem.samples)))
