@@ -38,9 +38,10 @@ inline Stream read_stream(py::handle stream) {
 
 inline LatentRule read_rule(py::handle rule) {
   const auto [beta1, beta2] = rule.attr("betas").cast<std::pair<double, double>>();
-  return {rule.attr("rate").cast<float>(), float(beta1), float(beta2), rule.attr("epsilon").cast<float>(),
-          float(std::log(beta1)), float(std::log(beta2)), rule.attr("clip").cast<float>(),
-          rule.attr("adam").cast<bool>(), rule.attr("prior").cast<bool>(), rule.attr("learn_std").cast<bool>()};
+  return {rule.attr("rate").cast<float>(), float(1 - beta1), float(1 - beta2),
+          rule.attr("epsilon").cast<float>(), float(std::log(beta1)), float(std::log(beta2)),
+          rule.attr("clip").cast<float>(), rule.attr("adam").cast<bool>(), rule.attr("prior").cast<bool>(),
+          rule.attr("learn_std").cast<bool>()};
 }
 
 inline GaussianArgs read_gaussian(const py::kwargs& call) {

@@ -130,8 +130,8 @@ VAD_INLINE AdamScale<F> adam_scale(const LatentRule& rule, F step) {
 template <class F>
 VAD_INLINE void descend(const LatentRule& rule, const AdamScale<F>& scale, F gradient, F& value, F& m, F& v) {
   if (rule.adam) {
-    m += (1.0f - rule.beta1) * (gradient - m);
-    v += (1.0f - rule.beta2) * (gradient * gradient - v);
+    m += rule.blend1 * (gradient - m);
+    v += rule.blend2 * (gradient * gradient - v);
     value -= scale.rate * m / (sqrt_of(v) * scale.inverse_root + rule.epsilon);
   } else {
     const F limit = F{} + rule.clip;

@@ -24,7 +24,8 @@ struct Stream {
 
 struct LatentRule {
   float rate;
-  float beta1, beta2, epsilon;
+  float blend1, blend2;  // 1 - beta, rounded from float64: beta itself may round to 1
+  float epsilon;
   float log_beta1, log_beta2;  // rounded from float64, since 1 - beta^t magnifies beta's rounding
   float clip;                  // SGD's limit on each element of the gradient
   bool adam;                   // else plain SGD
