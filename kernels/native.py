@@ -29,6 +29,11 @@ class NativeOps(Ops):
         weights: Tensor | None,
     ) -> Likelihood:
         samples, batch, columns = mean.shape
+        if batch == 0:  # empty weights have a null address, which a kernel would take for no weights
+            gradients = (
+                (None, None) if weights is None else (torch.zeros_like(mean), torch.zeros_like(log_std))
+            )
+            return Likelihood(mean.new_empty(samples, 0), *gradients)
         per_cell, parts = log_std.ndim == 3, self.parts(batch)
         log_lik, d_mean, d_log_std = mean.new_empty(samples, batch), None, None
         if weights is not None:
