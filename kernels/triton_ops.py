@@ -1,0 +1,120 @@
+"""The three ops in Triton: outputs, tiles and grids for the kernels in triton_kernels.py."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from . import triton_kernels
+from .latents import LatentRule, Latents
+from .ops import Likelihood, Ops
+from .philox import Stream
+
+# Triton decides this as each kernel is defined, from TRITON_INTERPRET.
+INTERPRETED = not isinstance(triton_kernels.masked_gaussian, triton.runtime.JITFunction)
+
+# A thread takes four elements of a tile: one 16-byte access, or one Philox block. Given more, Triton lays
+# out the mask's bytes differently from the floats, and converts between them through shared memory.
+CELLS_PER_TILE, LATENTS_PER_TILE = 1024, 512
+ELEMENTS_PER_WARP = 4 * 32
+
+
+class TritonOps(Ops):
+    name = "triton"
+
+    def runs_on(self, device: torch.device) -> bool:
+        return torch.cuda.is_available() if device.type == "cuda" else device.type == "cpu" and INTERPRETED
+
+    def masked_gaussian(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        rows: Tensor | None,
+        mean: Tensor,
+        log_std: Tensor,
+        weights: Tensor | None,
+    ) -> Likelihood:
+        samples, batch, columns = mean.shape
+        per_cell = log_std.ndim == 3
+        tiles, tile_rows, width = _tiling(batch, columns, CELLS_PER_TILE)
+        strips, parts = triton.cdiv(columns, width), self.parts(tiles * samples)
+        log_lik, d_mean, d_log_std = mean.new_empty(strips, samples, batch), None, None
+        if weights is not None:
+            d_mean = mean.new_empty(mean.shape)
+            d_log_std = mean.new_empty(mean.shape if per_cell else (parts, columns))
+        _launch(
+            triton_kernels.masked_gaussian,
+            parts * strips,
+            CELLS_PER_TILE,
+            *(x, mask, rows, mean, log_std, weights, log_lik, d_mean, d_log_std),
+            *(batch, samples, per_cell, columns, tile_rows, width),
+        )
+        if d_log_std is not None and not per_cell:
+            d_log_std = d_log_std.sum(0)
+        return Likelihood(log_lik[0] if strips == 1 else log_lik.sum(0), d_mean, d_log_std)
+
+    def parts(self, jobs: int) -> int:
+        """How many programs share a strip of columns, each summing its own per-column gradient."""
+        # Enough to fill a card, and several waves once the partial sums are cheap beside the batch.
+        # The card has no say, so the order of the sum is the same on all of them.
+        return max(min(jobs, 1024), min(jobs // 8, 8192))
+
+    def reparameterize(
+        self, latents: Latents, rows: Tensor | None, samples: int, stream: Stream
+    ) -> tuple[Tensor, Tensor]:
+        table = latents.table
+        batch, size = len(table if rows is None else rows), table.shape[-1]
+        tiles, tile_rows, width = _tiling(batch, size, LATENTS_PER_TILE)
+        z, log_ratio = table.new_empty(samples, batch, size), table.new_empty(samples, batch)
+        _launch(
+            triton_kernels.reparameterize,
+            tiles * samples,
+            LATENTS_PER_TILE,
+            *(table, latents.steps, rows, z, log_ratio, batch, samples),
+            *_stream_arguments(stream),
+            *(size, tile_rows, width),
+        )
+        return z, log_ratio
+
+    def latent_adam(
+        self,
+        latents: Latents,
+        rows: Tensor | None,
+        dz: Tensor,
+        weights: Tensor | None,
+        stream: Stream,
+        rule: LatentRule,
+    ) -> None:
+        samples, batch, size = dz.shape
+        tiles, tile_rows, width = _tiling(batch, size, LATENTS_PER_TILE)
+        _launch(
+            triton_kernels.latent_adam,
+            tiles,
+            LATENTS_PER_TILE,
+            *(latents.table, latents.steps, rows, dz, weights, batch, samples),
+            *_stream_arguments(stream),
+            *(int(rule.prior), int(rule.learn_std), int(rule.adam), float(rule.rate)),
+            *(float(1 - beta) for beta in rule.betas),
+            *(math.log(beta) if beta > 0 else -math.inf for beta in rule.betas),
+            *(float(rule.epsilon), float(rule.clip), size, tile_rows, width),
+        )
+
+
+def _tiling(batch: int, row_length: int, tile_size: int) -> tuple[int, int, int]:
+    """How many tiles cover the batch, and a tile's rows and width. Narrow rows share a warp."""
+    width = min(max(triton.next_power_of_2(row_length), 4), tile_size)
+    return triton.cdiv(batch, tile_size // width), tile_size // width, width
+
+
+def _stream_arguments(stream: Stream) -> tuple[int, int, int]:
+    signed_key = stream.key - (stream.key >> 63 << 64)  # the same 64 bits
+    return signed_key, stream.first_row, stream.row_stride
+
+
+def _launch(kernel: Any, programs: int, tile_size: int, first: Tensor, *others: object) -> None:
+    if programs:
+        # Triton launches on the current device, whatever the tensors'.
+        with torch.cuda.device_of(first):
+            kernel[(programs,)](first, *others, num_warps=tile_size // ELEMENTS_PER_WARP)
