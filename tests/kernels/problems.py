@@ -1,0 +1,61 @@
+"""Random arguments for the three ops: dictionaries of float32 tensors on the CPU."""
+
+import torch
+
+from vadfast.kernels.latents import LatentRule
+from vadfast.kernels.philox import Stream
+
+STREAM = Stream(key=0x0123456789ABCDEF)
+RULE = LatentRule(rate=0.3)
+
+
+def gaussian_problem(samples, batch, columns, *, per_cell=False, mask=True, gather=True, gradients=True):
+    generator = torch.Generator().manual_seed(0)
+    table_rows = batch + 3 if gather else batch
+    observed = torch.rand(table_rows, columns, generator=generator) < 0.7
+    x = torch.randn(table_rows, columns, generator=generator)
+    mean = torch.randn(samples, batch, columns, generator=generator)
+    return {
+        "x": x if mask else x.masked_fill(~observed, torch.nan),
+        "mask": observed if mask else None,
+        "rows": torch.randint(table_rows, (batch,), generator=generator) if gather else None,  # with repeats
+        "mean": mean,
+        "log_std": torch.rand(mean.shape if per_cell else (columns,), generator=generator) - 0.5,
+        "weights": torch.randn(samples, batch, generator=generator) if gradients else None,
+    }
+
+
+def reparameterize_problem(samples, batch, size, *, gather=True, stream=STREAM):
+    return {**_posteriors(batch, size, gather), "samples": samples, "stream": stream}
+
+
+def adam_problem(samples, batch, size, *, gather=True, weights=True, stream=STREAM, rule=RULE):
+    generator = torch.Generator().manual_seed(1)
+    return {
+        **_posteriors(batch, size, gather),
+        "dz": torch.randn(samples, batch, size, generator=generator),
+        "weights": torch.rand(samples, batch, generator=generator) / samples**0.5 if weights else None,
+        "stream": stream,
+        "rule": rule,
+    }
+
+
+def _posteriors(batch, size, gather):
+    """A table part of the way through training, with every row at a different step."""
+    generator = torch.Generator().manual_seed(2)
+    table_rows = batch + 3 if gather else batch
+    table = torch.randn(table_rows, 3, 2, size, generator=generator)
+    table[:, 0, 1] = torch.rand(table_rows, size, generator=generator) - 0.8
+    table[:, 2] = torch.rand(table_rows, 2, size, generator=generator) + 0.5  # v, clear of a division by 0
+    return {
+        "table": table,
+        "steps": torch.randperm(table_rows, generator=generator).int(),
+        "rows": torch.randperm(table_rows, generator=generator)[:batch] if gather else None,
+    }
+
+
+PROBLEMS = {
+    "masked_gaussian": gaussian_problem,
+    "reparameterize": reparameterize_problem,
+    "latent_adam": adam_problem,
+}

@@ -1,0 +1,116 @@
+"""Runs a problem on one backend, watching what it writes, and on the reference in float64."""
+
+import contextlib
+import math
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from vadfast.kernels.latents import Latents
+from vadfast.kernels.reference import ReferenceOps
+
+MARGIN = 64  # elements, which keeps the alignment
+POISON = 0x7FA5A5A5  # a NaN that no arithmetic gives
+
+
+class Target:
+    """A backend on its device. Problems go in, and results come out, as tensors on the CPU."""
+
+    def __init__(self, ops, device):
+        self.ops, self.device = ops, device
+
+    def skip_if_interpreted(self):
+        if self.ops.name == "triton" and self.device.type == "cpu":
+            pytest.skip("too slow in Triton's interpreter")
+
+    def run(self, op, problem, misaligned=()):
+        """The op's outputs, or for latent_adam the table and the steps.
+
+        Inputs and outputs lie between poisoned margins, and outputs start poisoned. So a stray read or a
+        missed write gives NaN, and a stray write fails here. The `misaligned` inputs start one element late.
+        """
+        buffers = []
+
+        def allocate(shape, dtype, shift=0):
+            size, start = math.prod(shape) * dtype.itemsize, (MARGIN + shift) * dtype.itemsize
+            words = torch.full(((2 * start + size) // 4 + 1,), POISON, dtype=torch.int32, device=self.device)
+            buffers.append((words.view(torch.uint8), start, start + size))
+            return words.view(torch.uint8)[start : start + size].view(dtype).view(shape)
+
+        def place(name, value):
+            return allocate(value.shape, value.dtype, int(name in misaligned)).copy_(value)
+
+        arguments = _convert(problem, place)
+        with _outputs_from(allocate), np.errstate(all="ignore"):  # the interpreter computes on NumPy
+            results = call(self.ops, op, arguments)
+
+        for buffer, start, end in buffers:
+            poison = torch.full_like(buffer.view(torch.int32), POISON).view(torch.uint8)
+            poison[start:end] = buffer[start:end]
+            assert torch.equal(buffer, poison), "a write went outside its tensor"
+        for name, value in problem.items():
+            if isinstance(value, torch.Tensor) and not (op == "latent_adam" and name in ("table", "steps")):
+                assert same_bits(arguments[name].cpu(), value), f"the input {name} was changed"
+        return [None if result is None else result.cpu() for result in results]
+
+    def check(self, op, problem, misaligned=()):
+        """`run`, and compare with the reference."""
+        results = self.run(op, problem, misaligned)
+        assert_match(results, expected(op, problem))
+        return results
+
+
+def expected(op, problem):
+    wide = _convert(problem, lambda _, value: value.double() if value.is_floating_point() else value.clone())
+    return call(ReferenceOps(), op, wide)
+
+
+def assert_match(results, wanted):
+    """Equal to float32's rounding. NaN never matches."""
+    for got, want in zip(results, wanted, strict=True):
+        if want is None:
+            assert got is None
+        elif want.is_floating_point():
+            assert got.dtype == torch.float32
+            assert want.isfinite().all()
+            # Sums cancel, so the error follows the size of a typical element as well as this one's.
+            typical = float(want.abs().mean()) if want.numel() else 0.0
+            torch.testing.assert_close(got.cpu().double(), want, rtol=2e-5, atol=2e-5 * max(typical, 0.5))
+        else:
+            torch.testing.assert_close(got.cpu(), want)
+
+
+def same_bits(first, second):
+    if first is None or second is None:
+        return first is second
+    return first.shape == second.shape and first.numpy().tobytes() == second.numpy().tobytes()
+
+
+def _convert(problem, convert):
+    return {
+        name: convert(name, value) if isinstance(value, torch.Tensor) else value
+        for name, value in problem.items()
+    }
+
+
+def call(ops, op, arguments):
+    arguments = dict(arguments)
+    if op == "masked_gaussian":
+        return list(ops.masked_gaussian(**arguments))
+    latents = Latents._over(arguments.pop("table"), arguments.pop("steps"))
+    results = getattr(ops, op)(latents, **arguments)
+    return [latents.table, latents.steps] if op == "latent_adam" else list(results)
+
+
+@contextlib.contextmanager
+def _outputs_from(allocate):
+    original = torch.Tensor.new_empty
+
+    def new_empty(self, *size, **options):
+        plain = original(self, *size, **options)
+        return allocate(plain.shape, plain.dtype) if plain.numel() else plain
+
+    with mock.patch.object(torch.Tensor, "new_empty", new_empty):
+        yield

@@ -1,0 +1,125 @@
+"""Choosing a backend, and the check that a GPU backend passes on its first use."""
+
+import functools
+import sys
+import warnings
+
+import pytest
+import torch
+
+from vadfast.kernels import backends, masked_gaussian
+from vadfast.kernels.backends import UnavailableError, select
+from vadfast.kernels.reference import ReferenceOps
+from vadfast.kernels.selfcheck import check_against_reference
+
+CPU, GPU, META = torch.device("cpu"), torch.device("cuda", 0), torch.device("meta")
+
+
+class Faulty(ReferenceOps):
+    """The reference, with one output of one op passed through `spoil`."""
+
+    name = "faulty"
+
+    def __init__(self, op="latent_adam", output=0, spoil=lambda value: value.add_(1)):
+        def spoilt(*arguments):
+            results = getattr(ReferenceOps(), op)(*arguments)
+            spoil((results or (arguments[0].table, arguments[0].steps))[output].view(-1)[-1:])
+            return results
+
+        setattr(self, op, spoilt)
+
+
+@pytest.fixture
+def uncached(monkeypatch):
+    """Selection starts afresh, and what it loads is forgotten afterwards."""
+    monkeypatch.setattr(backends, "_load", functools.cache(backends._load.__wrapped__))
+
+
+@pytest.fixture
+def uninstall(uncached, monkeypatch):
+    return lambda module: monkeypatch.setitem(sys.modules, f"vadfast.kernels.{module}", None)
+
+
+def test_a_named_backend_is_the_one_that_runs(backend, device):
+    assert select(backend, device).name == backend
+
+
+def test_auto_takes_the_kernels_without_a_warning():
+    with warnings.catch_warnings(action="error"):
+        assert select("auto", CPU).name == "cpu"
+        if torch.cuda.is_available():
+            assert select("auto", GPU).name in ("cuda", "triton")
+
+
+def test_auto_warns_and_says_why_when_it_falls_back(uninstall):
+    uninstall("cpu")
+    with pytest.warns(RuntimeWarning, match="slow pure-torch backend: the cpu backend is not installed"):
+        assert masked_gaussian(torch.ones(2, 3), torch.ones(1, 2, 3)).isfinite().all()
+    with pytest.warns(RuntimeWarning, match="no kernels for meta"):
+        assert select("auto", META).name == "reference"
+
+
+def test_auto_tries_both_gpu_backends(uninstall):
+    uninstall("_cuda")
+    uninstall("triton_ops")
+    with pytest.warns(RuntimeWarning, match="cuda backend is not installed.*triton backend is not installed"):
+        assert select("auto", GPU).name == "reference"
+
+
+@pytest.mark.parametrize(("name", "module"), [("cpu", "cpu"), ("triton", "triton_ops"), ("cuda", "_cuda")])
+def test_a_named_backend_that_is_missing_raises(uninstall, name, module):
+    uninstall(module)
+    with pytest.raises(UnavailableError, match=f"the {name} backend is not installed"):
+        select(name, CPU)
+
+
+@pytest.mark.parametrize(("name", "device"), [("cpu", GPU), ("cuda", CPU), ("triton", META)])
+def test_a_named_backend_on_the_wrong_device_raises(name, device):
+    with pytest.raises(UnavailableError, match=f"the {name} backend"):
+        select(name, device)
+
+
+def test_triton_takes_cpu_tensors_only_in_its_interpreter(uncached, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr("vadfast.kernels.triton_ops.INTERPRETED", False)
+    with pytest.raises(UnavailableError, match="does not run on device 'cpu'"):
+        select("triton", CPU)
+
+
+def test_a_wrong_gpu_backend_raises_on_every_attempt_and_auto_does_not_hide_it(uncached, monkeypatch):
+    monkeypatch.setattr("vadfast.kernels.cuda.CudaOps", Faulty)
+    monkeypatch.setitem(backends._PREFERRED, "cpu", ("cuda", "cpu"))
+    for name in ("cuda", "cuda", "auto"):
+        with pytest.raises(RuntimeError, match="failed its self-check"):
+            select(name, CPU)
+
+
+@pytest.mark.parametrize("spoil", [lambda value: value.mul_(1.1), lambda value: value.fill_(torch.nan)])
+@pytest.mark.parametrize(
+    ("op", "output"),
+    [
+        *(("masked_gaussian", output) for output in range(3)),
+        ("reparameterize", 0),
+        ("reparameterize", 1),
+        ("latent_adam", 0),
+    ],
+)
+def test_the_self_check_catches_one_wrong_element(op, output, spoil):
+    with pytest.raises(RuntimeError, match=f"the faulty backend .* {op} gave"):
+        check_against_reference(Faulty(op, output, spoil), CPU)
+
+
+def test_the_self_check_catches_a_wrong_step_count():
+    with pytest.raises(RuntimeError, match="latent_adam gave a step count"):
+        check_against_reference(Faulty("latent_adam", 1), CPU)
+
+
+def test_the_self_check_passes_whatever_torchs_global_state_and_leaves_it_alone(target):
+    random_state = torch.get_rng_state()
+    torch.set_default_dtype(torch.float16)
+    try:
+        with META, torch.inference_mode(), torch.autocast(target.device.type, torch.bfloat16):
+            check_against_reference(target.ops, target.device)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(torch.get_rng_state(), random_state)

@@ -1,0 +1,65 @@
+"""The GPU kernels compile for sm_80 and sm_90. This needs the compilers, and no GPU."""
+
+import importlib.util
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from vadfast.kernels.cuda import CudaOps
+
+ROOT = Path(__file__).parents[2]
+either_card = pytest.mark.parametrize("capability", [80, 90])
+
+
+def run(*command, **options):
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False, **options)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
+@either_card
+def test_every_triton_variant_compiles(capability, tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    done = run(sys.executable, "-m", "tests.kernels.compile_triton", str(capability), env=environment)
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    assert {kernel["op"] for kernel in kernels} == {"masked_gaussian", "reparameterize", "latent_adam"}
+    for kernel in kernels:
+        assert kernel["cubin"], kernel
+        assert kernel["target"].startswith(f"sm_{capability}"), kernel
+        assert kernel["vector_loads"] or kernel["width"] % 4, kernel
+        assert kernel["shared_bytes"] <= 48 << 10, kernel
+        assert kernel["reused"], kernel
+        assert not kernel["atomics"], kernel
+        assert not kernel["float64"], kernel
+
+
+@pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
+@pytest.mark.parametrize("source", sorted(ROOT.glob("csrc/cuda/*.cu")), ids=lambda path: path.name)
+@either_card
+def test_the_cuda_kernels_compile(source, capability, tmp_path):
+    done = run(
+        *("nvcc", "-std=c++17", "-Icsrc", f"-arch=sm_{capability}", "-cubin", "-Werror=all-warnings"),
+        *("-Xptxas=-v", "--keep", f"--keep-dir={tmp_path}", source, "-o", tmp_path / "kernels.cubin"),
+    )
+    assert (tmp_path / "kernels.cubin").read_bytes()[:4] == b"\x7fELF"
+    log = done.stdout + done.stderr
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log
+    ptx = (tmp_path / f"{source.stem}.ptx").read_text()
+    assert re.search(r"ld\.global(\.nc)?\.v4\.[bfu]32", ptx)
+    assert re.search(r"st\.global\.v4\.[bfu]32", ptx)
+    assert not re.search(r"\b(atom|red)\.|\.f64", ptx)
+
+
+@pytest.mark.skipif(importlib.util.find_spec("vadfast.kernels._cuda") is None, reason="built without nvcc")
+def test_the_cuda_module_loads_anywhere_and_raises_cuda_errors():
+    module = CudaOps().module
+    assert not module.supports(10**6)
+    with pytest.raises(RuntimeError, match="CUDA error"):
+        module.masked_gaussian(device=10**6, queue=0)

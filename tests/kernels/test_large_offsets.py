@@ -1,0 +1,100 @@
+"""Rows whose elements lie past offsets 2^31 and 2^32, where 32-bit arithmetic would wrap."""
+
+import math
+import mmap
+
+import pytest
+import torch
+
+from tests.kernels.problems import STREAM, adam_problem, gaussian_problem
+from tests.kernels.target import assert_match, expected
+from vadfast.kernels.backends import select
+from vadfast.kernels.latents import Latents
+from vadfast.kernels.philox import Stream
+
+MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Linux's value; Python names it from 3.13
+BATCH = 3
+either_limit = pytest.mark.parametrize("offset", [2**31, 2**32], ids=["2^31", "2^32"])
+
+
+def need_gpu_memory(device, size):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info(device)[0] < 1.1 * size:
+        pytest.skip(f"needs {size >> 30} GiB of free GPU memory")
+
+
+def after_zeros(first_row, tail, device):
+    """`first_row` rows of zeros, then `tail`. On the CPU, pages that are never touched cost no memory."""
+    shape = (first_row + len(tail), *tail.shape[1:])
+    size = math.prod(shape) * tail.itemsize
+    if device.type == "cuda":
+        need_gpu_memory(device, size)
+        table = torch.zeros(shape, dtype=tail.dtype, device=device)
+    else:
+        try:
+            memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE)
+        except OSError:
+            pytest.skip(f"needs {size >> 30} GiB of address space")
+        table = torch.frombuffer(memory, dtype=tail.dtype).view(shape)
+    table[first_row:] = tail
+    return table
+
+
+@pytest.mark.parametrize("columns", [13, 32])
+@either_limit
+def test_masked_gaussian(target, offset, columns):
+    device, first_row = target.device, offset // columns - 1  # the batch straddles the offset
+    problem = gaussian_problem(2, BATCH, columns, gather=False)
+    far = {name: problem[name].to(device) for name in ("mean", "log_std", "weights")}
+    far |= {name: after_zeros(first_row, problem[name], device) for name in ("x", "mask")}
+    results = target.ops.masked_gaussian(rows=first_row + torch.arange(BATCH, device=device), **far)
+    assert_match(results, expected("masked_gaussian", problem))
+
+
+@pytest.mark.parametrize("size", [7, 16])
+@either_limit
+def test_latent_ops(target, offset, size):
+    device, first_row = target.device, offset // (6 * size) - 1
+    problem = adam_problem(2, BATCH, size, gather=False, stream=Stream(STREAM.key, first_row))
+    latents = Latents._over(*(after_zeros(first_row, problem[name], device) for name in ("table", "steps")))
+    rows = first_row + torch.arange(BATCH, device=device)
+
+    draw = {name: problem[name] for name in ("table", "steps", "rows", "stream")} | {"samples": 2}
+    assert_match(target.ops.reparameterize(latents, rows, 2, STREAM), expected("reparameterize", draw))
+
+    dz, weights = problem["dz"].to(device), problem["weights"].to(device)
+    target.ops.latent_adam(latents, rows, dz, weights, STREAM, problem["rule"])
+    assert_match([latents.table[first_row:], latents.steps[first_row:]], expected("latent_adam", problem))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("backend", ["triton", "cuda"], indirect=True)
+def test_batches_of_more_than_2_to_the_31_elements(backend, device):
+    """Every page of these is touched, which only a GPU does in good time."""
+    ops, samples, width = select(backend, device), 64, 32
+    batch = 2**31 // (samples * width) + BATCH
+    need_gpu_memory(device, 20 << 30)
+    first_row = batch - BATCH
+
+    def at_end(tail):  # [samples, BATCH, ...] to [samples, batch, ...]
+        whole = tail.new_zeros(samples, batch, *tail.shape[2:], device=device)
+        whole[:, first_row:] = tail
+        return whole
+
+    problem = gaussian_problem(samples, BATCH, width, gather=False)
+    x, mask = (after_zeros(first_row, problem[name], device) for name in ("x", "mask"))
+    log_lik, d_mean, d_log_std = ops.masked_gaussian(
+        x, mask, None, at_end(problem["mean"]), problem["log_std"].to(device), at_end(problem["weights"])
+    )
+    assert_match(
+        [log_lik[:, first_row:], d_mean[:, first_row:], d_log_std], expected("masked_gaussian", problem)
+    )
+    del d_mean
+
+    problem = adam_problem(samples, BATCH, width, gather=False, stream=Stream(STREAM.key, first_row))
+    latents = Latents._over(*(after_zeros(first_row, problem[name], device) for name in ("table", "steps")))
+    draw = {name: problem[name] for name in ("table", "steps", "rows", "stream")} | {"samples": samples}
+    drawn = [value[:, first_row:].cpu() for value in ops.reparameterize(latents, None, samples, STREAM)]
+    assert_match(drawn, expected("reparameterize", draw))
+    ops.latent_adam(latents, None, at_end(problem["dz"]), at_end(problem["weights"]), STREAM, problem["rule"])
+    assert_match([latents.table[first_row:], latents.steps[first_row:]], expected("latent_adam", problem))
