@@ -2,10 +2,12 @@
 
 import importlib
 import os
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .bank import Attention, Entries
 from .latents import LatentRule
 from .native import NativeOps
 from .steps import DecoderAdam, Problem, Steps, Weighed
@@ -14,7 +16,7 @@ from .threads import native_threads
 _module = importlib.import_module("._cpu", __package__)
 
 # Starting a thread takes about as long as this many rows of a pointwise op.
-_ROWS_PER_THREAD = 2048
+_ROWS_PER_THREAD = 1024
 # A thread's share of a batch, in rows x samples, below which barriers cost more than it saves.
 _TILE_ROWS_PER_THREAD = 32
 
@@ -41,14 +43,33 @@ class CpuOps(NativeOps):
     def parts(self, batch: int) -> int:
         return _threads(batch // _ROWS_PER_THREAD)
 
-    def launch(self, op: str, device: torch.device, **arguments: object) -> None:
-        if "parts" in arguments:
+    def launch(self, op: str, device: torch.device, **arguments: Any) -> None:
+        if op == "masked_gaussian":
             threads = arguments["parts"]
         else:
-            samples = arguments["z" if "z" in arguments else "dz"]
-            assert isinstance(samples, Tensor)
-            threads = self.parts(samples.numel() // 16)
+            threads = self.parts(len(arguments["latents" if arguments["rows"] is None else "rows"]))
         self.call(op, threads=threads, **arguments)
+
+    def bank_attention(self, entries: Entries, queries: Tensor, tags: Tensor, uniforms: Tensor) -> Attention:
+        rows = len(queries)
+        result = Attention(
+            queries.new_empty(rows, entries.values.shape[1]),
+            queries.new_empty(rows),
+            queries.new_empty(rows),
+            queries.new_empty(uniforms.shape, dtype=torch.int64),
+        )
+        self.call(
+            "bank_attention",
+            threads=_threads(rows // 64),
+            queries=queries,
+            query_tags=tags,
+            uniforms=uniforms,
+            keys=entries.keys,
+            values=entries.values,
+            entry_tags=entries.tags,
+            **result._asdict(),
+        )
+        return result
 
     def call(self, op: str, **arguments: object) -> None:
         getattr(_module, op)(instruction_set=self.instruction_set, **arguments)
@@ -98,7 +119,7 @@ class CpuSteps(Steps):
             "concentration": x.new_empty(count),
             "eps_moments": x.new_empty(count, 2, problem.decoder.latent_dim),
         }
-        means = x.new_empty(count, x.shape[1]) if cells else None
+        means = x.new_empty(count, 2, x.shape[1]) if cells else None
         evidence = self._run("weigh_samples", problem, rows, at_once=count, cells=means, **outputs)
         return Weighed(evidence, outputs["concentration"], outputs["eps_moments"], means)
 

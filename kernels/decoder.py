@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ class Decoder(ABC):
     latent_dim: int
     noise: str
     floor: Tensor  # [columns]
+    limits: Tensor  # [2, columns] x is -inf where it is censored at the first, and inf at the second
     weights: Tensor
 
     @abstractmethod
@@ -32,6 +34,10 @@ class Decoder(ABC):
     @property
     def columns(self) -> int:
         return len(self.floor)
+
+    @cached_property
+    def censors(self) -> bool:
+        return bool(self.limits.isfinite().any())
 
     @property
     def outputs(self) -> int:

@@ -1,4 +1,4 @@
-"""The three ops on a compiled module. The C++ and CUDA modules take the same calls (csrc/common/bindings.h)."""
+"""The three ops on the C++ or the CUDA module, which take the same calls (csrc/common/bindings.h)."""
 
 from abc import abstractmethod
 

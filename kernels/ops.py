@@ -1,4 +1,4 @@
-"""The three ops that every backend has. Arguments are trusted here: `api.py` checks users' calls."""
+"""The ops that every backend has. Arguments are trusted here: `api.py` checks users' calls."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .bank import Attention, Entries, bank_attention
 from .latents import LatentRule, Latents
 from .philox import Stream
 
@@ -60,3 +61,10 @@ class Ops(ABC):
         rule: LatentRule,
     ) -> None:
         """Update the rows' posteriors in place, and count their step."""
+
+    def bank_attention(self, entries: Entries, queries: Tensor, tags: Tensor, uniforms: Tensor) -> Attention:
+        """`queries` is [rows, features], `tags` int32 [rows], and `uniforms` [rows, picks] in [0, 1).
+
+        A backend with no kernel for this runs it through torch's matrix products.
+        """
+        return bank_attention(entries, queries, tags, uniforms)

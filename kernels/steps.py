@@ -5,6 +5,7 @@ On the reference ops, this is the definition that the tile kernels are tested ag
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from .decoder import Decoder
 from .latents import LatentRule, Latents
-from .ops import Ops
+from .likelihood import score
+from .ops import Likelihood, Ops
 from .philox import Stream, normals
 from .reference import adam_update
 
@@ -25,7 +27,7 @@ class Problem:
     """A table, its rows' posteriors, and how they are sampled."""
 
     decoder: Decoder
-    x: Tensor  # [table rows, columns], NaN in the gaps
+    x: Tensor  # [table rows, columns], NaN in the gaps and -inf or inf where censored
     latents: Latents
     samples: int
     stream: Stream
@@ -51,11 +53,11 @@ class Weighed(NamedTuple):
     log_evidence: Tensor  # [batch] log p(observed cells)
     concentration: Tensor  # [batch] sum of w²: 1 over the effective sample size
     eps_moments: Tensor  # [batch, 2, latents] means of eps and eps²
-    cells: Tensor | None  # [batch, columns] mean of the decoder's means
+    cells: Tensor | None  # [batch, 2, columns] means of the decoder's mean, and of mean² + std²
 
 
 class Steps:
-    """`rows` is int64 and distinct. A schedule is a float32 CPU tensor of factors on the learning rates."""
+    """`rows` is int64, distinct and not empty. A schedule is a float32 CPU tensor of factors on the learning rates."""
 
     def __init__(self, ops: Ops) -> None:
         self.ops = ops
@@ -113,30 +115,33 @@ class Steps:
         weights: Tensor,
         row_weights: Tensor | None = None,
     ) -> Tensor:
-        """Move the rows' posteriors, and leave the summed loss's gradient in `weights.grad` if it is tracked."""
+        """Move the rows' posteriors, and leave the summed loss's gradient in `weights.grad` if tracked."""
         ops, samples = self.ops, problem.samples
         z, log_ratio = ops.reparameterize(problem.latents, rows, samples, problem.stream)
         with torch.enable_grad():
             mean, log_std = problem.decoder(z.requires_grad_(), weights)
-        cells = (problem.x, None, rows, mean.detach().contiguous(), log_std.detach().contiguous())
+        likelihood = partial(score, ops, problem.decoder, problem.x, rows, mean, log_std)
         # One sample has weight 1, so its gradients come in the same pass.
         weight = torch.ones_like(log_ratio)
-        log_lik, d_mean, d_log_std = ops.masked_gaussian(*cells, -weight if samples == 1 else None)
-        log_weight = log_lik + log_ratio if rule.prior else log_lik
+        cells = likelihood(-weight if samples == 1 else None)
+        log_weight = cells.log_lik + log_ratio if rule.prior else cells.log_lik
         if samples > 1:
             weight = log_weight.softmax(0)
-            _, d_mean, d_log_std = ops.masked_gaussian(*cells, -weight)
+            cells = likelihood(-weight)
 
-        def pull_back(target: Tensor | list[Tensor], *cotangents: Tensor | None, keep: bool = False) -> None:
-            count = 2 if log_std.requires_grad else 1
-            torch.autograd.backward([mean, log_std][:count], cotangents[:count], keep, inputs=target)  # type: ignore[arg-type]
+        def pull_back(cells: Likelihood, inputs: list[Tensor], keep: bool = False) -> None:
+            assert cells.d_mean is not None
+            assert cells.d_log_std is not None
+            used = 2 if log_std.requires_grad else 1
+            cotangents = [cells.d_mean, cells.d_log_std]
+            torch.autograd.backward([mean, log_std][:used], cotangents[:used], keep, inputs=inputs)
 
         if row_weights is None:
-            pull_back([z, weights] if weights.requires_grad else z, d_mean, d_log_std)
+            pull_back(cells, [z, weights] if weights.requires_grad else [z])
         else:
             # A row's weight scales its say in the decoder, but not the pull on its own posterior.
-            pull_back(z, d_mean, d_log_std, keep=True)
-            pull_back(weights, *ops.masked_gaussian(*cells, -weight * row_weights[rows])[1:])
+            pull_back(cells, [z], keep=True)
+            pull_back(likelihood(-weight * row_weights[rows]), [weights])
         assert z.grad is not None
         ops.latent_adam(problem.latents, rows, z.grad.contiguous(), weight, problem.stream, rule)
         return log_weight.logsumexp(0) - math.log(samples)
@@ -145,15 +150,21 @@ class Steps:
     def _weigh(self, problem: Problem, rows: Tensor, cells: bool) -> Weighed:
         latents, samples = problem.latents, problem.samples
         z, log_ratio = self.ops.reparameterize(latents, rows, samples, problem.stream)
-        mean, log_std = (part.contiguous() for part in problem.decoder(z))
-        log_weight = self.ops.masked_gaussian(problem.x, None, rows, mean, log_std, None).log_lik + log_ratio
+        mean, log_std = problem.decoder(z)
+        log_weight = (
+            score(self.ops, problem.decoder, problem.x, rows, mean, log_std, None).log_lik + log_ratio
+        )
         weight = log_weight.softmax(0)[..., None]  # [K, batch, 1]
         eps = normals(problem.stream, rows, latents.steps[rows], samples, z.shape[-1], z.dtype)
+
+        def means(*terms: Tensor) -> Tensor:
+            return torch.stack([(weight * term).sum(0) for term in terms], dim=1)
+
         return Weighed(
             log_weight.logsumexp(0) - math.log(samples),
             weight.square().sum((0, 2)),
-            torch.stack([(weight * eps).sum(0), (weight * eps.square()).sum(0)], dim=1),
-            (weight * mean).sum(0) if cells else None,
+            means(eps, eps.square()),
+            means(mean, mean.square() + (2 * log_std).exp()) if cells else None,
         )
 
 

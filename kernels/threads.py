@@ -17,6 +17,16 @@ def native_threads() -> int:
 
 
 @contextlib.contextmanager
+def limit_native_threads(count: int) -> Iterator[None]:
+    """Give the kernels that this thread calls `count` threads."""
+    token = _native.set(count)
+    try:
+        yield
+    finally:
+        _native.reset(token)
+
+
+@contextlib.contextmanager
 def fork_safe() -> Iterator[None]:
     """In a forked child, keep torch on one thread: OpenMP waits for ever on its parent's pool.
 
@@ -26,10 +36,9 @@ def fork_safe() -> Iterator[None]:
     if os.getpid() == _FIRST_PROCESS or threads == 1:
         yield
         return
-    token = _native.set(threads)
     torch.set_num_threads(1)
     try:
-        yield
+        with limit_native_threads(threads):
+            yield
     finally:
         torch.set_num_threads(threads)
-        _native.reset(token)

@@ -12,6 +12,7 @@ enum class Noise { kFixed, kColumn, kCell };
 struct Mlp {
   float* weights;      // per layer [out, in] then [out]; last, [columns] for Noise::kColumn
   const float* floor;  // [columns] std = floor + exp(raw)
+  const float* limits;  // [2, columns] x is -inf where censored at the first, inf at the second
   const int* hidden;   // [depth] widths
   int depth, latents, columns;
   bool silu, skip;
@@ -50,7 +51,23 @@ struct WeighArgs {
   TileArgs tile;
   float* concentration;  // [batch] sum of squared weights
   float* eps_moments;    // [batch, 2, latents] weighted means of eps and eps²
-  float* cells;          // [batch, columns] weighted mean of the decoder's means, or null
+  float* cells;          // [batch, 2, columns] weighted means of the cells' mean and of mean² + std², or null
+};
+
+// kernels/bank.py defines this op.
+struct BankArgs {
+  const float* queries;       // [rows, features]
+  const float* keys;          // [entries, features]
+  const float* values;        // [entries, width]
+  const int32_t* query_tags;  // [rows]
+  const int32_t* entry_tags;  // [entries]
+  const float* uniforms;      // [rows, picks]
+  float* mean;                // [rows, width]
+  float* log_mass;            // [rows]
+  float* concentration;       // [rows]
+  int64_t* picked;            // [rows, picks]
+  int64_t rows, entries;
+  int features, width, picks;
 };
 
 struct Kernels {
@@ -60,6 +77,7 @@ struct Kernels {
   void (*train_step)(const TrainArgs&, Worker&);
   void (*infer_steps)(const InferArgs&, Worker&);
   void (*weigh_samples)(const WeighArgs&, Worker&);
+  void (*bank_attention)(const BankArgs&, Worker&);
 };
 
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;

@@ -43,6 +43,7 @@ class MlpPanels {
   Vec* z(int panel) { return value_ + panel * stride_ + z_; }
   const Vec* dz(int panel) const { return gradient_ + panel * stride_ + z_; }
   const Vec* means(int panel) const { return value_ + panel * stride_ + out_; }
+  Vec std_of(int panel, int i) const { return likelihood_.std_of(means(panel), i); }
 
   // Call when the weights have changed.
   void refresh() { likelihood_.refresh(mlp_.weights + size_ - mlp_.columns); }

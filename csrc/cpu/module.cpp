@@ -47,7 +47,7 @@ struct TileCall {
     const py::object decoder = call["decoder"];
     const auto noise = decoder.attr("noise").cast<std::string>();
     hidden = decoder.attr("hidden").cast<std::vector<int>>();
-    const Mlp mlp{address<float>(decoder.attr("weights")), address<float>(decoder.attr("floor")), hidden.data(),
+    const Mlp mlp{address<float>(decoder.attr("weights")), address<float>(decoder.attr("floor")), address<float>(decoder.attr("limits")), hidden.data(),
                   int(hidden.size()), decoder.attr("latent_dim").cast<int>(), int(extent(decoder.attr("floor"), 0)),
                   decoder.attr("activation").cast<std::string>() == "silu", decoder.attr("skip").cast<bool>(),
                   noise == "cell" ? Noise::kCell : noise == "column" ? Noise::kColumn : Noise::kFixed};
@@ -82,6 +82,16 @@ void weigh_samples(const py::kwargs& call) {
       call);
 }
 
+void bank_attention(const py::kwargs& call) {
+  const py::object queries = call["queries"], values = call["values"], uniforms = call["uniforms"];
+  run(&Kernels::bank_attention,
+      {address<float>(queries), address<float>(call["keys"]), address<float>(values), address<int32_t>(call["query_tags"]),
+       address<int32_t>(call["entry_tags"]), address<float>(uniforms), address<float>(call["mean"]),
+       address<float>(call["log_mass"]), address<float>(call["concentration"]), address<int64_t>(call["picked"]),
+       extent(queries, 0), extent(values, 0), int(extent(queries, 1)), int(extent(values, 1)), int(extent(uniforms, 1))},
+      call);
+}
+
 }  // namespace
 }  // namespace vadfast
 
@@ -101,4 +111,5 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("train_step", train_step);
   module.def("infer_steps", infer_steps);
   module.def("weigh_samples", weigh_samples);
+  module.def("bank_attention", bank_attention);
 }

@@ -81,12 +81,12 @@ void weigh_samples(const WeighArgs& a, Worker& worker) {
   constexpr int kPanels = kTileRows / kPanelRows;
   const TileArgs& t = a.tile;
   const int latents = t.mlp.latents, columns = t.mlp.columns, noise_size = LatentPanel::noise_size(latents);
-  const int sums = 4 * latents + (a.cells ? 2 * columns : 0);
+  const int sums = 4 * latents + (a.cells ? 4 * columns : 0);
   MlpPanels mlp(t.mlp, kPanels, worker);
   LatentPanel panel;
   panel.init(t.posteriors, t.stream, worker);
   Vec *const x = allocate<Vec>(worker, 2 * columns), *const eps = allocate<Vec>(worker, kPanels * noise_size);
-  Vec* const sum = allocate<Vec>(worker, sums);  // [eps | eps² | cells]
+  Vec* const sum = allocate<Vec>(worker, sums);  // [eps | eps² | cells | cells²]
 
   for (int64_t first; (first = worker.next_ticket() * kPanelRows) < t.posteriors.batch;) {
     panel.read(first, t.posteriors.batch);
@@ -116,7 +116,11 @@ void weigh_samples(const WeighArgs& a, Worker& worker) {
         const auto add = [&](int i, Vec value) { sum[i] = sum[i] * keep[i & 1] + value * weight[i & 1]; };
         const Vec *const noise = eps + k * noise_size, *const means = mlp.means(k);
         for (int i = 0; i < 2 * latents; ++i) add(i, noise[i]), add(2 * latents + i, noise[i] * noise[i]);
-        for (int i = 4 * latents; i < sums; ++i) add(i, means[i - 4 * latents]);
+        for (int i = 0; i < 2 * columns && a.cells; ++i) {
+          const Vec std = mlp.std_of(k, i);
+          add(4 * latents + i, means[i]);
+          add(4 * latents + 2 * columns + i, means[i] * means[i] + std * std);
+        }
       }
     }
     for (int i = 0; i < sums; ++i) sum[i] /= mass[i & 1];
@@ -129,7 +133,7 @@ void weigh_samples(const WeighArgs& a, Worker& worker) {
     store_lanes(top, places.count, t.bound + first);
     store_lanes(square, places.count, a.concentration + first);
     scatter(sum, 2 * latents, places, a.eps_moments);
-    if (a.cells) scatter(sum + 4 * latents, columns, places, a.cells);
+    if (a.cells) scatter(sum + 4 * latents, 2 * columns, places, a.cells);
   }
 }
 
