@@ -38,18 +38,33 @@ inline Stream read_stream(py::handle stream) {
 
 inline LatentRule read_rule(py::handle rule) {
   const auto [beta1, beta2] = rule.attr("betas").cast<std::pair<double, double>>();
-  return {rule.attr("rate").cast<float>(), float(1 - beta1), float(1 - beta2),
-          rule.attr("epsilon").cast<float>(), float(std::log(beta1)), float(std::log(beta2)),
-          rule.attr("clip").cast<float>(), rule.attr("adam").cast<bool>(), rule.attr("prior").cast<bool>(),
+  return {rule.attr("rate").cast<float>(),
+          float(1 - beta1),
+          float(1 - beta2),
+          rule.attr("epsilon").cast<float>(),
+          float(std::log(beta1)),
+          float(std::log(beta2)),
+          rule.attr("clip").cast<float>(),
+          rule.attr("adam").cast<bool>(),
+          rule.attr("prior").cast<bool>(),
           rule.attr("learn_std").cast<bool>()};
 }
 
 inline GaussianArgs read_gaussian(const py::kwargs& call) {
   const py::object mean = call["mean"];
-  return {address<float>(call["x"]), address<uint8_t>(call["mask"]), address<int64_t>(call["rows"]),
-          address<float>(mean), address<float>(call["log_std"]), address<float>(call["weights"]),
-          address<float>(call["log_lik"]), address<float>(call["d_mean"]), address<float>(call["d_log_std"]),
-          extent(mean, 1), int(extent(mean, 0)), int(extent(mean, 2)), call["parts"].cast<int>(),
+  return {address<float>(call["x"]),
+          address<uint8_t>(call["mask"]),
+          address<int64_t>(call["rows"]),
+          address<float>(mean),
+          address<float>(call["log_std"]),
+          address<float>(call["weights"]),
+          address<float>(call["log_lik"]),
+          address<float>(call["d_mean"]),
+          address<float>(call["d_log_std"]),
+          extent(mean, 1),
+          int(extent(mean, 0)),
+          int(extent(mean, 2)),
+          call["parts"].cast<int>(),
           call["per_cell"].cast<bool>()};
 }
 
@@ -59,8 +74,8 @@ inline ReparameterizeArgs read_reparameterize(const py::kwargs& call) {
 }
 
 inline LatentAdamArgs read_latent_adam(const py::kwargs& call) {
-  return {read_posteriors(call), read_stream(call["stream"]), read_rule(call["rule"]),
-          int(extent(call["dz"], 0)), address<float>(call["dz"]), address<float>(call["weights"])};
+  return {read_posteriors(call),      read_stream(call["stream"]), read_rule(call["rule"]),
+          int(extent(call["dz"], 0)), address<float>(call["dz"]),  address<float>(call["weights"])};
 }
 
 }  // namespace vadfast

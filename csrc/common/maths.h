@@ -84,8 +84,7 @@ struct Cell {
 template <class F, class Flag>
 VAD_INLINE Cell<F> gaussian_cell(Flag observed, F x, F mean, F log_std, F inverse_std) {
   const F residual = (x - mean) * inverse_std, square = residual * residual;
-  return {observed ? -0.5f * square - log_std - kHalfLog2Pi : F{},
-          observed ? residual * inverse_std : F{},
+  return {observed ? -0.5f * square - log_std - kHalfLog2Pi : F{}, observed ? residual * inverse_std : F{},
           observed ? square - 1.0f : F{}};
 }
 

@@ -7,7 +7,8 @@ target_link_libraries(_cpu PRIVATE Threads::Threads)
 function(add_instruction_set name lanes)
   add_library(${name} OBJECT kernels.cpp)
   target_compile_definitions(${name} PRIVATE VAD_KERNELS=${name}_kernels VAD_LANES=${lanes})
-  target_compile_options(${name} PRIVATE -Wall -Wextra -ffp-contract=fast -fno-math-errno -fno-strict-aliasing ${ARGN})
+  target_compile_options(${name} PRIVATE
+    -Wall -Wextra -ffp-contract=fast -fno-math-errno -fno-strict-aliasing ${ARGN})
   target_link_libraries(_cpu PRIVATE ${name})
 endfunction()
 

@@ -6,8 +6,8 @@
 namespace vadfast {
 namespace {
 
-constexpr int kBankChunk = 96;       // entries whose scores stay in L1
-constexpr int kBankPanels = 4;       // panels that share one pass over the keys
+constexpr int kBankChunk = 96;  // entries whose scores stay in L1
+constexpr int kBankPanels = 4;  // panels that share one pass over the keys
 constexpr float kNoScore = -0x1p126f;
 
 class BankTile {
@@ -29,13 +29,13 @@ class BankTile {
       const int size = int(least(kBankChunk, a_.entries - start));
       for (int p = 0; p < count; ++p) {
         Vec* const panel = panels_ + p * stride_;
-        multiply<false>({a_.keys + start * a_.features, a_.features, size, a_.features, panel, panel + score_, nullptr,
-                         false, Finish::kNothing, nullptr},
+        multiply<false>({a_.keys + start * a_.features, a_.features, size, a_.features, panel, panel + score_,
+                         nullptr, false, Finish::kNothing, nullptr},
                         1, 0, idle_);
         exponentiate(p, chunk, size);
         if (a_.width > 0)
-          multiply<true>({a_.values + start * a_.width, a_.width, a_.width, size, panel + score_, panel + sum_, nullptr,
-                          true, Finish::kNothing, nullptr},
+          multiply<true>({a_.values + start * a_.width, a_.width, a_.width, size, panel + score_,
+                          panel + sum_, nullptr, true, Finish::kNothing, nullptr},
                          1, 0, idle_);
       }
     }
@@ -54,7 +54,8 @@ class BankTile {
     r = {{splat(kNoScore), splat(kNoScore)}, {}, {}, {}, {}};
     r.rows.set(nullptr, first, a_.rows);
     gather(a_.queries, a_.features, r.rows, panels_ + p * stride_);
-    for (int lane = 0; lane < kPanelRows; ++lane) r.owner[lane / kLanes][lane % kLanes] = a_.query_tags[r.rows.index[lane]];
+    for (int lane = 0; lane < kPanelRows; ++lane)
+      r.owner[lane / kLanes][lane % kLanes] = a_.query_tags[r.rows.index[lane]];
     __builtin_memset(panels_ + p * stride_ + sum_, 0, 2 * a_.width * sizeof(Vec));
   }
 
@@ -93,7 +94,8 @@ class BankTile {
   // exp(x) for x <= 0, to five digits, and exactly 0 where it would make subnormal products.
   static Vec weight_of(Vec x) {
     const Vec power = x * 1.44269504f, rounded = power + kRound, r = power - (rounded - kRound);
-    const Vec series = 1.0f + r * (0.693121985f + r * (0.240237186f + r * (0.0559169775f + r * 0.00960040924f)));
+    const Vec series =
+        1.0f + r * (0.693121985f + r * (0.240237186f + r * (0.0559169775f + r * 0.00960040924f)));
     return x < -40.0f ? Vec{} : series * Vec((UVec(rounded) << 23) + 0x3F800000u);
   }
 
@@ -129,8 +131,10 @@ class BankTile {
     int64_t chunk = 0;
     for (int64_t last = chunks_ - 1; chunk < last;) {
       const int64_t middle = (chunk + last) / 2;
-      if (share_after(middle) > uniform) last = middle;
-      else chunk = middle + 1;
+      if (share_after(middle) > uniform)
+        last = middle;
+      else
+        chunk = middle + 1;
     }
     const Running& r = running_[p];
     const int64_t row = r.rows.index[lane], start = chunk * kBankChunk;

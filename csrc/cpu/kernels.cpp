@@ -6,6 +6,7 @@
 
 namespace vadfast {
 
-const Kernels VAD_KERNELS = {masked_gaussian, reparameterize, latent_adam, train_step, infer_steps, weigh_samples, bank_attention};
+const Kernels VAD_KERNELS = {masked_gaussian, reparameterize, latent_adam,   train_step,
+                             infer_steps,     weigh_samples,  bank_attention};
 
 }  // namespace vadfast

@@ -1,4 +1,4 @@
-// What one instruction set's build offers. kernels/general.py defines the tile ops.
+// What one instruction set's build offers. kernels/steps.py defines the tile ops.
 #pragma once
 
 #include "common/ops.h"
@@ -10,10 +10,10 @@ enum class Noise { kFixed, kColumn, kCell };
 
 // The decoder of kernels/decoder.py.
 struct Mlp {
-  float* weights;      // per layer [out, in] then [out]; last, [columns] for Noise::kColumn
-  const float* floor;  // [columns] std = floor + exp(raw)
+  float* weights;       // per layer [out, in] then [out]; last, [columns] for Noise::kColumn
+  const float* floor;   // [columns] std = floor + exp(raw)
   const float* limits;  // [2, columns] x is -inf where censored at the first, inf at the second
-  const int* hidden;   // [depth] widths
+  const int* hidden;    // [depth] widths
   int depth, latents, columns;
   bool silu, skip;
   Noise noise;
@@ -51,7 +51,7 @@ struct WeighArgs {
   TileArgs tile;
   float* concentration;  // [batch] sum of squared weights
   float* eps_moments;    // [batch, 2, latents] weighted means of eps and eps²
-  float* cells;          // [batch, 2, columns] weighted means of the cells' mean and of mean² + std², or null
+  float* cells;          // [batch, 2, columns] weighted means of the mean and of mean² + std², or null
 };
 
 // kernels/bank.py defines this op.

@@ -28,19 +28,23 @@ VAD_VECTOR Cell<Vec> censor(const Cell<Vec>& exact, Vec x, Vec mean, Vec inverse
   const Vec t = censored ? (below ? low - mean : mean - high) * inverse_std : Vec{};
   // Mills' ratio (1 - Phi(a)) / phi(a) for a = |t|: a least-squares fit, good to 2e-6 of its value.
   const Vec u = 1.0f / (1.0f + 0.3f * larger(t, -t));
-  const Vec rest = 0.137438388f + u * (0.0703117835f + u * (0.0447755368f + u * (-0.146730986f + u * 0.0535111085f)));
-  const Vec mills = u * (0.299999979f + u * (0.300008515f + u * (0.272751712f + u * (0.221250651f + u * rest))));
+  const Vec rest =
+      0.137438388f + u * (0.0703117835f + u * (0.0447755368f + u * (-0.146730986f + u * 0.0535111085f)));
+  const Vec mills =
+      u * (0.299999979f + u * (0.300008515f + u * (0.272751712f + u * (0.221250651f + u * rest))));
   const Vec log_density = -0.5f * t * t - kHalfLog2Pi, density = exp_of(log_density);
   const IVec tail = t < 0.0f;
   const Vec part = tail ? mills : 1.0f - density * mills;  // Phi(t), over phi(t) in the tail
   const Vec hazard = (tail ? splat(1) : density) / part;   // phi(t) / Phi(t)
   return {censored ? log_of(part) + (tail ? log_density : 0.0f * t) : exact.log_lik,
-          censored ? (below ? -hazard : hazard) * inverse_std : exact.d_mean, censored ? -hazard * t : exact.d_log_std};
+          censored ? (below ? -hazard : hazard) * inverse_std : exact.d_mean,
+          censored ? -hazard * t : exact.d_log_std};
 }
 
 class Likelihood {
  public:
-  Likelihood(const Mlp& mlp, Worker& worker) : mlp_(mlp), spreads_(allocate<Spread<float>>(worker, mlp.columns)) {}
+  Likelihood(const Mlp& mlp, Worker& worker)
+      : mlp_(mlp), spreads_(allocate<Spread<float>>(worker, mlp.columns)) {}
 
   // Call when the weights have changed. `raw` is [columns], and read only for Noise::kColumn.
   void refresh(const float* raw) {
@@ -51,8 +55,10 @@ class Likelihood {
   // `out` holds the means, then for Noise::kCell the raw stds. d_out gets the gradients of log_lik by
   // the means, then by the raw stds of either kind.
   void evaluate(const Vec* x, const Vec* out, Vec* d_out, Vec* log_lik) const {
-    if (mlp_.noise == Noise::kCell) evaluate<true>(x, out, d_out, log_lik);
-    else evaluate<false>(x, out, d_out, log_lik);
+    if (mlp_.noise == Noise::kCell)
+      evaluate<true>(x, out, d_out, log_lik);
+    else
+      evaluate<false>(x, out, d_out, log_lik);
   }
 
   // The std of vector i of a panel's means.
@@ -72,8 +78,10 @@ class Likelihood {
       VAD_UNROLL for (int half = 0; half < 2; ++half) {
         const int i = 2 * c + half;
         Spread<Vec> s;
-        if (PerCell) s = spread_of<Vec>(out[2 * columns + i], mlp_.floor[c]);
-        else s = {splat(spreads_[c].log_std), splat(spreads_[c].inverse_std), splat(spreads_[c].slope)};
+        if (PerCell)
+          s = spread_of<Vec>(out[2 * columns + i], mlp_.floor[c]);
+        else
+          s = {splat(spreads_[c].log_std), splat(spreads_[c].inverse_std), splat(spreads_[c].slope)};
         Cell<Vec> cell = gaussian_cell<Vec>(x[i] == x[i], x[i], out[i], s.log_std, s.inverse_std);
         if (limited) cell = censor(cell, x[i], out[i], s.inverse_std, low, high);
         sum[half] += cell.log_lik;

@@ -18,7 +18,8 @@ constexpr int kBlockChunk = 32;                        // blocks whose weights s
 // Cuts 0..total into near-equal blocks, since a short last block would leave the FMA units idle.
 struct Blocks {
   int count, size, longer;
-  explicit Blocks(int total, int most) : count((total + most - 1) / most), size(total / count), longer(total % count) {}
+  explicit Blocks(int total, int most)
+      : count((total + most - 1) / most), size(total / count), longer(total % count) {}
   int start(int block) const { return block * size + int(least(block, longer)); }
   int length(int block) const { return size + (block < longer); }
 };
@@ -26,8 +27,10 @@ struct Blocks {
 // Calls run(std::integral_constant<int, rows>).
 template <int Most = kBlock, class Run>
 VAD_VECTOR void with_rows(int rows, Run run) {
-  if (rows == Most) run(std::integral_constant<int, Most>{});
-  else if constexpr (Most > 1) with_rows<Most - 1>(rows, run);
+  if (rows == Most)
+    run(std::integral_constant<int, Most>{});
+  else if constexpr (Most > 1)
+    with_rows<Most - 1>(rows, run);
 }
 
 // sum[m] += a[m * row_step + d * depth_step] * b[2 d], over d.
@@ -68,8 +71,10 @@ __attribute__((noinline)) void product_block(const Product& p, int first, int64_
   } else {
     VAD_UNROLL for (int m = 0; m < M; ++m) sum[m][0] = sum[m][1] = Vec{};
   }
-  if (Transposed) accumulate(sum, p.weights + first, 1, p.weight_stride, p.in + panel, p.depth);
-  else accumulate(sum, p.weights + first * p.weight_stride, p.weight_stride, 1, p.in + panel, p.depth);
+  if (Transposed)
+    accumulate(sum, p.weights + first, 1, p.weight_stride, p.in + panel, p.depth);
+  else
+    accumulate(sum, p.weights + first * p.weight_stride, p.weight_stride, 1, p.in + panel, p.depth);
 
   const auto put = [&](auto finish) __attribute__((always_inline)) {
     VAD_UNROLL for (int m = 0; m < M; ++m) {
@@ -115,10 +120,12 @@ struct OuterProduct {
 };
 
 template <int M, int Halves>
-__attribute__((noinline)) void outer_block(const OuterProduct& p, int first, const Vec* packed, float* gradient) {
+__attribute__((noinline)) void outer_block(const OuterProduct& p, int first, const Vec* packed,
+                                           float* gradient) {
   Vec sum[M][Halves];
-  VAD_UNROLL for (int m = 0; m < M; ++m)
+  VAD_UNROLL for (int m = 0; m < M; ++m) {
     VAD_UNROLL for (int half = 0; half < Halves; ++half) sum[m][half] = Vec{};
+  }
   const Vec* d_out = p.d_out + 2 * first;
   for (int panel = 0; panel < p.panels; ++panel, d_out += p.panel_stride, packed += 2 * kPanelRows)
     accumulate(sum, reinterpret_cast<const float*>(d_out), kPanelRows, 1, packed, kPanelRows);
@@ -151,8 +158,10 @@ inline void add_outer_product(const OuterProduct& p, Vec* packed) {
     }
     for (int block = 0; block < blocks.count; ++block)
       with_rows(blocks.length(block), [&](auto m) {
-        if (halves == 2) outer_block<m, 2>(p, blocks.start(block), packed, p.gradient + first);
-        else outer_block<m, 1>(p, blocks.start(block), packed, p.gradient + first);
+        if (halves == 2)
+          outer_block<m, 2>(p, blocks.start(block), packed, p.gradient + first);
+        else
+          outer_block<m, 1>(p, blocks.start(block), packed, p.gradient + first);
       });
   }
 }

@@ -52,12 +52,13 @@ class MlpPanels {
     for (int i = 0; i <= mlp_.depth; ++i) {
       const Layer& layer = layers_[i];
       const bool hidden = i < mlp_.depth;
-      multiply<false>({mlp_.weights + layer.weights, layer.inputs, layer.outputs, layer.inputs, value_ + layer.in,
-                       value_ + layer.out, mlp_.weights + layer.bias, false,
+      multiply<false>({mlp_.weights + layer.weights, layer.inputs, layer.outputs, layer.inputs,
+                       value_ + layer.in, value_ + layer.out, mlp_.weights + layer.bias, false,
                        hidden && !mlp_.silu ? Finish::kRelu : Finish::kNothing, nullptr},
                       panels, stride_, prefetcher);
       for (int panel = 0; panel < panels && hidden && mlp_.silu; ++panel)
-        apply_silu(value_ + panel * stride_ + layer.out, slope_ + panel * stride_ + layer.out, 2 * layer.outputs);
+        apply_silu(value_ + panel * stride_ + layer.out, slope_ + panel * stride_ + layer.out,
+                   2 * layer.outputs);
     }
   }
 
@@ -73,10 +74,11 @@ class MlpPanels {
       const int hidden = i == 0 ? 0 : mlp_.hidden[i - 1];
       const float* const weights = mlp_.weights + layer.weights;
       if (hidden > 0)
-        multiply<true>({weights, layer.inputs, hidden, layer.outputs, gradient_ + layer.out, gradient_ + layer.in,
-                        nullptr, false, mlp_.silu ? Finish::kTimes : Finish::kWherePositive,
-                        (mlp_.silu ? slope_ : value_) + layer.in},
-                       panels, stride_, prefetcher);
+        multiply<true>(
+            {weights, layer.inputs, hidden, layer.outputs, gradient_ + layer.out, gradient_ + layer.in,
+             nullptr, false, mlp_.silu ? Finish::kTimes : Finish::kWherePositive,
+             (mlp_.silu ? slope_ : value_) + layer.in},
+            panels, stride_, prefetcher);
       if (layer.inputs > hidden)
         multiply<true>({weights + hidden, layer.inputs, mlp_.latents, layer.outputs, gradient_ + layer.out,
                         gradient_ + z_, nullptr, mlp_.skip && i < mlp_.depth, Finish::kNothing, nullptr},

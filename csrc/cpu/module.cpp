@@ -14,9 +14,11 @@ const std::vector<std::pair<std::string, const Kernels*>>& usable() {
   static const auto builds = [] {
     std::vector<std::pair<std::string, const Kernels*>> found;
 #ifdef VAD_X86
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl"))
       found.emplace_back("avx512", &avx512_kernels);
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.emplace_back("avx2", &avx2_kernels);
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+      found.emplace_back("avx2", &avx2_kernels);
 #endif
     found.emplace_back("portable", &portable_kernels);
     return found;
@@ -33,7 +35,9 @@ void run(void (*Kernels::*op)(const Args&, Worker&), const Args& args, const py:
     if (name != wanted) continue;
     const auto job = [kernel = kernels->*op, &args](Worker& worker) { kernel(args, worker); };
     const py::gil_scoped_release unlocked;
-    return run_team(threads, [](const void* context, Worker& worker) { (*static_cast<decltype(&job)>(context))(worker); }, &job);
+    return run_team(
+        threads, [](const void* context, Worker& worker) { (*static_cast<decltype(&job)>(context))(worker); },
+        &job);
   }
   throw py::value_error("this processor cannot run the instruction set " + wanted);
 }
@@ -47,12 +51,24 @@ struct TileCall {
     const py::object decoder = call["decoder"];
     const auto noise = decoder.attr("noise").cast<std::string>();
     hidden = decoder.attr("hidden").cast<std::vector<int>>();
-    const Mlp mlp{address<float>(decoder.attr("weights")), address<float>(decoder.attr("floor")), address<float>(decoder.attr("limits")), hidden.data(),
-                  int(hidden.size()), decoder.attr("latent_dim").cast<int>(), int(extent(decoder.attr("floor"), 0)),
-                  decoder.attr("activation").cast<std::string>() == "silu", decoder.attr("skip").cast<bool>(),
-                  noise == "cell" ? Noise::kCell : noise == "column" ? Noise::kColumn : Noise::kFixed};
-    args = {mlp, address<float>(call["x"]), read_posteriors(call), read_stream(call["stream"]),
-            call["samples"].cast<int>(), address<float>(call["bound"])};
+    const Mlp mlp{address<float>(decoder.attr("weights")),
+                  address<float>(decoder.attr("floor")),
+                  address<float>(decoder.attr("limits")),
+                  hidden.data(),
+                  int(hidden.size()),
+                  decoder.attr("latent_dim").cast<int>(),
+                  int(extent(decoder.attr("floor"), 0)),
+                  decoder.attr("activation").cast<std::string>() == "silu",
+                  decoder.attr("skip").cast<bool>(),
+                  noise == "cell"     ? Noise::kCell
+                  : noise == "column" ? Noise::kColumn
+                                      : Noise::kFixed};
+    args = {mlp,
+            address<float>(call["x"]),
+            read_posteriors(call),
+            read_stream(call["stream"]),
+            call["samples"].cast<int>(),
+            address<float>(call["bound"])};
     if (extent(call["x"], 1) != mlp.columns || args.posteriors.latents != mlp.latents)
       throw py::value_error("the decoder does not fit the data or the latents");
   }
@@ -60,10 +76,15 @@ struct TileCall {
 
 void train_step(const py::kwargs& call) {
   const TileCall tile(call);
-  const TrainArgs args{tile.args, read_rule(call["rule"]), address<float>(call["schedule"]),
-                       address<float>(call["row_weights"]), call["batch_size"].cast<int64_t>(),
-                       address<float>(call["gradient"]), address<float>(call["moments"]),
-                       read_rule(call["decoder_rule"]), call["decoder_steps"].cast<int64_t>()};
+  const TrainArgs args{tile.args,
+                       read_rule(call["rule"]),
+                       address<float>(call["schedule"]),
+                       address<float>(call["row_weights"]),
+                       call["batch_size"].cast<int64_t>(),
+                       address<float>(call["gradient"]),
+                       address<float>(call["moments"]),
+                       read_rule(call["decoder_rule"]),
+                       call["decoder_steps"].cast<int64_t>()};
   if (args.batch_size < 1 || extent(call["schedule"], 0) * args.batch_size < tile.args.posteriors.batch)
     throw py::value_error("the schedule needs one factor for each batch");
   run(&Kernels::train_step, args, call);
@@ -72,23 +93,27 @@ void train_step(const py::kwargs& call) {
 void infer_steps(const py::kwargs& call) {
   const TileCall tile(call);
   run(&Kernels::infer_steps,
-      {tile.args, read_rule(call["rule"]), address<float>(call["schedule"]), int(extent(call["schedule"], 0))}, call);
+      {tile.args, read_rule(call["rule"]), address<float>(call["schedule"]),
+       int(extent(call["schedule"], 0))},
+      call);
 }
 
 void weigh_samples(const py::kwargs& call) {
   const TileCall tile(call);
   run(&Kernels::weigh_samples,
-      {tile.args, address<float>(call["concentration"]), address<float>(call["eps_moments"]), address<float>(call["cells"])},
+      {tile.args, address<float>(call["concentration"]), address<float>(call["eps_moments"]),
+       address<float>(call["cells"])},
       call);
 }
 
 void bank_attention(const py::kwargs& call) {
   const py::object queries = call["queries"], values = call["values"], uniforms = call["uniforms"];
   run(&Kernels::bank_attention,
-      {address<float>(queries), address<float>(call["keys"]), address<float>(values), address<int32_t>(call["query_tags"]),
-       address<int32_t>(call["entry_tags"]), address<float>(uniforms), address<float>(call["mean"]),
-       address<float>(call["log_mass"]), address<float>(call["concentration"]), address<int64_t>(call["picked"]),
-       extent(queries, 0), extent(values, 0), int(extent(queries, 1)), int(extent(values, 1)), int(extent(uniforms, 1))},
+      {address<float>(queries), address<float>(call["keys"]), address<float>(values),
+       address<int32_t>(call["query_tags"]), address<int32_t>(call["entry_tags"]), address<float>(uniforms),
+       address<float>(call["mean"]), address<float>(call["log_mass"]), address<float>(call["concentration"]),
+       address<int64_t>(call["picked"]), extent(queries, 0), extent(values, 0), int(extent(queries, 1)),
+       int(extent(values, 1)), int(extent(uniforms, 1))},
       call);
 }
 
@@ -103,11 +128,14 @@ PYBIND11_MODULE(_cpu, module) {
     return names;
   });
   module.def("masked_gaussian", [](const py::kwargs& call) {
-    if (call["parts"].cast<int>() != call["threads"].cast<int>()) throw py::value_error("each thread sums one part");
+    if (call["parts"].cast<int>() != call["threads"].cast<int>())
+      throw py::value_error("each thread sums one part");
     run(&Kernels::masked_gaussian, read_gaussian(call), call);
   });
-  module.def("reparameterize", [](const py::kwargs& call) { run(&Kernels::reparameterize, read_reparameterize(call), call); });
-  module.def("latent_adam", [](const py::kwargs& call) { run(&Kernels::latent_adam, read_latent_adam(call), call); });
+  module.def("reparameterize",
+             [](const py::kwargs& call) { run(&Kernels::reparameterize, read_reparameterize(call), call); });
+  module.def("latent_adam",
+             [](const py::kwargs& call) { run(&Kernels::latent_adam, read_latent_adam(call), call); });
   module.def("train_step", train_step);
   module.def("infer_steps", infer_steps);
   module.def("weigh_samples", weigh_samples);

@@ -30,7 +30,8 @@ void masked_gaussian(const GaussianArgs& args, Worker& worker) {
   const GaussianArgs a = args;
   const int blocks = (a.columns + kLanes - 1) / kLanes;
   Vec* const log_std = allocate<Vec>(worker, 4 * blocks);  // [blocks] each, for a std per column
-  Vec *const inverse_std = log_std + blocks, *const recent = inverse_std + blocks, *const total = recent + blocks;
+  Vec *const inverse_std = log_std + blocks, *const recent = inverse_std + blocks,
+             *const total = recent + blocks;
   for (int b = 0; b < blocks && !a.per_cell; ++b) {
     log_std[b] = load_up_to(a.log_std + b * kLanes, a.columns - b * kLanes);
     inverse_std[b] = exp_of(-log_std[b]);
@@ -45,14 +46,16 @@ void masked_gaussian(const GaussianArgs& args, Worker& worker) {
         const int64_t in_table = row + b * kLanes, at = item * a.columns + b * kLanes;
         const Vec x = load_up_to(a.x + in_table, left);
         const Vec s = a.per_cell ? load_up_to(a.log_std + at, left) : log_std[b];
-        const Cell<Vec> cell = gaussian_cell<Vec>(observed_cells(a, in_table, x, left), x,
-                                                  load_up_to(a.mean + at, left), s,
-                                                  a.per_cell ? exp_of(-s) : inverse_std[b]);
+        const Cell<Vec> cell =
+            gaussian_cell<Vec>(observed_cells(a, in_table, x, left), x, load_up_to(a.mean + at, left), s,
+                               a.per_cell ? exp_of(-s) : inverse_std[b]);
         sum += cell.log_lik;
         if (!a.weights) continue;
         store_up_to(a.d_mean + at, a.weights[item] * cell.d_mean, left);
-        if (a.per_cell) store_up_to(a.d_log_std + at, a.weights[item] * cell.d_log_std, left);
-        else recent[b] += a.weights[item] * cell.d_log_std;
+        if (a.per_cell)
+          store_up_to(a.d_log_std + at, a.weights[item] * cell.d_log_std, left);
+        else
+          recent[b] += a.weights[item] * cell.d_log_std;
       }
       a.log_lik[item] = sum_lanes(sum);
     }
@@ -64,7 +67,8 @@ void masked_gaussian(const GaussianArgs& args, Worker& worker) {
     }
   }
   for (int b = 0; b < blocks && a.weights && !a.per_cell; ++b)
-    store_up_to(a.d_log_std + int64_t(worker.index) * a.columns + b * kLanes, total[b], a.columns - b * kLanes);
+    store_up_to(a.d_log_std + int64_t(worker.index) * a.columns + b * kLanes, total[b],
+                a.columns - b * kLanes);
 }
 
 // Calls visit(panel, places in the batch) for this worker's share of the batch.

@@ -74,8 +74,10 @@ struct PairRuns {
 
 template <int Run = kLanes / 2>
 VAD_VECTOR float sum_lanes(Vec v) {
-  if constexpr (Run == 0) return v[0];
-  else return sum_lanes<Run / 2>(v + shuffle<PairRuns<Run, 1>>(v, v));
+  if constexpr (Run == 0)
+    return v[0];
+  else
+    return sum_lanes<Run / 2>(v + shuffle<PairRuns<Run, 1>>(v, v));
 }
 
 template <int Run>

@@ -70,7 +70,8 @@ void* Worker::allocate(size_t bytes) {
 
 Range Worker::share(int64_t total, int64_t grain) const {
   const int64_t grains = (total + grain - 1) / grain;
-  return {std::min(total, grains * index / count * grain), std::min(total, grains * (index + 1) / count * grain)};
+  return {std::min(total, grains * index / count * grain),
+          std::min(total, grains * (index + 1) / count * grain)};
 }
 
 int64_t Worker::next_ticket() { return team->ticket.fetch_add(1, std::memory_order_relaxed); }

@@ -57,11 +57,13 @@ class Tile {
     for (int panel = 0; panel < panels(); ++panel) {
       Vec log_lik[2], *const log_weight = weight_ + 2 * panel;
       mlp.score(panel, x_ + panel / samples_ * x_size_, log_lik);
-      for (int half = 0; half < 2; ++half) log_weight[half] = rule.prior ? log_weight[half] + log_lik[half] : log_lik[half];
+      for (int half = 0; half < 2; ++half)
+        log_weight[half] = rule.prior ? log_weight[half] + log_lik[half] : log_lik[half];
     }
     mlp.backward(panels());
     for (int group = 0; group < groups_; ++group) {
-      for (int half = 0; half < 2; ++half) bound_[2 * group + half] += normalise(weight_ + 2 * group * samples_ + half);
+      for (int half = 0; half < 2; ++half)
+        bound_[2 * group + half] += normalise(weight_ + 2 * group * samples_ + half);
       for (int k = 0, panel = group * samples_; k < samples_; ++k, ++panel) {
         const Vec *const weight = weight_ + 2 * panel, to_loss[2] = {-weight[0], -weight[1]};
         latents_[group].add_sample(rule.prior, mlp.dz(panel), to_loss, weight, eps_ + panel * noise_size_);
@@ -77,7 +79,8 @@ class Tile {
       Vec to_loss[2] = {};
       for (int lane = 0; lane < rows.count; ++lane)
         to_loss[lane / kLanes][lane % kLanes] = row_weights ? -row_weights[rows.index[lane]] : -1.0f;
-      for (int i = 2 * group * samples_; i < 2 * (group + 1) * samples_; ++i) scale_[i] = weight_[i] * to_loss[i & 1];
+      for (int i = 2 * group * samples_; i < 2 * (group + 1) * samples_; ++i)
+        scale_[i] = weight_[i] * to_loss[i & 1];
     }
     mlp.add_weight_gradient(panels(), scale_, total);
   }
