@@ -127,6 +127,7 @@ class BankTile {
     const auto share_after = [&](int64_t chunk) {
       return history_[(p * chunks_ + chunk) * 4 + 2 + lane / kLanes][lane % kLanes];
     };
+    if (running_[p].mass[lane / kLanes][lane % kLanes] == 0) return 0;  // no entry is open
     uniform = __builtin_fminf(uniform, 0.99999f * share_after(chunks_ - 1));
     int64_t chunk = 0;
     for (int64_t last = chunks_ - 1; chunk < last;) {
