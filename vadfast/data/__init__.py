@@ -1,0 +1,1 @@
+"""Users' containers to tensors and back. Nothing here knows the model."""

@@ -1,0 +1,150 @@
+"""A user's array or tensor with its mask: checked, read a chunk at a time, and given back in kind."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Array = np.ndarray | Tensor
+CONTAINERS = (
+    *(f"{library}.float{bits}" for library in ("numpy", "torch") for bits in (16, 32, 64)),
+    "torch.bfloat16",
+)
+
+# Cells read at once: few enough that the float64 working copies stay in cache.
+_CHUNK_CELLS = {"cpu": 1 << 17, "cuda": 1 << 25}
+_FLIPPED = "mask is true where a cell is observed"
+
+
+class Table:
+    """Holds the user's own memory, and never writes to it."""
+
+    def __init__(self, X: Any, mask: Any = None) -> None:
+        self._masked = np.ma.getmaskarray(X) if np.ma.isMaskedArray(X) else None
+        self._values = _numbers("X", X)
+        shape = tuple(self._values.shape)
+        if len(shape) != 2:
+            cure = "; use X.reshape(-1, 1) for one column or X.reshape(1, -1) for one row" * (len(shape) == 1)
+            raise ValueError(f"X must be 2-D, [rows, columns], but has shape {shape}{cure}")
+        if 0 in shape:
+            raise ValueError(f"X has shape {shape}; pass at least one row and one column")
+        self.rows, self.columns = shape
+        self.device = self._values.device if isinstance(self._values, Tensor) else torch.device("cpu")
+        self._mask = None if mask is None else _flags(mask, shape)
+
+    @classmethod
+    def blank(cls, rows: int, columns: int, container: str, device: torch.device) -> Self:
+        """Zeros that take no memory until they are copied."""
+        library, dtype = container.split(".")
+        if library == "numpy":
+            return cls(np.broadcast_to(np.zeros((), dtype), (rows, columns)))
+        return cls(torch.zeros((), dtype=getattr(torch, dtype), device=device).expand(rows, columns))
+
+    @property
+    def container(self) -> str:
+        """The one of CONTAINERS that results come in."""
+        library = "torch" if isinstance(self._values, Tensor) else "numpy"
+        name = f"{library}.{str(self._values.dtype).removeprefix('torch.')}"
+        return name if name in CONTAINERS else f"{library}.float64"
+
+    def read(self, rows: slice | np.ndarray, columns: slice = slice(None)) -> Tensor:
+        """A float64 copy with NaN in the gaps."""
+        values = _to_tensor(self._values[rows, columns], np.float64)
+        if self._masked is not None:
+            values.masked_fill_(_to_tensor(self._masked[rows, columns], np.bool_), torch.nan)
+        if self._mask is None:
+            bad = values.isinf()
+        else:
+            observed = _to_tensor(self._mask[rows, columns], np.bool_).to(self.device)
+            if self._masked is not None:
+                observed &= ~_to_tensor(self._masked[rows, columns], np.bool_)
+            bad = observed & ~values.isfinite()
+            values.masked_fill_(~observed, torch.nan)
+        if bad.any():
+            row, column = bad.nonzero()[0].tolist()
+            value = values[row, column].item()
+            place = f"row {np.arange(self.rows)[rows][row]}, column {range(self.columns)[columns][column]}"
+            if np.isnan(value):
+                raise ValueError(f"X is NaN at {place}, where mask is true. Is the mask flipped? {_FLIPPED}")
+            raise ValueError(f"X is {value} at {place}; make it NaN, or mask it, if it is missing")
+        return values
+
+    def slices(self, least_rows: int = 1) -> list[slice]:
+        step = max(least_rows, _CHUNK_CELLS.get(self.device.type, _CHUNK_CELLS["cpu"]) // self.columns)
+        return [slice(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
+
+    def chunks(self, least_rows: int = 1) -> Iterator[tuple[slice, Tensor]]:
+        return ((rows, self.read(rows)) for rows in self.slices(least_rows))
+
+    def copy(self) -> Array:
+        """The values in the type that results have: the input's own if it is a float, else float64."""
+        values = self._values
+        if isinstance(values, Tensor):
+            return values.to(values.dtype if values.is_floating_point() else torch.float64, copy=True)
+        return np.array(values, dtype=values.dtype if values.dtype.kind == "f" else np.float64, order="C")
+
+    def write(self, target: Array, rows: slice, values: Tensor, where: Tensor | None = None) -> None:
+        """Put float64 values into a `copy()`, in all cells or only `where`; a narrow type saturates."""
+        if isinstance(target, Tensor):
+            most = torch.finfo(target.dtype).max
+            values = values.clamp(-most, most).to(target.device, target.dtype)
+            target[rows] = values if where is None else values.where(where, target[rows])
+        else:
+            most = float(min(np.finfo(target.dtype).max, np.finfo(np.float64).max))
+            cells = True if where is None else where.numpy()
+            np.copyto(target[rows], values.clamp(-most, most).cpu().numpy(), where=cells)
+
+    def finish(self, result: Array) -> Array:
+        """A masked array comes back as one, masked only where it is still missing."""
+        return result if self._masked is None else np.ma.masked_invalid(result, copy=False)
+
+    def like(self, result: Tensor) -> Array:
+        """Any other result, in the input's library and on its device."""
+        return result.to(self.device) if isinstance(self._values, Tensor) else result.cpu().numpy()
+
+
+def _numbers(name: str, data: Any) -> Array:
+    sparse = data.layout != torch.strided if isinstance(data, Tensor) else hasattr(data, "toarray")
+    if sparse:
+        raise TypeError(
+            f"{name} is sparse; pass a dense array, such as {name}.toarray() or {name}.to_dense()"
+        )
+    if hasattr(data, "columns"):
+        raise TypeError(
+            f"{name} is a data frame; pass a NumPy array or torch tensor, such as {name}.to_numpy()"
+        )
+    array = data.detach() if isinstance(data, Tensor) else _to_numpy(name, data)
+    if array.is_complex() if isinstance(array, Tensor) else array.dtype.kind == "c":
+        raise TypeError(f"{name} is complex; pass real numbers, with the two parts as separate columns")
+    return array
+
+
+def _to_numpy(name: str, data: Any) -> np.ndarray:
+    try:
+        array = np.asarray(data)
+        array = array.astype(np.float64) if array.dtype == object else array  # None becomes NaN
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be a rectangular array of real numbers ({error})") from error
+    if array.dtype.kind not in "biufc":
+        raise TypeError(f"{name} has dtype {array.dtype}; pass real numbers")
+    return array
+
+
+def _flags(mask: Any, shape: tuple[int, ...]) -> Array:
+    mask = _numbers("mask", mask)
+    if tuple(mask.shape) != shape:
+        raise ValueError(f"mask has shape {tuple(mask.shape)}, but X has shape {shape}; they must be equal")
+    if mask.dtype != (torch.bool if isinstance(mask, Tensor) else np.bool_):
+        stray = (mask != 0) & (mask != 1)
+        if stray.any():
+            raise ValueError(f"mask holds {mask[stray][0].item()}; pass only true/false or 1/0 ({_FLIPPED})")
+    return mask
+
+
+def _to_tensor(array: Array, dtype: type) -> Tensor:
+    if isinstance(array, Tensor):
+        kind = torch.bool if dtype is np.bool_ else torch.float64
+        return array.to(kind, copy=True, memory_format=torch.contiguous_format)
+    return torch.from_numpy(np.array(array, dtype=dtype, order="C"))

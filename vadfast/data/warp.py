@@ -1,0 +1,116 @@
+"""Each column's monotone map between the user's units and the model's."""
+
+import math
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# Gauss-Hermite nodes and weights, for means under a standard normal.
+_NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(7)
+_QUADRATURE = list(zip(_NODES.tolist(), (_WEIGHTS / _WEIGHTS.sum()).tolist(), strict=True))
+# Beyond this a value is held in float32 without its square overflowing.
+_LARGEST = 1e15
+
+
+@dataclass(frozen=True, eq=False)
+class Warp:
+    """y = offset + gain * asinh((x - centre) / scale), with the asinh left out where not `curved`.
+
+    That is Johnson's S_U family: logarithmic in the tails, and linear within `scale` of the centre.
+    All fields are float64, with columns on the last axis.
+    """
+
+    centre: Tensor  # a constant column's value, and NaN for an empty one
+    scale: Tensor  # 0 for a constant or empty column, which the model sees as all gaps
+    gain: Tensor
+    offset: Tensor
+    curved: Tensor  # 1 or 0
+    reach: Tensor  # [2] the y between which the inverse follows sinh; outside, it goes on straight
+    censored: Tensor  # [2] the point masses at the column's ends, in x; -inf and inf where there is none
+    bounds: Tensor  # [2] what the inverse may give, in x
+    fence: Tensor  # the model sees y no further from 0 than this, so one wild cell cannot rule a row
+
+    def to(self, device: torch.device) -> Self:
+        return type(self)(**{field.name: getattr(self, field.name).to(device) for field in fields(self)})
+
+    @property
+    def columns(self) -> int:
+        return len(self.centre)
+
+    @cached_property
+    def limits(self) -> Tensor:
+        """The point masses in the model's units: float32 [2, columns]."""
+        return self.forward(self.censored).where(self.censored.isfinite(), self.censored).float()
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = (x - self.centre).div_(self.scale.where(self.scale > 0, torch.nan))
+        if self.curved.any():
+            y = _asinh(y).where(self.curved > 0, y)
+        return y.mul_(self.gain).add_(self.offset)
+
+    def encode(self, x: Tensor, fenced: bool = True) -> Tensor:
+        """What the kernels take: float32, NaN in the gaps, and -inf or inf on a point mass."""
+        fence = self.fence.clamp(max=_LARGEST) if fenced else torch.full_like(self.fence, _LARGEST)
+        y = self.forward(x).clamp_(-fence, fence).float()
+        if self.censored.isfinite().any():
+            y.masked_fill_(x <= self.censored[0], -math.inf).masked_fill_(x >= self.censored[1], math.inf)
+        return y
+
+    def log_slope(self, x: Tensor) -> Tensor:
+        """log dy/dx summed over each row's cells that have a density."""
+        exact = (x > self.censored[0]) & (x < self.censored[1]) & (self.scale > 0)
+        return self._slope(x).log().where(exact, 0).sum(-1)
+
+    def inverse(self, y: Tensor) -> Tensor:
+        y = y.double()
+        inner = y.clamp(self.reach[0], self.reach[1])
+        ratio = (y - self.offset) / self.gain
+        if self.curved.any():
+            grown = ((inner - self.offset) / self.gain * self.curved).exp_()
+            shrunk = grown.reciprocal()
+            curve = 0.5 * (
+                grown - shrunk + (grown + shrunk) * (y - inner) / self.gain
+            )  # sinh, then its tangent
+            ratio = curve.where(self.curved > 0, ratio)
+        return self.bound(ratio.mul_(self.scale).add_(self.centre).clamp_(self.censored[0], self.censored[1]))
+
+    def bound(self, x: Tensor) -> Tensor:
+        return x.clamp(self.bounds[0], self.bounds[1])
+
+    def mean(self, y_mean: Tensor, y_std: Tensor) -> Tensor:
+        """The mean of x where y is normal. It is not the inverse of y's mean, since the map bends."""
+        y_mean, y_std = y_mean.double(), y_std.double()
+        total = torch.zeros_like(y_mean)
+        for node, weight in _QUADRATURE:
+            total.add_(self.inverse(y_mean.add(y_std, alpha=node)) - self.centre, alpha=weight)
+        # The rule is poor at the kink of a point mass, but its error on a plain hinge is known exactly.
+        for side, sign in enumerate((1, -1)):
+            columns = self.censored[side].isfinite().nonzero()[:, 0]
+            if len(columns):
+                std = y_std[..., columns].clamp(min=1e-9)
+                error = std * _hinge_error((y_mean[..., columns] - self.limits[side, columns]) / std)
+                slope = 1 / self._slope(self.censored[side])[columns]
+                total[..., columns] += sign * slope * error
+        return self.bound((total + self.centre).clamp_(self.censored[0], self.censored[1]))
+
+    def _slope(self, x: Tensor) -> Tensor:
+        ratio = (x - self.centre) / self.scale * self.curved
+        return self.gain / self.scale / ratio.hypot(torch.ones_like(ratio))
+
+
+def _hinge_error(t: Tensor) -> Tensor:
+    """E max(t + eps, 0), less the quadrature's value for it."""
+    error = t * torch.special.ndtr(t) + (-0.5 * t.square()).exp_() / math.sqrt(2 * math.pi)
+    for node, weight in _QUADRATURE:
+        error.sub_((t + node).clamp_(min=0), alpha=weight)
+    return error
+
+
+def _asinh(x: Tensor) -> Tensor:
+    # torch's own asinh is not vectorised, and takes several times as long.
+    size = x.abs().clamp_(max=1e150)
+    return size.square().add_(1).sqrt_().add_(size).log_().copysign_(x)

@@ -1,0 +1,183 @@
+"""Chooses each column's warp, point masses and bounds from the training table."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .table import Table
+from .warp import Warp
+
+_SAMPLE_ROWS = 8192
+_FENCE = 8.0
+# An end of a column is a point mass if it has this share and count, and twice its neighbour's.
+_MASS_SHARE, _MASS_COUNT = 0.05, 5
+# The S_U curves tried: centres as places among the quantiles, and scales over their central spread.
+_CENTRES = np.array([0, 0.1, 0.25, 0.5, 0.75, 0.9, 1])
+_SCALES = np.array([0.15, 0.3, 0.6, 1.2])
+
+
+class _Column(NamedTuple):
+    centre: float
+    scale: float
+    gain: float = 1.0
+    offset: float = 0.0
+    curved: float = 0.0
+    low_mass: float = -math.inf
+    high_mass: float = math.inf
+    grain: float = 0.0
+
+
+def fit_warp(
+    table: Table, scale: str, robust: bool, bounds: Any, random: np.random.Generator
+) -> tuple[Warp, Tensor]:
+    """The warp, and each column's grain: the spread, in the model's units, that its ties hide.
+
+    `robust` turns on the natural bounds and, for scale="column", the curves, point masses and fence.
+    """
+    given = _read_bounds(bounds, table.columns)
+    lowest, highest = _extremes(table)
+    if np.isinf(lowest).all():
+        raise ValueError(
+            "X has no observed cell. If you gave a mask, it must be true where a cell is observed"
+        )
+    shaped = robust and scale == "column"
+    columns = [_Column(low if np.isfinite(low) else math.nan, 0.0) for low in lowest]
+    rows = np.sort(random.choice(table.rows, min(table.rows, _SAMPLE_ROWS), replace=False))
+    sample = table.read(rows).T.contiguous().cpu().numpy()  # [columns, sampled rows]
+    for c in np.flatnonzero(lowest < highest).tolist():
+        values = sample[c][~np.isnan(sample[c])]
+        if len(values) < 200 and len(rows) < table.rows:
+            values = table.read(slice(None), slice(c, c + 1)).cpu().numpy().ravel()
+            values = values[~np.isnan(values)]
+        # The sample may have missed the extremes, and with them all that varies.
+        values = np.append(values, [end for end in (lowest[c], highest[c]) if end not in values])
+        columns[c] = _shape(values) if shaped else _standardise(values)
+
+    centre, spread, gain, offset, curved, low, high, grain = torch.tensor(columns, dtype=torch.float64).T
+    varies = spread > 0
+    if scale == "none":
+        centre, spread = centre.where(~varies, 0), varies.double()
+    elif scale == "shared" and varies.any():
+        spread = varies * spread.max() * (spread / spread.max())[varies].square().mean().sqrt()
+    natural = np.where([robust & (lowest >= 0), np.zeros_like(lowest, bool)], 0.0, [[-np.inf], [np.inf]])
+    natural[0, given[1] < 0] = -np.inf
+    fence = torch.full_like(centre, _FENCE if shaped else math.inf)
+    limits = torch.from_numpy(np.where(np.isnan(given), natural, given))
+    warp = Warp(
+        centre,
+        spread,
+        gain,
+        offset,
+        curved,
+        torch.zeros_like(limits),
+        torch.stack([low, high]),
+        limits,
+        fence,
+    )
+    warp.reach[:] = (
+        warp.forward(torch.from_numpy(np.stack([lowest, highest]))).nan_to_num().clamp(-fence, fence)
+    )
+    return warp, grain.float()
+
+
+def _extremes(table: Table) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's least and greatest observed value: inf and -inf where it has none."""
+    lowest = torch.full((table.columns,), math.inf, dtype=torch.float64, device=table.device)
+    highest = -lowest
+    for _, x in table.chunks():
+        lowest = lowest.minimum(x.nan_to_num(math.inf).amin(0))
+        highest = highest.maximum(x.nan_to_num_(-math.inf).amax(0))
+    return lowest.cpu().numpy(), highest.cpu().numpy()
+
+
+def _standardise(values: np.ndarray) -> _Column:
+    low, span = values.min(), np.ptp(values)
+    unit = (values - low) / span  # so that squares neither overflow nor vanish
+    return _Column(low + span * unit.mean(), span * unit.std())
+
+
+def _shape(values: np.ndarray) -> _Column:
+    """Fit the curve that takes the column's quantiles nearest to the normal's. Extremes have no say."""
+    distinct, counts = np.unique(values, return_counts=True)
+    n, last = len(values), len(distinct) - 1
+    after = np.cumsum(counts) / n
+    before = after - counts / n
+    if last == 1 and n >= 2 * _MASS_COUNT:
+        # Two values: a probit, with a sliver between its two limits.
+        threshold = _normal_scores(after[:1])[0]
+        return _Column(distinct[0], distinct[1] - distinct[0], 0.1, threshold - 0.05, 0.0, *distinct)
+    low, high = (
+        counts[end] >= max(_MASS_SHARE * n, _MASS_COUNT, 2 * counts[neighbour] + 1)
+        for end, neighbour in ((0, 1), (last, last - 1))
+    )
+    # A point mass stands at the rank where it ends, since the model puts it all beyond that limit.
+    rank = (before + after) / 2
+    rank[0], rank[last] = after[0] if low else rank[0], before[last] if high else rank[last]
+    start, stop = after[0] if low else 0, before[last] if high else 1
+    margin = min(max(0.01 * (stop - start), 1.5 / n), 0.3 * (stop - start))
+    places = np.searchsorted(after, np.linspace(start + margin, stop - margin, 50)).clip(max=last)
+    places = np.concatenate([[0][: int(low)], places, [last][: int(high)]]).astype(int)
+    if places[0] == places[-1]:
+        places = np.clip(places[0] + np.array([-1, 0, 1]), 0, last)
+    centre, scale, gain, offset, curved = _best_curve(distinct[places], _normal_scores(rank[places]), n)
+
+    # A run of ties stands for values spread evenly over its ranks.
+    tied = counts > 1
+    tied[0], tied[last] = tied[0] and not low, tied[last] and not high
+    edges = _normal_scores(np.stack([before[tied], after[tied]]).clip(0.02, 0.98))
+    grain = math.sqrt((counts[tied] / n * (edges[1] - edges[0]) ** 2).sum() / 12)
+    masses = distinct[0] if low else -math.inf, distinct[last] if high else math.inf
+    return _Column(centre, scale, gain, offset, curved, *masses, grain)
+
+
+def _best_curve(points: np.ndarray, scores: np.ndarray, n: int) -> tuple[float, float, float, float, float]:
+    at = points[np.round(_CENTRES * (len(points) - 1)).astype(int)]
+    spread = at[-2] - at[1] or at[-1] - at[0]
+    centres = np.append(np.repeat(at, len(_SCALES)), at[3])  # the last candidate is the straight line
+    scales = spread * np.append(np.tile(_SCALES, len(at)), 1)
+    curves = (points - centres[:, None]) / scales[:, None]  # [candidates, points]
+    curves[:-1] = np.arcsinh(curves[:-1])
+    centred = curves - curves.mean(1, keepdims=True)
+    gains = centred @ scores / np.square(centred).sum(1)
+    errors = np.square(gains[:, None] * centred - (scores - scores.mean())).mean(1)
+    # A curve bends linear relations, so it must gain more than chance would give it.
+    errors[-1] -= 0.005 + 3 / n
+    best = errors.argmin()
+    offset = scores.mean() - gains[best] * curves[best].mean()
+    return centres[best], scales[best], gains[best], offset, float(best < len(errors) - 1)
+
+
+def _normal_scores(ranks: np.ndarray) -> np.ndarray:
+    return torch.special.ndtri(torch.from_numpy(ranks)).numpy()
+
+
+def _read_bounds(bounds: Any, columns: int) -> np.ndarray:
+    """[2, columns], with NaN where the user said nothing."""
+    result = np.full((2, columns), np.nan)
+    if bounds is None:
+        return result
+    for column, pair in bounds.items() if isinstance(bounds, Mapping) else [(slice(None), bounds)]:
+        if not (
+            isinstance(column, slice)
+            or (isinstance(column, numbers.Integral) and -columns <= column < columns)
+        ):
+            raise ValueError(f"bounds names column {column!r}, but X has columns 0 to {columns - 1}")
+        try:
+            low, high = pair
+            result[0, column], result[1, column] = np.array(low, float), np.array(high, float)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"bounds must be (low, high) or {{column: (low, high)}}, with None for no bound; got {pair!r}"
+            ) from error
+    wrong = (result[0] > result[1]) | (result[0] == np.inf) | (result[1] == -np.inf)
+    if wrong.any():
+        column = wrong.argmax()
+        raise ValueError(
+            f"bounds of column {column} leave no value: low {result[0, column]}, high {result[1, column]}"
+        )
+    return result

@@ -1,0 +1,187 @@
+"""`fit`: a user's table in, a trained model out."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .data.table import Table
+from .data.warp import Warp
+from .data.warp_fit import fit_warp
+from .interface import Model, Posterior
+from .kernels.backends import select
+from .model.bank import choose_rows, draw_bank, tag_rows
+from .model.held_out import HeldOut
+from .model.means import trained_moments
+from .model.member import Member, expected
+from .model.randomness import generator
+from .model.settings import Settings
+from .model.start import start_members
+from .model.training import Learner, train
+from .runtime import choose_device, plain_torch, progress_bar
+
+
+def fit(
+    X: Any,
+    mask: Any = None,
+    *,
+    preset: str = "default",
+    effort: str = "balanced",
+    seed: int = 0,
+    device: str | torch.device = "auto",
+    backend: str = "auto",
+    progress: bool | None = None,
+    latent_dim: int | None = None,
+    hidden: tuple[int, ...] | None = None,
+    activation: str | None = None,
+    decoder: nn.Module | None = None,
+    members: int | None = None,
+    noise: str | None = None,
+    posterior_std: float | None = None,
+    scale: str | None = None,
+    bounds: tuple[Any, Any] | Mapping[int, tuple[float | None, float | None]] | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    importance_samples: int | None = None,
+    learning_rate: float | None = None,
+    latent_learning_rate: float | None = None,
+    latent_optimizer: str = "adam",
+) -> Model:
+    """Train a Variational Auto-Decoder on a table with gaps.
+
+    An option left as None is chosen from the preset, the effort and the data.
+
+    Args:
+        X: A `[rows, columns]` NumPy array or torch tensor. It is never changed.
+        mask: True where a cell is observed. Without it, NaN marks the gaps.
+        preset: "default", or "paper" for the published recipe.
+        effort: "fast", "balanced" or "best".
+        seed: With the backend and thread count, it fixes the model bit for bit.
+        device: "auto" trains where X is.
+        backend: "auto", "reference", "cpu", "triton" or "cuda". A named one runs or raises.
+        progress: Whether to show a bar. With None, long work in a terminal or notebook does.
+        latent_dim: The size of z.
+        hidden: The widths of the decoder's hidden layers.
+        activation: "relu" or "silu".
+        decoder: A module from `[n, latent_dim]` to `[n, columns]`, in place of the MLP. A copy is trained.
+        members: How many models are trained and averaged.
+        noise: The cells' std is 1 ("fixed"), learned by "column", or predicted for each "cell".
+        posterior_std: Fixes the std of every posterior.
+        scale: Each "column" is scaled by itself, all by one "shared" factor, or "none".
+        bounds: `(low, high)` or `{column: (low, high)}`, for the values that the model gives.
+        epochs: Exactly this many passes over all rows, in place of stopping on a plateau.
+        batch_size: Rows in a step.
+        importance_samples: Samples of each row's posterior in a step.
+        learning_rate: The decoder's, at its peak.
+        latent_learning_rate: The posteriors', at its peak.
+        latent_optimizer: "adam" or "sgd".
+    """
+    settings = Settings(
+        preset=preset,
+        effort=effort,
+        seed=seed,
+        latent_dim=latent_dim,
+        hidden=hidden,
+        activation=activation,
+        members=members,
+        noise=noise,
+        posterior_std=posterior_std,
+        scale=scale,
+        epochs=epochs,
+        batch_size=batch_size,
+        importance_samples=importance_samples,
+        learning_rate=learning_rate,
+        latent_learning_rate=latent_learning_rate,
+        latent_optimizer=latent_optimizer,
+    )
+    if decoder is not None and not isinstance(decoder, nn.Module):
+        raise TypeError(f"decoder must be an instance of torch.nn.Module, not {decoder!r}")
+    if decoder is not None and (hidden is not None or activation is not None):
+        raise ValueError("hidden and activation describe the built-in decoder; leave them out with decoder=")
+    with plain_torch(), progress_bar("fit", progress) as show:
+        table = Table(X, mask)
+        where = choose_device(device, backend, table.device)
+        ops = select(backend, where)
+        settings = replace(settings, container=table.container)
+        settings = settings.for_table(table.rows, table.columns, own_decoder=decoder is not None)
+        warp, grain = fit_warp(
+            table, settings.scale, settings.prior, bounds, generator(settings.seed, "warp")
+        )
+        _warn_of_empty_columns(warp)
+        warp = warp.to(where)
+        x = _encode(table, warp)
+        held_out = HeldOut(x, generator(settings.seed, "held out"))
+        settings, starts = start_members(x, held_out, warp.limits, grain.to(where), settings, decoder)
+        learners = [Learner(index, start, x, settings, ops) for index, start in enumerate(starts)]
+        errors: dict[str, np.ndarray] = {}
+        record = train(
+            learners,
+            held_out,
+            settings,
+            show,
+            lambda: errors.update(_errors(table, warp, held_out, learners)),
+        )
+
+        trained, moments = [], []
+        for index, learner in enumerate(learners):
+            problem = learner.problem
+            owners = choose_rows(table.rows, table.columns, learner.row_weights, settings, index)
+            tags = tag_rows(table.read(owners)).to(where)
+            bank = draw_bank(ops, problem, torch.from_numpy(owners).to(where), tags, settings, index)
+            trained.append(Member(index, problem.decoder, bank, warp, settings, ops))
+            weigh = settings.prior and problem.samples > 1 and settings.posterior_std is None
+            moments.append(trained_moments(learner.steps, problem, weigh))
+        history = {
+            "loss": record.loss,
+            "held_out_epoch": record.check_epochs,
+            "held_out_loss": record.check_losses,
+            **errors,
+        }
+        posteriors = Posterior(*(table.like(torch.stack(each)) for each in zip(*moments, strict=True)))
+        return Model(trained, history, posteriors, progress)
+
+
+def _warn_of_empty_columns(warp: Warp) -> None:
+    empty = warp.centre.isnan().nonzero()[:, 0].tolist()
+    if empty:
+        which = f"column {empty[0]}" if len(empty) == 1 else f"columns {', '.join(map(str, empty))}"
+        warnings.warn(
+            f"X has no observed cell in {which}, so the model leaves gaps there missing", stacklevel=3
+        )
+
+
+def _encode(table: Table, warp: Warp) -> Tensor:
+    device, shape = warp.centre.device, (table.rows, table.columns)
+    if device.type == "cpu":
+        x = torch.from_numpy(np.empty(shape, np.float32))  # NumPy asks the system for huge pages
+    else:
+        x = torch.empty(shape, dtype=torch.float32, device=device)
+    for rows, values in table.chunks():
+        x[rows] = warp.encode(values.to(device))
+    return x
+
+
+def _errors(table: Table, warp: Warp, held_out: HeldOut, learners: list[Learner]) -> dict[str, np.ndarray]:
+    """Each column's error on its held-out cells, in the user's units, beside that of the column's mean."""
+    truth = table.read(held_out.rows.cpu().numpy()).to(warp.centre.device)
+    predictions = []
+    for learner in learners:
+        mean, square = learner.predict(held_out.rows).unbind(1)
+        predictions.append(
+            expected(warp, learner.problem.decoder, mean, (square - mean.square()).clamp(min=0).sqrt())
+        )
+    column_means = truth.masked_fill(held_out.cells, torch.nan).nanmean(0)
+    return {
+        name: held_out.rmse(guess - truth)
+        .masked_fill((warp.scale == 0) & ~warp.centre.isnan(), 0)
+        .cpu()
+        .numpy()
+        for name, guess in (
+            ("held_out_rmse", torch.stack(predictions).mean(0)),
+            ("column_mean_rmse", column_means),
+        )
+    }

@@ -1,0 +1,1 @@
+"""Training and inference. Everything here sees only tensors."""

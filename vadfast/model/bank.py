@@ -1,0 +1,97 @@
+"""The bank: latents drawn from the training rows' posteriors, which any row can be scored against at once."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..kernels.decoder import Decoder
+from ..kernels.likelihood import score
+from ..kernels.ops import Ops
+from ..kernels.philox import Stream, derive_key
+from ..kernels.steps import Problem
+from .randomness import generator, uniform
+from .settings import Settings
+
+_MOST_KEY_CELLS = 3_000_000  # a wide table gets a small bank: there it only finds starting points
+_LEAST_ENTRIES, _MOST_ENTRIES_PER_ROW = 512, 64
+_CHUNK_CELLS = 1 << 21
+
+
+@dataclass(frozen=True, eq=False)
+class Bank:
+    z: Tensor  # [entries, latents]
+    log_std: Tensor  # [entries, latents] of the q that each came from
+    tags: Tensor  # int32 [entries] of the row that each came from
+
+
+def tag_rows(x: Tensor) -> Tensor:
+    """A 31-bit hash of each float64 row, by which a training row knows its own entries."""
+    bits = (x + 0.0).nan_to_num_(math.inf).view(torch.int64)  # one pattern for gaps, and one for zeros
+    odd = torch.arange(1, 2 * x.shape[1], 2, device=x.device) * 0x2545F4914F6CDD1D  # products wrap
+    mixed = (bits ^ (bits >> 32)).mul_(odd)
+    return ((mixed ^ (mixed >> 29)).mul_(odd).sum(1) >> 32 & 0x7FFFFFFF).int()
+
+
+def choose_rows(
+    rows: int, columns: int, row_weights: Tensor | None, settings: Settings, member: int
+) -> np.ndarray:
+    """The row behind each entry, in proportion to the rows' weights, by systematic sampling."""
+    entries = min(settings.level.entries, _MOST_KEY_CELLS // (3 * columns), _MOST_ENTRIES_PER_ROW * rows)
+    entries = max(entries, _LEAST_ENTRIES)
+    random = generator(settings.seed, "bank", member)
+    order = random.permutation(rows)
+    mass = np.cumsum(np.ones(rows) if row_weights is None else row_weights.cpu().numpy()[order], dtype=float)
+    points = (np.arange(entries) + random.random()) / entries * mass[-1]
+    return order[np.searchsorted(mass, points).clip(max=rows - 1)]
+
+
+def draw_bank(
+    ops: Ops, problem: Problem, owners: Tensor, tags: Tensor, settings: Settings, member: int
+) -> Bank:
+    latents = type(problem.latents)(problem.latents.mean[owners], problem.latents.log_std[owners])
+    copies = replace(
+        problem,
+        x=problem.x[owners],
+        latents=latents,
+        samples=1 if problem.samples == 1 else 4,  # with K > 1, q is only a proposal
+        stream=Stream(derive_key(settings.seed, "entries", member)),
+    )
+    z = (
+        resample(ops, copies, torch.arange(len(owners), device=owners.device))
+        if settings.prior
+        else latents.mean
+    )
+    return Bank(z.contiguous(), latents.log_std.contiguous(), tags)
+
+
+def resample(ops: Ops, problem: Problem, rows: Tensor) -> Tensor:
+    """One of each row's K samples, chosen by its importance weight: nearly a draw from the true posterior."""
+    decoder, parts = problem.decoder, []
+    stream = replace(problem.stream, key=derive_key(problem.stream.key, "resampling"))
+    chance = uniform(ops, stream, len(problem.x), 1, rows.device)[:, 0]
+    for batch in rows.split(max(1, _CHUNK_CELLS // (problem.samples * max(decoder.outputs, 256)))):
+        z, log_weight = ops.reparameterize(problem.latents, batch, problem.samples, problem.stream)
+        if problem.samples > 1:
+            log_weight += score(ops, decoder, problem.x, batch, *decoder(z), None).log_lik
+        chosen = (log_weight.softmax(0).cumsum(0)[:-1] < chance[batch]).sum(0)
+        parts.append(z[chosen, torch.arange(len(batch), device=batch.device)])
+    return torch.cat(parts)
+
+
+def queries(x: Tensor, decoder: Decoder) -> Tensor:
+    """[rows, features], such that queries @ keys.T is each row's log-likelihood under each entry."""
+    exact, (low, high) = x.isfinite(), decoder.limits.isfinite()
+    y = x.where(exact, 0)
+    return torch.cat([y.square(), y, exact, x[:, low] == -math.inf, x[:, high] == math.inf], dim=1)
+
+
+def keys(mean: Tensor, log_std: Tensor, decoder: Decoder) -> Tensor:
+    """[entries, features] from the entries' decoded Gaussians, both [entries, columns]."""
+    inverse_std, limits = (-log_std).exp(), decoder.limits
+    precision, (low, high) = inverse_std.square(), limits.isfinite()
+    gaussian = [-0.5 * precision, precision * mean, -0.5 * precision * mean.square() - log_std]
+    beyond = [((limits[0] - mean) * inverse_std)[:, low], ((mean - limits[1]) * inverse_std)[:, high]]
+    return torch.cat([*gaussian, *map(torch.special.log_ndtr, beyond)], dim=1)

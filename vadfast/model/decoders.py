@@ -1,0 +1,139 @@
+"""New decoders: the built-in MLP, and a user's own module."""
+
+import copy
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..kernels.decoder import Decoder, Mlp
+from .factors import Factors
+from .settings import Settings
+
+
+def empty_mlp(settings: Settings, floor: Tensor, limits: Tensor) -> Mlp:
+    """An MLP whose weights are still to be set."""
+    return Mlp(
+        latent_dim=settings.latent_dim,
+        noise=settings.noise,
+        floor=floor,
+        limits=limits,
+        weights=floor.new_empty(0),
+        hidden=settings.hidden,
+        activation=settings.activation,
+        skip=settings.prior,
+    )
+
+
+def new_mlp(
+    settings: Settings, floor: Tensor, limits: Tensor, start: Factors, random: np.random.Generator
+) -> Mlp:
+    """With a skip, the MLP starts as exactly the factor model; without, as random weights about its mean."""
+    mlp = empty_mlp(settings, floor, limits)
+    mlp.weights = floor.new_zeros(mlp.size())
+    *inner, (last, last_bias) = mlp.layers(mlp.weights)
+
+    def fill(target: Tensor, half_width: float) -> None:
+        target.copy_(torch.from_numpy(random.uniform(-half_width, half_width, target.shape)))
+
+    for matrix, bias in inner:
+        fill(matrix, math.sqrt(6 / matrix.shape[1]))
+        fill(bias, 0.5 if mlp.skip else 0.05)
+    if mlp.skip:
+        last[: mlp.columns, -mlp.latent_dim :] = start.loadings
+    else:
+        fill(last[: mlp.columns], math.sqrt(1 / last.shape[1]))
+    last_bias[: mlp.columns] = start.mean
+    if mlp.noise != "fixed":
+        mlp.weights[-mlp.columns :] = 0.5 * start.noise.log()  # the last biases, or the columns' own raw stds
+    return mlp
+
+
+@dataclass(kw_only=True, eq=False)
+class ModuleDecoder(Decoder):
+    """A private copy of a user's module, whose trainable parameters are views of `weights`."""
+
+    module: nn.Module
+    shapes: dict[str, torch.Size]
+
+    def network(self, z: Tensor, weights: Tensor) -> Tensor:
+        if weights is self.weights:
+            return self.module(z)
+        return torch.func.functional_call(self.module, self.views(weights), (z,))
+
+    def views(self, weights: Tensor) -> dict[str, Tensor]:
+        sizes = [shape.numel() for shape in self.shapes.values()]
+        pieces = weights[: sum(sizes)].split(sizes)
+        return {
+            name: piece.view(shape) for (name, shape), piece in zip(self.shapes.items(), pieces, strict=True)
+        }
+
+
+def input_size(module: nn.Module) -> int:
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear) and layer.in_features:
+            return layer.in_features
+    raise ValueError("pass latent_dim, the size of the decoder's input")
+
+
+def adopt_module(
+    module: nn.Module, settings: Settings, floor: Tensor, limits: Tensor, raw_std: Tensor
+) -> ModuleDecoder:
+    """Evaluation mode throughout: dropout or batch statistics would tie a row's result to its batch."""
+    module = copy.deepcopy(module).to(floor.device, torch.float32).eval()
+    trained = {name: value for name, value in module.named_parameters() if value.requires_grad}
+    module.requires_grad_(False)
+    pieces = [value.detach().flatten() for value in trained.values()]
+    decoder = ModuleDecoder(
+        latent_dim=settings.latent_dim,
+        noise=settings.noise,
+        floor=floor,
+        limits=limits,
+        weights=torch.cat([*pieces, raw_std if settings.noise == "column" else raw_std[:0]]),
+        module=module,
+        shapes={name: value.shape for name, value in trained.items()},
+    )
+    for name, view in decoder.views(decoder.weights).items():
+        trained[name].data = view
+    wanted = f"decoder must map [n, {decoder.latent_dim}] (latent_dim) to [n, {decoder.outputs}]"
+    wanted += " (means, then log stds)" if settings.noise == "cell" else " (the columns of X)"
+    try:
+        out: Any = module(floor.new_zeros(3, decoder.latent_dim))
+    except RuntimeError as error:
+        raise ValueError(f"{wanted}, but it raised: {error}") from error
+    if not isinstance(out, Tensor) or out.shape != (3, decoder.outputs):
+        raise ValueError(f"{wanted}, but for n = 3 it gave {getattr(out, 'shape', type(out).__name__)}")
+    return decoder
+
+
+@dataclass(kw_only=True, eq=False)
+class Whitened(Decoder):
+    """`inner` seen through z = centre + root @ u, so that a fitted Gaussian over z becomes N(0, I) over u."""
+
+    inner: Decoder
+    centre: Tensor  # [latents]
+    root: Tensor  # [latents, latents]
+
+    def network(self, z: Tensor, weights: Tensor) -> Tensor:
+        return self.inner.network(torch.addmm(self.centre, z, self.root.T), weights)
+
+
+def whiten(decoder: Decoder, z: Tensor) -> Whitened:
+    """Give a model with no prior the Gaussian that fits its training latents `z`."""
+    centred = z.double() - z.double().mean(0)
+    variances, axes = torch.linalg.eigh(centred.T @ centred / len(z))
+    return Whitened(
+        latent_dim=decoder.latent_dim,
+        noise=decoder.noise,
+        floor=decoder.floor,
+        limits=decoder.limits,
+        weights=decoder.weights,
+        inner=decoder,
+        centre=z.mean(0),
+        root=(
+            axes * variances.clamp(min=0).sqrt() @ axes.T
+        ).float(),  # the symmetric root has no sign to choose
+    )

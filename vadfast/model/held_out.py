@@ -1,0 +1,44 @@
+"""Observed cells kept out of most of training, to judge it by."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_ROWS = 2048
+_SHARE = 0.1
+_LEAST_OBSERVED = 20  # a column with fewer among those rows cannot spare any
+
+
+class HeldOut:
+    """Hides a tenth of the observed cells in a sample of the rows of `x`, in place."""
+
+    def __init__(self, x: Tensor, random: np.random.Generator) -> None:
+        self.x = x
+        chosen = np.sort(random.choice(len(x), min(len(x), _ROWS), replace=False))
+        self.rows = torch.from_numpy(chosen).to(x.device)
+        self.whole = x[self.rows]  # [rows, columns]
+        observed = ~self.whole.isnan()
+        chance = torch.from_numpy(random.random(observed.shape, dtype=np.float32)).to(x.device)
+        self.cells = observed & (chance < _SHARE) & (observed.sum(0) >= _LEAST_OBSERVED)
+        self.count = int(self.cells.sum())
+        x[self.rows] = self.whole.masked_fill(self.cells, math.nan)
+
+    def give_back(self) -> None:
+        self.x[self.rows] = self.whole
+
+    def rmse(self, errors: Tensor) -> Tensor:
+        """Per column, over the held-out cells of `errors` [rows, columns]. NaN where there are none."""
+        errors = errors.where(self.cells, 0)
+        unit = errors.abs().amax(0).clamp(min=torch.finfo(errors.dtype).tiny)  # so that squares stay in range
+        return unit * ((errors / unit).square().sum(0) / self.cells.sum(0)).sqrt()
+
+    def log_loss(self, mean: Tensor, std: Tensor, limits: Tensor) -> float:
+        """The cells' mean negative log-likelihood under N(mean, std²), with any one cell's say limited."""
+        y, mean, std = self.whole[self.cells], mean[self.cells], std[self.cells]
+        low, high = (limit.expand_as(self.cells)[self.cells] for limit in limits)
+        beyond = torch.where(y < 0, low - mean, mean - high) / std
+        # Student's t with 8 degrees of freedom in place of the normal's square.
+        exact = std.log() + 4.5 * (((y - mean) / std).square() / 8).log1p()
+        return float(exact.where(y.isfinite(), -torch.special.log_ndtr(beyond.clamp(min=-4))).mean())

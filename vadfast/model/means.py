@@ -1,0 +1,91 @@
+"""Posterior means: of the cells, and of the latents."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..kernels.latents import Latents
+from ..kernels.steps import Problem, Steps, Weighed
+from .member import Member, coarseness, expected
+
+_SAMPLES = 16
+
+
+def cell_means(member: Member, x: Tensor, tags: Tensor) -> Tensor:
+    """float64 [rows, columns] in the user's units."""
+    if not member.settings.prior:
+        mean, log_std = member.decoder(member.infer_from_zero(x).mean)
+        marginal = _in_user_units(member, member.entries.values.mean(0))
+        return marginal.where(
+            x.isnan().all(1, keepdim=True),
+            expected(member.warp, member.decoder, mean, log_std.exp().expand_as(mean)),
+        )
+    chains = member.settings.level.chains
+    attention = member.attend_evenly(x, tags, chains)
+    result, trust = _in_user_units(member, attention.mean), coarseness(attention)
+    coarse = trust.nonzero()[:, 0]
+    if len(coarse):
+        problem, weighed, say = _run_chains(member, x[coarse], attention.picked[coarse], cells=True)
+        mean, square = cell_moments(problem, None, weighed).unbind(1)
+        refined = expected(member.warp, member.decoder, mean, (square - mean.square()).clamp(min=0).sqrt())
+        refined = (refined.unflatten(0, (-1, chains)) * say.double()).sum(1) / say.double().sum(1)
+        result[coarse] = result[coarse].lerp(refined, trust[coarse, None].double())
+    return result
+
+
+def latent_means(member: Member, x: Tensor, tags: Tensor) -> tuple[Tensor, Tensor]:
+    """The posterior's mean and std, each [rows, latents]."""
+    if not member.settings.prior:
+        latents = member.infer_from_zero(x)
+        return latents.mean, latents.log_std.exp()
+    chains = 4
+    problem, weighed, say = _run_chains(member, x, member.attend_evenly(x, tags, chains).picked, cells=False)
+    means, stds = (part.unflatten(0, (-1, chains)) for part in _moments(problem.latents, weighed))
+    mean = (say * means).sum(1)
+    if member.settings.posterior_std is not None:
+        return mean, torch.full_like(mean, member.settings.posterior_std)
+    return mean, (say * (stds.square() + (means - mean[:, None]).square())).sum(1).sqrt()
+
+
+def trained_moments(steps: Steps, problem: Problem, weigh: bool) -> tuple[Tensor, Tensor]:
+    """The training rows' posterior means and stds. Only where q is a proposal do they need weighing."""
+    if not weigh:
+        return problem.latents.mean, problem.latents.log_std.exp()
+    rows = torch.arange(len(problem.x), device=problem.x.device)
+    return _moments(
+        problem.latents, steps.weigh_samples(replace(problem, samples=_SAMPLES), rows, cells=False)
+    )
+
+
+def cell_moments(problem: Problem, rows: Tensor | None, weighed: Weighed | None) -> Tensor:
+    """[rows, 2, columns] first and second moments. Where one sample has all the weight, q's centre does better."""
+    mean, log_std = problem.decoder(problem.latents.mean if rows is None else problem.latents.mean[rows])
+    centre = torch.stack([mean, mean.square() + (2 * log_std).exp()], dim=1)
+    if weighed is None or weighed.cells is None:
+        return centre
+    return weighed.cells.lerp(centre, weighed.concentration[:, None, None])
+
+
+def _run_chains(member: Member, x: Tensor, picked: Tensor, cells: bool) -> tuple[Problem, Weighed, Tensor]:
+    """Refines each row from each of its picks. Also returns the chains' say, [rows, chains, 1]."""
+    chains = picked.shape[1]
+    problem = member.refine(x.repeat_interleave(chains, 0), picked.flatten(), member.shared_stream("infer"))
+    rows = torch.arange(len(problem.x), device=x.device)
+    weighed = member.steps.weigh_samples(replace(problem, samples=_SAMPLES), rows, cells)
+    # The bank has already weighted the starts, and the evidence is noisy, so it gets half its power.
+    return problem, weighed, (0.5 * weighed.log_evidence.view(-1, chains, 1)).softmax(1)
+
+
+def _moments(latents: Latents, weighed: Weighed) -> tuple[Tensor, Tensor]:
+    # Few effective samples say little, so lean on q's own moments of eps, 0 and 1, by that much.
+    share = weighed.concentration[:, None]
+    first, second = weighed.eps_moments.unbind(1)
+    std = latents.log_std.exp()
+    return latents.mean + std * first * (1 - share), std * (
+        (second - first.square()).clamp(min=0) + share
+    ).sqrt()
+
+
+def _in_user_units(member: Member, values: Tensor) -> Tensor:
+    return member.warp.centre + member.unit * values.double()

@@ -1,0 +1,118 @@
+"""One trained member, and how it finds a row's posterior (the paper's Algorithm 1)."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..data.warp import Warp
+from ..kernels.backends import select_steps
+from ..kernels.bank import Attention, Entries
+from ..kernels.decoder import Decoder
+from ..kernels.latents import LatentRule, Latents
+from ..kernels.ops import Ops
+from ..kernels.philox import Stream, derive_key
+from ..kernels.steps import Problem, Steps
+from .bank import Bank, keys, queries
+from .decoders import whiten
+from .settings import Settings
+
+_MOST_ROUNDS = 50
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    index: int
+    decoder: Decoder
+    bank: Bank
+    warp: Warp
+    settings: Settings
+    ops: Ops
+
+    @cached_property
+    def steps(self) -> Steps:
+        return select_steps(self.ops, self.decoder)
+
+    @cached_property
+    def generator(self) -> Decoder:
+        """The decoder of latents that are N(0, I)."""
+        return self.decoder if self.settings.prior else whiten(self.decoder, self.bank.z)
+
+    @cached_property
+    def decoded(self) -> tuple[Tensor, Tensor]:
+        """The entries' means and log stds, each [entries, columns]."""
+        mean, log_std = self.decoder(self.bank.z)
+        return mean, log_std.expand_as(mean)
+
+    @cached_property
+    def unit(self) -> Tensor:
+        """A column's size in the user's units. Means are averaged in these, where float32 holds them."""
+        return self.warp.scale / self.warp.gain
+
+    @cached_property
+    def entries(self) -> Entries:
+        mean, log_std = self.decoded
+        values = (expected(self.warp, self.decoder, mean, log_std.exp()) - self.warp.centre) / self.unit
+        return Entries(keys(mean, log_std, self.decoder), values.nan_to_num(0, 0, 0).float(), self.bank.tags)
+
+    def shared_stream(self, purpose: str) -> Stream:
+        """The same noise for every row, so that a row's result depends on that row alone."""
+        return Stream(derive_key(self.settings.seed, purpose, self.index), row_stride=0)
+
+    def attend(self, x: Tensor, tags: Tensor, uniforms: Tensor) -> Attention:
+        return self.ops.bank_attention(self.entries, queries(x, self.decoder), tags, uniforms)
+
+    def attend_evenly(self, x: Tensor, tags: Tensor, picks: int) -> Attention:
+        evenly = (torch.arange(picks, dtype=x.dtype, device=x.device) + 0.5) / picks
+        return self.attend(x, tags, evenly.repeat(len(x), 1))
+
+    def refine(self, x: Tensor, entries: Tensor, stream: Stream, rows: Tensor | None = None) -> Problem:
+        """Posteriors for `rows` of x, each started from one entry."""
+        latents = Latents(self.bank.z[entries], self.bank.log_std[entries])
+        problem = Problem(self.decoder, x, latents, min(self.settings.importance_samples, 8), stream)
+        rule = self.settings.latent_rule()
+        if rule.adam:
+            # The first gradients are far larger than the last, so Adam must forget them quickly.
+            rule = replace(rule, rate=0.05, betas=(0.7, 0.9))
+        climb(self.steps, problem, rule, max(5, self.decoder.latent_dim // 2), rows)
+        return problem
+
+    def infer_from_zero(self, x: Tensor) -> Latents:
+        """The paper's inference: no prior, and a start at the origin."""
+        latents = Latents(x.new_zeros(len(x), self.decoder.latent_dim), self.bank.log_std[0])
+        problem = Problem(
+            self.decoder, x, latents, self.settings.importance_samples, self.shared_stream("infer")
+        )
+        climb(self.steps, problem, self.settings.latent_rule(), 20)
+        return latents
+
+
+def expected(warp: Warp, decoder: Decoder, mean: Tensor, std: Tensor) -> Tensor:
+    """A cell's mean in the user's units. Fixed noise is a choice of loss, not a spread."""
+    return warp.inverse(mean) if decoder.noise == "fixed" else warp.mean(mean, std)
+
+
+def climb(steps: Steps, problem: Problem, rule: LatentRule, length: int, rows: Tensor | None = None) -> None:
+    """Rounds of `length` steps, which each row leaves when its own bound stops rising; then the rate falls."""
+    x = problem.x
+    rows = torch.arange(len(x), device=x.device) if rows is None else rows
+    steady = torch.ones(length, dtype=torch.float32, device="cpu")
+    active, first = rows, steps.infer_steps(problem, rows, steady, rule)
+    last = first
+    for _ in range(_MOST_ROUNDS):
+        bound = steps.infer_steps(problem, active, steady, rule)
+        # With a prior the bound is in nats, and noisy. Without, only its own progress gives a scale.
+        rising = bound - last > (0.002 * (bound - first)).clamp(min=0.5 if rule.prior else 0)
+        active, first, last = active[rising], first[rising], bound[rising]
+        if not len(active):
+            break
+    steps.infer_steps(problem, rows, steady.cumsum(0).flip(0) / length, rule)
+
+
+def coarseness(attention: Attention) -> Tensor:
+    """[rows] how far to trust refinement over the bank: 0 from an effective 30 entries up, and 1 at one."""
+    share = attention.concentration / (attention.concentration + 0.1)
+    low, high = 0.25, 1 / 1.1
+    return ((share - low) / (high - low)).clamp(0, 1).where(attention.log_mass > -math.inf, 1)

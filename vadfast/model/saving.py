@@ -1,0 +1,122 @@
+"""Members to named arrays and back. The kernels trust shapes, so every one is checked on the way in."""
+
+import copy
+from dataclasses import asdict, fields
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..data.warp import Warp
+from ..kernels.decoder import Decoder
+from ..kernels.ops import Ops
+from .bank import Bank
+from .decoders import ModuleDecoder, adopt_module, empty_mlp
+from .member import Member
+from .settings import Settings
+from .storage import Arrays
+
+_PAIRS = ("reach", "censored", "bounds")  # the warp's [2, columns] fields
+_CURVES = ("loss", "held_out_epoch", "held_out_loss")
+_ERRORS = ("held_out_rmse", "column_mean_rmse")
+
+
+def pack(members: list[Member], history: dict[str, Any]) -> tuple[Arrays, dict[str, Any]]:
+    first = members[0]
+    tensors = {f"warp.{field.name}": getattr(first.warp, field.name) for field in fields(Warp)}
+    tensors["floor"] = first.decoder.floor
+    for member in members:
+        decoder = member.decoder
+        own = {f"bank.{field.name}": getattr(member.bank, field.name) for field in fields(Bank)}
+        if isinstance(decoder, ModuleDecoder):
+            own |= {f"module.{name}": value for name, value in decoder.module.state_dict().items()}
+            own["raw_std"] = decoder.weights[
+                len(decoder.weights) - decoder.columns * (decoder.noise == "column") :
+            ]
+        else:
+            own["weights"] = decoder.weights
+        tensors |= {f"{member.index}.{name}": value for name, value in own.items()}
+    arrays = {name: np.array(value.cpu().numpy(), order="C") for name, value in tensors.items()}
+    arrays |= {f"history.{name}": np.array(history[name]) for name in (*_CURVES, *_ERRORS)}
+    return arrays, {
+        "settings": asdict(first.settings),
+        "own_decoder": isinstance(first.decoder, ModuleDecoder),
+    }
+
+
+def unpack(
+    arrays: Arrays, info: dict[str, Any], module: nn.Module | None, ops: Ops, device: torch.device
+) -> tuple[list[Member], dict[str, Any]]:
+    def take(name: str, dtype: type, *shape: int) -> Tensor:
+        array = arrays[name]
+        if array.dtype != dtype or array.shape != shape:
+            raise ValueError(
+                f"{name} is {array.dtype} {array.shape}, where {np.dtype(dtype)} {shape} belongs"
+            )
+        if dtype is np.float32 and not np.isfinite(array).all():
+            raise ValueError(f"{name} is not finite")
+        return torch.tensor(array, device=device)
+
+    def read_member(index: int) -> Member:
+        decoder: Decoder
+        if module is None:
+            decoder = empty_mlp(settings, floor, warp.limits)
+            decoder.weights = take(f"{index}.weights", np.float32, decoder.size())
+        else:
+            raw_std = take(f"{index}.raw_std", np.float32, columns * (settings.noise == "column"))
+            decoder = adopt_module(
+                _filled(module, arrays, f"{index}.module."), settings, floor, warp.limits, raw_std
+            )
+        entries = max(1, len(arrays[f"{index}.bank.tags"]))
+        z, log_std = (
+            take(f"{index}.bank.{name}", np.float32, entries, settings.latent_dim)
+            for name in ("z", "log_std")
+        )
+        return Member(
+            index,
+            decoder,
+            Bank(z, log_std, take(f"{index}.bank.tags", np.int32, entries)),
+            warp,
+            settings,
+            ops,
+        )
+
+    try:
+        if info["own_decoder"] and module is None:
+            raise DecoderError(
+                "this model was fitted with a decoder of your own; pass an instance as decoder="
+            )
+        if not info["own_decoder"] and module is not None:
+            raise DecoderError("this model has the built-in decoder; leave decoder= out")
+        settings, columns = Settings(**info["settings"]), max(1, len(arrays["floor"]))
+        floor = take("floor", np.float32, columns)
+        shapes = {field.name: (2, columns) if field.name in _PAIRS else (columns,) for field in fields(Warp)}
+        warp = Warp(**{name: take(f"warp.{name}", np.float64, *shape) for name, shape in shapes.items()})
+        history: dict[str, Any] = {name: arrays[f"history.{name}"].tolist() for name in _CURVES}
+        history |= {name: take(f"history.{name}", np.float64, columns).cpu().numpy() for name in _ERRORS}
+        return [read_member(index) for index in range(settings.members)], history
+    except DecoderError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"the saved model is damaged: {error!r}") from error
+
+
+class DecoderError(ValueError):
+    """The file is sound, but `decoder=` does not suit it."""
+
+
+def _filled(module: nn.Module, arrays: Arrays, prefix: str) -> nn.Module:
+    if not isinstance(module, nn.Module):
+        raise DecoderError(f"decoder must be an instance of torch.nn.Module, not {module!r}")
+    module = copy.deepcopy(module).float()
+    state = {
+        name.removeprefix(prefix): torch.tensor(array)
+        for name, array in arrays.items()
+        if name.startswith(prefix)
+    }
+    try:
+        module.load_state_dict(state)
+    except RuntimeError as error:
+        raise DecoderError(f"decoder is not like the one that the model was fitted with: {error}") from error
+    return module

@@ -1,0 +1,117 @@
+"""Where training starts: the sizes, and each member's decoder, posteriors and row weights."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..kernels.decoder import Decoder
+from ..kernels.latents import Latents
+from .decoders import adopt_module, input_size, new_mlp
+from .factors import Factors, fit_factors
+from .held_out import HeldOut
+from .randomness import generator
+from .settings import Settings
+
+_LEAST_STD = 0.04  # of a column's spread
+_SIZES = (12, 24, 48)
+_SAMPLE_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Start:
+    decoder: Decoder
+    latents: Latents
+    row_weights: Tensor | None  # [rows], with mean 1
+
+
+def start_members(
+    x: Tensor, held_out: HeldOut, limits: Tensor, grain: Tensor, settings: Settings, module: nn.Module | None
+) -> tuple[Settings, list[Start]]:
+    """Also returns the settings with their sizes chosen."""
+    if module is not None:
+        settings = settings.for_latents(settings.latent_dim or input_size(module))
+    random = generator(settings.seed, "factors")
+    rows = torch.from_numpy(random.choice(len(x), min(len(x), _SAMPLE_ROWS), replace=False)).to(x.device)
+    sample = _uncensor(x[rows], limits)
+    if settings.prior:
+        factors = _choose_factors(sample, held_out, limits, settings.latent_dim, random)
+        settings = settings.for_latents(factors.loadings.shape[1])
+        mean, log_std = factors.posterior(_uncensor(x, limits))
+    else:
+        factors = fit_factors(sample, 1, random).first(0)
+    # Noise can never be less than what a column's ties hide, and never reaches zero.
+    spread = (factors.noise + factors.loadings.square().sum(1)).sqrt()
+    floor = (_LEAST_STD * (spread if settings.scale == "none" else torch.ones_like(spread))).maximum(
+        grain / 2
+    )
+
+    starts = []
+    for member, row_weights in enumerate(_bootstrap(len(x), settings, x.device)):
+        random = generator(settings.seed, "start", member)
+        if not settings.prior:
+            mean = torch.from_numpy(random.uniform(-0.01, 0.01, (len(x), settings.latent_dim))).to(x)
+            log_std = x.new_tensor(-3.0)
+        fixed = settings.posterior_std
+        latents = _new_latents(mean, log_std if fixed is None else math.log(fixed))
+        if module is None:
+            decoder: Decoder = new_mlp(settings, floor, limits, factors, random)
+        else:
+            decoder = adopt_module(module, settings, floor, limits, (0.5 * spread).log())
+        starts.append(Start(decoder, latents, row_weights))
+    return settings, starts
+
+
+def _choose_factors(
+    sample: Tensor, held_out: HeldOut, limits: Tensor, latent_dim: int | None, random: np.random.Generator
+) -> Factors:
+    """The fewest factors that predict the held-out cells nearly as well as any number does."""
+    columns = sample.shape[1]
+    sizes = (
+        [latent_dim]
+        if latent_dim
+        else [min(max(columns, 2), _SIZES[0]), *(s for s in _SIZES[1:] if 2 * s <= columns)]
+    )
+    full = fit_factors(sample, sizes[-1], random)
+    if len(sizes) == 1 or not held_out.count:
+        return full.first(sizes[0])
+    partial, whole = _uncensor(held_out.x[held_out.rows], limits), _uncensor(held_out.whole, limits)
+    candidates, errors = [full.first(size) for size in sizes], []
+    for factors in candidates:
+        predicted = torch.addmm(factors.mean, factors.posterior(partial)[0], factors.loadings.T)
+        errors.append(float((predicted - whole)[held_out.cells].square().mean()))
+    return next(
+        (each for each, error in zip(candidates, errors, strict=True) if error <= 1.03 * min(errors)), full
+    )
+
+
+def _uncensor(x: Tensor, limits: Tensor) -> Tensor:
+    """For the linear model, a censored cell is the mean of a standard normal beyond its limit."""
+    if not limits.isfinite().any():
+        return x
+    outward = limits * limits.new_tensor([[-1], [1]])
+    low, high = math.sqrt(2 / math.pi) / torch.special.erfcx(outward / math.sqrt(2))
+    return torch.where(x == -math.inf, -low, torch.where(x == math.inf, high, x))
+
+
+def _bootstrap(rows: int, settings: Settings, device: torch.device) -> list[Tensor | None]:
+    """Bayesian-bootstrap weights, so that members differ as fits to other samples would.
+
+    Each row's weights average 1 over the members, so their average is as good as a fit to the plain data.
+    """
+    if settings.members == 1:
+        return [None]
+    weights = generator(settings.seed, "bootstrap").standard_exponential((settings.members, rows)) + 1e-6
+    return list(torch.from_numpy(weights / weights.mean(0)).to(device, torch.float32))
+
+
+def _new_latents(mean: Tensor, log_std: Tensor | float) -> Latents:
+    if mean.device.type != "cpu":
+        return Latents(mean, log_std)
+    # NumPy asks the system for huge pages, which spares the kernels a page walk for each gathered row.
+    table = torch.from_numpy(np.zeros((len(mean), 3, 2, mean.shape[1]), np.float32))
+    latents = Latents._over(table, mean.new_zeros(len(mean), dtype=torch.int32))
+    latents.mean[:], latents.log_std[:] = mean, log_std
+    return latents

@@ -1,0 +1,180 @@
+"""The training loop (the paper's Algorithm 2), for both presets and all members in step."""
+
+import math
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from ..kernels.backends import select_steps
+from ..kernels.ops import Ops
+from ..kernels.philox import Stream, derive_key
+from ..kernels.steps import DecoderAdam, Problem, Steps
+from ..kernels.threads import limit_native_threads, native_threads
+from .held_out import HeldOut
+from .means import cell_moments
+from .randomness import generator
+from .schedule import Schedule
+from .settings import Settings
+from .start import Start
+
+# Multiply-adds of the forward pass in one kernel call: some 50 ms, so progress and Ctrl-C stay prompt.
+_WORK_PER_CALL = 2e9
+_CHECK_SAMPLES = 8
+
+Progress = Callable[[float], None]  # takes the share of the work that is done
+
+
+class Learner:
+    """One member in training."""
+
+    def __init__(self, index: int, start: Start, x: Tensor, settings: Settings, ops: Ops) -> None:
+        stream = Stream(derive_key(settings.seed, "training", index))
+        self.problem = Problem(start.decoder, x, start.latents, settings.importance_samples, stream)
+        self.row_weights = start.row_weights
+        self.steps = select_steps(ops, start.decoder)
+        self.losses: list[float] = []
+        self.first_loss = math.nan  # of the first batch, before any update
+        self.rows_done = 0
+        self._settings = settings
+        self._order = generator(settings.seed, "order", index)
+        self._optimizer = DecoderAdam(start.decoder.weights, settings.learning_rate)
+        self._optimizer.rule = replace(self._optimizer.rule, betas=(0.9, 0.99))
+
+    def run_epoch(self, factors: Tensor, tick: Callable[[], None]) -> None:
+        problem, size = self.problem, self._settings.batch_size
+        order = torch.from_numpy(self._order.permutation(len(problem.x))).to(problem.x.device)
+        work = size * problem.samples * (len(problem.decoder.weights) + 1000)
+        batches = max(1, int(_WORK_PER_CALL / work))
+        rule, bounds = self._settings.latent_rule(), []
+        for rows, part in zip(order.split(batches * size), factors.split(batches), strict=True):
+            bounds.append(
+                self.steps.train_step(problem, rows, size, part, rule, self._optimizer, self.row_weights)[0]
+            )
+            self.rows_done += len(rows)
+            tick()
+        losses = -torch.cat(bounds).cpu().numpy()  # NumPy, since torch's threads would spin beside ours
+        if not self.losses:
+            self.first_loss = float(losses[:size].mean(dtype=float))
+        self.losses.append(float(losses.mean(dtype=float)) if abs(losses).max() < math.inf else math.nan)
+        if math.isnan(self.losses[-1]):
+            raise _diverged(self._settings, f"the loss is not finite in epoch {len(self.losses)}")
+
+    def check_result(self) -> None:
+        problem = self.problem
+        if not (problem.decoder.weights.isfinite().all() and problem.latents.table[:, 0].sum().isfinite()):
+            raise _diverged(self._settings, "the weights are not finite")
+        # The last epoch's loss does not show what its own last steps did.
+        rows = torch.arange(0, len(problem.x), max(1, len(problem.x) // 256), device=problem.x.device)
+        mean, _ = problem.decoder(problem.latents.mean[rows])
+        reach = problem.x[rows].nan_to_num(0, 0, 0).abs().max() + 1
+        allowed = self.first_loss + 10 * (abs(self.first_loss) + problem.decoder.columns)
+        if not self.losses[-1] <= allowed:
+            raise _diverged(
+                self._settings, f"the loss rose from {self.first_loss:.3g} to {self.losses[-1]:.3g}"
+            )
+        if not mean.abs().median() < 1000 * reach:
+            raise _diverged(self._settings, "the decoder's values are far outside the data")
+
+    def predict(self, rows: Tensor) -> Tensor:
+        """[rows, 2, columns] the cells' first and second moments under the rows' training posteriors."""
+        problem = replace(self.problem, samples=_CHECK_SAMPLES)
+        weighed = self.steps.weigh_samples(problem, rows, cells=True) if self._settings.prior else None
+        return cell_moments(problem, rows, weighed)
+
+
+@dataclass
+class Record:
+    """What a run saw."""
+
+    loss: list[float] = field(default_factory=list)
+    check_epochs: list[int] = field(default_factory=list)
+    check_losses: list[float] = field(default_factory=list)
+
+
+def train(
+    learners: list[Learner],
+    held_out: HeldOut,
+    settings: Settings,
+    progress: Progress,
+    assess: Callable[[], None],
+) -> Record:
+    """`assess` is called once, just before the held-out cells go back into the table."""
+    first, record = learners[0].problem, Record()
+    rows = len(first.x)
+    epochs = settings.epochs or settings.most_epochs(rows, len(first.decoder.weights) + 1)
+    schedule = Schedule(epochs, math.ceil(rows / settings.batch_size), fixed=settings.epochs is not None)
+
+    def show() -> None:
+        progress(sum(learner.rows_done for learner in learners) / (len(learners) * rows * schedule.epochs))
+
+    done = 0
+    while done < schedule.epochs:
+        pause = schedule.next_pause(done)
+        _run_together(learners, schedule, range(done, pause), show)
+        done = pause
+        record.loss = [
+            math.fsum(each) / len(each) for each in zip(*(m.losses for m in learners), strict=True)
+        ]
+        if schedule.checks(done):
+            # The paper stops on its own objective; the default stops before it overfits.
+            score = record.loss[-1]
+            if settings.prior and held_out.count:
+                mean, square = torch.stack([m.predict(held_out.rows) for m in learners]).mean(0).unbind(1)
+                std = (square - mean.square()).maximum(first.decoder.floor.square()).sqrt()
+                score = held_out.log_loss(mean, std, first.decoder.limits)
+                record.check_epochs.append(done)
+                record.check_losses.append(score)
+            schedule.report(done, score)
+        if done == schedule.give_back_at:
+            for learner in learners:
+                learner.check_result()
+            assess()
+            held_out.give_back()
+    for learner in learners:
+        learner.check_result()
+    return record
+
+
+class _Stopped(Exception):
+    pass
+
+
+def _run_together(
+    learners: list[Learner], schedule: Schedule, epochs: range, show: Callable[[], None]
+) -> None:
+    """On the tile kernels, members run side by side, which needs fewer barriers than sharing each batch."""
+    threads, stop, showing = native_threads(), threading.Event(), threading.Lock()
+    workers = 1 if type(learners[0].steps) is Steps else math.gcd(len(learners), threads)
+
+    def tick() -> None:
+        if stop.is_set():
+            raise _Stopped
+        with showing:
+            show()
+
+    def run(learner: Learner) -> None:
+        with limit_native_threads(threads // workers):
+            for epoch in epochs:
+                learner.run_epoch(schedule.factors(epoch), tick)
+
+    if workers == 1:
+        for learner in learners:
+            run(learner)
+        return
+    with ThreadPoolExecutor(workers) as pool:
+        try:
+            list(pool.map(run, learners))
+        finally:
+            stop.set()
+
+
+def _diverged(settings: Settings, sign: str) -> ValueError:
+    cure = f"Lower learning_rate (now {settings.learning_rate:g}) or latent_learning_rate"
+    cure += f" (now {settings.latent_learning_rate:g})" + ", or pass scale='column'" * (
+        settings.scale != "column"
+    )
+    return ValueError(f"training diverged: {sign}. {cure}")
