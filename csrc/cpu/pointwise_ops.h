@@ -13,7 +13,7 @@ VAD_VECTOR IVec observed_cells(const GaussianArgs& a, int64_t offset, Vec x, int
   if (!a.mask) return (x == x) & (lane < count);
   if (count >= kLanes) {
     // Each lane takes the word that holds its byte: compilers widen bytes one at a time.
-    UVec words;
+    UVec words{};
     VAD_UNROLL for (int i = 0; i < kLanes; ++i) {
       uint32_t word;
       __builtin_memcpy(&word, a.mask + offset + (i & ~3), 4);
