@@ -1,4 +1,4 @@
-"""Runs a tiny problem through a backend's three ops, and compares the answers with the reference's.
+"""Runs a tiny problem through a backend's ops, and compares the answers with the reference's.
 
 What a GPU kernel does depends on the card, the driver and the compiler, so each process checks once.
 """
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from .bank import Entries
 from .latents import LatentRule, Latents
 from .ops import Ops
 from .philox import Stream
@@ -15,7 +16,7 @@ from .reference import ReferenceOps
 
 CPU = torch.device("cpu")
 TOLERANCE = 1e-3  # far above float32's rounding, far below a wrong term
-TABLE_ROWS, BATCH, SAMPLES = 41, 37, 2
+TABLE_ROWS, BATCH, SAMPLES, ENTRIES = 41, 37, 2, 150
 
 
 @torch.no_grad()
@@ -70,3 +71,21 @@ def _results(
     ops.latent_adam(latents, rows, uniform(SAMPLES, BATCH, width) - 0.5, weights, stream, rule)
     yield "latent_adam", "table", latents.table
     yield "latent_adam", "step count", latents.steps
+
+    # Large terms cancel in each score, which shows up a product of less than float32's precision.
+    large = 256 * uniform(ENTRIES, width)
+    keys = torch.cat([large, uniform(ENTRIES, width) - large], dim=1)
+    queries = uniform(BATCH, width).repeat(1, 2)
+    tags = torch.arange(ENTRIES, dtype=torch.int32, device=device) % 5
+    entries = Entries(keys, uniform(ENTRIES, 11 * width), tags)
+    uniforms = _safe_uniforms(entries, queries, tags[:BATCH])
+    for output, value in ops.bank_attention(entries, queries, tags[:BATCH], uniforms)._asdict().items():
+        yield "bank_attention", output, value
+
+
+def _safe_uniforms(entries: Entries, queries: Tensor, tags: Tensor) -> Tensor:
+    """The middles of each row's three heaviest entries, where no rounding can change a pick."""
+    scores = queries.to(CPU, torch.float64) @ entries.keys.to(CPU, torch.float64).T
+    weights = scores.masked_fill((tags[:, None] == entries.tags).cpu(), -torch.inf).softmax(1)
+    heaviest = weights.topk(3).indices.sort().values
+    return (weights.cumsum(1) - weights / 2).gather(1, heaviest).to(queries)

@@ -1,4 +1,4 @@
-"""The three ops in Triton: outputs, tiles and grids for the kernels in triton_kernels.py."""
+"""The ops in Triton: outputs, tiles and grids for the kernels in triton_kernels.py and triton_bank.py."""
 
 import math
 from typing import Any
@@ -7,7 +7,8 @@ import torch
 import triton
 from torch import Tensor
 
-from . import triton_kernels
+from . import triton_bank, triton_kernels
+from .bank import Attention, Entries
 from .latents import LatentRule, Latents
 from .ops import Likelihood, Ops
 from .philox import Stream
@@ -19,6 +20,10 @@ INTERPRETED = not isinstance(triton_kernels.masked_gaussian, triton.runtime.JITF
 # out the mask's bytes differently from the floats, and converts between them through shared memory.
 CELLS_PER_TILE, LATENTS_PER_TILE = 1024, 512
 ELEMENTS_PER_WARP = 4 * 32
+
+# The bank's tile of scores, and the most features, value columns and picks that a program holds at once.
+BANK_ROWS, BANK_CHUNK, BANK_WARPS = 32, 32, 8
+BANK_DEPTH, BANK_STRIP, BANK_PICKS = 32, 64, 128
 
 
 class TritonOps(Ops):
@@ -47,7 +52,7 @@ class TritonOps(Ops):
         _launch(
             triton_kernels.masked_gaussian,
             parts * strips,
-            CELLS_PER_TILE,
+            CELLS_PER_TILE // ELEMENTS_PER_WARP,
             *(x, mask, rows, mean, log_std, weights, log_lik, d_mean, d_log_std),
             *(batch, samples, per_cell, columns, tile_rows, width),
         )
@@ -71,7 +76,7 @@ class TritonOps(Ops):
         _launch(
             triton_kernels.reparameterize,
             tiles * samples,
-            LATENTS_PER_TILE,
+            LATENTS_PER_TILE // ELEMENTS_PER_WARP,
             *(table, latents.steps, rows, z, log_ratio, batch, samples),
             *_stream_arguments(stream),
             *(size, tile_rows, width),
@@ -92,7 +97,7 @@ class TritonOps(Ops):
         _launch(
             triton_kernels.latent_adam,
             tiles,
-            LATENTS_PER_TILE,
+            LATENTS_PER_TILE // ELEMENTS_PER_WARP,
             *(latents.table, latents.steps, rows, dz, weights, batch, samples),
             *_stream_arguments(stream),
             *(int(rule.prior), int(rule.learn_std), int(rule.adam), float(rule.rate)),
@@ -100,6 +105,37 @@ class TritonOps(Ops):
             *(math.log(beta) if beta > 0 else -math.inf for beta in rule.betas),
             *(float(rule.epsilon), float(rule.clip), size, tile_rows, width),
         )
+
+    def bank_attention(self, entries: Entries, queries: Tensor, tags: Tensor, uniforms: Tensor) -> Attention:
+        (rows, features), (count, width), picks = queries.shape, entries.values.shape, uniforms.shape[1]
+        mean, scales = queries.new_empty(rows, width), queries.new_empty(rows, 2)
+        log_mass, concentration = queries.new_empty(rows), queries.new_empty(rows)
+        picked = queries.new_empty(rows, picks, dtype=torch.int64)
+        tiles, scored = triton.cdiv(rows, BANK_ROWS), (queries, tags, entries.keys, entries.tags)
+        _launch(
+            triton_bank.attend,
+            tiles,
+            BANK_WARPS,
+            *scored,
+            *((entries.values, mean) if width else (None, None)),
+            *(log_mass, concentration, scales, rows, count, features, width),
+            *(BANK_ROWS, BANK_CHUNK, _side(features, BANK_DEPTH), _side(width, BANK_STRIP)),
+        )
+        run = _side(picks, BANK_PICKS)
+        _launch(
+            triton_bank.pick,
+            tiles * triton.cdiv(picks, run),
+            BANK_WARPS,
+            *scored,
+            *(scales, uniforms, picked, rows, count, picks, features),
+            *(BANK_ROWS, BANK_CHUNK, _side(features, BANK_DEPTH), run),
+        )
+        return Attention(mean, log_mass, concentration, picked)
+
+
+def _side(length: int, most: int) -> int:
+    """A power of two that covers `length`, from the 16 that tl.dot needs up to `most`."""
+    return min(triton.next_power_of_2(max(length, 16)), most)
 
 
 def _tiling(batch: int, row_length: int, tile_size: int) -> tuple[int, int, int]:
@@ -113,8 +149,8 @@ def _stream_arguments(stream: Stream) -> tuple[int, int, int]:
     return signed_key, stream.first_row, stream.row_stride
 
 
-def _launch(kernel: Any, programs: int, tile_size: int, first: Tensor, *others: object) -> None:
+def _launch(kernel: Any, programs: int, warps: int, first: Tensor, *others: object) -> None:
     if programs:
         # Triton launches on the current device, whatever the tensors'.
         with torch.cuda.device_of(first):
-            kernel[(programs,)](first, *others, num_warps=tile_size // ELEMENTS_PER_WARP)
+            kernel[(programs,)](first, *others, num_warps=warps)

@@ -6,14 +6,15 @@ tensors, so the signatures and specialisations are those of a real launch; only 
 
 import itertools
 import json
+import re
 import sys
 
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tests.kernels.problems import PROBLEMS
+from tests.kernels.problems import PROBLEMS, bank_problem
 from tests.kernels.target import call
-from vadfast.kernels import triton_kernels
+from vadfast.kernels import triton_bank, triton_kernels
 from vadfast.kernels.latents import LatentRule
 from vadfast.kernels.philox import Stream
 from vadfast.kernels.triton_ops import TritonOps
@@ -26,6 +27,8 @@ SWITCHES = {
 }
 NARROW = {"masked_gaussian": 32, "reparameterize": 16, "latent_adam": 16}
 OTHER_WIDTHS = (1, 50, 4096)
+# Features, value width and picks: no values, values in registers, and every tile at its largest.
+BANK_SHAPES = ((15, 0, 1), (32, 16, 20), (3001, 1003, 100))
 
 
 class AbsentGpu:
@@ -66,18 +69,29 @@ def report(op, width, options):
     other = PROBLEMS[op](1, 16, width, **options)
     changes = {"stream": Stream(2**64 - 1, 2**40, 0), "rule": LatentRule(1, False, False, False, clip=1)}
     other |= {name: value for name, value in changes.items() if name in other}
+    return {"op": op, "width": width, "options": options} | describe(kernel, compile_for(op, other))
+
+
+def report_bank(features, width, picks):
+    def compile_both(rows, entries, picks):
+        call(TritonOps(), "bank_attention", bank_problem(rows, entries, features, width, picks))
+        return triton_bank.attend.compiled, triton_bank.pick.compiled
+
+    for kernel, again in zip(compile_both(3, 5, picks), compile_both(16, 1, picks + 12), strict=True):
+        yield {"op": kernel.name, "width": features} | describe(kernel, again)
+
+
+def describe(kernel, again):
     ptx = kernel.asm["ptx"]
     return {
-        "op": op,
-        "width": width,
-        "options": options,
         "cubin": kernel.asm["cubin"][:4] == b"\x7fELF",
         "target": next(line.split()[1] for line in ptx.splitlines() if line.startswith(".target")),
-        "vector_loads": "ld.global.v4" in ptx,
-        "atomics": "atom." in ptx or "red.global" in ptx,
+        "vector_loads": "ld.global.v4" in ptx or "cp.async.cg" in ptx,  # both move 16 bytes
+        "tf32": ".tf32" in ptx,
+        "atomics": bool(re.search(r"\b(atom\.|red\.global)", ptx)),
         "float64": "xf64" in kernel.asm["ttir"],
         "shared_bytes": kernel.metadata.shared,
-        "reused": compile_for(op, other) is kernel,
+        "reused": again is kernel,
     }
 
 
@@ -89,6 +103,10 @@ def main(capability):
             print(json.dumps(report(op, NARROW[op], dict(zip(names, values, strict=True)))))
         for width in OTHER_WIDTHS:
             print(json.dumps(report(op, width, {})))
+    triton_bank.attend, triton_bank.pick = CompileOnly(triton_bank.attend), CompileOnly(triton_bank.pick)
+    for shape in BANK_SHAPES:
+        for line in report_bank(*shape):
+            print(json.dumps(line))
 
 
 if __name__ == "__main__":

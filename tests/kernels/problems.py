@@ -1,4 +1,4 @@
-"""Random arguments for the three ops: dictionaries of float32 tensors on the CPU."""
+"""Random arguments for the ops: dictionaries of float32 tensors on the CPU."""
 
 import torch
 
@@ -26,13 +26,13 @@ def gaussian_problem(samples, batch, columns, *, per_cell=False, mask=True, gath
 
 
 def reparameterize_problem(samples, batch, size, *, gather=True, stream=STREAM):
-    return {**_posteriors(batch, size, gather), "samples": samples, "stream": stream}
+    return {**posteriors(batch, size, gather), "samples": samples, "stream": stream}
 
 
 def adam_problem(samples, batch, size, *, gather=True, weights=True, stream=STREAM, rule=RULE):
     generator = torch.Generator().manual_seed(1)
     return {
-        **_posteriors(batch, size, gather),
+        **posteriors(batch, size, gather),
         "dz": torch.randn(samples, batch, size, generator=generator),
         "weights": torch.rand(samples, batch, generator=generator) / samples**0.5 if weights else None,
         "stream": stream,
@@ -40,7 +40,20 @@ def adam_problem(samples, batch, size, *, gather=True, weights=True, stream=STRE
     }
 
 
-def _posteriors(batch, size, gather):
+def bank_problem(rows, entries, features, width, picks):
+    """Scores have a spread of about 2, and a seventh of the entries are closed to each row."""
+    generator = torch.Generator().manual_seed(3)
+    return {
+        "keys": torch.randn(entries, features, generator=generator) * 2 / features**0.5,
+        "values": torch.randn(entries, width, generator=generator),
+        "entry_tags": torch.arange(entries, dtype=torch.int32) % 7,
+        "queries": torch.randn(rows, features, generator=generator),
+        "tags": torch.randint(-1, 7, (rows,), generator=generator, dtype=torch.int32),
+        "uniforms": torch.rand(rows, picks, generator=generator),
+    }
+
+
+def posteriors(batch, size, gather):
     """A table part of the way through training, with every row at a different step."""
     generator = torch.Generator().manual_seed(2)
     table_rows = batch + 3 if gather else batch

@@ -8,11 +8,21 @@ import numpy as np
 import pytest
 import torch
 
+from vadfast.kernels.backends import select_steps
+from vadfast.kernels.bank import Entries
+from vadfast.kernels.decoder import Mlp
 from vadfast.kernels.latents import Latents
 from vadfast.kernels.reference import ReferenceOps
+from vadfast.kernels.steps import DecoderAdam, Problem, Steps
 
 MARGIN = 64  # elements, which keeps the alignment
 POISON = 0x7FA5A5A5  # a NaN that no arithmetic gives
+# The inputs that an op may change.
+IN_PLACE = {
+    "latent_adam": ("table", "steps"),
+    "infer_steps": ("table", "steps"),
+    "train_step": ("table", "steps", "weights", "moments"),
+}
 
 
 class Target:
@@ -26,7 +36,7 @@ class Target:
             pytest.skip("too slow in Triton's interpreter")
 
     def run(self, op, problem, misaligned=()):
-        """The op's outputs, or for latent_adam the table and the steps.
+        """The op's outputs, then the inputs that it may change.
 
         Inputs and outputs lie between poisoned margins, and outputs start poisoned. So a stray read or a
         missed write gives NaN, and a stray write fails here. The `misaligned` inputs start one element late.
@@ -51,23 +61,27 @@ class Target:
             poison[start:end] = buffer[start:end]
             assert torch.equal(buffer, poison), "a write went outside its tensor"
         for name, value in problem.items():
-            if isinstance(value, torch.Tensor) and not (op == "latent_adam" and name in ("table", "steps")):
+            if isinstance(value, torch.Tensor) and name not in IN_PLACE.get(op, ()):
                 assert same_bits(arguments[name].cpu(), value), f"the input {name} was changed"
         return [None if result is None else result.cpu() for result in results]
 
-    def check(self, op, problem, misaligned=()):
+    def check(self, op, problem, misaligned=(), tolerance=2e-5):
         """`run`, and compare with the reference."""
         results = self.run(op, problem, misaligned)
-        assert_match(results, expected(op, problem))
+        assert_match(results, expected(op, problem), tolerance)
         return results
 
 
 def expected(op, problem):
-    wide = _convert(problem, lambda _, value: value.double() if value.is_floating_point() else value.clone())
-    return call(ReferenceOps(), op, wide)
+    return call(ReferenceOps(), op, in_float64(problem))
 
 
-def assert_match(results, wanted):
+def in_float64(problem):
+    """A copy."""
+    return _convert(problem, lambda _, value: value.double() if value.is_floating_point() else value.clone())
+
+
+def assert_match(results, wanted, tolerance=2e-5):
     """Equal to float32's rounding. NaN never matches."""
     for got, want in zip(results, wanted, strict=True):
         if want is None:
@@ -77,7 +91,8 @@ def assert_match(results, wanted):
             assert want.isfinite().all()
             # Sums cancel, so the error follows the size of a typical element as well as this one's.
             typical = float(want.abs().mean()) if want.numel() else 0.0
-            torch.testing.assert_close(got.cpu().double(), want, rtol=2e-5, atol=2e-5 * max(typical, 0.5))
+            absolute = tolerance * max(typical, 0.5)
+            torch.testing.assert_close(got.cpu().double(), want, rtol=tolerance, atol=absolute)
         else:
             torch.testing.assert_close(got.cpu(), want)
 
@@ -99,9 +114,32 @@ def call(ops, op, arguments):
     arguments = dict(arguments)
     if op == "masked_gaussian":
         return list(ops.masked_gaussian(**arguments))
+    if op == "bank_attention":
+        entries = Entries(*map(arguments.pop, ("keys", "values", "entry_tags")))
+        return list(ops.bank_attention(entries, **arguments))
+    changed = [arguments[name] for name in IN_PLACE.get(op, ())]
     latents = Latents._over(arguments.pop("table"), arguments.pop("steps"))
-    results = getattr(ops, op)(latents, **arguments)
-    return [latents.table, latents.steps] if op == "latent_adam" else list(results)
+    if op in ("reparameterize", "latent_adam"):
+        return [*(getattr(ops, op)(latents, **arguments) or ()), *changed]
+    return [*_call_step(ops, op, latents, arguments), *changed]
+
+
+def _call_step(ops, op, latents, arguments):
+    take = arguments.pop
+    decoder = Mlp(**take("layout"), floor=take("floor"), limits=take("limits"), weights=take("weights"))
+    problem = Problem(decoder, take("x"), latents, take("samples"), take("stream"))
+    steps = Steps(ops) if take("general", False) else select_steps(ops, decoder)
+    if op == "weigh_samples":
+        return steps.weigh_samples(problem, **arguments)
+    arguments["schedule"] = arguments["schedule"].cpu()
+    if op == "infer_steps":
+        return [steps.infer_steps(problem, **arguments)]
+    optimizer = DecoderAdam(decoder.weights, take("decoder_rate"))
+    optimizer.moments, optimizer.steps = take("moments"), take("decoder_steps")
+    results = steps.train_step(
+        problem, optimizer=None if optimizer.moments is None else optimizer, **arguments
+    )
+    return [*results, torch.tensor(optimizer.steps)]
 
 
 @contextlib.contextmanager

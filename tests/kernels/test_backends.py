@@ -102,6 +102,7 @@ def test_a_wrong_gpu_backend_raises_on_every_attempt_and_auto_does_not_hide_it(u
         ("reparameterize", 0),
         ("reparameterize", 1),
         ("latent_adam", 0),
+        *(("bank_attention", output) for output in range(3)),
     ],
 )
 def test_the_self_check_catches_one_wrong_element(op, output, spoil):
@@ -112,6 +113,21 @@ def test_the_self_check_catches_one_wrong_element(op, output, spoil):
 def test_the_self_check_catches_a_wrong_step_count():
     with pytest.raises(RuntimeError, match="latent_adam gave a step count"):
         check_against_reference(Faulty("latent_adam", 1), CPU)
+
+
+def test_the_self_check_catches_a_wrong_pick():
+    with pytest.raises(RuntimeError, match="bank_attention gave a picked"):
+        check_against_reference(Faulty("bank_attention", 3), CPU)
+
+
+def test_the_self_check_catches_scores_in_tf32():
+    class Coarse(ReferenceOps):
+        def bank_attention(self, entries, *others):
+            keys = ((entries.keys.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+            return super().bank_attention(entries._replace(keys=keys), *others)
+
+    with pytest.raises(RuntimeError, match="bank_attention gave"):
+        check_against_reference(Coarse(), CPU)
 
 
 def test_the_self_check_passes_whatever_torchs_global_state_and_leaves_it_alone(target):

@@ -29,7 +29,8 @@ def test_every_triton_variant_compiles(capability, tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     done = run(sys.executable, "-m", "tests.kernels.compile_triton", str(capability), env=environment)
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {kernel["op"] for kernel in kernels} == {"masked_gaussian", "reparameterize", "latent_adam"}
+    names = {kernel["op"] for kernel in kernels}
+    assert names == {"masked_gaussian", "reparameterize", "latent_adam", "attend", "pick"}
     for kernel in kernels:
         assert kernel["cubin"], kernel
         assert kernel["target"].startswith(f"sm_{capability}"), kernel
@@ -38,6 +39,7 @@ def test_every_triton_variant_compiles(capability, tmp_path):
         assert kernel["reused"], kernel
         assert not kernel["atomics"], kernel
         assert not kernel["float64"], kernel
+        assert not kernel["tf32"], kernel
 
 
 @pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from vadfast.kernels.cpu import CpuOps
 from vadfast.kernels.cuda import CudaOps
 
 HERE = Path(__file__).parent
@@ -22,22 +23,14 @@ class CudaOnHostOps(CudaOps):
     name = "cuda-on-host"
 
     def __init__(self, folder):
-        pybind11 = pytest.importorskip("pybind11")
-        # As one unit, the headers are parsed once.
-        source = folder / "all.cpp"
-        files = [*sorted(CSRC.glob("cuda/*.cu")), CSRC / "cuda/module.cpp"]
-        source.write_text("".join(f'#include "{file}"\n' for file in files))
-        library = _compile(
-            source,
+        self.module = _load_module(
+            "_cuda",
+            [*sorted(CSRC.glob("cuda/*.cu")), CSRC / "cuda/module.cpp"],
             folder,
-            *("-include", HERE / "cuda_runtime.h", "-I", HERE, "-fvisibility=hidden"),
-            *("-I", pybind11.get_include(), "-I", sysconfig.get_path("include")),
+            *("-include", HERE / "cuda_runtime.h", "-I", HERE),
             # A misaligned vector access is fatal on a GPU, so it is here.
             *("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"),
         )
-        spec = importlib.util.spec_from_file_location("_cuda", library)
-        self.module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(self.module)
 
     def runs_on(self, device):
         return device.type == "cpu"
@@ -46,16 +39,48 @@ class CudaOnHostOps(CudaOps):
         getattr(self.module, op)(device=0, queue=0, **arguments)
 
 
+class SixteenLaneOps(CpuOps):
+    """The CPU kernels with AVX-512's lanes and blocks, in generic vectors that any processor runs."""
+
+    def __init__(self, folder):
+        kernels = _compile(
+            CSRC / "cpu/kernels.cpp",
+            folder,
+            *("-c", "-O1", "-DVAD_LANES=16", "-DVAD_KERNELS=portable_kernels", "-fno-strict-aliasing"),
+            "-Wno-psabi",  # no vector crosses the object's boundary
+        )
+        self.module = _load_module(
+            "_cpu", [CSRC / "cpu/module.cpp", CSRC / "cpu/team.cpp"], folder, kernels, "-pthread"
+        )
+
+    def call(self, op, **arguments):
+        getattr(self.module, op)(instruction_set="portable", **arguments)
+
+
 def load_maths_probe(folder):
     return ctypes.CDLL(_compile(HERE / "maths_probe.cpp", folder, "-O2"))
+
+
+def _load_module(name, files, folder, *flags):
+    pybind11 = pytest.importorskip("pybind11")
+    # As one unit, the headers are parsed once.
+    source = folder / "all.cpp"
+    source.write_text("".join(f'#include "{file}"\n' for file in files))
+    includes = ("-I", pybind11.get_include(), "-I", sysconfig.get_path("include"))
+    library = _compile(source, folder, "-fvisibility=hidden", *includes, *flags)
+    spec = importlib.util.spec_from_file_location(name, library)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def _compile(source, folder, *flags):
     compiler = shutil.which(os.environ.get("CXX", "c++"))
     if compiler is None or not sysconfig.get_platform().startswith("linux"):
         pytest.skip("needs Linux and a C++ compiler")
-    library = str(folder / f"{source.stem}.so")
+    output = folder / (source.stem + (".o" if "-c" in flags else ".so"))
+    kind = () if "-c" in flags else ("-shared",)
     subprocess.run(
-        [compiler, "-std=c++17", "-shared", "-fPIC", "-I", CSRC, *flags, source, "-o", library], check=True
+        [compiler, "-std=c++17", *kind, "-fPIC", "-I", CSRC, *flags, source, "-o", output], check=True
     )
-    return library
+    return str(output)
