@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from tests.kernels.problems import STREAM, adam_problem, gaussian_problem
-from tests.kernels.target import assert_match, expected
+from tests.kernels.step_problems import STEP_OPS, step_problem
+from tests.kernels.target import assert_match, call, expected
 from vadfast.kernels.backends import select
 from vadfast.kernels.latents import Latents
 from vadfast.kernels.philox import Stream
@@ -65,6 +66,21 @@ def test_latent_ops(target, offset, size):
     dz, weights = problem["dz"].to(device), problem["weights"].to(device)
     target.ops.latent_adam(latents, rows, dz, weights, STREAM, problem["rule"])
     assert_match([latents.table[first_row:], latents.steps[first_row:]], expected("latent_adam", problem))
+
+
+@pytest.mark.parametrize("op", STEP_OPS)
+@either_limit
+def test_tile_kernels(cpu_target, offset, op):
+    first_row = offset // 18 - 2  # a row has 18 elements, in x as in the table
+    problem = step_problem(op, batch=BATCH, latents=3, columns=18, stream=Stream(STREAM.key, first_row))
+    wanted = expected(op, problem)
+    by_row = [name for name in ("x", "table", "steps", "row_weights") if name in problem]
+    far = {name: after_zeros(first_row, problem[name], cpu_target.device) for name in by_row}
+    results = call(
+        cpu_target.ops, op, problem | far | {"rows": first_row + problem["rows"], "stream": STREAM}
+    )
+    tails = [result[first_row:] if result.numel() > first_row else result for result in results]
+    assert_match(tails, wanted, 5e-5)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
