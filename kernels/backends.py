@@ -18,7 +18,8 @@ _CLASSES = {
     "cuda": ("cuda", "CudaOps"),
 }
 NAMES = tuple(_CLASSES)
-_PREFERRED = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
+# Triton comes first because it also has the bank kernel.
+_PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
 
 
 class UnavailableError(RuntimeError):

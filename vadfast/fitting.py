@@ -14,14 +14,17 @@ from .data.warp import Warp
 from .data.warp_fit import fit_warp
 from .interface import Model, Posterior
 from .kernels.backends import select
+from .kernels.decoder import Decoder
+from .kernels.ops import Ops
 from .model.bank import choose_rows, draw_bank, tag_rows
 from .model.held_out import HeldOut
 from .model.means import trained_moments
 from .model.member import Member, expected
 from .model.randomness import generator
 from .model.settings import Settings
+from .model.sharpening import find_factors
 from .model.start import start_members
-from .model.training import Learner, train
+from .model.training import Learner, Progress, Record, train
 from .runtime import choose_device, plain_torch, progress_bar
 
 
@@ -113,36 +116,40 @@ def fit(
         )
         _warn_of_empty_columns(warp)
         warp = warp.to(where)
-        x = _encode(table, warp)
-        held_out = HeldOut(x, generator(settings.seed, "held out"))
-        settings, starts = start_members(x, held_out, warp.limits, grain.to(where), settings, decoder)
-        learners = [Learner(index, start, x, settings, ops) for index, start in enumerate(starts)]
-        errors: dict[str, np.ndarray] = {}
-        record = train(
-            learners,
-            held_out,
-            settings,
-            show,
-            lambda: errors.update(_errors(table, warp, held_out, learners)),
-        )
+        return _train(table, warp, grain.to(where), settings, decoder, ops, show, progress)
 
-        trained, moments = [], []
-        for index, learner in enumerate(learners):
-            problem = learner.problem
-            owners = choose_rows(table.rows, table.columns, learner.row_weights, settings, index)
-            tags = tag_rows(table.read(owners)).to(where)
-            bank = draw_bank(ops, problem, torch.from_numpy(owners).to(where), tags, settings, index)
-            trained.append(Member(index, problem.decoder, bank, warp, settings, ops))
-            weigh = settings.prior and problem.samples > 1 and settings.posterior_std is None
-            moments.append(trained_moments(learner.steps, problem, weigh))
-        history = {
-            "loss": record.loss,
-            "held_out_epoch": record.check_epochs,
-            "held_out_loss": record.check_losses,
-            **errors,
-        }
-        posteriors = Posterior(*(table.like(torch.stack(each)) for each in zip(*moments, strict=True)))
-        return Model(trained, history, posteriors, progress)
+
+def _train(
+    table: Table,
+    warp: Warp,
+    grain: Tensor,
+    settings: Settings,
+    module: nn.Module | None,
+    ops: Ops,
+    show: Progress,
+    progress: bool | None,
+) -> Model:
+    x = _encode(table, warp)
+    held_out = HeldOut(x.clone() if settings.members > 1 else x, generator(settings.seed, "held out"))
+    truth = table.read(held_out.rows.cpu().numpy()).to(x.device)
+    settings, starts = start_members(held_out, warp.limits, grain, settings, module)
+    learners = [Learner(i, start, x if i else held_out.x, settings, ops) for i, start in enumerate(starts)]
+    record = train(learners, held_out, settings, show)
+
+    members, moments = [], []
+    for index, learner in enumerate(learners):
+        problem = learner.problem
+        owners = choose_rows(table.rows, table.columns, learner.row_weights, settings, index)
+        tags = tag_rows(table.read(owners)).to(x.device)
+        bank = draw_bank(ops, problem, torch.from_numpy(owners).to(x.device), tags, settings, index)
+        members.append(Member(index, problem.decoder, bank, warp, settings, ops))
+        weigh = settings.prior and problem.samples > 1 and settings.posterior_std is None
+        moments.append(trained_moments(learner.steps, problem, weigh))
+
+    decoder = members[0].decoder
+    sharpness = find_factors(members, truth, held_out.cells, tag_rows(truth), ties=decoder.floor <= grain / 2)
+    posteriors = Posterior(*(table.like(torch.stack(each)) for each in zip(*moments, strict=True)))
+    return Model(members, _history(record, held_out, truth, warp, decoder), sharpness, posteriors, progress)
 
 
 def _warn_of_empty_columns(warp: Warp) -> None:
@@ -165,23 +172,15 @@ def _encode(table: Table, warp: Warp) -> Tensor:
     return x
 
 
-def _errors(table: Table, warp: Warp, held_out: HeldOut, learners: list[Learner]) -> dict[str, np.ndarray]:
-    """Each column's error on its held-out cells, in the user's units, beside that of the column's mean."""
-    truth = table.read(held_out.rows.cpu().numpy()).to(warp.centre.device)
-    predictions = []
-    for learner in learners:
-        mean, square = learner.predict(held_out.rows).unbind(1)
-        predictions.append(
-            expected(warp, learner.problem.decoder, mean, (square - mean.square()).clamp(min=0).sqrt())
-        )
-    column_means = truth.masked_fill(held_out.cells, torch.nan).nanmean(0)
+def _history(record: Record, held_out: HeldOut, truth: Tensor, warp: Warp, decoder: Decoder) -> dict[str, Any]:
+    def error_of(guess: Tensor) -> np.ndarray:
+        constant = (warp.scale == 0) & ~warp.centre.isnan()
+        return held_out.rmse(guess - truth).masked_fill(constant, 0).cpu().numpy()
+
     return {
-        name: held_out.rmse(guess - truth)
-        .masked_fill((warp.scale == 0) & ~warp.centre.isnan(), 0)
-        .cpu()
-        .numpy()
-        for name, guess in (
-            ("held_out_rmse", torch.stack(predictions).mean(0)),
-            ("column_mean_rmse", column_means),
-        )
+        "loss": record.loss,
+        "held_out_epoch": record.check_epochs,
+        "held_out_loss": record.check_losses,
+        "held_out_rmse": error_of(expected(warp, decoder, *record.prediction)),
+        "column_mean_rmse": error_of(truth.masked_fill(held_out.cells, torch.nan).nanmean(0)),
     }

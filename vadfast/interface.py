@@ -15,9 +15,10 @@ from .model.bank import tag_rows
 from .model.decoders import ModuleDecoder
 from .model.density import log_density
 from .model.draws import draw_cells, sample_rows
-from .model.means import cell_means, latent_means
+from .model.means import ensemble_means, latent_means
 from .model.member import Member
 from .model.settings import whole_number
+from .model.sharpening import sharpen
 from .runtime import choose_device, plain_torch, progress_bar
 
 _LEAST_CHUNK_ROWS = 2048
@@ -45,6 +46,7 @@ class Model:
         self,
         members: list[Member],
         history: dict[str, Any],
+        sharpness: Tensor,
         posteriors: Posterior | None = None,
         progress: bool | None = None,
     ) -> None:
@@ -53,6 +55,7 @@ class Model:
         self._members = members
         self._warp = members[0].warp
         self._device = members[0].bank.z.device
+        self._sharpness = sharpness
         self._progress = progress
 
     @property
@@ -82,10 +85,13 @@ class Model:
             residual_std = torch.tensor(self.history["held_out_rmse"], device=self._device).nan_to_num()
             for rows, values in self._chunks(table, "draw"):
                 x, tags, gaps = self._warp.encode(values), tag_rows(values), values.isnan()
+                mean = ensemble_means(self._members, x, tags) if (self._sharpness < 1).any() else None
                 for member in self._members[:n]:
                     draws = range(member.index, n, len(self._members))
                     cells = draw_cells(member, x, tags, draws, seed, row_offset + rows.start, residual_std)
                     for draw, drawn in zip(draws, cells, strict=True):
+                        if mean is not None:
+                            drawn = sharpen(drawn, mean, self._sharpness, self._warp, member.decoder.floor)
                         table.write(results[draw], rows, self._checked(drawn), gaps)
             return [table.finish(result) for result in results]
 
@@ -130,7 +136,7 @@ class Model:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, atomically. It describes the training rows: guard it as you do them."""
         with plain_torch():
-            storage.write(path, *saving.pack(self._members, self.history))
+            storage.write(path, *saving.pack(self._members, self.history, self._sharpness))
 
     def __repr__(self) -> str:
         settings = self._members[0].settings
@@ -144,7 +150,7 @@ class Model:
         with plain_torch():
             decoder = self._members[0].decoder
             module = decoder.module if isinstance(decoder, ModuleDecoder) else None
-            packed = saving.pack(self._members, self.history)
+            packed = saving.pack(self._members, self.history, self._sharpness)
         return _unpickle, (*packed, module, self.backend, str(self._device), self.posteriors, self._progress)
 
     def _table(self, X: Any, mask: Any) -> Table:
@@ -170,8 +176,7 @@ class Model:
                 busy = wanted.any(1)
                 if busy.any():
                     x, tags = warp.encode(values[busy]), tag_rows(values[busy])
-                    shifts = [cell_means(member, x, tags) - warp.centre for member in self._members]
-                    values[busy] = self._checked(warp.bound(warp.centre + torch.stack(shifts).mean(0)))
+                    values[busy] = self._checked(ensemble_means(self._members, x, tags))
                     table.write(result, rows, values, wanted)
             return table.finish(result)
 
@@ -192,10 +197,10 @@ def load(
     with plain_torch():
         where = choose_device(device, "auto", torch.device("cpu"))
         arrays, info = storage.read(path)
-        members, history = saving.unpack(arrays, info, decoder, select("auto", where), where)
+        members, history, sharpness = saving.unpack(arrays, info, decoder, select("auto", where), where)
         if decoder is not None and isinstance(first := members[0].decoder, ModuleDecoder):
             decoder.load_state_dict(first.module.state_dict())
-        return Model(members, history)
+        return Model(members, history, sharpness)
 
 
 def _unpickle(

@@ -63,7 +63,7 @@ class Warp:
     def log_slope(self, x: Tensor) -> Tensor:
         """log dy/dx summed over each row's cells that have a density."""
         exact = (x > self.censored[0]) & (x < self.censored[1]) & (self.scale > 0)
-        return self._slope(x).log().where(exact, 0).sum(-1)
+        return self.slope(x).log().where(exact, 0).sum(-1)
 
     def inverse(self, y: Tensor) -> Tensor:
         y = y.double()
@@ -85,19 +85,25 @@ class Warp:
         """The mean of x where y is normal. It is not the inverse of y's mean, since the map bends."""
         y_mean, y_std = y_mean.double(), y_std.double()
         total = torch.zeros_like(y_mean)
+        # On a curve, the normal's far tail would rule the mean. So y's mean may leave the observed range,
+        # but its spread takes it no further.
+        low = y_mean.minimum(self.reach[0].where(self.curved > 0, -math.inf))
+        high = y_mean.maximum(self.reach[1].where(self.curved > 0, math.inf))
         for node, weight in _QUADRATURE:
-            total.add_(self.inverse(y_mean.add(y_std, alpha=node)) - self.centre, alpha=weight)
+            y = y_mean.add(y_std, alpha=node).clamp_(low, high)
+            total.add_(self.inverse(y) - self.centre, alpha=weight)
         # The rule is poor at the kink of a point mass, but its error on a plain hinge is known exactly.
         for side, sign in enumerate((1, -1)):
             columns = self.censored[side].isfinite().nonzero()[:, 0]
             if len(columns):
                 std = y_std[..., columns].clamp(min=1e-9)
                 error = std * _hinge_error((y_mean[..., columns] - self.limits[side, columns]) / std)
-                slope = 1 / self._slope(self.censored[side])[columns]
+                slope = 1 / self.slope(self.censored[side])[columns]
                 total[..., columns] += sign * slope * error
         return self.bound((total + self.centre).clamp_(self.censored[0], self.censored[1]))
 
-    def _slope(self, x: Tensor) -> Tensor:
+    def slope(self, x: Tensor) -> Tensor:
+        """dy/dx."""
         ratio = (x - self.centre) / self.scale * self.curved
         return self.gain / self.scale / ratio.hypot(torch.ones_like(ratio))
 

@@ -12,8 +12,14 @@ from .member import Member, coarseness, expected
 _SAMPLES = 16
 
 
-def cell_means(member: Member, x: Tensor, tags: Tensor) -> Tensor:
+def ensemble_means(members: list[Member], x: Tensor, tags: Tensor) -> Tensor:
     """float64 [rows, columns] in the user's units."""
+    warp = members[0].warp
+    shifts = [_cell_means(member, x, tags) - warp.centre for member in members]  # so a constant stays exact
+    return warp.bound(warp.centre + torch.stack(shifts).mean(0))
+
+
+def _cell_means(member: Member, x: Tensor, tags: Tensor) -> Tensor:
     if not member.settings.prior:
         mean, log_std = member.decoder(member.infer_from_zero(x).mean)
         marginal = _in_user_units(member, member.entries.values.mean(0))
@@ -27,8 +33,7 @@ def cell_means(member: Member, x: Tensor, tags: Tensor) -> Tensor:
     coarse = trust.nonzero()[:, 0]
     if len(coarse):
         problem, weighed, say = _run_chains(member, x[coarse], attention.picked[coarse], cells=True)
-        mean, square = cell_moments(problem, None, weighed).unbind(1)
-        refined = expected(member.warp, member.decoder, mean, (square - mean.square()).clamp(min=0).sqrt())
+        refined = expected(member.warp, member.decoder, *cell_moments(problem, None, weighed))
         refined = (refined.unflatten(0, (-1, chains)) * say.double()).sum(1) / say.double().sum(1)
         result[coarse] = result[coarse].lerp(refined, trust[coarse, None].double())
     return result
@@ -58,13 +63,15 @@ def trained_moments(steps: Steps, problem: Problem, weigh: bool) -> tuple[Tensor
     )
 
 
-def cell_moments(problem: Problem, rows: Tensor | None, weighed: Weighed | None) -> Tensor:
-    """[rows, 2, columns] first and second moments. Where one sample has all the weight, q's centre does better."""
+def cell_moments(problem: Problem, rows: Tensor | None, weighed: Weighed | None) -> tuple[Tensor, Tensor]:
+    """The cells' means and stds, each [rows, columns]."""
     mean, log_std = problem.decoder(problem.latents.mean if rows is None else problem.latents.mean[rows])
-    centre = torch.stack([mean, mean.square() + (2 * log_std).exp()], dim=1)
     if weighed is None or weighed.cells is None:
-        return centre
-    return weighed.cells.lerp(centre, weighed.concentration[:, None, None])
+        return mean, log_std.exp().expand_as(mean)
+    # Where one sample has all the weight, q's centre does better than it.
+    centre = torch.stack([mean, mean.square() + (2 * log_std).exp()], dim=1)
+    mean, square = weighed.cells.lerp(centre, weighed.concentration[:, None, None]).unbind(1)
+    return mean, (square - mean.square()).maximum(problem.decoder.floor.square()).sqrt()
 
 
 def _run_chains(member: Member, x: Tensor, picked: Tensor, cells: bool) -> tuple[Problem, Weighed, Tensor]:

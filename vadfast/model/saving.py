@@ -22,10 +22,10 @@ _CURVES = ("loss", "held_out_epoch", "held_out_loss")
 _ERRORS = ("held_out_rmse", "column_mean_rmse")
 
 
-def pack(members: list[Member], history: dict[str, Any]) -> tuple[Arrays, dict[str, Any]]:
+def pack(members: list[Member], history: dict[str, Any], sharpness: Tensor) -> tuple[Arrays, dict[str, Any]]:
     first = members[0]
     tensors = {f"warp.{field.name}": getattr(first.warp, field.name) for field in fields(Warp)}
-    tensors["floor"] = first.decoder.floor
+    tensors |= {"floor": first.decoder.floor, "sharpness": sharpness}
     for member in members:
         decoder = member.decoder
         own = {f"bank.{field.name}": getattr(member.bank, field.name) for field in fields(Bank)}
@@ -47,7 +47,7 @@ def pack(members: list[Member], history: dict[str, Any]) -> tuple[Arrays, dict[s
 
 def unpack(
     arrays: Arrays, info: dict[str, Any], module: nn.Module | None, ops: Ops, device: torch.device
-) -> tuple[list[Member], dict[str, Any]]:
+) -> tuple[list[Member], dict[str, Any], Tensor]:
     def take(name: str, dtype: type, *shape: int) -> Tensor:
         array = arrays[name]
         if array.dtype != dtype or array.shape != shape:
@@ -95,7 +95,8 @@ def unpack(
         warp = Warp(**{name: take(f"warp.{name}", np.float64, *shape) for name, shape in shapes.items()})
         history: dict[str, Any] = {name: arrays[f"history.{name}"].tolist() for name in _CURVES}
         history |= {name: take(f"history.{name}", np.float64, columns).cpu().numpy() for name in _ERRORS}
-        return [read_member(index) for index in range(settings.members)], history
+        members = [read_member(index) for index in range(settings.members)]
+        return members, history, take("sharpness", np.float64, columns)
     except DecoderError:
         raise
     except (KeyError, TypeError, ValueError) as error:

@@ -6,47 +6,54 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-_STEADY = 0.4  # the share of a run before the rates start to fall
-_HELD = 0.8  # the share of a run that goes without the held-out cells
-_CHECKS = 12  # in the steady part of a whole budget
+_STEADY = 0.4  # the share of a whole run before the rates start to fall
+_HELD = 0.4  # the share of the fall that goes without the held-out cells; later, they could not be learned
+_GROWTH = 1.3  # of the epochs from one check to the next
+_WINDOW = 3  # checks
+_WORSE = 0.03  # nats a cell: more than a check's own noise
 
 
 class Schedule:
     """A short warm-up, steady rates, then a straight fall to zero.
 
-    Unless the epochs are `fixed`, a plateau ends the steady part early, and the run shrinks in proportion.
+    Unless the epochs are `fixed` they are a budget, and the checks' scores can bring the fall forward.
     """
 
     def __init__(self, epochs: int, batches: int, fixed: bool) -> None:
         self.epochs, self._batches, self._fixed = epochs, batches, fixed
-        self._warm_up = max(1.0, min(0.02 * epochs * batches, 200))
-        self._interval = max(1, round(_STEADY * epochs / _CHECKS))
+        self._steady = _STEADY * epochs
+        self._warm_up = max(1.0, min(0.02 * epochs * batches, 100))
         self._scores: list[float] = []
 
     @property
     def give_back_at(self) -> int:
-        return math.ceil(_HELD * self.epochs)
+        return math.ceil(self._steady + _HELD * (self.epochs - self._steady))
 
     def factors(self, epoch: int) -> Tensor:
         """[batches] float32."""
-        step = torch.arange(
-            epoch * self._batches, (epoch + 1) * self._batches, dtype=torch.float64, device="cpu"
-        )
-        falling = (1 - step / (self.epochs * self._batches)) / (1 - _STEADY)
+        step = torch.arange(self._batches, dtype=torch.float64, device="cpu") + epoch * self._batches
+        falling = (self.epochs - step / self._batches) / (self.epochs - self._steady)
         return falling.minimum((step + 1) / self._warm_up).clamp_(max=1).float()
 
     def next_pause(self, epoch: int) -> int:
         """The number of epochs done when training should next be looked at."""
-        if self.checks(epoch + self._interval):
-            return epoch + self._interval
+        check = math.ceil(max(_GROWTH * epoch, self._warm_up / self._batches))
+        if self.checks(check):
+            return check
         return self.give_back_at if epoch < self.give_back_at else self.epochs
 
     def checks(self, epoch: int) -> bool:
-        return not self._fixed and epoch < _STEADY * self.epochs
+        return not self._fixed and epoch < self._steady
 
     def report(self, epoch: int, score: float) -> None:
-        """A plateau: the last third of the scores is on average no lower than the third before."""
-        self._scores.append(score)
-        third = len(self._scores) // 3
-        if third and fmean(self._scores[-third:]) >= fmean(self._scores[-2 * third : -third]):
-            self.epochs, self._fixed = math.ceil(epoch / _STEADY), True
+        """Lower is better."""
+        scores = self._scores
+        scores.append(score)
+        if min(scores[-2:]) > min(scores) + _WORSE:
+            self._fall(epoch, 0.3)  # overfitting, which more epochs would deepen
+        elif len(scores) >= 2 * _WINDOW and fmean(scores[-_WINDOW:]) >= fmean(scores[-2 * _WINDOW : -_WINDOW]):
+            self._fall(epoch, 1.0)  # a plateau
+
+    def _fall(self, epoch: int, length: float) -> None:
+        self._steady, self._fixed = epoch, True
+        self.epochs = min(self.epochs, epoch + max(3, math.ceil(length * epoch)))

@@ -15,7 +15,7 @@ from .held_out import HeldOut
 from .randomness import generator
 from .settings import Settings
 
-_LEAST_STD = 0.04  # of a column's spread
+_LEAST_STD = 0.01  # of a column's spread
 _SIZES = (12, 24, 48)
 _SAMPLE_ROWS = 4096
 
@@ -28,9 +28,10 @@ class Start:
 
 
 def start_members(
-    x: Tensor, held_out: HeldOut, limits: Tensor, grain: Tensor, settings: Settings, module: nn.Module | None
+    held_out: HeldOut, limits: Tensor, grain: Tensor, settings: Settings, module: nn.Module | None
 ) -> tuple[Settings, list[Start]]:
     """Also returns the settings with their sizes chosen."""
+    x = held_out.x
     if module is not None:
         settings = settings.for_latents(settings.latent_dim or input_size(module))
     random = generator(settings.seed, "factors")

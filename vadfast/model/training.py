@@ -4,7 +4,8 @@ import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ from .start import Start
 
 # Multiply-adds of the forward pass in one kernel call: some 50 ms, so progress and Ctrl-C stay prompt.
 _WORK_PER_CALL = 2e9
-_CHECK_SAMPLES = 8
+_CHECK_SAMPLES = 16
 
 Progress = Callable[[float], None]  # takes the share of the work that is done
 
@@ -79,64 +80,50 @@ class Learner:
         if not mean.abs().median() < 1000 * reach:
             raise _diverged(self._settings, "the decoder's values are far outside the data")
 
-    def predict(self, rows: Tensor) -> Tensor:
-        """[rows, 2, columns] the cells' first and second moments under the rows' training posteriors."""
+    def predict(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The cells' means and stds, each [rows, columns], under the rows' training posteriors."""
         problem = replace(self.problem, samples=_CHECK_SAMPLES)
         weighed = self.steps.weigh_samples(problem, rows, cells=True) if self._settings.prior else None
         return cell_moments(problem, rows, weighed)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Record:
     """What a run saw."""
 
-    loss: list[float] = field(default_factory=list)
-    check_epochs: list[int] = field(default_factory=list)
-    check_losses: list[float] = field(default_factory=list)
+    loss: list[float]  # of each epoch, averaged over the members
+    check_epochs: list[int]
+    check_losses: list[float]  # on the held-out cells
+    prediction: tuple[Tensor, Tensor]  # the held-out rows' means and stds, from before their cells went back
 
 
-def train(
-    learners: list[Learner],
-    held_out: HeldOut,
-    settings: Settings,
-    progress: Progress,
-    assess: Callable[[], None],
-) -> Record:
-    """`assess` is called once, just before the held-out cells go back into the table."""
-    first, record = learners[0].problem, Record()
-    rows = len(first.x)
-    epochs = settings.epochs or settings.most_epochs(rows, len(first.decoder.weights) + 1)
+def train(learners: list[Learner], held_out: HeldOut, settings: Settings, progress: Progress) -> Record:
+    """The first learner is the one that goes without the held-out cells."""
+    pilot = learners[0]
+    rows, decoder = len(pilot.problem.x), pilot.problem.decoder
+    epochs = settings.epochs or settings.most_epochs(rows, len(decoder.weights) + 1)
     schedule = Schedule(epochs, math.ceil(rows / settings.batch_size), fixed=settings.epochs is not None)
 
     def show() -> None:
         progress(sum(learner.rows_done for learner in learners) / (len(learners) * rows * schedule.epochs))
 
-    done = 0
+    done, checks = 0, {}
     while done < schedule.epochs:
         pause = schedule.next_pause(done)
         _run_together(learners, schedule, range(done, pause), show)
         done = pause
-        record.loss = [
-            math.fsum(each) / len(each) for each in zip(*(m.losses for m in learners), strict=True)
-        ]
         if schedule.checks(done):
             # The paper stops on its own objective; the default stops before it overfits.
-            score = record.loss[-1]
             if settings.prior and held_out.count:
-                mean, square = torch.stack([m.predict(held_out.rows) for m in learners]).mean(0).unbind(1)
-                std = (square - mean.square()).maximum(first.decoder.floor.square()).sqrt()
-                score = held_out.log_loss(mean, std, first.decoder.limits)
-                record.check_epochs.append(done)
-                record.check_losses.append(score)
-            schedule.report(done, score)
+                checks[done] = held_out.log_loss(*pilot.predict(held_out.rows), decoder.limits)
+            schedule.report(done, checks.get(done, pilot.losses[-1]))
         if done == schedule.give_back_at:
-            for learner in learners:
-                learner.check_result()
-            assess()
+            prediction = pilot.predict(held_out.rows)
             held_out.give_back()
     for learner in learners:
         learner.check_result()
-    return record
+    loss = [fmean(each) for each in zip(*(learner.losses for learner in learners), strict=True)]
+    return Record(loss, list(checks), list(checks.values()), prediction)
 
 
 class _Stopped(Exception):
