@@ -172,7 +172,9 @@ def _encode(table: Table, warp: Warp) -> Tensor:
     return x
 
 
-def _history(record: Record, held_out: HeldOut, truth: Tensor, warp: Warp, decoder: Decoder) -> dict[str, Any]:
+def _history(
+    record: Record, held_out: HeldOut, truth: Tensor, warp: Warp, decoder: Decoder
+) -> dict[str, Any]:
     def error_of(guess: Tensor) -> np.ndarray:
         constant = (warp.scale == 0) & ~warp.centre.isnan()
         return held_out.rmse(guess - truth).masked_fill(constant, 0).cpu().numpy()

@@ -141,7 +141,7 @@ __attribute__((noinline)) void outer_block(const OuterProduct& p, int first, con
 
 // This product sums over rows, so its lanes are inputs: `packed` takes kPanelRows of them at a time,
 // transposed, as [panels * kPanelRows, 2] vectors.
-inline void add_outer_product(const OuterProduct& p, Vec* packed) {
+inline void add_outer_product(const OuterProduct& p, Vec* packed, Prefetcher& prefetcher) {
   const Blocks blocks(p.outputs, kBlock);
   for (int first = 0; first < p.inputs; first += kPanelRows) {
     const int halves = p.inputs - first > kLanes ? 2 : 1;
@@ -156,13 +156,15 @@ inline void add_outer_product(const OuterProduct& p, Vec* packed) {
         VAD_UNROLL for (int i = 0; i < kLanes; ++i) packed[2 * (part * kLanes + i) + half] = block[i];
       }
     }
-    for (int block = 0; block < blocks.count; ++block)
+    for (int block = 0; block < blocks.count; ++block) {
+      prefetcher.tick();
       with_rows(blocks.length(block), [&](auto m) {
         if (halves == 2)
           outer_block<m, 2>(p, blocks.start(block), packed, p.gradient + first);
         else
           outer_block<m, 1>(p, blocks.start(block), packed, p.gradient + first);
       });
+    }
   }
 }
 

@@ -92,7 +92,7 @@ class MlpPanels {
       const Layer& layer = layers_[i];
       add_outer_product({gradient_ + layer.out, value_ + layer.in, scale, layer.outputs, layer.inputs, panels,
                          stride_, total + layer.weights},
-                        packed_);
+                        packed_, prefetcher);
       // The columns' raw stds follow the last bias, in the weights as in the panel.
       const int64_t biases = (i == mlp_.depth ? size_ : layers_[i + 1].weights) - layer.bias;
       for (int64_t o = 0; o < biases; ++o) {
@@ -115,8 +115,10 @@ class MlpPanels {
   };
 
   static void apply_silu(Vec* value, Vec* slope, int count) {
+    // Two passes: one long chain of dependent operations would leave too few vectors in flight.
+    for (int i = 0; i < count; ++i) slope[i] = exp_of(-value[i]);
     for (int i = 0; i < count; ++i) {
-      const Vec sigmoid = 1.0f / (1.0f + exp_of(-value[i])), silu = value[i] * sigmoid;
+      const Vec sigmoid = 1.0f / (1.0f + slope[i]), silu = value[i] * sigmoid;
       value[i] = silu;
       slope[i] = sigmoid + silu * (1.0f - sigmoid);
     }

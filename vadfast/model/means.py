@@ -1,42 +1,74 @@
 """Posterior means: of the cells, and of the latents."""
 
+import math
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ..kernels.latents import Latents
+from ..kernels.reference import HALF_LOG_2PI
 from ..kernels.steps import Problem, Steps, Weighed
 from .member import Member, coarseness, expected
 
 _SAMPLES = 16
+_RETRIES = 8
+_ASTRAY = 8.0  # nats
 
 
 def ensemble_means(members: list[Member], x: Tensor, tags: Tensor) -> Tensor:
     """float64 [rows, columns] in the user's units."""
     warp = members[0].warp
-    shifts = [_cell_means(member, x, tags) - warp.centre for member in members]  # so a constant stays exact
-    return warp.bound(warp.centre + torch.stack(shifts).mean(0))
+    means, evidence = map(
+        torch.stack, zip(*(_cell_means(member, x, tags) for member in members), strict=True)
+    )
+    # Members count alike, but for one that explains the row far worse than the best: it has gone astray.
+    say = (evidence - evidence.amax(0) + _ASTRAY).clamp(max=0).double().softmax(0)[:, :, None]
+    return warp.bound(warp.centre + (say * (means - warp.centre)).sum(0))  # a constant stays exact
 
 
-def _cell_means(member: Member, x: Tensor, tags: Tensor) -> Tensor:
+def _cell_means(member: Member, x: Tensor, tags: Tensor) -> tuple[Tensor, Tensor]:
+    """One member's means, and the log evidence of each row."""
     if not member.settings.prior:
         mean, log_std = member.decoder(member.infer_from_zero(x).mean)
+        fitted = expected(member.warp, member.decoder, mean, log_std.exp().expand_as(mean))
         marginal = _in_user_units(member, member.entries.values.mean(0))
-        return marginal.where(
-            x.isnan().all(1, keepdim=True),
-            expected(member.warp, member.decoder, mean, log_std.exp().expand_as(mean)),
-        )
-    chains = member.settings.level.chains
-    attention = member.attend_evenly(x, tags, chains)
-    result, trust = _in_user_units(member, attention.mean), coarseness(attention)
+        return marginal.where(x.isnan().all(1, keepdim=True), fitted), x.new_zeros(len(x))
+    attention = member.attend_evenly(x, tags, member.settings.level.chains)
+    means, trust = _in_user_units(member, attention.mean), coarseness(attention)
+    evidence = attention.log_mass - math.log(len(member.bank.z)) - HALF_LOG_2PI * x.isfinite().sum(1)
     coarse = trust.nonzero()[:, 0]
     if len(coarse):
-        problem, weighed, say = _run_chains(member, x[coarse], attention.picked[coarse], cells=True)
-        refined = expected(member.warp, member.decoder, *cell_moments(problem, None, weighed))
-        refined = (refined.unflatten(0, (-1, chains)) * say.double()).sum(1) / say.double().sum(1)
-        result[coarse] = result[coarse].lerp(refined, trust[coarse, None].double())
-    return result
+        refined, found = _refined_means(
+            member, x[coarse], tags[coarse], attention.picked[coarse], evidence[coarse]
+        )
+        means[coarse] = means[coarse].lerp(refined, trust[coarse, None].double())
+        evidence[coarse] = evidence[coarse].maximum(found)
+    return means, evidence
+
+
+def _refined_means(
+    member: Member, x: Tensor, tags: Tensor, picked: Tensor, banked: Tensor
+) -> tuple[Tensor, Tensor]:
+    def from_starts(x: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
+        problem, weighed, say = _run_chains(member, x, picked, cells=True)
+        means = expected(member.warp, member.decoder, *cell_moments(problem, None, weighed))
+        say = say.double() / say.double().sum(1, keepdim=True)
+        return (means.unflatten(0, picked.shape) * say).sum(1), weighed.log_evidence.view(picked.shape).amax(
+            1
+        )
+
+    means, evidence = from_starts(x, picked)
+    # A row far from every entry may have started on the wrong hill: try again from a wider choice.
+    far = (evidence - banked > _ASTRAY + 3 * (~x.isnan()).sum(1)).nonzero()[:, 0]
+    if len(far):
+        heat = (
+            ((evidence - banked)[far] / 3).clamp(max=1e6).log2().round().exp2()
+        )  # coarse, so rounding has no say
+        retried, found = from_starts(x[far], member.attend_evenly(x[far], tags[far], _RETRIES, heat).picked)
+        means[far] = means[far].lerp(retried, (0.5 * (found - evidence[far])).sigmoid()[:, None].double())
+        evidence[far] = evidence[far].maximum(found)
+    return means, evidence
 
 
 def latent_means(member: Member, x: Tensor, tags: Tensor) -> tuple[Tensor, Tensor]:

@@ -61,17 +61,21 @@ class Member:
         """The same noise for every row, so that a row's result depends on that row alone."""
         return Stream(derive_key(self.settings.seed, purpose, self.index), row_stride=0)
 
-    def attend(self, x: Tensor, tags: Tensor, uniforms: Tensor) -> Attention:
-        return self.ops.bank_attention(self.entries, queries(x, self.decoder), tags, uniforms)
+    def attend(self, x: Tensor, tags: Tensor, uniforms: Tensor, heat: Tensor | None = None) -> Attention:
+        """`heat` [rows] divides the log-likelihoods, which spreads the weight over more entries."""
+        asked = queries(x, self.decoder)
+        return self.ops.bank_attention(
+            self.entries, asked if heat is None else asked / heat[:, None], tags, uniforms
+        )
 
-    def attend_evenly(self, x: Tensor, tags: Tensor, picks: int) -> Attention:
+    def attend_evenly(self, x: Tensor, tags: Tensor, picks: int, heat: Tensor | None = None) -> Attention:
         evenly = (torch.arange(picks, dtype=x.dtype, device=x.device) + 0.5) / picks
-        return self.attend(x, tags, evenly.repeat(len(x), 1))
+        return self.attend(x, tags, evenly.repeat(len(x), 1), heat)
 
     def refine(self, x: Tensor, entries: Tensor, stream: Stream, rows: Tensor | None = None) -> Problem:
         """Posteriors for `rows` of x, each started from one entry."""
         latents = Latents(self.bank.z[entries], self.bank.log_std[entries])
-        problem = Problem(self.decoder, x, latents, min(self.settings.importance_samples, 8), stream)
+        problem = Problem(self.decoder, x, latents, min(self.settings.samples, 8), stream)
         rule = self.settings.latent_rule()
         if rule.adam:
             # The first gradients are far larger than the last, so Adam must forget them quickly.
@@ -82,9 +86,7 @@ class Member:
     def infer_from_zero(self, x: Tensor) -> Latents:
         """The paper's inference: no prior, and a start at the origin."""
         latents = Latents(x.new_zeros(len(x), self.decoder.latent_dim), self.bank.log_std[0])
-        problem = Problem(
-            self.decoder, x, latents, self.settings.importance_samples, self.shared_stream("infer")
-        )
+        problem = Problem(self.decoder, x, latents, self.settings.samples, self.shared_stream("infer"))
         climb(self.steps, problem, self.settings.latent_rule(), 20)
         return latents
 

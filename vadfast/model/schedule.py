@@ -10,7 +10,6 @@ _STEADY = 0.4  # the share of a whole run before the rates start to fall
 _HELD = 0.4  # the share of the fall that goes without the held-out cells; later, they could not be learned
 _GROWTH = 1.3  # of the epochs from one check to the next
 _WINDOW = 3  # checks
-_WORSE = 0.03  # nats a cell: more than a check's own noise
 
 
 class Schedule:
@@ -24,6 +23,7 @@ class Schedule:
         self._steady = _STEADY * epochs
         self._warm_up = max(1.0, min(0.02 * epochs * batches, 100))
         self._scores: list[float] = []
+        self.thrift = 1.0  # the budget that an early fall leaves, over what that fall needs
 
     @property
     def give_back_at(self) -> int:
@@ -45,15 +45,18 @@ class Schedule:
     def checks(self, epoch: int) -> bool:
         return not self._fixed and epoch < self._steady
 
-    def report(self, epoch: int, score: float) -> None:
-        """Lower is better."""
+    def report(self, epoch: int, score: float, noise: float) -> None:
+        """Lower is better. A score within `noise` of the best is no sign of overfitting."""
         scores = self._scores
         scores.append(score)
-        if min(scores[-2:]) > min(scores) + _WORSE:
+        if min(scores[-2:]) > min(scores) + noise:
             self._fall(epoch, 0.3)  # overfitting, which more epochs would deepen
-        elif len(scores) >= 2 * _WINDOW and fmean(scores[-_WINDOW:]) >= fmean(scores[-2 * _WINDOW : -_WINDOW]):
+        elif len(scores) >= 2 * _WINDOW and fmean(scores[-_WINDOW:]) >= fmean(
+            scores[-2 * _WINDOW : -_WINDOW]
+        ):
             self._fall(epoch, 1.0)  # a plateau
 
     def _fall(self, epoch: int, length: float) -> None:
         self._steady, self._fixed = epoch, True
-        self.epochs = min(self.epochs, epoch + max(3, math.ceil(length * epoch)))
+        falling = min(self.epochs - epoch, max(3, math.ceil(length * epoch)))
+        self.thrift, self.epochs = (self.epochs - epoch) / falling, epoch + falling

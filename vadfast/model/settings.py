@@ -20,15 +20,15 @@ class Effort(NamedTuple):
 
 
 EFFORTS = {
-    "fast": Effort(members=2, visits=2.5e5, width=48, entries=6000, chains=1),
-    "balanced": Effort(members=4, visits=8e5, width=64, entries=12000, chains=1),
-    "best": Effort(members=6, visits=2e6, width=96, entries=30000, chains=2),
+    "fast": Effort(members=2, visits=2.5e5, width=48, entries=8000, chains=1),
+    "balanced": Effort(members=2, visits=12e5, width=64, entries=24000, chains=2),
+    "best": Effort(members=4, visits=2e6, width=96, entries=32000, chains=2),
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """A value of None is yet to be chosen; `epochs` and `posterior_std` may stay so."""
+    """A value of None is yet to be chosen; `epochs`, `importance_samples` and `posterior_std` may stay so."""
 
     preset: str
     effort: str
@@ -44,7 +44,7 @@ class Settings:
     scale: Any = None
     epochs: int | None = None
     batch_size: Any = None
-    importance_samples: Any = None
+    importance_samples: int | None = None
     learning_rate: Any = None
     latent_learning_rate: Any = None
 
@@ -70,6 +70,11 @@ class Settings:
     @property
     def prior(self) -> bool:
         return self.preset == "default"
+
+    @property
+    def samples(self) -> int:
+        """K, as training starts."""
+        return self.importance_samples or 2
 
     @property
     def level(self) -> Effort:
@@ -106,7 +111,6 @@ class Settings:
             noise="column" if own_decoder else "cell",
             scale="column",
             batch_size=batch_size,
-            importance_samples=2,
             latent_learning_rate=0.07 if adam else 0.01,
         )
 

@@ -25,6 +25,7 @@ from .start import Start
 # Multiply-adds of the forward pass in one kernel call: some 50 ms, so progress and Ctrl-C stay prompt.
 _WORK_PER_CALL = 2e9
 _CHECK_SAMPLES = 16
+_MOST_SAMPLES = 24
 
 Progress = Callable[[float], None]  # takes the share of the work that is done
 
@@ -34,7 +35,7 @@ class Learner:
 
     def __init__(self, index: int, start: Start, x: Tensor, settings: Settings, ops: Ops) -> None:
         stream = Stream(derive_key(settings.seed, "training", index))
-        self.problem = Problem(start.decoder, x, start.latents, settings.importance_samples, stream)
+        self.problem = Problem(start.decoder, x, start.latents, settings.samples, stream)
         self.row_weights = start.row_weights
         self.steps = select_steps(ops, start.decoder)
         self.losses: list[float] = []
@@ -116,7 +117,15 @@ def train(learners: list[Learner], held_out: HeldOut, settings: Settings, progre
             # The paper stops on its own objective; the default stops before it overfits.
             if settings.prior and held_out.count:
                 checks[done] = held_out.log_loss(*pilot.predict(held_out.rows), decoder.limits)
-            schedule.report(done, checks.get(done, pilot.losses[-1]))
+                schedule.report(done, checks[done], noise=0.03 + 1.5 / math.sqrt(held_out.count))
+            else:
+                schedule.report(done, pilot.losses[-1], noise=math.inf)
+            # With few samples the bound favours diagonal posteriors, which weakens the correlations that the
+            # model learns. So the budget that an early fall saves goes on more samples.
+            if settings.importance_samples is None:
+                for learner in learners:
+                    samples = min(int(settings.samples * schedule.thrift), _MOST_SAMPLES)
+                    learner.problem = replace(learner.problem, samples=samples)
         if done == schedule.give_back_at:
             prediction = pilot.predict(held_out.rows)
             held_out.give_back()

@@ -1,0 +1,46 @@
+# `make demo` and `make test` set up .venv by themselves. `make gpu-check` uses $(PYTHON) as it is.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+TORCH := torch==2.13.0
+NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py
+
+.PHONY: demo test lint bench build gpu-check clean
+
+demo: build
+	$(BIN)/python -m benchmarks.demo
+
+test: build
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: build
+	$(BIN)/python -m pytest benchmarks -q
+	$(BIN)/python -m benchmarks.epoch
+
+build: .venv/.built
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q $(TORCH)
+	$(BIN)/python -m pip install -q -e ".[dev]"
+	touch $@ .venv/.built
+
+.venv/.built: .venv/.installed $(NATIVE)
+	test -z "$(filter-out .venv/%,$?)" || PATH="$(BIN):$$PATH" $(BIN)/python setup.py -q build_ext --inplace
+	touch $@
+
+# Needs no network: $(PYTHON) must have torch with CUDA, Triton and the packages of the dev extra.
+gpu-check:
+	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
+	$(PYTHON) setup.py -q build_ext --inplace
+	OMP_NUM_THREADS=2 $(PYTHON) -m pytest -q -n 8 tests/kernels tests/test_backends.py \
+		-k "not on-host and not test_compile and not cpu-"
+	$(PYTHON) -m pytest benchmarks -q -k cuda --benchmark-max-time=0.2
+	$(PYTHON) -m benchmarks.epoch --device cuda --rounds 2
+
+clean:
+	rm -rf build dist *.egg-info kernels/*.so .venv/.built .venv/.installed

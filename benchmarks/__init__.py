@@ -1,0 +1,1 @@
+"""Measurements of speed and accuracy. Run each as `python -m benchmarks.NAME` from the checkout."""

@@ -1,0 +1,21 @@
+"""Hides cells of a real table, and fills them with vadfast and with scikit-learn's imputers."""
+
+from sklearn.datasets import load_breast_cancer
+
+from .imputers import PEERS, timed, with_effort
+from .tables import hide, score
+
+
+def main() -> None:
+    truth = load_breast_cancer().data
+    partial = hide(truth)
+    print(f"Wisconsin breast cancer data: {len(truth)} rows x {truth.shape[1]} columns, 30% hidden.")
+    print("Error is the RMSE on hidden cells, in standard deviations of each column.\n")
+    print(f"{'':16}{'error':>7}{'seconds':>9}")
+    for name, imputer in {"vadfast": with_effort("balanced"), **PEERS}.items():
+        filled, seconds = timed(imputer, partial)
+        print(f"{name:16}{score(filled, truth, partial):7.3f}{seconds:9.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""The two shapes that speed is measured on, and tables of them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+BATCH_SIZE = 1024
+
+
+class Shape(NamedTuple):
+    rows: int
+    columns: int
+    latents: int
+    hidden: int
+
+    @property
+    def flops_per_row(self) -> int:
+        """The three matrix products of each layer."""
+        return 6 * (self.hidden * (self.latents + self.hidden) + self.columns * (self.hidden + self.latents))
+
+
+SHAPES = {"narrow": Shape(200_000, 32, 16, 64), "paper": Shape(50_000, 300, 50, 100)}
+
+
+def make_table(shape: Shape, device: str, rows: int | None = None) -> Tensor:
+    """A noisy non-linear function of Gaussian latents, with half the cells NaN."""
+    random = torch.Generator().manual_seed(0)
+    z = torch.randn(rows or shape.rows, shape.latents, generator=random)
+    x = z @ torch.randn(shape.latents, shape.columns, generator=random) / shape.latents**0.5
+    x += x.roll(1, 1).tanh() + 0.1 * torch.randn(x.shape, generator=random)
+    return x.masked_fill_(torch.rand(x.shape, generator=random) < 0.5, torch.nan).to(device)
+
+
+def wait(device: str) -> None:
+    if device == "cuda":
+        torch.cuda.synchronize()

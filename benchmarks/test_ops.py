@@ -1,0 +1,172 @@
+"""Each op on each backend that is present, beside eager torch and torch.compile: `pytest benchmarks`."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from vadfast.kernels.backends import UnavailableError, select, select_steps
+from vadfast.kernels.bank import Entries
+from vadfast.kernels.decoder import Mlp
+from vadfast.kernels.latents import LatentRule, Latents
+from vadfast.kernels.philox import Stream
+from vadfast.kernels.steps import DecoderAdam, Problem
+
+from . import eager
+from .shapes import BATCH_SIZE, SHAPES, make_table, wait
+
+PEERS = ["eager", "compile"]
+RUNNERS = [("cpu", name) for name in ["cpu", "reference", *PEERS]]
+if torch.cuda.is_available():
+    RUNNERS += [("cuda", name) for name in ["triton", "cuda", "reference", *PEERS]]
+ROWS = {"cpu": 16 * BATCH_SIZE, "cuda": 1024 * BATCH_SIZE}
+RULE = LatentRule(0.07, betas=(0.9, 0.99))
+
+
+class Case:
+    """One runner on one shape, with data that all runners share the form of."""
+
+    def __init__(self, benchmark, device, name, shape):
+        self.benchmark, self.device, self.name, self.shape = benchmark, device, name, shape
+        self.peer = name in PEERS
+        try:
+            self.ops = None if self.peer else select(name, torch.empty(0, device=device).device)
+        except UnavailableError as error:
+            pytest.skip(str(error))
+        count = ROWS[device] * 32 // shape.columns
+        self.x = make_table(shape, device, count)
+        self.rows = torch.randperm(count, device=device)
+        self.latents = Latents(self.randn(count, shape.latents), -1.0)
+
+    def randn(self, *size):
+        return torch.randn(size, device=self.device)
+
+    def wrap(self, function):
+        torch.compiler.reset()
+        return torch.compile(function) if self.name == "compile" else function
+
+    def problem(self):
+        shape = self.shape
+        floor = torch.full((shape.columns,), 0.01, device=self.device)
+        limits = torch.stack([floor - torch.inf, floor + torch.inf])
+        sizes = {"latent_dim": shape.latents, "hidden": (shape.hidden,) * 2}
+        mlp = Mlp(
+            **sizes, noise="column", activation="relu", skip=True, floor=floor, limits=limits, weights=floor
+        )
+        return Problem(replace(mlp, weights=0.1 * self.randn(mlp.size())), self.x, self.latents, 1, Stream(0))
+
+    def time(self, work):
+        """Times `work`, which returns a tensor that must be finite."""
+
+        def finished():
+            result = work()
+            wait(self.device)
+            return result
+
+        finished()  # compiles
+        assert self.benchmark(finished).isfinite().all()
+
+
+@pytest.fixture(params=[(*runner, shape) for shape in SHAPES for runner in RUNNERS], ids="-".join)
+def case(request, benchmark):
+    device, name, shape = request.param
+    benchmark.group = f"{request.function.__name__.removeprefix('test_')}, {shape}, {device}"
+    return Case(benchmark, device, name, SHAPES[shape])
+
+
+def test_masked_gaussian(case):
+    """With its gradients."""
+    x, rows = case.x, case.rows
+    mean, log_std, weights = case.randn(1, *x.shape), 0.1 * case.randn(x.shape[1]), case.randn(1, len(x))
+    if not case.peer:
+        return case.time(lambda: case.ops.masked_gaussian(x, None, rows, mean, log_std, weights).d_mean)
+    filled, seen = x.nan_to_num(), (~x.isnan()).float()
+    forward = case.wrap(lambda mean, log_std: eager.log_likelihood(filled[rows], seen[rows], mean, log_std))
+    inputs = mean.requires_grad_(), log_std.requires_grad_()
+    case.time(lambda: torch.autograd.grad(forward(*inputs), inputs, weights)[0])
+
+
+def test_reparameterize(case):
+    if not case.peer:
+        return case.time(lambda: case.ops.reparameterize(case.latents, case.rows, 1, Stream(0))[1])
+
+    def draw(values, rows):
+        state = values[rows]
+        z, eps = eager.draw(state)
+        return z, (0.5 * (eps.square() - z.square()) + state[:, 0, 1]).sum(-1)
+
+    draw = case.wrap(draw)
+    case.time(lambda: draw(case.latents.table[:, :1], case.rows)[1])
+
+
+def test_latent_adam(case):
+    table, rows = case.latents.table, case.rows
+    z, eps, dz = case.randn(3, len(rows), case.shape.latents)
+    steps = torch.zeros(len(rows), device=case.device)
+    update = case.wrap(lambda: eager.update(table, steps, rows, table.index_select(0, rows), z, eps, dz))
+    start = table.clone()
+
+    def step():
+        update() if case.peer else case.ops.latent_adam(case.latents, rows, dz[None], None, Stream(0), RULE)
+        wait(case.device)
+
+    def reset():
+        table.copy_(start)
+        wait(case.device)
+
+    step()
+    # One fixed gradient would drive the posteriors ever further, so each round starts afresh.
+    case.benchmark.pedantic(step, setup=reset, rounds=20)
+    assert table.isfinite().all()
+
+
+def test_train_step(case):
+    rows = case.rows[:BATCH_SIZE]
+    if case.peer:
+        torch.compiler.reset()
+        trainer = eager.Trainer(
+            case.x, case.shape.latents, case.shape.hidden, BATCH_SIZE, case.name == "compile"
+        )
+        return case.time(lambda: trainer.run(rows) or trainer.decoder.raw_std)
+    problem = case.problem()
+    steps, optimizer = select_steps(case.ops, problem.decoder), DecoderAdam(problem.decoder.weights, 1e-3)
+    case.time(lambda: steps.train_step(problem, rows, BATCH_SIZE, torch.ones(1), RULE, optimizer)[0])
+
+
+def test_infer_steps(case):
+    """Ten steps."""
+    rows, problem = case.rows[:BATCH_SIZE], case.problem()
+    if not case.peer:
+        steps = select_steps(case.ops, problem.decoder)
+        return case.time(lambda: steps.infer_steps(problem, rows, torch.ones(10), RULE))
+    torch.compiler.reset()
+    trainer = eager.Trainer(case.x, case.shape.latents, case.shape.hidden, BATCH_SIZE, case.name == "compile")
+    trainer.decoder.requires_grad_(False)
+
+    def infer():
+        for _ in range(10):
+            trainer.move_posteriors(rows)
+        return trainer.table[rows[0]]
+
+    case.time(infer)
+
+
+def test_bank_attention(case):
+    """4,096 entries."""
+    columns, device = case.shape.columns, case.device
+    queries, tags = case.randn(BATCH_SIZE, 3 * columns), case.rows[:BATCH_SIZE].int()
+    entries = Entries(
+        0.3 * case.randn(4096, 3 * columns),
+        case.randn(4096, columns),
+        torch.arange(4096, device=device).int(),
+    )
+    if not case.peer:
+        return case.time(
+            lambda: case.ops.bank_attention(entries, queries, tags, queries[:, :0].contiguous()).mean
+        )
+
+    def attend():
+        scores = (queries @ entries.keys.T).masked_fill_(tags[:, None] == entries.tags, -torch.inf)
+        return scores.softmax(1) @ entries.values
+
+    case.time(case.wrap(attend))
