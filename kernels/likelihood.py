@@ -12,7 +12,7 @@ from .ops import Likelihood, Ops
 def score(
     ops: Ops, decoder: Decoder, x: Tensor, rows: Tensor, mean: Tensor, log_std: Tensor, weights: Tensor | None
 ) -> Likelihood:
-    """As `Ops.masked_gaussian`, but a cell of -inf or inf says only that it lies beyond its column's limit."""
+    """As `Ops.masked_gaussian`, but a cell of -inf or inf only lies beyond its column's limit."""
     mean, log_std = mean.detach().contiguous(), log_std.detach().contiguous()
     if not decoder.censors:
         return ops.masked_gaussian(x, None, rows, mean, log_std, weights)

@@ -57,7 +57,7 @@ class Weighed(NamedTuple):
 
 
 class Steps:
-    """`rows` is int64, distinct and not empty. A schedule is a float32 CPU tensor of factors on the learning rates."""
+    """`rows` is int64, distinct and not empty. A schedule is a float32 CPU tensor of factors on the rates."""
 
     def __init__(self, ops: Ops) -> None:
         self.ops = ops

@@ -17,12 +17,13 @@ from .kernels.backends import select
 from .kernels.decoder import Decoder
 from .kernels.ops import Ops
 from .model.bank import choose_rows, draw_bank, tag_rows
+from .model.decoders import input_size
 from .model.held_out import HeldOut
 from .model.means import trained_moments
 from .model.member import Member, expected
 from .model.randomness import generator
 from .model.settings import Settings
-from .model.sharpening import find_factors
+from .model.sharpening import find_sharpness
 from .model.start import start_members
 from .model.training import Learner, Progress, Record, train
 from .runtime import choose_device, plain_torch, progress_bar
@@ -110,6 +111,8 @@ def fit(
         where = choose_device(device, backend, table.device)
         ops = select(backend, where)
         settings = replace(settings, container=table.container)
+        if decoder is not None:
+            settings = settings.with_defaults(latent_dim=latent_dim or input_size(decoder))
         settings = settings.for_table(table.rows, table.columns, own_decoder=decoder is not None)
         warp, grain = fit_warp(
             table, settings.scale, settings.prior, bounds, generator(settings.seed, "warp")
@@ -147,7 +150,9 @@ def _train(
         moments.append(trained_moments(learner.steps, problem, weigh))
 
     decoder = members[0].decoder
-    sharpness = find_factors(members, truth, held_out.cells, tag_rows(truth), ties=decoder.floor <= grain / 2)
+    sharpness = find_sharpness(
+        members, truth, held_out.cells, tag_rows(truth), ties=decoder.floor <= grain / 2
+    )
     posteriors = Posterior(*(table.like(torch.stack(each)) for each in zip(*moments, strict=True)))
     return Model(members, _history(record, held_out, truth, warp, decoder), sharpness, posteriors, progress)
 

@@ -85,13 +85,13 @@ class Model:
             residual_std = torch.tensor(self.history["held_out_rmse"], device=self._device).nan_to_num()
             for rows, values in self._chunks(table, "draw"):
                 x, tags, gaps = self._warp.encode(values), tag_rows(values), values.isnan()
-                mean = ensemble_means(self._members, x, tags) if (self._sharpness < 1).any() else None
+                mean = ensemble_means(self._members, x, tags) if (self._sharpness[0] < 1).any() else None
                 for member in self._members[:n]:
                     draws = range(member.index, n, len(self._members))
                     cells = draw_cells(member, x, tags, draws, seed, row_offset + rows.start, residual_std)
                     for draw, drawn in zip(draws, cells, strict=True):
                         if mean is not None:
-                            drawn = sharpen(drawn, mean, self._sharpness, self._warp, member.decoder.floor)
+                            drawn = sharpen(drawn, mean, self._sharpness, self._warp)
                         table.write(results[draw], rows, self._checked(drawn), gaps)
             return [table.finish(result) for result in results]
 

@@ -14,6 +14,7 @@ _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(7)
 _QUADRATURE = list(zip(_NODES.tolist(), (_WEIGHTS / _WEIGHTS.sum()).tolist(), strict=True))
 # Beyond this a value is held in float32 without its square overflowing.
 _LARGEST = 1e15
+_WIDEST = 4.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +67,9 @@ class Warp:
         return self.slope(x).log().where(exact, 0).sum(-1)
 
     def inverse(self, y: Tensor) -> Tensor:
-        y = y.double()
+        # Values may go well past the observed range, but one stray latent must not give any size at all.
+        margin = self.fence * (0.5 - 0.3 * self.curved)
+        y = y.double().clamp(self.reach[0] - margin, self.reach[1] + margin)
         inner = y.clamp(self.reach[0], self.reach[1])
         ratio = (y - self.offset) / self.gain
         if self.curved.any():
@@ -84,6 +87,12 @@ class Warp:
     def mean(self, y_mean: Tensor, y_std: Tensor) -> Tensor:
         """The mean of x where y is normal. It is not the inverse of y's mean, since the map bends."""
         y_mean, y_std = y_mean.double(), y_std.double()
+        if self.censored.isfinite().any():
+            # A censored cell is as well explained by a vast std, which says nothing of the other cells' size.
+            limit = self.limits[0].where(self.limits[0].isfinite(), self.limits[1])
+            shrink = (_WIDEST / y_std).clamp_(max=1)
+            y_mean = (limit + (y_mean - limit) * shrink).where(limit.isfinite(), y_mean)
+            y_std = y_std * shrink
         total = torch.zeros_like(y_mean)
         # On a curve, the normal's far tail would rule the mean. So y's mean may leave the observed range,
         # but its spread takes it no further.

@@ -164,7 +164,7 @@ def _read_bounds(bounds: Any, columns: int) -> np.ndarray:
     for column, pair in bounds.items() if isinstance(bounds, Mapping) else [(slice(None), bounds)]:
         if not (
             isinstance(column, slice)
-            or (isinstance(column, numbers.Integral) and -columns <= column < columns)
+            or (isinstance(column, numbers.Integral) and -columns <= int(column) < columns)
         ):
             raise ValueError(f"bounds names column {column!r}, but X has columns 0 to {columns - 1}")
         try:

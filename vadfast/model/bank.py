@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.bank import Attention, Entries
 from ..kernels.decoder import Decoder
+from ..kernels.latents import Latents
 from ..kernels.likelihood import score
 from ..kernels.ops import Ops
 from ..kernels.philox import Stream, derive_key
@@ -17,6 +19,7 @@ from .settings import Settings
 
 _MOST_KEY_CELLS = 3_000_000  # a wide table gets a small bank: there it only finds starting points
 _LEAST_ENTRIES, _MOST_ENTRIES_PER_ROW = 512, 64
+_MOST_REWEIGHTED_COLUMNS = 12  # with more, few rows are explained by the entries of others
 _CHUNK_CELLS = 1 << 21
 
 
@@ -24,6 +27,7 @@ _CHUNK_CELLS = 1 << 21
 class Bank:
     z: Tensor  # [entries, latents]
     log_std: Tensor  # [entries, latents] of the q that each came from
+    log_weight: Tensor  # [entries] each one's share of the mixture, over an equal share
     tags: Tensor  # int32 [entries] of the row that each came from
 
 
@@ -51,7 +55,7 @@ def choose_rows(
 def draw_bank(
     ops: Ops, problem: Problem, owners: Tensor, tags: Tensor, settings: Settings, member: int
 ) -> Bank:
-    latents = type(problem.latents)(problem.latents.mean[owners], problem.latents.log_std[owners])
+    latents = Latents(problem.latents.mean[owners], problem.latents.log_std[owners])
     copies = replace(
         problem,
         x=problem.x[owners],
@@ -64,7 +68,33 @@ def draw_bank(
         if settings.prior
         else latents.mean
     )
-    return Bank(z.contiguous(), latents.log_std.contiguous(), tags)
+    narrow = settings.prior and problem.decoder.columns <= _MOST_REWEIGHTED_COLUMNS
+    log_weight = _reweight(ops, problem, z, owners) if narrow else z.new_zeros(len(z))
+    return Bank(z.contiguous(), latents.log_std.contiguous(), log_weight, tags)
+
+
+def _reweight(ops: Ops, problem: Problem, z: Tensor, owners: Tensor) -> Tensor:
+    """One EM step on the entries' weights: each row hands its share to other rows' entries that explain it.
+
+    A row with gaps can leave entries where no whole row lies, such as between two modes. They lose weight.
+    """
+    decoder = problem.decoder
+    rows, owner, share = owners.unique(return_inverse=True, return_counts=True)
+    mean, log_std = decoder(z)
+    entry_keys = keys(mean, log_std.expand_as(mean), z.new_zeros(len(z)), decoder)
+    asked, row_tags = queries(problem.x[rows], decoder), torch.arange(len(rows), device=z.device).int()
+
+    def attend(keys: Tensor, key_tags: Tensor, queries: Tensor, query_tags: Tensor) -> Attention:
+        entries = Entries(keys, z.new_empty(len(keys), 0), key_tags)
+        return ops.bank_attention(entries, queries, query_tags, z.new_empty(len(queries), 0))
+
+    attention = attend(entry_keys, owner.int(), asked, row_tags)
+    kept = coarseness(attention)  # a row that the others explain poorly keeps its own entries
+    # The same scores, summed over rows instead. The last feature carries each row's share over its total.
+    asked[:, -1] = ((share * (1 - kept)).log() - attention.log_mass).where(kept < 1, -1e30)
+    entry_keys[:, -1] = 1
+    received = attend(asked, row_tags, entry_keys, owner.int()).log_mass.exp()
+    return (received + kept[owner]).clamp(1e-4, len(z)).log()
 
 
 def resample(ops: Ops, problem: Problem, rows: Tensor) -> Tensor:
@@ -82,16 +112,25 @@ def resample(ops: Ops, problem: Problem, rows: Tensor) -> Tensor:
 
 
 def queries(x: Tensor, decoder: Decoder) -> Tensor:
-    """[rows, features], such that queries @ keys.T is each row's log-likelihood under each entry."""
+    """[rows, features], such that queries @ keys.T is each row's log-likelihood plus the entry's log weight."""
     exact, (low, high) = x.isfinite(), decoder.limits.isfinite()
     y = x.where(exact, 0)
-    return torch.cat([y.square(), y, exact, x[:, low] == -math.inf, x[:, high] == math.inf], dim=1)
+    return torch.cat(
+        [y.square(), y, exact, x[:, low] == -math.inf, x[:, high] == math.inf, x.new_ones(len(x), 1)], dim=1
+    )
 
 
-def keys(mean: Tensor, log_std: Tensor, decoder: Decoder) -> Tensor:
+def keys(mean: Tensor, log_std: Tensor, log_weight: Tensor, decoder: Decoder) -> Tensor:
     """[entries, features] from the entries' decoded Gaussians, both [entries, columns]."""
     inverse_std, limits = (-log_std).exp(), decoder.limits
     precision, (low, high) = inverse_std.square(), limits.isfinite()
     gaussian = [-0.5 * precision, precision * mean, -0.5 * precision * mean.square() - log_std]
     beyond = [((limits[0] - mean) * inverse_std)[:, low], ((mean - limits[1]) * inverse_std)[:, high]]
-    return torch.cat([*gaussian, *map(torch.special.log_ndtr, beyond)], dim=1)
+    return torch.cat([*gaussian, *map(torch.special.log_ndtr, beyond), log_weight[:, None]], dim=1)
+
+
+def coarseness(attention: Attention) -> Tensor:
+    """[rows] how far to trust refinement over the bank: 0 from an effective 30 entries up, and 1 at one."""
+    share = attention.concentration / (attention.concentration + 0.1)
+    low, high = 0.25, 1 / 1.1
+    return ((share - low) / (high - low)).clamp(0, 1).where(attention.log_mass > -math.inf, 1)

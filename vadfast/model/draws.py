@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..kernels.philox import Stream, derive_key
-from .bank import resample
-from .member import Member, coarseness
+from .bank import coarseness, resample
+from .member import Member
 from .randomness import normal, uniform
 
 _SAMPLES = 4

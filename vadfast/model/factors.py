@@ -8,6 +8,7 @@ from torch import Tensor
 
 _LEAST_NOISE = 0.02  # of a column's variance; the decoder can go lower
 _EM_WORK = 2e9  # multiply-adds
+_FURTHEST = 10.0  # a wild cell must not start a row far outside the prior
 _CHUNK_CELLS = 1 << 19
 
 
@@ -47,16 +48,16 @@ class Factors:
             if size.mean() < 0.25 * loadings.shape[1]:  # within half a posterior std
                 break
             direction = scaled.addcmul_(direction, size / previous.clamp_(min=1e-20))
-        return z, diagonal.log_().mul_(-0.5)
+        return z.clamp_(-_FURTHEST, _FURTHEST), diagonal.log_().mul_(-0.5)
 
 
-def fit_factors(x: Tensor, latents: int, random: np.random.Generator) -> Factors:
-    """`x` is a sample of rows, finite but for NaN in the gaps."""
+def fit_factors(x: Tensor, latents: int, unseen: Tensor, random: np.random.Generator) -> Factors:
+    """`x` is a sample of rows with NaN in the gaps. `unseen` [columns] is variance that it does not show."""
     seen = (~x.isnan()).float()
     count = seen.sum(0).clamp(min=1)
     mean = x.nansum(0) / count
     centred = (x - mean).nan_to_num()
-    spread = (centred.square().sum(0) / count).sqrt()
+    spread = (centred.square().sum(0) / count + unseen).sqrt()
     spread = spread.where(spread > 1e-15, 1)
     centred /= spread
     loadings = _principal_axes(centred, count / len(x), latents, random)

@@ -1,4 +1,4 @@
-"""Observed cells that the first member goes without for most of training, to judge it by."""
+"""Observed cells that the first member goes without in training, to judge it by."""
 
 import math
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from ..kernels.latents import Latents
 from ..kernels.reference import HALF_LOG_2PI
 from ..kernels.steps import Problem, Steps, Weighed
-from .member import Member, coarseness, expected
+from .bank import coarseness
+from .member import Member, expected
 
 _SAMPLES = 16
 _RETRIES = 8
@@ -34,7 +35,7 @@ def _cell_means(member: Member, x: Tensor, tags: Tensor) -> tuple[Tensor, Tensor
         fitted = expected(member.warp, member.decoder, mean, log_std.exp().expand_as(mean))
         marginal = _in_user_units(member, member.entries.values.mean(0))
         return marginal.where(x.isnan().all(1, keepdim=True), fitted), x.new_zeros(len(x))
-    attention = member.attend_evenly(x, tags, member.settings.level.chains)
+    attention = member.attend_evenly(x, tags, 1 if member.wide else member.settings.level.chains)
     means, trust = _in_user_units(member, attention.mean), coarseness(attention)
     evidence = attention.log_mass - math.log(len(member.bank.z)) - HALF_LOG_2PI * x.isfinite().sum(1)
     coarse = trust.nonzero()[:, 0]
@@ -76,7 +77,7 @@ def latent_means(member: Member, x: Tensor, tags: Tensor) -> tuple[Tensor, Tenso
     if not member.settings.prior:
         latents = member.infer_from_zero(x)
         return latents.mean, latents.log_std.exp()
-    chains = 4
+    chains = 1 if member.wide else 4
     problem, weighed, say = _run_chains(member, x, member.attend_evenly(x, tags, chains).picked, cells=False)
     means, stds = (part.unflatten(0, (-1, chains)) for part in _moments(problem.latents, weighed))
     mean = (say * means).sum(1)

@@ -1,6 +1,5 @@
 """One trained member, and how it finds a row's posterior (the paper's Algorithm 1)."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -31,6 +30,11 @@ class Member:
     settings: Settings
     ops: Ops
 
+    @property
+    def wide(self) -> bool:
+        """With many latents, a second sample or start costs as much as the first and adds little."""
+        return self.decoder.latent_dim > 16
+
     @cached_property
     def steps(self) -> Steps:
         return select_steps(self.ops, self.decoder)
@@ -55,7 +59,11 @@ class Member:
     def entries(self) -> Entries:
         mean, log_std = self.decoded
         values = (expected(self.warp, self.decoder, mean, log_std.exp()) - self.warp.centre) / self.unit
-        return Entries(keys(mean, log_std, self.decoder), values.nan_to_num(0, 0, 0).float(), self.bank.tags)
+        return Entries(
+            keys(mean, log_std, self.bank.log_weight, self.decoder),
+            values.nan_to_num(0, 0, 0).float(),
+            self.bank.tags,
+        )
 
     def shared_stream(self, purpose: str) -> Stream:
         """The same noise for every row, so that a row's result depends on that row alone."""
@@ -75,12 +83,8 @@ class Member:
     def refine(self, x: Tensor, entries: Tensor, stream: Stream, rows: Tensor | None = None) -> Problem:
         """Posteriors for `rows` of x, each started from one entry."""
         latents = Latents(self.bank.z[entries], self.bank.log_std[entries])
-        problem = Problem(self.decoder, x, latents, min(self.settings.samples, 8), stream)
-        rule = self.settings.latent_rule()
-        if rule.adam:
-            # The first gradients are far larger than the last, so Adam must forget them quickly.
-            rule = replace(rule, rate=0.05, betas=(0.7, 0.9))
-        climb(self.steps, problem, rule, max(5, self.decoder.latent_dim // 2), rows)
+        problem = Problem(self.decoder, x, latents, 1 if self.wide else min(self.settings.samples, 8), stream)
+        settle(self.steps, problem, self.settings, rows)
         return problem
 
     def infer_from_zero(self, x: Tensor) -> Latents:
@@ -94,6 +98,15 @@ class Member:
 def expected(warp: Warp, decoder: Decoder, mean: Tensor, std: Tensor) -> Tensor:
     """A cell's mean in the user's units. Fixed noise is a choice of loss, not a spread."""
     return warp.inverse(mean) if decoder.noise == "fixed" else warp.mean(mean, std)
+
+
+def settle(steps: Steps, problem: Problem, settings: Settings, rows: Tensor | None) -> None:
+    """Climb from posteriors that are already near their place."""
+    rule = settings.latent_rule()
+    if rule.adam and rule.prior:
+        # The first gradients are far larger than the last, so Adam must forget them quickly.
+        rule = replace(rule, rate=0.05, betas=(0.7, 0.9))
+    climb(steps, problem, rule, max(6, problem.decoder.latent_dim // 4), rows)
 
 
 def climb(steps: Steps, problem: Problem, rule: LatentRule, length: int, rows: Tensor | None = None) -> None:
@@ -111,10 +124,3 @@ def climb(steps: Steps, problem: Problem, rule: LatentRule, length: int, rows: T
         if not len(active):
             break
     steps.infer_steps(problem, rows, steady.cumsum(0).flip(0) / length, rule)
-
-
-def coarseness(attention: Attention) -> Tensor:
-    """[rows] how far to trust refinement over the bank: 0 from an effective 30 entries up, and 1 at one."""
-    share = attention.concentration / (attention.concentration + 0.1)
-    low, high = 0.25, 1 / 1.1
-    return ((share - low) / (high - low)).clamp(0, 1).where(attention.log_mass > -math.inf, 1)

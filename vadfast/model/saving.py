@@ -73,14 +73,9 @@ def unpack(
             take(f"{index}.bank.{name}", np.float32, entries, settings.latent_dim)
             for name in ("z", "log_std")
         )
-        return Member(
-            index,
-            decoder,
-            Bank(z, log_std, take(f"{index}.bank.tags", np.int32, entries)),
-            warp,
-            settings,
-            ops,
-        )
+        log_weight = take(f"{index}.bank.log_weight", np.float32, entries)
+        bank = Bank(z, log_std, log_weight, take(f"{index}.bank.tags", np.int32, entries))
+        return Member(index, decoder, bank, warp, settings, ops)
 
     try:
         if info["own_decoder"] and module is None:
@@ -96,7 +91,7 @@ def unpack(
         history: dict[str, Any] = {name: arrays[f"history.{name}"].tolist() for name in _CURVES}
         history |= {name: take(f"history.{name}", np.float64, columns).cpu().numpy() for name in _ERRORS}
         members = [read_member(index) for index in range(settings.members)]
-        return members, history, take("sharpness", np.float64, columns)
+        return members, history, take("sharpness", np.float64, 2, columns)
     except DecoderError:
         raise
     except (KeyError, TypeError, ValueError) as error:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 _STEADY = 0.4  # the share of a whole run before the rates start to fall
-_HELD = 0.4  # the share of the fall that goes without the held-out cells; later, they could not be learned
 _GROWTH = 1.3  # of the epochs from one check to the next
 _WINDOW = 3  # checks
 
@@ -25,10 +24,6 @@ class Schedule:
         self._scores: list[float] = []
         self.thrift = 1.0  # the budget that an early fall leaves, over what that fall needs
 
-    @property
-    def give_back_at(self) -> int:
-        return math.ceil(self._steady + _HELD * (self.epochs - self._steady))
-
     def factors(self, epoch: int) -> Tensor:
         """[batches] float32."""
         step = torch.arange(self._batches, dtype=torch.float64, device="cpu") + epoch * self._batches
@@ -38,9 +33,7 @@ class Schedule:
     def next_pause(self, epoch: int) -> int:
         """The number of epochs done when training should next be looked at."""
         check = math.ceil(max(_GROWTH * epoch, self._warm_up / self._batches))
-        if self.checks(check):
-            return check
-        return self.give_back_at if epoch < self.give_back_at else self.epochs
+        return check if self.checks(check) else self.epochs
 
     def checks(self, epoch: int) -> bool:
         return not self._fixed and epoch < self._steady

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from ..kernels.decoder import Decoder
 from ..kernels.latents import Latents
-from .decoders import adopt_module, input_size, new_mlp
+from .decoders import adopt_module, new_mlp
 from .factors import Factors, fit_factors
 from .held_out import HeldOut
 from .randomness import generator
 from .settings import Settings
 
 _LEAST_STD = 0.01  # of a column's spread
+_LEAST_VARIANCE = 0.005  # a sample may miss the few cells in which a column varies
 _SIZES = (12, 24, 48)
 _SAMPLE_ROWS = 4096
 
@@ -32,17 +33,16 @@ def start_members(
 ) -> tuple[Settings, list[Start]]:
     """Also returns the settings with their sizes chosen."""
     x = held_out.x
-    if module is not None:
-        settings = settings.for_latents(settings.latent_dim or input_size(module))
     random = generator(settings.seed, "factors")
     rows = torch.from_numpy(random.choice(len(x), min(len(x), _SAMPLE_ROWS), replace=False)).to(x.device)
     sample = _uncensor(x[rows], limits)
+    unseen = _censored_variance(limits) + (0 if settings.scale == "none" else _LEAST_VARIANCE)
     if settings.prior:
-        factors = _choose_factors(sample, held_out, limits, settings.latent_dim, random)
+        factors = _choose_factors(sample, unseen, held_out, limits, settings.latent_dim, random)
         settings = settings.for_latents(factors.loadings.shape[1])
         mean, log_std = factors.posterior(_uncensor(x, limits))
     else:
-        factors = fit_factors(sample, 1, random).first(0)
+        factors = fit_factors(sample, 1, unseen, random).first(0)
     # Noise can never be less than what a column's ties hide, and never reaches zero.
     spread = (factors.noise + factors.loadings.square().sum(1)).sqrt()
     floor = (_LEAST_STD * (spread if settings.scale == "none" else torch.ones_like(spread))).maximum(
@@ -66,7 +66,12 @@ def start_members(
 
 
 def _choose_factors(
-    sample: Tensor, held_out: HeldOut, limits: Tensor, latent_dim: int | None, random: np.random.Generator
+    sample: Tensor,
+    unseen: Tensor,
+    held_out: HeldOut,
+    limits: Tensor,
+    latent_dim: int | None,
+    random: np.random.Generator,
 ) -> Factors:
     """The fewest factors that predict the held-out cells nearly as well as any number does."""
     columns = sample.shape[1]
@@ -75,7 +80,7 @@ def _choose_factors(
         if latent_dim
         else [min(max(columns, 2), _SIZES[0]), *(s for s in _SIZES[1:] if 2 * s <= columns)]
     )
-    full = fit_factors(sample, sizes[-1], random)
+    full = fit_factors(sample, sizes[-1], unseen, random)
     if len(sizes) == 1 or not held_out.count:
         return full.first(sizes[0])
     partial, whole = _uncensor(held_out.x[held_out.rows], limits), _uncensor(held_out.whole, limits)
@@ -92,9 +97,22 @@ def _uncensor(x: Tensor, limits: Tensor) -> Tensor:
     """For the linear model, a censored cell is the mean of a standard normal beyond its limit."""
     if not limits.isfinite().any():
         return x
-    outward = limits * limits.new_tensor([[-1], [1]])
-    low, high = math.sqrt(2 / math.pi) / torch.special.erfcx(outward / math.sqrt(2))
+    low, high = _tail_means(limits)
     return torch.where(x == -math.inf, -low, torch.where(x == math.inf, high, x))
+
+
+def _censored_variance(limits: Tensor) -> Tensor:
+    """[columns] what `_uncensor` takes from a standard normal's variance."""
+    outward, mean = _outward(limits), _tail_means(limits)
+    return (torch.special.ndtr(-outward) * (1 + outward * mean - mean.square())).nan_to_num().sum(0)
+
+
+def _tail_means(limits: Tensor) -> Tensor:
+    return math.sqrt(2 / math.pi) / torch.special.erfcx(_outward(limits) / math.sqrt(2))
+
+
+def _outward(limits: Tensor) -> Tensor:
+    return limits * limits.new_tensor([[-1], [1]])
 
 
 def _bootstrap(rows: int, settings: Settings, device: torch.device) -> list[Tensor | None]:

@@ -17,6 +17,7 @@ from ..kernels.steps import DecoderAdam, Problem, Steps
 from ..kernels.threads import limit_native_threads, native_threads
 from .held_out import HeldOut
 from .means import cell_moments
+from .member import settle
 from .randomness import generator
 from .schedule import Schedule
 from .settings import Settings
@@ -126,11 +127,18 @@ def train(learners: list[Learner], held_out: HeldOut, settings: Settings, progre
                 for learner in learners:
                     samples = min(int(settings.samples * schedule.thrift), _MOST_SAMPLES)
                     learner.problem = replace(learner.problem, samples=samples)
-        if done == schedule.give_back_at:
-            prediction = pilot.predict(held_out.rows)
-            held_out.give_back()
     for learner in learners:
         learner.check_result()
+    prediction = pilot.predict(held_out.rows)
+    # Only the posteriors get the cells back. A decoder that met them late would explain them as noise.
+    held_out.give_back()
+    if held_out.count:
+        settle(
+            pilot.steps,
+            replace(pilot.problem, samples=settings.samples),
+            settings,
+            held_out.rows[held_out.cells.any(1)],
+        )
     loss = [fmean(each) for each in zip(*(learner.losses for learner in learners), strict=True)]
     return Record(loss, list(checks), list(checks.values()), prediction)
 

@@ -1,0 +1,113 @@
+"""Multiple imputation, point masses and bounds."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import vadfast
+from tests.tables import QUICK, correlated, hide, rmse
+
+
+def coverage(draws, truth, partial):
+    low, high = np.quantile(draws, [0.05, 0.95], axis=0, method="weibull")
+    return ((low <= truth) & (truth <= high))[np.isnan(partial)].mean()
+
+
+@pytest.mark.parametrize("noise", [0.3, 0.001])
+def test_intervals_cover_as_they_claim(noise):
+    """At the lower noise, the columns are determined far more finely than training's noise floor."""
+    truth = correlated(rows=2500, columns=8, noise=noise)
+    partial = hide(truth)
+    model = vadfast.fit(partial[:2000], effort="fast")
+    for rows in (slice(500), slice(2000, None)):
+        assert 0.85 < coverage(model.draw(partial[rows], n=60), truth[rows], partial[rows]) < 0.95
+
+
+def test_draws_land_on_both_arcs_of_a_circle():
+    generator = np.random.default_rng(0)
+    angle = generator.uniform(0, 2 * np.pi, 1500)
+    points = np.column_stack([np.cos(angle), np.sin(angle)]) + 0.03 * generator.standard_normal((1500, 2))
+    points[:400, 1] = np.nan
+    draws = np.array(vadfast.fit(points).draw([[0.0, np.nan], [0.6, np.nan], [np.nan, -0.3]], n=200))
+    assert (np.abs(np.linalg.norm(draws, axis=2) - 1) < 0.15).mean() > 0.95
+    for drawn in (draws[:, 0, 1], draws[:, 1, 1], draws[:, 2, 0]):
+        assert 0.3 < (drawn > 0).mean() < 0.7
+
+
+def test_pooled_slopes_recover_those_of_the_whole_table():
+    generator = np.random.default_rng(0)
+    x = (generator.standard_normal((1500, 3)) + generator.standard_normal((1500, 1))) / np.sqrt(2)
+    whole = np.column_stack([x, x @ [1, -0.5, 0.5] + generator.standard_normal(1500)])
+    table = whole.copy()
+    table[:, :2][generator.random((1500, 2)) < 0.6 * (x[:, 2:] > 0)] = np.nan
+
+    def slopes(rows):
+        return np.linalg.lstsq(rows[:, :3], rows[:, 3], rcond=None)[0]
+
+    draws = vadfast.fit(table).draw(table)
+    assert_allclose(np.mean([slopes(each) for each in draws], axis=0), slopes(whole), atol=0.06)
+
+
+@pytest.mark.parametrize("preset", ["default", "paper"])
+def test_chunks_get_the_draws_of_the_whole_table(preset):
+    table = hide(correlated())
+    model = vadfast.fit(table, preset=preset, **QUICK)
+    whole = np.array(model.draw(table, n=3, seed=5))
+    assert_allclose(
+        model.draw(table[150:], n=3, seed=5, row_offset=150), whole[:, 150:], atol=1e-4, equal_nan=False
+    )
+    hidden = np.isnan(table[150:])
+    for other in (
+        model.draw(table[150:], n=3, seed=5),
+        model.draw(table[150:], n=3, seed=6, row_offset=150),
+        whole[[1, 2, 0], 150:],
+    ):
+        assert (np.array(other) != whole[:, 150:])[:, hidden].mean() > 0.99
+
+
+def test_a_mostly_zero_column_keeps_its_zeros_and_its_mean():
+    truth = correlated(rows=2000, noise=0.3)
+    truth[:, 0] = np.expm1((truth[:, 0] - 0.8).clip(min=0))
+    table = hide(truth)
+    hidden = np.isnan(table[:, 0])
+    model = vadfast.fit(table, effort="fast")
+    drawn, filled = np.array(model.draw(table, n=10))[:, hidden, 0], model.impute(table)[:, 0]
+    assert drawn.min() == 0
+    assert abs((drawn == 0).mean() - (truth[hidden, 0] == 0).mean()) < 0.04
+    assert_allclose([drawn.mean(), filled[hidden].mean()], truth[hidden, 0].mean(), rtol=0.2)
+    assert rmse(filled, truth[:, 0], table[:, 0]) < 0.75 * truth[hidden, 0].std()
+
+
+def test_a_two_valued_column_gets_probabilities_and_draws_of_its_values():
+    generator = np.random.default_rng(0)
+    x = generator.standard_normal(3000)
+    chance = 1 / (1 + np.exp(-2 * x))
+    table = np.column_stack([x, generator.random(3000) < chance])
+    table[:600, 1] = np.nan
+    model = vadfast.fit(table, effort="fast")
+    assert np.abs(model.impute(table)[:600, 1] - chance[:600]).mean() < 0.05
+    assert np.isin(np.array(model.draw(table[:600], n=5))[:, :, 1], [0, 1]).mean() > 0.97
+
+
+def test_natural_and_given_bounds_hold():
+    truth = correlated(noise=0.5)
+    truth[:, :2] = np.abs(truth[:, :2])
+    table = hide(truth)
+    model = vadfast.fit(table, bounds={1: (-np.inf, None), 2: (-0.5, 0.25), -1: (None, 0)}, **QUICK)
+    empty = np.full((300, 6), np.nan)
+    values = np.vstack([model.reconstruct(table), *model.draw(empty, n=3), model.sample(1000)])
+    assert values[:, 0].min() == 0
+    assert values[:, 1].min() < 0
+    assert (values[:, 2].min(), values[:, 2].max()) == (-0.5, 0.25)
+    assert values[:, 5].max() == 0
+    assert np.nanmax(model.impute(table)[:, 2]) == np.nanmax(table[:, 2])  # observed cells are the user's
+
+
+def test_missing_extremes_are_not_clipped_to_the_observed_range():
+    generator = np.random.default_rng(0)
+    x = generator.standard_normal(1500)
+    truth = np.column_stack([x, x + 0.1 * generator.standard_normal(1500)])
+    table = truth.copy()
+    table[x > 1.3, 1] = np.nan
+    filled = vadfast.fit(table, effort="fast").impute(table)
+    assert filled[x > 2, 1].mean() > np.nanmax(table[:, 1]) + 0.3

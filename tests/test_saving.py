@@ -1,0 +1,121 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_equal
+
+import vadfast
+from tests.tables import TINY, correlated, hide
+from vadfast.model import storage
+
+TABLE = hide(np.exp(correlated(rows=60)))
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    path = tmp_path_factory.mktemp("saved") / "model.safetensors"
+    vadfast.fit(TABLE, **TINY).save(path)
+    return path
+
+
+@pytest.mark.parametrize("preset", ["default", "paper"])
+def test_a_loaded_model_is_the_same_model(preset, tmp_path):
+    model = vadfast.fit(TABLE.astype(np.float32), preset=preset, effort="fast", bounds=(None, 3))
+    model.save(str(tmp_path / "model"))
+    loaded = vadfast.load(tmp_path / "model")
+
+    def results(each):
+        return (
+            each.impute(TABLE),
+            each.draw(TABLE, n=2),
+            each.sample(4),
+            each.log_likelihood(TABLE),
+            each.infer(TABLE).std,
+        )
+
+    for ours, theirs in zip(results(loaded), results(model), strict=True):
+        assert np.asarray(ours).tolist() == np.asarray(theirs).tolist()
+    assert_equal(loaded.history, model.history)
+    assert loaded.posteriors is None
+    assert os.listdir(tmp_path) == ["model"]
+
+
+@pytest.mark.parametrize("name", ["default", "paper", "module"])
+def test_format_1_opens(name):
+    model = vadfast.load(
+        FIXTURES / f"v1-{name}.safetensors", decoder=torch.nn.Linear(2, 4) if name == "module" else None
+    )
+    with np.load(FIXTURES / "v1-results.npz") as results:
+        assert_allclose(model.impute(results["table"]), results[name], atol=0.02, equal_nan=False)
+
+
+@settings(max_examples=150, derandomize=True, database=None, deadline=None)
+@given(place=st.floats(0, 1, exclude_max=True), in_header=st.booleans(), flip=st.integers(0, 255))
+def test_a_cut_or_altered_file_is_refused(saved, place, in_header, flip):
+    data = bytearray(saved.read_bytes())
+    at = int(place * (int.from_bytes(data[:8], "little") - 8 if in_header else len(data)))
+    if flip:
+        data[at] ^= flip
+    else:
+        del data[at:]
+    saved.with_name("damaged").write_bytes(data)
+    with pytest.raises(ValueError, match=r"damaged|newer"):
+        vadfast.load(saved.with_name("damaged"))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda arrays, info: info["settings"].update(hidden=[9]),
+        lambda arrays, info: info["settings"].update(members=3),
+        lambda arrays, info: info["settings"].update(latent_dim=None),
+        lambda arrays, info: arrays.update({"0.weights": arrays["0.weights"][:-1]}),
+        lambda arrays, info: arrays.update({"1.bank.z": arrays["1.bank.z"] * np.nan}),
+        lambda arrays, info: arrays.pop("warp.gain"),
+    ],
+)
+def test_parts_that_disagree_never_reach_the_kernels(saved, change, tmp_path):
+    arrays, info = storage.read(saved)
+    change(arrays, info)
+    storage.write(tmp_path / "model", arrays, info)
+    with pytest.raises(ValueError, match="damaged"):
+        vadfast.load(tmp_path / "model")
+
+
+def test_a_newer_or_foreign_file_is_explained(saved, tmp_path):
+    path = tmp_path / "model"
+    safetensors.numpy.save_file(safetensors.numpy.load_file(saved), path, {"vadfast_format_version": "2"})
+    with pytest.raises(ValueError, match=r"version 2.*upgrade"):
+        vadfast.load(path)
+    for write in (
+        lambda: safetensors.numpy.save_file({"a": np.ones(2)}, path),
+        lambda: torch.save([1], path),
+    ):
+        write()
+        with pytest.raises(ValueError, match="not a vadfast model"):
+            vadfast.load(path)
+    with pytest.raises(FileNotFoundError):
+        vadfast.load(tmp_path / "absent")
+
+
+def test_a_failed_save_leaves_the_old_file(saved, tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError("No space left on device")
+
+    (tmp_path / "model").write_bytes(b"old")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        vadfast.load(saved).save(tmp_path / "model")
+    assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("model", b"old")]
+
+
+def test_saving_over_a_private_file_keeps_it_private(saved, tmp_path):
+    (tmp_path / "model").touch(mode=0o600)
+    vadfast.load(saved).save(tmp_path / "model")
+    assert (tmp_path / "model").stat().st_mode & 0o777 == 0o600
