@@ -59,12 +59,8 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    print(
-        f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads, median of {options.rounds}"
-    )
-    print(
-        f"| shape | eager epoch | vadfast epoch | ratio | set-up | ratio of {options.epochs} epochs with set-up | GFLOP/s |"
-    )
+    print(f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads")
+    print("| shape | eager epoch | vadfast epoch | ratio | set-up | ratio with set-up | GFLOP/s |")
     print("|---" * 7 + "|")
     for name, shape in SHAPES.items():
         measure(name, shape, options.device, options.epochs, options.rounds)

@@ -44,7 +44,7 @@ def regress(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def regression(repetitions: int, mechanism: str) -> None:
-    """500 rows of four predictors with correlation 0.5. Three are 30% missing, by the fourth or by themselves."""
+    """500 rows of four predictors correlated 0.5. Three are 30% missing, by the fourth or by themselves."""
     found: dict[str, list[vadfast.Pooled]] = {"pooled draws": [], "complete rows": []}
     means = []
     for repetition in range(repetitions):

@@ -112,7 +112,7 @@ def resample(ops: Ops, problem: Problem, rows: Tensor) -> Tensor:
 
 
 def queries(x: Tensor, decoder: Decoder) -> Tensor:
-    """[rows, features], such that queries @ keys.T is each row's log-likelihood plus the entry's log weight."""
+    """[rows, features], such that queries @ keys.T is a row's log-likelihood plus an entry's log weight."""
     exact, (low, high) = x.isfinite(), decoder.limits.isfinite()
     y = x.where(exact, 0)
     return torch.cat(

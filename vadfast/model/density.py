@@ -49,7 +49,7 @@ def log_density(member: Member, x: Tensor, exact: Tensor, tags: Tensor) -> Tenso
 
 
 def _fit_proposals(member: Member, x: Tensor, tags: Tensor) -> Latents:
-    """Some posteriors for each row in turn. Trained on eight samples, they are wide enough to propose from."""
+    """Some posteriors for each row in turn. Eight samples a step make them wide enough to propose."""
     decoder = member.generator
     if member.settings.prior:
         picked = member.attend_evenly(x, tags, _CHAINS).picked.flatten()

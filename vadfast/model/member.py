@@ -110,7 +110,7 @@ def settle(steps: Steps, problem: Problem, settings: Settings, rows: Tensor | No
 
 
 def climb(steps: Steps, problem: Problem, rule: LatentRule, length: int, rows: Tensor | None = None) -> None:
-    """Rounds of `length` steps, which each row leaves when its own bound stops rising; then the rate falls."""
+    """Rounds of `length` steps, which a row leaves when its own bound stops rising; then the rate falls."""
     x = problem.x
     rows = torch.arange(len(x), device=x.device) if rows is None else rows
     steady = torch.ones(length, dtype=torch.float32, device="cpu")

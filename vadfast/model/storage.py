@@ -52,7 +52,7 @@ def read(path: str | os.PathLike[str]) -> tuple[Arrays, dict[str, Any]]:
         raise ValueError(f"{path} is damaged, or is not a vadfast model ({error})") from error
     if version.isdecimal() and int(version) > FORMAT_VERSION:
         raise ValueError(
-            f"{path} has format version {version}, newer than this vadfast reads ({FORMAT_VERSION}); upgrade vadfast"
+            f"{path} has format version {version}, newer than {FORMAT_VERSION}; upgrade vadfast to open it"
         )
     if "info" not in arrays or "sha256" not in arrays:
         raise ValueError(f"{path} is damaged, or is not a vadfast model")
