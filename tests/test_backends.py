@@ -28,4 +28,5 @@ def test_a_whole_run_matches_the_reference(backend, device, preset):
     check(model.sample(4), expected.sample(4), 1e-3)
     if preset == "default":  # the paper's inference takes hundreds of steps, too many to interpret
         check(model.impute(table[:6].to(device)), expected.impute(table[:6]), 1e-2)
+        assert np.isfinite(model.impute(table[:2].numpy())).all()
         assert np.isfinite(model.draw(table[:6].numpy(), n=1)).all()

@@ -86,7 +86,7 @@ def test_a_two_valued_column_gets_probabilities_and_draws_of_its_values():
     table[:600, 1] = np.nan
     model = vadfast.fit(table, effort="fast")
     assert np.abs(model.impute(table)[:600, 1] - chance[:600]).mean() < 0.05
-    assert np.isin(np.array(model.draw(table[:600], n=5))[:, :, 1], [0, 1]).mean() > 0.97
+    assert np.isin(np.array(model.draw(table[:600], n=5))[:, :, 1], [0, 1]).all()
 
 
 def test_natural_and_given_bounds_hold():
@@ -111,3 +111,17 @@ def test_missing_extremes_are_not_clipped_to_the_observed_range():
     table[x > 1.3, 1] = np.nan
     filled = vadfast.fit(table, effort="fast").impute(table)
     assert filled[x > 2, 1].mean() > np.nanmax(table[:, 1]) + 0.3
+
+
+def test_draws_with_fixed_noise_vary_where_no_cell_could_be_held_out():
+    table = hide(correlated(rows=12))
+    spread = np.std(vadfast.fit(table, preset="paper", epochs=5).draw(table), axis=0)
+    assert spread[np.isnan(table)].min() > 0.2
+
+
+def test_a_small_table_with_little_structure_is_not_overfitted():
+    truth = np.random.default_rng(0).standard_normal((200, 20))
+    table = hide(truth)
+    model = vadfast.fit(table)
+    assert rmse(model.impute(table), truth, table) < 1.05 * rmse(np.zeros_like(truth), truth, table)
+    assert coverage(model.draw(table, n=40), truth, table) > 0.84

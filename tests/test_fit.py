@@ -212,6 +212,7 @@ def test_a_users_decoder_is_trained_as_a_copy_and_saved(options, outputs, tmp_pa
         ({"learning_rate": float("nan")}, ValueError, "learning_rate"),
         ({"bounds": (1, 0)}, ValueError, "leave no value"),
         ({"bounds": {8: (0, 1)}}, ValueError, "column 8"),
+        ({"bounds": [(0, 1), (2, 3)]}, ValueError, "column: "),
         ({"bounds": 3}, ValueError, "low, high"),
         ({"decoder": nn.Linear}, TypeError, "instance"),
         ({"decoder": nn.Linear(3, 7)}, ValueError, r"to \[n, 8\]"),

@@ -268,3 +268,16 @@ def test_a_forked_worker_gets_the_same_values(model):
 def test_divergence_is_an_error(preset, options):
     with pytest.raises(ValueError, match=r"diverged.*learning_rate"):
         vadfast.fit(PARTIAL, preset=preset, effort="fast", **options)
+
+
+@pytest.mark.parametrize("column", [np.full(400, 7.0), TRUTH[:, 0]], ids=["constant", "normal"])
+@pytest.mark.parametrize("count", [1, 10])
+def test_a_few_wild_cells_do_not_set_a_columns_scale(column, count):
+    table = hide(np.column_stack([column, TRUTH[:, 1:]]))
+    table[:count, 0] = 1e12
+    assert np.abs(vadfast.fit(table, **TINY).impute(table)[count:, 0]).max() < 10
+
+
+def test_values_too_small_to_learn_unscaled_get_a_warning():
+    with pytest.warns(UserWarning, match="pass scale="):
+        vadfast.fit(PARTIAL * 1e-4, preset="paper", **TINY)

@@ -24,8 +24,8 @@ from .model.member import Member, expected
 from .model.randomness import generator
 from .model.settings import Settings
 from .model.sharpening import find_sharpness
-from .model.start import start_members
-from .model.training import Learner, Progress, Record, train
+from .model.start import Start
+from .model.training import Progress, Run, train
 from .runtime import choose_device, plain_torch, progress_bar
 
 
@@ -133,14 +133,13 @@ def _train(
     progress: bool | None,
 ) -> Model:
     x = _encode(table, warp)
-    held_out = HeldOut(x.clone() if settings.members > 1 else x, generator(settings.seed, "held out"))
+    held_out = HeldOut(x.clone() if settings.member_count > 1 else x, generator(settings.seed, "held out"))
     truth = table.read(held_out.rows.cpu().numpy()).to(x.device)
-    settings, starts = start_members(held_out, warp.limits, grain, settings, module)
-    learners = [Learner(i, start, x if i else held_out.x, settings, ops) for i, start in enumerate(starts)]
-    record = train(learners, held_out, settings, show)
+    run = train(Start(held_out, warp.limits, grain, settings, module), x, held_out, ops, show)
+    settings = run.settings
 
     members, moments = [], []
-    for index, learner in enumerate(learners):
+    for index, learner in enumerate(run.learners):
         problem = learner.problem
         owners = choose_rows(table.rows, table.columns, learner.row_weights, settings, index)
         tags = tag_rows(table.read(owners)).to(x.device)
@@ -154,7 +153,7 @@ def _train(
         members, truth, held_out.cells, tag_rows(truth), ties=decoder.floor <= grain / 2
     )
     posteriors = Posterior(*(table.like(torch.stack(each)) for each in zip(*moments, strict=True)))
-    return Model(members, _history(record, held_out, truth, warp, decoder), sharpness, posteriors, progress)
+    return Model(members, _history(run, held_out, truth, warp, decoder), sharpness, posteriors, progress)
 
 
 def _warn_of_empty_columns(warp: Warp) -> None:
@@ -177,17 +176,15 @@ def _encode(table: Table, warp: Warp) -> Tensor:
     return x
 
 
-def _history(
-    record: Record, held_out: HeldOut, truth: Tensor, warp: Warp, decoder: Decoder
-) -> dict[str, Any]:
+def _history(run: Run, held_out: HeldOut, truth: Tensor, warp: Warp, decoder: Decoder) -> dict[str, Any]:
     def error_of(guess: Tensor) -> np.ndarray:
         constant = (warp.scale == 0) & ~warp.centre.isnan()
         return held_out.rmse(guess - truth).masked_fill(constant, 0).cpu().numpy()
 
     return {
-        "loss": record.loss,
-        "held_out_epoch": record.check_epochs,
-        "held_out_loss": record.check_losses,
-        "held_out_rmse": error_of(expected(warp, decoder, *record.prediction)),
+        "loss": run.loss,
+        "held_out_epoch": list(run.checks),
+        "held_out_loss": list(run.checks.values()),
+        "held_out_rmse": error_of(expected(warp, decoder, *run.prediction)),
         "column_mean_rmse": error_of(truth.masked_fill(held_out.cells, torch.nan).nanmean(0)),
     }

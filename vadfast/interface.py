@@ -82,7 +82,7 @@ class Model:
         with plain_torch():
             table = self._table(X, mask)
             results = [table.copy() for _ in range(n)]
-            residual_std = torch.tensor(self.history["held_out_rmse"], device=self._device).nan_to_num()
+            residual_std = self._residual_std()
             for rows, values in self._chunks(table, "draw"):
                 x, tags, gaps = self._warp.encode(values), tag_rows(values), values.isnan()
                 mean = ensemble_means(self._members, x, tags) if (self._sharpness[0] < 1).any() else None
@@ -179,6 +179,11 @@ class Model:
                     values[busy] = self._checked(ensemble_means(self._members, x, tags))
                     table.write(result, rows, values, wanted)
             return table.finish(result)
+
+    def _residual_std(self) -> Tensor:
+        """Each column's held-out error or, where it had no cell to spare, its whole spread."""
+        errors = torch.tensor(self.history["held_out_rmse"], device=self._device)
+        return errors.where(~errors.isnan(), self._warp.spread)
 
     def _checked(self, cells: Tensor) -> Tensor:
         """Only a column that was empty in training may come back missing."""

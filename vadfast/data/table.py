@@ -90,10 +90,10 @@ class Table:
         if isinstance(target, Tensor):
             most = torch.finfo(target.dtype).max
             values = values.clamp(-most, most).to(target.device, target.dtype)
-            target[rows] = values if where is None else values.where(where, target[rows])
+            target[rows] = values if where is None else values.where(where.to(target.device), target[rows])
         else:
             most = float(min(np.finfo(target.dtype).max, np.finfo(np.float64).max))
-            cells = True if where is None else where.numpy()
+            cells = True if where is None else where.cpu().numpy()
             np.copyto(target[rows], values.clamp(-most, most).cpu().numpy(), where=cells)
 
     def finish(self, result: Array) -> Array:
@@ -113,7 +113,7 @@ def _numbers(name: str, data: Any) -> Array:
         )
     if hasattr(data, "columns"):
         raise TypeError(
-            f"{name} is a data frame; pass a NumPy array or torch tensor, such as {name}.to_numpy()"
+            f"{name} is a data frame; pass an array, such as {name}.to_numpy(float, na_value=np.nan)"
         )
     array = data.detach() if isinstance(data, Tensor) else _to_numpy(name, data)
     if array.is_complex() if isinstance(array, Tensor) else array.dtype.kind == "c":

@@ -15,6 +15,7 @@ _QUADRATURE = list(zip(_NODES.tolist(), (_WEIGHTS / _WEIGHTS.sum()).tolist(), st
 # Beyond this a value is held in float32 without its square overflowing.
 _LARGEST = 1e15
 _WIDEST = 4.0
+SLIVER = 0.1  # the y between the two limits of a two-valued column
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,7 @@ class Warp:
 
     centre: Tensor  # a constant column's value, and NaN for an empty one
     scale: Tensor  # 0 for a constant or empty column, which the model sees as all gaps
+    spread: Tensor  # about a standard deviation of x, whatever the scale
     gain: Tensor
     offset: Tensor
     curved: Tensor  # 1 or 0
@@ -80,6 +82,12 @@ class Warp:
             )  # sinh, then its tangent
             ratio = curve.where(self.curved > 0, ratio)
         return self.bound(ratio.mul_(self.scale).add_(self.centre).clamp_(self.censored[0], self.censored[1]))
+
+    def draw(self, y: Tensor) -> Tensor:
+        """As `inverse`, but a two-valued column gets one of its values even from the sliver between them."""
+        x, (low, high) = self.inverse(y), self.censored
+        two_valued = self.limits[1] - self.limits[0] < 1.01 * SLIVER
+        return self.bound(low.where(x - low < high - x, high)).where(two_valued, x)
 
     def bound(self, x: Tensor) -> Tensor:
         return x.clamp(self.bounds[0], self.bounds[1])

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .table import Table
-from .warp import Warp
+from .warp import SLIVER, Warp
 
 _SAMPLE_ROWS = 8192
 _FENCE = 8.0
@@ -58,18 +59,21 @@ def fit_warp(
         values = np.append(values, [end for end in (lowest[c], highest[c]) if end not in values])
         columns[c] = _shape(values) if shaped else _standardise(values)
 
-    centre, spread, gain, offset, curved, low, high, grain = torch.tensor(columns, dtype=torch.float64).T
-    varies = spread > 0
+    centre, unit, gain, offset, curved, low, high, grain = torch.tensor(columns, dtype=torch.float64).T
+    varies = unit > 0
+    spread = unit / gain
     if scale == "none":
-        centre, spread = centre.where(~varies, 0), varies.double()
+        _warn_of_small_values(spread)
+        centre, unit = centre.where(~varies, 0), varies.double()
     elif scale == "shared" and varies.any():
-        spread = varies * spread.max() * (spread / spread.max())[varies].square().mean().sqrt()
+        unit = varies * unit.max() * (unit / unit.max())[varies].square().mean().sqrt()
     natural = np.where([robust & (lowest >= 0), np.zeros_like(lowest, bool)], 0.0, [[-np.inf], [np.inf]])
     natural[0, given[1] < 0] = -np.inf
     fence = torch.full_like(centre, _FENCE if shaped else math.inf)
     limits = torch.from_numpy(np.where(np.isnan(given), natural, given))
     warp = Warp(
         centre,
+        unit,
         spread,
         gain,
         offset,
@@ -83,6 +87,14 @@ def fit_warp(
         warp.forward(torch.from_numpy(np.stack([lowest, highest]))).nan_to_num().clamp(-fence, fence)
     )
     return warp, grain.float()
+
+
+def _warn_of_small_values(spread: Tensor) -> None:
+    if 0 < spread.max() < 0.01:
+        message = (
+            f"no column of X varies by more than {spread.max():.1g}, which is too little to learn unscaled"
+        )
+        warnings.warn(f"{message}; pass scale='column' or 'shared'", stacklevel=4)
 
 
 def _extremes(table: Table) -> tuple[np.ndarray, np.ndarray]:
@@ -103,14 +115,16 @@ def _standardise(values: np.ndarray) -> _Column:
 
 def _shape(values: np.ndarray) -> _Column:
     """Fit the curve that takes the column's quantiles nearest to the normal's. Extremes have no say."""
-    distinct, counts = np.unique(values, return_counts=True)
-    n, last = len(values), len(distinct) - 1
+    distinct, counts = np.unique(_without_wild_cells(values), return_counts=True)
+    n, last = counts.sum(), len(distinct) - 1
+    if last == 0:
+        return _Column(distinct[0], 0.0)
     after = np.cumsum(counts) / n
     before = after - counts / n
     if last == 1 and n >= 2 * _MASS_COUNT:
         # Two values: a probit, with a sliver between its two limits.
         threshold = _normal_scores(after[:1])[0]
-        return _Column(distinct[0], distinct[1] - distinct[0], 0.1, threshold - 0.05, 0.0, *distinct)
+        return _Column(distinct[0], distinct[1] - distinct[0], SLIVER, threshold - SLIVER / 2, 0.0, *distinct)
     low, high = (
         counts[end] >= max(_MASS_SHARE * n, _MASS_COUNT, 2 * counts[neighbour] + 1)
         for end, neighbour in ((0, 1), (last, last - 1))
@@ -133,6 +147,18 @@ def _shape(values: np.ndarray) -> _Column:
     grain = math.sqrt((counts[tied] / n * (edges[1] - edges[0]) ** 2).sum() / 12)
     masses = distinct[0] if low else -math.inf, distinct[last] if high else math.inf
     return _Column(centre, scale, gain, offset, curved, *masses, grain)
+
+
+def _without_wild_cells(values: np.ndarray) -> np.ndarray:
+    """Drops up to a twentieth of the cells at each end, where they lie a million spreads from the rest.
+
+    With more of them than quantiles ignore, they would set the scale, and the real values would be one point.
+    """
+    low, high = np.quantile(values, [0.05, 0.95], method="nearest")
+    margin = 1e6 * (high - low or abs(low) or 1e3)
+    wild = (values < low - margin) | (values > high + margin)
+    # A mostly constant column has no spread to judge by, so there only one repeated value counts as wild.
+    return values if low == high and len(np.unique(values[wild])) > 1 else values[~wild]
 
 
 def _best_curve(points: np.ndarray, scores: np.ndarray, n: int) -> tuple[float, float, float, float, float]:
@@ -169,10 +195,13 @@ def _read_bounds(bounds: Any, columns: int) -> np.ndarray:
             raise ValueError(f"bounds names column {column!r}, but X has columns 0 to {columns - 1}")
         try:
             low, high = pair
+            if isinstance(low, tuple | list) or isinstance(high, tuple | list):
+                raise TypeError("with two columns, a pair for each would read as lows and highs")
             result[0, column], result[1, column] = np.array(low, float), np.array(high, float)
         except (TypeError, ValueError) as error:
             raise ValueError(
-                f"bounds must be (low, high) or {{column: (low, high)}}, with None for no bound; got {pair!r}"
+                "bounds must be (low, high) or {column: (low, high)}, "
+                f"where each is a number, a NumPy array or None; got {pair!r}"
             ) from error
     wrong = (result[0] > result[1]) | (result[0] == np.inf) | (result[1] == -np.inf)
     if wrong.any():

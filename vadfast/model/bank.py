@@ -43,7 +43,12 @@ def choose_rows(
     rows: int, columns: int, row_weights: Tensor | None, settings: Settings, member: int
 ) -> np.ndarray:
     """The row behind each entry, in proportion to the rows' weights, by systematic sampling."""
-    entries = min(settings.level.entries, _MOST_KEY_CELLS // (3 * columns), _MOST_ENTRIES_PER_ROW * rows)
+    whole = settings.level.entries * settings.level.members  # more members share the same number
+    entries = min(
+        whole // max(settings.members, settings.level.members),
+        _MOST_KEY_CELLS // (3 * columns),
+        _MOST_ENTRIES_PER_ROW * rows,
+    )
     entries = max(entries, _LEAST_ENTRIES)
     random = generator(settings.seed, "bank", member)
     order = random.permutation(rows)

@@ -30,7 +30,7 @@ def draw_cells(
         eps = normal(ops, stream("cells", draw), rows, columns, x.device)
         if member.decoder.noise == "fixed":
             return member.warp.bound(member.warp.inverse(mean) + residual_std * eps)
-        return member.warp.inverse(mean + log_std.exp() * eps)
+        return member.warp.draw(mean + log_std.exp() * eps)
 
     if not member.settings.prior:
         mean, log_std = member.decoder(member.infer_from_zero(x).mean)
@@ -63,4 +63,4 @@ def sample_rows(members: list[Member], rows: int, seed: int, first_row: int) -> 
         if len(z[turn]):
             mean, log_std = member.generator(z[turn].contiguous())
             y[turn] = mean if decoder.noise == "fixed" else mean + log_std.exp() * y[turn]
-    return first.warp.inverse(y)
+    return first.warp.draw(y)

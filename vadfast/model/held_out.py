@@ -8,7 +8,7 @@ from torch import Tensor
 
 _ROWS = 2048
 _SHARE = 0.1
-_LEAST_OBSERVED = 20  # a column with fewer among those rows cannot spare any
+_LEAST_OBSERVED = 15  # a column with fewer among those rows cannot spare any
 
 
 class HeldOut:

@@ -83,7 +83,7 @@ class Member:
     def refine(self, x: Tensor, entries: Tensor, stream: Stream, rows: Tensor | None = None) -> Problem:
         """Posteriors for `rows` of x, each started from one entry."""
         latents = Latents(self.bank.z[entries], self.bank.log_std[entries])
-        problem = Problem(self.decoder, x, latents, 1 if self.wide else min(self.settings.samples, 8), stream)
+        problem = Problem(self.decoder, x, latents, 1 if self.wide else min(self.settings.samples, 2), stream)
         settle(self.steps, problem, self.settings, rows)
         return problem
 

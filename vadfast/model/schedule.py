@@ -1,7 +1,7 @@
-"""The learning rates over a run, and when the run ends."""
+"""The learning rates over a run, and the checks that can end it early."""
 
 import math
-from statistics import fmean
+from statistics import fmean, geometric_mean
 
 import torch
 from torch import Tensor
@@ -9,20 +9,20 @@ from torch import Tensor
 _STEADY = 0.4  # the share of a whole run before the rates start to fall
 _GROWTH = 1.3  # of the epochs from one check to the next
 _WINDOW = 3  # checks
+_AS_GOOD = 0.02  # nats a cell
 
 
 class Schedule:
     """A short warm-up, steady rates, then a straight fall to zero.
 
-    Unless the epochs are `fixed` they are a budget, and the checks' scores can bring the fall forward.
+    Unless the epochs are `fixed` they are a budget, and the steady part is checked for progress.
     """
 
     def __init__(self, epochs: int, batches: int, fixed: bool) -> None:
         self.epochs, self._batches, self._fixed = epochs, batches, fixed
         self._steady = _STEADY * epochs
-        self._warm_up = max(1.0, min(0.02 * epochs * batches, 100))
-        self._scores: list[float] = []
-        self.thrift = 1.0  # the budget that an early fall leaves, over what that fall needs
+        self._warm_up = max(1.0, min(0.02 * epochs * batches, 100))  # steps
+        self.scores: dict[int, float] = {}  # by epochs done; lower is better
 
     def factors(self, epoch: int) -> Tensor:
         """[batches] float32."""
@@ -32,24 +32,24 @@ class Schedule:
 
     def next_pause(self, epoch: int) -> int:
         """The number of epochs done when training should next be looked at."""
-        check = math.ceil(max(_GROWTH * epoch, self._warm_up / self._batches))
+        check = math.ceil(max(_GROWTH * epoch, self._warm_up / self._batches / 4))
         return check if self.checks(check) else self.epochs
 
     def checks(self, epoch: int) -> bool:
         return not self._fixed and epoch < self._steady
 
-    def report(self, epoch: int, score: float, noise: float) -> None:
-        """Lower is better. A score within `noise` of the best is no sign of overfitting."""
-        scores = self._scores
-        scores.append(score)
-        if min(scores[-2:]) > min(scores) + noise:
-            self._fall(epoch, 0.3)  # overfitting, which more epochs would deepen
-        elif len(scores) >= 2 * _WINDOW and fmean(scores[-_WINDOW:]) >= fmean(
-            scores[-2 * _WINDOW : -_WINDOW]
-        ):
-            self._fall(epoch, 1.0)  # a plateau
+    def stalled(self, noise: float) -> bool:
+        """Whether the scores have risen more than `noise` above their best, or have stopped falling."""
+        scores = list(self.scores.values())
+        warm = [score for epoch, score in self.scores.items() if epoch * self._batches >= self._warm_up]
+        flat = len(warm) >= 2 * _WINDOW and fmean(warm[-_WINDOW:]) >= fmean(warm[-2 * _WINDOW : -_WINDOW])
+        return flat or min(scores[-2:]) > min(scores) + noise
 
-    def _fall(self, epoch: int, length: float) -> None:
-        self._steady, self._fixed = epoch, True
-        falling = min(self.epochs - epoch, max(3, math.ceil(length * epoch)))
-        self.thrift, self.epochs = (self.epochs - epoch) / falling, epoch + falling
+    def best_length(self) -> int:
+        """The epochs of a whole run that goes about as far as the best checks. Their scores are noisy."""
+        best = min(self.scores.values())
+        good = [epoch for epoch, score in self.scores.items() if not score > best + _AS_GOOD]
+        return math.ceil(1.3 * geometric_mean(good))
+
+    def fall_from(self, epoch: int) -> None:
+        self._steady, self._fixed, self.epochs = epoch, True, min(self.epochs, 2 * epoch)

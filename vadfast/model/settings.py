@@ -28,7 +28,7 @@ EFFORTS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """A value of None is yet to be chosen; `epochs`, `importance_samples` and `posterior_std` may stay so."""
+    """A value of None is yet to be chosen; `epochs`, `importance_samples` and `posterior_std` can stay so."""
 
     preset: str
     effort: str
@@ -77,6 +77,10 @@ class Settings:
         return self.importance_samples or 2
 
     @property
+    def member_count(self) -> int:
+        return self.members or self.level.members
+
+    @property
     def level(self) -> Effort:
         return EFFORTS[self.effort]
 
@@ -107,7 +111,7 @@ class Settings:
             )
         return self.with_defaults(
             activation="silu",
-            members=1 if own_decoder else self.level.members,
+            members=1 if own_decoder else None,
             noise="column" if own_decoder else "cell",
             scale="column",
             batch_size=batch_size,
@@ -119,6 +123,16 @@ class Settings:
         sized = self.with_defaults(latent_dim=latent_dim, hidden=(width,) * 3)
         # Adam moves every weight alike, so a wider layer's output moves further at one rate.
         return sized.with_defaults(learning_rate=7e-3 * min(1, 64 / max(sized.hidden, default=64)) ** 0.5)
+
+    def for_shorter_run(self, spare: float) -> "Settings":
+        """Spend a budget that is `spare` times what the run needs on more members and samples.
+
+        Members show more of the model's own uncertainty. Few samples make the bound favour diagonal
+        posteriors, which weakens the correlations that the model learns.
+        """
+        more = 1 if self.members or spare < 4 else 2 if spare < 24 else 4
+        samples = min(max(int(self.samples * spare / more), self.samples), 16)
+        return self.with_defaults(members=min(self.member_count * more, 8), importance_samples=samples)
 
     def most_epochs(self, rows: int, weights: int) -> int:
         """The budget that stopping works within. A large decoder gets fewer visits."""

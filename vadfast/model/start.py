@@ -1,7 +1,8 @@
 """Where training starts: the sizes, and each member's decoder, posteriors and row weights."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,48 +22,54 @@ _SIZES = (12, 24, 48)
 _SAMPLE_ROWS = 4096
 
 
-@dataclass(frozen=True)
-class Start:
+class MemberStart(NamedTuple):
     decoder: Decoder
     latents: Latents
     row_weights: Tensor | None  # [rows], with mean 1
 
 
-def start_members(
-    held_out: HeldOut, limits: Tensor, grain: Tensor, settings: Settings, module: nn.Module | None
-) -> tuple[Settings, list[Start]]:
-    """Also returns the settings with their sizes chosen."""
-    x = held_out.x
-    random = generator(settings.seed, "factors")
-    rows = torch.from_numpy(random.choice(len(x), min(len(x), _SAMPLE_ROWS), replace=False)).to(x.device)
-    sample = _uncensor(x[rows], limits)
-    unseen = _censored_variance(limits) + (0 if settings.scale == "none" else _LEAST_VARIANCE)
-    if settings.prior:
-        factors = _choose_factors(sample, unseen, held_out, limits, settings.latent_dim, random)
-        settings = settings.for_latents(factors.loadings.shape[1])
-        mean, log_std = factors.posterior(_uncensor(x, limits))
-    else:
-        factors = fit_factors(sample, 1, unseen, random).first(0)
-    # Noise can never be less than what a column's ties hide, and never reaches zero.
-    spread = (factors.noise + factors.loadings.square().sum(1)).sqrt()
-    floor = (_LEAST_STD * (spread if settings.scale == "none" else torch.ones_like(spread))).maximum(
-        grain / 2
-    )
+class Start:
+    """The linear model that members start from. Its `settings` have their sizes chosen."""
 
-    starts = []
-    for member, row_weights in enumerate(_bootstrap(len(x), settings, x.device)):
-        random = generator(settings.seed, "start", member)
-        if not settings.prior:
-            mean = torch.from_numpy(random.uniform(-0.01, 0.01, (len(x), settings.latent_dim))).to(x)
-            log_std = x.new_tensor(-3.0)
-        fixed = settings.posterior_std
-        latents = _new_latents(mean, log_std if fixed is None else math.log(fixed))
-        if module is None:
-            decoder: Decoder = new_mlp(settings, floor, limits, factors, random)
+    def __init__(
+        self, held_out: HeldOut, limits: Tensor, grain: Tensor, settings: Settings, module: nn.Module | None
+    ) -> None:
+        x, random = held_out.x, generator(settings.seed, "factors")
+        rows = torch.from_numpy(random.choice(len(x), min(len(x), _SAMPLE_ROWS), replace=False)).to(x.device)
+        sample = _uncensor(x[rows], limits)
+        unseen = _censored_variance(limits) + (0 if settings.scale == "none" else _LEAST_VARIANCE)
+        if settings.prior:
+            factors = _choose_factors(sample, unseen, held_out, limits, settings.latent_dim, random)
+            settings = settings.for_latents(factors.loadings.shape[1])
         else:
-            decoder = adopt_module(module, settings, floor, limits, (0.5 * spread).log())
-        starts.append(Start(decoder, latents, row_weights))
-    return settings, starts
+            factors = fit_factors(sample, 1, unseen, random).first(0)
+        self.settings, self._factors, self._x, self._limits, self._module = (
+            settings,
+            factors,
+            x,
+            limits,
+            module,
+        )
+        self._spread = (factors.noise + factors.loadings.square().sum(1)).sqrt()
+        # Noise can never be less than what a column's ties hide, and never reaches zero.
+        unit = self._spread if settings.scale == "none" else torch.ones_like(self._spread)
+        self._floor = (_LEAST_STD * unit).maximum(grain / 2)
+
+    def members(self, count: int) -> Iterator[MemberStart]:
+        x, settings, floor, limits = self._x, self.settings, self._floor, self._limits
+        if settings.prior:
+            mean, log_std = self._factors.posterior(_uncensor(x, limits))
+        for member, row_weights in enumerate(_bootstrap(len(x), count, settings.seed, x.device)):
+            random = generator(settings.seed, "start", member)
+            if not settings.prior:
+                mean = torch.from_numpy(random.uniform(-0.01, 0.01, (len(x), settings.latent_dim))).to(x)
+            fixed = settings.posterior_std
+            latents = _new_latents(mean, log_std if fixed is None else math.log(fixed))
+            if self._module is None:
+                decoder: Decoder = new_mlp(settings, floor, limits, self._factors, random)
+            else:
+                decoder = adopt_module(self._module, settings, floor, limits, (0.5 * self._spread).log())
+            yield MemberStart(decoder, latents, row_weights)
 
 
 def _choose_factors(
@@ -115,14 +122,14 @@ def _outward(limits: Tensor) -> Tensor:
     return limits * limits.new_tensor([[-1], [1]])
 
 
-def _bootstrap(rows: int, settings: Settings, device: torch.device) -> list[Tensor | None]:
+def _bootstrap(rows: int, members: int, seed: int, device: torch.device) -> list[Tensor | None]:
     """Bayesian-bootstrap weights, so that members differ as fits to other samples would.
 
     Each row's weights average 1 over the members, so their average is as good as a fit to the plain data.
     """
-    if settings.members == 1:
+    if members == 1:
         return [None]
-    weights = generator(settings.seed, "bootstrap").standard_exponential((settings.members, rows)) + 1e-6
+    weights = generator(seed, "bootstrap").standard_exponential((members, rows)) + 1e-6
     return list(torch.from_numpy(weights / weights.mean(0)).to(device, torch.float32))
 
 

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -21,12 +21,13 @@ from .member import settle
 from .randomness import generator
 from .schedule import Schedule
 from .settings import Settings
-from .start import Start
+from .start import MemberStart, Start
 
 # Multiply-adds of the forward pass in one kernel call: some 50 ms, so progress and Ctrl-C stay prompt.
 _WORK_PER_CALL = 2e9
 _CHECK_SAMPLES = 16
-_MOST_SAMPLES = 24
+_LEAST_CELLS = 20  # held out, to stop by
+_UNCHECKED_STEPS = 30  # a table too small for that stays near its linear start
 
 Progress = Callable[[float], None]  # takes the share of the work that is done
 
@@ -34,7 +35,7 @@ Progress = Callable[[float], None]  # takes the share of the work that is done
 class Learner:
     """One member in training."""
 
-    def __init__(self, index: int, start: Start, x: Tensor, settings: Settings, ops: Ops) -> None:
+    def __init__(self, index: int, start: MemberStart, x: Tensor, settings: Settings, ops: Ops) -> None:
         stream = Stream(derive_key(settings.seed, "training", index))
         self.problem = Problem(start.decoder, x, start.latents, settings.samples, stream)
         self.row_weights = start.row_weights
@@ -90,66 +91,92 @@ class Learner:
 
 
 @dataclass(frozen=True)
-class Record:
-    """What a run saw."""
+class Run:
+    """A finished run."""
 
-    loss: list[float]  # of each epoch, averaged over the members
-    check_epochs: list[int]
-    check_losses: list[float]  # on the held-out cells
+    settings: Settings  # with every choice made
+    learners: list[Learner]
+    checks: dict[int, float]  # the held-out cells' loss, by epochs done
     prediction: tuple[Tensor, Tensor]  # the held-out rows' means and stds, from before their cells went back
 
+    @property
+    def loss(self) -> list[float]:
+        return [fmean(each) for each in zip(*(learner.losses for learner in self.learners), strict=True)]
 
-def train(learners: list[Learner], held_out: HeldOut, settings: Settings, progress: Progress) -> Record:
-    """The first learner is the one that goes without the held-out cells."""
-    pilot = learners[0]
-    rows, decoder = len(pilot.problem.x), pilot.problem.decoder
-    epochs = settings.epochs or settings.most_epochs(rows, len(decoder.weights) + 1)
-    schedule = Schedule(epochs, math.ceil(rows / settings.batch_size), fixed=settings.epochs is not None)
 
-    def show() -> None:
-        progress(sum(learner.rows_done for learner in learners) / (len(learners) * rows * schedule.epochs))
+def train(start: Start, x: Tensor, held_out: HeldOut, ops: Ops, progress: Progress) -> Run:
+    """The first member, the pilot, goes without the held-out cells.
 
-    done, checks = 0, {}
-    while done < schedule.epochs:
-        pause = schedule.next_pause(done)
-        _run_together(learners, schedule, range(done, pause), show)
-        done = pause
-        if schedule.checks(done):
-            # The paper stops on its own objective; the default stops before it overfits.
-            if settings.prior and held_out.count:
-                checks[done] = held_out.log_loss(*pilot.predict(held_out.rows), decoder.limits)
-                schedule.report(done, checks[done], noise=0.03 + 1.5 / math.sqrt(held_out.count))
-            else:
-                schedule.report(done, pilot.losses[-1], noise=math.inf)
-            # With few samples the bound favours diagonal posteriors, which weakens the correlations that the
-            # model learns. So the budget that an early fall saves goes on more samples.
-            if settings.importance_samples is None:
-                for learner in learners:
-                    samples = min(int(settings.samples * schedule.thrift), _MOST_SAMPLES)
-                    learner.problem = replace(learner.problem, samples=samples)
+    If those stop gaining within the budget, training begins again, for as many epochs as did them good.
+    """
+    settings, rows, checks = start.settings, len(x), {}
+    batches = math.ceil(rows / settings.batch_size)
+
+    def begin(settings: Settings) -> list[Learner]:
+        states = enumerate(start.members(settings.member_count))
+        return [Learner(i, state, x if i else held_out.x, settings, ops) for i, state in states]
+
+    learners = begin(settings)
+    budget = settings.epochs or settings.most_epochs(rows, len(learners[0].problem.decoder.weights) + 1)
+    schedule = Schedule(budget, batches, fixed=settings.epochs is not None)
+    if settings.prior and settings.epochs is None:
+        done = _search(learners, schedule, held_out, progress) if held_out.count >= _LEAST_CELLS else 0
+        checks = schedule.scores
+        if done < budget:
+            epochs = schedule.best_length() if done else math.ceil(_UNCHECKED_STEPS / batches)
+            settings = settings.for_shorter_run(spare=(budget - done) / epochs)
+            learners = begin(settings)
+            _run_together(learners, Schedule(epochs, batches, fixed=True), range(epochs), progress)
+    else:
+        _run_to_plateau(learners, schedule, progress)
+
     for learner in learners:
         learner.check_result()
+    pilot = learners[0]
     prediction = pilot.predict(held_out.rows)
     # Only the posteriors get the cells back. A decoder that met them late would explain them as noise.
     held_out.give_back()
     if held_out.count:
-        settle(
-            pilot.steps,
-            replace(pilot.problem, samples=settings.samples),
-            settings,
-            held_out.rows[held_out.cells.any(1)],
-        )
-    loss = [fmean(each) for each in zip(*(learner.losses for learner in learners), strict=True)]
-    return Record(loss, list(checks), list(checks.values()), prediction)
+        problem = replace(pilot.problem, samples=min(settings.samples, 2))
+        settle(pilot.steps, problem, settings, held_out.rows[held_out.cells.any(1)])
+    return Run(replace(settings, members=len(learners)), learners, checks, prediction)
+
+
+def _search(learners: list[Learner], schedule: Schedule, held_out: HeldOut, progress: Progress) -> int:
+    """Train until the budget is spent or the held-out cells stop gaining. Returns the epochs done."""
+    pilot = learners[0]
+    for done in _checkpoints(learners, schedule, progress):
+        schedule.scores[done] = held_out.log_loss(*pilot.predict(held_out.rows), pilot.problem.decoder.limits)
+        if schedule.stalled(noise=0.03 + 1.5 / math.sqrt(held_out.count)):
+            pilot.check_result()
+            return done
+    return schedule.epochs
+
+
+def _run_to_plateau(learners: list[Learner], schedule: Schedule, progress: Progress) -> None:
+    """The paper stops on its own objective. A fixed schedule has no checks, and runs to its end."""
+    for done in _checkpoints(learners, schedule, progress):
+        schedule.scores[done] = learners[0].losses[-1]
+        if schedule.stalled(noise=math.inf):
+            schedule.fall_from(done)
+
+
+def _checkpoints(learners: list[Learner], schedule: Schedule, progress: Progress) -> Iterator[int]:
+    """Runs the schedule, and yields the epochs done at each check."""
+    done = 0
+    while done < schedule.epochs:
+        epochs = range(done, schedule.next_pause(done))
+        _run_together(learners, schedule, epochs, progress)
+        done = epochs.stop
+        if schedule.checks(done):
+            yield done
 
 
 class _Stopped(Exception):
     pass
 
 
-def _run_together(
-    learners: list[Learner], schedule: Schedule, epochs: range, show: Callable[[], None]
-) -> None:
+def _run_together(learners: list[Learner], schedule: Schedule, epochs: range, progress: Progress) -> None:
     """On the tile kernels, members run side by side, which needs fewer barriers than sharing each batch."""
     threads, stop, showing = native_threads(), threading.Event(), threading.Lock()
     workers = 1 if type(learners[0].steps) is Steps else math.gcd(len(learners), threads)
@@ -158,7 +185,7 @@ def _run_together(
         if stop.is_set():
             raise _Stopped
         with showing:
-            show()
+            progress(fmean(each.rows_done / len(each.problem.x) for each in learners) / schedule.epochs)
 
     def run(learner: Learner) -> None:
         with limit_native_threads(threads // workers):
