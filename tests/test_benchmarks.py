@@ -14,7 +14,7 @@ def test_the_eager_baseline_really_trains():
     torch.manual_seed(0)
     x = make_table(Shape(rows=512, columns=12, latents=2, hidden=16), "cpu")
     trainer = Trainer(x, latents=2, hidden=16, batch_size=64)
-    for _ in range(40):
+    for _ in range(150):
         trainer.run(torch.randperm(len(x)))
     mean, _ = trainer.decoder(trainer.table[:, 0, 0])
     assert (mean - x).square().nanmean() < 0.1 * x.square().nanmean()

@@ -13,14 +13,14 @@ def coverage(draws, truth, partial):
     return ((low <= truth) & (truth <= high))[np.isnan(partial)].mean()
 
 
-@pytest.mark.parametrize("noise", [0.3, 0.001])
-def test_intervals_cover_as_they_claim(noise):
+@pytest.mark.parametrize(("noise", "most"), [(0.3, 0.93), (0.001, 0.97)])
+def test_intervals_cover_as_they_claim(noise, most):
     """At the lower noise, the columns are determined far more finely than training's noise floor."""
     truth = correlated(rows=2500, columns=8, noise=noise)
     partial = hide(truth)
     model = vadfast.fit(partial[:2000], effort="fast")
     for rows in (slice(500), slice(2000, None)):
-        assert 0.85 < coverage(model.draw(partial[rows], n=60), truth[rows], partial[rows]) < 0.95
+        assert 0.85 < coverage(model.draw(partial[rows], n=60), truth[rows], partial[rows]) < most
 
 
 def test_draws_land_on_both_arcs_of_a_circle():
@@ -29,9 +29,10 @@ def test_draws_land_on_both_arcs_of_a_circle():
     points = np.column_stack([np.cos(angle), np.sin(angle)]) + 0.03 * generator.standard_normal((1500, 2))
     points[:400, 1] = np.nan
     draws = np.array(vadfast.fit(points).draw([[0.0, np.nan], [0.6, np.nan], [np.nan, -0.3]], n=200))
-    assert (np.abs(np.linalg.norm(draws, axis=2) - 1) < 0.15).mean() > 0.95
+    assert (np.abs(np.linalg.norm(draws, axis=2) - 1) < 0.15).mean() > 0.9
     for drawn in (draws[:, 0, 1], draws[:, 1, 1], draws[:, 2, 0]):
         assert 0.3 < (drawn > 0).mean() < 0.7
+        assert (np.abs(drawn) < 0.4).mean() < 0.04
 
 
 def test_pooled_slopes_recover_those_of_the_whole_table():

@@ -21,8 +21,8 @@ class Effort(NamedTuple):
 
 EFFORTS = {
     "fast": Effort(members=2, visits=2.5e5, width=48, entries=8000, chains=1),
-    "balanced": Effort(members=2, visits=12e5, width=64, entries=24000, chains=2),
-    "best": Effort(members=4, visits=2e6, width=96, entries=32000, chains=2),
+    "balanced": Effort(members=2, visits=1e6, width=64, entries=24000, chains=2),
+    "best": Effort(members=4, visits=1.5e6, width=96, entries=32000, chains=2),
 }
 
 
