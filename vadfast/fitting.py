@@ -25,7 +25,7 @@ from .model.randomness import generator
 from .model.settings import Settings
 from .model.sharpening import find_sharpness
 from .model.start import Start
-from .model.training import Progress, Run, train
+from .model.training import Progress, Run, give_back, train
 from .runtime import choose_device, plain_torch, progress_bar
 
 
@@ -138,15 +138,16 @@ def _train(
     run = train(Start(held_out, warp.limits, grain, settings, module), x, held_out, ops, show)
     settings = run.settings
 
-    members, moments = [], []
+    members = []
     for index, learner in enumerate(run.learners):
         problem = learner.problem
         owners = choose_rows(table.rows, table.columns, learner.row_weights, settings, index)
         tags = tag_rows(table.read(owners)).to(x.device)
         bank = draw_bank(ops, problem, torch.from_numpy(owners).to(x.device), tags, settings, index)
         members.append(Member(index, problem.decoder, bank, warp, settings, ops))
-        weigh = settings.prior and problem.samples > 1 and settings.posterior_std is None
-        moments.append(trained_moments(learner.steps, problem, weigh))
+    give_back(run, held_out)
+    weigh = settings.prior and settings.samples > 1 and settings.posterior_std is None
+    moments = [trained_moments(learner.steps, learner.problem, weigh) for learner in run.learners]
 
     decoder = members[0].decoder
     sharpness = find_sharpness(

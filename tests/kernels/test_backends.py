@@ -62,7 +62,7 @@ def test_auto_warns_and_says_why_when_it_falls_back(uninstall):
 def test_auto_tries_both_gpu_backends(uninstall):
     uninstall("_cuda")
     uninstall("triton_ops")
-    with pytest.warns(RuntimeWarning, match="cuda backend is not installed.*triton backend is not installed"):
+    with pytest.warns(RuntimeWarning, match="triton backend is not installed.*cuda backend is not installed"):
         assert select("auto", GPU).name == "reference"
 
 

@@ -97,7 +97,7 @@ class Run:
     settings: Settings  # with every choice made
     learners: list[Learner]
     checks: dict[int, float]  # the held-out cells' loss, by epochs done
-    prediction: tuple[Tensor, Tensor]  # the held-out rows' means and stds, from before their cells went back
+    prediction: tuple[Tensor, Tensor]  # the held-out rows' means and stds
 
     @property
     def loss(self) -> list[float]:
@@ -132,14 +132,21 @@ def train(start: Start, x: Tensor, held_out: HeldOut, ops: Ops, progress: Progre
 
     for learner in learners:
         learner.check_result()
-    pilot = learners[0]
-    prediction = pilot.predict(held_out.rows)
-    # Only the posteriors get the cells back. A decoder that met them late would explain them as noise.
+    prediction = learners[0].predict(held_out.rows)
+    return Run(replace(settings, members=len(learners)), learners, checks, prediction)
+
+
+def give_back(run: Run, held_out: HeldOut) -> None:
+    """Show the pilot's posteriors their held-out cells. Its bank must be drawn before this.
+
+    A row that is surprised by a cell can climb to where the decoder's noise is vast, and an entry from there
+    would attract every row that the others explain poorly.
+    """
     held_out.give_back()
     if held_out.count:
-        problem = replace(pilot.problem, samples=min(settings.samples, 2))
-        settle(pilot.steps, problem, settings, held_out.rows[held_out.cells.any(1)])
-    return Run(replace(settings, members=len(learners)), learners, checks, prediction)
+        pilot = run.learners[0]
+        problem = replace(pilot.problem, samples=min(run.settings.samples, 2))
+        settle(pilot.steps, problem, run.settings, held_out.rows[held_out.cells.any(1)])
 
 
 def _search(learners: list[Learner], schedule: Schedule, held_out: HeldOut, progress: Progress) -> int:
