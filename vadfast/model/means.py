@@ -13,7 +13,8 @@ from .bank import coarseness
 from .member import Member, expected
 
 _SAMPLES = 16
-_RETRIES = 8
+_RETRIES = 6
+_WIDER = 0.7  # log of twice the usual std
 _ASTRAY = 8.0  # nats
 
 
@@ -38,38 +39,34 @@ def _cell_means(member: Member, x: Tensor, tags: Tensor) -> tuple[Tensor, Tensor
     attention = member.attend_evenly(x, tags, 1 if member.wide else member.settings.level.chains)
     means, trust = _in_user_units(member, attention.mean), coarseness(attention)
     evidence = attention.log_mass - math.log(len(member.bank.z)) - HALF_LOG_2PI * x.isfinite().sum(1)
-    coarse = trust.nonzero()[:, 0]
+    banked, coarse = evidence.clone(), trust.nonzero()[:, 0]
     if len(coarse):
-        refined, found = _refined_means(
-            member, x[coarse], tags[coarse], attention.picked[coarse], evidence[coarse]
-        )
+        refined, found = _refined_means(member, x[coarse], attention.picked[coarse])
         means[coarse] = means[coarse].lerp(refined, trust[coarse, None].double())
         evidence[coarse] = evidence[coarse].maximum(found)
+
+    # A row between the entries may be on the wrong hill. Either it climbed a long way, or entries with
+    # unusually wide noise drew it in. It tries again from a wider choice, and keeps the better answer.
+    seen = x.isfinite()
+    count = seen.sum(1).clamp(min=1)
+    excess = (member.decoded[1][attention.picked[:, 0]] - member.usual_log_std).where(seen, 0).sum(1) / count
+    climbed = evidence - banked
+    again = ((climbed > _ASTRAY + 3 * (~x.isnan()).sum(1)) | (excess > _WIDER)).nonzero()[:, 0]
+    if len(again):
+        heat = (climbed / 3).maximum(2 * (2 * excess).exp())[again].clamp(max=1e6)
+        heat = heat.log2().round().exp2()  # coarse, so that rounding has no say
+        picked = member.attend_evenly(x[again], tags[again], _RETRIES, heat).picked
+        retried, found = _refined_means(member, x[again], picked)
+        means[again] = means[again].lerp(retried, (found - evidence[again] - 1).sigmoid()[:, None].double())
+        evidence[again] = evidence[again].maximum(found)
     return means, evidence
 
 
-def _refined_means(
-    member: Member, x: Tensor, tags: Tensor, picked: Tensor, banked: Tensor
-) -> tuple[Tensor, Tensor]:
-    def from_starts(x: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
-        problem, weighed, say = _run_chains(member, x, picked, cells=True)
-        means = expected(member.warp, member.decoder, *cell_moments(problem, None, weighed))
-        say = say.double() / say.double().sum(1, keepdim=True)
-        return (means.unflatten(0, picked.shape) * say).sum(1), weighed.log_evidence.view(picked.shape).amax(
-            1
-        )
-
-    means, evidence = from_starts(x, picked)
-    # A row far from every entry may have started on the wrong hill: try again from a wider choice.
-    far = (evidence - banked > _ASTRAY + 3 * (~x.isnan()).sum(1)).nonzero()[:, 0]
-    if len(far):
-        heat = (
-            ((evidence - banked)[far] / 3).clamp(max=1e6).log2().round().exp2()
-        )  # coarse, so rounding has no say
-        retried, found = from_starts(x[far], member.attend_evenly(x[far], tags[far], _RETRIES, heat).picked)
-        means[far] = means[far].lerp(retried, (0.5 * (found - evidence[far])).sigmoid()[:, None].double())
-        evidence[far] = evidence[far].maximum(found)
-    return means, evidence
+def _refined_means(member: Member, x: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
+    problem, weighed, say = _run_chains(member, x, picked, cells=True)
+    means = expected(member.warp, member.decoder, *cell_moments(problem, None, weighed))
+    say = say.double() / say.double().sum(1, keepdim=True)
+    return (means.unflatten(0, picked.shape) * say).sum(1), weighed.log_evidence.view(picked.shape).amax(1)
 
 
 def latent_means(member: Member, x: Tensor, tags: Tensor) -> tuple[Tensor, Tensor]:

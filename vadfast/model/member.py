@@ -51,6 +51,10 @@ class Member:
         return mean, log_std.expand_as(mean)
 
     @cached_property
+    def usual_log_std(self) -> Tensor:
+        return self.decoded[1].median(0).values
+
+    @cached_property
     def unit(self) -> Tensor:
         """A column's size in the user's units. Means are averaged in these, where float32 holds them."""
         return self.warp.scale / self.warp.gain
