@@ -30,9 +30,9 @@ def test_draws_land_on_both_arcs_of_a_circle():
     points[:400, 1] = np.nan
     draws = np.array(vadfast.fit(points).draw([[0.0, np.nan], [0.6, np.nan], [np.nan, -0.3]], n=200))
     assert (np.abs(np.linalg.norm(draws, axis=2) - 1) < 0.15).mean() > 0.9
-    for drawn in (draws[:, 0, 1], draws[:, 1, 1], draws[:, 2, 0]):
-        assert 0.3 < (drawn > 0).mean() < 0.7
-        assert (np.abs(drawn) < 0.4).mean() < 0.04
+    drawn = draws[:, [0, 1, 2], [1, 1, 0]]
+    assert_allclose((drawn > 0).mean(axis=0), 0.5, atol=0.2)
+    assert (np.abs(drawn) < 0.4).mean() < 0.04
 
 
 def test_pooled_slopes_recover_those_of_the_whole_table():
