@@ -3,14 +3,13 @@
 import hashlib
 import json
 import os
-import shutil
-import uuid
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
+
+from ..data.atomic import replacing
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "vadfast_format_version"
@@ -19,26 +18,13 @@ Arrays = dict[str, np.ndarray]
 
 
 def write(path: str | os.PathLike[str], arrays: Arrays, info: dict[str, Any]) -> None:
-    """The old file stays whole until the new one is."""
     # The header's entries have no fixed order, so with only one there, equal models are equal files.
     arrays = {**arrays, "info": np.frombuffer(json.dumps(info).encode(), np.uint8)}
     data = safetensors.numpy.save(
         {**arrays, "sha256": _checksum(arrays)}, {_VERSION_KEY: str(FORMAT_VERSION)}
     )
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}")
-    temporary = target.with_name(f".vadfast-{uuid.uuid4().hex}")
-    try:
-        with temporary.open("xb") as file:
-            if target.is_file():
-                shutil.copymode(target, temporary)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with replacing(path) as temporary:
+        temporary.write_bytes(data)
 
 
 def read(path: str | os.PathLike[str]) -> tuple[Arrays, dict[str, Any]]:
