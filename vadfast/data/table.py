@@ -1,25 +1,36 @@
 """A user's array or tensor with its mask: checked, read a chunk at a time, and given back in kind."""
 
+import sys
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .schema import Label, Name, Schema
+
 Array = np.ndarray | Tensor
+FRAME_CONTAINERS = ("pandas", "polars", "pyarrow")
 CONTAINERS = (
     *(f"{library}.float{bits}" for library in ("numpy", "torch") for bits in (16, 32, 64)),
     "torch.bfloat16",
+    *FRAME_CONTAINERS,
 )
 
 # Cells read at once: few enough that the float64 working copies stay in cache.
 _CHUNK_CELLS = {"cpu": 1 << 17, "cuda": 1 << 25}
 _FLIPPED = "mask is true where a cell is observed"
+_OR_FRAME = "or a data frame if it has text or dates"
 
 
 class Table:
-    """Holds the user's own memory, and never writes to it."""
+    """Holds the user's own memory, and never writes to it.
+
+    Attributes:
+        columns: How many are modelled. `read` and `write` have them in the order of `schema.modelled`.
+        unseen: By column, the categories that the schema lacks, which are read as gaps.
+    """
 
     def __init__(self, X: Any, mask: Any = None) -> None:
         self._masked = np.ma.getmaskarray(X) if np.ma.isMaskedArray(X) else None
@@ -32,15 +43,18 @@ class Table:
             raise ValueError(f"X has shape {shape}; pass at least one row and one column")
         self.rows, self.columns = shape
         self.device = self._values.device if isinstance(self._values, Tensor) else torch.device("cpu")
-        self._mask = None if mask is None else _flags(mask, shape)
+        self._mask = None if mask is None else check_mask(mask, shape)
+        self.schema = Schema.of_numbers(self.columns)
+        self.unseen: dict[Name, list[Label]] = {}
 
     @classmethod
     def blank(cls, rows: int, columns: int, container: str, device: torch.device) -> Self:
-        """Zeros that take no memory until they are copied."""
+        """Gaps that take no memory until they are copied."""
         library, dtype = container.split(".")
         if library == "numpy":
-            return cls(np.broadcast_to(np.zeros((), dtype), (rows, columns)))
-        return cls(torch.zeros((), dtype=getattr(torch, dtype), device=device).expand(rows, columns))
+            return cls(np.broadcast_to(np.full((), np.nan, dtype), (rows, columns)))
+        gap = torch.full((), torch.nan, dtype=getattr(torch, dtype), device=device)
+        return cls(gap.expand(rows, columns))
 
     @property
     def container(self) -> str:
@@ -51,24 +65,25 @@ class Table:
 
     def read(self, rows: slice | np.ndarray, columns: slice = slice(None)) -> Tensor:
         """A float64 copy with NaN in the gaps."""
-        values = _to_tensor(self._values[rows, columns], np.float64)
+        return self.read_places(rows, columns)
+
+    def read_places(self, rows: slice | np.ndarray, places: slice | list[int]) -> Tensor:
+        """As `read`, but in the user's own order and values."""
+        values = _to_tensor(self._values[rows][:, places], np.float64)
         if self._masked is not None:
-            values.masked_fill_(_to_tensor(self._masked[rows, columns], np.bool_), torch.nan)
+            values.masked_fill_(_to_tensor(self._masked[rows][:, places], np.bool_), torch.nan)
         if self._mask is None:
             bad = values.isinf()
         else:
-            observed = _to_tensor(self._mask[rows, columns], np.bool_).to(self.device)
+            observed = _to_tensor(self._mask[rows][:, places], np.bool_).to(self.device)
             if self._masked is not None:
-                observed &= ~_to_tensor(self._masked[rows, columns], np.bool_)
+                observed &= ~_to_tensor(self._masked[rows][:, places], np.bool_)
             bad = observed & ~values.isfinite()
             values.masked_fill_(~observed, torch.nan)
         if bad.any():
             row, column = bad.nonzero()[0].tolist()
-            value = values[row, column].item()
-            place = f"row {np.arange(self.rows)[rows][row]}, column {range(self.columns)[columns][column]}"
-            if np.isnan(value):
-                raise ValueError(f"X is NaN at {place}, where mask is true. Is the mask flipped? {_FLIPPED}")
-            raise ValueError(f"X is {value} at {place}; make it NaN, or mask it, if it is missing")
+            place = int(np.arange(self._values.shape[1])[places][column])
+            refuse_cell(values[row, column].item(), np.arange(self.rows)[rows][row], place)
         return values
 
     def slices(self, least_rows: int = 1) -> list[slice]:
@@ -96,13 +111,25 @@ class Table:
             cells = True if where is None else where.cpu().numpy()
             np.copyto(target[rows], values.clamp(-most, most).cpu().numpy(), where=cells)
 
-    def finish(self, result: Array) -> Array:
-        """A masked array comes back as one, masked only where it is still missing."""
+    def finish(self, result: Array, every_cell: bool = False) -> Any:
+        """A `copy()` in the user's container. Unless `every_cell` is the model's, only the gaps are."""
+        # A masked array comes back as one, masked only where it is still missing.
         return result if self._masked is None else np.ma.masked_invalid(result, copy=False)
 
     def like(self, result: Tensor) -> Array:
         """Any other result, in the input's library and on its device."""
         return result.to(self.device) if isinstance(self._values, Tensor) else result.cpu().numpy()
+
+
+def is_frame(data: Any) -> bool:
+    return hasattr(type(data), "columns")  # of the type, since a lazy frame would compute them
+
+
+def refuse_cell(value: float, row: int, column: Name) -> NoReturn:
+    place = f"row {row}, column {column!r}"
+    if np.isnan(value):
+        raise ValueError(f"X is NaN at {place}, where mask is true. Is the mask flipped? {_FLIPPED}")
+    raise ValueError(f"X is {value} at {place}; make it NaN, or mask it, if it is missing")
 
 
 def _numbers(name: str, data: Any) -> Array:
@@ -111,7 +138,9 @@ def _numbers(name: str, data: Any) -> Array:
         raise TypeError(
             f"{name} is sparse; pass a dense array, such as {name}.toarray() or {name}.to_dense()"
         )
-    if hasattr(data, "columns"):
+    if type(data).__name__ in ("Series", "ChunkedArray"):
+        raise TypeError(f"{name} is a single column; pass a data frame, such as {name}.to_frame()")
+    if is_frame(data):
         raise TypeError(
             f"{name} is a data frame; pass an array, such as {name}.to_numpy(float, na_value=np.nan)"
         )
@@ -124,15 +153,20 @@ def _numbers(name: str, data: Any) -> Array:
 def _to_numpy(name: str, data: Any) -> np.ndarray:
     try:
         array = np.asarray(data)
-        array = array.astype(np.float64) if array.dtype == object else array  # None becomes NaN
+        if array.dtype == object:
+            if pandas := sys.modules.get("pandas"):  # without it there can be no pd.NA
+                array = np.where(pandas.isna(array), np.nan, array)
+            array = array.astype(np.float64)  # None becomes NaN
     except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must be a rectangular array of real numbers ({error})") from error
+        raise TypeError(
+            f"{name} must be a rectangular array of real numbers, {_OR_FRAME} ({error})"
+        ) from error
     if array.dtype.kind not in "biufc":
-        raise TypeError(f"{name} has dtype {array.dtype}; pass real numbers")
+        raise TypeError(f"{name} has dtype {array.dtype}; pass real numbers, {_OR_FRAME}")
     return array
 
 
-def _flags(mask: Any, shape: tuple[int, ...]) -> Array:
+def check_mask(mask: Any, shape: tuple[int, ...]) -> Array:
     mask = _numbers("mask", mask)
     if tuple(mask.shape) != shape:
         raise ValueError(f"mask has shape {tuple(mask.shape)}, but X has shape {shape}; they must be equal")

@@ -1,15 +1,14 @@
 """Chooses each column's warp, point masses and bounds from the training table."""
 
 import math
-import numbers
-import warnings
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .bounds import read_bounds
+from .notices import warn
 from .table import Table
 from .warp import SLIVER, Warp
 
@@ -36,20 +35,21 @@ class _Column(NamedTuple):
 def fit_warp(
     table: Table, scale: str, robust: bool, bounds: Any, random: np.random.Generator
 ) -> tuple[Warp, Tensor]:
-    """The warp, and each column's grain: the spread, in the model's units, that its ties hide.
+    """The numeric columns' warp, and each one's grain: the spread, in the model's units, that ties hide.
 
     `robust` turns on the natural bounds and, for scale="column", the curves, point masses and fence.
     """
-    given = _read_bounds(bounds, table.columns)
-    lowest, highest = _extremes(table)
-    if np.isinf(lowest).all():
+    given = read_bounds(bounds, table.schema)
+    numeric = slice(len(table.schema.numeric))
+    lowest, highest = _extremes(table, numeric)
+    if np.isinf(lowest).all() and not table.schema.categorical:
         raise ValueError(
             "X has no observed cell. If you gave a mask, it must be true where a cell is observed"
         )
     shaped = robust and scale == "column"
     columns = [_Column(low if np.isfinite(low) else math.nan, 0.0) for low in lowest]
     rows = np.sort(random.choice(table.rows, min(table.rows, _SAMPLE_ROWS), replace=False))
-    sample = table.read(rows).T.contiguous().cpu().numpy()  # [columns, sampled rows]
+    sample = table.read(rows, numeric).T.contiguous().cpu().numpy()  # [columns, sampled rows]
     for c in np.flatnonzero(lowest < highest).tolist():
         values = sample[c][~np.isnan(sample[c])]
         if len(values) < 200 and len(rows) < table.rows:
@@ -59,7 +59,8 @@ def fit_warp(
         values = np.append(values, [end for end in (lowest[c], highest[c]) if end not in values])
         columns[c] = _shape(values) if shaped else _standardise(values)
 
-    centre, unit, gain, offset, curved, low, high, grain = torch.tensor(columns, dtype=torch.float64).T
+    fields = torch.tensor(columns, dtype=torch.float64).reshape(-1, len(_Column._fields))
+    centre, unit, gain, offset, curved, low, high, grain = fields.T
     varies = unit > 0
     spread = unit / gain
     if scale == "none":
@@ -90,18 +91,19 @@ def fit_warp(
 
 
 def _warn_of_small_values(spread: Tensor) -> None:
-    if 0 < spread.max() < 0.01:
+    if len(spread) and 0 < spread.max() < 0.01:
         message = (
             f"no column of X varies by more than {spread.max():.1g}, which is too little to learn unscaled"
         )
-        warnings.warn(f"{message}; pass scale='column' or 'shared'", stacklevel=4)
+        warn(f"{message}; pass scale='column' or 'shared'")
 
 
-def _extremes(table: Table) -> tuple[np.ndarray, np.ndarray]:
+def _extremes(table: Table, columns: slice) -> tuple[np.ndarray, np.ndarray]:
     """Each column's least and greatest observed value: inf and -inf where it has none."""
-    lowest = torch.full((table.columns,), math.inf, dtype=torch.float64, device=table.device)
+    lowest = torch.full((columns.stop,), math.inf, dtype=torch.float64, device=table.device)
     highest = -lowest
-    for _, x in table.chunks():
+    for rows in table.slices():
+        x = table.read(rows, columns)
         lowest = lowest.minimum(x.nan_to_num(math.inf).amin(0))
         highest = highest.maximum(x.nan_to_num_(-math.inf).amax(0))
     return lowest.cpu().numpy(), highest.cpu().numpy()
@@ -180,33 +182,3 @@ def _best_curve(points: np.ndarray, scores: np.ndarray, n: int) -> tuple[float, 
 
 def _normal_scores(ranks: np.ndarray) -> np.ndarray:
     return torch.special.ndtri(torch.from_numpy(ranks)).numpy()
-
-
-def _read_bounds(bounds: Any, columns: int) -> np.ndarray:
-    """[2, columns], with NaN where the user said nothing."""
-    result = np.full((2, columns), np.nan)
-    if bounds is None:
-        return result
-    for column, pair in bounds.items() if isinstance(bounds, Mapping) else [(slice(None), bounds)]:
-        if not (
-            isinstance(column, slice)
-            or (isinstance(column, numbers.Integral) and -columns <= int(column) < columns)
-        ):
-            raise ValueError(f"bounds names column {column!r}, but X has columns 0 to {columns - 1}")
-        try:
-            low, high = pair
-            if isinstance(low, tuple | list) or isinstance(high, tuple | list):
-                raise TypeError("with two columns, a pair for each would read as lows and highs")
-            result[0, column], result[1, column] = np.array(low, float), np.array(high, float)
-        except (TypeError, ValueError) as error:
-            raise ValueError(
-                "bounds must be (low, high) or {column: (low, high)}, "
-                f"where each is a number, a NumPy array or None; got {pair!r}"
-            ) from error
-    wrong = (result[0] > result[1]) | (result[0] == np.inf) | (result[1] == -np.inf)
-    if wrong.any():
-        column = wrong.argmax()
-        raise ValueError(
-            f"bounds of column {column} leave no value: low {result[0, column]}, high {result[1, column]}"
-        )
-    return result

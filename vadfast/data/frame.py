@@ -1,0 +1,131 @@
+"""A user's data frame as a table of numbers, and the model's numbers as a frame like it."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from . import cells
+from .kinds import describe
+from .libraries import FRAMES, Frame, open_frame
+from .schema import CATEGORICAL, Column, Name, Schema
+from .table import Array, Table, check_mask, is_frame, refuse_cell
+
+
+class Source:
+    """A frame with its mask. Each column is converted once, and only if it is asked for."""
+
+    def __init__(self, X: Any, mask: Any) -> None:
+        self.frame, self.names = open_frame("X", X)
+        shape = (len(X), len(self.names))
+        if 0 in shape:
+            raise ValueError(f"X has shape {shape}; pass at least one row and one column")
+        self.rows, self.hidden = shape[0], None
+        if mask is not None:
+            mask = check_mask(mask_array(mask, self.names) if is_frame(mask) else mask, shape)
+            self.hidden = np.asfortranarray(torch.as_tensor(mask == 0).cpu().numpy())
+        self._arrays: dict[int, pa.Array] = {}
+
+    def array(self, place: int) -> pa.Array:
+        if place not in self._arrays:
+            hidden = None if self.hidden is None else self.hidden[:, place]
+            self._arrays[place] = self.frame.read(place, hidden)
+        return self._arrays[place]
+
+    def describe(self, place: int, kind: str | None) -> tuple[Column, str]:
+        array, name = self.array(place), self.names[place]
+        column, reason = describe(name, array, self.frame.dtype(place), kind)
+        if column.kind != "passthrough" or array.null_count == len(array):
+            self.check_gaps(place)
+        return column, reason
+
+    def check_gaps(self, place: int) -> np.ndarray:
+        """True at a column's gaps, none of which the mask may call observed."""
+        gaps = self.array(place).is_null().to_numpy(zero_copy_only=False)
+        if self.hidden is not None and (wrong := gaps & ~self.hidden[:, place]).any():
+            refuse_cell(np.nan, int(wrong.argmax()), self.names[place])
+        return gaps
+
+
+class FrameTable(Table):
+    """Holds the modelled columns, which are at `places` in the frame, as one float64 array."""
+
+    def __init__(self, source: Source, schema: Schema, places: list[int]) -> None:
+        values = np.empty((source.rows, len(places)), order="F")
+        super().__init__(values)
+        self.schema, self._source, self._places = schema, source, places
+        self._gaps: list[np.ndarray] = []
+        for index, place in enumerate(places):
+            column, name = schema.columns[schema.modelled[index]], source.names[place]
+            array, gaps = source.array(place), source.check_gaps(place)
+            numbers = values[:, index] = cells.to_numbers(array, column, name)
+            self._gaps.append(np.flatnonzero(gaps))
+            if len(odd := np.flatnonzero(~(np.isfinite(numbers) | gaps))):
+                if column.kind not in CATEGORICAL:
+                    refuse_cell(numbers[odd[0]], odd[0], name)
+                self.unseen[name] = list(cells.labels_of(cells.distinct(array.take(odd))))
+
+    @property
+    def container(self) -> str:
+        return self._source.frame.container
+
+    def copy(self) -> Array:
+        return np.array(self._values, order="F")
+
+    def finish(self, result: Array, every_cell: bool = False) -> Any:
+        source, frame, columns = self._source, self._source.frame, {}
+        for index, place in enumerate(self._places):
+            column, array = self.schema.columns[self.schema.modelled[index]], source.array(place)
+            rows = np.arange(self.rows) if every_cell else self._gaps[index]
+            values = np.asarray(result[:, index])[rows]
+            if np.isnan(values).all() and (not len(rows) or (source.hidden is None and not every_cell)):
+                continue
+            if array.null_count == self.rows and not _suits(array, column):
+                columns[place] = _make(frame, column, values)
+            else:
+                columns[place] = frame.restore(place, cells.fill(array, rows, values, column), rows)
+        return frame.replace(columns)
+
+
+class BlankFrameTable(Table):
+    """Becomes a frame like the one that the model was fitted on."""
+
+    def __init__(self, rows: int, schema: Schema, container: str) -> None:
+        super().__init__(np.broadcast_to(np.nan, (rows, len(schema.modelled))))
+        self.schema, self._frame = schema, FRAMES[container]()
+
+    @property
+    def container(self) -> str:
+        return self._frame.container
+
+    def finish(self, result: Array, every_cell: bool = False) -> Any:
+        values = dict(zip(self.schema.modelled, np.asarray(result).T, strict=True))
+        frame, columns = self._frame, {}
+        for place, column in enumerate(self.schema.columns):
+            if place in values:
+                columns[column.name] = _make(frame, column, values[place])
+            else:
+                columns[column.name] = frame.make(cells.blank(self.rows, column), column)
+        return frame.build(columns)
+
+
+def mask_array(mask: Any, names: list[Name] | None = None) -> np.ndarray:
+    """A frame of flags as an array: in the order of `names` if it has just those, else as it stands."""
+    frame, own = open_frame("mask", mask)
+    places = {name: place for place, name in enumerate(own)}
+    order = names if names is not None and set(names) == set(own) else own
+    columns = [cells.plain(frame.read(places[name])).to_numpy(zero_copy_only=False) for name in order]
+    return np.array(columns).T
+
+
+def _suits(array: pa.Array, column: Column) -> bool:
+    """Whether a column of nothing but gaps has a type for its values, and not one that a library guessed."""
+    if pa.types.is_dictionary(array.type) and not len(array.dictionary):
+        return False
+    return cells.family(array.type) == cells.family(cells.parse_type(column.storage or "double"))
+
+
+def _make(frame: Frame, column: Column, values: np.ndarray) -> Any:
+    rows = np.arange(len(values))
+    return frame.make(cells.fill(cells.blank(len(rows), column), rows, values, column), column)

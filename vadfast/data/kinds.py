@@ -1,0 +1,82 @@
+"""Decides what kind of column each one of a frame is."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from . import cells, dates
+from .schema import CATEGORICAL, Column, Name, categorical_column
+
+_MOST_INFERRED_CATEGORIES = 100
+_ID_WORDS = {"id", "uid", "uuid", "guid"}
+
+
+def describe(name: Name, array: pa.Array, dtype: str, kind: str | None) -> tuple[Column, str]:
+    """A column of the given kind or an inferred one, and why if it is passed through unasked."""
+    reason = ""
+    if kind is None:
+        kind, reason = _infer(name, array)
+    elif kind != "passthrough" and cells.family(array.type) == "other":
+        raise TypeError(f"kinds makes column {name!r} {kind!r}, but its type can only be 'passthrough'")
+    column = Column(name, kind, storage=str(array.type), dtype=dtype)
+    if kind in CATEGORICAL:
+        found = cells.distinct(array)
+        column, reason = categorical_column(column, len(found), lambda: cells.labels_of(found))
+        if column.kind in CATEGORICAL and pa.types.is_dictionary(array.type):
+            column = replace(column, levels=cells.labels_of(array.dictionary))
+    elif kind == "date":
+        if cells.family(array.type) not in cells.TEMPORAL:
+            raise TypeError(
+                f"kinds makes column {name!r} 'date', but it holds {array.type}; convert it to dates first"
+            )
+        column = replace(column, step=dates.find_step(cells.plain(array)))
+    elif kind != "passthrough" and pa.types.is_null(array.type):
+        column = replace(column, storage="double")
+    return column, reason
+
+
+def _infer(name: Name, array: pa.Array) -> tuple[str, str]:
+    family, observed = cells.family(array.type), len(array) - array.null_count
+    if family == "other":
+        return "passthrough", "not numbers, text or dates"
+    if family == "boolean":
+        return "boolean", ""
+    if pa.types.is_dictionary(array.type) or family in ("text", "empty"):
+        reason = _why_not_categories(array, observed) if observed else ""
+        return "passthrough" if reason else "category", reason
+    if family in cells.TEMPORAL:
+        return "date", ""
+    if not (pa.types.is_integer(array.type) or (observed and _is_whole(array))):
+        return "number", ""
+    # Words end at anything but a letter, and where the case changes: user_id, PassengerId, IDNumber.
+    parts = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+", str(name))
+    if parts and {parts[0].lower(), parts[-1].lower()} & _ID_WORDS:
+        return "passthrough", "named as an identifier"
+    return "integer", ""
+
+
+def _is_whole(array: pa.Array) -> bool:
+    values = array.drop_null().cast(pa.float64(), safe=False).to_numpy()
+    return bool((values == np.rint(values)).all() and np.abs(values).max() < 2.0**64)
+
+
+def _why_not_categories(array: pa.Array, observed: int) -> str:
+    declared = pa.types.is_dictionary(array.type)
+    found = pc.unique(array.indices if declared else array).drop_null()
+    # The 2 lets a table of a few rows have categories.
+    mostly_distinct = not declared and len(found) > observed / 2 + 2
+    many = len(found) > _MOST_INFERRED_CATEGORIES
+    if not declared:
+        words = int(cells.words(found).sum())
+        if words == 0 and (mostly_distinct or many):
+            return "numbers held as text"
+        if 0 < words <= 3 and len(found) - words > words:
+            stray = np.flatnonzero(cells.words(array))
+            if len(stray) <= max(1, observed / 20) or len(found) > 20:
+                return f"numbers, but row {stray[0]} is {array[stray[0]].as_py()!r}"
+    if mostly_distinct:
+        return f"{len(found):,} different values in {observed:,} cells"
+    return f"{len(found):,} categories, over {_MOST_INFERRED_CATEGORIES}" if many else ""

@@ -1,0 +1,248 @@
+"""Frames' columns to Arrow arrays and back: all that differs between pandas, Polars and Arrow."""
+
+import numbers
+from collections import Counter
+from datetime import date
+from decimal import Decimal
+from enum import Enum
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .cells import family, plain
+from .schema import Column, Name, label_key, listed, plain_name
+
+
+class Frame:
+    """An Arrow table, and the base of the other two. `native` is None where there is only a frame to make."""
+
+    container = "pyarrow"
+
+    def __init__(self, native: Any = None) -> None:
+        self.native = native
+
+    def read(self, place: int, hidden: np.ndarray | None = None) -> pa.Array:
+        """A column whose gaps and `hidden` cells are null, and nothing else is."""
+        array = self._to_arrow(place, hidden)
+        if isinstance(array, pa.ChunkedArray):
+            array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+        if family(array.type) == "other":
+            return array
+        if not pa.types.is_dictionary(array.type):
+            return _hide(array, hidden)
+        levels, indices = _hide(array.dictionary, None), _hide(array.indices, hidden)
+        if levels.null_count:
+            kept = levels.drop_null()
+            levels, indices = kept, pc.index_in(levels, kept).cast(indices.type).take(indices)
+        return pa.DictionaryArray.from_arrays(indices, levels, ordered=array.type.ordered)
+
+    def dtype(self, place: int) -> str:
+        return ""
+
+    def restore(self, place: int, array: pa.Array, rows: np.ndarray) -> Any:
+        """What `read` gave, since filled in `rows`, as a column like the one that it came from."""
+        own = self.native.schema.types[place]
+        return array.cast(own) if pa.types.is_string_view(own) else array
+
+    def make(self, array: pa.Array, column: Column) -> Any:
+        """A column like the one that the model was fitted on."""
+        return array
+
+    def replace(self, columns: dict[int, Any]) -> Any:
+        table = self.native
+        for place, array in columns.items():
+            field = table.field(place).with_type(array.type)
+            table = table.set_column(place, field.with_nullable(True) if array.null_count else field, array)
+        return table
+
+    def build(self, columns: dict[Name, Any]) -> Any:
+        return pa.table(columns)
+
+    def _to_arrow(self, place: int, hidden: np.ndarray | None) -> Any:
+        return self.native.column(place)
+
+
+class PolarsFrame(Frame):
+    container = "polars"
+
+    def restore(self, place: int, array: pa.Array, rows: np.ndarray) -> Any:
+        return self._series(array, self.native.to_series(place).dtype)
+
+    def make(self, array: pa.Array, column: Column) -> Any:
+        return self._series(array, None)
+
+    def replace(self, columns: dict[int, Any]) -> Any:
+        names = self.native.columns
+        return self.native.with_columns([series.alias(names[place]) for place, series in columns.items()])
+
+    def build(self, columns: dict[Name, Any]) -> Any:
+        return nw.Implementation.POLARS.to_native_namespace().DataFrame(columns)
+
+    def _to_arrow(self, place: int, hidden: np.ndarray | None) -> Any:
+        series = nw.from_native(self.native.to_series(place), series_only=True)
+        opaque = series.dtype.is_nested() or series.dtype in (nw.Object, nw.Int128, nw.UInt128, nw.Unknown)
+        return _opaque(len(series)) if opaque else series.to_arrow()
+
+    def _series(self, array: pa.Array, dtype: Any) -> Any:
+        pl = nw.Implementation.POLARS.to_native_namespace()
+        if not pa.types.is_dictionary(array.type):
+            return pl.Series(array)
+        levels = pl.Series(array.dictionary).cast(pl.String)
+        dtype = pl.Enum(levels) if array.type.ordered else dtype or pl.Categorical
+        return levels.cast(dtype).gather(pl.Series(array.indices))
+
+
+class PandasFrame(Frame):
+    container = "pandas"
+
+    def __init__(self, native: Any = None) -> None:
+        super().__init__(native)
+        self._pd = nw.Implementation.PANDAS.to_native_namespace()
+        self._originals: dict[int, dict[Any, Any]] = {}  # by place, the objects that Arrow holds as text
+
+    def dtype(self, place: int) -> str:
+        dtype = self.native.iloc[:, place].dtype
+        return "arrow" if isinstance(dtype, self._pd.ArrowDtype) else str(dtype)
+
+    def restore(self, place: int, array: pa.Array, rows: np.ndarray) -> Any:
+        pd, series, originals = self._pd, self.native.iloc[:, place], self._originals.get(place, {})
+        dtype = series.dtype
+        if dtype == np.dtype(object):
+            values = series.to_numpy(copy=True)
+            values[rows] = [originals.get(each, each) for each in array.take(rows).to_pylist()]
+            return values
+        if isinstance(dtype, pd.CategoricalDtype) and pa.types.is_dictionary(array.type):
+            if len(array.dictionary) > len(dtype.categories):
+                levels = [originals.get(each, each) for each in array.dictionary.to_pylist()]
+                dtype = pd.CategoricalDtype(levels, dtype.ordered)
+            return pd.Categorical.from_codes(_codes(array), dtype=dtype)
+        if isinstance(dtype, pd.SparseDtype):
+            return pd.arrays.SparseArray(array.to_numpy(zero_copy_only=False), fill_value=dtype.fill_value)
+        return self._convert(array, "arrow" if isinstance(dtype, pd.ArrowDtype) else dtype)
+
+    def make(self, array: pa.Array, column: Column) -> Any:
+        if column.dtype == "object":
+            return np.array(plain(array).to_pylist(), object)
+        if pa.types.is_dictionary(array.type) and column.dtype != "arrow":
+            levels = self._pd.Index(array.dictionary.to_pandas())
+            return self._pd.Categorical.from_codes(_codes(array), levels, array.type.ordered)
+        return self._convert(array, column.dtype or "float64")
+
+    def replace(self, columns: dict[int, Any]) -> Any:
+        frame = self.native.copy()
+        for place, values in columns.items():
+            frame.isetitem(place, self._series(values, frame.index))
+        return frame
+
+    def build(self, columns: dict[Name, Any]) -> Any:
+        return self._pd.DataFrame({name: self._series(values, None) for name, values in columns.items()})
+
+    def _series(self, values: Any, index: Any) -> Any:
+        return self._pd.Series(values, index, dtype=values.dtype)  # or pandas would guess at objects' type
+
+    def _convert(self, array: pa.Array, dtype: Any) -> Any:
+        if isinstance(dtype, str) and dtype == "arrow":
+            return self._pd.arrays.ArrowExtensionArray(array)
+        if pa.types.is_null(array.type):
+            return np.full(len(array), None)
+        dtype = self._pd.api.types.pandas_dtype(dtype)
+        if dtype.kind in "iub" and not isinstance(dtype, np.dtype):
+            if family(array.type) == "text":
+                dtype = self._pd.StringDtype()
+            elif pa.types.is_floating(array.type):
+                dtype = self._pd.Float64Dtype()
+        if hasattr(dtype, "__from_arrow__") and not isinstance(dtype, self._pd.CategoricalDtype):
+            return dtype.__from_arrow__(array).copy()
+        return array.to_numpy(zero_copy_only=False, writable=True)
+
+    def _to_arrow(self, place: int, hidden: np.ndarray | None) -> Any:
+        series = self.native.iloc[:, place]
+        if not isinstance(series.dtype, self._pd.CategoricalDtype):
+            return self._values(place, series, hidden)
+        categories, codes = series.cat.categories.to_series(), series.cat.codes.to_numpy()
+        levels = self._values(place, categories, None)
+        if family(levels.type) == "other":  # such as the intervals that `cut` makes
+            levels = self._as_text(place, categories.to_numpy(object))
+        levels = levels.combine_chunks() if isinstance(levels, pa.ChunkedArray) else levels
+        indices = pa.array(codes, mask=codes < 0)
+        return pa.DictionaryArray.from_arrays(indices, levels, ordered=series.cat.ordered)
+
+    def _values(self, place: int, series: Any, hidden: np.ndarray | None) -> Any:
+        if isinstance(series.dtype, self._pd.SparseDtype):
+            series = series.sparse.to_dense()
+        if series.dtype != np.dtype(object):
+            try:
+                return nw.from_native(series, series_only=True).to_arrow()
+            except pa.ArrowException:
+                return _opaque(len(series))
+        gaps, values = series.isna().to_numpy(), series.to_numpy(copy=True)
+        values[gaps if hidden is None else gaps | hidden] = None
+        types = set(map(type, values)) - {type(None)}
+        try:
+            if len(types) <= 1 or all(issubclass(each, str) for each in types):
+                array = pa.array(values)
+                if pa.types.is_decimal128(array.type):  # objects have no precision to keep to
+                    return array.cast(pa.decimal128(38, array.type.scale))
+                if family(array.type) != "other":
+                    return array
+            elif all(issubclass(each, bool | np.bool_) for each in types):
+                return pa.array(values, pa.bool_())
+            elif all(issubclass(each, numbers.Integral) for each in types):
+                return pa.array([None if each is None else int(each) for each in values])
+            elif all(issubclass(each, date) for each in types):
+                return pa.array(self._pd.to_datetime(values))
+        except (pa.ArrowException, OverflowError, TypeError, ValueError):
+            pass
+        if all(issubclass(each, numbers.Real | Decimal) for each in types):
+            return pa.array(values.astype(np.float64))
+        if all(issubclass(each, str | numbers.Real | np.bool_ | Decimal | date | Enum) for each in types):
+            return self._as_text(place, values)
+        return _opaque(len(values))
+
+    def _as_text(self, place: int, values: np.ndarray) -> pa.Array:
+        text = [None if each is None else label_key(each) for each in values]
+        self._originals[place] = dict(zip(text, values, strict=True))
+        return pa.array(text, pa.string())
+
+
+FRAMES = {each.container: each for each in (PandasFrame, PolarsFrame, Frame)}
+
+
+def open_frame(argument: str, data: Any) -> tuple[Frame, list[Name]]:
+    """A user's frame and its columns' names."""
+    tests = nw.dependencies
+    found = (tests.is_pandas_dataframe(data), tests.is_polars_dataframe(data), tests.is_pyarrow_table(data))
+    if not any(found):
+        cure = f"{argument}.collect()" if hasattr(type(data), "collect") else f"pyarrow.table({argument})"
+        raise TypeError(
+            f"{argument} is a {type(data).__name__}; pass a pandas or Polars DataFrame or an Arrow Table, "
+            f"such as {cure}"
+        )
+    names = [plain_name(name) for name in (data.column_names if found[2] else data.columns)]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"{argument} has more than one column named {listed(repeated)}; rename or drop them")
+    return list(FRAMES.values())[found.index(True)](data), names
+
+
+def _hide(array: pa.Array, hidden: np.ndarray | None) -> pa.Array:
+    if pa.types.is_string_view(array.type):  # few of Arrow's functions take it
+        array = array.cast(pa.large_string())
+    if pa.types.is_floating(array.type):
+        nan = np.isnan(array.to_numpy(zero_copy_only=False))
+        if np.count_nonzero(nan) > array.null_count:
+            hidden = nan if hidden is None else nan | hidden
+    if hidden is None or not hidden.any():
+        return array
+    return array.take(pa.array(np.arange(len(array)), mask=hidden))
+
+
+def _opaque(rows: int) -> pa.Array:
+    """Stands for a column that Arrow cannot hold: one of no family."""
+    return pa.StructArray.from_buffers(pa.struct([]), rows, [None], children=[])
+
+
+def _codes(array: pa.Array) -> np.ndarray:
+    return array.indices.cast(pa.int32()).fill_null(-1).to_numpy()

@@ -1,0 +1,168 @@
+"""What each column of the training table is, and where the model keeps it."""
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+from torch import Tensor
+
+NUMERIC = ("number", "integer", "date")
+CATEGORICAL = ("category", "boolean")
+KINDS = (*NUMERIC, *CATEGORICAL, "passthrough")
+MOST_CATEGORIES = 1000
+
+Name = str | int
+Label = str | int | float | bool
+
+
+@dataclass(frozen=True)
+class Column:
+    name: Name
+    kind: str
+    categories: tuple[Label, ...] = ()  # those seen in training, in the order of their codes
+    step: float = 0.0  # a date's, in seconds
+    # The rest is what it takes to make a frame's column from nothing.
+    storage: str = ""  # its Arrow type
+    dtype: str = ""  # its pandas dtype
+    levels: tuple[Label, ...] = ()  # the categories that its type declares, used or not
+
+    @property
+    def spacing(self) -> float:
+        """The values that the model gives are multiples of this, unless it is 0."""
+        return 1.0 if self.kind == "integer" else self.step
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The columns in the table's order. The model has them in the order of `modelled`."""
+
+    columns: tuple[Column, ...]
+    named: bool = False  # a frame's columns are matched by name, an array's by position
+
+    @classmethod
+    def of_numbers(cls, n: int) -> Self:
+        return cls(tuple(Column(place, "number") for place in range(n)))
+
+    @cached_property
+    def numeric(self) -> list[int]:
+        return [place for place, column in enumerate(self.columns) if column.kind in NUMERIC]
+
+    @cached_property
+    def categorical(self) -> list[int]:
+        return [place for place, column in enumerate(self.columns) if column.kind in CATEGORICAL]
+
+    @cached_property
+    def modelled(self) -> list[int]:
+        return self.numeric + self.categorical
+
+    @cached_property
+    def classes(self) -> tuple[int, ...]:
+        return tuple(len(self.columns[place].categories) for place in self.categorical)
+
+    @property
+    def kinds(self) -> dict[Name, str]:
+        return {column.name: column.kind for column in self.columns}
+
+    @cached_property
+    def _spacings(self) -> list[float]:
+        return [self.columns[place].spacing for place in self.modelled]
+
+    def snap(self, values: Tensor) -> Tensor:
+        """float64 `[..., modelled]`, with integers made whole and dates put on their step."""
+        if not any(self._spacings):
+            return values
+        spacing = values.new_tensor(self._spacings)
+        return (values / spacing).round_().mul_(spacing).add_(0.0).where(spacing > 0, values)  # -0 + 0 is 0
+
+    def place(self, key: Any, argument: str) -> int:
+        """Where the column is that the user's `argument` names."""
+        name, count = plain_name(key), len(self.columns)
+        if not self.named:
+            if isinstance(name, int) and -count <= name < count:
+                return name % count
+            raise ValueError(f"{argument} names column {key!r}, but X has columns 0 to {count - 1}")
+        if name not in self._places:
+            raise ValueError(f"{argument} names column {key!r}, but X has only {listed(list(self._places))}")
+        return self._places[name]
+
+    @cached_property
+    def _places(self) -> dict[Name, int]:
+        return {column.name: place for place, column in enumerate(self.columns)}
+
+    def to_json(self) -> dict[str, Any]:
+        columns = [
+            {
+                field: list(value) if isinstance(value, tuple) else value
+                for field, value in asdict(column).items()
+                if value or field == "name"
+            }
+            for column in self.columns
+        ]
+        return {"named": self.named, "columns": columns}
+
+    @classmethod
+    def from_json(cls, obj: Any) -> Self:
+        schema = cls(tuple(_read_column(**fields) for fields in obj["columns"]), obj["named"])
+        names = list(schema.kinds)
+        if not isinstance(schema.named, bool) or not (schema.named or names == list(range(len(names)))):
+            raise ValueError("the schema's columns have neither names nor their places")
+        if len(names) < len(schema.columns) or not schema.modelled:
+            raise ValueError("the schema repeats a name, or models no column")
+        return schema
+
+
+def categorical_column(
+    column: Column, count: int, labels: Callable[[], Sequence[Label]]
+) -> tuple[Column, str]:
+    """`column` with the `count` categories that it holds, or passed through, with the reason."""
+    if count == 0:
+        return replace(column, kind="passthrough"), "no observed cell"
+    if count > MOST_CATEGORIES:
+        raise ValueError(
+            f"column {column.name!r} has {count:,} different values, and a category can have "
+            f"{MOST_CATEGORIES:,}; group the rare ones, or give it another kind"
+        )
+    found = tuple({label_key(label): label for label in labels()}.values())
+    if column.kind == "category":
+        return replace(column, categories=found), ""
+    if stray := [label for label in found if label_key(label) not in ("0", "1")]:
+        raise ValueError(
+            f"kinds makes column {column.name!r} 'boolean', but it holds {listed(stray, 3)}; use 'category'"
+        )
+    return replace(column, categories=(False, True)), ""
+
+
+def _read_column(categories: Any = (), levels: Any = (), **fields: Any) -> Column:
+    column = Column(categories=tuple(categories), levels=tuple(levels), **fields)
+    count = len(column.categories)
+    if not (
+        isinstance(column.name, Name)
+        and column.kind in KINDS
+        and isinstance(column.storage, str)
+        and isinstance(column.dtype, str)
+        and all(isinstance(label, Label) for label in column.categories + column.levels)
+        and len(set(map(label_key, column.categories))) == count <= MOST_CATEGORIES
+        and (count > 0) == (column.kind in CATEGORICAL)
+        and (column.kind != "boolean" or column.categories == (False, True))
+        and (0 < column.step < math.inf if column.kind == "date" else column.step == 0)
+    ):
+        raise ValueError(f"the schema's column {column.name!r} is not valid")
+    return column
+
+
+def plain_name(name: Any) -> Name:
+    """pandas takes any object as a name; a file holds only text and whole numbers."""
+    return int(name) if isinstance(name, numbers.Integral) and not isinstance(name, bool) else str(name)
+
+
+def label_key(label: Any) -> str:
+    """What categories are matched by: 1, 1.0, True and "1" are one, since a gap changes a column's type."""
+    whole = isinstance(label, int) or (isinstance(label, float) and label.is_integer())
+    return str(int(label) if whole else label)
+
+
+def listed(items: list[Any], most: int = 10) -> str:
+    return ", ".join(map(repr, items[:most])) + f" and {len(items) - most} more" * (len(items) > most)
