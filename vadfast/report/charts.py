@@ -1,0 +1,97 @@
+"""Small SVG charts. The style sheet gives them their colours."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from .axes import Ticks, extent, number_ticks
+from .markup import Markup, percent, short, tag
+
+_WIDTH, _HEIGHT, _MARGIN = 260, 90, 14
+_SHADES = 4
+
+
+def bar(share: float, style: str) -> Markup:
+    """A bar for a table's cell, which it fills at 1."""
+    return tag("svg.cell.track", tag(f"rect.{style}", width=f"{min(share, 1):.1%}", height="100%"))
+
+
+def target(share: float, aim: float, slack: float, style: str) -> Markup:
+    """A dot at `share` on a scale from a half to 1, over a band of `slack` on both sides of `aim`."""
+    dot, low, middle, high = np.clip(2 * np.array([share, aim - slack, aim, aim + slack]) - 1, 0, 1)
+    return tag(
+        "svg.cell.track",
+        tag("rect.band", x=f"{low:.1%}", width=f"{high - low:.1%}", height="100%"),
+        tag("rect.aim", x=f"{middle:.1%}", width=1, height="100%"),
+        tag(f"circle.{style}", cx=f"{dot:.1%}", cy="50%", r=4),
+    )
+
+
+def strip(shares: np.ndarray) -> Markup:
+    """Bands from left to right, darker for a greater share. Any share above 0 shows."""
+    runs: dict[int, str] = {}
+    start = 0
+    for shade, run in itertools.groupby(np.where(shares > 0, 1 + np.round(shares * _SHADES), 0)):
+        length = len(list(run))
+        runs[shade] = runs.get(shade, "") + f"M{start} 1h{length}"
+        start += length
+    paths = (tag("path", d=d, opacity=(shade / (_SHADES + 1)) ** 1.3) for shade, d in runs.items() if shade)
+    return tag("svg.cell.strip", *paths, viewBox=f"0 0 {len(shares)} 2", preserveAspectRatio="none")
+
+
+def histogram(edges: np.ndarray, observed: np.ndarray, imputed: np.ndarray, ticks: Ticks) -> Markup:
+    """Two sets of shares over the same bins: one filled, one in outline."""
+    ends, across, top = edges[[0, -1]], (_MARGIN, _WIDTH - _MARGIN), max(observed.max(), imputed.max())
+    x = np.interp(edges, ends, across)
+
+    def steps(style: str, shares: np.ndarray) -> Markup:
+        heights = np.interp(shares, (0, top), (_HEIGHT, 4))
+        d = "".join(f"V{y:.1f}H{right:.1f}" for y, right in zip(heights, x[1:], strict=True))
+        return tag(f"path.{style}", d=f"M{x[0]:.1f} {_HEIGHT}{d}V{_HEIGHT}")
+
+    shapes = steps("observed", observed), steps("imputed.outline", imputed), _axis(ticks, ends, across)
+    return _figure(_HEIGHT + 22, "Observed and imputed values", *shapes)
+
+
+def paired_bars(labels: Sequence[str], observed: np.ndarray, imputed: np.ndarray) -> Markup:
+    """Two shares for each label."""
+    left, pitch, parts = 108, 22, []
+    scale = (_WIDTH - left - 32) / max(observed.max(), imputed.max())
+    for row, label in enumerate(labels):
+        y = row * pitch + 2
+        name = tag("text.end", short(label, 16), tag("title", short(label)), x=left - 5, y=y + 13)
+        parts.append(name)
+        for style, share, top in (("observed", observed[row], y), ("imputed", imputed[row], y + 9)):
+            parts.append(tag(f"rect.{style}", x=left, y=top, width=share * scale, height=8))
+            parts.append(tag("text.small", percent(share), x=left + share * scale + 3, y=top + 7))
+    return _figure(len(labels) * pitch + 2, "Observed and imputed categories", *parts)
+
+
+def curve(epochs: np.ndarray, losses: np.ndarray, label: str) -> Markup:
+    """Loss by epoch. The first few losses may lie above the chart, since they would flatten the rest."""
+    kept = np.unique(np.linspace(0, len(losses) - 1, 300).round().astype(int))
+    low, high = min(losses), extent(losses)[1]
+    pad = 0.05 * (high - low or abs(high) or 1)
+    ends, across, heights = (0, max(epochs)), (46, _WIDTH - _MARGIN), (low - pad, high + pad)
+    x, y = np.interp(epochs[kept], ends, across), np.interp(losses[kept], heights, (_HEIGHT, 4))
+    parts = [_axis(number_ticks(*ends, whole=True), ends, across)]
+    for place, text in number_ticks(*heights, most=4).items():
+        level = np.interp(place, heights, (_HEIGHT, 4))
+        parts.append(tag("path.rule", d=f"M{across[0]} {level:.1f}H{across[1]}"))
+        parts.append(tag("text.end", text, x=across[0] - 4, y=level + 3))
+    parts.append(tag("polyline.line", points=" ".join(map("{:.1f},{:.1f}".format, x, y))))
+    parts.append(tag("circle.model", cx=x[-1], cy=y[-1], r=2))
+    parts.append(tag("text.middle", "epoch", x=sum(across) / 2, y=_HEIGHT + 27))
+    return _figure(_HEIGHT + 32, label, *parts)
+
+
+def _axis(ticks: Ticks, ends: Sequence[float] | np.ndarray, across: Sequence[float]) -> Markup:
+    places = np.interp(list(ticks), ends, across)
+    d = f"M{across[0]} {_HEIGHT}H{across[1]}" + "".join(f"M{x:.1f} {_HEIGHT}v4" for x in places)
+    labels = (tag("text.middle", t, x=x, y=_HEIGHT + 15) for x, t in zip(places, ticks.values(), strict=True))
+    return tag("g", tag("path.axis", d=d), *labels)
+
+
+def _figure(height: int, label: str, *parts: Markup) -> Markup:
+    return tag("svg.chart", *parts, viewBox=f"0 0 {_WIDTH} {height}", role="img", aria_label=label)

@@ -1,0 +1,171 @@
+"""The sections that are mostly words and tables."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..data.schema import Column
+from ..data.table import Table
+from . import charts, measures
+from .axes import time_unit
+from .markup import Markup, count, facts, figure, grid, join, number, percent, short, tag
+from .measures import COVERAGE_DRAWS, LEVELS, MOST_SHOWN, Draw, Gaps, Sample
+
+_MOST_LISTED = 1000
+_CHANCE_ERRORS = 2.6  # standard errors that a calibrated column stays within, 99 times in 100
+
+
+def overview(table: Table, gaps: Gaps) -> Markup:
+    schema, total = table.schema, int(gaps.counts.sum())
+    counts = dict(zip(schema.modelled, gaps.counts, strict=True))
+    rows: list[tuple[str, ...]] = []
+    for place, column in enumerate(schema.columns[:_MOST_LISTED]):
+        if place in counts:
+            kind = f"category ({len(column.categories)})" if column.kind == "category" else column.kind
+            share = counts[place] / table.rows
+            cells = f"{counts[place]:,}", percent(share), charts.bar(share, "imputed")
+            rows.append((short(column.name), kind, *cells))
+        else:
+            rows.append((short(column.name), tag("span.note", "passed through"), "", "", ""))
+    passed = [short(column.name) for place, column in enumerate(schema.columns) if place not in counts]
+    notes = []
+    if passed:
+        names = ", ".join(passed[:20]) + f" and {len(passed) - 20:,} more" * (len(passed) > 20)
+        notes.append(f"Passed through untouched, with any gaps left as they are and not counted: {names}.")
+    if len(counts) > MOST_SHOWN:
+        notes.append(f"The later sections show the {MOST_SHOWN} columns with most gaps.")
+    if len(schema.columns) > _MOST_LISTED:
+        notes.append(f"This table lists the first {_MOST_LISTED:,} columns.")
+    return join(
+        facts(
+            rows=f"{table.rows:,}",
+            columns_modelled=f"{len(counts):,} of {len(schema.columns):,}",
+            gaps=f"{total:,}",
+            of_cells_missing=percent(total / table.rows / len(counts)),
+            of_rows_complete=percent(gaps.complete_rows / table.rows),
+        ),
+        *(tag("p", note) for note in notes),
+        grid({"Column": "name", "Kind": "text", "Gaps": "number", "Share": "number", "": "extra"}, rows),
+    )
+
+
+def pattern(table: Table, gaps: Gaps, sample: Sample) -> Markup:
+    shown = gaps.shown[gaps.counts[gaps.shown] > 0]
+    if not len(shown):
+        return tag("p", "No modelled column has a gap.")
+    names = [short(_column(table, index).name) for index in shown]
+    strips = (map(charts.strip, bands.T) for bands in (gaps.bands[:, shown], measures.grouped(sample, shown)))
+    sampled = f", for a sample of {sample.even.sum():,} rows" * (not sample.even.all())
+    return join(
+        tag(
+            "p",
+            "Each strip runs through the rows, and is darker where more of the column's cells are missing. "
+            "On the left, a block is a batch, wave or outage. On the right, rows with like gaps lie "
+            f"together{sampled}: columns that line up go missing together, as skipped questions do.",
+        ),
+        grid(
+            {"Column": "name", "Rows in the table's order": "picture", "Rows grouped by pattern": "picture"},
+            zip(names, *strips, strict=True),
+        ),
+    )
+
+
+def training(history: Mapping[str, Any]) -> Markup:
+    curves = {
+        ("Training loss", "per row"): (np.arange(len(history["loss"])) + 1, history["loss"]),
+        ("Held-out loss", "per cell"): (history["held_out_epoch"], history["held_out_loss"]),
+    }
+    figures = [
+        figure(title, unit, charts.curve(np.array(epochs)[finite], np.array(losses)[finite], title))
+        for (title, unit), (epochs, losses) in curves.items()
+        if (finite := np.isfinite(losses)).any()
+    ]
+    held_out = (
+        " The held-out loss is on observed cells that were hidden from training. If it stops falling, the "
+        "model is trained again for fewer epochs, so the two curves can differ in length."
+    )
+    text = "Lower is better, and the training loss should level off." + held_out * (len(figures) > 1)
+    return join(tag("p", text), tag("div.figures", *figures))
+
+
+def errors(table: Table, gaps: Gaps, history: Mapping[str, Any]) -> Markup:
+    schema, shown = table.schema, {table.schema.modelled[index] for index in gaps.shown}
+    parts, unjudged = [], []
+    for title, places, own, plain, baseline in (
+        ("Root mean squared error", schema.numeric, "held_out_rmse", "column_mean_rmse", "Mean"),
+        ("Wrong categories", schema.categorical, "held_out_error_rate", "column_mode_error_rate", "Mode"),
+    ):
+        rows = []
+        for place in sorted(shown.intersection(places)):
+            column, pair = schema.columns[place], (history[own][place], history[plain][place])
+            if np.isnan(pair).any():
+                unjudged.append(short(column.name))
+                continue
+            sizes = map(percent, pair) if baseline == "Mode" else (_size(column, each) for each in pair)
+            ratio = pair[0] / pair[1] if pair[1] else 0
+            bar = charts.bar(ratio, "model" if ratio < 1 else "warning")
+            rows.append((short(column.name), *sizes, f"{ratio:.2f}" if pair[1] else "n/a", bar))
+        headings = {"Column": "name", "Model": "number", baseline: "number", "Ratio": "number", "": "extra"}
+        parts += [tag("h3", title), grid(headings, rows)] if rows else []
+    if unjudged:
+        parts.append(tag("p.note", f"Too few observed cells to spare any: {', '.join(unjudged)}."))
+    text = (
+        "The error on observed cells that were hidden from training, beside that of filling in the column's "
+        "mean or its mode, the commonest category. A ratio near 0 means that the other columns all but give "
+        "the value away; near 1, that they say little about it. Real gaps can be harder than these cells, "
+        "above all where related columns go missing together."
+    )
+    return join(tag("p", text), *parts)
+
+
+def coverage(table: Table, gaps: Gaps, sample: Sample, draw: Draw) -> Markup:
+    hits = {}  # [levels, cells] for each column
+    for index, (truth, drawn) in enumerate(measures.hidden_and_drawn(sample, draw)):
+        if len(truth):
+            hits[index] = measures.covered(truth, drawn, categorical=index >= len(table.schema.numeric))
+    if not hits:
+        return tag("p", "Too few cells vary for any to be hidden and checked.")
+    overall = np.hstack(list(hits.values()))
+    in_order = sorted(set(hits).intersection(gaps.shown), key=table.schema.modelled.__getitem__)
+    rows = [_coverage_row(short(_column(table, index).name), hits[index]) for index in in_order]
+    headings = {"Column": "name", "Cells": "number", **{percent(level): "number" for level in LEVELS}}
+    return join(
+        tag(
+            "p",
+            f"A tenth of the observed cells in {count(sample.even.sum(), 'row')} were hidden, and each was "
+            f"drawn {COVERAGE_DRAWS} times. A 90% interval of the draws should hold the true value 90% of "
+            "the time. Less means that the draws are too sure of themselves, and more that they are too "
+            "wide. For a category, the interval is the set of those drawn most often. Ties count in part.",
+        ),
+        tag(
+            "p",
+            tag("b", "On rows that the model was trained on, this is somewhat optimistic,"),
+            " since its decoder saw the hidden cells. A report on new rows has no such bias. Neither can "
+            "show whether cells are missing because of their own values.",
+        ),
+        grid(
+            {**headings, f"{LEVELS[2]:.0%} interval, on a scale from 50% to 100%": "extra"},
+            [_coverage_row(tag("b", "All columns"), overall), *rows],
+        ),
+        tag("p.note", "Orange marks a figure that is further from its level than chance would explain."),
+    )
+
+
+def _coverage_row(name: str, hits: np.ndarray) -> tuple[str, ...]:
+    levels, shares, cells = np.array(LEVELS), hits.mean(1), hits.shape[1]
+    slack = _CHANCE_ERRORS * np.sqrt(levels * (1 - levels) / cells) + 0.5 / cells
+    styles = np.where(abs(shares - levels) > slack, "warning", "model")
+    figures = (tag(f"span.{style}", f"{share:.0%}") for share, style in zip(shares, styles, strict=True))
+    return name, f"{cells:,}", *figures, charts.target(shares[2], levels[2], slack[2], styles[2])
+
+
+def _column(table: Table, index: int) -> Column:
+    return table.schema.columns[table.schema.modelled[index]]
+
+
+def _size(column: Column, error: float) -> str:
+    if column.kind != "date":
+        return number(error)
+    unit, name = time_unit(error)
+    return f"{number(error / unit)} {name}"
