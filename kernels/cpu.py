@@ -114,14 +114,14 @@ class CpuSteps(Steps):
         return self._run("infer_steps", problem, rows, at_once=len(rows), schedule=schedule, rule=rule)
 
     def weigh_samples(self, problem: Problem, rows: Tensor, cells: bool) -> Weighed:
-        x, count = problem.x, len(rows)
-        outputs = {
+        x, decoder, count = problem.x, problem.decoder, len(rows)
+        outputs: dict[str, Any] = {
             "concentration": x.new_empty(count),
-            "eps_moments": x.new_empty(count, 2, problem.decoder.latent_dim),
+            "eps_moments": x.new_empty(count, 2, decoder.latent_dim),
+            "cells": x.new_empty(count, 2, decoder.columns) if cells else None,
+            "probabilities": x.new_empty(count, decoder.logits) if cells else None,
         }
-        means = x.new_empty(count, 2, x.shape[1]) if cells else None
-        evidence = self._run("weigh_samples", problem, rows, at_once=count, cells=means, **outputs)
-        return Weighed(evidence, outputs["concentration"], outputs["eps_moments"], means)
+        return Weighed(self._run("weigh_samples", problem, rows, at_once=count, **outputs), **outputs)
 
     def _run(self, op: str, problem: Problem, rows: Tensor, at_once: int, **arguments: object) -> Tensor:
         bound = problem.x.new_empty(len(rows))

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,13 +13,22 @@ from torch.nn import functional
 MAX_RAW_STD = 20.0
 
 
+class Decoded(NamedTuple):
+    mean: Tensor  # [..., columns]
+    log_std: Tensor  # as the mean, or [columns]
+    log_prob: Tensor  # [..., logits] of each class of each categorical column
+
+
 @dataclass(kw_only=True, eq=False)
 class Decoder(ABC):
-    """z to a Gaussian for each column.
+    """z to a Gaussian for each numeric column, and a softmax for each categorical one.
+
+    A row of x holds the numeric `columns`, then a class's number for each entry of `classes`. The network's
+    outputs are the means, the logits and, with noise="cell", the raw stds.
 
     All that is trained lies in one flat vector, so that Adam, a checkpoint or a reduction across ranks
-    handles one tensor. With noise="column" it ends with the columns' raw stds; with "cell", the network's
-    second half of outputs holds them. std = floor + exp(raw), or 1 with "fixed".
+    handles one tensor. With noise="column" it ends with the columns' raw stds.
+    std = floor + exp(raw), or 1 with "fixed".
     """
 
     latent_dim: int
@@ -26,6 +36,7 @@ class Decoder(ABC):
     floor: Tensor  # [columns]
     limits: Tensor  # [2, columns] x is -inf where it is censored at the first, and inf at the second
     weights: Tensor
+    classes: tuple[int, ...] = ()  # how many each categorical column has
 
     @abstractmethod
     def network(self, z: Tensor, weights: Tensor) -> Tensor:
@@ -40,17 +51,28 @@ class Decoder(ABC):
         return bool(self.limits.isfinite().any())
 
     @property
-    def outputs(self) -> int:
-        return self.columns * (2 if self.noise == "cell" else 1)
+    def logits(self) -> int:
+        return sum(self.classes)
 
-    def __call__(self, z: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """[..., latents] to the mean [..., columns] and the log std, which is that or [columns]."""
+    @property
+    def outputs(self) -> int:
+        return self.columns * (2 if self.noise == "cell" else 1) + self.logits
+
+    def raw_stds(self, weights: Tensor) -> Tensor:
+        """A view of the columns' own raw stds, which only noise="column" has."""
+        return weights[len(weights) - self.columns * (self.noise == "column") :]
+
+    def __call__(self, z: Tensor, weights: Tensor | None = None) -> Decoded:
+        """`z` is [..., latents]."""
         weights = self.weights if weights is None else weights
         out = self.network(z.flatten(0, -2), weights).unflatten(0, z.shape[:-1])
+        mean, logits, raw = out.tensor_split([self.columns, self.columns + self.logits], dim=-1)
+        if self.classes:
+            logits = torch.cat([each.log_softmax(-1) for each in logits.split(list(self.classes), -1)], -1)
         if self.noise == "fixed":
-            return out, torch.zeros_like(self.floor)
-        mean, raw = out.chunk(2, dim=-1) if self.noise == "cell" else (out, weights[-self.columns :])
-        return mean, (self.floor + raw.clamp(max=MAX_RAW_STD).exp()).log()
+            return Decoded(mean, torch.zeros_like(self.floor), logits)
+        raw = raw if self.noise == "cell" else self.raw_stds(weights)
+        return Decoded(mean, (self.floor + raw.clamp(max=MAX_RAW_STD).exp()).log(), logits)
 
 
 @dataclass(kw_only=True, eq=False)

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .decoder import Decoder
+from .decoder import Decoded, Decoder
 from .latents import LatentRule, Latents
 from .likelihood import score
-from .ops import Likelihood, Ops
+from .ops import Ops
 from .philox import Stream, normals
 from .reference import adam_update
 
@@ -27,7 +27,7 @@ class Problem:
     """A table, its rows' posteriors, and how they are sampled."""
 
     decoder: Decoder
-    x: Tensor  # [table rows, columns], NaN in the gaps and -inf or inf where censored
+    x: Tensor  # [table rows, columns + categorical ones], NaN in the gaps and -inf or inf where censored
     latents: Latents
     samples: int
     stream: Stream
@@ -54,6 +54,7 @@ class Weighed(NamedTuple):
     concentration: Tensor  # [batch] sum of w²: 1 over the effective sample size
     eps_moments: Tensor  # [batch, 2, latents] means of eps and eps²
     cells: Tensor | None  # [batch, 2, columns] means of the decoder's mean, and of mean² + std²
+    probabilities: Tensor | None  # [batch, logits] means of the classes' probabilities; given with the cells
 
 
 class Steps:
@@ -99,12 +100,8 @@ class Steps:
     def weigh_samples(self, problem: Problem, rows: Tensor, cells: bool) -> Weighed:
         """Importance sampling with q as the proposal and N(0, I) as the prior."""
         parts = [self._weigh(problem, batch, cells) for batch in _chunks(problem, rows)]
-        evidence, concentration, moments, means = zip(*parts, strict=True)
-        return Weighed(
-            torch.cat(evidence),
-            torch.cat(concentration),
-            torch.cat(moments),
-            torch.cat(means) if cells else None,
+        return Weighed._make(
+            None if each[0] is None else torch.cat(each) for each in zip(*parts, strict=True)
         )
 
     def _step(
@@ -119,29 +116,29 @@ class Steps:
         ops, samples = self.ops, problem.samples
         z, log_ratio = ops.reparameterize(problem.latents, rows, samples, problem.stream)
         with torch.enable_grad():
-            mean, log_std = problem.decoder(z.requires_grad_(), weights)
-        likelihood = partial(score, ops, problem.decoder, problem.x, rows, mean, log_std)
+            decoded = problem.decoder(z.requires_grad_(), weights)
+        likelihood = partial(score, ops, problem.decoder, problem.x, rows, decoded)
         # One sample has weight 1, so its gradients come in the same pass.
         weight = torch.ones_like(log_ratio)
-        cells = likelihood(-weight if samples == 1 else None)
-        log_weight = cells.log_lik + log_ratio if rule.prior else cells.log_lik
+        log_lik, gradient = likelihood(-weight if samples == 1 else None)
+        log_weight = log_lik + log_ratio if rule.prior else log_lik
         if samples > 1:
             weight = log_weight.softmax(0)
-            cells = likelihood(-weight)
+            gradient = likelihood(-weight).gradient
 
-        def pull_back(cells: Likelihood, inputs: list[Tensor], keep: bool = False) -> None:
-            assert cells.d_mean is not None
-            assert cells.d_log_std is not None
-            used = 2 if log_std.requires_grad else 1
-            cotangents = [cells.d_mean, cells.d_log_std]
-            torch.autograd.backward([mean, log_std][:used], cotangents[:used], keep, inputs=inputs)
+        def pull_back(gradient: Decoded | None, inputs: list[Tensor], keep: bool = False) -> None:
+            assert gradient is not None
+            used = [i for i, part in enumerate(decoded) if part.requires_grad and part.numel()]
+            torch.autograd.backward(
+                [decoded[i] for i in used], [gradient[i] for i in used], keep, inputs=inputs
+            )
 
         if row_weights is None:
-            pull_back(cells, [z, weights] if weights.requires_grad else [z])
+            pull_back(gradient, [z, weights] if weights.requires_grad else [z])
         else:
             # A row's weight scales its say in the decoder, but not the pull on its own posterior.
-            pull_back(cells, [z], keep=True)
-            pull_back(likelihood(-weight * row_weights[rows]), [weights])
+            pull_back(gradient, [z], keep=True)
+            pull_back(likelihood(-weight * row_weights[rows]).gradient, [weights])
         assert z.grad is not None
         ops.latent_adam(problem.latents, rows, z.grad.contiguous(), weight, problem.stream, rule)
         return log_weight.logsumexp(0) - math.log(samples)
@@ -150,10 +147,8 @@ class Steps:
     def _weigh(self, problem: Problem, rows: Tensor, cells: bool) -> Weighed:
         latents, samples = problem.latents, problem.samples
         z, log_ratio = self.ops.reparameterize(latents, rows, samples, problem.stream)
-        mean, log_std = problem.decoder(z)
-        log_weight = (
-            score(self.ops, problem.decoder, problem.x, rows, mean, log_std, None).log_lik + log_ratio
-        )
+        mean, log_std, log_prob = decoded = problem.decoder(z)
+        log_weight = score(self.ops, problem.decoder, problem.x, rows, decoded, None).log_lik + log_ratio
         weight = log_weight.softmax(0)[..., None]  # [K, batch, 1]
         eps = normals(problem.stream, rows, latents.steps[rows], samples, z.shape[-1], z.dtype)
 
@@ -165,6 +160,7 @@ class Steps:
             weight.square().sum((0, 2)),
             means(eps, eps.square()),
             means(mean, mean.square() + (2 * log_std).exp()) if cells else None,
+            (weight * log_prob.exp()).sum(0) if cells else None,
         )
 
 

@@ -14,14 +14,18 @@ struct Mlp {
   const float* floor;   // [columns] std = floor + exp(raw)
   const float* limits;  // [2, columns] x is -inf where censored at the first, inf at the second
   const int* hidden;    // [depth] widths
-  int depth, latents, columns;
+  const int* classes;   // [categoricals] how many each has
+  int depth, latents, columns, categoricals;
+  int logits;  // the sum of the classes
   bool silu, skip;
   Noise noise;
+
+  __attribute__((always_inline)) int cells() const { return columns + categoricals; }  // in a row of x
 };
 
 struct TileArgs {
   Mlp mlp;
-  const float* x;  // [table rows, columns], NaN in the gaps
+  const float* x;  // [table rows, columns + categoricals], NaN in the gaps
   LatentBatch posteriors;
   Stream stream;
   int samples;
@@ -52,6 +56,7 @@ struct WeighArgs {
   float* concentration;  // [batch] sum of squared weights
   float* eps_moments;    // [batch, 2, latents] weighted means of eps and eps²
   float* cells;          // [batch, 2, columns] weighted means of the mean and of mean² + std², or null
+  float* probabilities;  // [batch, logits] weighted means, or null
 };
 
 // kernels/bank.py defines this op.

@@ -41,10 +41,35 @@ VAD_VECTOR Cell<Vec> censor(const Cell<Vec>& exact, Vec x, Vec mean, Vec inverse
           censored ? -hazard * t : exact.d_log_std};
 }
 
+// Of `count` logits that lie two vectors apart, as one half of a panel's do. Returns the log normaliser.
+VAD_VECTOR Vec softmax(const Vec* logits, int count, Vec* probability) {
+  Vec top = logits[0], sum{};
+  for (int j = 1; j < count; ++j) top = larger(top, logits[2 * j]);
+  for (int j = 0; j < count; ++j) sum += probability[2 * j] = exp_of(logits[2 * j] - top);
+  const Vec inverse = 1.0f / sum;
+  for (int j = 0; j < count; ++j) probability[2 * j] *= inverse;
+  return top + log_of(sum) + 0.0f * sum;  // the last term carries NaN past log_of
+}
+
+// The log probability of class x, and its gradient by the logits.
+VAD_VECTOR Vec categorical_cell(Vec x, const Vec* logits, int count, Vec* d_logits) {
+  const IVec observed = x == x;
+  const Vec normaliser = softmax(logits, count, d_logits);
+  Vec chosen{};
+  for (int j = 0; j < count; ++j) {
+    const IVec hit = x == float(j);
+    chosen = hit ? logits[2 * j] : chosen;
+    d_logits[2 * j] = observed ? (hit ? splat(1) : Vec{}) - d_logits[2 * j] : Vec{};
+  }
+  return observed ? chosen - normaliser : Vec{};
+}
+
 class Likelihood {
  public:
   Likelihood(const Mlp& mlp, Worker& worker)
-      : mlp_(mlp), spreads_(allocate<Spread<float>>(worker, mlp.columns)) {}
+      : mlp_(mlp),
+        raw_(2 * (mlp.columns + mlp.logits)),
+        spreads_(allocate<Spread<float>>(worker, mlp.columns)) {}
 
   // Call when the weights have changed. `raw` is [columns], and read only for Noise::kColumn.
   void refresh(const float* raw) {
@@ -52,19 +77,29 @@ class Likelihood {
       spreads_[c] = mlp_.noise == Noise::kFixed ? Spread<float>{0, 1, 0} : spread_of(raw[c], mlp_.floor[c]);
   }
 
-  // `out` holds the means, then for Noise::kCell the raw stds. d_out gets the gradients of log_lik by
-  // the means, then by the raw stds of either kind.
+  // `out` holds the means, the logits, then for Noise::kCell the raw stds. d_out gets the gradients of
+  // log_lik by the means, the logits, then the raw stds of either kind.
   void evaluate(const Vec* x, const Vec* out, Vec* d_out, Vec* log_lik) const {
     if (mlp_.noise == Noise::kCell)
       evaluate<true>(x, out, d_out, log_lik);
     else
       evaluate<false>(x, out, d_out, log_lik);
+    for (int c = 0, at = 2 * mlp_.columns; c < mlp_.categoricals; at += 2 * mlp_.classes[c++])
+      VAD_UNROLL for (int half = 0; half < 2; ++half) log_lik[half] += categorical_cell(
+          x[2 * (mlp_.columns + c) + half], out + at + half, mlp_.classes[c], d_out + at + half);
+  }
+
+  // The panel of every class's probability.
+  void probabilities(const Vec* out, Vec* result) const {
+    for (int c = 0, at = 0; c < mlp_.categoricals; at += 2 * mlp_.classes[c++])
+      for (int half = 0; half < 2; ++half)
+        softmax(out + 2 * mlp_.columns + at + half, mlp_.classes[c], result + at + half);
   }
 
   // The std of vector i of a panel's means.
   Vec std_of(const Vec* out, int i) const {
     if (mlp_.noise != Noise::kCell) return splat(1.0f / spreads_[i / 2].inverse_std);
-    return mlp_.floor[i / 2] + exp_of(smaller(splat(kMaxRawStd), out[2 * mlp_.columns + i]));
+    return mlp_.floor[i / 2] + exp_of(smaller(splat(kMaxRawStd), out[raw_ + i]));
   }
 
  private:
@@ -79,14 +114,14 @@ class Likelihood {
         const int i = 2 * c + half;
         Spread<Vec> s;
         if (PerCell)
-          s = spread_of<Vec>(out[2 * columns + i], mlp_.floor[c]);
+          s = spread_of<Vec>(out[raw_ + i], mlp_.floor[c]);
         else
           s = {splat(spreads_[c].log_std), splat(spreads_[c].inverse_std), splat(spreads_[c].slope)};
         Cell<Vec> cell = gaussian_cell<Vec>(x[i] == x[i], x[i], out[i], s.log_std, s.inverse_std);
         if (limited) cell = censor(cell, x[i], out[i], s.inverse_std, low, high);
         sum[half] += cell.log_lik;
         d_out[i] = cell.d_mean;
-        d_out[2 * columns + i] = cell.d_log_std * s.slope;
+        d_out[raw_ + i] = cell.d_log_std * s.slope;
       }
     }
     log_lik[0] = sum[0];
@@ -94,6 +129,7 @@ class Likelihood {
   }
 
   const Mlp mlp_;
+  const int raw_;                 // where the raw stds start among the outputs, in vectors
   Spread<float>* const spreads_;  // [columns]
 };
 

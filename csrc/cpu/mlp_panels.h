@@ -18,12 +18,12 @@ class MlpPanels {
       : mlp_(mlp), likelihood_(mlp, worker), layers_(allocate<Layer>(worker, mlp.depth + 1)) {
     for (int i = 0; i < mlp.depth; ++i) z_ += 2 * mlp.hidden[i];
     out_ = z_ + 2 * mlp.latents;
-    stride_ = out_ + 4 * mlp.columns;
+    stride_ = out_ + 4 * mlp.columns + 2 * mlp.logits;
     for (int i = 0, at = 0; i <= mlp.depth; ++i) {
       const bool last = i == mlp.depth;
       Layer& layer = layers_[i];
       layer.inputs = i == 0 ? mlp.latents : mlp.hidden[i - 1] + (last && mlp.skip ? mlp.latents : 0);
-      layer.outputs = !last ? mlp.hidden[i] : mlp.noise == Noise::kCell ? 2 * mlp.columns : mlp.columns;
+      layer.outputs = !last ? mlp.hidden[i] : (mlp.noise == Noise::kCell ? 2 : 1) * mlp.columns + mlp.logits;
       layer.in = i == 0 ? z_ : layers_[i - 1].out;
       layer.out = last ? out_ : at;
       layer.weights = size_;
@@ -44,6 +44,7 @@ class MlpPanels {
   const Vec* dz(int panel) const { return gradient_ + panel * stride_ + z_; }
   const Vec* means(int panel) const { return value_ + panel * stride_ + out_; }
   Vec std_of(int panel, int i) const { return likelihood_.std_of(means(panel), i); }
+  void probabilities(int panel, Vec* result) const { likelihood_.probabilities(means(panel), result); }
 
   // Call when the weights have changed.
   void refresh() { likelihood_.refresh(mlp_.weights + size_ - mlp_.columns); }

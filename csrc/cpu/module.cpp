@@ -1,6 +1,7 @@
 // The Python module: reads arguments, picks an instruction set and runs a team without the GIL.
 #include <pybind11/stl.h>
 
+#include <numeric>
 #include <vector>
 
 #include "common/bindings.h"
@@ -44,20 +45,24 @@ void run(void (*Kernels::*op)(const Args&, Worker&), const Args& args, const py:
 
 // Owns the widths that TileArgs points to.
 struct TileCall {
-  std::vector<int> hidden;
+  std::vector<int> hidden, classes;
   TileArgs args;
 
   explicit TileCall(const py::kwargs& call) {
     const py::object decoder = call["decoder"];
     const auto noise = decoder.attr("noise").cast<std::string>();
     hidden = decoder.attr("hidden").cast<std::vector<int>>();
+    classes = decoder.attr("classes").cast<std::vector<int>>();
     const Mlp mlp{address<float>(decoder.attr("weights")),
                   address<float>(decoder.attr("floor")),
                   address<float>(decoder.attr("limits")),
                   hidden.data(),
+                  classes.data(),
                   int(hidden.size()),
                   decoder.attr("latent_dim").cast<int>(),
                   int(extent(decoder.attr("floor"), 0)),
+                  int(classes.size()),
+                  std::accumulate(classes.begin(), classes.end(), 0),
                   decoder.attr("activation").cast<std::string>() == "silu",
                   decoder.attr("skip").cast<bool>(),
                   noise == "cell"     ? Noise::kCell
@@ -69,7 +74,7 @@ struct TileCall {
             read_stream(call["stream"]),
             call["samples"].cast<int>(),
             address<float>(call["bound"])};
-    if (extent(call["x"], 1) != mlp.columns || args.posteriors.latents != mlp.latents)
+    if (extent(call["x"], 1) != mlp.cells() || args.posteriors.latents != mlp.latents)
       throw py::value_error("the decoder does not fit the data or the latents");
   }
 };
@@ -102,7 +107,7 @@ void weigh_samples(const py::kwargs& call) {
   const TileCall tile(call);
   run(&Kernels::weigh_samples,
       {tile.args, address<float>(call["concentration"]), address<float>(call["eps_moments"]),
-       address<float>(call["cells"])},
+       address<float>(call["cells"]), address<float>(call["probabilities"])},
       call);
 }
 

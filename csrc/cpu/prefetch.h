@@ -16,7 +16,7 @@ class Prefetcher {
     end_ = args.posteriors.rows ? end : begin;  // the hardware follows consecutive rows by itself
     part_ = 0;
     at_ = stop_ = nullptr;
-    const int64_t lines = (end - begin) * ((6 * args.posteriors.latents + args.mlp.columns) / 16 + 3);
+    const int64_t lines = (end - begin) * ((6 * args.posteriors.latents + args.mlp.cells()) / 16 + 3);
     per_tick_ = int(least(16, lines / (ticks_ + 1) + 1));
     ticks_ = 0;
   }
@@ -33,7 +33,7 @@ class Prefetcher {
   bool advance() {
     if (next_ >= end_) return false;
     const LatentBatch& posteriors = args_->posteriors;
-    const int64_t row = posteriors.rows[next_], state = 6 * posteriors.latents, columns = args_->mlp.columns;
+    const int64_t row = posteriors.rows[next_], state = 6 * posteriors.latents, columns = args_->mlp.cells();
     if (part_ == 0) aim(posteriors.table + row * state, state);
     if (part_ == 1) aim(args_->x + row * columns, columns);
     if (part_ == 2) aim(posteriors.steps + row, 1);

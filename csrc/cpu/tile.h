@@ -20,7 +20,7 @@ class Tile {
         args_(args),
         samples_(args.samples),
         noise_size_(LatentPanel::noise_size(args.mlp.latents)),
-        x_size_(2 * args.mlp.columns) {
+        x_size_(2 * args.mlp.cells()) {
     const int groups = groups_for(samples_), panels = groups * samples_;
     latents_ = allocate<LatentPanel>(worker, groups);
     for (int group = 0; group < groups; ++group) latents_[group].init(args.posteriors, args.stream, worker);
@@ -39,7 +39,7 @@ class Tile {
     groups_ = int((end - first + kPanelRows - 1) / kPanelRows);
     for (int group = 0; group < groups_; ++group) {
       latents_[group].read(first + group * kPanelRows, end);
-      gather(args_.x, args_.mlp.columns, latents_[group].rows, x_ + group * x_size_);
+      gather(args_.x, args_.mlp.cells(), latents_[group].rows, x_ + group * x_size_);
       bound_[2 * group] = bound_[2 * group + 1] = Vec{};
     }
   }
@@ -104,16 +104,10 @@ class Tile {
 
   // Turns K log weights, two vectors apart, into weights that sum to 1. Returns the log of their mean.
   Vec normalise(Vec* weight) const {
-    Vec top = weight[0], sum{};
-    if (samples_ == 1) {
-      weight[0] = splat(1);
-      return top;
-    }
-    for (int k = 1; k < samples_; ++k) top = larger(top, weight[2 * k]);
-    for (int k = 0; k < samples_; ++k) sum += weight[2 * k] = exp_of(weight[2 * k] - top);
-    const Vec inverse = 1.0f / sum;
-    for (int k = 0; k < samples_; ++k) weight[2 * k] *= inverse;
-    return top + log_of(sum / float(samples_)) + 0.0f * sum;  // the last term carries NaN past log_of
+    if (samples_ > 1) return softmax(weight, samples_, weight) - log_of(float(samples_));
+    const Vec only = weight[0];
+    weight[0] = splat(1);
+    return only;
   }
 
   const TileArgs args_;

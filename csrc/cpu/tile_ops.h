@@ -81,17 +81,19 @@ void weigh_samples(const WeighArgs& a, Worker& worker) {
   constexpr int kPanels = kTileRows / kPanelRows;
   const TileArgs& t = a.tile;
   const int latents = t.mlp.latents, columns = t.mlp.columns, noise_size = LatentPanel::noise_size(latents);
-  const int sums = 4 * latents + (a.cells ? 4 * columns : 0);
+  const int width = t.mlp.cells(), logits = a.probabilities ? t.mlp.logits : 0;
+  const int classes_at = 4 * latents + (a.cells ? 4 * columns : 0), sums = classes_at + 2 * logits;
   MlpPanels mlp(t.mlp, kPanels, worker);
   LatentPanel panel;
   panel.init(t.posteriors, t.stream, worker);
-  Vec *const x = allocate<Vec>(worker, 2 * columns), *const eps = allocate<Vec>(worker, kPanels * noise_size);
-  Vec* const sum = allocate<Vec>(worker, sums);  // [eps | eps² | cells | cells²]
+  Vec *const x = allocate<Vec>(worker, 2 * width), *const eps = allocate<Vec>(worker, kPanels * noise_size);
+  Vec* const sum = allocate<Vec>(worker, sums);  // [eps | eps² | cells | cells² | probabilities]
+  Vec* const probability = allocate<Vec>(worker, 2 * logits);
 
   for (int64_t first; (first = worker.next_ticket() * kPanelRows) < t.posteriors.batch;) {
     panel.read(first, t.posteriors.batch);
     panel.begin_step();
-    gather(t.x, columns, panel.rows, x);
+    gather(t.x, width, panel.rows, x);
     __builtin_memset(sum, 0, sums * sizeof(Vec));
     Vec top[2] = {splat(-0x1p127f), splat(-0x1p127f)}, mass[2] = {}, square[2] = {};
     for (int start = 0; start < t.samples; start += kPanels) {
@@ -121,6 +123,8 @@ void weigh_samples(const WeighArgs& a, Worker& worker) {
           add(4 * latents + i, means[i]);
           add(4 * latents + 2 * columns + i, means[i] * means[i] + std * std);
         }
+        if (logits) mlp.probabilities(k, probability);
+        for (int i = 0; i < 2 * logits; ++i) add(classes_at + i, probability[i]);
       }
     }
     for (int i = 0; i < sums; ++i) sum[i] /= mass[i & 1];
@@ -134,6 +138,7 @@ void weigh_samples(const WeighArgs& a, Worker& worker) {
     store_lanes(square, places.count, a.concentration + first);
     scatter(sum, 2 * latents, places, a.eps_moments);
     if (a.cells) scatter(sum + 4 * latents, 2 * columns, places, a.cells);
+    scatter(sum + classes_at, logits, places, a.probabilities);
   }
 }
 

@@ -21,6 +21,7 @@ def step_problem(
     latents=5,
     hidden=(11,),
     columns=7,
+    classes=(3, 2),
     noise="column",
     activation="silu",
     skip=True,
@@ -32,6 +33,9 @@ def step_problem(
     generator = torch.Generator().manual_seed(4)
     layout = {"latent_dim": latents, "hidden": hidden, "noise": noise, "activation": activation, "skip": skip}
     x, limits = _table(batch + 3, columns, censored, generator)
+    layout["classes"] = classes
+    codes = (torch.rand(batch + 3, len(classes), generator=generator) * torch.tensor(classes)).floor()
+    x = torch.cat([x, codes.masked_fill(torch.rand(codes.shape, generator=generator) < 0.3, math.nan)], dim=1)
     floor = 0.1 + 0.3 * torch.rand(columns, generator=generator)
     weights = _weights(Mlp(**layout, floor=floor, limits=limits, weights=torch.empty(0)), generator)
     problem = posteriors(batch, latents, gather=True)

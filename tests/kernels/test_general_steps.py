@@ -11,8 +11,9 @@ from tests.kernels.step_problems import STEP_OPS, step_problem
         {"noise": "cell", "samples": 3},
         {"noise": "column", "samples": 1},
         {"noise": "fixed", "samples": 2, "censored": False, "activation": "relu", "skip": False},
+        {"noise": "column", "samples": 2, "columns": 0},
     ],
-    ids=lambda options: options["noise"],
+    ids=["cell", "column", "fixed", "only_categories"],
 )
 @pytest.mark.parametrize("op", STEP_OPS)
 def test_the_general_path(target, op, options):

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.distributions import Normal
+from torch.distributions import Categorical, Normal
 
 from tests.kernels.step_problems import NOISES, RULE, step_problem
 from tests.kernels.target import expected, in_float64
@@ -21,6 +21,8 @@ CASES = {
     "one_sample_cell": {"samples": 1, "noise": "cell"},
     "many_samples": {"samples": 9},
     "uncensored": {"censored": False},
+    "no_categories": {"classes": ()},
+    "only_categories": {"columns": 0, "classes": (4, 1, 2)},
     "linear": {"hidden": ()},
     "deep_relu": {"hidden": (6, 4, 9), "activation": "relu", "skip": False},
 }
@@ -55,7 +57,10 @@ class Oracle:
 
     def decode(self, z, weights):
         layout, columns, h = self.layout, len(self.floor), z
-        widths = [*layout["hidden"], columns * (2 if layout["noise"] == "cell" else 1)]
+        widths = [
+            *layout["hidden"],
+            columns * (2 if layout["noise"] == "cell" else 1) + sum(layout["classes"]),
+        ]
         for depth, width in enumerate(widths):
             last = depth == len(widths) - 1
             if last and depth and layout["skip"]:
@@ -65,10 +70,14 @@ class Oracle:
             weights = weights[size + width :]
             if not last:
                 h = h * (h.sigmoid() if layout["activation"] == "silu" else h > 0)
+        mean, h, categories = h[:, :columns], h[:, columns:], []
+        for count in layout["classes"]:
+            categories.append(Categorical(logits=h[:, :count]))
+            h = h[:, count:]
         if layout["noise"] == "fixed":
-            return h, torch.ones_like(h)
-        raw = h[:, columns:] if layout["noise"] == "cell" else weights.expand_as(h)
-        return h[:, :columns], self.floor + raw.exp()
+            return mean, torch.ones_like(mean), categories
+        raw = h if layout["noise"] == "cell" else weights.expand_as(mean)
+        return mean, self.floor + raw.exp(), categories
 
     def log_weights(self, row, posterior, weights, prior=True):
         """[K], with the gradient flowing through z but not through q's own parameters. Also eps and z."""
@@ -76,9 +85,12 @@ class Oracle:
         eps = normals(self.stream, index, self.steps[index], self.samples, size, torch.float64)[:, 0]
         z = posterior[0] + posterior[1].exp() * eps
         total = z.sum(1) * 0
-        for mean, std, x, (low, high) in zip(
-            *(part.T for part in self.decode(z, weights)), self.x[row], self.limits.T, strict=True
-        ):
+        means, stds, categories = self.decode(z, weights)
+        numbers, codes = self.x[row].tensor_split([len(self.floor)])
+        for category, code in zip(categories, codes, strict=True):
+            if not code.isnan():
+                total = total + category.log_prob(code)
+        for mean, std, x, (low, high) in zip(means.T, stds.T, numbers, self.limits.T, strict=True):
             if x.isfinite():
                 total = total + Normal(mean, std).log_prob(x)
             elif x.isinf():
@@ -155,13 +167,15 @@ def test_weigh_samples(options):
     oracle, results = Oracle(problem), expected("weigh_samples", problem)
     for place, row in enumerate(oracle.rows.tolist()):
         log_weights, eps, z = oracle.log_weights(row, oracle.table[row, 0], oracle.weights)
-        w, (mean, std) = log_weights.softmax(0), oracle.decode(z, oracle.weights)
+        w, (mean, std, categories) = log_weights.softmax(0), oracle.decode(z, oracle.weights)
         moments = torch.stack([w @ eps, w @ eps**2]), torch.stack([w @ mean, w @ (mean**2 + std**2)])
-        assert_equal([result[place] for result in results], [log_weights.exp().mean().log(), w @ w, *moments])
+        probabilities = torch.cat([w[:0], *(w @ category.probs for category in categories)])
+        wanted = [log_weights.exp().mean().log(), w @ w, *moments, probabilities]
+        assert_equal([result[place] for result in results], wanted)
 
 
 def test_the_evidence_of_a_linear_decoder_tends_to_its_closed_form():
-    options = {"hidden": (), "latents": 2, "noise": "fixed", "censored": False}
+    options = {"hidden": (), "latents": 2, "noise": "fixed", "censored": False, "classes": ()}
     problem = step_problem("weigh_samples", batch=4, samples=20_000, **options)
     problem["table"][:] = 0  # q is the prior
     oracle = Oracle(problem)

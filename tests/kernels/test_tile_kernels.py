@@ -58,6 +58,26 @@ def test_odd_shapes(cpu_target, op, noise, activation, batch, samples, latents, 
 
 
 @pytest.mark.parametrize(
+    ("columns", "classes"), [(7, ()), (0, (2,)), (0, (1, 5, 2)), (3, (2,) * 19), (1, (530, 3))], ids=str
+)
+@each_noise
+@each_op
+def test_categorical_columns(cpu_target, op, noise, columns, classes):
+    check(cpu_target, op, step_problem(op, noise=noise, columns=columns, classes=classes))
+
+
+@pytest.mark.parametrize("logit", [-300.0, 300.0, math.nan])
+@each_op
+def test_a_class_that_is_certain_or_impossible_or_not_a_number(cpu_target, op, logit):
+    problem = step_problem(op, noise="fixed", samples=1)
+    problem["weights"][-1], problem["x"][:, -1] = logit, torch.arange(40) % 2
+    if math.isnan(logit):
+        assert cpu_target.run(op, problem)[0].isnan().all()
+    else:
+        check(cpu_target, op, problem)
+
+
+@pytest.mark.parametrize(
     ("batch", "batch_size"), [(5, 1), (64, 32), (65, 32), (50, 7), (300, 170), (9, 1000)]
 )
 def test_ragged_batches(cpu_target, batch, batch_size):
@@ -138,7 +158,7 @@ def test_a_std_at_its_floor_or_its_cap(cpu_target, op, noise, raw):
 @each_op
 def test_samples_of_vanishing_weight(cpu_target, op):
     problem = step_problem(op, samples=5, noise="fixed", censored=False)
-    problem["x"] *= 100
+    problem["x"][:, :7] *= 100
     check(cpu_target, op, problem, 2e-2)  # log weights near 3e4 are known to about 4e-3
 
 
@@ -185,7 +205,7 @@ def test_a_row_alone_equals_the_row_in_a_batch_bit_for_bit(cpu_target, op, noise
         row = int(problem["rows"][place])
         own = {name: problem[name][row : row + 1] for name in ("x", "table", "steps")}
         alone = cpu_target.run(op, problem | own | {"rows": torch.tensor([0])})
-        indices = [place, row, row] if op == "infer_steps" else [place] * 4
+        indices = [place, row, row] if op == "infer_steps" else [place] * 5
         for got, want, index in zip(alone, together, indices, strict=True):
             assert same_bits(got[0], want[index])
 
@@ -196,7 +216,7 @@ def test_a_row_alone_equals_the_row_in_a_batch_bit_for_bit(cpu_target, op, noise
 @each_op
 def test_nan_in_the_weights_reaches_the_bound(cpu_target, op, noise, activation, samples):
     """This is how training sees that it has diverged, so no max, exp or log may swallow a NaN."""
-    problem = step_problem(op, noise=noise, activation=activation, samples=samples, columns=3)
+    problem = step_problem(op, noise=noise, activation=activation, samples=samples, columns=3, classes=())
     problem["x"][:] = math.nan
     problem["x"][:, 2] = torch.tensor([0.1, -math.inf, math.inf, 0.2]).repeat(10)
     for place in (0, -1):  # in the first layer; and the last column's std, or with fixed noise its bias
