@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..kernels.bank import Attention, Entries
-from ..kernels.decoder import Decoder
+from ..kernels.decoder import Decoded, Decoder
 from ..kernels.latents import Latents
-from ..kernels.likelihood import score
+from ..kernels.likelihood import one_hot, score
 from ..kernels.ops import Ops
 from ..kernels.philox import Stream, derive_key
 from ..kernels.steps import Problem
@@ -40,13 +40,13 @@ def tag_rows(x: Tensor) -> Tensor:
 
 
 def choose_rows(
-    rows: int, columns: int, row_weights: Tensor | None, settings: Settings, member: int
+    rows: int, decoder: Decoder, row_weights: Tensor | None, settings: Settings, member: int
 ) -> np.ndarray:
     """The row behind each entry, in proportion to the rows' weights, by systematic sampling."""
     whole = settings.level.entries * settings.level.members  # more members share the same number
     entries = min(
         whole // max(settings.members, settings.level.members),
-        _MOST_KEY_CELLS // (3 * columns),
+        _MOST_KEY_CELLS // (3 * decoder.columns + decoder.logits),
         _MOST_ENTRIES_PER_ROW * rows,
     )
     entries = max(entries, _LEAST_ENTRIES)
@@ -73,7 +73,7 @@ def draw_bank(
         if settings.prior
         else latents.mean
     )
-    narrow = settings.prior and problem.decoder.columns <= _MOST_REWEIGHTED_COLUMNS
+    narrow = settings.prior and problem.x.shape[1] <= _MOST_REWEIGHTED_COLUMNS
     log_weight = _reweight(ops, problem, z, owners) if narrow else z.new_zeros(len(z))
     return Bank(z.contiguous(), latents.log_std.contiguous(), log_weight, tags)
 
@@ -85,8 +85,7 @@ def _reweight(ops: Ops, problem: Problem, z: Tensor, owners: Tensor) -> Tensor:
     """
     decoder = problem.decoder
     rows, owner, share = owners.unique(return_inverse=True, return_counts=True)
-    mean, log_std = decoder(z)
-    entry_keys = keys(mean, log_std.expand_as(mean), z.new_zeros(len(z)), decoder)
+    entry_keys = keys(decoder(z), z.new_zeros(len(z)), decoder)
     asked, row_tags = queries(problem.x[rows], decoder), torch.arange(len(rows), device=z.device).int()
 
     def attend(keys: Tensor, key_tags: Tensor, queries: Tensor, query_tags: Tensor) -> Attention:
@@ -110,7 +109,7 @@ def resample(ops: Ops, problem: Problem, rows: Tensor) -> Tensor:
     for batch in rows.split(max(1, _CHUNK_CELLS // (problem.samples * max(decoder.outputs, 256)))):
         z, log_weight = ops.reparameterize(problem.latents, batch, problem.samples, problem.stream)
         if problem.samples > 1:
-            log_weight += score(ops, decoder, problem.x, batch, *decoder(z), None).log_lik
+            log_weight += score(ops, decoder, problem.x, batch, decoder(z), None).log_lik
         chosen = (log_weight.softmax(0).cumsum(0)[:-1] < chance[batch]).sum(0)
         parts.append(z[chosen, torch.arange(len(batch), device=batch.device)])
     return torch.cat(parts)
@@ -118,20 +117,21 @@ def resample(ops: Ops, problem: Problem, rows: Tensor) -> Tensor:
 
 def queries(x: Tensor, decoder: Decoder) -> Tensor:
     """[rows, features], such that queries @ keys.T is a row's log-likelihood plus an entry's log weight."""
+    x, codes = x.tensor_split([decoder.columns], dim=1)
     exact, (low, high) = x.isfinite(), decoder.limits.isfinite()
     y = x.where(exact, 0)
-    return torch.cat(
-        [y.square(), y, exact, x[:, low] == -math.inf, x[:, high] == math.inf, x.new_ones(len(x), 1)], dim=1
-    )
+    beyond = [x[:, low] == -math.inf, x[:, high] == math.inf]
+    return torch.cat([y.square(), y, exact, *beyond, one_hot(codes, decoder.classes), x.new_ones(len(x), 1)], dim=1)
 
 
-def keys(mean: Tensor, log_std: Tensor, log_weight: Tensor, decoder: Decoder) -> Tensor:
-    """[entries, features] from the entries' decoded Gaussians, both [entries, columns]."""
+def keys(decoded: Decoded, log_weight: Tensor, decoder: Decoder) -> Tensor:
+    """[entries, features]."""
+    mean, log_std, log_prob = decoded
     inverse_std, limits = (-log_std).exp(), decoder.limits
     precision, (low, high) = inverse_std.square(), limits.isfinite()
     gaussian = [-0.5 * precision, precision * mean, -0.5 * precision * mean.square() - log_std]
     beyond = [((limits[0] - mean) * inverse_std)[:, low], ((mean - limits[1]) * inverse_std)[:, high]]
-    return torch.cat([*gaussian, *map(torch.special.log_ndtr, beyond), log_weight[:, None]], dim=1)
+    return torch.cat([*gaussian, *map(torch.special.log_ndtr, beyond), log_prob, log_weight[:, None]], dim=1)
 
 
 def coarseness(attention: Attention) -> Tensor:

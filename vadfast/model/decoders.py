@@ -3,37 +3,49 @@
 import copy
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..kernels.decoder import Decoder, Mlp
-from .factors import Factors
 from .settings import Settings
 
 
-def empty_mlp(settings: Settings, floor: Tensor, limits: Tensor) -> Mlp:
+class Columns(NamedTuple):
+    """The fields of a `Decoder` that the table sets."""
+
+    floor: Tensor
+    limits: Tensor
+    classes: tuple[int, ...]
+
+
+class Linear(NamedTuple):
+    """A decoder of the means, then the logits, that is linear in z."""
+
+    weights: Tensor  # [means + logits, latents]
+    biases: Tensor
+    log_std: Tensor  # [numeric columns]
+
+
+def empty_mlp(settings: Settings, columns: Columns) -> Mlp:
     """An MLP whose weights are still to be set."""
     return Mlp(
         latent_dim=settings.latent_dim,
         noise=settings.noise,
-        floor=floor,
-        limits=limits,
-        weights=floor.new_empty(0),
+        **columns._asdict(),
+        weights=columns.floor.new_empty(0),
         hidden=settings.hidden,
         activation=settings.activation,
         skip=settings.prior,
     )
 
 
-def new_mlp(
-    settings: Settings, floor: Tensor, limits: Tensor, start: Factors, random: np.random.Generator
-) -> Mlp:
-    """With a skip, the MLP starts as exactly the factor model; without, as random weights about its mean."""
-    mlp = empty_mlp(settings, floor, limits)
-    mlp.weights = floor.new_zeros(mlp.size())
+def new_mlp(settings: Settings, columns: Columns, start: Linear, random: np.random.Generator) -> Mlp:
+    """With a skip, the MLP starts as exactly the linear model; without, as random weights about its mean."""
+    mlp = empty_mlp(settings, columns)
+    mlp.weights = columns.floor.new_zeros(mlp.size())
     *inner, (last, last_bias) = mlp.layers(mlp.weights)
 
     def fill(target: Tensor, half_width: float) -> None:
@@ -42,13 +54,14 @@ def new_mlp(
     for matrix, bias in inner:
         fill(matrix, math.sqrt(6 / matrix.shape[1]))
         fill(bias, 0.5 if mlp.skip else 0.05)
+    placed = len(start.biases)
     if mlp.skip:
-        last[: mlp.columns, -mlp.latent_dim :] = start.loadings
+        last[:placed, -mlp.latent_dim :] = start.weights
     else:
-        fill(last[: mlp.columns], math.sqrt(1 / last.shape[1]))
-    last_bias[: mlp.columns] = start.mean
+        fill(last[:placed], math.sqrt(1 / last.shape[1]))
+    last_bias[:placed] = start.biases
     if mlp.noise != "fixed":
-        mlp.weights[-mlp.columns :] = 0.5 * start.noise.log()  # the last biases, or the columns' own raw stds
+        (last_bias[placed:] if mlp.noise == "cell" else mlp.raw_stds(mlp.weights)).copy_(start.log_std)
     return mlp
 
 
@@ -79,19 +92,16 @@ def input_size(module: nn.Module) -> int:
     raise ValueError("pass latent_dim, the size of the decoder's input")
 
 
-def adopt_module(
-    module: nn.Module, settings: Settings, floor: Tensor, limits: Tensor, raw_std: Tensor
-) -> ModuleDecoder:
+def adopt_module(module: nn.Module, settings: Settings, columns: Columns, raw_std: Tensor) -> ModuleDecoder:
     """Evaluation mode throughout: dropout or batch statistics would tie a row's result to its batch."""
-    module = copy.deepcopy(module).to(floor.device, torch.float32).eval()
+    module = copy.deepcopy(module).to(raw_std.device, torch.float32).eval()
     trained = {name: value for name, value in module.named_parameters() if value.requires_grad}
     module.requires_grad_(False)
     pieces = [value.detach().flatten() for value in trained.values()]
     decoder = ModuleDecoder(
         latent_dim=settings.latent_dim,
         noise=settings.noise,
-        floor=floor,
-        limits=limits,
+        **columns._asdict(),
         weights=torch.cat([*pieces, raw_std if settings.noise == "column" else raw_std[:0]]),
         module=module,
         shapes={name: value.shape for name, value in trained.items()},
@@ -99,9 +109,10 @@ def adopt_module(
     for name, view in decoder.views(decoder.weights).items():
         trained[name].data = view
     wanted = f"decoder must map [n, {decoder.latent_dim}] (latent_dim) to [n, {decoder.outputs}]"
-    wanted += " (means, then log stds)" if settings.noise == "cell" else " (the columns of X)"
+    parts = ["a mean for each numeric column"] + ["a logit for each category"] * bool(columns.classes)
+    wanted += f" ({', then '.join(parts + ['the log stds'] * (settings.noise == 'cell'))})"
     try:
-        out: Any = module(floor.new_zeros(3, decoder.latent_dim))
+        out: Any = module(raw_std.new_zeros(3, decoder.latent_dim))
     except RuntimeError as error:
         raise ValueError(f"{wanted}, but it raised: {error}") from error
     if not isinstance(out, Tensor) or out.shape != (3, decoder.outputs):
@@ -130,6 +141,7 @@ def whiten(decoder: Decoder, z: Tensor) -> Whitened:
         noise=decoder.noise,
         floor=decoder.floor,
         limits=decoder.limits,
+        classes=decoder.classes,
         weights=decoder.weights,
         inner=decoder,
         centre=z.mean(0),

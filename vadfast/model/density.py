@@ -43,7 +43,7 @@ def log_density(member: Member, x: Tensor, exact: Tensor, tags: Tensor) -> Tenso
         z = (centre + log_width.exp() * eps).flatten(0, 1)  # [samples, rows, latents]
         distance = ((z[:, None] - centre) * (-log_width).exp()).square_().sum(-1)  # [samples, parts, rows]
         log_q = (-0.5 * distance - log_width.sum(-1)).logsumexp(1) - math.log(parts)
-        log_lik = score(member.ops, decoder, exact, rows, *decoder(z), None).log_lik
+        log_lik = score(member.ops, decoder, exact, rows, decoder(z), None).log_lik
         results.append((log_lik - 0.5 * z.square().sum(-1) - log_q).logsumexp(0) - math.log(len(z)))
     return torch.cat(results).masked_fill(x.isnan().all(1), 0)
 

@@ -6,8 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..kernels.decoder import Decoded
 from ..kernels.philox import Stream, derive_key
 from .bank import coarseness, resample
+from .cells import with_drawn_classes
 from .member import Member
 from .randomness import normal, uniform
 
@@ -19,22 +21,25 @@ def draw_cells(
 ) -> Iterator[Tensor]:
     """For each of `draws`, float64 [rows, columns] in the user's units. Noise is keyed by draw and row.
 
-    A model with fixed noise has not learned its spread, so it adds noise of `residual_std` [columns].
+    A model with fixed noise has not learned its spread, so it adds noise of `residual_std` [numeric].
     """
     ops, (rows, columns) = member.ops, x.shape
 
     def stream(purpose: str, draw: int) -> Stream:
         return Stream(derive_key(seed, purpose, draw), first_row)
 
-    def finish(mean: Tensor, log_std: Tensor, draw: int) -> Tensor:
-        eps = normal(ops, stream("cells", draw), rows, columns, x.device)
+    def finish(decoded: Decoded, draw: int) -> Tensor:
+        warp, noise = member.warp, normal(ops, stream("cells", draw), rows, columns, x.device)
+        eps, for_classes = noise.tensor_split([warp.columns], dim=1)
         if member.decoder.noise == "fixed":
-            return member.warp.bound(member.warp.inverse(mean) + residual_std * eps)
-        return member.warp.draw(mean + log_std.exp() * eps)
+            numbers = warp.bound(warp.inverse(decoded.mean) + residual_std * eps)
+        else:
+            numbers = warp.draw(decoded.mean + decoded.log_std.exp() * eps)
+        return with_drawn_classes(numbers, member.decoder, decoded.log_prob, for_classes)
 
     if not member.settings.prior:
-        mean, log_std = member.decoder(member.infer_from_zero(x).mean)
-        yield from (finish(mean, log_std, draw) for draw in draws)
+        decoded = member.decoder(member.infer_from_zero(x).mean)
+        yield from (finish(decoded, draw) for draw in draws)
         return
     # [rows, draws, 2]: which entry, and whether to refine it
     chance = torch.stack([uniform(ops, stream("picks", draw), rows, 2, x.device) for draw in draws], dim=1)
@@ -42,13 +47,13 @@ def draw_cells(
     refined = chance[:, :, 1] < coarseness(attention)[:, None]
     for i, draw in enumerate(draws):
         picked, coarse = attention.picked[:, i], refined[:, i].nonzero()[:, 0]
-        mean, log_std = (part[picked] for part in member.decoded)
+        decoded = Decoded._make(part[picked] for part in member.decoded)
         if len(coarse):
             problem = member.refine(x, picked, stream("refine", draw), coarse)
-            mean[coarse], log_std[coarse] = member.decoder(
-                resample(ops, replace(problem, samples=_SAMPLES), coarse)
-            )
-        yield finish(mean, log_std, draw)
+            z = resample(ops, replace(problem, samples=_SAMPLES), coarse)
+            for part, better in zip(decoded, member.decoder(z), strict=True):
+                part[coarse] = better
+        yield finish(decoded, draw)
 
 
 def sample_rows(members: list[Member], rows: int, seed: int, first_row: int) -> Tensor:
@@ -56,11 +61,12 @@ def sample_rows(members: list[Member], rows: int, seed: int, first_row: int) -> 
     first = members[0]
     decoder, device = first.decoder, first.bank.z.device
     stream = Stream(derive_key(seed, "sample"), first_row)
-    noise = normal(first.ops, stream, rows, decoder.latent_dim + decoder.columns, device)
-    z, y = noise.split([decoder.latent_dim, decoder.columns], dim=1)
+    sizes = [decoder.latent_dim, decoder.columns, len(decoder.classes)]
+    z, y, for_classes = normal(first.ops, stream, rows, sum(sizes), device).split(sizes, dim=1)
+    log_prob = z.new_empty(rows, decoder.logits)
     for member in members:
         turn = slice((member.index - first_row) % len(members), None, len(members))
         if len(z[turn]):
-            mean, log_std = member.generator(z[turn].contiguous())
+            mean, log_std, log_prob[turn] = member.generator(z[turn].contiguous())
             y[turn] = mean if decoder.noise == "fixed" else mean + log_std.exp() * y[turn]
-    return first.warp.draw(y)
+    return with_drawn_classes(first.warp.draw(y), decoder, log_prob, for_classes)

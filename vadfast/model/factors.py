@@ -9,7 +9,6 @@ from torch import Tensor
 _LEAST_NOISE = 0.02  # of a column's variance; the decoder can go lower
 _EM_WORK = 2e9  # multiply-adds
 _FURTHEST = 10.0  # a wild cell must not start a row far outside the prior
-_CHUNK_CELLS = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -26,10 +25,6 @@ class Factors:
 
     def posterior(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and log std of each row's best diagonal Gaussian."""
-        parts = [self._solve(chunk) for chunk in x.split(max(256, _CHUNK_CELLS // x.shape[1]))]
-        return torch.cat([mean for mean, _ in parts]), torch.cat([log_std for _, log_std in parts])
-
-    def _solve(self, x: Tensor) -> tuple[Tensor, Tensor]:
         # Conjugate gradients on (I + W' P W) z = W' P (x - mean), where P is a row's own precision, zero
         # in its gaps. Forming each row's matrix would cost as much as `latents` iterations.
         loadings = self.loadings

@@ -6,6 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.decoder import Decoder
+from ..kernels.likelihood import first_classes
+from .cells import Prediction
+
 _ROWS = 2048
 _SHARE = 0.1
 _LEAST_OBSERVED = 15  # a column with fewer among those rows cannot spare any
@@ -34,11 +38,13 @@ class HeldOut:
         unit = errors.abs().amax(0).clamp(min=torch.finfo(errors.dtype).tiny)  # so that squares stay in range
         return unit * ((errors / unit).square().sum(0) / self.cells.sum(0)).sqrt()
 
-    def log_loss(self, mean: Tensor, std: Tensor, limits: Tensor) -> float:
-        """The cells' mean negative log-likelihood under N(mean, std²), with any one cell's say limited."""
-        y, mean, std = self.whole[self.cells], mean[self.cells], std[self.cells]
-        low, high = (limit.expand_as(self.cells)[self.cells] for limit in limits)
+    def log_loss(self, prediction: Prediction, decoder: Decoder) -> float:
+        """The cells' mean negative log-likelihood, with any one cell's say limited."""
+        y, codes = self.whole.tensor_split([decoder.columns], dim=1)
+        (mean, std, probabilities), (low, high) = prediction, decoder.limits
         beyond = torch.where(y < 0, low - mean, mean - high) / std
         # Student's t with 8 degrees of freedom in place of the normal's square.
         exact = std.log() + 4.5 * (((y - mean) / std).square() / 8).log1p()
-        return float(exact.where(y.isfinite(), -torch.special.log_ndtr(beyond.clamp(min=-4))).mean())
+        numeric = exact.where(y.isfinite(), -torch.special.log_ndtr(beyond.clamp(min=-4)))
+        chance = probabilities.gather(1, codes.nan_to_num().long() + first_classes(decoder.classes, y.device))
+        return float(torch.cat([numeric, -(chance + 1e-3).log()], dim=1)[self.cells].mean())

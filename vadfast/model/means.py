@@ -10,7 +10,8 @@ from ..kernels.latents import Latents
 from ..kernels.reference import HALF_LOG_2PI
 from ..kernels.steps import Problem, Steps, Weighed
 from .bank import coarseness
-from .member import Member, expected
+from .cells import Prediction, best_guess, expected
+from .member import Member
 
 _SAMPLES = 16
 _RETRIES = 6
@@ -19,26 +20,29 @@ _ASTRAY = 8.0  # nats
 
 
 def ensemble_means(members: list[Member], x: Tensor, tags: Tensor) -> Tensor:
-    """float64 [rows, columns] in the user's units."""
-    warp = members[0].warp
+    """float64 rows in the user's units: each number's mean, and each category's likeliest class."""
+    first = members[0]
     means, evidence = map(
         torch.stack, zip(*(_cell_means(member, x, tags) for member in members), strict=True)
     )
     # Members count alike, but for one that explains the row far worse than the best: it has gone astray.
     say = (evidence - evidence.amax(0) + _ASTRAY).clamp(max=0).double().softmax(0)[:, :, None]
-    return warp.bound(warp.centre + (say * (means - warp.centre)).sum(0))  # a constant stays exact
+    rows = best_guess(first.decoder, first.origin + (say * (means - first.origin)).sum(0))  # a constant stays exact
+    rows[:, : first.warp.columns] = first.warp.bound(rows[:, : first.warp.columns])
+    return rows
 
 
 def _cell_means(member: Member, x: Tensor, tags: Tensor) -> tuple[Tensor, Tensor]:
-    """One member's means, and the log evidence of each row."""
+    """One member's expectations, and the log evidence of each row."""
     if not member.settings.prior:
-        mean, log_std = member.decoder(member.infer_from_zero(x).mean)
-        fitted = expected(member.warp, member.decoder, mean, log_std.exp().expand_as(mean))
+        decoded = member.decoder(member.infer_from_zero(x).mean)
+        fitted = expected(member.warp, member.decoder, Prediction.of(decoded))
         marginal = _in_user_units(member, member.entries.values.mean(0))
         return marginal.where(x.isnan().all(1, keepdim=True), fitted), x.new_zeros(len(x))
     attention = member.attend_evenly(x, tags, 1 if member.wide else member.settings.level.chains)
     means, trust = _in_user_units(member, attention.mean), coarseness(attention)
-    evidence = attention.log_mass - math.log(len(member.bank.z)) - HALF_LOG_2PI * x.isfinite().sum(1)
+    seen = x[:, : member.warp.columns].isfinite()
+    evidence = attention.log_mass - math.log(len(member.bank.z)) - HALF_LOG_2PI * seen.sum(1)
     banked, coarse = evidence.clone(), trust.nonzero()[:, 0]
     if len(coarse):
         refined, found = _refined_means(member, x[coarse], attention.picked[coarse])
@@ -47,9 +51,8 @@ def _cell_means(member: Member, x: Tensor, tags: Tensor) -> tuple[Tensor, Tensor
 
     # A row between the entries may be on the wrong hill. Either it climbed a long way, or entries with
     # unusually wide noise drew it in. It tries again from a wider choice, and keeps the better answer.
-    seen = x.isfinite()
     count = seen.sum(1).clamp(min=1)
-    excess = (member.decoded[1][attention.picked[:, 0]] - member.usual_log_std).where(seen, 0).sum(1) / count
+    excess = (member.decoded.log_std[attention.picked[:, 0]] - member.usual_log_std).where(seen, 0).sum(1) / count
     climbed = evidence - banked
     again = ((climbed > _ASTRAY + 3 * (~x.isnan()).sum(1)) | (excess > _WIDER)).nonzero()[:, 0]
     if len(again):
@@ -64,7 +67,7 @@ def _cell_means(member: Member, x: Tensor, tags: Tensor) -> tuple[Tensor, Tensor
 
 def _refined_means(member: Member, x: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
     problem, weighed, say = _run_chains(member, x, picked, cells=True)
-    means = expected(member.warp, member.decoder, *cell_moments(problem, None, weighed))
+    means = expected(member.warp, member.decoder, predict_cells(problem, None, weighed))
     say = say.double() / say.double().sum(1, keepdim=True)
     return (means.unflatten(0, picked.shape) * say).sum(1), weighed.log_evidence.view(picked.shape).amax(1)
 
@@ -93,15 +96,16 @@ def trained_moments(steps: Steps, problem: Problem, weigh: bool) -> tuple[Tensor
     )
 
 
-def cell_moments(problem: Problem, rows: Tensor | None, weighed: Weighed | None) -> tuple[Tensor, Tensor]:
-    """The cells' means and stds, each [rows, columns]."""
-    mean, log_std = problem.decoder(problem.latents.mean if rows is None else problem.latents.mean[rows])
-    if weighed is None or weighed.cells is None:
-        return mean, log_std.exp().expand_as(mean)
+def predict_cells(problem: Problem, rows: Tensor | None, weighed: Weighed | None) -> Prediction:
+    z = problem.latents.mean if rows is None else problem.latents.mean[rows]
+    mean, std, probabilities = at_centre = Prediction.of(problem.decoder(z))
+    if weighed is None or weighed.cells is None or weighed.probabilities is None:
+        return at_centre
     # Where one sample has all the weight, q's centre does better than it.
-    centre = torch.stack([mean, mean.square() + (2 * log_std).exp()], dim=1)
+    centre = torch.stack([mean, mean.square() + std.square()], dim=1)
     mean, square = weighed.cells.lerp(centre, weighed.concentration[:, None, None]).unbind(1)
-    return mean, (square - mean.square()).maximum(problem.decoder.floor.square()).sqrt()
+    std = (square - mean.square()).maximum(problem.decoder.floor.square()).sqrt()
+    return Prediction(mean, std, weighed.probabilities.lerp(probabilities, weighed.concentration[:, None]))
 
 
 def _run_chains(member: Member, x: Tensor, picked: Tensor, cells: bool) -> tuple[Problem, Weighed, Tensor]:
@@ -125,4 +129,4 @@ def _moments(latents: Latents, weighed: Weighed) -> tuple[Tensor, Tensor]:
 
 
 def _in_user_units(member: Member, values: Tensor) -> Tensor:
-    return member.warp.centre + member.unit * values.double()
+    return member.origin + member.unit * values.double()

@@ -5,16 +5,18 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..data.warp import Warp
 from ..kernels.backends import select_steps
 from ..kernels.bank import Attention, Entries
-from ..kernels.decoder import Decoder
+from ..kernels.decoder import Decoded, Decoder
 from ..kernels.latents import LatentRule, Latents
 from ..kernels.ops import Ops
 from ..kernels.philox import Stream, derive_key
 from ..kernels.steps import Problem, Steps
 from .bank import Bank, keys, queries
+from .cells import Prediction, expected
 from .decoders import whiten
 from .settings import Settings
 
@@ -45,26 +47,29 @@ class Member:
         return self.decoder if self.settings.prior else whiten(self.decoder, self.bank.z)
 
     @cached_property
-    def decoded(self) -> tuple[Tensor, Tensor]:
-        """The entries' means and log stds, each [entries, columns]."""
-        mean, log_std = self.decoder(self.bank.z)
-        return mean, log_std.expand_as(mean)
+    def decoded(self) -> Decoded:
+        """The bank's entries, with a log std for each cell."""
+        mean, log_std, log_prob = self.decoder(self.bank.z)
+        return Decoded(mean, log_std.expand_as(mean), log_prob)
 
     @cached_property
     def usual_log_std(self) -> Tensor:
-        return self.decoded[1].median(0).values
+        return self.decoded.log_std.median(0).values
+
+    @cached_property
+    def origin(self) -> Tensor:
+        """Expectations are averaged about this and in `unit`s, where float32 holds them."""
+        return functional.pad(self.warp.centre, (0, self.decoder.logits))
 
     @cached_property
     def unit(self) -> Tensor:
-        """A column's size in the user's units. Means are averaged in these, where float32 holds them."""
-        return self.warp.scale / self.warp.gain
+        return functional.pad(self.warp.scale / self.warp.gain, (0, self.decoder.logits), value=1)
 
     @cached_property
     def entries(self) -> Entries:
-        mean, log_std = self.decoded
-        values = (expected(self.warp, self.decoder, mean, log_std.exp()) - self.warp.centre) / self.unit
+        values = (expected(self.warp, self.decoder, Prediction.of(self.decoded)) - self.origin) / self.unit
         return Entries(
-            keys(mean, log_std, self.bank.log_weight, self.decoder),
+            keys(self.decoded, self.bank.log_weight, self.decoder),
             values.nan_to_num(0, 0, 0).float(),
             self.bank.tags,
         )
@@ -97,11 +102,6 @@ class Member:
         problem = Problem(self.decoder, x, latents, self.settings.samples, self.shared_stream("infer"))
         climb(self.steps, problem, self.settings.latent_rule(), 20)
         return latents
-
-
-def expected(warp: Warp, decoder: Decoder, mean: Tensor, std: Tensor) -> Tensor:
-    """A cell's mean in the user's units. Fixed noise is a choice of loss, not a spread."""
-    return warp.inverse(mean) if decoder.noise == "fixed" else warp.mean(mean, std)
 
 
 def settle(steps: Steps, problem: Problem, settings: Settings, rows: Tensor | None) -> None:

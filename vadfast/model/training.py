@@ -15,8 +15,9 @@ from ..kernels.ops import Ops
 from ..kernels.philox import Stream, derive_key
 from ..kernels.steps import DecoderAdam, Problem, Steps
 from ..kernels.threads import limit_native_threads, native_threads
+from .cells import Prediction
 from .held_out import HeldOut
-from .means import cell_moments
+from .means import predict_cells
 from .member import settle
 from .randomness import generator
 from .schedule import Schedule
@@ -73,21 +74,21 @@ class Learner:
             raise _diverged(self._settings, "the weights are not finite")
         # The last epoch's loss does not show what its own last steps did.
         rows = torch.arange(0, len(problem.x), max(1, len(problem.x) // 256), device=problem.x.device)
-        mean, _ = problem.decoder(problem.latents.mean[rows])
+        mean = problem.decoder(problem.latents.mean[rows]).mean
         reach = problem.x[rows].nan_to_num(0, 0, 0).abs().max() + 1
-        allowed = self.first_loss + 10 * (abs(self.first_loss) + problem.decoder.columns)
+        allowed = self.first_loss + 10 * (abs(self.first_loss) + problem.x.shape[1])
         if not self.losses[-1] <= allowed:
             raise _diverged(
                 self._settings, f"the loss rose from {self.first_loss:.3g} to {self.losses[-1]:.3g}"
             )
-        if not mean.abs().median() < 1000 * reach:
+        if mean.numel() and not mean.abs().median() < 1000 * reach:
             raise _diverged(self._settings, "the decoder's values are far outside the data")
 
-    def predict(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The cells' means and stds, each [rows, columns], under the rows' training posteriors."""
+    def predict(self, rows: Tensor) -> Prediction:
+        """Under the rows' training posteriors."""
         problem = replace(self.problem, samples=_CHECK_SAMPLES)
         weighed = self.steps.weigh_samples(problem, rows, cells=True) if self._settings.prior else None
-        return cell_moments(problem, rows, weighed)
+        return predict_cells(problem, rows, weighed)
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class Run:
     settings: Settings  # with every choice made
     learners: list[Learner]
     checks: dict[int, float]  # the held-out cells' loss, by epochs done
-    prediction: tuple[Tensor, Tensor]  # the held-out rows' means and stds
+    prediction: Prediction  # of the held-out rows
 
     @property
     def loss(self) -> list[float]:
@@ -153,7 +154,7 @@ def _search(learners: list[Learner], schedule: Schedule, held_out: HeldOut, prog
     """Train until the budget is spent or the held-out cells stop gaining. Returns the epochs done."""
     pilot = learners[0]
     for done in _checkpoints(learners, schedule, progress):
-        schedule.scores[done] = held_out.log_loss(*pilot.predict(held_out.rows), pilot.problem.decoder.limits)
+        schedule.scores[done] = held_out.log_loss(pilot.predict(held_out.rows), pilot.problem.decoder)
         if schedule.stalled(noise=0.03 + 1.5 / math.sqrt(held_out.count)):
             pilot.check_result()
             return done
