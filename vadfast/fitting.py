@@ -1,31 +1,33 @@
 """`fit`: a user's table in, a trained model out."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .data.inputs import training_table
+from .data.notices import warn
+from .data.schema import Schema
 from .data.table import Table
 from .data.warp import Warp
 from .data.warp_fit import fit_warp
 from .interface import Model, Posterior
 from .kernels.backends import select
-from .kernels.decoder import Decoder
 from .kernels.ops import Ops
 from .model.bank import choose_rows, draw_bank, tag_rows
+from .model.cells import encode
 from .model.decoders import input_size
 from .model.held_out import HeldOut
+from .model.history import make_history
 from .model.means import trained_moments
-from .model.member import Member, expected
+from .model.member import Member
 from .model.randomness import generator
 from .model.settings import Settings
 from .model.sharpening import find_sharpness
-from .model.start import Start
-from .model.training import Progress, Run, give_back, train
+from .model.start import Start, large_zeros
+from .model.training import Progress, give_back, train
 from .runtime import choose_device, plain_torch, progress_bar
 
 
@@ -47,7 +49,8 @@ def fit(
     noise: str | None = None,
     posterior_std: float | None = None,
     scale: str | None = None,
-    bounds: tuple[Any, Any] | Mapping[int, tuple[float | None, float | None]] | None = None,
+    kinds: Mapping[Any, str] | None = None,
+    bounds: tuple[Any, Any] | Mapping[Any, tuple[Any, Any]] | None = None,
     epochs: int | None = None,
     batch_size: int | None = None,
     importance_samples: int | None = None,
@@ -60,8 +63,8 @@ def fit(
     An option left as None is chosen from the preset, the effort and the data.
 
     Args:
-        X: A `[rows, columns]` NumPy array or torch tensor. It is never changed.
-        mask: True where a cell is observed. Without it, NaN marks the gaps.
+        X: A pandas, Polars or Arrow table, or a `[rows, columns]` array or tensor. It is never changed.
+        mask: True where a cell is observed. Without it, NaN, None and NA mark the gaps.
         preset: "default", or "paper" for the published recipe.
         effort: "fast", "balanced" or "best".
         seed: With the backend and thread count, it fixes the model bit for bit.
@@ -76,6 +79,8 @@ def fit(
         noise: The cells' std is 1 ("fixed"), learned by "column", or predicted for each "cell".
         posterior_std: Fixes the std of every posterior.
         scale: Each "column" is scaled by itself, all by one "shared" factor, or "none".
+        kinds: `{column: kind}`, in place of the inferred "number", "integer", "category", "boolean",
+            "date" or "passthrough".
         bounds: `(low, high)` or `{column: (low, high)}`, for the values that the model gives.
         epochs: Exactly this many passes over all rows, in place of stopping on a plateau.
         batch_size: Rows in a step.
@@ -107,7 +112,7 @@ def fit(
     if decoder is not None and (hidden is not None or activation is not None):
         raise ValueError("hidden and activation describe the built-in decoder; leave them out with decoder=")
     with plain_torch(), progress_bar("fit", progress) as show:
-        table = Table(X, mask)
+        table = training_table(X, mask, kinds)
         where = choose_device(device, backend, table.device)
         ops = select(backend, where)
         settings = replace(settings, container=table.container)
@@ -117,7 +122,7 @@ def fit(
         warp, grain = fit_warp(
             table, settings.scale, settings.prior, bounds, generator(settings.seed, "warp")
         )
-        _warn_of_empty_columns(warp)
+        _warn_of_empty_columns(warp, table.schema)
         warp = warp.to(where)
         return _train(table, warp, grain.to(where), settings, decoder, ops, show, progress)
 
@@ -132,16 +137,18 @@ def _train(
     show: Progress,
     progress: bool | None,
 ) -> Model:
-    x = _encode(table, warp)
+    schema, x = table.schema, large_zeros((table.rows, table.columns), grain.device)
+    for rows, values in table.chunks():
+        x[rows] = encode(warp, values.to(x.device))
     held_out = HeldOut(x.clone() if settings.member_count > 1 else x, generator(settings.seed, "held out"))
     truth = table.read(held_out.rows.cpu().numpy()).to(x.device)
-    run = train(Start(held_out, warp.limits, grain, settings, module), x, held_out, ops, show)
+    run = train(Start(held_out, warp.limits, schema.classes, grain, settings, module), x, held_out, ops, show)
     settings = run.settings
 
     members = []
     for index, learner in enumerate(run.learners):
         problem = learner.problem
-        owners = choose_rows(table.rows, table.columns, learner.row_weights, settings, index)
+        owners = choose_rows(table.rows, problem.decoder, learner.row_weights, settings, index)
         tags = tag_rows(table.read(owners)).to(x.device)
         bank = draw_bank(ops, problem, torch.from_numpy(owners).to(x.device), tags, settings, index)
         members.append(Member(index, problem.decoder, bank, warp, settings, ops))
@@ -149,43 +156,15 @@ def _train(
     weigh = settings.prior and settings.samples > 1 and settings.posterior_std is None
     moments = [trained_moments(learner.steps, learner.problem, weigh) for learner in run.learners]
 
-    decoder = members[0].decoder
-    sharpness = find_sharpness(
-        members, truth, held_out.cells, tag_rows(truth), ties=decoder.floor <= grain / 2
-    )
+    ties = members[0].decoder.floor <= grain / 2
+    sharpness = find_sharpness(members, truth, held_out.cells, tag_rows(truth), ties)
     posteriors = Posterior(*(table.like(torch.stack(each)) for each in zip(*moments, strict=True)))
-    return Model(members, _history(run, held_out, truth, warp, decoder), sharpness, posteriors, progress)
+    history = make_history(run, held_out, truth, warp, schema)
+    return Model(members, schema, history, sharpness, posteriors, progress)
 
 
-def _warn_of_empty_columns(warp: Warp) -> None:
-    empty = warp.centre.isnan().nonzero()[:, 0].tolist()
+def _warn_of_empty_columns(warp: Warp, schema: Schema) -> None:
+    empty = [schema.columns[schema.numeric[c]].name for c in warp.centre.isnan().nonzero()[:, 0].tolist()]
     if empty:
-        which = f"column {empty[0]}" if len(empty) == 1 else f"columns {', '.join(map(str, empty))}"
-        warnings.warn(
-            f"X has no observed cell in {which}, so the model leaves gaps there missing", stacklevel=3
-        )
-
-
-def _encode(table: Table, warp: Warp) -> Tensor:
-    device, shape = warp.centre.device, (table.rows, table.columns)
-    if device.type == "cpu":
-        x = torch.from_numpy(np.empty(shape, np.float32))  # NumPy asks the system for huge pages
-    else:
-        x = torch.empty(shape, dtype=torch.float32, device=device)
-    for rows, values in table.chunks():
-        x[rows] = warp.encode(values.to(device))
-    return x
-
-
-def _history(run: Run, held_out: HeldOut, truth: Tensor, warp: Warp, decoder: Decoder) -> dict[str, Any]:
-    def error_of(guess: Tensor) -> np.ndarray:
-        constant = (warp.scale == 0) & ~warp.centre.isnan()
-        return held_out.rmse(guess - truth).masked_fill(constant, 0).cpu().numpy()
-
-    return {
-        "loss": run.loss,
-        "held_out_epoch": list(run.checks),
-        "held_out_loss": list(run.checks.values()),
-        "held_out_rmse": error_of(expected(warp, decoder, *run.prediction)),
-        "column_mean_rmse": error_of(truth.masked_fill(held_out.cells, torch.nan).nanmean(0)),
-    }
+        which = f"column{'s' * (len(empty) > 1)} {', '.join(map(repr, empty))}"
+        warn(f"X has no observed cell in {which}, so the model leaves gaps there missing")

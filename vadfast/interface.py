@@ -3,15 +3,18 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
+from .data.inputs import blank_table, new_table
+from .data.schema import Schema
 from .data.table import Array, Table
 from .kernels.backends import select
 from .model import saving, storage
 from .model.bank import tag_rows
+from .model.cells import encode
 from .model.decoders import ModuleDecoder
 from .model.density import log_density
 from .model.draws import draw_cells, sample_rows
@@ -20,6 +23,9 @@ from .model.member import Member
 from .model.settings import whole_number
 from .model.sharpening import sharpen
 from .runtime import choose_device, plain_torch, progress_bar
+
+if TYPE_CHECKING:
+    from .report import Report
 
 _LEAST_CHUNK_ROWS = 2048
 
@@ -35,7 +41,7 @@ class Posterior:
 class Model:
     """Made by `fit` and `load`.
 
-    Methods take `X` and `mask` as `fit` does, and answer in X's container, float type and device.
+    Methods take `X` and `mask` as `fit` does, and answer in X's container, types and device.
 
     Attributes:
         history: The loss of each epoch, and each column's error on held-out cells.
@@ -45,6 +51,7 @@ class Model:
     def __init__(
         self,
         members: list[Member],
+        schema: Schema,
         history: dict[str, Any],
         sharpness: Tensor,
         posteriors: Posterior | None = None,
@@ -53,10 +60,16 @@ class Model:
         self.history = history
         self.posteriors = posteriors
         self._members = members
+        self._schema = schema
         self._warp = members[0].warp
         self._device = members[0].bank.z.device
         self._sharpness = sharpness
         self._progress = progress
+
+    @property
+    def schema(self) -> dict[Any, str]:
+        """Each column's kind, in the form that `fit` takes as `kinds`."""
+        return self._schema.kinds
 
     @property
     def backend(self) -> str:
@@ -64,7 +77,10 @@ class Model:
         return self._members[0].ops.name
 
     def impute(self, X: Any, mask: Any = None) -> Any:
-        """X with each gap filled by its posterior mean. A row's result depends on no other row."""
+        """X with each gap filled by its posterior mean, or its likeliest category.
+
+        A row's result depends on no other row.
+        """
         return self._means(X, mask, gaps_only=True)
 
     def reconstruct(self, X: Any, mask: Any = None) -> Any:
@@ -82,17 +98,9 @@ class Model:
         with plain_torch():
             table = self._table(X, mask)
             results = [table.copy() for _ in range(n)]
-            residual_std = self._residual_std()
             for rows, values in self._chunks(table, "draw"):
-                x, tags, gaps = self._warp.encode(values), tag_rows(values), values.isnan()
-                mean = ensemble_means(self._members, x, tags) if (self._sharpness[0] < 1).any() else None
-                for member in self._members[:n]:
-                    draws = range(member.index, n, len(self._members))
-                    cells = draw_cells(member, x, tags, draws, seed, row_offset + rows.start, residual_std)
-                    for draw, drawn in zip(draws, cells, strict=True):
-                        if mean is not None:
-                            drawn = sharpen(drawn, mean, self._sharpness, self._warp)
-                        table.write(results[draw], rows, self._checked(drawn), gaps)
+                for draw, cells in self._draws(values, tag_rows(values), n, seed, row_offset + rows.start):
+                    table.write(results[draw], rows, cells, values.isnan())
             return [table.finish(result) for result in results]
 
     def infer(self, X: Any, mask: Any = None) -> Posterior:
@@ -100,7 +108,7 @@ class Model:
         with plain_torch():
             table, parts = self._table(X, mask), []
             for _, values in self._chunks(table, "infer"):
-                x, tags = self._warp.encode(values), tag_rows(values)
+                x, tags = encode(self._warp, values), tag_rows(values)
                 parts.append(
                     torch.stack([torch.stack(latent_means(m, x, tags)) for m in self._members], dim=1)
                 )
@@ -114,52 +122,58 @@ class Model:
         with plain_torch():
             table, parts = self._table(X, mask), []
             for _, values in self._chunks(table, "log_likelihood"):
-                x, exact = self._warp.encode(values), self._warp.encode(values, fenced=False)
+                x, exact = encode(self._warp, values), encode(self._warp, values, fenced=False)
                 each = torch.stack(
                     [log_density(m, x, exact, tag_rows(values)) for m in self._members]
                 ).double()
                 top = each.amax(0)
-                parts.append(top + (each - top).exp().mean(0).log() + self._warp.log_slope(values))
+                log_slope = self._warp.log_slope(values[:, : self._warp.columns])
+                parts.append(top + (each - top).exp().mean(0).log() + log_slope)
             return table.like(_finite(torch.cat(parts)))
 
     def sample(self, n: int, *, seed: int = 0) -> Any:
-        """`n` new rows, in the container and float type that the model was fitted on."""
+        """`n` new rows, in the container and types that the model was fitted on."""
         n, seed = whole_number("n", n, 1), whole_number("seed", seed, 0)
         with plain_torch():
-            table = Table.blank(n, self._warp.columns, self._members[0].settings.container, self._device)
+            table = blank_table(n, self._schema, self._members[0].settings.container, self._device)
             result = table.copy()
             for rows in table.slices(_LEAST_CHUNK_ROWS):
                 cells = sample_rows(self._members, rows.stop - rows.start, seed, rows.start)
                 table.write(result, rows, self._checked(cells))
-            return result
+            return table.finish(result, every_cell=True)
+
+    def report(self, X: Any, mask: Any = None) -> "Report":
+        """An HTML page on X's gaps and their filling. A notebook shows it, and `.save(path)` writes it."""
+        from .report import make_report
+
+        with plain_torch():
+            return make_report(self._table(X, mask), self.history, self._complete, self._about())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, atomically. It describes the training rows: guard it as you do them."""
         with plain_torch():
-            storage.write(path, *saving.pack(self._members, self.history, self._sharpness))
+            storage.write(path, *saving.pack(self._members, self._schema, self.history, self._sharpness))
 
     def __repr__(self) -> str:
-        settings = self._members[0].settings
-        return (
-            f"<vadfast.Model: {self._warp.columns} columns, {settings.latent_dim} latents, "
-            f"{len(self._members)} member(s), preset {settings.preset!r}, backend {self.backend!r}>"
-        )
+        return f"<vadfast.Model: {self._about()}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # As NumPy arrays, since multiprocessing would move tensors into shared memory.
         with plain_torch():
             decoder = self._members[0].decoder
             module = decoder.module if isinstance(decoder, ModuleDecoder) else None
-            packed = saving.pack(self._members, self.history, self._sharpness)
+            packed = saving.pack(self._members, self._schema, self.history, self._sharpness)
         return _unpickle, (*packed, module, self.backend, str(self._device), self.posteriors, self._progress)
 
+    def _about(self) -> str:
+        settings = self._members[0].settings
+        return (
+            f"{len(self._schema.columns)} columns, {settings.latent_dim} latents, "
+            f"{len(self._members)} member(s), preset {settings.preset!r}, backend {self.backend!r}"
+        )
+
     def _table(self, X: Any, mask: Any) -> Table:
-        table = Table(X, mask)
-        if table.columns != self._warp.columns:
-            raise ValueError(
-                f"X has {table.columns} columns, but the model was fitted on {self._warp.columns}"
-            )
-        return table
+        return new_table(X, mask, self._schema)
 
     def _chunks(self, table: Table, label: str) -> Iterator[tuple[slice, Tensor]]:
         with progress_bar(label, self._progress) as show:
@@ -167,28 +181,53 @@ class Model:
                 yield rows, values.to(self._device)
                 show(rows.stop / table.rows)
 
-    def _means(self, X: Any, mask: Any, gaps_only: bool) -> Array:
+    def _means(self, X: Any, mask: Any, gaps_only: bool) -> Any:
         with plain_torch():
-            table, warp = self._table(X, mask), self._warp
+            table = self._table(X, mask)
             result = table.copy()
             for rows, values in self._chunks(table, "impute" if gaps_only else "reconstruct"):
                 wanted = values.isnan() if gaps_only else torch.ones_like(values, dtype=torch.bool)
                 busy = wanted.any(1)
                 if busy.any():
-                    x, tags = warp.encode(values[busy]), tag_rows(values[busy])
+                    x, tags = encode(self._warp, values[busy]), tag_rows(values[busy])
                     values[busy] = self._checked(ensemble_means(self._members, x, tags))
                     table.write(result, rows, values, wanted)
-            return table.finish(result)
+            return table.finish(result, every_cell=not gaps_only)
+
+    def _draws(
+        self, values: Tensor, tags: Tensor, n: int, seed: int, first_row: int
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Each draw's number and cells, member by member."""
+        x, residual_std = encode(self._warp, values), self._residual_std()
+        mean = ensemble_means(self._members, x, tags) if (self._sharpness[0] < 1).any() else None
+        for member in self._members[:n]:
+            draws = range(member.index, n, len(self._members))
+            cells = draw_cells(member, x, tags, draws, seed, first_row, residual_std)
+            for draw, drawn in zip(draws, cells, strict=True):
+                if mean is not None:
+                    drawn = sharpen(drawn, mean, self._sharpness, self._warp)
+                yield draw, self._checked(drawn)
+
+    def _complete(self, values: Tensor, known: Tensor, n: int) -> tuple[Tensor, Tensor]:
+        """`values` filled, and `n` draws. The bank entries of the rows as they are `known` stay closed."""
+        values, tags = values.to(self._device), tag_rows(known.to(self._device))
+        filled = self._checked(ensemble_means(self._members, encode(self._warp, values), tags))
+        drawn = values.new_empty(n, *values.shape)
+        for draw, cells in self._draws(values, tags, n, 0, 0):
+            drawn[draw] = cells
+        return filled.where(values.isnan(), values).cpu(), drawn.where(values.isnan(), values).cpu()
 
     def _residual_std(self) -> Tensor:
-        """Each column's held-out error or, where it had no cell to spare, its whole spread."""
-        errors = torch.tensor(self.history["held_out_rmse"], device=self._device)
+        """Each numeric column's held-out error or, where it had no cell to spare, its whole spread."""
+        errors = torch.tensor(self.history["held_out_rmse"][self._schema.numeric], device=self._device)
         return errors.where(~errors.isnan(), self._warp.spread)
 
     def _checked(self, cells: Tensor) -> Tensor:
-        """Only a column that was empty in training may come back missing."""
-        _finite(cells[:, ~self._warp.centre.isnan()])
-        return cells
+        """With integers made whole. Only a column that was empty in training may come back missing."""
+        numbers, codes = cells.tensor_split([self._warp.columns], dim=1)
+        _finite(numbers[:, ~self._warp.centre.isnan()])
+        _finite(codes)
+        return self._schema.snap(cells)
 
 
 def load(
@@ -202,10 +241,12 @@ def load(
     with plain_torch():
         where = choose_device(device, "auto", torch.device("cpu"))
         arrays, info = storage.read(path)
-        members, history, sharpness = saving.unpack(arrays, info, decoder, select("auto", where), where)
+        members, schema, history, sharpness = saving.unpack(
+            arrays, info, decoder, select("auto", where), where
+        )
         if decoder is not None and isinstance(first := members[0].decoder, ModuleDecoder):
             decoder.load_state_dict(first.module.state_dict())
-        return Model(members, history, sharpness)
+        return Model(members, schema, history, sharpness)
 
 
 def _unpickle(

@@ -121,13 +121,15 @@ def queries(x: Tensor, decoder: Decoder) -> Tensor:
     exact, (low, high) = x.isfinite(), decoder.limits.isfinite()
     y = x.where(exact, 0)
     beyond = [x[:, low] == -math.inf, x[:, high] == math.inf]
-    return torch.cat([y.square(), y, exact, *beyond, one_hot(codes, decoder.classes), x.new_ones(len(x), 1)], dim=1)
+    return torch.cat(
+        [y.square(), y, exact, *beyond, one_hot(codes, decoder.classes), x.new_ones(len(x), 1)], dim=1
+    )
 
 
 def keys(decoded: Decoded, log_weight: Tensor, decoder: Decoder) -> Tensor:
     """[entries, features]."""
     mean, log_std, log_prob = decoded
-    inverse_std, limits = (-log_std).exp(), decoder.limits
+    inverse_std, limits = (-log_std).exp().expand_as(mean), decoder.limits
     precision, (low, high) = inverse_std.square(), limits.isfinite()
     gaussian = [-0.5 * precision, precision * mean, -0.5 * precision * mean.square() - log_std]
     beyond = [((limits[0] - mean) * inverse_std)[:, low], ((mean - limits[1]) * inverse_std)[:, high]]

@@ -1,4 +1,4 @@
-"""The table as the linear start sees it: a plain number for each censored cell and each contrast of classes."""
+"""The table as the linear start sees it: plain numbers for censored cells and contrasts of classes."""
 
 import math
 

@@ -8,21 +8,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..data.schema import Schema
 from ..data.warp import Warp
 from ..kernels.decoder import Decoder
 from ..kernels.ops import Ops
 from .bank import Bank
-from .decoders import ModuleDecoder, adopt_module, empty_mlp
+from .decoders import Columns, ModuleDecoder, adopt_module, empty_mlp
+from .history import CATEGORICAL_ERRORS, CURVES, NUMERIC_ERRORS
 from .member import Member
 from .settings import Settings
 from .storage import Arrays
 
 _PAIRS = ("reach", "censored", "bounds")  # the warp's [2, columns] fields
-_CURVES = ("loss", "held_out_epoch", "held_out_loss")
-_ERRORS = ("held_out_rmse", "column_mean_rmse")
+_ERRORS = NUMERIC_ERRORS + CATEGORICAL_ERRORS
 
 
-def pack(members: list[Member], history: dict[str, Any], sharpness: Tensor) -> tuple[Arrays, dict[str, Any]]:
+def pack(
+    members: list[Member], schema: Schema, history: dict[str, Any], sharpness: Tensor
+) -> tuple[Arrays, dict[str, Any]]:
     first = members[0]
     tensors = {f"warp.{field.name}": getattr(first.warp, field.name) for field in fields(Warp)}
     tensors |= {"floor": first.decoder.floor, "sharpness": sharpness}
@@ -31,23 +34,22 @@ def pack(members: list[Member], history: dict[str, Any], sharpness: Tensor) -> t
         own = {f"bank.{field.name}": getattr(member.bank, field.name) for field in fields(Bank)}
         if isinstance(decoder, ModuleDecoder):
             own |= {f"module.{name}": value for name, value in decoder.module.state_dict().items()}
-            own["raw_std"] = decoder.weights[
-                len(decoder.weights) - decoder.columns * (decoder.noise == "column") :
-            ]
+            own["raw_std"] = decoder.raw_stds(decoder.weights)
         else:
             own["weights"] = decoder.weights
         tensors |= {f"{member.index}.{name}": value for name, value in own.items()}
     arrays = {name: np.array(value.cpu().numpy(), order="C") for name, value in tensors.items()}
-    arrays |= {f"history.{name}": np.array(history[name]) for name in (*_CURVES, *_ERRORS)}
+    arrays |= {f"history.{name}": np.array(history[name]) for name in (*CURVES, *_ERRORS)}
     return arrays, {
         "settings": asdict(first.settings),
+        "schema": schema.to_json(),
         "own_decoder": isinstance(first.decoder, ModuleDecoder),
     }
 
 
 def unpack(
     arrays: Arrays, info: dict[str, Any], module: nn.Module | None, ops: Ops, device: torch.device
-) -> tuple[list[Member], dict[str, Any], Tensor]:
+) -> tuple[list[Member], Schema, dict[str, Any], Tensor]:
     def take(name: str, dtype: type, *shape: int) -> Tensor:
         array = arrays[name]
         if array.dtype != dtype or array.shape != shape:
@@ -61,13 +63,11 @@ def unpack(
     def read_member(index: int) -> Member:
         decoder: Decoder
         if module is None:
-            decoder = empty_mlp(settings, floor, warp.limits)
+            decoder = empty_mlp(settings, layout)
             decoder.weights = take(f"{index}.weights", np.float32, decoder.size())
         else:
             raw_std = take(f"{index}.raw_std", np.float32, columns * (settings.noise == "column"))
-            decoder = adopt_module(
-                _filled(module, arrays, f"{index}.module."), settings, floor, warp.limits, raw_std
-            )
+            decoder = adopt_module(_filled(module, arrays, f"{index}.module."), settings, layout, raw_std)
         entries = max(1, len(arrays[f"{index}.bank.tags"]))
         z, log_std = (
             take(f"{index}.bank.{name}", np.float32, entries, settings.latent_dim)
@@ -84,18 +84,28 @@ def unpack(
             )
         if not info["own_decoder"] and module is not None:
             raise DecoderError("this model has the built-in decoder; leave decoder= out")
-        settings, columns = Settings(**info["settings"]), max(1, len(arrays["floor"]))
-        floor = take("floor", np.float32, columns)
+        if "schema" not in info:
+            arrays, info = _from_version_1(arrays, info)
+        settings, schema = Settings(**info["settings"]), Schema.from_json(info["schema"])
+        columns, width = len(schema.numeric), len(schema.columns)
         shapes = {field.name: (2, columns) if field.name in _PAIRS else (columns,) for field in fields(Warp)}
         warp = Warp(**{name: take(f"warp.{name}", np.float64, *shape) for name, shape in shapes.items()})
-        history: dict[str, Any] = {name: arrays[f"history.{name}"].tolist() for name in _CURVES}
-        history |= {name: take(f"history.{name}", np.float64, columns).cpu().numpy() for name in _ERRORS}
+        layout = Columns(take("floor", np.float32, columns), warp.limits, schema.classes)
+        history: dict[str, Any] = {name: arrays[f"history.{name}"].tolist() for name in CURVES}
+        history |= {name: take(f"history.{name}", np.float64, width).cpu().numpy() for name in _ERRORS}
         members = [read_member(index) for index in range(settings.members)]
-        return members, history, take("sharpness", np.float64, 2, columns)
+        return members, schema, history, take("sharpness", np.float64, 2, columns)
     except DecoderError:
         raise
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"the saved model is damaged: {error!r}") from error
+
+
+def _from_version_1(arrays: Arrays, info: dict[str, Any]) -> tuple[Arrays, dict[str, Any]]:
+    """That version had only plain numbers."""
+    columns = len(arrays["floor"])
+    rates = {f"history.{name}": np.full(columns, np.nan) for name in CATEGORICAL_ERRORS}
+    return arrays | rates, info | {"schema": Schema.of_numbers(columns).to_json()}
 
 
 class DecoderError(ValueError):

@@ -5,8 +5,8 @@ better than its std admits, and its intervals would be several times too wide. S
 draw from the posterior mean are shrunk, by a factor found on hidden cells. Large ones, where the row
 leaves real doubt, stay as they are.
 
-A sharpness is float64 [2, numeric columns]: the factor, and the departure (in the model's units) that gets half
-the shrinking.
+A sharpness is float64 [2, numeric columns]: the factor, and the departure (in the model's units) that
+gets half the shrinking.
 """
 
 import torch
@@ -47,7 +47,11 @@ def find_sharpness(members: list[Member], truth: Tensor, cells: Tensor, tags: Te
     x = encode(warp, truth.masked_fill(cells, torch.nan))
     truth, cells, mean = truth[:, numeric], cells[:, numeric], ensemble_means(members, x, tags)[:, numeric]
     turns = [(member, range(member.index, _DRAWS, len(members))) for member in members[:_DRAWS]]
-    drawn = [each[:, numeric] for member, draws in turns for each in draw_cells(member, x, tags, draws, 0, 0, floor)]
+    drawn = [
+        each[:, numeric]
+        for member, draws in turns
+        for each in draw_cells(member, x, tags, draws, 0, 0, floor)
+    ]
     to_reaches = warp.slope(mean) / sharpness[1]
     errors, departures = ((truth - mean) * to_reaches).abs(), ((torch.stack(drawn) - mean) * to_reaches).abs()
     tight = cells & (departures.amax(0) < 1)

@@ -51,7 +51,9 @@ class Start:
             factors = _choose_factors(sample, unseen, held_out, view, settings.latent_dim, random)
             settings = settings.for_latents(factors.loadings.shape[1])
             # Each row's posterior under the linear model.
-            parts = [factors.posterior(view(chunk)) for chunk in x.split(max(256, _CHUNK_CELLS // view.features))]
+            parts = [
+                factors.posterior(view(chunk)) for chunk in x.split(max(256, _CHUNK_CELLS // view.features))
+            ]
             self._mean, self._log_std = map(torch.cat, zip(*parts, strict=True))
             logits = view.discriminants(self._mean[rows], self._log_std[rows])
         else:

@@ -11,7 +11,8 @@ import safetensors.numpy
 
 from ..data.atomic import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_READABLE = [str(version) for version in range(1, FORMAT_VERSION + 1)]
 _VERSION_KEY = "vadfast_format_version"
 
 Arrays = dict[str, np.ndarray]
@@ -33,7 +34,7 @@ def read(path: str | os.PathLike[str]) -> tuple[Arrays, dict[str, Any]]:
         with safetensors.safe_open(os.fspath(path), "np") as file:
             version = (file.metadata() or {}).get(_VERSION_KEY, "")
             names = file.keys()
-            arrays = {name: file.get_tensor(name) for name in names} if version == str(FORMAT_VERSION) else {}
+            arrays = {name: file.get_tensor(name) for name in names} if version in _READABLE else {}
     except (safetensors.SafetensorError, OSError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is damaged, or is not a vadfast model ({error})") from error
     if version.isdecimal() and int(version) > FORMAT_VERSION:

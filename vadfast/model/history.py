@@ -1,0 +1,43 @@
+"""`model.history`: the training curves, and each column's error on held-out cells."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.schema import Schema
+from ..data.warp import Warp
+from .cells import best_guess, expected
+from .held_out import HeldOut
+from .training import Run
+
+CURVES = ("loss", "held_out_epoch", "held_out_loss")
+# Each has an entry for every column of the table, which is NaN where it does not apply.
+NUMERIC_ERRORS = ("held_out_rmse", "column_mean_rmse")
+CATEGORICAL_ERRORS = ("held_out_error_rate", "column_mode_error_rate")
+
+
+def make_history(run: Run, held_out: HeldOut, truth: Tensor, warp: Warp, schema: Schema) -> dict[str, Any]:
+    """`truth` is the held-out rows in the user's units."""
+    decoder = run.learners[0].problem.decoder
+    shown = truth.masked_fill(held_out.cells, torch.nan)
+    plain = shown.nanmean(0)
+    for c in range(warp.columns, len(plain)):
+        plain[c] = shown[:, c][~shown[:, c].isnan()].long().bincount(minlength=1).argmax()
+    ours = best_guess(decoder, expected(warp, decoder, run.prediction))
+
+    history: dict[str, Any] = dict(
+        zip(CURVES, (run.loss, list(run.checks), list(run.checks.values())), strict=True)
+    )
+    constant = (warp.scale == 0) & ~warp.centre.isnan()
+    for guess, rmse_name, rate_name in zip((ours, plain), NUMERIC_ERRORS, CATEGORICAL_ERRORS, strict=True):
+        rmse = held_out.rmse(guess - truth)[: warp.columns].masked_fill(constant, 0)
+        rate = held_out.rmse((guess != truth).double())[warp.columns :].square()
+        for name, places, errors in (
+            (rmse_name, schema.numeric, rmse),
+            (rate_name, schema.categorical, rate),
+        ):
+            history[name] = np.full(len(schema.columns), np.nan)
+            history[name][places] = errors.cpu().numpy()
+    return history
