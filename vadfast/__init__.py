@@ -1,7 +1,24 @@
 """Learn from data with holes in it: `fit` a model, then `impute`, `draw` and `pool`."""
 
+from typing import TYPE_CHECKING
+
 from .fitting import fit
 from .interface import Model, Posterior, load
 from .pooling import Pooled, pool
 
-__all__ = ["Model", "Pooled", "Posterior", "fit", "load", "pool"]
+__all__ = ["Model", "Pooled", "Posterior", "VADImputer", "fit", "load", "pool"]
+
+if TYPE_CHECKING:
+    from .estimators import VADImputer
+else:
+
+    def __getattr__(name: str) -> object:
+        """The estimators load on first use, since scikit-learn is slow to import."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from . import estimators
+
+        return getattr(estimators, name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -10,6 +10,7 @@ from .markup import Markup, percent, short, tag
 
 _WIDTH, _HEIGHT, _MARGIN = 260, 90, 14
 _SHADES = 4
+_LONGEST_LABEL = 18
 
 
 def bar(share: float, style: str) -> Markup:
@@ -56,11 +57,11 @@ def histogram(edges: np.ndarray, observed: np.ndarray, imputed: np.ndarray, tick
 
 def paired_bars(labels: Sequence[str], observed: np.ndarray, imputed: np.ndarray) -> Markup:
     """Two shares for each label."""
-    left, pitch, parts = 108, 22, []
+    left, pitch, parts = 12 + 6 * min(max(map(len, labels)), _LONGEST_LABEL), 22, []
     scale = (_WIDTH - left - 32) / max(observed.max(), imputed.max())
     for row, label in enumerate(labels):
         y = row * pitch + 2
-        name = tag("text.end", short(label, 16), tag("title", short(label)), x=left - 5, y=y + 13)
+        name = tag("text.end", short(label, _LONGEST_LABEL), tag("title", short(label)), x=left - 5, y=y + 13)
         parts.append(name)
         for style, share, top in (("observed", observed[row], y), ("imputed", imputed[row], y + 9)):
             parts.append(tag(f"rect.{style}", x=left, y=top, width=share * scale, height=8))
@@ -74,14 +75,15 @@ def curve(epochs: np.ndarray, losses: np.ndarray, label: str) -> Markup:
     low, high = min(losses), extent(losses)[1]
     pad = 0.05 * (high - low or abs(high) or 1)
     ends, across, heights = (0, max(epochs)), (46, _WIDTH - _MARGIN), (low - pad, high + pad)
-    x, y = np.interp(epochs[kept], ends, across), np.interp(losses[kept], heights, (_HEIGHT, 4))
+    x = np.interp(epochs[kept], ends, across)
+    y = _HEIGHT * ((heights[1] - losses[kept]) / (heights[1] - heights[0])).clip(-100)
     parts = [_axis(number_ticks(*ends, whole=True), ends, across)]
     for place, text in number_ticks(*heights, most=4).items():
-        level = np.interp(place, heights, (_HEIGHT, 4))
+        level = np.interp(place, heights, (_HEIGHT, 0))
         parts.append(tag("path.rule", d=f"M{across[0]} {level:.1f}H{across[1]}"))
         parts.append(tag("text.end", text, x=across[0] - 4, y=level + 3))
-    parts.append(tag("polyline.line", points=" ".join(map("{:.1f},{:.1f}".format, x, y))))
-    parts.append(tag("circle.model", cx=x[-1], cy=y[-1], r=2))
+    line = tag("polyline.line", points=" ".join(map("{:.1f},{:.1f}".format, x, y)))
+    parts.append(tag("svg.clipped", line, tag("circle.model", cx=x[-1], cy=y[-1], r=2), height=_HEIGHT))
     parts.append(tag("text.middle", "epoch", x=sum(across) / 2, y=_HEIGHT + 27))
     return _figure(_HEIGHT + 32, label, *parts)
 

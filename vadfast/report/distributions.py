@@ -78,4 +78,6 @@ def _numbers(column: Column, observed: np.ndarray, drawn: np.ndarray) -> tuple[M
         for name, each in zip(("observed", "imputed"), both, strict=True)
         if (share := ((each < edges[0]) | (each > edges[-1])).sum() / max(len(each), 1))
     ]
-    return charts.histogram(edges, shares[0], shares[1], ticks), f"; off the scale: {', '.join(off)}" * bool(off)
+    return charts.histogram(edges, shares[0], shares[1], ticks), f"; off the scale: {', '.join(off)}" * bool(
+        off
+    )

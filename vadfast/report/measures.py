@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ..data.table import Table
+from ..model.randomness import generator
 
 # (rows with NaN in the cells to fill, the same rows as they stand, draws) -> [draws, rows, modelled]
 Draw = Callable[[np.ndarray, np.ndarray, int], np.ndarray]
@@ -52,7 +53,7 @@ def count_gaps(table: Table) -> Gaps:
 
 
 def take_sample(table: Table, gaps: Gaps) -> Sample:
-    shown, random = gaps.shown, np.random.default_rng(0)
+    shown, random = gaps.shown, generator(0, "report rows")
     size = np.clip(_SAMPLE_CELLS // len(gaps.counts), _LEAST_ROWS, _MOST_ROWS)
     chance, counts = size / table.rows, gaps.counts[shown]
     # An even sample alone would miss five gaps in a million rows.
@@ -98,7 +99,8 @@ def hidden_and_drawn(sample: Sample, draw: Draw) -> list[tuple[np.ndarray, np.nd
     """For each modelled column, the true values [cells] of a hidden tenth and their draws [draws, cells]."""
     values = sample.values[sample.even]
     varies = np.fmax.reduce(values) > np.fmin.reduce(values)  # a constant would be a free pass
-    hidden = (np.random.default_rng(1).random(values.shape) < _HIDDEN_SHARE) & ~np.isnan(values) & varies
+    lots = generator(0, "report cells").random(values.shape)
+    hidden = (lots < _HIDDEN_SHARE) & ~np.isnan(values) & varies
     values, hidden = values[hidden.any(1)], hidden[hidden.any(1)]
     drawn = np.empty((COVERAGE_DRAWS, *values.shape))
     if len(values):

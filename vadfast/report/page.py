@@ -52,8 +52,7 @@ def make_report(
     """`complete(values, known, draws)` gives the model's means and draws; `about` describes it in a line."""
 
     def draw(values: np.ndarray, known: np.ndarray, draws: int) -> np.ndarray:
-        _, drawn = complete(torch.tensor(values), torch.tensor(known), draws)
-        return table.schema.snap(drawn.double()).numpy()  # as users get them
+        return complete(torch.tensor(values), torch.tensor(known), draws)[1].numpy()
 
     gaps = measures.count_gaps(table)
     sample = measures.take_sample(table, gaps)

@@ -93,8 +93,14 @@ def errors(table: Table, gaps: Gaps, history: Mapping[str, Any]) -> Markup:
     schema, shown = table.schema, {table.schema.modelled[index] for index in gaps.shown}
     parts, unjudged = [], []
     for title, places, own, plain, baseline in (
-        ("Root mean squared error", schema.numeric, "held_out_rmse", "column_mean_rmse", "Mean"),
-        ("Wrong categories", schema.categorical, "held_out_error_rate", "column_mode_error_rate", "Mode"),
+        ("Root mean squared error", schema.numeric, "held_out_rmse", "column_mean_rmse", "With the mean"),
+        (
+            "Wrong categories",
+            schema.categorical,
+            "held_out_error_rate",
+            "column_mode_error_rate",
+            "With the mode",
+        ),
     ):
         rows = []
         for place in sorted(shown.intersection(places)):
@@ -102,11 +108,17 @@ def errors(table: Table, gaps: Gaps, history: Mapping[str, Any]) -> Markup:
             if np.isnan(pair).any():
                 unjudged.append(short(column.name))
                 continue
-            sizes = map(percent, pair) if baseline == "Mode" else (_size(column, each) for each in pair)
+            sizes = (_size(column, each) for each in pair)
             ratio = pair[0] / pair[1] if pair[1] else 0
             bar = charts.bar(ratio, "model" if ratio < 1 else "warning")
             rows.append((short(column.name), *sizes, f"{ratio:.2f}" if pair[1] else "n/a", bar))
-        headings = {"Column": "name", "Model": "number", baseline: "number", "Ratio": "number", "": "extra"}
+        headings = {
+            "Column": "name",
+            "With the model": "number",
+            baseline: "number",
+            "Ratio": "number",
+            "": "extra",
+        }
         parts += [tag("h3", title), grid(headings, rows)] if rows else []
     if unjudged:
         parts.append(tag("p.note", f"Too few observed cells to spare any: {', '.join(unjudged)}."))
@@ -165,6 +177,8 @@ def _column(table: Table, index: int) -> Column:
 
 
 def _size(column: Column, error: float) -> str:
+    if column.categories:
+        return percent(error)
     if column.kind != "date":
         return number(error)
     unit, name = time_unit(error)

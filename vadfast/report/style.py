@@ -38,13 +38,14 @@ td.number { white-space: nowrap }
 .legend i { display: inline-block; width: .8em; height: .8em; margin-right: .4em; background: var(--colour) }
 svg { display: block; width: 100%; overflow: visible }
 svg.cell { height: 12px }
+svg.clipped { overflow: hidden }
 svg.chart { max-width: 24rem }
 .track, .strip { background: var(--wash) }
 .strip path { stroke: var(--orange); stroke-width: 2; shape-rendering: crispEdges }
 .observed, .band { --colour: var(--pale); fill: var(--colour) }
 .imputed, .warning { --colour: var(--orange); fill: var(--colour) }
 .model, .aim { fill: var(--blue) }
-.outline { fill-opacity: .1; stroke: var(--orange); stroke-width: 1.3 }
+.outline { fill: none; stroke: var(--orange); stroke-width: 1.3 }
 .line { fill: none; stroke: var(--blue); stroke-width: 1.3; stroke-linejoin: round }
 .axis { stroke: var(--soft); stroke-width: .7 }
 .rule { stroke: var(--rule); stroke-width: .7 }

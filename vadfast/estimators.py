@@ -1,0 +1,237 @@
+"""scikit-learn estimators."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import narwhals as nw
+import numpy as np
+import pyarrow as pa
+import torch
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.utils._set_output import _get_output_config
+from sklearn.utils.validation import _check_feature_names_in, check_array, check_is_fitted, validate_data
+
+from .data import cells
+from .data.libraries import open_frame
+from .data.notices import warn
+from .data.schema import Column, label_key, listed
+from .data.table import is_frame
+from .fitting import fit
+from .model.settings import whole_number
+
+
+class VADImputer(TransformerMixin, BaseEstimator):
+    """Fills gaps with a Variational Auto-Decoder, as a scikit-learn transformer.
+
+    It takes arrays and frames, with categories as they are. The result is a float array, or an object array
+    if X has text or dates; with `set_output` it is a frame with X's index and dtypes. A column with no
+    observed cell is filled with 0. Options not listed here are those of `vadfast.fit`.
+
+    Args:
+        missing_values: A number or text that marks a gap, as NaN, None and NA always do.
+        add_indicator: Whether to append a column of flags for each column that had gaps in `fit`.
+        random_state: The seed, a `RandomState` to take one from, or None for a new one at each `fit`.
+
+    Attributes:
+        model_: The fitted `vadfast.Model`.
+        n_features_in_: The number of columns.
+        feature_names_in_: Their names, if X was a frame whose names are text.
+    """
+
+    def __init__(
+        self,
+        *,
+        missing_values: Any = np.nan,
+        add_indicator: bool = False,
+        random_state: int | np.random.RandomState | None = 0,
+        preset: str = "default",
+        effort: str = "balanced",
+        device: str | torch.device = "auto",
+        backend: str = "auto",
+        progress: bool | None = None,
+        latent_dim: int | None = None,
+        hidden: tuple[int, ...] | None = None,
+        activation: str | None = None,
+        members: int | None = None,
+        noise: str | None = None,
+        posterior_std: float | None = None,
+        scale: str | None = None,
+        kinds: Mapping[Any, str] | None = None,
+        bounds: tuple[Any, Any] | Mapping[Any, tuple[Any, Any]] | None = None,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        importance_samples: int | None = None,
+        learning_rate: float | None = None,
+        latent_learning_rate: float | None = None,
+        latent_optimizer: str = "adam",
+    ) -> None:
+        self.missing_values = missing_values
+        self.add_indicator = add_indicator
+        self.random_state = random_state
+        self.preset = preset
+        self.effort = effort
+        self.device = device
+        self.backend = backend
+        self.progress = progress
+        self.latent_dim = latent_dim
+        self.hidden = hidden
+        self.activation = activation
+        self.members = members
+        self.noise = noise
+        self.posterior_std = posterior_std
+        self.scale = scale
+        self.kinds = kinds
+        self.bounds = bounds
+        self.epochs = epochs
+        self.batch_size = batch_size
+        self.importance_samples = importance_samples
+        self.learning_rate = learning_rate
+        self.latent_learning_rate = latent_learning_rate
+        self.latent_optimizer = latent_optimizer
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Train on X. `y` is not used."""
+        if not isinstance(self.add_indicator, bool | np.bool_):
+            raise TypeError(f"add_indicator must be True or False, not {self.add_indicator!r}")
+        options = self.get_params(deep=False)
+        del options["missing_values"], options["add_indicator"], options["random_state"]
+        table, gaps = self._read(X, reset=True)
+        names = _check_feature_names_in(self) if is_frame(table) else np.arange(self.n_features_in_)
+        if is_frame(table) and not hasattr(self, "feature_names_in_"):
+            renamed = dict(zip(X.columns if is_frame(X) else range(len(names)), names, strict=True))
+            for option in ("kinds", "bounds"):
+                if isinstance(options[option], Mapping):
+                    options[option] = {renamed.get(key, key): each for key, each in options[option].items()}
+        flagged = np.flatnonzero(gaps.any(0) & self.add_indicator)
+        if len(empty := np.flatnonzero(gaps.all(0))):
+            which = f"column{'s' * (len(empty) > 1)} {listed(names[empty].tolist())}"
+            warn(f"X has no observed cell in {which}, so VADImputer fills gaps there with 0")
+            table, gaps[:, empty] = _with_zeros(table, empty), False  # the model then learns a constant
+        self.model_ = fit(table, ~gaps, seed=_seed(self.random_state), **options)
+        self._flagged = flagged
+        return self
+
+    def transform(self, X: Any) -> Any:
+        """X with its gaps filled, then the flags if `add_indicator` is set."""
+        check_is_fitted(self, "model_")
+        table, gaps = self._read(X, reset=False)
+        filled, flags = self.model_.impute(table, ~gaps), gaps[:, self._flagged]
+        if not is_frame(filled):
+            return np.hstack([filled, flags]) if flags.size else filled
+        frame = nw.from_native(filled, eager_only=True)
+        for name, flag in zip(self.get_feature_names_out()[self.n_features_in_ :], flags.T, strict=True):
+            frame = frame.with_columns(nw.new_series(name, flag, backend=frame.implementation))
+        # scikit-learn would build the frame from an array, and lose the dtypes.
+        library = _get_output_config("transform", self)["dense"]
+        if library == "default":
+            return _to_array(frame)
+        return frame.to_polars() if library == "polars" else frame.to_pandas()
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """The names of X's columns, then `missingindicator_<name>` for each column of flags."""
+        check_is_fitted(self, "model_")
+        names = _check_feature_names_in(self, input_features)
+        return np.array([*names, *(f"missingindicator_{name}" for name in names[self._flagged])], object)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def _read(self, X: Any, reset: bool) -> tuple[Any, np.ndarray]:
+        """X as a numeric array or as a frame with the estimator's names for its columns, and its gaps."""
+        marker = _marker(self.missing_values)
+        if is_frame(X):
+            _, own = open_frame("X", X)
+            validate_data(self, X, reset=reset, skip_check_array=True)
+            if own != (names := _check_feature_names_in(self).tolist()):
+                X = _renamed(X, names)
+            return X, _frame_gaps(X, marker)
+        array = check_array(X, dtype=None, ensure_all_finite=False, estimator=self, input_name="X")
+        validate_data(self, array, reset=reset, skip_check_array=True)
+        masked = np.ma.getmaskarray(X) if np.ma.isMaskedArray(X) else np.zeros(array.shape, bool)
+        if array.dtype.kind in "biuf":
+            return array, masked | np.isnan(array) | (marker is not None and array == marker)
+        if isinstance(X, np.ndarray) and array.dtype.kind == "U":
+            masked = masked | (array == "nan")  # what NumPy makes of NaN among text
+        elif array.dtype.kind == "U":  # a list, whose numbers NumPy has made text too
+            array = np.array(X, object)
+        columns = [_to_arrow(column, hide, marker) for column, hide in zip(array.T, masked.T, strict=True)]
+        table = pa.table(columns, _check_feature_names_in(self).tolist())
+        return table, _frame_gaps(table, None)
+
+
+def _seed(random_state: Any) -> int:
+    if random_state is None:
+        return int(np.random.default_rng().integers(2**31))
+    if isinstance(random_state, np.random.RandomState):
+        return int(random_state.randint(2**31, dtype=np.int64))
+    return whole_number("random_state", random_state, 0)
+
+
+def _marker(missing_values: Any) -> str | float | None:
+    """None if it is one of the values that are gaps anyway."""
+    try:
+        marker = pa.scalar(missing_values, from_pandas=True).as_py()
+    except (pa.ArrowException, OverflowError):
+        marker = missing_values
+    if not isinstance(marker, str | int | float | None):
+        raise TypeError(f"missing_values must be one number or text, not {missing_values!r}")
+    return marker
+
+
+def _frame_gaps(X: Any, marker: str | float | None) -> np.ndarray:
+    frame, names = open_frame("X", X)
+    gaps = np.empty((len(X), len(names)), bool)
+    for place in range(len(names)):
+        array = frame.read(place)
+        gaps[:, place] = array.is_null()
+        if marker is not None and (family := cells.family(array.type)) in ("number", "text"):
+            values = cells.plain(array).to_numpy(zero_copy_only=False)
+            gaps[:, place] |= values == (label_key(marker) if family == "text" else marker)
+    return gaps
+
+
+def _renamed(X: Any, names: list[str]) -> Any:
+    if nw.dependencies.is_pandas_dataframe(X):  # whose names can be any objects
+        return X.set_axis(names, axis=1)
+    frame = nw.from_native(X, eager_only=True)
+    return frame.rename(dict(zip(frame.columns, names, strict=True))).to_native()
+
+
+def _to_arrow(column: np.ndarray, hidden: np.ndarray, marker: str | float | None) -> pa.Array:
+    """A column of objects, in the type of those that are not gaps."""
+    if marker is not None:
+        key = label_key(marker)
+        hidden = hidden | np.array([not isinstance(each, bool) and label_key(each) == key for each in column])
+    try:
+        return pa.array(column, mask=hidden, from_pandas=True)
+    except (pa.ArrowException, OverflowError):  # of several types, so they can only be labels
+        gaps = [not isinstance(each, str) and str(each) in ("None", "nan", "<NA>", "NaT") for each in column]
+        return pa.array(list(map(label_key, column)), mask=hidden | gaps)
+
+
+def _with_zeros(table: Any, places: np.ndarray) -> Any:
+    if not is_frame(table):
+        table = table.copy()
+        table[:, places] = 0
+        return table
+    (frame, names), rows, columns = open_frame("X", table), np.arange(len(table)), {}
+    for place in places.tolist():
+        array = frame.read(place, np.ones(len(rows), bool))
+        array = array.cast(pa.float64()) if pa.types.is_null(array.type) else array
+        if cells.family(array.type) in cells.TEMPORAL:
+            column = Column(names[place], "date", step=1, storage=str(array.type))
+        else:
+            column = Column(names[place], "category", (0,))
+        columns[place] = frame.restore(place, cells.fill(array, rows, np.zeros(len(rows)), column), rows)
+    return frame.replace(columns)
+
+
+def _to_array(frame: nw.DataFrame[Any]) -> np.ndarray:
+    types = frame.schema.dtypes()
+    if all(each.is_numeric() or each == nw.Boolean for each in types):
+        narrow = nw.Float32 in types and all(each in (nw.Float32, nw.Boolean) for each in types)
+        return np.array(frame.select(nw.all().cast(nw.Float32 if narrow else nw.Float64)).to_numpy())
+    return np.column_stack([np.fromiter(each.to_list(), object, len(frame)) for each in frame.iter_columns()])
