@@ -79,6 +79,7 @@ def to_numbers(array: pa.Array, column: Column, name: Name) -> np.ndarray:
     if column.kind in CATEGORICAL and found != "other":
         encoded = array if pa.types.is_dictionary(array.type) else _hashable(array).dictionary_encode()
         known = {label_key(label): float(code) for code, label in enumerate(column.categories)}
+        known |= {"inf": np.inf, "-inf": -np.inf} if found == "number" else {}  # to be refused, as in numbers
         codes = [known.get(label_key(label), np.nan) for label in labels_of(encoded.dictionary)]
         return pa.array(codes).take(encoded.indices).to_numpy(zero_copy_only=False)
     array = plain(array)

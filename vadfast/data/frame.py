@@ -9,7 +9,7 @@ import torch
 from . import cells
 from .kinds import describe
 from .libraries import FRAMES, Frame, open_frame
-from .schema import CATEGORICAL, Column, Name, Schema
+from .schema import Column, Name, Schema
 from .table import Array, Table, check_mask, is_frame, refuse_cell
 
 
@@ -61,10 +61,10 @@ class FrameTable(Table):
             array, gaps = source.array(place), source.check_gaps(place)
             numbers = values[:, index] = cells.to_numbers(array, column, name)
             self._gaps.append(np.flatnonzero(gaps))
-            if len(odd := np.flatnonzero(~(np.isfinite(numbers) | gaps))):
-                if column.kind not in CATEGORICAL:
-                    refuse_cell(numbers[odd[0]], odd[0], name)
-                self.unseen[name] = list(cells.labels_of(cells.distinct(array.take(odd))))
+            if len(infinite := np.flatnonzero(np.isinf(numbers))):
+                refuse_cell(numbers[infinite[0]], infinite[0], name)
+            if len(unseen := np.flatnonzero(np.isnan(numbers) & ~gaps)):
+                self.unseen[name] = list(cells.labels_of(cells.distinct(array.take(unseen))))
 
     @property
     def container(self) -> str:

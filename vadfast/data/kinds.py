@@ -12,6 +12,8 @@ from .schema import CATEGORICAL, Column, Name, categorical_column
 
 _MOST_INFERRED_CATEGORIES = 100
 _ID_WORDS = {"id", "uid", "uuid", "guid"}
+_SAVED_INDEX = r"Unnamed: 0|__index_level_\d+__"  # what pandas calls its index in a CSV or Arrow file
+_DATE = r"^(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([ T]|$)"
 
 
 def describe(name: Name, array: pa.Array, dtype: str, kind: str | None) -> tuple[Column, str]:
@@ -51,11 +53,13 @@ def _infer(name: Name, array: pa.Array) -> tuple[str, str]:
         return "date", ""
     if not (pa.types.is_integer(array.type) or (observed and _is_whole(array))):
         return "number", ""
+    return ("passthrough", "named as an identifier") if _names_identifier(str(name)) else ("integer", "")
+
+
+def _names_identifier(name: str) -> bool:
     # Words end at anything but a letter, and where the case changes: user_id, PassengerId, IDNumber.
-    parts = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+", str(name))
-    if parts and {parts[0].lower(), parts[-1].lower()} & _ID_WORDS:
-        return "passthrough", "named as an identifier"
-    return "integer", ""
+    words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+", name)]
+    return bool(_ID_WORDS.intersection(words[:1] + words[-1:]) or re.fullmatch(_SAVED_INDEX, name))
 
 
 def _is_whole(array: pa.Array) -> bool:
@@ -66,17 +70,21 @@ def _is_whole(array: pa.Array) -> bool:
 def _why_not_categories(array: pa.Array, observed: int) -> str:
     declared = pa.types.is_dictionary(array.type)
     found = pc.unique(array.indices if declared else array).drop_null()
-    # The 2 lets a table of a few rows have categories.
-    mostly_distinct = not declared and len(found) > observed / 2 + 2
-    many = len(found) > _MOST_INFERRED_CATEGORIES
-    if not declared:
-        words = int(cells.words(found).sum())
-        if words == 0 and (mostly_distinct or many):
-            return "numbers held as text"
-        if 0 < words <= 3 and len(found) - words > words:
-            stray = np.flatnonzero(cells.words(array))
-            if len(stray) <= max(1, observed / 20) or len(found) > 20:
-                return f"numbers, but row {stray[0]} is {array[stray[0]].as_py()!r}"
-    if mostly_distinct:
-        return f"{len(found):,} different values in {observed:,} cells"
-    return f"{len(found):,} categories, over {_MOST_INFERRED_CATEGORIES}" if many else ""
+    count, reason = len(found), ""
+    if not declared and count > observed / 2 + 2:  # the 2 lets a table of a few rows have categories
+        reason = f"{count:,} different values in {observed:,} cells"
+    elif count > _MOST_INFERRED_CATEGORIES:
+        reason = f"{count:,} categories, over {_MOST_INFERRED_CATEGORIES}"
+    if declared:
+        return reason
+    words = int(cells.words(found).sum())
+    if 0 < words < count / 2:
+        # Words are stray if they are rare, or are a few marks such as "?" among many numbers.
+        rows = np.flatnonzero(cells.words(array))
+        if len(rows) <= max(1, observed / 20) or (words <= 3 and count > 20):
+            return f"numbers, but row {rows[0]} is {array[rows[0]].as_py()!r}"
+    if reason and words == 0:
+        return "numbers held as text"
+    if reason and pc.all(pc.match_substring_regex(found[:100], _DATE)).as_py():
+        return "dates held as text"
+    return reason

@@ -27,17 +27,12 @@ class Frame:
     def read(self, place: int, hidden: np.ndarray | None = None) -> pa.Array:
         """A column whose gaps and `hidden` cells are null, and nothing else is."""
         array = self._to_arrow(place, hidden)
-        if isinstance(array, pa.ChunkedArray):
-            array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
         if family(array.type) == "other":
             return array
-        if not pa.types.is_dictionary(array.type):
-            return _hide(array, hidden)
-        levels, indices = _hide(array.dictionary, None), _hide(array.indices, hidden)
-        if levels.null_count:
-            kept = levels.drop_null()
-            levels, indices = kept, pc.index_in(levels, kept).cast(indices.type).take(indices)
-        return pa.DictionaryArray.from_arrays(indices, levels, ordered=array.type.ordered)
+        parts = [_without_nan(part) for part in getattr(array, "chunks", [array])]
+        if pa.types.is_string(array.type) and len(parts) > 1 and array.nbytes >= 2**31:
+            parts = [part.cast(pa.large_string()) for part in parts]
+        return _hide(parts[0] if len(parts) == 1 else pa.concat_arrays(parts), hidden)
 
     def dtype(self, place: int) -> str:
         return ""
@@ -83,14 +78,14 @@ class PolarsFrame(Frame):
 
     def _to_arrow(self, place: int, hidden: np.ndarray | None) -> Any:
         series = nw.from_native(self.native.to_series(place), series_only=True)
-        opaque = series.dtype.is_nested() or series.dtype in (nw.Object, nw.Int128, nw.UInt128, nw.Unknown)
+        opaque = series.dtype.is_nested() or series.dtype in (nw.Object, nw.Int128, nw.UInt128)
         return _opaque(len(series)) if opaque else series.to_arrow()
 
     def _series(self, array: pa.Array, dtype: Any) -> Any:
         pl = nw.Implementation.POLARS.to_native_namespace()
-        if not pa.types.is_dictionary(array.type):
-            return pl.Series(array)
-        levels = pl.Series(array.dictionary).cast(pl.String)
+        if not pa.types.is_dictionary(array.type) or family(array.type) != "text":
+            return pl.Series(plain(array))
+        levels = pl.Series(array.dictionary)
         dtype = pl.Enum(levels) if array.type.ordered else dtype or pl.Categorical
         return levels.cast(dtype).gather(pl.Series(array.indices))
 
@@ -129,7 +124,7 @@ class PandasFrame(Frame):
         if pa.types.is_dictionary(array.type) and column.dtype != "arrow":
             levels = self._pd.Index(array.dictionary.to_pandas())
             return self._pd.Categorical.from_codes(_codes(array), levels, array.type.ordered)
-        return self._convert(array, column.dtype or "float64")
+        return self._convert(array, column.dtype) if column.dtype else array.to_pandas().array.copy()
 
     def replace(self, columns: dict[int, Any]) -> Any:
         frame = self.native.copy()
@@ -149,10 +144,10 @@ class PandasFrame(Frame):
         if pa.types.is_null(array.type):
             return np.full(len(array), None)
         dtype = self._pd.api.types.pandas_dtype(dtype)
-        if dtype.kind in "iub" and not isinstance(dtype, np.dtype):
+        if dtype.kind in "iufb" and not isinstance(dtype, np.dtype):
             if family(array.type) == "text":
                 dtype = self._pd.StringDtype()
-            elif pa.types.is_floating(array.type):
+            elif pa.types.is_float64(array.type):
                 dtype = self._pd.Float64Dtype()
         if hasattr(dtype, "__from_arrow__") and not isinstance(dtype, self._pd.CategoricalDtype):
             return dtype.__from_arrow__(array).copy()
@@ -227,13 +222,22 @@ def open_frame(argument: str, data: Any) -> tuple[Frame, list[Name]]:
     return list(FRAMES.values())[found.index(True)](data), names
 
 
-def _hide(array: pa.Array, hidden: np.ndarray | None) -> pa.Array:
-    if pa.types.is_string_view(array.type):  # few of Arrow's functions take it
-        array = array.cast(pa.large_string())
+def _without_nan(array: pa.Array) -> pa.Array:
+    """Makes null the only mark of a gap: Arrow also has NaN, and nulls among a dictionary's values."""
+    if pa.types.is_dictionary(array.type):
+        levels, indices = _without_nan(array.dictionary), array.indices
+        if levels.null_count:
+            kept = levels.drop_null()
+            levels, indices = kept, pc.index_in(levels, kept).cast(indices.type).take(indices)
+        return pa.DictionaryArray.from_arrays(indices, levels, ordered=array.type.ordered)
     if pa.types.is_floating(array.type):
         nan = np.isnan(array.to_numpy(zero_copy_only=False))
-        if np.count_nonzero(nan) > array.null_count:
-            hidden = nan if hidden is None else nan | hidden
+        return _hide(array, nan) if np.count_nonzero(nan) > array.null_count else array
+    # Few of Arrow's functions take a view.
+    return array.cast(pa.large_string()) if pa.types.is_string_view(array.type) else array
+
+
+def _hide(array: pa.Array, hidden: np.ndarray | None) -> pa.Array:
     if hidden is None or not hidden.any():
         return array
     return array.take(pa.array(np.arange(len(array)), mask=hidden))

@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 from torch import Tensor
@@ -43,7 +43,8 @@ class Schema:
     named: bool = False  # a frame's columns are matched by name, an array's by position
 
     @classmethod
-    def of_numbers(cls, n: int) -> Self:
+    @lru_cache(maxsize=8)  # every call with an array asks for one
+    def of_numbers(cls, n: int) -> "Schema":
         return cls(tuple(Column(place, "number") for place in range(n)))
 
     @cached_property
@@ -137,13 +138,14 @@ def categorical_column(
 
 def _read_column(categories: Any = (), levels: Any = (), **fields: Any) -> Column:
     column = Column(categories=tuple(categories), levels=tuple(levels), **fields)
-    count = len(column.categories)
+    count, labels = len(column.categories), column.categories + column.levels
     if not (
         isinstance(column.name, Name)
         and column.kind in KINDS
         and isinstance(column.storage, str)
         and isinstance(column.dtype, str)
-        and all(isinstance(label, Label) for label in column.categories + column.levels)
+        and all(isinstance(label, Label) for label in labels)
+        and all(len(set(map(type, each))) <= 1 for each in (column.categories, column.levels))
         and len(set(map(label_key, column.categories))) == count <= MOST_CATEGORIES
         and (count > 0) == (column.kind in CATEGORICAL)
         and (column.kind != "boolean" or column.categories == (False, True))

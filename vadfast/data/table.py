@@ -138,8 +138,8 @@ def _numbers(name: str, data: Any) -> Array:
         raise TypeError(
             f"{name} is sparse; pass a dense array, such as {name}.toarray() or {name}.to_dense()"
         )
-    if type(data).__name__ in ("Series", "ChunkedArray"):
-        raise TypeError(f"{name} is a single column; pass a data frame, such as {name}.to_frame()")
+    if type(data).__name__ == "Series":
+        raise TypeError(f"{name} is a Series; pass a data frame, such as {name}.to_frame()")
     if is_frame(data):
         raise TypeError(
             f"{name} is a data frame; pass an array, such as {name}.to_numpy(float, na_value=np.nan)"
