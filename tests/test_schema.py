@@ -1,6 +1,7 @@
 """The data layer alone, with chosen values in place of a model's."""
 
 import datetime as dt
+import itertools
 import json
 import subprocess
 import sys
@@ -46,6 +47,7 @@ PANDAS = [
     *((DATES, dtype, "date") for dtype in (object, "date32[pyarrow]", "datetime64[s]")),
     *((MOMENTS, dtype, "date") for dtype in (object, "datetime64[ns]", "datetime64[us, Europe/Paris]")),
     (MOMENTS, "datetime64[ns, UTC+02:00]", "date"),
+    ([pd.Timedelta("1h"), pd.NaT, dt.timedelta(2)], object, "date"),
     (TIMES, object, "date"),
     *((DURATIONS, dtype, "date") for dtype in (object, "timedelta64[ns]")),
 ]
@@ -139,16 +141,17 @@ def test_every_type_is_read_filled_and_made_anew(make, values, dtype, kind):
     assert pd.isna(cells(X)[1])
 
 
-@each_library
-@pytest.mark.parametrize("gap", [None, np.nan])
 @pytest.mark.parametrize(("fitted_in", "values", "dtype", "kind"), CASES)
-def test_a_lone_gap_gets_the_training_type(make, gap, fitted_in, values, dtype, kind):
+def test_a_lone_gap_gets_the_training_type(fitted_in, values, dtype, kind):
     X = fitted_in(values, dtype)
     table = training_table(X, None, None)
-    result = filled(new_table(make([gap]), None, table.schema), table.read(ALL)[2])
-    assert new_table(result, None, table.schema).read(ALL).item() == table.read(ALL)[2].item()
-    if make is fitted_in and not isinstance(values[0], int | float | Decimal):
-        assert dtype_of(result) == dtype_of(X)
+    value = table.read(ALL)[2]
+    for make, gap in itertools.product((in_pandas, in_polars, in_arrow), (None, np.nan)):
+        result = filled(new_table(make([gap]), None, table.schema), value)
+        assert new_table(result, None, table.schema).read(ALL).item() == value.item()
+        # NaN is of a type that can hold numbers, so that is kept.
+        if make is fitted_in and (gap is None or type(values[0]) not in (int, float, Decimal)):
+            assert dtype_of(result) == dtype_of(X)
 
 
 @pytest.mark.parametrize(
@@ -209,6 +212,15 @@ def test_a_category_type_gains_what_it_lacks_in_the_training_order():
     assert dtype_of(filled(new_table(X, None, schema), 0)) == pd.CategoricalDtype(sizes, ordered=True)
     result = filled(new_table(in_polars(["L", None], pl.Enum(["L"])), None, schema), 0)
     assert (cells(result), dtype_of(result)) == (["L", "S"], pl.Enum(sizes))
+
+
+def test_a_wide_result_is_the_user_s_to_change():
+    X = pd.DataFrame(np.full((2, 150), 0.5))
+    X.iloc[0, 1:] = np.nan
+    result = filled(training_table(X, None, None), 1)
+    result["new"] = 1  # pandas warns here if the frame is fragmented
+    assert not np.shares_memory(result[0].to_numpy(), X[0].to_numpy())
+    assert X.iloc[0, 1:].isna().all()
 
 
 def test_arrow_chunks_views_and_metadata():

@@ -59,9 +59,10 @@ def labels_of(values: pa.Array) -> tuple[Label, ...]:
 
 
 def distinct(array: pa.Array) -> pa.Array:
-    """The values that occur: in their declared order if they have one, else sorted."""
+    """The values that occur: sorted, unless their type gives them an order."""
     if pa.types.is_dictionary(array.type):
-        return array.dictionary.take(pc.unique(array.indices).drop_null().sort())
+        used = array.dictionary.take(pc.unique(array.indices).drop_null().sort())
+        return used if array.type.ordered else distinct(used)
     values = pc.unique(_hashable(array)).drop_null()
     return values.sort() if len(values) else values
 

@@ -2,7 +2,7 @@
 
 import numbers
 from collections import Counter
-from datetime import date
+from datetime import date, timedelta
 from decimal import Decimal
 from enum import Enum
 from typing import Any
@@ -35,11 +35,12 @@ class Frame:
         return _hide(parts[0] if len(parts) == 1 else pa.concat_arrays(parts), hidden)
 
     def dtype(self, place: int) -> str:
+        """What `make` must know of a column besides its Arrow type."""
         return ""
 
     def restore(self, place: int, array: pa.Array, rows: np.ndarray) -> Any:
         """What `read` gave, since filled in `rows`, as a column like the one that it came from."""
-        own = self.native.schema.types[place]
+        own = self.native.field(place).type
         return array.cast(own) if pa.types.is_string_view(own) else array
 
     def make(self, array: pa.Array, column: Column) -> Any:
@@ -47,11 +48,11 @@ class Frame:
         return array
 
     def replace(self, columns: dict[int, Any]) -> Any:
-        table = self.native
+        fields, arrays = list(self.native.schema), self.native.columns
         for place, array in columns.items():
-            field = table.field(place).with_type(array.type)
-            table = table.set_column(place, field.with_nullable(True) if array.null_count else field, array)
-        return table
+            nullable = fields[place].nullable or array.null_count > 0
+            fields[place], arrays[place] = fields[place].with_type(array.type).with_nullable(nullable), array
+        return pa.Table.from_arrays(arrays, schema=pa.schema(fields, self.native.schema.metadata))
 
     def build(self, columns: dict[Name, Any]) -> Any:
         return pa.table(columns)
@@ -100,6 +101,8 @@ class PandasFrame(Frame):
 
     def dtype(self, place: int) -> str:
         dtype = self.native.iloc[:, place].dtype
+        if isinstance(dtype, self._pd.SparseDtype | self._pd.DatetimeTZDtype):
+            return ""  # pandas cannot always read these names back
         return "arrow" if isinstance(dtype, self._pd.ArrowDtype) else str(dtype)
 
     def restore(self, place: int, array: pa.Array, rows: np.ndarray) -> Any:
@@ -127,10 +130,10 @@ class PandasFrame(Frame):
         return self._convert(array, column.dtype) if column.dtype else array.to_pandas().array.copy()
 
     def replace(self, columns: dict[int, Any]) -> Any:
-        frame = self.native.copy()
+        frame = self.native.copy(deep=False)
         for place, values in columns.items():
             frame.isetitem(place, self._series(values, frame.index))
-        return frame
+        return frame.copy()  # shares nothing with the input, and is not fragmented
 
     def build(self, columns: dict[Name, Any]) -> Any:
         return self._pd.DataFrame({name: self._series(values, None) for name, values in columns.items()})
@@ -173,6 +176,10 @@ class PandasFrame(Frame):
                 return nw.from_native(series, series_only=True).to_arrow()
             except pa.ArrowException:
                 return _opaque(len(series))
+        return self._objects(place, series, hidden)
+
+    def _objects(self, place: int, series: Any, hidden: np.ndarray | None) -> Any:
+        """Arrow goes by the first object's type, so a mixture of types is settled here."""
         gaps, values = series.isna().to_numpy(), series.to_numpy(copy=True)
         values[gaps if hidden is None else gaps | hidden] = None
         types = set(map(type, values)) - {type(None)}
@@ -187,8 +194,10 @@ class PandasFrame(Frame):
                 return pa.array(values, pa.bool_())
             elif all(issubclass(each, numbers.Integral) for each in types):
                 return pa.array([None if each is None else int(each) for each in values])
-            elif all(issubclass(each, date) for each in types):
+            elif all(issubclass(each, date | np.datetime64) for each in types):
                 return pa.array(self._pd.to_datetime(values))
+            elif all(issubclass(each, timedelta) for each in types):
+                return pa.array(self._pd.to_timedelta(values))
         except (pa.ArrowException, OverflowError, TypeError, ValueError):
             pass
         if all(issubclass(each, numbers.Real | Decimal) for each in types):

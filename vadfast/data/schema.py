@@ -157,6 +157,8 @@ def _read_column(categories: Any = (), levels: Any = (), **fields: Any) -> Colum
 
 def plain_name(name: Any) -> Name:
     """pandas takes any object as a name; a file holds only text and whole numbers."""
+    if isinstance(name, tuple):  # from a MultiIndex, which gives NumPy's integers or Python's
+        return str(tuple(map(plain_name, name)))
     return int(name) if isinstance(name, numbers.Integral) and not isinstance(name, bool) else str(name)
 
 
