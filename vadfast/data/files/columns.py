@@ -1,0 +1,186 @@
+"""Decides what each column of text holds. A `Column` then converts any batch of its cells."""
+
+import shlex
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..notices import warn
+from .dates import Dates, looks_dated
+from .numbers import MARKS, Numbers, are_codes, evident_mark, fits, looks_numeric
+from .options import Options
+from .strings import among, by_distinct, matches, share, without
+from .words import Booleans, Words, are_booleans
+
+# Text is matched in exactly this case, which spares Na the element and Nan the name.
+_GAPS = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "null", "NULL", "\\N", ".", "?")
+_FEW_STRAYS = 3
+
+Spelling = Numbers | Dates | Booleans | Words
+
+
+class CellError(ValueError):
+    """A cell that needs the user's word. The file that it is in knows its line."""
+
+    def __init__(self, column: str, value: str, problem: str) -> None:
+        super().__init__(problem)
+        self.column, self.value = column, value
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    spelling: Spelling
+    options: Options
+
+    def parse(self, cells: pa.Array) -> pa.Array:
+        """The values of tidied cells, null in the gaps."""
+        return by_distinct(self._parse, cells)
+
+    def spell(self, values: pa.Array) -> pa.Array:
+        return by_distinct(self.spelling.spell, values)
+
+    def _parse(self, cells: pa.Array) -> pa.Array:
+        observed = without(cells, are_gaps(cells, self.options, isinstance(self.spelling, Words)))
+        values = self.spelling.parse(observed)
+        strays = observed.filter(values.is_null()).drop_null()
+        if len(strays):
+            raise self._stray(strays[0].as_py())
+        if isinstance(self.spelling, Numbers):
+            values = without(values, among(values.cast(pa.float64(), safe=False), self.options.na_numbers()))
+        return values
+
+    def _stray(self, value: str) -> CellError:
+        cure = f"--na {shlex.quote(value)} if it marks a gap"
+        if isinstance(self.spelling, Dates):
+            problem, cure = f"is not a date of the form {self.spelling.day}", f"--date-format, or {cure}"
+        elif isinstance(self.spelling, Numbers):
+            problem = "is not a number like the column's others"
+        else:
+            problem = "is neither true nor false"
+        if self.options.schema is None:
+            cure += f", or {_as_text(self.name)}"
+        return CellError(self.name, value, f"{problem}. Correct it, or pass {cure}")
+
+
+def tidied(cells: pa.Array) -> pa.Array:
+    """Without padding, and with one form of each accented letter."""
+    return pc.utf8_normalize(pc.utf8_trim_whitespace(cells), "NFC")
+
+
+def are_gaps(cells: pa.Array, options: Options, in_text: bool) -> pa.Array:
+    if in_text:
+        usual = among(cells, [gap for gap in _GAPS if gap not in options.not_na])
+    else:
+        usual = among(pc.utf8_lower(cells), [gap.lower() for gap in _GAPS])
+    return pc.or_(usual, among(cells, [value.strip() for value in options.na]))
+
+
+def learn_columns(table: Mapping[str, pa.Array], options: Options, delimiter: str) -> list[Column]:
+    """From tidied cells. Where a column can be read two ways, the file's other columns may settle it."""
+    observed = {
+        name: cells.filter(pc.invert(are_gaps(cells, options, False))) for name, cells in table.items()
+    }
+    kinds = {name: options.kind(name, place) for place, name in enumerate(table)}
+    dates = {name: _date_readings(name, cells, kinds[name], options) for name, cells in observed.items()}
+    marks = {
+        name: options.decimal or evident_mark(cells.unique())
+        for name, cells in observed.items()
+        if not dates[name] and _are_numbers(name, cells, kinds[name])
+    }
+    file_days = {readings[0].day for readings in dates.values() if len(readings) == 1}
+    file_marks = {mark: name for name, mark in marks.items() if mark}
+    if len(file_marks) > 1:
+        warn(f"column {file_marks[',']!r} is read with decimal commas, but {file_marks['.']!r} with points")
+
+    def spelling(name: str) -> Spelling:
+        cells, kind = observed[name], kinds[name]
+        if dates[name]:
+            return _only_reading(name, cells, dates[name], file_days).styled(cells)
+        if name in marks:
+            mark = marks[name] or _only_mark(name, cells.unique(), file_marks, delimiter)
+            return Numbers.learn(
+                cells.unique(), mark, kind != "number" and len(cells) > 0, options.na_numbers()
+            )
+        if kind == "date":
+            return Dates()
+        if kind == "boolean" or (kind is None and are_booleans(cells)):
+            return Booleans.learn(cells)
+        if kind != "passthrough" and "NA" not in (*options.na, *options.not_na):
+            _check_na_is_no_code(name, table[name], cells)
+        return Words()
+
+    return [Column(name, spelling(name), options) for name in table]
+
+
+def _mostly(cells: pa.Array, alike: pa.Array) -> bool:
+    """Whether the cells that are not `alike` are slips, rather than signs of a column of text."""
+    if share(alike) >= 0.9:
+        return True
+    strays, others = len(cells.filter(pc.invert(alike)).unique()), len(cells.filter(alike).unique())
+    return 0 < strays <= _FEW_STRAYS and (share(alike) > 0.5 or others > _FEW_STRAYS * strays)
+
+
+def _are_numbers(name: str, cells: pa.Array, kind: str | None) -> bool:
+    if kind is not None:
+        return kind in ("number", "integer")
+    if are_codes(cells.unique()):
+        return False
+    numeric = by_distinct(looks_numeric, cells)
+    if len(cells) == 0 or _mostly(cells, numeric):
+        return True
+    if share(numeric) >= 0.5:
+        stray = cells.filter(pc.invert(numeric))[0].as_py()
+        warn(f"column {name!r} mixes numbers with text such as {stray!r}, so it is read as text")
+    return False
+
+
+def _only_mark(name: str, cells: pa.Array, file_marks: Collection[str], delimiter: str) -> str:
+    """The decimal mark of a column that does not show its own."""
+    if len(file_marks) == 1:
+        return next(iter(file_marks))
+    # Where commas separate, points are not thousands.
+    marked = cells.filter(
+        pc.and_(fits(cells, "."), matches(cells, "," if delimiter == "," else f"[{MARKS}]"))
+    )
+    if len(marked):
+        problem = "could have a decimal mark or a thousands mark. Pass --decimal . or --decimal ,"
+        raise CellError(name, marked[0].as_py(), problem)
+    return "."
+
+
+def _date_readings(name: str, cells: pa.Array, kind: str | None, options: Options) -> list[Dates]:
+    if kind not in (None, "date") or len(cells) == 0:
+        return []
+    dated = kind == "date" or _mostly(cells, by_distinct(looks_dated, cells))
+    if options.date_formats:
+        given = Dates.readings(cells, options.date_formats)[:1]
+        if given and (dated or _mostly(cells, given[0].parse(cells).is_valid())):
+            return given
+    readings = Dates.readings(cells) if dated else []
+    if dated and not readings:
+        problem = f"is not a date in a known form. Pass --date-format, or {_as_text(name)}"
+        raise CellError(name, cells[0].as_py(), problem)
+    return readings
+
+
+def _only_reading(name: str, cells: pa.Array, readings: list[Dates], file_days: set[str]) -> Dates:
+    first, *others = [reading for reading in readings if reading.day in file_days] or readings
+    for other in others:
+        differ = cells.filter(pc.not_equal(*(each.parse(cells).cast(pa.string()) for each in (first, other))))
+        if len(differ):
+            flags = " or ".join(f"--date-format {shlex.quote(each.day)}" for each in (first, *others))
+            raise CellError(name, differ[0].as_py(), f"can be read in more than one way. Pass {flags}")
+    return first
+
+
+def _check_na_is_no_code(name: str, cells: pa.Array, observed: pa.Array) -> None:
+    if pc.any(pc.equal(cells, "NA")).as_py() and share(matches(observed, "^[A-Z]{2}$")) > 0.5:
+        problem = "could be a gap or one of the column's two-letter codes. Pass --na NA or --not-na NA"
+        raise CellError(name, "NA", problem)
+
+
+def _as_text(name: str) -> str:
+    return f"--kind {shlex.quote(f'{name}=category')} to read the column as text"

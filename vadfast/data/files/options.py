@@ -1,0 +1,39 @@
+"""What the user has said about a file. Messages in this package name the command line's flags."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Options:
+    """Each is the flag of the same name. None leaves the matter to the file."""
+
+    na: Sequence[str] = ()
+    not_na: Sequence[str] = ()
+    kinds: Mapping[str, str] = field(default_factory=dict)
+    schema: Mapping[str | int, str] | None = None  # that of the model that will fill the file
+    encoding: str = "utf-8"
+    delimiter: str | None = None
+    decimal: str | None = None
+    date_formats: Sequence[str] = ()
+    skip: int | None = None
+    header: bool = True
+
+    def kind(self, name: str, place: int) -> str | None:
+        """None if it is for the cells to say. A model fitted on an array knows its columns by place."""
+        if self.schema is None:
+            return self.kinds.get(name)
+        return self.schema.get(name) or self.schema.get(place, "passthrough")
+
+    def names(self, width: int) -> list[str]:
+        """For a file that has none: the model's, or the columns' numbers."""
+        return list(map(str, self.schema if self.schema and len(self.schema) == width else range(width)))
+
+    def na_numbers(self) -> list[float]:
+        """Those of `na` that are numbers, with either decimal mark."""
+        numbers = []
+        for value in self.na:
+            with contextlib.suppress(ValueError):
+                numbers.append(float(value.replace(",", ".")))
+        return numbers
