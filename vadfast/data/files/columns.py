@@ -75,7 +75,10 @@ def are_gaps(cells: pa.Array, options: Options, in_text: bool) -> pa.Array:
         usual = among(cells, [gap for gap in _GAPS if gap not in options.not_na])
     else:
         usual = among(pc.utf8_lower(cells), [gap.lower() for gap in _GAPS])
-    return pc.or_(usual, among(cells, [value.strip() for value in options.na]))
+    # A column of numbers also compares its values. Here, 1,000 might be a thousand.
+    wholes = [f"{number:.0f}" for number in options.na_numbers() if number.is_integer()]
+    spellings = [whole + end for whole in wholes for end in ("", ".0", ",0", ".00", ",00")]
+    return pc.or_(usual, among(cells, [*map(str.strip, options.na), *spellings]))
 
 
 def learn_columns(table: Mapping[str, pa.Array], options: Options, delimiter: str) -> list[Column]:

@@ -17,7 +17,7 @@ _ZONE = r"Z|UTC|[-+]\d\d(?::?\d\d)?"
 _TAIL = rf"(?P<tail>(?:^|[T ]|, ){_CLOCK}(?: ?(?:{_ZONE}))?)$"
 _DAY = (
     r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d|\d\d[-.]\d\d[-.]\d\d"
-    rf"|\d\d?[- ]{LETTER}{{3,9}}[- ]\d\d(?:\d\d)?|{LETTER}{{3,9}} \d\d?, \d{{4}}"
+    rf"|\d\d?[- ]{LETTER}{{3,9}}[- ]\d\d(?:\d\d)?|{LETTER}{{3,9}} \d\d?,? \d{{4}}"
 )
 _YEARS = ("%Y", "%y")
 _DAY_FORMATS = (
@@ -31,8 +31,7 @@ _DAY_FORMATS = (
         for order in (("%d", "%m"), ("%m", "%d"))
     ),
     *(mark.join(("%d", month, year)) for mark in " -" for year in _YEARS for month in ("%b", "%B")),
-    "%b %d, %Y",
-    "%B %d, %Y",
+    *(f"{month} %d{comma} %Y" for month in ("%b", "%B") for comma in (",", "")),
     "%y-%m-%d",
     "%y/%m/%d",
 )

@@ -13,9 +13,9 @@ MARKS = ".,"
 _SPACE = "[ \u00a0\u202f]"
 _MINUS = "\u2212"
 _SIGN = f"[-+{_MINUS}]?"
-_PREFIX = rf"(?:[A-Z]{{0,2}}\p{{Sc}}{_SPACE}?)?"
-# A unit has to stand apart, since 1st and 12A are not amounts.
-_SUFFIX = rf"(?:{_SPACE}?[%\p{{Sc}}]|{_SPACE}?°[CF]?|{_SPACE}(?:{LETTER}|[/²³])+)?"
+_PREFIX = rf"(?:(?:[A-Z]{{0,2}}\p{{Sc}}|USD|EUR|GBP|CHF|JPY){_SPACE}?)?"
+# A unit has to stand apart or be a common one, since 1st and 12A are not amounts.
+_SUFFIX = rf"(?:{_SPACE}?(?:[%\p{{Sc}}]|°[CF]?)|[kcm]?[gm]|m[ls]|lbs?|{_SPACE}(?:{LETTER}|[/²³])+)?"
 
 
 def _digits(mark: str) -> str:

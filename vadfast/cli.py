@@ -1,0 +1,246 @@
+"""The `vadfast` command. docs/cli.md is its manual."""
+
+import argparse
+import contextlib
+import io
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from .data import files
+from .data.schema import KINDS
+from .doctor import diagnosis
+from .fitting import fit
+from .interface import Model, load
+from .model.settings import EFFORTS
+from .summary import column_lines, gap_counts
+
+# Written out, since a checkout that is run in place has no metadata. A test holds it to pyproject.toml.
+_VERSION = "vadfast 0.1.0"
+# The library's messages name its arguments.
+_IN_FLAGS = {
+    r"\bkinds=": "--kind NAME=KIND",
+    r"^kinds\b|(?<=set by )kinds": "--kind",
+    r"(?:^|(?<=, but )|(?<=: ))X(?= (?:has|is|lacks) )": "the table",
+    r"\. If you gave a mask.*": "",
+    r"make it NaN, or mask it,": "pass it to --na",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 1 for a fault in a file, 130 if interrupted. Wrong usage exits with 2."""
+    args = _parser().parse_args(list(_joined(sys.argv[1:] if argv is None else argv)))
+    stderr = sys.stderr
+
+    def say(label: str, message: object) -> None:
+        print(f"vadfast: {label}: {_plain(str(message))}", file=stderr)
+
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO() if args.quiet else stderr):
+            warnings.simplefilter("default", UserWarning)
+            warnings.showwarning = lambda message, *_, **__: say("warning", message)
+            args.run(args)
+    except KeyboardInterrupt:
+        say("error", "interrupted")
+        return 130
+    except OSError as error:
+        say("error", f"{error.filename}: {error.strerror}" if error.filename else error)
+        return 1
+    except (ValueError, TypeError, RuntimeError, MemoryError) as error:
+        say("error", str(error) or "out of memory")
+        return 1
+    return 0
+
+
+def _impute(args: argparse.Namespace) -> None:
+    if args.model and (args.kind or args.effort):
+        raise ValueError("--kind and --effort belong to a fit, so they cannot go with --model")
+    files.suffix_of(args.output)
+    digits = max(2, len(str(args.draws)))
+    numbered = (f"{args.output.stem}-{draw + 1:0{digits}}" for draw in range(args.draws or 0))
+    outputs = [args.output.with_stem(stem) for stem in numbered] or [args.output]
+    _check_outputs(outputs, spared=[args.model])
+    _check_outputs([args.report], spared=[args.model, args.input, *outputs])
+    model = load(args.model, device=args.device) if args.model else None
+    source = files.read(args.input, _options(args, model))
+    files.check_holds(args.output, source)
+    model = model or _fitted(source, args)
+    table = source.table
+    results = model.draw(table, n=args.draws, seed=args.seed) if args.draws else [model.impute(table)]
+    for path, filled in zip(outputs, results, strict=True):
+        with _saving(path):
+            files.write(path, source, filled)
+    gaps, left = sum(gap_counts(table)), gap_counts(results[0])
+    _report(model, source, args)
+    wrote = f"{outputs[0]}" + f" to {outputs[-1].name}" * (len(outputs) > 1)
+    last = f"Filled {gaps - sum(left):,} of {gaps:,} gaps in {table.num_rows:,} rows, and wrote {wrote}"
+    print(*column_lines(model, table, left), _printable(last), sep="\n", file=sys.stderr)
+
+
+def _fit(args: argparse.Namespace) -> None:
+    _check_outputs([args.output], spared=[args.input])
+    _check_outputs([args.report], spared=[args.input, args.output])
+    source = files.read(args.input, _options(args, None))
+    model = _fitted(source, args)
+    with _saving(args.output):
+        model.save(args.output)
+    _report(model, source, args)
+    last = f"Fitted {source.table.num_rows:,} rows, and wrote {args.output}"
+    print(*column_lines(model, source.table), _printable(last), sep="\n", file=sys.stderr)
+
+
+def _doctor(args: argparse.Namespace) -> None:
+    print(_VERSION)
+    for line in diagnosis():
+        print(_printable(line), flush=True)
+
+
+def _options(args: argparse.Namespace, model: Model | None) -> files.Options:
+    return files.Options(
+        na=args.na,
+        not_na=args.not_na,
+        kinds=dict(args.kind),
+        schema=model.schema if model else None,
+        encoding=args.encoding,
+        delimiter=args.delimiter,
+        decimal=args.decimal,
+        date_formats=args.date_format,
+        skip=args.skip,
+        header=not args.no_header,
+    )
+
+
+def _fitted(source: files.File, args: argparse.Namespace) -> Model:
+    effort = args.effort or "balanced"
+    return fit(source.table, kinds=dict(args.kind), effort=effort, seed=args.seed, device=args.device)
+
+
+def _report(model: Model, source: files.File, args: argparse.Namespace) -> None:
+    if args.report:
+        with _saving(args.report):
+            model.report(source.table).save(args.report)
+
+
+def _check_outputs(paths: Sequence[Path | None], spared: Sequence[Path | None]) -> None:
+    """Before any slow work. `spared` are files of another sort, which a slip must not overwrite."""
+    for path in filter(None, paths):
+        target = path.resolve()
+        if not target.parent.is_dir():
+            raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
+        if target.exists() and not target.is_file():
+            raise ValueError(f"cannot write {path}: it is a folder or a device; name a file")
+        if not os.access(target.parent, os.W_OK):
+            raise ValueError(f"cannot write {path}: its folder is read-only")
+        if target in [other.resolve() for other in spared if other]:
+            raise ValueError(f"cannot write {path}: the command uses that file for something else")
+
+
+@contextlib.contextmanager
+def _saving(path: Path) -> Iterator[None]:
+    """The system's own error names no file, or the temporary one."""
+    try:
+        yield
+    except (OSError, UnicodeEncodeError) as error:
+        raise OSError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _plain(message: str) -> str:
+    for pattern, flag in _IN_FLAGS.items():
+        message = re.sub(pattern, flag, message)
+    return _printable(message)
+
+
+def _printable(text: str) -> str:
+    """One line, in which no name can steer the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _joined(argv: Sequence[str]) -> Iterator[str]:
+    """argparse would take the value in `--na -200,0` for a flag."""
+    words = iter(argv)
+    for word in words:
+        value = next(words, None) if word in ("--na", "--not-na") else None
+        yield word if value is None else f"{word}={value}"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"vadfast: error: {_printable(message)} (see {self.prog} --help)\n")
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be a whole number from {least} up, not {text!r}")
+        return int(text)
+
+    return convert
+
+
+def _kind(text: str) -> tuple[str, str]:
+    name, _, kind = text.rpartition("=")
+    if not name or kind not in KINDS:
+        raise argparse.ArgumentTypeError(f"must be NAME=KIND, where KIND is one of {', '.join(KINDS)}")
+    return name, kind
+
+
+def _delimiter(text: str) -> str:
+    text = "\t" if text in ("tab", r"\t") else text
+    if len(text) != 1 or not text.isascii() or text in '"\r\n':
+        raise argparse.ArgumentTypeError("must be one ASCII character other than a quote, or the word tab")
+    return text
+
+
+def _parser() -> argparse.ArgumentParser:
+    # Without abbreviations, a new flag can never break an old script.
+    parser = _Parser(prog="vadfast", description="Fill the gaps in a table.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=_VERSION)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(
+        name: str, run: Callable[[argparse.Namespace], None], purpose: str
+    ) -> argparse.ArgumentParser:
+        sub = commands.add_parser(
+            name, help=purpose, description=f"{purpose.capitalize()}.", allow_abbrev=False
+        )
+        sub.set_defaults(run=run, quiet=False)
+        return sub
+
+    impute = command("impute", _impute, "write a table with its gaps filled")
+    _add_shared(impute, "OUT", "the filled table; its suffix picks the format")
+    impute.add_argument("--model", type=Path, metavar="FILE", help="use a saved model, and fit none")
+    impute.add_argument(
+        "--draws", type=_at_least(1), metavar="N", help="multiple imputation: write OUT-01 to OUT-N"
+    )
+    _add_shared(command("fit", _fit, "fit a model and save it"), "MODEL", "the model's file")
+    command("doctor", _doctor, "say which backends work here")
+    return parser
+
+
+def _add_shared(parser: argparse.ArgumentParser, output: str, output_help: str) -> None:
+    add = parser.add_argument
+    add("input", type=Path, metavar="IN", help="a .csv, .tsv, .txt, .parquet or .npy file")
+    add("-o", "--output", type=Path, required=True, metavar=output, help=output_help)
+    add("--na", action="append", default=[], metavar="VALUE", help="also marks a gap; repeatable")
+    kinds = f"one of {', '.join(KINDS)}; repeatable"
+    add("--kind", type=_kind, action="append", default=[], metavar="NAME=KIND", help=kinds)
+    add("--report", type=Path, metavar="FILE", help="also write an HTML report")
+    add("--effort", choices=EFFORTS, help="time against accuracy (default: balanced)")
+    add("--seed", type=_at_least(0), default=0, metavar="N", help="of the fit and the draws (default: 0)")
+    add("--device", default="auto", help="cpu, cuda or cuda:N (default: cpu)")
+    add("-q", "--quiet", action="store_true", help="print only warnings and errors")
+
+    add = parser.add_argument_group("for text files that can be read in more than one way").add_argument
+    add("--encoding", default="utf-8", metavar="NAME", help="such as cp1252 or utf-16 (default: utf-8)")
+    add("--delimiter", type=_delimiter, metavar="CHAR", help="between cells: a character, or tab")
+    add("--decimal", choices=(".", ","), metavar="MARK", help="a point or a comma")
+    add(
+        "--date-format", action="append", default=[], metavar="FORMAT", help="such as %%d/%%m/%%Y; repeatable"
+    )
+    add("--not-na", action="append", default=[], metavar="VALUE", help="real text, not a gap; repeatable")
+    add("--skip", type=_at_least(0), metavar="N", help="the number of lines above the header")
+    add("--no-header", action="store_true", help="the first row is data; columns are named 0, 1, ...")

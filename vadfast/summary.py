@@ -1,0 +1,60 @@
+"""The command line's table of what was filled in each column, and how well."""
+
+import math
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .interface import Model
+
+_MOST_LINES = 100
+_SPANS = {"days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
+
+
+def gap_counts(table: pa.Table) -> list[int]:
+    return [pc.sum(pc.is_null(column, nan_is_null=True), min_count=0).as_py() for column in table.columns]
+
+
+def column_lines(model: Model, table: pa.Table, left: list[int] | None = None) -> Iterator[str]:
+    """`left` counts the gaps that remain after filling."""
+    known = {name: (place, kind) for place, (name, kind) in enumerate(model.schema.items())}
+    rows = []
+    for index, (name, gaps) in enumerate(zip(table.column_names, gap_counts(table), strict=True)):
+        place, kind = known.get(name) or known.get(index, (0, "passthrough"))
+        counts = [gaps] if left is None else [gaps - left[index], left[index]]
+        if gaps or table.num_columns <= _MOST_LINES:
+            shown = name if name.isprintable() else repr(name)
+            rows.append([shown, kind, *(f"{count:,}" for count in counts), *_errors(model, place, kind)])
+    heads = [
+        "column",
+        "kind",
+        *(["gaps"] if left is None else ["filled", "left"]),
+        "expected error",
+        "of mean or mode",
+    ]
+    rows = [heads, *rows[:_MOST_LINES]]
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (f"{cell:{'<' if i < 2 else '>'}{widths[i]}}" for i, cell in enumerate(row))
+        yield "  ".join(cells).rstrip()
+    if unlisted := table.num_columns + 1 - len(rows):
+        yield f"and {unlisted:,} more columns"
+
+
+def _errors(model: Model, place: int, kind: str) -> list[str]:
+    if kind == "passthrough":
+        return ["", ""]
+    rate = kind in ("category", "boolean")
+    keys = (
+        ("held_out_error_rate", "column_mode_error_rate") if rate else ("held_out_rmse", "column_mean_rmse")
+    )
+    errors = [float(model.history[key][place]) for key in keys]
+    if math.isnan(errors[0]):
+        return ["unknown", ""]
+    if rate:
+        return [f"{error:.0%} wrong" for error in errors]
+    if kind == "date":
+        unit = next((unit for unit, seconds in _SPANS.items() if max(errors) >= seconds), "seconds")
+        return [f"{error / _SPANS[unit]:,.1f} {unit}" for error in errors]
+    return [f"{error:,.0f}" if 100 <= error < 1e9 else f"{error:.3g}" for error in errors]
