@@ -155,7 +155,7 @@ def test_a_frame_of_numbers_gives_a_float_array(people):
 
 def test_an_object_array_is_read_as_the_frame_that_it_was(people):
     whole, X = people
-    imputer = VADImputer(**QUICK, kinds={1: "number"}, bounds={0: (160, 180)}).fit(X.to_numpy())
+    imputer = VADImputer(**QUICK, kinds={-5: "number"}, bounds={0: (160, 180)}).fit(X.to_numpy())
     kinds = ["number", "number", "category", "category", "boolean", "number"]
     assert list(imputer.model_.schema.values()) == kinds
     result, gaps = imputer.transform(X.to_numpy()), X.isna().to_numpy()
@@ -219,6 +219,19 @@ def test_an_empty_column_of_any_type_is_filled_with_its_0():
         result = VADImputer(**TINY).set_output(transform="pandas").fit_transform(X)
     assert result.to_dict("list") == {dtype: [zero] * 20 for dtype, zero in zeros.items()}
     assert result.dtypes.equals(X.dtypes)
+
+
+def test_a_column_of_objects_that_was_empty_may_hold_text_later():
+    with pytest.warns(UserWarning, match="no observed cell in column 'x0'"):
+        imputer = VADImputer(**TINY).fit([[None, 1.5], [None, 2.5]])
+    with pytest.warns(UserWarning, match="categories that training did not"):
+        assert imputer.transform([["a", 1.5], [None, 2.5]]).tolist() == [["a", 1.5], ["0", 2.5]]
+
+
+def test_an_array_of_dates_and_gaps_that_are_passed_through():
+    X = np.array([["2021-01-01", "NaT"], ["NaT", "2020-05-05"]] * 5, "datetime64[D]")
+    result = VADImputer(**TINY, kinds={1: "passthrough"}).fit_transform(X)
+    assert list(map(str, result[:2].flat)) == ["2021-01-01", "nan", "2021-01-01", "2020-05-05"]
 
 
 def test_a_grid_search_in_two_processes_with_an_encoder_after_it(people):

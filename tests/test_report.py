@@ -178,7 +178,7 @@ def test_a_wild_cell_does_not_set_the_axis():
     X = np.r_[np.linspace(0, 8, 20), 1e12, np.nan][:, None]
     chart = figures(section(stand_in(X), "distributions"))["0"]
     assert labels(chart) == ["0", "2", "4", "6", "8"]
-    assert "off the scale: 5% of observed" in text(chart)
+    assert "Off the scale: 5% observed" in text(chart)
 
 
 @pytest.mark.parametrize(

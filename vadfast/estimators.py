@@ -1,5 +1,6 @@
 """scikit-learn estimators."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -14,7 +15,7 @@ from sklearn.utils.validation import _check_feature_names_in, check_array, check
 from .data import cells
 from .data.libraries import open_frame
 from .data.notices import warn
-from .data.schema import Column, label_key, listed
+from .data.schema import Column, Name, label_key, listed
 from .data.table import is_frame
 from .fitting import fit
 from .model.settings import whole_number
@@ -98,7 +99,8 @@ class VADImputer(TransformerMixin, BaseEstimator):
         table, gaps = self._read(X, reset=True)
         names = _check_feature_names_in(self) if is_frame(table) else np.arange(self.n_features_in_)
         if is_frame(table) and not hasattr(self, "feature_names_in_"):
-            renamed = dict(zip(X.columns if is_frame(X) else range(len(names)), names, strict=True))
+            keys = X.columns if is_frame(X) else range(-len(names), len(names))
+            renamed = dict(zip(keys, itertools.cycle(names)))
             for option in ("kinds", "bounds"):
                 if isinstance(options[option], Mapping):
                     options[option] = {renamed.get(key, key): each for key, each in options[option].items()}
@@ -106,7 +108,10 @@ class VADImputer(TransformerMixin, BaseEstimator):
         if len(empty := np.flatnonzero(gaps.all(0))):
             which = f"column{'s' * (len(empty) > 1)} {listed(names[empty].tolist())}"
             warn(f"X has no observed cell in {which}, so VADImputer fills gaps there with 0")
-            table, gaps[:, empty] = _with_zeros(table, empty), False  # the model then learns a constant
+            table, untyped = _with_zeros(table, empty)  # the model then learns a constant
+            gaps[:, empty] = False
+            if untyped and isinstance(self.kinds, Mapping | None):  # later rows may hold anything there
+                options["kinds"] = {**dict.fromkeys(untyped, "category"), **(options["kinds"] or {})}
         self.model_ = fit(table, ~gaps, seed=_seed(self.random_state), **options)
         self._flagged = flagged
         return self
@@ -153,7 +158,9 @@ class VADImputer(TransformerMixin, BaseEstimator):
         masked = np.ma.getmaskarray(X) if np.ma.isMaskedArray(X) else np.zeros(array.shape, bool)
         if array.dtype.kind in "biuf":
             return array, masked | np.isnan(array) | (marker is not None and array == marker)
-        if isinstance(X, np.ndarray) and array.dtype.kind == "U":
+        if array.dtype.kind in "mM":
+            masked = masked | np.isnat(array)
+        elif isinstance(X, np.ndarray) and array.dtype.kind == "U":
             masked = masked | (array == "nan")  # what NumPy makes of NaN among text
         elif array.dtype.kind == "U":  # a list, whose numbers NumPy has made text too
             array = np.array(X, object)
@@ -212,21 +219,25 @@ def _to_arrow(column: np.ndarray, hidden: np.ndarray, marker: str | float | None
         return pa.array(list(map(label_key, column)), mask=hidden | gaps)
 
 
-def _with_zeros(table: Any, places: np.ndarray) -> Any:
+def _with_zeros(table: Any, places: np.ndarray) -> tuple[Any, list[Name]]:
+    """A copy with those columns all 0, and the names of any that had no type."""
     if not is_frame(table):
         table = table.copy()
         table[:, places] = 0
-        return table
-    (frame, names), rows, columns = open_frame("X", table), np.arange(len(table)), {}
+        return table, []
+    frame, names = open_frame("X", table)
+    rows, columns, untyped = np.arange(len(table)), {}, []
     for place in places.tolist():
         array = frame.read(place, np.ones(len(rows), bool))
-        array = array.cast(pa.float64()) if pa.types.is_null(array.type) else array
+        if pa.types.is_null(array.type):
+            array = array.cast(pa.float64())
+            untyped.append(names[place])
         if cells.family(array.type) in cells.TEMPORAL:
             column = Column(names[place], "date", step=1, storage=str(array.type))
         else:
             column = Column(names[place], "category", (0,))
         columns[place] = frame.restore(place, cells.fill(array, rows, np.zeros(len(rows)), column), rows)
-    return frame.replace(columns)
+    return frame.replace(columns), untyped
 
 
 def _to_array(frame: nw.DataFrame[Any]) -> np.ndarray:
@@ -234,4 +245,8 @@ def _to_array(frame: nw.DataFrame[Any]) -> np.ndarray:
     if all(each.is_numeric() or each == nw.Boolean for each in types):
         narrow = nw.Float32 in types and all(each in (nw.Float32, nw.Boolean) for each in types)
         return np.array(frame.select(nw.all().cast(nw.Float32 if narrow else nw.Float64)).to_numpy())
-    return np.column_stack([np.fromiter(each.to_list(), object, len(frame)) for each in frame.iter_columns()])
+    result = np.empty(frame.shape, object)
+    for place, column in enumerate(frame.iter_columns()):
+        result[:, place] = np.fromiter(column.to_list(), object, len(frame))
+        result[column.is_null().to_numpy(), place] = np.nan  # passed through; NaN is what later steps know
+    return result

@@ -30,7 +30,8 @@ def number_ticks(low: float, high: float, whole: bool = False, most: int = 5) ->
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
     places = [step * i for i in range(math.ceil(low / step), math.floor(high / step) + 1)]
     last, first = (math.floor(math.log10(each)) for each in (step, max(abs(low), abs(high), step)))
-    style = f",.{max(0, -last)}f" if last > -6 and first < 12 else f".{first - last + 1}g"
+    comma = "," if first > 3 else ""  # none in a year
+    style = f"{comma}.{max(0, -last)}f" if last > -6 and first < 12 else f".{first - last + 1}g"
     ticks = {place: format(place, style) for place in places}
     return dict(list(ticks.items())[::2]) if sum(map(len, ticks.values())) > 30 else ticks
 

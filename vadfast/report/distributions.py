@@ -21,12 +21,12 @@ def distributions(table: Table, gaps: Gaps, sample: Sample, draw: Draw) -> Marku
         column, missing = table.schema.columns[table.schema.modelled[index]], gaps.counts[index]
         note = f"{count(missing, 'gap')} ({percent(missing / table.rows)})"
         if np.isnan(drawn).any():
-            chart, aside = tag("p.note", "It had no observed cell in training, so it stays missing."), ""
-        elif table.schema.modelled[index] in table.schema.categorical:
-            chart, aside = _categories(column, observed, drawn.ravel()), ""
+            chart = tag("p.note", "It had no observed cell in training, so it stays missing.")
+        elif column.categories:
+            chart = _categories(column, observed, drawn.ravel())
         else:
-            chart, aside = _numbers(column, observed, drawn.ravel())
-        figures.append(figure(column.name, note + aside, chart))
+            chart = _numbers(column, observed, drawn.ravel())
+        figures.append(figure(column.name, note, chart))
     if not figures:
         return tag("p", "No modelled column has a gap, so there is nothing to compare.")
     return join(
@@ -58,8 +58,7 @@ def _categories(column: Column, observed: np.ndarray, drawn: np.ndarray) -> Mark
     return charts.paired_bars(labels, *shares)
 
 
-def _numbers(column: Column, observed: np.ndarray, drawn: np.ndarray) -> tuple[Markup, str]:
-    """The chart, and a remark if it leaves values out."""
+def _numbers(column: Column, observed: np.ndarray, drawn: np.ndarray) -> Markup:
     both, step = (observed, drawn), column.spacing
     low, high = extent(*both)
     size = max(abs(low), abs(high))
@@ -70,14 +69,14 @@ def _numbers(column: Column, observed: np.ndarray, drawn: np.ndarray) -> tuple[M
         width = math.ceil(values / _MOST_BINS)
         edges = low + step * (width * np.arange(math.ceil(values / width) + 1) - 0.5)
     else:
-        edges = np.linspace(low, high, _MOST_BINS + 1)
+        edges = np.linspace(0 if 0 < low < high / 10 else low, high, _MOST_BINS + 1)
     shares = [np.histogram(each, edges)[0] / max(len(each), 1) for each in both]
-    ticks = column_ticks(column, edges[0], edges[-1])
+    constant = low == high and column.kind != "date"
+    ticks = {low: f"{low:,.12g}"} if constant else column_ticks(column, edges[0], edges[-1])
     off = [
-        f"{percent(share)} of {name}"
+        f"{percent(share)} {name}"
         for name, each in zip(("observed", "imputed"), both, strict=True)
         if (share := ((each < edges[0]) | (each > edges[-1])).sum() / max(len(each), 1))
     ]
-    return charts.histogram(edges, shares[0], shares[1], ticks), f"; off the scale: {', '.join(off)}" * bool(
-        off
-    )
+    chart = charts.histogram(edges, shares[0], shares[1], ticks)
+    return join(chart, tag("p.aside", f"Off the scale: {', '.join(off)}")) if off else chart

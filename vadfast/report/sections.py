@@ -82,24 +82,24 @@ def training(history: Mapping[str, Any]) -> Markup:
         if (finite := np.isfinite(losses)).any()
     ]
     held_out = (
-        " The held-out loss is on observed cells that were hidden from training. If it stops falling, the "
-        "model is trained again for fewer epochs, so the two curves can differ in length."
+        " The held-out loss is on observed cells that were hidden for part of the training, to choose how "
+        "long to train, so the two curves can differ in length."
     )
-    text = "Lower is better, and the training loss should level off." + held_out * (len(figures) > 1)
-    return join(tag("p", text), tag("div.figures", *figures))
+    text = "Lower is better. If the loss is still falling fast at the end, a higher effort may help."
+    return join(tag("p", text, held_out * (len(figures) > 1)), tag("div.figures", *figures))
 
 
 def errors(table: Table, gaps: Gaps, history: Mapping[str, Any]) -> Markup:
     schema, shown = table.schema, {table.schema.modelled[index] for index in gaps.shown}
     parts, unjudged = [], []
     for title, places, own, plain, baseline in (
-        ("Root mean squared error", schema.numeric, "held_out_rmse", "column_mean_rmse", "With the mean"),
+        ("Root mean squared error", schema.numeric, "held_out_rmse", "column_mean_rmse", "Filling the mean"),
         (
             "Wrong categories",
             schema.categorical,
             "held_out_error_rate",
             "column_mode_error_rate",
-            "With the mode",
+            "Filling the mode",
         ),
     ):
         rows = []
@@ -114,7 +114,7 @@ def errors(table: Table, gaps: Gaps, history: Mapping[str, Any]) -> Markup:
             rows.append((short(column.name), *sizes, f"{ratio:.2f}" if pair[1] else "n/a", bar))
         headings = {
             "Column": "name",
-            "With the model": "number",
+            "Model": "number",
             baseline: "number",
             "Ratio": "number",
             "": "extra",
@@ -160,13 +160,13 @@ def coverage(table: Table, gaps: Gaps, sample: Sample, draw: Draw) -> Markup:
             {**headings, f"{LEVELS[2]:.0%} interval, on a scale from 50% to 100%": "extra"},
             [_coverage_row(tag("b", "All columns"), overall), *rows],
         ),
-        tag("p.note", "Orange marks a figure that is further from its level than chance would explain."),
+        tag("p.note", "Orange marks a miss of over 2 points that chance, the pale band, would not explain."),
     )
 
 
 def _coverage_row(name: str, hits: np.ndarray) -> tuple[str, ...]:
     levels, shares, cells = np.array(LEVELS), hits.mean(1), hits.shape[1]
-    slack = _CHANCE_ERRORS * np.sqrt(levels * (1 - levels) / cells) + 0.5 / cells
+    slack = np.maximum(_CHANCE_ERRORS * np.sqrt(levels * (1 - levels) / cells) + 0.5 / cells, 0.02)
     styles = np.where(abs(shares - levels) > slack, "warning", "model")
     figures = (tag(f"span.{style}", f"{share:.0%}") for share, style in zip(shares, styles, strict=True))
     return name, f"{cells:,}", *figures, charts.target(shares[2], levels[2], slack[2], styles[2])

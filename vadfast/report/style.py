@@ -13,6 +13,7 @@ nav { position: sticky; top: 0; z-index: 1; display: flex; flex-wrap: wrap; gap:
   padding: .6rem 0; border-bottom: 1px solid var(--rule); background: #fff }
 nav a { color: var(--blue); text-decoration: none }
 .note { color: var(--soft); font-size: .87rem }
+.aside { margin: 0; color: var(--soft); font-size: .75rem }
 .warning { color: var(--orange) }
 .facts, .figures { display: grid; gap: .8rem; margin: 1rem 0 }
 .facts { grid-template-columns: repeat(auto-fit, minmax(8.5rem, 1fr)) }
@@ -29,7 +30,6 @@ table { width: 100%; margin: .5rem 0; border-collapse: collapse; font-size: .87r
 th, td { padding: .2rem .6rem; border-bottom: 1px solid var(--rule); text-align: left }
 th { color: var(--soft); font-weight: 600; vertical-align: bottom }
 tr > :first-child { padding-left: 0 }
-tr > :last-child { padding-right: 0 }
 .name { width: 22%; min-width: 7.5rem; overflow-wrap: anywhere }
 .number { text-align: right; font-variant-numeric: tabular-nums }
 td.number { white-space: nowrap }
@@ -53,6 +53,7 @@ text { fill: var(--soft); font-size: 10px }
 text.small { font-size: 8.5px }
 .middle { text-anchor: middle }
 .end { text-anchor: end }
-@media (max-width: 40rem) { .extra { display: none } th, td { padding: .2rem .3rem } }
+@media (max-width: 40rem) { .extra { display: none } .name { min-width: 6rem } table { font-size: .8rem }
+  th, td { padding: .2rem .25rem } }
 @media print, (max-width: 40rem) { nav { position: static } }
 """
