@@ -1,0 +1,297 @@
+// Every CPU op on awkward shapes, without Python, for the sanitisers. test_sanitisers.py builds it.
+// With an argument (overrun, overflow, race or nan) it misuses a kernel, and must fail.
+#include "harness.h"
+
+namespace vadfast {
+namespace {
+
+constexpr Stream kStream{0x9E3779B97F4A7C15u, (int64_t(1) << 32) - 7, 3};  // rows cross 2^32
+constexpr LatentRule kAdam{0.01f, 0.1f, 0.001f, 1e-8f, -0.105360516f, -0.0010005f, 1, true, true, true};
+constexpr LatentRule kSgd{0.01f, 0.1f, 0.001f, 1e-8f, -0.105360516f, -0.0010005f, 1, false, false, false};
+
+// A table's posteriors, and a batch of its rows.
+struct Table {
+  const int batch, latents, size;
+  Floats state;
+  std::vector<int32_t> steps;
+  std::vector<int64_t> rows;
+
+  Table(Random& random, int batch, int latents, bool gathered)
+      : batch(batch),
+        latents(latents),
+        size(gathered ? 2 * batch - 1 : batch),
+        state(random.floats(size * 6 * latents, -0.5f, 0.5f)),
+        steps(size, 3),
+        rows(gathered ? batch : 0) {
+    // With Adam's v near 0, a step would magnify rounding.
+    for (int row = 0; row < size; ++row)
+      for (int i = 4 * latents; i < 6 * latents; ++i) state[row * 6 * latents + i] += 1;
+    // Both ends of the table, where a stray access leaves the buffer.
+    for (size_t i = 0; i < rows.size(); ++i) rows[i] = size - 1 - 2 * i;
+  }
+
+  LatentBatch view() { return {state.data(), steps.data(), rows.data(), batch, latents}; }
+
+  void require_steps(int taken) const {
+    for (int row = 0; row < size; ++row)
+      require(steps[row] == 3 + (rows.empty() || row % 2 == 0 ? taken : 0), "a step count is wrong");
+  }
+};
+
+// A vector has 4, 8 or 16 lanes, a panel two vectors of rows, and a tile 128 rows times samples.
+struct Pointwise {
+  int batch, width, samples;
+  bool gathered, weighted, masked, per_cell;
+};
+
+const Pointwise kPointwise[] = {
+    {1, 1, 1, false, true, false, false},  {7, 3, 2, true, true, true, true},
+    {8, 4, 1, true, false, true, false},   {9, 5, 3, false, true, true, false},
+    {15, 7, 1, true, true, false, true},   {16, 8, 2, false, false, false, true},
+    {17, 9, 1, true, true, true, false},   {31, 15, 2, false, true, true, true},
+    {33, 17, 3, true, true, false, false}, {1030, 2, 1, true, true, true, false},
+};
+
+void masked_gaussian(const Pointwise& s, Run& run) {
+  Random random;
+  const Table table(random, s.batch, 0, s.gathered);
+  const int items = s.samples * s.batch, cells = items * s.width;
+  Floats x = random.floats(table.size * s.width);
+  std::vector<uint8_t> mask(s.masked ? x.size() : 0, 1);
+  for (size_t i = 1; i < x.size(); ++i) {
+    if (random.below(4)) continue;
+    x[i] = NAN;
+    if (s.masked) mask[i] = 0;
+  }
+  const Floats mean = random.floats(cells), log_std = random.floats(s.per_cell ? cells : s.width);
+  const Floats weights = random.floats(s.weighted ? items : 0, 0, 1);
+  Floats log_lik = blank(items), d_mean = blank(s.weighted ? cells : 0);
+  Floats d_log_std = blank(!s.weighted ? 0 : s.per_cell ? cells : run.threads * s.width);
+  run.call(&Kernels::masked_gaussian, {x.data(), mask.data(), table.rows.data(), mean.data(), log_std.data(),
+                                       weights.data(), log_lik.data(), d_mean.data(), d_log_std.data(),
+                                       s.batch, s.samples, s.width, run.threads, s.per_cell});
+  Floats summed(s.weighted ? log_std.size() : 0);  // over the threads' parts
+  for (size_t i = 0; i < d_log_std.size(); ++i) summed[i % summed.size()] += d_log_std[i];
+  run.keep(log_lik, d_mean, summed);
+}
+
+void reparameterize(const Pointwise& s, Run& run) {
+  Random random;
+  Table table(random, s.batch, s.width, s.gathered);
+  Floats z = blank(s.samples * s.batch * s.width), log_ratio = blank(s.samples * s.batch);
+  run.call(&Kernels::reparameterize, {table.view(), kStream, s.samples, z.data(), log_ratio.data()});
+  table.require_steps(0);
+  run.keep(z, log_ratio);
+}
+
+void latent_adam(const Pointwise& s, Run& run) {
+  Random random;
+  Table table(random, s.batch, s.width, s.gathered);
+  const Floats dz = random.floats(s.samples * s.batch * s.width);
+  const Floats weights = random.floats(s.weighted ? s.samples * s.batch : 0, 0, 1);
+  for (const LatentRule& rule : {kAdam, kSgd})
+    run.call(&Kernels::latent_adam, {table.view(), kStream, rule, s.samples, dz.data(), weights.data()});
+  table.require_steps(2);
+  run.keep(table.state);
+}
+
+enum Option {
+  kSilu = 1,
+  kSkip = 2,
+  kCensored = 4,
+  kGathered = 8,
+  kBare = 16,  // plain SGD, and null for every optional buffer
+};
+
+struct Model {
+  int rows, batch_size, samples, latents, columns;
+  std::vector<int> hidden, classes;
+  Noise noise;
+  int options;
+};
+
+const Model kModels[] = {
+    {1, 1, 1, 1, 1, {}, {}, Noise::kFixed, 0},
+    {7, 3, 2, 3, 3, {5}, {}, Noise::kColumn, kSkip | kGathered},
+    {9, 9, 1, 4, 0, {7}, {2, 5}, Noise::kColumn, kSilu | kGathered},
+    {8, 20, 3, 5, 0, {}, {3}, Noise::kCell, kSkip},
+    {15, 8, 1, 7, 9, {}, {}, Noise::kCell, kCensored | kGathered},
+    {17, 16, 2, 8, 7, {13, 6}, {1, 4}, Noise::kCell, kSilu | kSkip | kCensored | kGathered},
+    {16, 16, 1, 9, 8, {16, 1, 15}, {2}, Noise::kFixed, kSkip | kCensored | kBare},
+    {33, 31, 1, 17, 17, {33}, {}, Noise::kColumn, kSilu | kSkip | kCensored},
+    {19, 17, 17, 2, 4, {3}, {3}, Noise::kColumn, kSilu | kGathered},  // K alone overfills a tile
+    {129, 127, 1, 2, 5, {4}, {}, Noise::kCell, kSilu | kGathered | kBare},
+    {300, 257, 1, 1, 2, {2}, {2}, Noise::kColumn, kSilu | kSkip | kGathered},  // several tiles for a thread
+    {3, 2, 1, 2, 3, {515}, {}, Noise::kFixed, kSilu | kSkip},  // a layer wider than a product's chunks
+};
+
+// The buffers behind TileArgs.
+struct Problem {
+  const Model& m;
+  const bool full = !(m.options & kBare);
+  const LatentRule rule = full ? kAdam : kSgd;
+  Random random;
+  Table table{random, m.rows, m.latents, bool(m.options & kGathered)};
+  Floats floor = random.floats(m.columns, 0.2f, 0.5f), limits = blank(2 * m.columns), bound = blank(m.rows);
+  Floats x = blank(table.size * (m.columns + m.classes.size())), weights;
+  int logits = 0;
+
+  explicit Problem(const Model& model) : m(model) {
+    for (const int count : m.classes) logits += count;
+    int size = m.noise == Noise::kColumn ? m.columns : 0, inputs = m.latents;
+    for (const int width : m.hidden) size += width * (inputs + 1), inputs = width;
+    const int outputs = (m.noise == Noise::kCell ? 2 : 1) * m.columns + logits;
+    if (m.options & kSkip && !m.hidden.empty()) inputs += m.latents;
+    weights = random.floats(size + outputs * (inputs + 1), -0.25f, 0.25f);
+    // Columns take turns: censored at both ends, above, below, and not at all.
+    for (int c = 0; c < m.columns; ++c) {
+      limits[c] = m.options & kCensored && c % 2 == 0 ? -0.5f : -INFINITY;
+      limits[m.columns + c] = m.options & kCensored && c % 4 < 2 ? 0.5f : INFINITY;
+    }
+    const int cells = m.columns + int(m.classes.size());
+    for (int i = 0; i < table.size * cells; ++i) {
+      const int c = i % cells;
+      if (i / cells == 2 || (i > 0 && random.below(4) == 0)) continue;  // row 2 is all gaps
+      if (c >= m.columns) {
+        x[i] = float(random.below(m.classes[c - m.columns]));
+      } else {
+        const float value = random.between(-1, 1);
+        x[i] = value < limits[c] ? -INFINITY : value > limits[m.columns + c] ? INFINITY : value;
+      }
+    }
+  }
+
+  TileArgs args() {
+    const Mlp mlp{weights.data(),
+                  floor.data(),
+                  limits.data(),
+                  m.hidden.data(),
+                  m.classes.data(),
+                  int(m.hidden.size()),
+                  m.latents,
+                  m.columns,
+                  int(m.classes.size()),
+                  logits,
+                  bool(m.options & kSilu),
+                  bool(m.options & kSkip),
+                  m.noise};
+    return {mlp, x.data(), table.view(), kStream, m.samples, bound.data()};
+  }
+
+  void train(Run& run, int64_t decoder_steps = 5) {
+    const Floats schedule = random.floats((m.rows + m.batch_size - 1) / m.batch_size, 0.5f, 1);
+    const Floats row_weights = random.floats(full ? table.size : 0, 0, 2);
+    Floats gradient = blank(weights.size()), moments = random.floats(full ? 2 * weights.size() : 0, 0.1f, 1);
+    run.call(&Kernels::train_step, {args(), rule, schedule.data(), row_weights.data(), m.batch_size,
+                                    gradient.data(), moments.data(), kAdam, decoder_steps});
+    run.keep(bound, table.state, weights, gradient, moments);
+  }
+};
+
+void train_step(const Model& m, Run& run) {
+  Problem p(m);
+  p.train(run);
+  p.table.require_steps(1);
+}
+
+void infer_steps(const Model& m, Run& run) {
+  Problem p(m);
+  const Floats schedule{1, 0.5f};
+  run.call(&Kernels::infer_steps, {p.args(), p.rule, schedule.data(), 2});
+  p.table.require_steps(2);
+  run.keep(p.bound, p.table.state);
+}
+
+void weigh_samples(const Model& m, Run& run) {
+  Problem p(m);
+  Floats concentration = blank(m.rows), eps_moments = blank(m.rows * 2 * m.latents);
+  Floats cells = blank(p.full * m.rows * 2 * m.columns), probabilities = blank(p.full * m.rows * p.logits);
+  run.call(&Kernels::weigh_samples,
+           {p.args(), concentration.data(), eps_moments.data(), cells.data(), probabilities.data()});
+  p.table.require_steps(0);
+  run.keep(p.bound, concentration, eps_moments, cells, probabilities);
+}
+
+// A chunk has 96 entries, and a tile four panels of rows.
+struct Bank {
+  int rows, entries, features, width, picks;
+};
+
+const Bank kBanks[] = {{1, 1, 1, 1, 1},   {9, 1, 3, 4, 2},      {7, 95, 7, 0, 3},  {17, 96, 8, 9, 0},
+                       {33, 97, 9, 7, 1}, {15, 193, 17, 17, 4}, {65, 13, 4, 8, 2}, {329, 5, 5, 3, 1}};
+
+void bank_attention(const Bank& s, Run& run) {
+  Random random;
+  const Floats queries = random.floats(s.rows * s.features), keys = random.floats(s.entries * s.features);
+  const Floats values = random.floats(s.entries * s.width);
+  Floats uniforms = random.floats(s.rows * s.picks, 0, 1);
+  if (s.picks) uniforms.front() = 0, uniforms.back() = 1 - 0x1p-24f;
+  std::vector<int32_t> query_tags(s.rows), entry_tags(s.entries);
+  for (int row = 0; row < s.rows; ++row) query_tags[row] = (row + 1) % 4;
+  for (int entry = 0; entry < s.entries; ++entry) entry_tags[entry] = entry % 3;
+  Floats mean = blank(s.rows * s.width), log_mass = blank(s.rows), concentration = blank(s.rows);
+  std::vector<int64_t> picked(uniforms.size(), -1);
+  run.call(&Kernels::bank_attention,
+           {queries.data(), keys.data(), values.data(), query_tags.data(), entry_tags.data(), uniforms.data(),
+            mean.data(), log_mass.data(), concentration.data(), picked.data(), s.rows, s.entries, s.features,
+            s.width, s.picks});
+  for (int row = 0; row < s.rows; ++row) {
+    const bool closed = s.entries == 1 && query_tags[row] == 0;
+    require(closed == (log_mass[row] == -INFINITY), "log_mass is -inf only with no entry open");
+    if (closed) log_mass[row] = 0;
+    for (int i = row * s.picks; i < (row + 1) * s.picks; ++i) {
+      require(0 <= picked[i] && picked[i] < s.entries, "a pick is out of range");
+      require(closed || entry_tags[picked[i]] != query_tags[row], "a closed entry is picked");
+    }
+  }
+  run.keep(mean, log_mass, concentration, Floats(picked.begin(), picked.end()));
+}
+
+// One worker's failure must free those at a barrier, and reach the caller.
+void check_failing_worker() {
+  std::snprintf(context, sizeof context, "run_team");
+  const auto job = [](const void*, Worker& worker) {
+    worker.exchange(static_cast<float*>(worker.allocate(4)));
+    if (worker.index == 1) throw worker.index;
+    worker.barrier();
+  };
+  try {
+    run_team(3, job, nullptr);
+  } catch (int) {
+    return;
+  }
+  require(false, "a worker's failure is lost");
+}
+
+// Each fault happens inside a kernel, which shows that the kernels' own code is instrumented.
+void commit_fault(const char* fault) {
+  const auto is = [fault](const char* name) { return !std::strcmp(fault, name); };
+  std::snprintf(context, sizeof context, "%s", fault);
+  const Model model{64, 64, 1, 2, 8, {3}, {}, Noise::kColumn, kSilu | kGathered};
+  Problem p(model);
+  if (is("overrun")) p.bound = blank(model.rows - 1);
+  if (is("race")) p.table.rows.back() = p.table.rows.front();  // two threads update one row
+  if (is("nan")) p.weights[0] = NAN;
+  Run run{usable_builds().back().kernels, 2};
+  p.train(run, is("overflow") ? INT64_MAX : 0);
+  require_close(run.results, run.results);
+}
+
+}  // namespace
+}  // namespace vadfast
+
+int main(int count, char** arguments) {
+  using namespace vadfast;
+  if (count > 1) return commit_fault(arguments[1]), 0;
+  for (const Build& build : usable_builds()) std::printf("build: %s\n", build.name);
+  static_assert(sizeof(Kernels) == 7 * sizeof(void (*)()), "every op needs a line below");
+  check("masked_gaussian", masked_gaussian, kPointwise);
+  check("reparameterize", reparameterize, kPointwise);
+  check("latent_adam", latent_adam, kPointwise);
+  check("train_step", train_step, kModels);
+  check("infer_steps", infer_steps, kModels);
+  check("weigh_samples", weigh_samples, kModels);
+  check("bank_attention", bank_attention, kBanks);
+  check_failing_worker();
+  std::puts("all passed");
+}
