@@ -184,6 +184,11 @@ def test_a_stray_among_numbers_is_named(read, stray):
     assert read(text, kinds={"x": "category"}).table["x"].to_pylist() == ["1", "2", stray, "4"]
 
 
+def test_categories_that_differ_only_in_case_get_a_warning(read):
+    with pytest.warns(UserWarning, match="both 'male' and 'Male'"):
+        assert read(column("male", "Male")).table["x"].to_pylist() == ["male", "Male"]
+
+
 def test_many_words_among_numbers_make_text_with_a_warning(read):
     with pytest.warns(UserWarning, match="mixes numbers with text"):
         assert read(column(*"12345", *"abcd")).table["x"].type == pa.large_string()
@@ -259,6 +264,11 @@ def test_other_columns_settle_a_spelling(read):
     row = read("a;b;c;d\n1.234;0,5;01/02/2024;31/01/2024\n").table.to_pylist()[0]
     assert (row["a"], row["c"]) == (1234, date(2024, 2, 1))
     assert read("a,b\n1.234,5\n").table["a"].to_pylist() == [1.234]
+    assert read("a,b\n1.234,0.5\n2,1\n").table["a"].to_pylist() == [1.234, 2]
+    with pytest.raises(ValueError, match=r"'1,360'.*--decimal"):
+        read("a;b\n1,360;0,5\n968;2\n")
+    with pytest.warns(UserWarning, match="'a' is read with decimal commas, but 'b' with points"):
+        read("a;b\n1,5;2.5\n")
 
 
 def test_a_date_format_is_held_to(read):

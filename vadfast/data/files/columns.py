@@ -1,6 +1,7 @@
 """Decides what each column of text holds. A `Column` then converts any batch of its cells."""
 
 import shlex
+import unicodedata
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from .words import Booleans, Words, are_booleans
 # Text is matched in exactly this case, which spares Na the element and Nan the name.
 _GAPS = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "null", "NULL", "\\N", ".", "?")
 _FEW_STRAYS = 3
+_FEW_LABELS = 100
 
 Spelling = Numbers | Dates | Booleans | Words
 
@@ -111,8 +113,10 @@ def learn_columns(table: Mapping[str, pa.Array], options: Options, delimiter: st
             return Dates()
         if kind == "boolean" or (kind is None and are_booleans(cells)):
             return Booleans.learn(cells)
-        if kind != "passthrough" and "NA" not in (*options.na, *options.not_na):
-            _check_na_is_no_code(name, table[name], cells)
+        if kind != "passthrough":
+            _warn_of_lookalikes(name, cells.unique())
+            if "NA" not in (*options.na, *options.not_na):
+                _check_na_is_no_code(name, table[name], cells)
         return Words()
 
     return [Column(name, spelling(name), options) for name in table]
@@ -142,16 +146,18 @@ def _are_numbers(name: str, cells: pa.Array, kind: str | None) -> bool:
 
 def _only_mark(name: str, cells: pa.Array, file_marks: Collection[str], delimiter: str) -> str:
     """The decimal mark of a column that does not show its own."""
-    if len(file_marks) == 1:
-        return next(iter(file_marks))
-    # Where commas separate, points are not thousands.
-    marked = cells.filter(
-        pc.and_(fits(cells, "."), matches(cells, "," if delimiter == "," else f"[{MARKS}]"))
-    )
-    if len(marked):
-        problem = "could have a decimal mark or a thousands mark. Pass --decimal . or --decimal ,"
-        raise CellError(name, marked[0].as_py(), problem)
-    return "."
+    readable = cells.filter(fits(cells, "."))
+    marked = readable.filter(matches(readable, f"[{MARKS}]"))
+    if len(marked) == 0:
+        return next(iter(file_marks), ".")
+    value = marked[0].as_py()
+    # Where commas separate, points are seldom thousands.
+    signs = [*file_marks, *(["."] if delimiter == "," and "." in value else [])]
+    # Beside 968, 1,360 looks like a thousand and more, so one sign is not enough to make it a decimal.
+    if len(set(signs)) == 1 and (signs[0] not in value or len(marked) == len(readable) or len(signs) > 1):
+        return signs[0]
+    problem = "could have a decimal mark or a thousands mark. Pass --decimal . or --decimal ,"
+    raise CellError(name, value, problem)
 
 
 def _date_readings(name: str, cells: pa.Array, kind: str | None, options: Options) -> list[Dates]:
@@ -183,6 +189,14 @@ def _check_na_is_no_code(name: str, cells: pa.Array, observed: pa.Array) -> None
     if pc.any(pc.equal(cells, "NA")).as_py() and share(matches(observed, "^[A-Z]{2}$")) > 0.5:
         problem = "could be a gap or one of the column's two-letter codes. Pass --na NA or --not-na NA"
         raise CellError(name, "NA", problem)
+
+
+def _warn_of_lookalikes(name: str, labels: pa.Array) -> None:
+    seen: dict[str, str] = {}
+    for label in labels.to_pylist() if len(labels) <= _FEW_LABELS else ():
+        other = seen.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
+        if other != label:
+            return warn(f"column {name!r} has both {other!r} and {label!r}, which count as different values")
 
 
 def _as_text(name: str) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..cells import family
 from ..notices import warn
 from .columns import CellError, are_gaps, learn_columns, tidied
 from .dates import looks_dated
@@ -78,7 +79,7 @@ class DelimitedFile:
         """A value that the column already has is copied as it was typed. A new one follows the majority."""
         typed, observed = self._grid.typed(self._places[name]), self.table[name].is_valid().combine_chunks()
         copies = typed.take(pc.index_in(fill, self._cells[name]))
-        return pc.coalesce(copies, dressed(fill, self._grid.delimiter, like=typed.filter(observed)))
+        return pc.coalesce(copies, dressed(fill, self._grid.delimiter, like=typed.filter(observed)[:1000]))
 
     def _data_rows(self, cells: list[pa.Array], first: int) -> np.ndarray:
         """All but the header, and the empty rows and totals that spreadsheets leave at the bottom."""
@@ -102,7 +103,7 @@ def plain_text(table: pa.Table, suffix: str) -> bytes:
     """A table as UTF-8, with commas or tabs."""
     delimiter, columns = "\t" if suffix == ".tsv" else ",", []
     for name, values in zip(table.column_names, table.columns, strict=True):
-        if values.type.num_fields:
+        if family(values.type) == "other":
             raise ValueError(f"column {name!r} holds {values.type}, which only a .parquet file can")
         cells = pa.concat_arrays([pa.array([name], TEXT), values.cast(TEXT).combine_chunks()])
         columns.append(dressed(cells.fill_null(""), delimiter))

@@ -50,13 +50,20 @@ def as_array(table: pa.Table) -> np.ndarray:
 
 
 def _columns(array: np.ndarray, options: Options) -> pa.Table:
-    if not isinstance(array, np.ndarray) or array.ndim != 2 or array.dtype.kind not in "biuf":
+    if (
+        not isinstance(array, np.ndarray)
+        or array.ndim != 2
+        or not array.size
+        or array.dtype.kind not in "biuf"
+    ):
         raise ValueError("it must hold one array of real numbers, [rows, columns]")
     columns = array.T.astype(array.dtype.newbyteorder("="), order="C")
     return pa.table(list(columns), options.names(len(columns)))
 
 
 def _with_gaps(column: pa.ChunkedArray, options: Options) -> pa.ChunkedArray:
+    if pa.types.is_string_view(column.type):  # few of Arrow's functions take it
+        column = column.cast(TEXT)
     kind = family(column.type)
     if kind == "number":
         # Rounded as the column's cells were, or -99.9 would never equal a float32.
