@@ -50,7 +50,22 @@ def select_steps(ops: Ops, decoder: Decoder) -> Steps:
 
         assert isinstance(ops, CpuOps)
         return CpuSteps(ops)
+    if ops.name == "triton" and isinstance(decoder, Mlp):
+        from .triton_steps import TritonSteps, fits
+
+        if fits(decoder):
+            _check_tiles(ops, decoder.weights.device)
+            return TritonSteps(ops)
     return Steps(ops)
+
+
+@functools.cache
+def _check_tiles(ops: Ops, device: torch.device) -> None:
+    """On first use, so that those who call only the public ops never wait for the tile kernels to compile."""
+    from . import selfcheck, triton_ops, triton_steps
+
+    if not triton_ops.INTERPRETED:  # where it would take many seconds, and there is no hardware to doubt
+        selfcheck.check_steps(triton_steps.TritonSteps(ops, most_programs=2), device)
 
 
 @functools.cache

@@ -1,22 +1,31 @@
-"""Runs a tiny problem through a backend's ops, and compares the answers with the reference's.
+"""Runs a tiny problem through a backend's kernels, and compares the answers with the reference's.
 
 What a GPU kernel does depends on the card, the driver and the compiler, so each process checks once.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from .bank import Entries
+from .decoder import Mlp
 from .latents import LatentRule, Latents
 from .ops import Ops
 from .philox import Stream
 from .reference import ReferenceOps
+from .steps import DecoderAdam, Problem, Steps
 
 CPU = torch.device("cpu")
 TOLERANCE = 1e-3  # far above float32's rounding, far below a wrong term
+STEP_TOLERANCE = 2e-4  # and below tf32's rounding
 TABLE_ROWS, BATCH, SAMPLES, ENTRIES = 41, 37, 2, 150
+STREAM = Stream(key=0xF1E2D3C4B5A69788, first_row=2**32 - 20, row_stride=3)
+RULE = LatentRule(rate=0.5, betas=(0.8, 0.9))  # large moves, so that the tolerance hides none
+
+Results = Iterator[tuple[str, str, Tensor | None]]  # an op, the name of an output, and its value
 
 
 @torch.no_grad()
@@ -24,31 +33,41 @@ def check_against_reference(ops: Ops, device: torch.device) -> None:
     """Raise RuntimeError if `ops` on `device` disagrees with the reference in float64 on the CPU."""
     for width in (12, 7):  # with vector accesses, and without
         results = _results(ops, width, device, torch.float32)
-        expected = _results(ReferenceOps(), width, CPU, torch.float64)
-        for (op, output, got), (_, _, want) in zip(results, expected, strict=True):
-            if not _agrees(got, want):
-                raise RuntimeError(
-                    f"the {ops.name} backend failed its self-check on {device}: {op} gave a {output} that "
-                    "differs from the reference's. Please report this with the GPU and the driver's version, "
-                    "and pass another backend meanwhile"
-                )
+        _compare(ops, device, results, _results(ReferenceOps(), width, CPU, torch.float64), TOLERANCE)
 
 
-def _agrees(got: Tensor | None, want: Tensor | None) -> bool:
+@torch.inference_mode(False)  # the reference's steps use autograd
+def check_steps(steps: Steps, device: torch.device) -> None:
+    """The same for whole steps. Sizes are not compiled into the tile kernels, so one decoder tries them."""
+    results = _step_results(steps, device, torch.float32)
+    expected = _step_results(Steps(ReferenceOps()), CPU, torch.float64)
+    _compare(steps.ops, device, results, expected, STEP_TOLERANCE)
+
+
+def _compare(ops: Ops, device: torch.device, results: Results, expected: Results, tolerance: float) -> None:
+    for (op, output, got), (_, _, want) in zip(results, expected, strict=True):
+        if not _agrees(got, want, tolerance):
+            raise RuntimeError(
+                f"the {ops.name} backend failed its self-check on {device}: {op} gave a {output} that "
+                "differs from the reference's. Please report this with the GPU and the driver's version, "
+                "and pass another backend meanwhile"
+            )
+
+
+def _agrees(got: Tensor | None, want: Tensor | None, tolerance: float) -> bool:
     if got is None or want is None or got.shape != want.shape:
         return False
-    return torch.allclose(got.to(CPU, torch.float64), want.double(), TOLERANCE, TOLERANCE, equal_nan=False)
+    return torch.allclose(got.to(CPU, torch.float64), want.double(), tolerance, tolerance, equal_nan=False)
 
 
-def _results(
-    ops: Ops, width: int, device: torch.device, dtype: torch.dtype
-) -> Iterator[tuple[str, str, Tensor | None]]:
+def _uniform(generator: torch.Generator, device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
+    return torch.rand(shape, generator=generator, dtype=torch.float32, device=CPU).to(device, dtype)
+
+
+def _results(ops: Ops, width: int, device: torch.device, dtype: torch.dtype) -> Results:
     """Each op's outputs by name, from inputs that are the same on every device and in every type."""
     generator = torch.Generator(CPU).manual_seed(width)
-
-    def uniform(*shape: int) -> Tensor:
-        return torch.rand(shape, generator=generator, dtype=torch.float32, device=CPU).to(device, dtype)
-
+    uniform = partial(_uniform, generator, device, dtype)
     rows = torch.randperm(TABLE_ROWS, generator=generator, device=CPU)[:BATCH].to(device)
     weights = uniform(SAMPLES, BATCH)
     mask = uniform(TABLE_ROWS, width) < 0.75
@@ -62,13 +81,11 @@ def _results(
 
     steps = torch.arange(TABLE_ROWS, dtype=torch.int32, device=device)
     latents = Latents._over(uniform(TABLE_ROWS, 3, 2, width), steps)
-    stream = Stream(key=0xF1E2D3C4B5A69788, first_row=2**32 - 20, row_stride=3)
-    z, log_ratio = ops.reparameterize(latents, rows, SAMPLES, stream)
+    z, log_ratio = ops.reparameterize(latents, rows, SAMPLES, STREAM)
     yield "reparameterize", "z", z
     yield "reparameterize", "log_ratio", log_ratio
 
-    rule = LatentRule(rate=0.5, betas=(0.8, 0.9))  # large moves, so that the tolerance hides none
-    ops.latent_adam(latents, rows, uniform(SAMPLES, BATCH, width) - 0.5, weights, stream, rule)
+    ops.latent_adam(latents, rows, uniform(SAMPLES, BATCH, width) - 0.5, weights, STREAM, RULE)
     yield "latent_adam", "table", latents.table
     yield "latent_adam", "step count", latents.steps
 
@@ -81,6 +98,48 @@ def _results(
     uniforms = _safe_uniforms(entries, queries, tags[:BATCH])
     for output, value in ops.bank_attention(entries, queries, tags[:BATCH], uniforms)._asdict().items():
         yield "bank_attention", output, value
+
+
+def _step_results(steps: Steps, device: torch.device, dtype: torch.dtype) -> Results:
+    """There are several blocks of each kind of column, and the last two batches replay a graph."""
+    generator = torch.Generator(CPU).manual_seed(0)
+    uniform = partial(_uniform, generator, device, dtype)
+    columns, size, classes = 23, 17, (18, 2)
+    cells, limits = 2 * uniform(TABLE_ROWS, columns) - 1, uniform(2, columns) / 4 + 0.6
+    limits[0] *= -1
+    cells = cells.masked_fill(cells < limits[0], -torch.inf).masked_fill(cells > limits[1], torch.inf)
+    x = torch.cat([cells, *((uniform(TABLE_ROWS, 1) * count).floor() for count in classes)], dim=1)
+    x = x.masked_fill(uniform(*x.shape) < 0.25, torch.nan)
+    decoder = Mlp(
+        latent_dim=size,
+        hidden=(5, 50),
+        activation="silu",
+        skip=True,
+        noise="cell",
+        classes=classes,
+        floor=uniform(columns) / 4,
+        limits=limits,
+        weights=uniform(0),
+    )
+    decoder.weights = (uniform(decoder.size()) - 0.5) / 2
+    counts = torch.arange(TABLE_ROWS, dtype=torch.int32, device=device)
+    table = uniform(TABLE_ROWS, 3, 2, size) - 0.7
+    table[:, 2] += 1.2
+    problem = Problem(decoder, x, Latents._over(table, counts), 7, STREAM)
+    rows = torch.randperm(TABLE_ROWS, generator=generator, device=CPU).to(device)
+    optimizer = DecoderAdam(decoder.weights, 0.05)
+    optimizer.moments[1], optimizer.steps = 1, 1000
+    schedule = torch.tensor([1.0, 0.5, 0.8], dtype=torch.float32, device=CPU)
+
+    bound, gradient = steps.train_step(problem, rows, 19, schedule, RULE, optimizer, 2 * uniform(TABLE_ROWS))
+    trained = {"bound": bound, "gradient": gradient, "decoder": decoder.weights, "table": table}
+    for output, value in (trained | {"moment": optimizer.moments, "step count": counts}).items():
+        yield "train_step", output, value
+    sgd = LatentRule(rate=0.1, adam=False, clip=1)
+    yield "infer_steps", "bound", steps.infer_steps(problem, rows[:9], schedule[:2], sgd)
+    yield "infer_steps", "table", table
+    for output, value in steps.weigh_samples(replace(problem, samples=19), rows[:4], True)._asdict().items():
+        yield "weigh_samples", output, value
 
 
 def _safe_uniforms(entries: Entries, queries: Tensor, tags: Tensor) -> Tensor:

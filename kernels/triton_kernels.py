@@ -6,6 +6,7 @@ rule compiles nothing. The loops are `while` because Triton 3.6's interpreter fa
 """
 
 import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -14,6 +15,21 @@ HALF_LOG_2PI = tl.constexpr(0.5 * math.log(2 * math.pi))
 TURN = tl.constexpr(2 * math.pi)
 _SIZES = ["batch", "samples"]
 _STREAM = ["key", "first_row", "row_stride"]
+
+
+class Rule(NamedTuple):
+    """A `LatentRule` as the kernels take it."""
+
+    prior: tl.tensor
+    learn_std: tl.tensor
+    adam: tl.tensor
+    rate: tl.tensor
+    blend1: tl.tensor  # 1 - beta, and log beta: both rounded from float64
+    blend2: tl.tensor
+    log_beta1: tl.tensor
+    log_beta2: tl.tensor
+    epsilon: tl.tensor
+    clip: tl.tensor
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -131,7 +147,7 @@ def latent_adam(
     learn_std: tl.int32,
     adam: tl.int32,
     rate: tl.float32,
-    blend1: tl.float32,  # 1 - beta, and log beta: both rounded from float64
+    blend1: tl.float32,
     blend2: tl.float32,
     log_beta1: tl.float32,
     log_beta2: tl.float32,
@@ -145,6 +161,7 @@ def latent_adam(
     place, active, row = _tile(rows, tl.program_id(0), batch, ROWS)
     step = tl.load(steps + row, active, 0)
     count = (step + 1).to(tl.float32)[:, None]
+    rule = Rule(prior, learn_std, adam, rate, blend1, blend2, log_beta1, log_beta2, epsilon, clip)
     for start in range(0, LATENTS, WIDTH):
         latent = start + tl.arange(0, WIDTH)[None, :]
         inside = active[:, None] & (latent < LATENTS)
@@ -173,18 +190,8 @@ def latent_adam(
             d_log_std += gradient * offset
             sample += 1
 
-        if adam != 0:
-            mean_m += blend1 * (d_mean - mean_m)
-            std_m += blend1 * (d_log_std - std_m)
-            mean_v += blend2 * (d_mean * d_mean - mean_v)
-            std_v += blend2 * (d_log_std * d_log_std - std_v)
-            scaled_rate = rate / _one_minus_exp(count * log_beta1)
-            inverse_root = 1.0 / tl.sqrt(_one_minus_exp(count * log_beta2))
-            mean -= scaled_rate * mean_m / (tl.sqrt(mean_v) * inverse_root + epsilon)
-            log_std -= scaled_rate * std_m / (tl.sqrt(std_v) * inverse_root + epsilon)
-        else:
-            mean -= rate * _clamp(d_mean, clip)
-            log_std -= rate * _clamp(d_log_std, clip)
+        mean, mean_m, mean_v = _descend(mean, mean_m, mean_v, d_mean, count, rule, 1.0)
+        log_std, std_m, std_v = _descend(log_std, std_m, std_v, d_log_std, count, rule, 1.0)
         tl.store(state, mean, inside)
         tl.store(state + LATENTS, log_std, moves_std)
         tl.store(state + 2 * LATENTS, mean_m, mean_moments)
@@ -208,7 +215,7 @@ def _normals(
     key: tl.tensor,
     stream: tl.tensor,  # [ROWS] 48-bit stream numbers
     step: tl.tensor,  # [ROWS]
-    sample: tl.tensor,
+    sample: tl.tensor,  # one for all, or [ROWS, 1]
     start: tl.tensor,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -235,6 +242,28 @@ def _box_muller(first: tl.tensor, second: tl.tensor) -> tuple[tl.tensor, tl.tens
     radius = tl.sqrt(-2.0 * tl.log(((first >> 9).to(tl.float32) + 0.5) * 2.0**-23))
     angle = ((second >> 9).to(tl.float32) + 0.5) * (TURN * 2.0**-23)
     return radius * tl.cos(angle), radius * tl.sin(angle)
+
+
+@triton.jit
+def _descend(
+    value: tl.tensor,
+    m: tl.tensor,
+    v: tl.tensor,
+    gradient: tl.tensor,
+    count: tl.tensor,  # of steps, with this one
+    rule: Rule,
+    factor: tl.tensor,  # on the rate
+) -> tuple[tl.tensor, ...]:
+    """The value and its moments after a step of Adam or SGD."""
+    if rule.adam != 0:
+        m += rule.blend1 * (gradient - m)
+        v += rule.blend2 * (gradient * gradient - v)
+        scaled_rate = rule.rate * factor / _one_minus_exp(count * rule.log_beta1)
+        inverse_root = 1.0 / tl.sqrt(_one_minus_exp(count * rule.log_beta2))
+        value -= scaled_rate * m / (tl.sqrt(v) * inverse_root + rule.epsilon)
+    else:
+        value -= rule.rate * factor * _clamp(gradient, rule.clip)
+    return value, m, v
 
 
 @triton.jit

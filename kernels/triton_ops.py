@@ -100,10 +100,8 @@ class TritonOps(Ops):
             LATENTS_PER_TILE // ELEMENTS_PER_WARP,
             *(latents.table, latents.steps, rows, dz, weights, batch, samples),
             *_stream_arguments(stream),
-            *(int(rule.prior), int(rule.learn_std), int(rule.adam), float(rule.rate)),
-            *(float(1 - beta) for beta in rule.betas),
-            *(math.log(beta) if beta > 0 else -math.inf for beta in rule.betas),
-            *(float(rule.epsilon), float(rule.clip), size, tile_rows, width),
+            *_rule_arguments(rule),
+            *(size, tile_rows, width),
         )
 
     def bank_attention(self, entries: Entries, queries: Tensor, tags: Tensor, uniforms: Tensor) -> Attention:
@@ -149,8 +147,18 @@ def _stream_arguments(stream: Stream) -> tuple[int, int, int]:
     return signed_key, stream.first_row, stream.row_stride
 
 
-def _launch(kernel: Any, programs: int, warps: int, first: Tensor, *others: object) -> None:
+def _rule_arguments(rule: LatentRule) -> tuple[float, ...]:
+    """The fields of `triton_kernels.Rule`."""
+    return (
+        *(int(rule.prior), int(rule.learn_std), int(rule.adam), float(rule.rate)),
+        *(float(1 - beta) for beta in rule.betas),
+        *(math.log(beta) if beta > 0 else -math.inf for beta in rule.betas),
+        *(float(rule.epsilon), float(rule.clip)),
+    )
+
+
+def _launch(kernel: Any, programs: int, warps: int, first: Tensor, *others: object, **options: int) -> None:
     if programs:
         # Triton launches on the current device, whatever the tensors'.
         with torch.cuda.device_of(first):
-            kernel[(programs,)](first, *others, num_warps=warps)
+            kernel[(programs,)](first, *others, num_warps=warps, **options)

@@ -2,19 +2,23 @@
 
 Run as a module in a process of its own, without TRITON_INTERPRET. The real launchers are called on CPU
 tensors, so the signatures and specialisations are those of a real launch; only the launch is left out.
+Its arguments are a compute capability, such as 90, and then `ops` or `tiles`.
 """
 
 import itertools
 import json
 import re
+import subprocess
 import sys
+import tempfile
 
 import triton
 from triton.backends.compiler import GPUTarget
 
 from tests.kernels.problems import PROBLEMS, bank_problem
+from tests.kernels.step_problems import STEP_OPS, step_problem
 from tests.kernels.target import call
-from vadfast.kernels import triton_bank, triton_kernels
+from vadfast.kernels import backends, triton_bank, triton_kernels, triton_tiles
 from vadfast.kernels.latents import LatentRule
 from vadfast.kernels.philox import Stream
 from vadfast.kernels.triton_ops import TritonOps
@@ -29,6 +33,26 @@ NARROW = {"masked_gaussian": 32, "reparameterize": 16, "latent_adam": 16}
 OTHER_WIDTHS = (1, 50, 4096)
 # Features, value width and picks: no values, values in registers, and every tile at its largest.
 BANK_SHAPES = ((15, 0, 1), (32, 16, 20), (3001, 1003, 100))
+TILE_KERNELS = ("step_tiles", "update_decoder", "weigh_tiles")
+BENCHMARK = {"noise": "column", "activation": "relu", "samples": 1, "classes": (), "row_weights": None}
+TILE_MODELS = {
+    "default": {"latents": 12, "hidden": (64,) * 3, "columns": 20, "noise": "cell"},
+    "narrow": BENCHMARK
+    | {"latents": 16, "hidden": (64, 64), "columns": 32, "batch": 1024, "batch_size": 1024},
+    "paper": BENCHMARK | {"latents": 50, "hidden": (100, 100), "columns": 300},
+    "least": {
+        "latents": 1,
+        "hidden": (),
+        "columns": 1,
+        "samples": 1,
+        "batch": 1,
+        "noise": "fixed",
+        "moments": None,
+    },
+    "only classes": {"columns": 0, "samples": 64, "skip": False, "stream": Stream(2**64 - 1, 2**40, 0)},
+    "most weights": {"latents": 48, "hidden": (288,) * 3, "columns": 490, "noise": "cell", "samples": 16},
+    "most features": {"hidden": (8,), "columns": 2020},
+}
 
 
 class AbsentGpu:
@@ -49,11 +73,12 @@ class AbsentGpu:
 
 class CompileOnly:
     def __init__(self, kernel):
-        self.kernel, self.compiled = kernel, None
+        self.kernel, self.compiled, self.launches = kernel, None, []
 
     def __getitem__(self, grid):
         def launch(*arguments, **options):
             self.compiled = self.kernel.warmup(*arguments, grid=grid, **options)
+            self.launches.append(self.compiled)
 
         return launch
 
@@ -95,8 +120,33 @@ def describe(kernel, again):
     }
 
 
-def main(capability):
-    triton.runtime.driver.set_active(AbsentGpu(capability))
+def resources(kernel):
+    """From the machine code. The stack holds the spilled registers, and 32 bytes for sine and cosine."""
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    products = len(re.findall(r"\b(mma\.sync|wgmma\.mma_async)", kernel.asm["ptx"]))
+    return {"registers": registers, "stack_bytes": stack, "tensor_core_instructions": products}
+
+
+def compile_tiles():
+    backends._check_tiles = lambda ops, device: None  # nothing runs, so nothing could pass
+    for name in TILE_KERNELS:
+        setattr(triton_tiles, name, CompileOnly(getattr(triton_tiles, name)))
+    for options, op in itertools.product(TILE_MODELS.values(), STEP_OPS):
+        own = {name: value for name, value in options.items() if op == "train_step" or value is not None}
+        call(TritonOps(), op, step_problem(op, **own))
+    for name in TILE_KERNELS:
+        first, *others = getattr(triton_tiles, name).launches
+        assert len(others) + 1 >= len(TILE_MODELS), "a model took the general path"
+        line = describe(first, next((other for other in others if other is not first), first))
+        print(json.dumps({"op": name} | line | resources(first)))
+
+
+def compile_ops():
     for op, names in SWITCHES.items():
         setattr(triton_kernels, op, CompileOnly(getattr(triton_kernels, op)))
         for values in itertools.product((False, True), repeat=len(names)):
@@ -110,4 +160,5 @@ def main(capability):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    triton.runtime.driver.set_active(AbsentGpu(int(sys.argv[1])))
+    {"ops": compile_ops, "tiles": compile_tiles}[sys.argv[2]]()

@@ -1,9 +1,11 @@
 """Fixtures that run a test on each backend, the CPU's other builds, and the CUDA source run on the host."""
 
+import os
+
 import pytest
 import torch
 
-from tests.conftest import device_for
+from tests.conftest import GPU, device_for
 from tests.kernels.host.build import CudaOnHostOps, SixteenLaneOps
 from tests.kernels.target import Target
 from vadfast.kernels.backends import NAMES, select
@@ -35,9 +37,31 @@ def bank_target(request):
     return _target(request)
 
 
-@pytest.fixture(params=CPU_BUILDS)
+def pytest_generate_tests(metafunc):
+    """Triton joins the CPU's builds in test_tile_kernels.py on a GPU. Its interpreter must be asked to."""
+    if "cpu_target" in metafunc.fixturenames:
+        asked = GPU or os.environ.get("VADFAST_SWEEP") == "1"
+        joins = asked and metafunc.definition.path.name == "test_tile_kernels.py"
+        metafunc.parametrize("cpu_target", CPU_BUILDS + ["triton"] * joins, indirect=True)
+
+
+@pytest.fixture
 def cpu_target(request):
-    return _target(request)
+    return request.getfixturevalue("triton_target") if request.param == "triton" else _target(request)
+
+
+@pytest.fixture
+def triton_target():
+    """For the tile kernels. With no GPU, the interpreter rounds as tensor cores do, and fails on a race."""
+    device = device_for("triton")
+    target = Target(select("triton", device), device)
+    if GPU:
+        yield target
+    else:
+        from tests.kernels.strict_interpreter import strict_interpreter
+
+        with strict_interpreter():
+            yield target
 
 
 def _target(request):

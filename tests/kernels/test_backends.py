@@ -8,9 +8,11 @@ import pytest
 import torch
 
 from vadfast.kernels import backends, masked_gaussian
-from vadfast.kernels.backends import UnavailableError, select
+from vadfast.kernels.backends import UnavailableError, select, select_steps
+from vadfast.kernels.decoder import Mlp
 from vadfast.kernels.reference import ReferenceOps
-from vadfast.kernels.selfcheck import check_against_reference
+from vadfast.kernels.selfcheck import check_against_reference, check_steps
+from vadfast.kernels.steps import Steps
 
 CPU, GPU, META = torch.device("cpu"), torch.device("cuda", 0), torch.device("meta")
 
@@ -128,6 +130,52 @@ def test_the_self_check_catches_scores_in_tf32():
 
     with pytest.raises(RuntimeError, match="bank_attention gave"):
         check_against_reference(Coarse(), CPU)
+
+
+@pytest.mark.parametrize("spoil", [lambda value: value.add_(0.1), lambda value: value.fill_(torch.nan)])
+@pytest.mark.parametrize(
+    ("op", "output"),
+    [("train_step", 0), ("train_step", 1), ("infer_steps", 0), *(("weigh_samples", i) for i in range(5))],
+)
+def test_the_check_of_the_steps_catches_one_wrong_element(op, output, spoil):
+    def spoilt(*arguments):
+        results = getattr(Steps, op)(steps, *arguments)
+        spoil(results[output].view(-1)[-1:])
+        return results
+
+    steps = Steps(ReferenceOps())
+    setattr(steps, op, spoilt)
+    with pytest.raises(RuntimeError, match=f"{op} gave"):
+        check_steps(steps, CPU)
+
+
+def test_the_check_of_the_steps_catches_products_in_tf32(monkeypatch):
+    def coarse(value):
+        if value.dtype != torch.float32:
+            return value
+        return value + (
+            ((value.detach().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32) - value.detach()
+        )
+
+    linear = torch.nn.functional.linear
+    monkeypatch.setattr("torch.nn.functional.linear", lambda h, w, b: linear(coarse(h), coarse(w), b))
+    with pytest.raises(RuntimeError, match="failed its self-check"):
+        check_steps(Steps(ReferenceOps()), CPU)
+
+
+def test_wrong_tile_kernels_raise_on_every_attempt(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr("vadfast.kernels.triton_ops.INTERPRETED", False)
+    monkeypatch.setattr("vadfast.kernels.triton_steps._launch", lambda *_, **__: None)
+    ops, tensors = Faulty(), dict.fromkeys(("floor", "limits", "weights"), torch.ones(2))
+    ops.name = "triton"
+    for _ in range(2):
+        with pytest.raises(
+            RuntimeError, match=r"the triton backend failed its self-check .* train_step gave"
+        ):
+            select_steps(
+                ops, Mlp(latent_dim=2, hidden=(), noise="cell", activation="relu", skip=True, **tensors)
+            )
 
 
 def test_the_self_check_passes_whatever_torchs_global_state_and_leaves_it_alone(target):

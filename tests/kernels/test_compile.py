@@ -1,4 +1,4 @@
-"""The GPU kernels compile for sm_80 and sm_90. This needs the compilers, and no GPU."""
+"""The GPU kernels compile for sm_80, sm_90 and, for the tiles, sm_86. This needs compilers, and no GPU."""
 
 import importlib.util
 import json
@@ -23,23 +23,40 @@ def run(*command, **options):
     return done
 
 
-@pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
-@either_card
-def test_every_triton_variant_compiles(capability, tmp_path):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    done = run(sys.executable, "-m", "tests.kernels.compile_triton", str(capability), env=environment)
+def compile_triton(capability, group, cache):
+    """Each kernel's report, after the checks that all must pass."""
+    pytest.importorskip("triton")
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
+    done = run(sys.executable, "-m", "tests.kernels.compile_triton", str(capability), group, env=environment)
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    names = {kernel["op"] for kernel in kernels}
-    assert names == {"masked_gaussian", "reparameterize", "latent_adam", "attend", "pick"}
     for kernel in kernels:
         assert kernel["cubin"], kernel
         assert kernel["target"].startswith(f"sm_{capability}"), kernel
-        assert kernel["vector_loads"] or kernel["width"] % 4, kernel
-        assert kernel["shared_bytes"] <= 48 << 10, kernel
+        assert kernel["shared_bytes"] <= 48 << 10, kernel  # what every card gives a program
         assert kernel["reused"], kernel
         assert not kernel["atomics"], kernel
         assert not kernel["float64"], kernel
+    return kernels
+
+
+@either_card
+def test_every_triton_variant_compiles(capability, tmp_path):
+    kernels = compile_triton(capability, "ops", tmp_path)
+    names = {kernel["op"] for kernel in kernels}
+    assert names == {"masked_gaussian", "reparameterize", "latent_adam", "attend", "pick"}
+    for kernel in kernels:
+        assert kernel["vector_loads"] or kernel["width"] % 4, kernel
         assert not kernel["tf32"], kernel
+
+
+@pytest.mark.parametrize("capability", [80, 86, 90])
+def test_three_binaries_serve_every_model_that_fits_the_tiles(capability, tmp_path):
+    step, update, weigh = compile_triton(capability, "tiles", tmp_path)
+    assert update["stack_bytes"] == 0, update
+    for kernel in (step, weigh):
+        assert kernel["tensor_core_instructions"], kernel
+        assert kernel["vector_loads"], kernel
+        assert kernel["stack_bytes"] <= 2048, kernel
 
 
 @pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
