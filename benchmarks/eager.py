@@ -1,5 +1,7 @@
 """The baseline: the benchmark call's model as a careful user would write it in plain torch."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -56,8 +58,14 @@ class Trainer:
         self.table[:, 0, 1] = -1
         self.decoder = Decoder(latents, hidden, x.shape[1]).to(x.device)
         self.optimizer = torch.optim.Adam(self.decoder.parameters(), 7e-3, betas=(0.9, 0.99), fused=True)
-        self.loss = torch.compile(self._loss) if compiled else self._loss
-        self.update = torch.compile(update) if compiled else update
+        self.loss, self.update = self._loss, update
+        if compiled:
+            for state in (self.x, self.seen, self.table, self.steps):
+                torch._dynamo.mark_static_address(state)  # or a CUDA graph would copy it at each call
+            mode = "reduce-overhead" if x.is_cuda else "default"  # the first has CUDA graphs
+            self.loss, self.update = (
+                torch.compile(f, mode=mode, dynamic=False) for f in (self._loss, update)
+            )
 
     def _loss(self, z: Tensor, rows: Tensor) -> Tensor:
         x, seen = self.x.index_select(0, rows), self.seen.index_select(0, rows)
@@ -72,6 +80,27 @@ class Trainer:
 
     def run(self, rows: Tensor) -> None:
         for batch in rows.split(self.batch_size):
+            torch.compiler.cudagraph_mark_step_begin()
             self.optimizer.zero_grad()
             self.move_posteriors(batch)
+            self.optimizer.step()
+
+
+class DenseTrainer:
+    """The paper's scheme: batches of 32, each followed by Adam over every row's latents."""
+
+    batch_size = 32
+
+    def __init__(self, x: Tensor, latents: int, hidden: int) -> None:
+        self.x, self.seen = x.nan_to_num(), (~x.isnan()).float()
+        self.means = nn.Parameter(0.01 * torch.randn(len(x), latents, device=x.device))
+        self.decoder = Decoder(latents, hidden, x.shape[1]).to(x.device)
+        self.optimizer = torch.optim.Adam([self.means, *self.decoder.parameters()], 1e-3, fused=True)
+
+    def run(self, rows: Tensor) -> None:
+        for batch in rows.split(self.batch_size):
+            self.optimizer.zero_grad()
+            z = self.means[batch]
+            mean, _ = self.decoder(z + math.exp(-7) * torch.randn_like(z))
+            ((mean - self.x[batch]) * self.seen[batch]).square().sum().backward()
             self.optimizer.step()

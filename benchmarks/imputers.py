@@ -27,16 +27,16 @@ def neighbours(table: np.ndarray) -> np.ndarray:
     return KNNImputer(n_neighbors=10, weights="distance").fit_transform(table / std) * std
 
 
-def chained_forest(table: np.ndarray) -> np.ndarray:
-    forest = ExtraTreesRegressor(100, max_features=0.33, n_jobs=torch.get_num_threads(), random_state=0)
-    return IterativeImputer(forest, max_iter=5, random_state=0).fit_transform(table)
+def forest_imputer(threads: int) -> IterativeImputer:
+    forest = ExtraTreesRegressor(100, max_features=0.33, n_jobs=threads, random_state=0)
+    return IterativeImputer(forest, max_iter=5, random_state=0)
 
 
 PEERS: dict[str, Imputer] = {
     "column means": lambda table: SimpleImputer().fit_transform(table),
     "neighbours": neighbours,
     "chained ridge": lambda table: IterativeImputer(random_state=0).fit_transform(table),
-    "chained forest": chained_forest,
+    "chained forest": lambda table: forest_imputer(torch.get_num_threads()).fit_transform(table),
 }
 
 

@@ -23,13 +23,13 @@ class Shape(NamedTuple):
 SHAPES = {"narrow": Shape(200_000, 32, 16, 64), "paper": Shape(50_000, 300, 50, 100)}
 
 
-def make_table(shape: Shape, device: str, rows: int | None = None) -> Tensor:
-    """A noisy non-linear function of Gaussian latents, with half the cells NaN."""
+def make_table(shape: Shape, device: str, rows: int | None = None, missing: float = 0.5) -> Tensor:
+    """A noisy non-linear function of Gaussian latents, with NaN in the `missing` share of cells."""
     random = torch.Generator().manual_seed(0)
     z = torch.randn(rows or shape.rows, shape.latents, generator=random)
     x = z @ torch.randn(shape.latents, shape.columns, generator=random) / shape.latents**0.5
     x += x.roll(1, 1).tanh() + 0.1 * torch.randn(x.shape, generator=random)
-    return x.masked_fill_(torch.rand(x.shape, generator=random) < 0.5, torch.nan).to(device)
+    return x.masked_fill_(torch.rand(x.shape, generator=random) < missing, torch.nan).to(device)
 
 
 def wait(device: str) -> None:

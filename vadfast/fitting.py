@@ -24,6 +24,7 @@ from .model.history import make_history
 from .model.means import trained_moments
 from .model.member import Member
 from .model.randomness import generator
+from .model.row_order import Placement
 from .model.settings import Settings
 from .model.sharpening import find_sharpness
 from .model.start import Start, large_zeros
@@ -138,10 +139,11 @@ def _train(
     progress: bool | None,
 ) -> Model:
     schema, x = table.schema, large_zeros((table.rows, table.columns), grain.device)
+    placement = Placement(table.rows, generator(settings.seed, "placement"), x.device)
     for rows, values in table.chunks():
-        x[rows] = encode(warp, values.to(x.device))
+        x[placement.places(rows)] = encode(warp, values.to(x.device))
     held_out = HeldOut(x.clone() if settings.member_count > 1 else x, generator(settings.seed, "held out"))
-    truth = table.read(held_out.rows.cpu().numpy()).to(x.device)
+    truth = table.read(placement.rows(held_out.rows.cpu().numpy())).to(x.device)
     run = train(Start(held_out, warp.limits, schema.classes, grain, settings, module), x, held_out, ops, show)
     settings = run.settings
 
@@ -149,7 +151,7 @@ def _train(
     for index, learner in enumerate(run.learners):
         problem = learner.problem
         owners = choose_rows(table.rows, problem.decoder, learner.row_weights, settings, index)
-        tags = tag_rows(table.read(owners)).to(x.device)
+        tags = tag_rows(table.read(placement.rows(owners))).to(x.device)
         bank = draw_bank(ops, problem, torch.from_numpy(owners).to(x.device), tags, settings, index)
         members.append(Member(index, problem.decoder, bank, warp, settings, ops))
     give_back(run, held_out)
@@ -158,7 +160,10 @@ def _train(
 
     ties = members[0].decoder.floor <= grain / 2
     sharpness = find_sharpness(members, truth, held_out.cells, tag_rows(truth), ties)
-    posteriors = Posterior(*(table.like(torch.stack(each)) for each in zip(*moments, strict=True)))
+    in_order = (
+        torch.stack([part[placement.places()] for part in each]) for each in zip(*moments, strict=True)
+    )
+    posteriors = Posterior(*map(table.like, in_order))
     history = make_history(run, held_out, truth, warp, schema)
     return Model(members, schema, history, sharpness, posteriors, progress)
 

@@ -19,6 +19,14 @@ class Prefetcher {
     const int64_t lines = (end - begin) * ((6 * args.posteriors.latents + args.mlp.cells()) / 16 + 3);
     per_tick_ = int(least(16, lines / (ticks_ + 1) + 1));
     ticks_ = 0;
+    // A prefetch that needs a page walk stalls the core. Asked for together, the walks overlap.
+    for (int64_t place = next_; place < end_; ++place) {
+      const int64_t row = args.posteriors.rows[place];
+      if (place > next_ && row == args.posteriors.rows[place - 1] + 1) continue;
+      __builtin_prefetch(args.posteriors.table + row * 6 * args.posteriors.latents, 0, 2);
+      __builtin_prefetch(args.x + row * args.mlp.cells(), 0, 2);
+      __builtin_prefetch(args.posteriors.steps + row, 0, 2);
+    }
   }
 
   void tick() {

@@ -61,7 +61,9 @@ struct Team {
 };
 
 void* Worker::allocate(size_t bytes) {
+#ifndef __SANITIZE_ADDRESS__       // padding would hide an overrun
   bytes = (bytes + 63) / 64 * 64;  // so that two workers never share a line
+#endif
   std::unique_ptr<void, Release> block(::operator new(bytes, kLine));
   std::memset(block.get(), 0, bytes);
   const std::lock_guard lock(team->mutex);

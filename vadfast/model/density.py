@@ -52,7 +52,7 @@ def _fit_proposals(member: Member, x: Tensor, tags: Tensor) -> Latents:
     """Some posteriors for each row in turn. Eight samples a step make them wide enough to propose."""
     decoder = member.generator
     if member.settings.prior:
-        picked = member.attend_evenly(x, tags, _CHAINS).picked.flatten()
+        picked = member.pick_evenly(x, tags, _CHAINS).flatten()
         x = x.repeat_interleave(_CHAINS, 0)
         learned = member.settings.posterior_std is None
         latents = Latents(member.bank.z[picked], member.bank.log_std[picked] if learned else -1.0)

@@ -11,9 +11,9 @@ from ..kernels.reference import HALF_LOG_2PI
 from ..kernels.steps import Problem, Steps, Weighed
 from .bank import coarseness
 from .cells import Prediction, best_guess, expected
-from .member import Member
+from .member import Member, evenly
 
-_SAMPLES = 16
+WEIGHED_SAMPLES = 16
 _RETRIES = 6
 _WIDER = 0.7  # log of twice the usual std
 _ASTRAY = 8.0  # nats
@@ -39,9 +39,11 @@ def _cell_means(member: Member, x: Tensor, tags: Tensor) -> tuple[Tensor, Tensor
     if not member.settings.prior:
         decoded = member.decoder(member.infer_from_zero(x).mean)
         fitted = expected(member.warp, member.decoder, Prediction.of(decoded))
-        marginal = _in_user_units(member, member.entries.values.mean(0))
+        marginal = _in_user_units(member, member.values.mean(0))
         return marginal.where(x.isnan().all(1, keepdim=True), fitted), x.new_zeros(len(x))
-    attention = member.attend_evenly(x, tags, 1 if member.wide else member.settings.level.chains)
+    attention = member.attend(
+        x, tags, evenly(x, 1 if member.wide else member.settings.level.chains), means=True
+    )
     means, trust = _in_user_units(member, attention.mean), coarseness(attention)
     seen = x[:, : member.warp.columns].isfinite()
     evidence = attention.log_mass - math.log(len(member.bank.z)) - HALF_LOG_2PI * seen.sum(1)
@@ -62,7 +64,7 @@ def _cell_means(member: Member, x: Tensor, tags: Tensor) -> tuple[Tensor, Tensor
     if len(again):
         heat = (climbed / 3).maximum(2 * (2 * excess).exp())[again].clamp(max=1e6)
         heat = heat.log2().round().exp2()  # coarse, so that rounding has no say
-        picked = member.attend_evenly(x[again], tags[again], _RETRIES, heat).picked
+        picked = member.pick_evenly(x[again], tags[again], _RETRIES, heat)
         retried, found = _refined_means(member, x[again], picked)
         means[again] = means[again].lerp(retried, (found - evidence[again] - 1).sigmoid()[:, None].double())
         evidence[again] = evidence[again].maximum(found)
@@ -76,13 +78,17 @@ def _refined_means(member: Member, x: Tensor, picked: Tensor) -> tuple[Tensor, T
     return (means.unflatten(0, picked.shape) * say).sum(1), weighed.log_evidence.view(picked.shape).amax(1)
 
 
+def latent_chains(member: Member) -> int:
+    return 1 if member.wide else 4
+
+
 def latent_means(member: Member, x: Tensor, tags: Tensor) -> tuple[Tensor, Tensor]:
     """The posterior's mean and std, each [rows, latents]."""
     if not member.settings.prior:
         latents = member.infer_from_zero(x)
         return latents.mean, latents.log_std.exp()
-    chains = 1 if member.wide else 4
-    problem, weighed, say = _run_chains(member, x, member.attend_evenly(x, tags, chains).picked, cells=False)
+    chains = latent_chains(member)
+    problem, weighed, say = _run_chains(member, x, member.pick_evenly(x, tags, chains), cells=False)
     means, stds = (part.unflatten(0, (-1, chains)) for part in _moments(problem.latents, weighed))
     mean = (say * means).sum(1)
     if member.settings.posterior_std is not None:
@@ -96,7 +102,7 @@ def trained_moments(steps: Steps, problem: Problem, weigh: bool) -> tuple[Tensor
         return problem.latents.mean, problem.latents.log_std.exp()
     rows = torch.arange(len(problem.x), device=problem.x.device)
     return _moments(
-        problem.latents, steps.weigh_samples(replace(problem, samples=_SAMPLES), rows, cells=False)
+        problem.latents, steps.weigh_samples(replace(problem, samples=WEIGHED_SAMPLES), rows, cells=False)
     )
 
 
@@ -117,7 +123,7 @@ def _run_chains(member: Member, x: Tensor, picked: Tensor, cells: bool) -> tuple
     chains = picked.shape[1]
     problem = member.refine(x.repeat_interleave(chains, 0), picked.flatten(), member.shared_stream("infer"))
     rows = torch.arange(len(problem.x), device=x.device)
-    weighed = member.steps.weigh_samples(replace(problem, samples=_SAMPLES), rows, cells)
+    weighed = member.steps.weigh_samples(replace(problem, samples=WEIGHED_SAMPLES), rows, cells)
     # The bank has already weighted the starts, and the evidence is noisy, so it gets half its power.
     return problem, weighed, (0.5 * weighed.log_evidence.view(-1, chains, 1)).softmax(1)
 

@@ -66,28 +66,31 @@ class Member:
         return functional.pad(self.warp.scale / self.warp.gain, (0, self.decoder.logits), value=1)
 
     @cached_property
-    def entries(self) -> Entries:
-        values = (expected(self.warp, self.decoder, Prediction.of(self.decoded)) - self.origin) / self.unit
-        return Entries(
-            keys(self.decoded, self.bank.log_weight, self.decoder),
-            values.nan_to_num(0, 0, 0).float(),
-            self.bank.tags,
-        )
+    def keys(self) -> Tensor:
+        return keys(self.decoded, self.bank.log_weight, self.decoder)
+
+    @cached_property
+    def values(self) -> Tensor:
+        """The entries' expectations."""
+        expectations = expected(self.warp, self.decoder, Prediction.of(self.decoded))
+        return ((expectations - self.origin) / self.unit).nan_to_num_(0, 0, 0).float()
 
     def shared_stream(self, purpose: str) -> Stream:
         """The same noise for every row, so that a row's result depends on that row alone."""
         return Stream(derive_key(self.settings.seed, purpose, self.index), row_stride=0)
 
-    def attend(self, x: Tensor, tags: Tensor, uniforms: Tensor, heat: Tensor | None = None) -> Attention:
+    def attend(
+        self, x: Tensor, tags: Tensor, uniforms: Tensor, means: bool = False, heat: Tensor | None = None
+    ) -> Attention:
         """`heat` [rows] divides the log-likelihoods, which spreads the weight over more entries."""
         asked = queries(x, self.decoder)
+        entries = Entries(self.keys, self.values if means else x.new_empty(len(self.keys), 0), self.bank.tags)
         return self.ops.bank_attention(
-            self.entries, asked if heat is None else asked / heat[:, None], tags, uniforms
+            entries, asked if heat is None else asked / heat[:, None], tags, uniforms
         )
 
-    def attend_evenly(self, x: Tensor, tags: Tensor, picks: int, heat: Tensor | None = None) -> Attention:
-        evenly = (torch.arange(picks, dtype=x.dtype, device=x.device) + 0.5) / picks
-        return self.attend(x, tags, evenly.repeat(len(x), 1), heat)
+    def pick_evenly(self, x: Tensor, tags: Tensor, picks: int, heat: Tensor | None = None) -> Tensor:
+        return self.attend(x, tags, evenly(x, picks), heat=heat).picked
 
     def refine(self, x: Tensor, entries: Tensor, stream: Stream, rows: Tensor | None = None) -> Problem:
         """Posteriors for `rows` of x, each started from one entry."""
@@ -102,6 +105,11 @@ class Member:
         problem = Problem(self.decoder, x, latents, self.settings.samples, self.shared_stream("infer"))
         climb(self.steps, problem, self.settings.latent_rule(), 20)
         return latents
+
+
+def evenly(x: Tensor, picks: int) -> Tensor:
+    """[rows, picks] in place of uniforms, where every row must see the same."""
+    return ((torch.arange(picks, dtype=x.dtype, device=x.device) + 0.5) / picks).repeat(len(x), 1)
 
 
 def settle(steps: Steps, problem: Problem, settings: Settings, rows: Tensor | None) -> None:

@@ -3,6 +3,7 @@
 import math
 from statistics import fmean, geometric_mean
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,9 +27,11 @@ class Schedule:
 
     def factors(self, epoch: int) -> Tensor:
         """[batches] float32."""
-        step = torch.arange(self._batches, dtype=torch.float64, device="cpu") + epoch * self._batches
+        step = np.arange(self._batches) + epoch * self._batches  # NumPy, which is quicker on so few
         falling = (self.epochs - step / self._batches) / (self.epochs - self._steady)
-        return falling.minimum((step + 1) / self._warm_up).clamp_(max=1).float()
+        return torch.from_numpy(
+            np.minimum(np.minimum(falling, (step + 1) / self._warm_up), 1, dtype=np.float32)
+        )
 
     def next_pause(self, epoch: int) -> int:
         """The number of epochs done when training should next be looked at."""

@@ -20,6 +20,7 @@ from .held_out import HeldOut
 from .means import predict_cells
 from .member import settle
 from .randomness import generator
+from .row_order import epoch_order
 from .schedule import Schedule
 from .settings import Settings
 from .start import MemberStart, Start
@@ -51,7 +52,7 @@ class Learner:
 
     def run_epoch(self, factors: Tensor, tick: Callable[[], None]) -> None:
         problem, size = self.problem, self._settings.batch_size
-        order = torch.from_numpy(self._order.permutation(len(problem.x))).to(problem.x.device)
+        order = torch.from_numpy(epoch_order(len(problem.x), size, self._order)).to(problem.x.device)
         work = size * problem.samples * (len(problem.decoder.weights) + 1000)
         batches = max(1, int(_WORK_PER_CALL / work))
         rule, bounds = self._settings.latent_rule(), []

@@ -1,0 +1,56 @@
+"""The baseline for `Model.infer`: the same procedure on the same model, in plain torch."""
+
+import torch
+from torch import Tensor
+
+import vadfast
+from vadfast.model.bank import queries
+from vadfast.model.cells import encode
+from vadfast.model.means import WEIGHED_SAMPLES, latent_chains
+from vadfast.model.member import evenly
+
+from .eager import log_likelihood
+
+
+class EagerInference:
+    """Starts from the bank, climbs, then weighs samples.
+
+    It is spared the checks and the warp, and every row takes the mean number of steps that vadfast's rows
+    took, so that the posteriors stay in dense tensors.
+    """
+
+    def __init__(self, model: vadfast.Model, table: Tensor) -> None:
+        (self.member,) = model._members
+        self.x, self.chains = encode(self.member.warp, table.double()), latent_chains(self.member)
+        picked = self._pick(self.x[:512])
+        problem = self.member.refine(
+            self.x[:512].repeat_interleave(self.chains, 0), picked, self.member.shared_stream("infer")
+        )
+        self.steps = int(problem.latents.steps.float().mean())
+
+    def run(self, batch_size: int) -> Tensor:
+        """The posterior means."""
+        return torch.cat([self._infer(x) for x in self.x.split(batch_size)])
+
+    def _pick(self, x: Tensor) -> Tensor:
+        weights = (queries(x, self.member.decoder) @ self.member.keys.T).softmax(1).cumsum_(1)
+        return torch.searchsorted(weights, evenly(x, self.chains)).flatten()
+
+    def _infer(self, x: Tensor) -> Tensor:
+        bank, decoder, picked = self.member.bank, self.member.decoder, self._pick(x)
+        x = x.repeat_interleave(self.chains, 0)
+        x, seen = x.nan_to_num(), (~x.isnan()).float()
+        mean, log_std = bank.z[picked], bank.log_std[picked]
+        optimizer = torch.optim.Adam([mean, log_std], 0.05, betas=(0.7, 0.9), fused=True)
+        for _ in range(self.steps):
+            eps, std = torch.randn_like(mean), log_std.exp()
+            z = torch.addcmul(mean, std, eps).requires_grad_()
+            (dz,) = torch.autograd.grad(log_likelihood(x, seen, *decoder(z)[:2]).sum(), z)
+            mean.grad = z.detach() - dz - eps / std
+            log_std.grad = mean.grad * eps * std
+            optimizer.step()
+        eps = torch.randn(WEIGHED_SAMPLES, 1, mean.shape[1], device=x.device)
+        z = torch.addcmul(mean, log_std.exp(), eps)  # [samples, rows x chains, latents]
+        log_weight = log_likelihood(x, seen, *decoder(z)[:2]) + (0.5 * (eps**2 - z**2) + log_std).sum(-1)
+        means = (log_weight.softmax(0)[..., None] * z).sum(0).unflatten(0, (-1, self.chains))
+        return ((0.5 * log_weight.logsumexp(0)).view(-1, self.chains, 1).softmax(1) * means).sum(1)
