@@ -20,7 +20,7 @@ class EagerInference:
     """
 
     def __init__(self, model: vadfast.Model, table: Tensor) -> None:
-        (self.member,) = model._members
+        (self.member,) = model._ensemble.members
         self.x, self.chains = encode(self.member.warp, table.double()), latent_chains(self.member)
         picked = self._pick(self.x[:512])
         problem = self.member.refine(

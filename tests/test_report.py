@@ -48,16 +48,15 @@ def stand_in(X, history=None, calls=None):
     table, random = training_table(X, None, None), np.random.default_rng(0)
     pools = [column[~np.isnan(column)] for column in table.read(slice(5000)).numpy().T]
 
-    def complete(values, known, draws):
+    def draw_rows(values, known, draws):
         if calls is not None:
             calls.append((values.numpy(), known.numpy()))
         drawn = np.stack([random.choice(pool, (draws, len(values))) for pool in pools], axis=2)
-        drawn = torch.tensor(drawn).where(values.isnan(), values)
-        return drawn.mean(0), drawn
+        return torch.tensor(drawn).where(values.isnan(), values)
 
     names = ("held_out_rmse", "column_mean_rmse", "held_out_error_rate", "column_mode_error_rate")
     blank = dict.fromkeys(names, np.full(X.shape[1], np.nan)) | {"held_out_epoch": [], "held_out_loss": []}
-    return make_report(table, {"loss": [2.0, 1.0], **blank, **(history or {})}, complete, "a stand-in")
+    return make_report(table, {"loss": [2.0, 1.0], **blank, **(history or {})}, draw_rows, "a stand-in")
 
 
 @pytest.fixture(scope="module")

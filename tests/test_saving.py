@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import safetensors.numpy
 import torch
@@ -53,6 +54,40 @@ def test_format_1_opens(name):
     )
     with np.load(FIXTURES / "v1-results.npz") as results:
         assert_allclose(model.impute(results["table"]), results[name], atol=0.02, equal_nan=False)
+
+
+def test_format_2_opens():
+    model = vadfast.load(FIXTURES / "v2-mixed.safetensors")
+    new = pd.DataFrame({"size": [-2.0, None], "count": None, "colour": [None, "red"], "code": None})
+    new = new.assign(flag=None, day=None)
+    filled = model.impute(new)
+    assert model.schema == {
+        **{"size": "number", "count": "integer", "colour": "category", "code": "integer"},
+        **{"flag": "boolean", "day": "date", "name": "passthrough"},
+    }
+    assert filled[["colour", "flag"]].to_numpy().tolist() == [["blue", False], ["red", True]]
+    assert filled["code"].tolist() == [pytest.approx(70, abs=5), 10]  # a mean, and a lookup
+    assert filled["size"][1] > 0.5
+    assert filled["day"][0] < pd.Timestamp("2020-06-01") < filled["day"][1]
+    assert model.history["held_out_error_rate"][2] < model.history["column_mode_error_rate"][2]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda arrays, info: info["schema"]["columns"][2]["categories"].append("grey"),
+        lambda arrays, info: info["schema"]["columns"].pop(0),
+        lambda arrays, info: arrays["lookups"][:, 0].fill(6),
+        lambda arrays, info: arrays["lookups"][:, 4].fill(3),
+        lambda arrays, info: arrays["lookups"][:, 2].fill(np.nan),
+    ],
+)
+def test_a_schema_or_lookup_that_disagrees_is_refused(change, tmp_path):
+    arrays, info = storage.read(FIXTURES / "v2-mixed.safetensors")
+    change(arrays, info)
+    storage.write(tmp_path / "model", arrays, info)
+    with pytest.raises(ValueError, match="damaged"):
+        vadfast.load(tmp_path / "model")
 
 
 @settings(max_examples=150, derandomize=True, database=None, deadline=None)

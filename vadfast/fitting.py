@@ -19,8 +19,10 @@ from .kernels.ops import Ops
 from .model.bank import choose_rows, draw_bank, tag_rows
 from .model.cells import encode
 from .model.decoders import input_size
+from .model.ensemble import Ensemble
 from .model.held_out import HeldOut
 from .model.history import make_history
+from .model.lookups import find_lookups
 from .model.means import trained_moments
 from .model.member import Member
 from .model.randomness import generator
@@ -164,8 +166,9 @@ def _train(
         torch.stack([part[placement.places()] for part in each]) for each in zip(*moments, strict=True)
     )
     posteriors = Posterior(*map(table.like, in_order))
-    history = make_history(run, held_out, truth, warp, schema)
-    return Model(members, schema, history, sharpness, posteriors, progress)
+    lookups = find_lookups(table, warp.bounds, settings)
+    history = make_history(run, held_out, truth, warp, schema, lookups)
+    return Model(Ensemble(members, schema, history, sharpness, lookups), posteriors, progress)
 
 
 def _warn_of_empty_columns(warp: Warp, schema: Schema) -> None:

@@ -16,6 +16,7 @@ _SAMPLE_ROWS = 8192
 _FENCE = 8.0
 # An end of a column is a point mass if it has this share and count, and twice its neighbour's.
 _MASS_SHARE, _MASS_COUNT = 0.05, 5
+_MOST_LEVELS, _CELLS_PER_LEVEL = 12, 10
 # The S_U curves tried: centres as places among the quantiles, and scales over their central spread.
 _CENTRES = np.array([0, 0.1, 0.25, 0.5, 0.75, 0.9, 1])
 _SCALES = np.array([0.15, 0.3, 0.6, 1.2])
@@ -69,7 +70,13 @@ def fit_warp(
     elif scale == "shared" and varies.any():
         unit = varies * unit.max() * (unit / unit.max())[varies].square().mean().sqrt()
     natural = np.where([robust & (lowest >= 0), np.zeros_like(lowest, bool)], 0.0, [[-np.inf], [np.inf]])
-    natural[0, given[1] < 0] = -np.inf
+    # Few whole values, each seen often enough, are a scale such as 1 to 5, which ends where they do.
+    whole = np.array([table.schema.columns[place].kind == "integer" for place in table.schema.numeric], bool)
+    levels = np.minimum(_MOST_LEVELS, (~np.isnan(sample)).sum(1) / _CELLS_PER_LEVEL)
+    natural = np.where(
+        robust & whole & (lowest < highest) & (highest < lowest + levels), [lowest, highest], natural
+    )
+    natural[0, given[1] < natural[0]], natural[1, given[0] > natural[1]] = -np.inf, np.inf
     fence = torch.full_like(centre, _FENCE if shaped else math.inf)
     limits = torch.from_numpy(np.where(np.isnan(given), natural, given))
     warp = Warp(

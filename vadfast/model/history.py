@@ -10,6 +10,7 @@ from ..data.schema import Schema
 from ..data.warp import Warp
 from .cells import best_guess, expected
 from .held_out import HeldOut
+from .lookups import Lookups
 from .training import Run
 
 CURVES = ("loss", "held_out_epoch", "held_out_loss")
@@ -18,14 +19,17 @@ NUMERIC_ERRORS = ("held_out_rmse", "column_mean_rmse")
 CATEGORICAL_ERRORS = ("held_out_error_rate", "column_mode_error_rate")
 
 
-def make_history(run: Run, held_out: HeldOut, truth: Tensor, warp: Warp, schema: Schema) -> dict[str, Any]:
+def make_history(
+    run: Run, held_out: HeldOut, truth: Tensor, warp: Warp, schema: Schema, lookups: Lookups
+) -> dict[str, Any]:
     """`truth` is the held-out rows in the user's units."""
     decoder = run.learners[0].problem.decoder
     shown = truth.masked_fill(held_out.cells, torch.nan)
     plain = shown.nanmean(0)
     for c in range(warp.columns, len(plain)):
         plain[c] = shown[:, c][~shown[:, c].isnan()].long().bincount(minlength=1).argmax()
-    ours = best_guess(decoder, expected(warp, decoder, run.prediction))
+    known = lookups.fill(shown)
+    ours = best_guess(decoder, expected(warp, decoder, run.prediction)).where(known.isnan(), known)
 
     history: dict[str, Any] = dict(
         zip(CURVES, (run.loss, list(run.checks), list(run.checks.values())), strict=True)

@@ -14,7 +14,9 @@ from ..kernels.decoder import Decoder
 from ..kernels.ops import Ops
 from .bank import Bank
 from .decoders import Columns, ModuleDecoder, adopt_module, empty_mlp
+from .ensemble import Ensemble
 from .history import CATEGORICAL_ERRORS, CURVES, NUMERIC_ERRORS
+from .lookups import Lookups
 from .member import Member
 from .settings import Settings
 from .storage import Arrays
@@ -23,13 +25,15 @@ _PAIRS = ("reach", "censored", "bounds")  # the warp's [2, columns] fields
 _ERRORS = NUMERIC_ERRORS + CATEGORICAL_ERRORS
 
 
-def pack(
-    members: list[Member], schema: Schema, history: dict[str, Any], sharpness: Tensor
-) -> tuple[Arrays, dict[str, Any]]:
-    first = members[0]
+def pack(ensemble: Ensemble) -> tuple[Arrays, dict[str, Any]]:
+    first = ensemble.members[0]
     tensors = {f"warp.{field.name}": getattr(first.warp, field.name) for field in fields(Warp)}
-    tensors |= {"floor": first.decoder.floor, "sharpness": sharpness}
-    for member in members:
+    tensors |= {
+        "floor": first.decoder.floor,
+        "sharpness": ensemble.sharpness,
+        "lookups": ensemble.lookups.rules,
+    }
+    for member in ensemble.members:
         decoder = member.decoder
         own = {f"bank.{field.name}": getattr(member.bank, field.name) for field in fields(Bank)}
         if isinstance(decoder, ModuleDecoder):
@@ -39,17 +43,17 @@ def pack(
             own["weights"] = decoder.weights
         tensors |= {f"{member.index}.{name}": value for name, value in own.items()}
     arrays = {name: np.array(value.cpu().numpy(), order="C") for name, value in tensors.items()}
-    arrays |= {f"history.{name}": np.array(history[name]) for name in (*CURVES, *_ERRORS)}
+    arrays |= {f"history.{name}": np.array(ensemble.history[name]) for name in (*CURVES, *_ERRORS)}
     return arrays, {
         "settings": asdict(first.settings),
-        "schema": schema.to_json(),
+        "schema": ensemble.schema.to_json(),
         "own_decoder": isinstance(first.decoder, ModuleDecoder),
     }
 
 
 def unpack(
     arrays: Arrays, info: dict[str, Any], module: nn.Module | None, ops: Ops, device: torch.device
-) -> tuple[list[Member], Schema, dict[str, Any], Tensor]:
+) -> Ensemble:
     def take(name: str, dtype: type, *shape: int) -> Tensor:
         array = arrays[name]
         if array.dtype != dtype or array.shape != shape:
@@ -94,7 +98,9 @@ def unpack(
         history: dict[str, Any] = {name: arrays[f"history.{name}"].tolist() for name in CURVES}
         history |= {name: take(f"history.{name}", np.float64, width).cpu().numpy() for name in _ERRORS}
         members = [read_member(index) for index in range(settings.members)]
-        return members, schema, history, take("sharpness", np.float64, 2, columns)
+        lookups = Lookups(take("lookups", np.float64, len(arrays["lookups"]), 5))
+        lookups.check(columns, schema.classes)
+        return Ensemble(members, schema, history, take("sharpness", np.float64, 2, columns), lookups)
     except DecoderError:
         raise
     except (KeyError, TypeError, ValueError) as error:
@@ -105,7 +111,9 @@ def _from_version_1(arrays: Arrays, info: dict[str, Any]) -> tuple[Arrays, dict[
     """That version had only plain numbers."""
     columns = len(arrays["floor"])
     rates = {f"history.{name}": np.full(columns, np.nan) for name in CATEGORICAL_ERRORS}
-    return arrays | rates, info | {"schema": Schema.of_numbers(columns).to_json()}
+    return arrays | rates | {"lookups": np.empty((0, 5))}, info | {
+        "schema": Schema.of_numbers(columns).to_json()
+    }
 
 
 class DecoderError(ValueError):

@@ -46,13 +46,13 @@ class Report:
 def make_report(
     table: Table,
     history: Mapping[str, Any],
-    complete: Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]],
+    draw_rows: Callable[[Tensor, Tensor, int], Tensor],
     about: str,
 ) -> Report:
-    """`complete(values, known, draws)` gives the model's means and draws; `about` describes it in a line."""
+    """`draw_rows(values, known, draws)` gives the model's draws, and `about` describes it in a line."""
 
     def draw(values: np.ndarray, known: np.ndarray, draws: int) -> np.ndarray:
-        return complete(torch.tensor(values), torch.tensor(known), draws)[1].numpy()
+        return draw_rows(torch.tensor(values), torch.tensor(known), draws).numpy()
 
     gaps = measures.count_gaps(table)
     sample = measures.take_sample(table, gaps)

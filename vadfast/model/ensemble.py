@@ -1,0 +1,102 @@
+"""All of a trained model, and its answers for a chunk of rows. Rows are float64, in the user's units."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data.schema import Schema
+from ..data.warp import Warp
+from .bank import tag_rows
+from .cells import encode
+from .density import log_density
+from .draws import draw_cells, sample_rows
+from .lookups import Lookups
+from .means import ensemble_means, latent_means
+from .member import Member
+from .sharpening import sharpen
+
+
+@dataclass(frozen=True, eq=False)
+class Ensemble:
+    members: list[Member]
+    schema: Schema
+    history: dict[str, Any]
+    sharpness: Tensor
+    lookups: Lookups
+
+    @property
+    def warp(self) -> Warp:
+        return self.members[0].warp
+
+    @property
+    def device(self) -> torch.device:
+        return self.sharpness.device
+
+    def fill(self, values: Tensor) -> Tensor:
+        known = self.lookups.fill(values)
+        busy = known.isnan().any(1)
+        if busy.any():
+            rows = known[busy]
+            means = ensemble_means(self.members, encode(self.warp, rows), tag_rows(values[busy]))
+            known = known.index_put((busy,), self._checked(means).where(rows.isnan(), rows))
+        return known
+
+    def reconstruct(self, values: Tensor) -> Tensor:
+        return self._checked(ensemble_means(self.members, encode(self.warp, values), tag_rows(values)))
+
+    def draws(
+        self, values: Tensor, n: int, seed: int, first_row: int, whole: Tensor | None = None
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Each draw's number and rows, member by member.
+
+        Where cells were hidden on purpose, the rows as they were `whole` close their own bank entries.
+        """
+        known, tags = self.lookups.fill(values), tag_rows(values if whole is None else whole)
+        x, residual_std = encode(self.warp, known), self._residual_std()
+        mean = ensemble_means(self.members, x, tags) if (self.sharpness[0] < 1).any() else None
+        for member in self.members[:n]:
+            draws = range(member.index, n, len(self.members))
+            cells = draw_cells(member, x, tags, draws, seed, first_row, residual_std)
+            for draw, drawn in zip(draws, cells, strict=True):
+                if mean is not None:
+                    drawn = sharpen(drawn, mean, self.sharpness, self.warp)
+                yield draw, self.lookups.agree(self._checked(drawn), known)
+
+    def sample(self, rows: int, seed: int, first_row: int) -> Tensor:
+        drawn = self._checked(sample_rows(self.members, rows, seed, first_row))
+        return self.lookups.agree(drawn, torch.full_like(drawn, torch.nan))
+
+    def posterior(self, values: Tensor) -> Tensor:
+        """[2, members, rows, latents] means and stds."""
+        x, tags = encode(self.warp, values), tag_rows(values)
+        return _finite(torch.stack([torch.stack(latent_means(m, x, tags)) for m in self.members], dim=1))
+
+    def log_likelihood(self, values: Tensor) -> Tensor:
+        x, exact, tags = encode(self.warp, values), encode(self.warp, values, fenced=False), tag_rows(values)
+        each = torch.stack([log_density(member, x, exact, tags) for member in self.members]).double()
+        top = each.amax(0)
+        log_slope = self.warp.log_slope(values[:, : self.warp.columns])
+        return _finite(top + (each - top).exp().mean(0).log() + log_slope)
+
+    def _residual_std(self) -> Tensor:
+        """Each numeric column's held-out error or, where it had no cell to spare, its whole spread."""
+        errors = torch.tensor(self.history["held_out_rmse"][self.schema.numeric], device=self.device)
+        return errors.where(~errors.isnan(), self.warp.spread)
+
+    def _checked(self, cells: Tensor) -> Tensor:
+        """With integers made whole. Only a column that was empty in training may come back missing."""
+        numbers, codes = cells.tensor_split([self.warp.columns], dim=1)
+        _finite(numbers[:, ~self.warp.centre.isnan()])
+        _finite(codes)
+        return self.schema.snap(cells)
+
+
+def _finite(values: Tensor) -> Tensor:
+    if not values.isfinite().all():
+        raise ValueError(
+            "inference diverged: X has values far from the training data's. Check its units and order"
+        )
+    return values
