@@ -9,7 +9,7 @@ runs of features:
     the same again                         activations' slopes, which the backward pass turns into gradients
     means, logits, raw stds                which the likelihood turns into gradients
     eps, eps²
-    three single features                  log weights, weights, and each pair's say in the decoder
+    three single features                  for sums over a row; the weights; each pair's say in the decoder
     running sums                           of the outputs, eps and eps², for `weigh_samples` alone
 """
 

@@ -163,21 +163,21 @@ def weigh_tiles(
                 tl.store(running + at, before * keep[:, None] + added, exists)
             tl.debug_barrier()
 
-        highest = tl.max(_by_row(singles, top, -INF, tile, shape), 1)
-        keep = tl.exp(top - highest)
-        mass = tl.sum(_by_row(singles + LANES, mass * keep, 0.0, tile, shape), 1)
-        square = tl.sum(_by_row(singles + 2 * LANES, square * keep * keep, 0.0, tile, shape), 1)
+        share, log_mean = _normalise(singles, top, tile, shape)
+        mass = _over_row(singles, mass * share, tile, shape, False)
+        share /= mass
+        tl.store(singles + LANES + lane, share)
+        square = _over_row(singles, square * share * share, tile, shape, False)
         leads = tile.active & (tile.sample == 0)
-        tl.store(log_evidence + tile.place, highest + tl.log(mass / shape.samples), leads)
-        tl.store(concentration + tile.place, square / (mass * mass), leads)
+        tl.store(log_evidence + tile.place, log_mean + tl.log(mass), leads)
+        tl.store(concentration + tile.place, square, leads)
         for start in range(0, width, STRIP):
             feature = start + tl.arange(0, STRIP)[None, :]
             inside, total = leads[:, None] & (feature < width), tl.zeros((LANES, STRIP), tl.float32)
             for sample in range(shape.row_lanes):
-                share = tl.exp(tl.load(singles + lane + sample, leads, 0.0) - highest) / mass
-                total += share[:, None] * tl.load(
-                    running + feature * LANES + lane[:, None] + sample, inside, 0.0
-                )
+                at = lane[:, None] + sample
+                part = tl.load(running + feature * LANES + at, inside, 0.0)
+                total += part * tl.load(singles + LANES + at, leads[:, None], 0.0)
             tl.store(means + tile.place[:, None] * width + feature, total, inside)
         tl.debug_barrier()
 
@@ -244,21 +244,25 @@ def _draw(
 
 
 @triton.jit
-def _by_row(single: tl.tensor, value: tl.tensor, filler: tl.tensor, tile: Tile, shape: Shape) -> tl.tensor:
-    """[LANES] to [LANES, LANES]: for each lane, the values of its row's lanes and then `filler`."""
-    lane = tl.arange(0, LANES)
-    tl.store(single + lane, value)
+def _over_row(single: tl.tensor, value: tl.tensor, tile: Tile, shape: Shape, MOST: tl.constexpr) -> tl.tensor:
+    """For each lane, the sum or the most of `value` over its row's lanes, by way of the feature `single`."""
+    tl.store(single + tl.arange(0, LANES), value)
     tl.debug_barrier()
-    return tl.load(single + tile.lead[:, None] + lane[None, :], lane[None, :] < shape.row_lanes, filler)
+    result = tl.load(single + tile.lead)
+    for sample in range(1, shape.row_lanes):
+        other = tl.load(single + tile.lead + sample)
+        result = tl.maximum(result, other) if MOST else result + other
+    tl.debug_barrier()
+    return result
 
 
 @triton.jit
 def _normalise(single: tl.tensor, log_weight: tl.tensor, tile: Tile, shape: Shape) -> tuple[tl.tensor, ...]:
-    """Weights that sum to 1 over each row's lanes, and the log of the mean of exp(log_weight) there."""
-    others = _by_row(single, log_weight, -INF, tile, shape)
-    top = tl.max(others, 1)
-    mass = tl.sum(tl.exp(others - top[:, None]), 1)  # NaN gets here even though the max skips it
-    return tl.exp(log_weight - top) / mass, top + tl.log(mass / shape.samples)
+    """A softmax over each row's lanes, and log(sum of exp(log_weight) / samples)."""
+    top = _over_row(single, log_weight, tile, shape, True)
+    weight = tl.exp(log_weight - top)  # NaN gets here even though the maximum skips it
+    mass = _over_row(single, weight, tile, shape, False)
+    return weight / mass, top + tl.log(mass / shape.samples)
 
 
 @triton.jit
