@@ -2,7 +2,7 @@
 
 import argparse
 import multiprocessing
-import resource
+import re
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -180,11 +180,16 @@ def _attention(device: str, rows: int) -> Job:
 
 
 def _growth(rows: int) -> float:
-    """Megabytes by which the call raises a new process's peak, its results included."""
+    """Megabytes that the call takes at its peak, its results included. Linux only."""
+
+    def peak() -> float:
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
     attend = _attention("cpu", rows)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = peak()
     attend()
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    return peak() - before
 
 
 def _fit_narrow(run: Run) -> None:
