@@ -19,7 +19,7 @@ lint: .venv/.installed
 
 bench: build
 	$(BIN)/python -m pytest benchmarks -q
-	$(BIN)/python -m benchmarks.epoch
+	$(BIN)/python -m benchmarks.speed
 
 build: .venv/.built
 
@@ -40,7 +40,7 @@ gpu-check:
 	OMP_NUM_THREADS=2 $(PYTHON) -m pytest -q -n 8 tests/kernels tests/test_backends.py \
 		-k "not on-host and not test_compile and not cpu-"
 	$(PYTHON) -m pytest benchmarks -q -k cuda --benchmark-max-time=0.2
-	$(PYTHON) -m benchmarks.epoch --device cuda --rounds 2
+	$(PYTHON) -m benchmarks.speed --device cuda --rounds 2 --parts training inference bank
 
 clean:
 	rm -rf build dist *.egg-info kernels/*.so .venv/.built .venv/.installed

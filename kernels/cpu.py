@@ -79,6 +79,7 @@ class CpuSteps(Steps):
     """The tile kernels, for an `Mlp`."""
 
     ops: CpuOps
+    side_by_side = True
 
     def train_step(
         self,

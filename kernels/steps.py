@@ -60,6 +60,8 @@ class Weighed(NamedTuple):
 class Steps:
     """`rows` is int64, distinct and not empty. A schedule is a float32 CPU tensor of factors on the rates."""
 
+    side_by_side = False  # whether several models gain by each running on its own share of the threads
+
     def __init__(self, ops: Ops) -> None:
         self.ops = ops
 

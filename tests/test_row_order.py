@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 import vadfast
 from vadfast.model.row_order import epoch_order
@@ -10,7 +11,7 @@ from vadfast.model.row_order import epoch_order
 )
 def test_an_epoch_visits_each_row_once(rows, batch_size):
     random = np.random.default_rng(0)
-    first, second = (epoch_order(rows, batch_size, random) for _ in range(2))
+    first, second = (epoch_order(rows, batch_size, random, torch.device("cpu")).numpy() for _ in range(2))
     assert np.sort(first).tolist() == list(range(rows))
     assert rows == 1 or (first != second).mean() > 0.9
 

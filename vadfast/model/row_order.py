@@ -30,11 +30,11 @@ class Placement:
         return places if self._rows is None else self._rows[places]
 
 
-def epoch_order(rows: int, batch_size: int, random: np.random.Generator) -> np.ndarray:
-    """Every place once."""
-    run = min(batch_size // _RUNS_IN_A_BATCH, _LONGEST_RUN)
-    if rows < _LEAST_ROWS or run < 2:
-        return random.permutation(rows)
-    whole, order = rows // run * run, np.arange(rows)
-    order[:whole] = order[:whole].reshape(-1, run)[random.permutation(rows // run)].ravel()
-    return order
+def epoch_order(rows: int, batch_size: int, random: np.random.Generator, device: torch.device) -> Tensor:
+    """Every place once, in the same order on any device. A GPU is sent only the order of the runs."""
+    run = 1 if rows < _LEAST_ROWS else min(max(batch_size // _RUNS_IN_A_BATCH, 1), _LONGEST_RUN)
+    starts = run * np.append(random.permutation(rows // run), rows // run)  # the last run is cut short
+    if device.type == "cpu":  # by NumPy, since torch's threads would go on spinning beside the kernels'
+        return torch.from_numpy((starts[:, None] + np.arange(run)).ravel()[:rows])
+    sent = torch.from_numpy(starts).pin_memory().to(device, non_blocking=True)
+    return (sent[:, None] + torch.arange(run, device=device)).flatten()[:rows]

@@ -7,13 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from statistics import fmean
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..kernels.backends import select_steps
 from ..kernels.ops import Ops
 from ..kernels.philox import Stream, derive_key
-from ..kernels.steps import DecoderAdam, Problem, Steps
+from ..kernels.steps import DecoderAdam, Problem
 from ..kernels.threads import limit_native_threads, native_threads
 from .cells import Prediction
 from .held_out import HeldOut
@@ -25,8 +26,8 @@ from .schedule import Schedule
 from .settings import Settings
 from .start import MemberStart, Start
 
-# Multiply-adds of the forward pass in one kernel call: some 50 ms, so progress and Ctrl-C stay prompt.
-_WORK_PER_CALL = 2e9
+# Multiply-adds of the forward pass in one kernel call, so that progress and Ctrl-C stay prompt.
+_WORK_PER_CALL = {"cpu": 2e9, "cuda": 1e12}
 _CHECK_SAMPLES = 16
 _LEAST_CELLS = 20  # held out, to stop by
 _UNCHECKED_STEPS = 30  # a table too small for that stays near its linear start
@@ -43,31 +44,42 @@ class Learner:
         self.row_weights = start.row_weights
         self.steps = select_steps(ops, start.decoder)
         self.losses: list[float] = []
-        self.first_loss = math.nan  # of the first batch, before any update
         self.rows_done = 0
-        self._settings = settings
+        self._first_loss: float | Tensor = math.nan  # of the first batch, before any update
+        self._unread: list[float | Tensor] = []
+        self._settings, self._rule = settings, settings.latent_rule()
+        work = settings.batch_size * settings.samples * (len(start.decoder.weights) + 1000)
+        self._batches_per_call = max(1, int(_WORK_PER_CALL[x.device.type] / work))
         self._order = generator(settings.seed, "order", index)
         self._optimizer = DecoderAdam(start.decoder.weights, settings.learning_rate)
         self._optimizer.rule = replace(self._optimizer.rule, betas=(0.9, 0.99))
 
     def run_epoch(self, factors: Tensor, tick: Callable[[], None]) -> None:
-        problem, size = self.problem, self._settings.batch_size
-        order = torch.from_numpy(epoch_order(len(problem.x), size, self._order)).to(problem.x.device)
-        work = size * problem.samples * (len(problem.decoder.weights) + 1000)
-        batches = max(1, int(_WORK_PER_CALL / work))
-        rule, bounds = self._settings.latent_rule(), []
-        for rows, part in zip(order.split(batches * size), factors.split(batches), strict=True):
-            bounds.append(
-                self.steps.train_step(problem, rows, size, part, rule, self._optimizer, self.row_weights)[0]
+        """On a GPU this only queues work, and its loss waits for `read_losses`."""
+        problem, size, rows = self.problem, self._settings.batch_size, len(self.problem.x)
+        order = epoch_order(rows, size, self._order, problem.x.device)
+        total: float | Tensor = 0.0
+        for first in range(0, len(factors), self._batches_per_call):
+            part = slice(first, first + self._batches_per_call)
+            chosen = order[part.start * size : part.stop * size]
+            bound, _ = self.steps.train_step(
+                problem, chosen, size, factors[part], self._rule, self._optimizer, self.row_weights
             )
-            self.rows_done += len(rows)
+            if not self.rows_done:
+                self._first_loss = -_sum(bound[:size]) / min(size, rows)
+            total += _sum(bound)
+            self.rows_done += len(chosen)
             tick()
-        losses = -torch.cat(bounds).cpu().numpy()  # NumPy, since torch's threads would spin beside ours
-        if not self.losses:
-            self.first_loss = float(losses[:size].mean(dtype=float))
-        self.losses.append(float(losses.mean(dtype=float)) if abs(losses).max() < math.inf else math.nan)
-        if math.isnan(self.losses[-1]):
-            raise _diverged(self._settings, f"the loss is not finite in epoch {len(self.losses)}")
+        self._unread.append(-total / rows)
+        if not problem.x.is_cuda:
+            self.read_losses()
+
+    def read_losses(self) -> None:
+        for loss in self._unread:
+            self.losses.append(float(loss))
+            if not math.isfinite(self.losses[-1]):
+                raise _diverged(self._settings, f"the loss is not finite in epoch {len(self.losses)}")
+        self._unread.clear()
 
     def check_result(self) -> None:
         problem = self.problem
@@ -77,11 +89,9 @@ class Learner:
         rows = torch.arange(0, len(problem.x), max(1, len(problem.x) // 256), device=problem.x.device)
         mean = problem.decoder(problem.latents.mean[rows]).mean
         reach = problem.x[rows].nan_to_num(0, 0, 0).abs().max() + 1
-        allowed = self.first_loss + 10 * (abs(self.first_loss) + problem.x.shape[1])
-        if not self.losses[-1] <= allowed:
-            raise _diverged(
-                self._settings, f"the loss rose from {self.first_loss:.3g} to {self.losses[-1]:.3g}"
-            )
+        first = float(self._first_loss)
+        if not self.losses[-1] <= first + 10 * (abs(first) + problem.x.shape[1]):
+            raise _diverged(self._settings, f"the loss rose from {first:.3g} to {self.losses[-1]:.3g}")
         if mean.numel() and not mean.abs().median() < 1000 * reach:
             raise _diverged(self._settings, "the decoder's values are far outside the data")
 
@@ -186,9 +196,9 @@ class _Stopped(Exception):
 
 
 def _run_together(learners: list[Learner], schedule: Schedule, epochs: range, progress: Progress) -> None:
-    """On the tile kernels, members run side by side, which needs fewer barriers than sharing each batch."""
+    """On the CPU's tile kernels, members run side by side, which needs fewer barriers."""
     threads, stop, showing = native_threads(), threading.Event(), threading.Lock()
-    workers = 1 if type(learners[0].steps) is Steps else math.gcd(len(learners), threads)
+    workers = math.gcd(len(learners), threads) if learners[0].steps.side_by_side else 1
 
     def tick() -> None:
         if stop.is_set():
@@ -200,6 +210,7 @@ def _run_together(learners: list[Learner], schedule: Schedule, epochs: range, pr
         with limit_native_threads(threads // workers):
             for epoch in epochs:
                 learner.run_epoch(schedule.factors(epoch), tick)
+        learner.read_losses()
 
     if workers == 1:
         for learner in learners:
@@ -210,6 +221,14 @@ def _run_together(learners: list[Learner], schedule: Schedule, epochs: range, pr
             list(pool.map(run, learners))
         finally:
             stop.set()
+
+
+def _sum(bound: Tensor) -> float | Tensor:
+    """On the CPU by NumPy, since torch's threads would go on spinning beside ours."""
+    if bound.is_cuda:
+        return bound.sum(dtype=torch.float64)
+    with np.errstate(invalid="ignore"):
+        return float(bound.numpy().sum(dtype=float))
 
 
 def _diverged(settings: Settings, sign: str) -> ValueError:
