@@ -8,6 +8,7 @@ import tomllib
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
@@ -249,3 +250,40 @@ def test_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         run("--version")
     assert capsys.readouterr().out == f"vadfast {project['version']}\n"
+
+
+def graded(names):
+    """pandas saves the grades as 1.0 and 2.0, because of the gaps."""
+    size = np.random.default_rng(0).normal(size=60)
+    frame = pd.DataFrame(zip(size, 1.0 + (size > 0), np.where(size > 0, " big", " small"), strict=True))
+    frame.iloc[::5, 1:] = None
+    return frame.set_axis(names, axis=1)
+
+
+@pytest.mark.parametrize("names", [[0, 1, 2], [" size", " grade", " word"]])
+def test_a_model_from_python_fills_the_file_that_pandas_saves(data, capsys, names):
+    frame = graded(names)
+    model = short_fit(frame, kinds={names[1]: "category"})
+    model.save("model")
+    frame.to_csv(data)
+    assert run("impute", data, "-o", "out.csv", "--model", "model") == 0
+    err = capsys.readouterr().err
+    assert "warning" not in err
+    assert err.count("category") == 2
+    assert Path("out.csv").read_text() == model.impute(frame).to_csv()
+
+
+def test_a_model_from_a_file_fills_the_frame_that_pandas_reads(data):
+    graded(["size", " grade", " word"]).to_csv(data, index=False)
+    assert run("fit", data, "-o", "model", "--kind", "grade=category") == 0
+    assert run("impute", data, "-o", "out.csv", "--model", "model") == 0
+    pd.testing.assert_frame_equal(vadfast.load("model").impute(pd.read_csv(data)), pd.read_csv("out.csv"))
+
+
+def test_pandas_reads_parquet_whose_column_has_changed_type(data):
+    frame = graded(["size", "grade", "word"]).astype({"grade": "Int64"}).set_axis(range(100, 160))
+    frame.to_parquet("in.parquet")
+    assert run("impute", "in.parquet", "-o", "out.parquet", "--kind", "grade=number") == 0
+    filled = pd.read_parquet("out.parquet")
+    assert filled["grade"].dtype == float
+    assert filled.index.equals(frame.index)

@@ -195,6 +195,37 @@ def test_many_words_among_numbers_make_text_with_a_warning(read):
 
 
 @pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (["1.5", "-", "-", "-", "2.5"], "numbers with text such as '-'"),
+        (["2024-01-01", "-", "-", "-", "2024-01-02"], "dates with text such as '-'"),
+        (["1.5", "05", "2.5", "12"], "numbers with text such as '05'"),
+    ],
+)
+def test_values_never_become_text_silently(read, cells, message):
+    with pytest.warns(UserWarning, match=message):
+        assert read(column(*cells)).table["x"].to_pylist() == cells
+
+
+def test_one_column_with_decimal_commas(read):
+    with pytest.warns(UserWarning, match="one column"):
+        assert read("x\n1,5\n2,25\nNA\n3,5\n").table.to_pydict() == {"x": [1.5, 2.25, None, 3.5]}
+
+
+def test_an_array_that_pandas_saved_with_its_index(read):
+    assert read(",0,1\n0,1.5,2\n1,,3\n").table.column_names == ["Unnamed: 0", "0", "1"]
+
+
+def test_booleans_that_pandas_saved_as_floats(read, fill):
+    source = read(column("1.0", "", "0.0"), kinds={"x": "boolean"})
+    assert fill(source, {"x": True}).decode() == column("1.0", "1.0", "0.0")
+
+
+def test_an_accented_letter_has_one_form(read):
+    assert read(column("\u00f6", "o\u0308")).table["x"].to_pylist() == ["\u00f6"] * 2
+
+
+@pytest.mark.parametrize(
     ("cells", "values", "new", "spelled"),
     [
         (["1.50", "900.00"], [1.5, 900], 12.3456, "12.35"),

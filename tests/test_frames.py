@@ -84,7 +84,7 @@ def convert(library):
 def models():
     with pytest.warns(PassthroughWarning, match="'user_id'.*'name'.*kinds=") as caught:
         fitted = {name: vadfast.fit(convert(PEOPLE), **QUICK) for name, convert in LIBRARIES.items()}
-    assert [each.filename for each in caught] == [__file__] * len(LIBRARIES)
+    assert [each.filename for each in caught if each.category is PassthroughWarning] == [__file__] * 3
     return fitted
 
 
@@ -212,7 +212,7 @@ def test_an_unseen_category_is_kept_and_read_as_a_gap(model, convert):
     X = PEOPLE[:10].assign(colour=["pink"] + ["red"] * 9, height=np.nan)
     with pytest.warns(UnseenCategoryWarning, match="'pink' in column 'colour'") as caught:
         result, [drawn] = model.impute(convert(X)), model.draw(convert(X), n=1)
-    assert [each.filename for each in caught] == [__file__] * 2
+    assert [each.filename for each in caught if each.category is UnseenCategoryWarning] == [__file__] * 2
     assert rows_of(result).colour[0] == rows_of(drawn).colour[0] == "pink"
     assert rows_of(result).height.equals(rows_of(model.impute(convert(X.replace("pink", None)))).height)
 
@@ -323,3 +323,23 @@ def test_arrays_take_kinds(make):
         assert type(result) is type(X)
         assert set(result[:, 0].tolist()) == {5, 10, 20}
         assert (result[:, 2] % 1 == 0).all()
+
+
+@pytest.mark.parametrize(
+    ("trained", "given"),
+    [
+        ([1, 2], ["1.0", "2.0"]),
+        (["1.0", "2.0"], [1, 2]),
+        ([False, True], ["FALSE", "TRUE"]),
+        (["False", "True"], [False, True]),
+        (["a", "b"], [" a", " b"]),
+        (["1", "1.0"], ["1", "1.0"]),
+    ],
+)
+@pytest.mark.parametrize("dtype", [None, "category"])
+def test_categories_match_in_another_spelling_and_are_filled_in_it(trained, given, dtype):
+    x = np.tile([-1.0, 1.0], 50) + np.linspace(0, 0.1, 100)
+    model = vadfast.fit(pd.DataFrame({"x": x, "c": trained * 50}), kinds={"c": "category"}, **QUICK)
+    whole = pd.DataFrame({"x": x[:4], "c": pd.Series(given * 2).convert_dtypes()})
+    whole = whole.astype({"c": dtype}) if dtype else whole
+    assert_frame_equal(model.impute(whole.assign(c=whole.c.mask(whole.index > 1))), whole)

@@ -17,6 +17,7 @@ from .doctor import diagnosis
 from .fitting import fit
 from .interface import Model, load
 from .model.settings import EFFORTS
+from .report.markup import count
 from .summary import column_lines, gap_counts
 
 # Written out, since a checkout that is run in place has no metadata. A test holds it to pyproject.toml.
@@ -77,7 +78,9 @@ def _impute(args: argparse.Namespace) -> None:
     gaps, left = sum(gap_counts(table)), gap_counts(results[0])
     _report(model, source, args)
     wrote = f"{outputs[0]}" + f" to {outputs[-1].name}" * (len(outputs) > 1)
-    last = f"Filled {gaps - sum(left):,} of {gaps:,} gaps in {table.num_rows:,} rows, and wrote {wrote}"
+    last = (
+        f"Filled {gaps - sum(left):,} of {gaps:,} gaps in {count(table.num_rows, 'row')}, and wrote {wrote}"
+    )
     print(*column_lines(model, table, left), _printable(last), sep="\n", file=sys.stderr)
 
 
@@ -89,7 +92,7 @@ def _fit(args: argparse.Namespace) -> None:
     with _saving(args.output):
         model.save(args.output)
     _report(model, source, args)
-    last = f"Fitted {source.table.num_rows:,} rows, and wrote {args.output}"
+    last = f"Fitted {count(source.table.num_rows, 'row')}, and wrote {args.output}"
     print(*column_lines(model, source.table), _printable(last), sep="\n", file=sys.stderr)
 
 

@@ -8,9 +8,9 @@ import narwhals as nw
 import numpy as np
 import pyarrow as pa
 import torch
-from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils._set_output import _get_output_config
-from sklearn.utils.validation import _check_feature_names_in, check_array, check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from .data import cells
 from .data.libraries import open_frame
@@ -21,7 +21,7 @@ from .fitting import fit
 from .model.settings import whole_number
 
 
-class VADImputer(TransformerMixin, BaseEstimator):
+class VADImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     """Fills gaps with a Variational Auto-Decoder, as a scikit-learn transformer.
 
     It takes arrays and frames, with categories as they are. The result is a float array, or an object array
@@ -97,7 +97,7 @@ class VADImputer(TransformerMixin, BaseEstimator):
         options = self.get_params(deep=False)
         del options["missing_values"], options["add_indicator"], options["random_state"]
         table, gaps = self._read(X, reset=True)
-        names = _check_feature_names_in(self) if is_frame(table) else np.arange(self.n_features_in_)
+        names = super().get_feature_names_out() if is_frame(table) else np.arange(self.n_features_in_)
         if is_frame(table) and not hasattr(self, "feature_names_in_"):
             keys = X.columns if is_frame(X) else range(-len(names), len(names))
             renamed = dict(zip(keys, itertools.cycle(names)))
@@ -135,7 +135,7 @@ class VADImputer(TransformerMixin, BaseEstimator):
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """The names of X's columns, then `missingindicator_<name>` for each column of flags."""
         check_is_fitted(self, "model_")
-        names = _check_feature_names_in(self, input_features)
+        names = super().get_feature_names_out(input_features)
         return np.array([*names, *(f"missingindicator_{name}" for name in names[self._flagged])], object)
 
     def __sklearn_tags__(self) -> Any:
@@ -150,7 +150,7 @@ class VADImputer(TransformerMixin, BaseEstimator):
         if is_frame(X):
             _, own = open_frame("X", X)
             validate_data(self, X, reset=reset, skip_check_array=True)
-            if own != (names := _check_feature_names_in(self).tolist()):
+            if own != (names := super().get_feature_names_out().tolist()):
                 X = _renamed(X, names)
             return X, _frame_gaps(X, marker)
         array = check_array(X, dtype=None, ensure_all_finite=False, estimator=self, input_name="X")
@@ -165,7 +165,7 @@ class VADImputer(TransformerMixin, BaseEstimator):
         elif array.dtype.kind == "U":  # a list, whose numbers NumPy has made text too
             array = np.array(X, object)
         columns = [_to_arrow(column, hide, marker) for column, hide in zip(array.T, masked.T, strict=True)]
-        table = pa.table(columns, _check_feature_names_in(self).tolist())
+        table = pa.table(columns, super().get_feature_names_out().tolist())
         return table, _frame_gaps(table, None)
 
 

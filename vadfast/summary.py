@@ -18,10 +18,10 @@ def gap_counts(table: pa.Table) -> list[int]:
 
 def column_lines(model: Model, table: pa.Table, left: list[int] | None = None) -> Iterator[str]:
     """`left` counts the gaps that remain after filling."""
-    known = {name: (place, kind) for place, (name, kind) in enumerate(model.schema.items())}
+    known = {str(name).strip(): (place, kind) for place, (name, kind) in enumerate(model.schema.items())}
     rows = []
     for index, (name, gaps) in enumerate(zip(table.column_names, gap_counts(table), strict=True)):
-        place, kind = known.get(name) or known.get(index, (0, "passthrough"))
+        place, kind = known.get(name.strip()) or known.get(str(index), (0, "passthrough"))
         counts = [gaps] if left is None else [gaps - left[index], left[index]]
         if gaps or table.num_columns <= _MOST_LINES:
             shown = name if name.isprintable() else repr(name)

@@ -1,5 +1,6 @@
 """One column, as an Arrow array, to the model's numbers and back."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from . import dates
-from .schema import CATEGORICAL, Column, Label, Name, label_key
+from .schema import CATEGORICAL, Column, Label, Name, bare_key, find, label_key
 
 _FAMILIES = {
     "empty": ("null",),
@@ -79,10 +80,12 @@ def to_numbers(array: pa.Array, column: Column, name: Name) -> np.ndarray:
     found, trained = family(array.type), value_type(parse_type(column.storage))
     if column.kind in CATEGORICAL and found != "other":
         encoded = array if pa.types.is_dictionary(array.type) else _hashable(array).dictionary_encode()
-        known = {label_key(label): float(code) for code, label in enumerate(column.categories)}
-        known |= {"inf": np.inf, "-inf": -np.inf} if found == "number" else {}  # to be refused, as in numbers
-        codes = [known.get(label_key(label), np.nan) for label in labels_of(encoded.dictionary)]
-        return pa.array(codes).take(encoded.indices).to_numpy(zero_copy_only=False)
+        labels = labels_of(encoded.dictionary)
+        codes = [
+            label if label in (np.inf, -np.inf) else code  # to be refused, as in numbers
+            for label, code in zip(labels, find(labels, column.categories), strict=True)
+        ]
+        return pa.array(codes, pa.float64()).take(encoded.indices).to_numpy(zero_copy_only=False)
     array = plain(array)
     if column.kind == "date" and found == family(trained):
         return dates.to_seconds(array, trained)
@@ -150,33 +153,32 @@ def _saturated(values: np.ndarray, type: pa.DataType) -> pa.Array:
 
 def _with_labels(array: pa.Array, labels: Sequence[Label]) -> tuple[pa.Array, pa.Array]:
     """A column and the model's labels in one type: the column's own, unless that would change a label."""
-    keys, given = list(map(label_key, labels)), pa.array(labels)
-    try:
-        cast = given.cast(array.type)
-        if _keys(cast) == keys:
-            return array, cast
-    except pa.ArrowException:
-        pass
-    own = distinct(array)
-    places = {key: place for place, key in enumerate(_keys(own))}
-    if all(key in places for key in keys):
-        return array, own.take([places[key] for key in keys]).cast(array.type)
+    own, given, bare = distinct(array), pa.array(labels), list(map(bare_key, labels))
+    # A label that the column has already is spelled as it is there.
+    spelled = own.take(pa.array(find(labels, labels_of(own)), pa.int64())).cast(array.type)
+    if not spelled.null_count:
+        return array, spelled
+    for candidates in (given, pa.array(bare)):
+        with contextlib.suppress(pa.ArrowException):
+            cast = candidates.cast(array.type)
+            if list(map(bare_key, labels_of(cast))) == bare:
+                return array, pc.coalesce(spelled, cast)
     if family(array.type) in ("number", "boolean") and family(given.type) == "number":
         return array.cast(pa.float64(), safe=False), given.cast(pa.float64(), safe=False)
-    return array.cast(pa.large_string()), pa.array(keys, pa.large_string())
+    return array.cast(pa.large_string()), pa.array(map(label_key, labels), pa.large_string())
 
 
 def _fill_dictionary(array: pa.Array, rows: np.ndarray, codes: pa.Array, column: Column) -> pa.Array:
     levels, indices, keys = array.dictionary, array.indices, _keys(array.dictionary)
-    known = list(map(label_key, column.categories))
+    widened, labels = _with_labels(levels, column.categories)
+    known = _keys(labels)
     if {known[code] for code in distinct(codes).to_pylist()} - set(keys):
         # It gains all that the model knows, and in training's order if that covers its own.
-        levels, labels = _with_labels(levels, column.categories)
-        own = _keys(levels)
+        own = _keys(widened)
         sources = {key: place for place, key in enumerate(own + known)}
         trained = [key for key in map(label_key, column.levels) if key in sources]
         keys = trained if len(trained) == len(sources) else list(sources)
-        levels = pa.concat_arrays([levels, labels]).take([sources[key] for key in keys])
+        levels = pa.concat_arrays([widened, labels]).take([sources[key] for key in keys])
         indices = _places(own, keys).take(indices)
     index_type = array.type.index_type
     if len(keys) > np.iinfo(index_type.to_pandas_dtype()).max + 1:

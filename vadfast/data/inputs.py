@@ -117,6 +117,11 @@ def _match(names: list[Name], schema: Schema) -> list[int]:
         return schema.modelled
     places = {name: place for place, name in enumerate(names)}
     wanted = [schema.columns[place].name for place in schema.modelled]
+    # In a file, the name 0 becomes text, and a name loses its padding.
+    spare = {str(name).strip(): places[name] for name in places.keys() - schema.kinds.keys()}
+    places |= {
+        name: spare.pop(key) for name in wanted if name not in places and (key := str(name).strip()) in spare
+    }
     if lacking := [name for name in wanted if name not in places]:
         raise ValueError(
             f"X lacks column{'s' * (len(lacking) > 1)} {listed(lacking)}, which the model was fitted on; "

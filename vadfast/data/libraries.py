@@ -1,5 +1,6 @@
 """Frames' columns to Arrow arrays and back: all that differs between pandas, Polars and Arrow."""
 
+import json
 import numbers
 from collections import Counter
 from datetime import date, timedelta
@@ -52,10 +53,21 @@ class Frame:
         for place, array in columns.items():
             nullable = fields[place].nullable or array.null_count > 0
             fields[place], arrays[place] = fields[place].with_type(array.type).with_nullable(nullable), array
-        return pa.Table.from_arrays(arrays, schema=pa.schema(fields, self.native.schema.metadata))
+        return pa.Table.from_arrays(arrays, schema=pa.schema(fields, self._metadata(fields)))
 
     def build(self, columns: dict[Name, Any]) -> Any:
         return pa.table(columns)
+
+    def _metadata(self, fields: list[pa.Field]) -> dict[bytes, bytes] | None:
+        """pandas notes dtypes here, and would force a column whose type has changed back to the old one."""
+        schema = self.native.schema
+        changed = {new.name for new, old in zip(fields, schema, strict=True) if new.type != old.type}
+        if not changed or not (notes := schema.pandas_metadata):
+            return schema.metadata
+        for column in notes["columns"]:
+            if column.get("field_name") in changed:
+                column.update(pandas_type="object", numpy_type="object", metadata=None)
+        return schema.metadata | {b"pandas": json.dumps(notes).encode()}
 
     def _to_arrow(self, place: int, hidden: np.ndarray | None) -> Any:
         return self.native.column(place)

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache
@@ -166,6 +167,19 @@ def label_key(label: Any) -> str:
     """What categories are matched by: 1, 1.0, True and "1" are one, since a gap changes a column's type."""
     whole = isinstance(label, int) or (isinstance(label, float) and label.is_integer())
     return str(int(label) if whole else label)
+
+
+def bare_key(label: Any) -> str:
+    """As `label_key`, less what a trip through a text file adds: "1.0", "TRUE" and " 1" are "1" too."""
+    key = label_key(label).strip()
+    return {"true": "1", "false": "0"}.get(key.lower()) or re.sub(r"^(-?\d+)\.0+$", r"\1", key)
+
+
+def find(wanted: Sequence[Any], among: Sequence[Any]) -> list[int | None]:
+    """Where each label is. One that is not there as it stands may be there in another spelling."""
+    exact = {label_key(each): place for place, each in enumerate(among)}
+    bare = {bare_key(each): place for place, each in enumerate(among)}
+    return [exact.get(label_key(each), bare.get(bare_key(each))) for each in wanted]
 
 
 def listed(items: list[Any], most: int = 10) -> str:

@@ -12,6 +12,7 @@ from ..notices import warn
 from .dates import Dates, looks_dated
 from .numbers import MARKS, Numbers, are_codes, evident_mark, fits, looks_numeric
 from .options import Options
+from .sql import select
 from .strings import among, by_distinct, matches, share, without
 from .words import Booleans, Words, are_booleans
 
@@ -57,19 +58,22 @@ class Column:
     def _stray(self, value: str) -> CellError:
         cure = f"--na {shlex.quote(value)} if it marks a gap"
         if isinstance(self.spelling, Dates):
-            problem, cure = f"is not a date of the form {self.spelling.day}", f"--date-format, or {cure}"
+            form = f"a date of the form {self.spelling.day}" if self.spelling.day else "a time of day"
+            problem, cure = f"is not {form}", f"--date-format, or {cure}"
         elif isinstance(self.spelling, Numbers):
             problem = "is not a number like the column's others"
         else:
             problem = "is neither true nor false"
-        if self.options.schema is None:
-            cure += f", or {_as_text(self.name)}"
-        return CellError(self.name, value, f"{problem}. Correct it, or pass {cure}")
+        return CellError(
+            self.name, value, f"{problem}. Correct it, or pass {cure}{_or_as_text(self.name, self.options)}"
+        )
 
 
 def tidied(cells: pa.Array) -> pa.Array:
     """Without padding, and with one form of each accented letter."""
-    return pc.utf8_normalize(pc.utf8_trim_whitespace(cells), "NFC")
+    cells = pc.utf8_trim_whitespace(cells)
+    # Arrow's own utf8_normalize takes the letters apart instead, at least up to version 25.
+    return cells if share(pc.string_is_ascii(cells)) == 1 else select("nfc_normalize(x)", cells)
 
 
 def are_gaps(cells: pa.Array, options: Options, in_text: bool) -> pa.Array:
@@ -93,7 +97,7 @@ def learn_columns(table: Mapping[str, pa.Array], options: Options, delimiter: st
     marks = {
         name: options.decimal or evident_mark(cells.unique())
         for name, cells in observed.items()
-        if not dates[name] and _are_numbers(name, cells, kinds[name])
+        if not dates[name] and _are_numbers(cells, kinds[name])
     }
     file_days = {readings[0].day for readings in dates.values() if len(readings) == 1}
     file_marks = {mark: name for name, mark in marks.items() if mark}
@@ -113,6 +117,8 @@ def learn_columns(table: Mapping[str, pa.Array], options: Options, delimiter: st
             return Dates()
         if kind == "boolean" or (kind is None and are_booleans(cells)):
             return Booleans.learn(cells)
+        if kind is None:
+            _warn_if_nearly_values(name, cells)
         if kind != "passthrough":
             _warn_of_lookalikes(name, cells.unique())
             if "NA" not in (*options.na, *options.not_na):
@@ -130,18 +136,25 @@ def _mostly(cells: pa.Array, alike: pa.Array) -> bool:
     return 0 < strays <= _FEW_STRAYS and (share(alike) > 0.5 or others > _FEW_STRAYS * strays)
 
 
-def _are_numbers(name: str, cells: pa.Array, kind: str | None) -> bool:
+def _are_numbers(cells: pa.Array, kind: str | None) -> bool:
     if kind is not None:
         return kind in ("number", "integer")
-    if are_codes(cells.unique()):
-        return False
-    numeric = by_distinct(looks_numeric, cells)
-    if len(cells) == 0 or _mostly(cells, numeric):
+    if len(cells) == 0:
         return True
-    if share(numeric) >= 0.5:
-        stray = cells.filter(pc.invert(numeric))[0].as_py()
-        warn(f"column {name!r} mixes numbers with text such as {stray!r}, so it is read as text")
-    return False
+    return share(are_codes(cells.unique())) == 0 and _mostly(cells, by_distinct(looks_numeric, cells))
+
+
+def _warn_if_nearly_values(name: str, cells: pa.Array) -> None:
+    """Of a column that is read as text, though the user may take it for numbers or dates."""
+    labels = cells.unique()
+    for what, test in (("numbers", looks_numeric), ("dates", looks_dated)):
+        alike = test(labels)
+        strays = labels.filter(pc.invert(alike))
+        if what == "numbers" and not len(strays) and len(pc.utf8_length(labels).unique()) > 1:
+            strays = labels.filter(are_codes(labels))  # of one width, they are plainly codes
+        if len(strays) and (share(alike) > 0.5 or share(among(cells, labels.filter(alike))) >= 0.5):
+            stray = strays[0].as_py()
+            return warn(f"column {name!r} mixes {what} with text such as {stray!r}, so it is read as text")
 
 
 def _only_mark(name: str, cells: pa.Array, file_marks: Collection[str], delimiter: str) -> str:
@@ -170,7 +183,7 @@ def _date_readings(name: str, cells: pa.Array, kind: str | None, options: Option
             return given
     readings = Dates.readings(cells) if dated else []
     if dated and not readings:
-        problem = f"is not a date in a known form. Pass --date-format, or {_as_text(name)}"
+        problem = f"is not a date in a known form. Pass --date-format{_or_as_text(name, options)}"
         raise CellError(name, cells[0].as_py(), problem)
     return readings
 
@@ -199,5 +212,7 @@ def _warn_of_lookalikes(name: str, labels: pa.Array) -> None:
             return warn(f"column {name!r} has both {other!r} and {label!r}, which count as different values")
 
 
-def _as_text(name: str) -> str:
-    return f"--kind {shlex.quote(f'{name}=category')} to read the column as text"
+def _or_as_text(name: str, options: Options) -> str:
+    if options.schema is not None:  # a model's kinds are fixed
+        return ""
+    return f", or --kind {shlex.quote(f'{name}=category')} to read the column as text"

@@ -94,9 +94,14 @@ class DelimitedFile:
             rows = rows[:-1]
         if len(rows) == 0:
             raise ValueError("it has a header but no rows")
-        if empty := rows[-1] + 1 - first - len(rows):
-            warn(f"{empty} empty row(s) inside the table are filled like any others; delete any spacers")
-        return np.arange(first, rows[-1] + 1)
+        inside = np.arange(first, rows[-1] + 1)
+        if len(inside) > len(rows):
+            line = self._grid.line(self._grid.edges[np.setdiff1d(inside, rows)[0], 0])
+            warn(
+                f"{len(inside) - len(rows)} empty row(s) inside the table, from line {line}, are filled like "
+                "any others; delete any that are spacers, and any notes below the table"
+            )
+        return inside
 
 
 def plain_text(table: pa.Table, suffix: str) -> bytes:
@@ -130,7 +135,8 @@ def _check_is_header(header: list[str], cells: list[pa.Array], options: Options,
         cells = without(cells, are_gaps(cells, options, in_text=False))
         return pc.or_(looks_numeric(cells), looks_dated(cells))
 
-    if header == [str(place) for place in range(len(header))]:  # as pandas names an array's columns
+    named = header[1:] if header[0] == "" else header  # after pandas' index
+    if named == [str(place) for place in range(len(named))]:  # as pandas names an array's columns
         return
     names = are_values(pa.array(header, TEXT))
     if share(names) > 0 and not any(

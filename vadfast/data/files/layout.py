@@ -64,5 +64,7 @@ def _layout(above: str, head: list[str], delimiter: str, titled: bool) -> Layout
 
     first = next((line for line, row in rows.items() if not (titled and is_title(row))), min(rows))
     width = len(rows[first])
+    if first > min(rows) and re.fullmatch(r"-?\d+,\d+\s*", head[first]) and delimiter == ",":
+        first, width = min(rows), 1  # no title, but the name of a single column with decimal commas
     fitting = sum(len(row) == width for line, row in rows.items() if line >= first) if width > 1 else 0
     return Layout(delimiter, width, above + "".join(head[:first]), fitting)

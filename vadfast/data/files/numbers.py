@@ -52,9 +52,9 @@ def evident_mark(cells: pa.Array) -> str | None:
     return None if point == comma else "." if point > comma else ","
 
 
-def are_codes(cells: pa.Array) -> bool:
+def are_codes(cells: pa.Array) -> pa.Array:
     """Leading zeros, or more digits than an integer holds: arithmetic would spoil them."""
-    return share(matches(cells, r"^(?:0\d+|\d{19,})$")) > 0
+    return matches(cells, r"^(?:0\d+|\d{19,})$")
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,11 @@ class Options:
         """None if it is for the cells to say. A model fitted on an array knows its columns by place."""
         if self.schema is None:
             return self.kinds.get(name)
-        return self.schema.get(name) or self.schema.get(place, "passthrough")
+        return self._model_kinds.get(name) or self.schema.get(place, "passthrough")
+
+    @cached_property
+    def _model_kinds(self) -> dict[str, str]:
+        return {str(name).strip(): kind for name, kind in (self.schema or {}).items()}
 
     def names(self, width: int) -> list[str]:
         """For a file that has none: the model's, or the columns' numbers."""

@@ -34,7 +34,7 @@ class TypedFile:
             else new
             for new, gapped, old in zip(filled.columns, self.table.columns, self._read.columns, strict=True)
         ]
-        return _like(self._read, columns)
+        return _like(self._read, columns).replace_schema_metadata(filled.schema.metadata)
 
     def text(self, filled: pa.Table, suffix: str) -> bytes:
         return plain_text(self.values(filled), suffix)

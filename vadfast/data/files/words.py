@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from .strings import TEXT, among, commonest, without
 
-_PAIRS = {"true": "false", "yes": "no", "t": "f", "y": "n", "on": "off", "1": "0"}
+_PAIRS = {"true": "false", "yes": "no", "t": "f", "y": "n", "on": "off", "1": "0", "1.0": "0.0"}
 _OPPOSITES = _PAIRS | {no: yes for yes, no in _PAIRS.items()}
 
 
@@ -41,7 +41,7 @@ class Words:
         return cells
 
     def spell(self, values: pa.Array) -> pa.Array:
-        return values.cast(TEXT)
+        return pc.utf8_trim_whitespace(values.cast(TEXT))  # padding is the column's to give
 
 
 def _opposite(word: str) -> str:
