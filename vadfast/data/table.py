@@ -72,15 +72,17 @@ class Table:
         values = _to_tensor(self._values[rows][:, places], np.float64)
         if self._masked is not None:
             values.masked_fill_(_to_tensor(self._masked[rows][:, places], np.bool_), torch.nan)
+        # Arithmetic does the masking and the quick test, since torch's selections are not vectorised.
         if self._mask is None:
-            bad = values.isinf()
+            observed, sound = None, values.nansum().isfinite()
         else:
             observed = _to_tensor(self._mask[rows][:, places], np.bool_).to(self.device)
             if self._masked is not None:
                 observed &= ~_to_tensor(self._masked[rows][:, places], np.bool_)
-            bad = observed & ~values.isfinite()
-            values.masked_fill_(~observed, torch.nan)
-        if bad.any():
+            seen = observed.view(torch.uint8).double()
+            values *= seen / seen  # 1, or NaN in a gap
+            sound = (values * 0).add_(1).nansum() == seen.sum()
+        if not sound and (bad := values.isinf() if observed is None else observed & ~values.isfinite()).any():
             row, column = bad.nonzero()[0].tolist()
             place = int(np.arange(self._values.shape[1])[places][column])
             refuse_cell(values[row, column].item(), np.arange(self.rows)[rows][row], place)
