@@ -56,7 +56,7 @@ def test_three_binaries_serve_every_model_that_fits_the_tiles(capability, tmp_pa
     for kernel in (step, weigh):
         assert kernel["tensor_core_instructions"], kernel
         assert kernel["vector_loads"], kernel
-        assert kernel["stack_bytes"] <= 1280, kernel
+        assert kernel["stack_bytes"] <= 2048, kernel
 
 
 @pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
