@@ -23,7 +23,7 @@ from .eager import DenseTrainer, Trainer
 from .eager_inference import EagerInference
 from .imputers import forest_imputer
 from .shapes import BATCH_SIZE, SHAPES, Shape, make_table
-from .timing import Job, copy_bandwidth, in_turns, seconds
+from .timing import Job, copy_bandwidth, in_turns
 
 _DENSE_BATCHES = 8  # of the paper's scheme, whose whole epoch takes minutes
 _BANK_COLUMNS, _BANK_ENTRIES = 32, 24_000
@@ -44,11 +44,9 @@ class Run:
     def table(self, shape: Shape) -> Tensor:
         return make_table(shape, self.device, self.rows)
 
-    def fit(self, x: Tensor, shape: Shape, epochs: int, threads: int | None = None) -> vadfast.Model:
+    def fit(self, x: Tensor, shape: Shape, epochs: int) -> vadfast.Model:
         """The benchmark call."""
-        usual = torch.get_num_threads()
-        torch.set_num_threads(threads or usual)
-        model = vadfast.fit(
+        return vadfast.fit(
             x,
             ~x.isnan(),
             latent_dim=shape.latents,
@@ -61,14 +59,12 @@ class Run:
             epochs=epochs,
             progress=False,
         )
-        torch.set_num_threads(usual)
-        return model
 
     def fits(self, x: Tensor, shape: Shape, name: str, threads: int | None = None) -> dict[str, Job]:
         """The two jobs that `epoch` takes the difference of."""
         return {
-            f"{name} set-up": partial(self.fit, x, shape, 1, threads),
-            name: partial(self.fit, x, shape, self.epochs + 1, threads),
+            f"{name} set-up": partial(_on_threads, threads, partial(self.fit, x, shape, 1)),
+            name: partial(_on_threads, threads, partial(self.fit, x, shape, self.epochs + 1)),
         }
 
     def epoch(self, times: dict[str, np.ndarray], name: str) -> np.ndarray:
@@ -114,13 +110,14 @@ def training(run: Run) -> None:
 def inference(run: Run) -> None:
     for name, shape in SHAPES.items():
         x = run.table(shape)
-        model, new = run.fit(x, shape, run.epochs), x[: 8 * run.batch_size].flip(0)
+        model, new = run.fit(x, shape, run.epochs), x[: 4 * run.batch_size].flip(0)
         eager = EagerInference(model, new)
         sizes = [run.batch_size * size // 16 for size in (1, 4, 16, 64)]
-        best = min(sizes, key=lambda size: seconds(partial(eager.run, size), run.device))
-        times = run.time({"ours": partial(model.infer, new), "eager": partial(eager.run, best)})
+        jobs: dict[str, Job] = {f"{size:,}": partial(eager.run, size) for size in sizes}
+        times = run.time(jobs | {"ours": partial(model.infer, new)})
+        best = min(jobs, key=lambda size: np.median(times[size]))
         show(f"{name}: infer", len(new) / times["ours"], "{:,.0f} rows/s")
-        show(f"{name}: infer over eager torch at batch {best:,}", times["eager"] / times["ours"], "{:.1f}x")
+        show(f"{name}: infer over eager torch at batch {best}", times[best] / times["ours"], "{:.1f}x")
 
 
 def bank(run: Run) -> None:
@@ -142,10 +139,17 @@ def bank(run: Run) -> None:
 
 
 def threads(run: Run) -> None:
+    square = torch.rand(3072, 3072)
     for name, shape in SHAPES.items():
         x = run.table(shape)
-        times = run.time(run.fits(x, shape, "one", threads=1) | run.fits(x, shape, "two", threads=2))
+        products = {
+            f"product {n}": partial(_on_threads, n, partial(torch.mm, square, square)) for n in (1, 2)
+        }
+        times = run.time(
+            run.fits(x, shape, "one", threads=1) | run.fits(x, shape, "two", threads=2) | products
+        )
         show(f"{name}: two threads over one", run.epoch(times, "one") / run.epoch(times, "two"), "{:.2f}x")
+        show(f"{name}: the same for torch's sgemm", times["product 1"] / times["product 2"], "{:.2f}x")
     with _processes(2) as pool:
         times = run.time({str(n): lambda n=n: list(pool.map(_fit_narrow, [run] * n)) for n in (2, 1)})
     show("time of two fits at once over one", times["2"] / times["1"], "{:.2f}x")
@@ -153,7 +157,7 @@ def threads(run: Run) -> None:
 
 def latency(run: Run) -> None:
     """Default settings, 30% missing. The forest predicts on one thread, which is its fastest for one row."""
-    x = make_table(Shape(2040, 16, 4, 0), "cpu", missing=0.3).double().numpy()
+    x = make_table(Shape(2010, 16, 4, 0), "cpu", missing=0.3).double().numpy()
     known, new = x[:2000], x[2000:, None]
     with warnings.catch_warnings(action="ignore"), TemporaryDirectory() as folder:
         forest = forest_imputer(threads=1).fit(known)  # which warns that five rounds do not converge
@@ -164,6 +168,13 @@ def latency(run: Run) -> None:
     )
     show("impute of one row", 1e3 * times["ours"] / len(new), "{:.1f} ms")
     show("its time over a chained forest's transform", times["ours"] / times["forest"], "{:.3f}")
+
+
+def _on_threads(threads: int | None, job: Job) -> None:
+    usual = torch.get_num_threads()
+    torch.set_num_threads(threads or usual)
+    job()
+    torch.set_num_threads(usual)
 
 
 def _attention(device: str, rows: int) -> Job:

@@ -69,10 +69,18 @@ class Decoder(ABC):
         mean, logits, raw = out.tensor_split([self.columns, self.columns + self.logits], dim=-1)
         if self.classes:
             logits = torch.cat([each.log_softmax(-1) for each in logits.split(list(self.classes), -1)], -1)
-        if self.noise == "fixed":
-            return Decoded(mean, torch.zeros_like(self.floor), logits)
-        raw = raw if self.noise == "cell" else self.raw_stds(weights)
-        return Decoded(mean, (self.floor + raw.clamp(max=MAX_RAW_STD).exp()).log(), logits)
+        return Decoded(
+            mean, self._log_std(raw) if self.noise == "cell" else self.column_log_std(weights), logits
+        )
+
+    def column_log_std(self, weights: Tensor) -> Tensor:
+        """[columns] where the noise does not depend on z."""
+        return (
+            torch.zeros_like(self.floor) if self.noise == "fixed" else self._log_std(self.raw_stds(weights))
+        )
+
+    def _log_std(self, raw: Tensor) -> Tensor:
+        return (self.floor + raw.clamp(max=MAX_RAW_STD).exp()).log()
 
 
 @dataclass(kw_only=True, eq=False)

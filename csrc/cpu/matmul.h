@@ -151,7 +151,11 @@ inline void add_outer_product(const OuterProduct& p, Vec* packed, Prefetcher& pr
         const int feature = first + half * kLanes, left = p.inputs - feature;
         const Vec* const in = p.in + part / 2 * p.panel_stride + 2 * feature + part % 2;
         Vec block[kLanes];
-        VAD_UNROLL for (int i = 0; i < kLanes; ++i) block[i] = i < left ? in[2 * i] * scale : Vec{};
+        if (left >= kLanes) {
+          VAD_UNROLL for (int i = 0; i < kLanes; ++i) block[i] = in[2 * i] * scale;
+        } else {
+          VAD_UNROLL for (int i = 0; i < kLanes; ++i) block[i] = i < left ? in[2 * i] * scale : Vec{};
+        }
         transpose(block);
         VAD_UNROLL for (int i = 0; i < kLanes; ++i) packed[2 * (part * kLanes + i) + half] = block[i];
       }

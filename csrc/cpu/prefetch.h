@@ -16,7 +16,7 @@ class Prefetcher {
     end_ = args.posteriors.rows ? end : begin;  // the hardware follows consecutive rows by itself
     part_ = 0;
     at_ = stop_ = nullptr;
-    const int64_t lines = (end - begin) * ((6 * args.posteriors.latents + args.mlp.cells()) / 16 + 3);
+    const int64_t lines = (end - begin) * ((6 * args.posteriors.latents + args.mlp.cells()) / 16 + 1);
     per_tick_ = int(least(16, lines / (ticks_ + 1) + 1));
     ticks_ = 0;
     // A prefetch that needs a page walk stalls the core. Asked for together, the walks overlap.
@@ -31,10 +31,9 @@ class Prefetcher {
 
   void tick() {
     ++ticks_;
-    for (int line = 0; line < per_tick_; ++line, at_ += 64) {
-      if (at_ >= stop_ && !advance()) return;
-      __builtin_prefetch(at_, 0, 2);
-    }
+    if (at_ >= stop_ && !advance()) return;
+    const char* const stop = at_ + least(64 * per_tick_, stop_ - at_);
+    for (; at_ < stop; at_ += 64) __builtin_prefetch(at_, 0, 2);
   }
 
  private:
@@ -42,11 +41,12 @@ class Prefetcher {
     if (next_ >= end_) return false;
     const LatentBatch& posteriors = args_->posteriors;
     const int64_t row = posteriors.rows[next_], state = 6 * posteriors.latents, columns = args_->mlp.cells();
-    if (part_ == 0) aim(posteriors.table + row * state, state);
-    if (part_ == 1) aim(args_->x + row * columns, columns);
-    if (part_ == 2) aim(posteriors.steps + row, 1);
-    part_ = (part_ + 1) % 3;
-    next_ += part_ == 0;
+    int64_t run = 1;  // of consecutive rows
+    while (next_ + run < end_ && posteriors.rows[next_ + run] == row + run) ++run;
+    if (part_ == 0) aim(posteriors.table + row * state, run * state);
+    if (part_ == 1) aim(args_->x + row * columns, run * columns);
+    part_ = (part_ + 1) % 2;
+    next_ += part_ == 0 ? run : 0;
     return true;
   }
 

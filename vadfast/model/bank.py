@@ -120,9 +120,12 @@ def queries(x: Tensor, decoder: Decoder) -> Tensor:
     x, codes = x.tensor_split([decoder.columns], dim=1)
     exact, (low, high) = x.isfinite(), decoder.limits.isfinite()
     y = x.where(exact, 0)
+    squares = y.square()
+    if decoder.noise != "cell":  # all entries have the same stds, so these terms need only one feature
+        squares = (squares * (-2 * decoder.column_log_std(decoder.weights)).exp()).sum(1, keepdim=True)
     beyond = [x[:, low] == -math.inf, x[:, high] == math.inf]
     return torch.cat(
-        [y.square(), y, exact, *beyond, one_hot(codes, decoder.classes), x.new_ones(len(x), 1)], dim=1
+        [squares, y, exact, *beyond, one_hot(codes, decoder.classes), x.new_ones(len(x), 1)], dim=1
     )
 
 
@@ -131,7 +134,8 @@ def keys(decoded: Decoded, log_weight: Tensor, decoder: Decoder) -> Tensor:
     mean, log_std, log_prob = decoded
     inverse_std, limits = (-log_std).exp().expand_as(mean), decoder.limits
     precision, (low, high) = inverse_std.square(), limits.isfinite()
-    gaussian = [-0.5 * precision, precision * mean, -0.5 * precision * mean.square() - log_std]
+    by_squares = precision if decoder.noise == "cell" else mean.new_ones(len(mean), 1)
+    gaussian = [-0.5 * by_squares, precision * mean, -0.5 * precision * mean.square() - log_std]
     beyond = [((limits[0] - mean) * inverse_std)[:, low], ((mean - limits[1]) * inverse_std)[:, high]]
     return torch.cat([*gaussian, *map(torch.special.log_ndtr, beyond), log_prob, log_weight[:, None]], dim=1)
 
