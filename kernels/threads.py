@@ -1,14 +1,23 @@
-"""How many threads to use, also in a forked child."""
+"""How many threads to use, and whose: ours or torch's."""
 
 import contextlib
+import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
+from typing import TypeVar
 
 import torch
 
+Item, Result = TypeVar("Item"), TypeVar("Result")
+
 _FIRST_PROCESS = os.getpid()
 _native: ContextVar[int | None] = ContextVar("native threads", default=None)
+# These act on the calling thread alone. `torch.set_num_threads` would also reach threads that start later.
+_TORCH = ctypes.CDLL(torch._C.__file__)
+_set_openmp = getattr(_TORCH, "omp_set_num_threads", lambda count: None)
+_swap_mkl = getattr(_TORCH, "MKL_Set_Num_Threads_Local", lambda count: 0)
 
 
 def native_threads() -> int:
@@ -27,18 +36,41 @@ def limit_native_threads(count: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def fork_safe() -> Iterator[None]:
-    """In a forked child, keep torch on one thread: OpenMP waits for ever on its parent's pool.
+def serial_torch(wanted: bool = True) -> Iterator[None]:
+    """Keep torch on this thread, while the native kernels keep all of theirs.
 
-    The native kernels start their own threads, and keep them all.
+    OpenMP's threads spin between torch's ops. That takes cores from our kernels and, if another process
+    wants them too, makes many small ops up to twenty times slower.
     """
-    threads = torch.get_num_threads()
-    if os.getpid() == _FIRST_PROCESS or threads == 1:
+    if not wanted:
         yield
         return
-    torch.set_num_threads(1)
-    try:
-        with limit_native_threads(threads):
+    with limit_native_threads(native_threads()):
+        openmp, mkl = torch.get_num_threads(), _swap_mkl(1)
+        _set_openmp(1)
+        try:
             yield
-    finally:
-        torch.set_num_threads(threads)
+        finally:
+            _set_openmp(openmp)
+            _swap_mkl(mkl)
+
+
+def fork_safe() -> contextlib.AbstractContextManager[None]:
+    """In a forked child, OpenMP would wait for ever on its parent's pool."""
+    return serial_torch(os.getpid() != _FIRST_PROCESS)
+
+
+def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """Under `serial_torch`, shares the items among plain threads, which sleep when idle. Else a loop."""
+    items = list(items)
+    workers = min(native_threads(), len(items))
+    if workers < 2 or torch.get_num_threads() > 1:
+        return [work(item) for item in items]
+    share = native_threads() // workers
+
+    def run(item: Item) -> Result:
+        with limit_native_threads(share), serial_torch(), torch.no_grad():
+            return work(item)
+
+    with ThreadPoolExecutor(workers) as pool:
+        return list(pool.map(run, items))

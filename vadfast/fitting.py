@@ -16,6 +16,7 @@ from .data.warp_fit import fit_warp
 from .interface import Model, Posterior
 from .kernels.backends import select
 from .kernels.ops import Ops
+from .kernels.threads import in_parallel, serial_torch
 from .model.bank import choose_rows, draw_bank, tag_rows
 from .model.cells import encode
 from .model.decoders import input_size
@@ -122,12 +123,11 @@ def fit(
         if decoder is not None:
             settings = settings.with_defaults(latent_dim=latent_dim or input_size(decoder))
         settings = settings.for_table(table.rows, table.columns, own_decoder=decoder is not None)
-        warp, grain = fit_warp(
-            table, settings.scale, settings.prior, bounds, generator(settings.seed, "warp")
-        )
-        _warn_of_empty_columns(warp, table.schema)
-        warp = warp.to(where)
-        return _train(table, warp, grain.to(where), settings, decoder, ops, show, progress)
+        with serial_torch(ops.name == "cpu" and decoder is None):
+            random = generator(settings.seed, "warp")
+            warp, grain = fit_warp(table, settings.scale, settings.prior, bounds, random)
+            _warn_of_empty_columns(warp, table.schema)
+            return _train(table, warp.to(where), grain.to(where), settings, decoder, ops, show, progress)
 
 
 def _train(
@@ -142,20 +142,24 @@ def _train(
 ) -> Model:
     schema, x = table.schema, large_zeros((table.rows, table.columns), grain.device)
     placement = Placement(table.rows, generator(settings.seed, "placement"), x.device)
-    for rows, values in table.chunks():
-        x[placement.places(rows)] = encode(warp, values.to(x.device))
+
+    def store(rows: slice) -> None:
+        x[placement.places(rows)] = encode(warp, table.read(rows).to(x.device))
+
+    in_parallel(store, table.slices())
     held_out = HeldOut(x.clone() if settings.member_count > 1 else x, generator(settings.seed, "held out"))
     truth = table.read(placement.rows(held_out.rows.cpu().numpy())).to(x.device)
     run = train(Start(held_out, warp.limits, schema.classes, grain, settings, module), x, held_out, ops, show)
     settings = run.settings
 
-    members = []
-    for index, learner in enumerate(run.learners):
-        problem = learner.problem
-        owners = choose_rows(table.rows, problem.decoder, learner.row_weights, settings, index)
+    def finish(index: int) -> Member:
+        problem = run.learners[index].problem
+        owners = choose_rows(table.rows, problem.decoder, run.learners[index].row_weights, settings, index)
         tags = tag_rows(table.read(placement.rows(owners))).to(x.device)
         bank = draw_bank(ops, problem, torch.from_numpy(owners).to(x.device), tags, settings, index)
-        members.append(Member(index, problem.decoder, bank, warp, settings, ops))
+        return Member(index, problem.decoder, bank, warp, settings, ops)
+
+    members = in_parallel(finish, range(len(run.learners)))
     give_back(run, held_out)
     weigh = settings.prior and settings.samples > 1 and settings.posterior_std is None
     moments = [trained_moments(learner.steps, learner.problem, weigh) for learner in run.learners]

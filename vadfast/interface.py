@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from .data.inputs import blank_table, new_table
 from .data.table import Array, Table
 from .kernels.backends import select
+from .kernels.threads import serial_torch
 from .model import saving, storage
 from .model.decoders import ModuleDecoder
 from .model.ensemble import Ensemble
@@ -79,7 +81,7 @@ class Model:
         """
         n, seed = whole_number("n", n, 1), whole_number("seed", seed, 0)
         row_offset = whole_number("row_offset", row_offset, 0, 2**47)
-        with plain_torch():
+        with plain_torch(), self._on_kernels():
             table = self._table(X, mask)
             results = [table.copy() for _ in range(n)]
             for rows, values in self._chunks(table, "draw"):
@@ -89,7 +91,7 @@ class Model:
 
     def infer(self, X: Any, mask: Any = None) -> Posterior:
         """The posterior of each row's latents, with the decoder frozen."""
-        with plain_torch():
+        with plain_torch(), self._on_kernels():
             table = self._table(X, mask)
             parts = [self._ensemble.posterior(values) for _, values in self._chunks(table, "infer")]
             return Posterior(*map(table.like, torch.cat(parts, dim=2)))
@@ -120,7 +122,7 @@ class Model:
         """An HTML page on X's gaps and their filling. A notebook shows it, and `.save(path)` writes it."""
         from .report import make_report
 
-        with plain_torch():
+        with plain_torch(), self._on_kernels():
             return make_report(self._table(X, mask), self.history, self._draw_rows, self._about())
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -153,6 +155,10 @@ class Model:
             f"{len(self._ensemble.members)} member(s), preset {settings.preset!r}, backend {self.backend!r}"
         )
 
+    def _on_kernels(self) -> AbstractContextManager[None]:
+        """For work that is nearly all in the CPU's tile kernels, where the model has them."""
+        return serial_torch(self.backend == "cpu" and not isinstance(self._first.decoder, ModuleDecoder))
+
     def _table(self, X: Any, mask: Any) -> Table:
         return new_table(X, mask, self._ensemble.schema)
 
@@ -163,7 +169,7 @@ class Model:
                 show(rows.stop / table.rows)
 
     def _means(self, X: Any, mask: Any, gaps_only: bool) -> Any:
-        with plain_torch():
+        with plain_torch(), self._on_kernels():
             table = self._table(X, mask)
             result = table.copy()
             for rows, values in self._chunks(table, "impute" if gaps_only else "reconstruct"):

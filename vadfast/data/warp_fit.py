@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.threads import in_parallel
 from .bounds import read_bounds
 from .notices import warn
 from .table import Table
@@ -107,13 +108,13 @@ def _warn_of_small_values(spread: Tensor) -> None:
 
 def _extremes(table: Table, columns: slice) -> tuple[np.ndarray, np.ndarray]:
     """Each column's least and greatest observed value: inf and -inf where it has none."""
-    lowest = torch.full((columns.stop,), math.inf, dtype=torch.float64, device=table.device)
-    highest = -lowest
-    for rows in table.slices():
+
+    def of_chunk(rows: slice) -> Tensor:
         x = table.read(rows, columns)
-        lowest = lowest.minimum(x.nan_to_num(math.inf).amin(0))
-        highest = highest.maximum(x.nan_to_num_(-math.inf).amax(0))
-    return lowest.cpu().numpy(), highest.cpu().numpy()
+        return torch.stack([x.nan_to_num(math.inf).amin(0), x.nan_to_num_(-math.inf).amax(0)])
+
+    lows, highs = torch.stack(in_parallel(of_chunk, table.slices()), dim=1).cpu().numpy()
+    return lows.min(0), highs.max(0)
 
 
 def _standardise(values: np.ndarray) -> _Column:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..kernels.decoder import Decoder
 from ..kernels.latents import Latents
+from ..kernels.threads import in_parallel
 from .decoders import Columns, Linear, adopt_module, new_mlp
 from .factors import Factors, fit_factors
 from .held_out import HeldOut
@@ -51,9 +52,8 @@ class Start:
             factors = _choose_factors(sample, unseen, held_out, view, settings.latent_dim, random)
             settings = settings.for_latents(factors.loadings.shape[1])
             # Each row's posterior under the linear model.
-            parts = [
-                factors.posterior(view(chunk)) for chunk in x.split(max(256, _CHUNK_CELLS // view.features))
-            ]
+            chunks = x.split(max(256, _CHUNK_CELLS // view.features))
+            parts = in_parallel(lambda chunk: factors.posterior(view(chunk)), chunks)
             self._mean, self._log_std = map(torch.cat, zip(*parts, strict=True))
             logits = view.discriminants(self._mean[rows], self._log_std[rows])
         else:

@@ -15,7 +15,7 @@ from ..kernels.backends import select_steps
 from ..kernels.ops import Ops
 from ..kernels.philox import Stream, derive_key
 from ..kernels.steps import DecoderAdam, Problem
-from ..kernels.threads import limit_native_threads, native_threads
+from ..kernels.threads import limit_native_threads, native_threads, serial_torch
 from .cells import Prediction
 from .held_out import HeldOut
 from .means import predict_cells
@@ -207,7 +207,7 @@ def _run_together(learners: list[Learner], schedule: Schedule, epochs: range, pr
             progress(fmean(each.rows_done / len(each.problem.x) for each in learners) / schedule.epochs)
 
     def run(learner: Learner) -> None:
-        with limit_native_threads(threads // workers):
+        with limit_native_threads(threads // workers), serial_torch(workers > 1):
             for epoch in epochs:
                 learner.run_epoch(schedule.factors(epoch), tick)
         learner.read_losses()
