@@ -10,7 +10,8 @@ from typing import TypeVar
 
 import torch
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _FIRST_PROCESS = os.getpid()
 _native: ContextVar[int | None] = ContextVar("native threads", default=None)
