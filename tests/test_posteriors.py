@@ -120,3 +120,8 @@ def test_the_banks_product_is_the_log_likelihood(noise):
     wanted = score(ReferenceOps(), decoder, x, torch.arange(len(x)), decoded, None).log_lik
     product = keys(decoder(z), z.new_zeros(9), decoder) @ queries(x, decoder).T
     torch.testing.assert_close(product - HALF_LOG_2PI * x[:, :7].isfinite().sum(1).double(), wanted)
+
+
+def test_with_column_noise_the_usual_std_is_each_columns_own():
+    member = vadfast.fit(correlated(rows=60), noise="column", epochs=2, hidden=(8,), effort="fast")._first
+    assert torch.equal(member.usual_log_std, member.decoder.column_log_std(member.decoder.weights))

@@ -54,7 +54,8 @@ class Member:
 
     @cached_property
     def usual_log_std(self) -> Tensor:
-        return self.decoded.log_std.median(0).values
+        # Along an expanded axis, torch's median reads past the tensor's memory.
+        return self.decoded.log_std.contiguous().median(0).values
 
     @cached_property
     def origin(self) -> Tensor:
