@@ -85,8 +85,9 @@ class Model:
             table = self._table(X, mask)
             results = [table.copy() for _ in range(n)]
             for rows, values in self._chunks(table, "draw"):
+                gaps = values.isnan()
                 for draw, cells in self._ensemble.draws(values, n, seed, row_offset + rows.start):
-                    table.write(results[draw], rows, cells, values.isnan())
+                    table.write(results[draw], rows, cells, gaps)
             return [table.finish(result) for result in results]
 
     def infer(self, X: Any, mask: Any = None) -> Posterior:

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from .data.schema import CATEGORICAL
 from .interface import Model
+from .model.history import CATEGORICAL_ERRORS, NUMERIC_ERRORS
 
 _MOST_LINES = 100
 _SPANS = {"days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
@@ -45,10 +47,8 @@ def column_lines(model: Model, table: pa.Table, left: list[int] | None = None) -
 def _errors(model: Model, place: int, kind: str) -> list[str]:
     if kind == "passthrough":
         return ["", ""]
-    rate = kind in ("category", "boolean")
-    keys = (
-        ("held_out_error_rate", "column_mode_error_rate") if rate else ("held_out_rmse", "column_mean_rmse")
-    )
+    rate = kind in CATEGORICAL
+    keys = CATEGORICAL_ERRORS if rate else NUMERIC_ERRORS
     errors = [float(model.history[key][place]) for key in keys]
     if math.isnan(errors[0]):
         return ["unknown", ""]

@@ -27,9 +27,8 @@ def ensemble_means(members: list[Member], x: Tensor, tags: Tensor) -> Tensor:
     )
     # Members count alike, but for one that explains the row far worse than the best: it has gone astray.
     say = (evidence - evidence.amax(0) + _ASTRAY).clamp(max=0).double().softmax(0)[:, :, None]
-    rows = best_guess(
-        first.decoder, first.origin + (say * (means - first.origin)).sum(0)
-    )  # a constant stays exact
+    expectation = first.origin + (say * (means - first.origin)).sum(0)  # a constant stays exact
+    rows = best_guess(first.decoder, expectation)
     rows[:, : first.warp.columns] = first.warp.bound(rows[:, : first.warp.columns])
     return rows
 
@@ -55,10 +54,8 @@ def _cell_means(member: Member, x: Tensor, tags: Tensor) -> tuple[Tensor, Tensor
 
     # A row between the entries may be on the wrong hill. Either it climbed a long way, or entries with
     # unusually wide noise drew it in. It tries again from a wider choice, and keeps the better answer.
-    count = seen.sum(1).clamp(min=1)
-    excess = (member.decoded.log_std[attention.picked[:, 0]] - member.usual_log_std).where(seen, 0).sum(
-        1
-    ) / count
+    wider = member.decoded.log_std[attention.picked[:, 0]] - member.usual_log_std
+    excess = wider.where(seen, 0).sum(1) / seen.sum(1).clamp(min=1)
     climbed = evidence - banked
     again = ((climbed > _ASTRAY + 3 * (~x.isnan()).sum(1)) | (excess > _WIDER)).nonzero()[:, 0]
     if len(again):
