@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING
 
 from .fitting import fit
-from .interface import Model, Posterior, load
+from .interface import Model, Posterior
+from .loading import load
 from .pooling import Pooled, pool
 
 __all__ = ["Model", "Pooled", "Posterior", "VADImputer", "fit", "load", "pool"]

@@ -15,7 +15,8 @@ from .data import files
 from .data.schema import KINDS
 from .doctor import diagnosis
 from .fitting import fit
-from .interface import Model, load
+from .interface import Model
+from .loading import load
 from .model.settings import EFFORTS
 from .report.markup import count
 from .summary import column_lines, gap_counts

@@ -65,6 +65,7 @@ class VADImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         learning_rate: float | None = None,
         latent_learning_rate: float | None = None,
         latent_optimizer: str = "adam",
+        inference: str = "adam",
     ) -> None:
         self.missing_values = missing_values
         self.add_indicator = add_indicator
@@ -89,6 +90,7 @@ class VADImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         self.learning_rate = learning_rate
         self.latent_learning_rate = latent_learning_rate
         self.latent_optimizer = latent_optimizer
+        self.inference = inference
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Train on X. `y` is not used."""

@@ -61,6 +61,7 @@ def fit(
     learning_rate: float | None = None,
     latent_learning_rate: float | None = None,
     latent_optimizer: str = "adam",
+    inference: str = "adam",
 ) -> Model:
     """Train a Variational Auto-Decoder on a table with gaps.
 
@@ -92,6 +93,8 @@ def fit(
         learning_rate: The decoder's, at its peak.
         latent_learning_rate: The posteriors', at its peak.
         latent_optimizer: "adam" or "sgd".
+        inference: How training finds the rows' posteriors: by gradient ascent ("adam"), by "metropolis"
+            chains, or from an "encoder", which makes the model a VAE.
     """
     settings = Settings(
         preset=preset,
@@ -110,6 +113,7 @@ def fit(
         learning_rate=learning_rate,
         latent_learning_rate=latent_learning_rate,
         latent_optimizer=latent_optimizer,
+        inference=inference,
     )
     if decoder is not None and not isinstance(decoder, nn.Module):
         raise TypeError(f"decoder must be an instance of torch.nn.Module, not {decoder!r}")

@@ -34,6 +34,7 @@ class Settings:
     effort: str
     seed: int
     latent_optimizer: str
+    inference: str = "adam"
     container: str = "numpy.float64"  # of the training table, for `sample`
     latent_dim: Any = None
     hidden: Any = None
@@ -153,11 +154,12 @@ class Settings:
         )
 
 
-_NEEDED = ("container", "preset", "effort", "latent_optimizer")
+_NEEDED = ("container", "preset", "effort", "latent_optimizer", "inference")
 _CHOICES = {
     "preset": ("default", "paper"),
     "effort": tuple(EFFORTS),
     "latent_optimizer": ("adam", "sgd"),
+    "inference": ("adam", "metropolis", "encoder"),
     "container": CONTAINERS,
     "activation": ("relu", "silu"),
     "noise": ("fixed", "column", "cell"),

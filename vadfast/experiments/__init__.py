@@ -1,0 +1,1 @@
+"""The drivers behind `vadfast reproduce`. docs/reproduction.md is their manual."""

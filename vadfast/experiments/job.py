@@ -1,0 +1,44 @@
+"""What an experiment is asked to do, and the store of finished runs that lets it resume."""
+
+import hashlib
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..data.atomic import replacing
+
+Record = dict[str, Any]  # of JSON values
+
+
+@dataclass(frozen=True)
+class Job:
+    out: Path
+    data: Path | None = None
+    quick: bool = False
+    seed: int = 0
+
+    def file(self, name: str) -> Path:
+        if self.data is None:
+            raise ValueError(f"this experiment needs {name}; pass its folder as --data")
+        if not (self.data / name).is_file():
+            raise ValueError(f"{self.data} has no file {name}; docs/reproduction.md gives its form")
+        return self.data / name
+
+    def once(self, label: str, key: Record, run: Callable[[], Record]) -> Record:
+        """`run`'s result, kept under `out`. `key` must hold all that it depends on, the data included."""
+        key = {**key, "quick": self.quick, "seed": self.seed}
+        path = self.out / "runs" / f"{digest(json.dumps(key, sort_keys=True).encode())}.json"
+        if not path.exists():
+            print(label, file=sys.stderr, flush=True)
+            text = json.dumps({"key": key, "result": run()})
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as temporary:
+                temporary.write_text(text)
+        return json.loads(path.read_text())["result"]
+
+
+def digest(data: bytes | memoryview) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
