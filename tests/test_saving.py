@@ -126,7 +126,7 @@ def test_parts_that_disagree_never_reach_the_kernels(saved, change, tmp_path):
 def test_a_newer_or_foreign_file_is_explained(saved, tmp_path):
     path = tmp_path / "model"
     safetensors.numpy.save_file(safetensors.numpy.load_file(saved), path, {"vadfast_format_version": "99"})
-    with pytest.raises(ValueError, match=r"version 3.*upgrade"):
+    with pytest.raises(ValueError, match=r"version 99.*upgrade"):
         vadfast.load(path)
     for write in (
         lambda: safetensors.numpy.save_file({"a": np.ones(2)}, path),

@@ -161,7 +161,7 @@ def _train(
         owners = choose_rows(table.rows, problem.decoder, run.learners[index].row_weights, settings, index)
         tags = tag_rows(table.read(placement.rows(owners))).to(x.device)
         bank = draw_bank(ops, problem, torch.from_numpy(owners).to(x.device), tags, settings, index)
-        return Member(index, problem.decoder, bank, warp, settings, ops)
+        return Member(index, problem.decoder, bank, warp, settings, ops, run.learners[index].encoder)
 
     members = in_parallel(finish, range(len(run.learners)))
     give_back(run, held_out)

@@ -43,9 +43,14 @@ def empty_mlp(settings: Settings, columns: Columns) -> Mlp:
 
 
 def new_mlp(settings: Settings, columns: Columns, start: Linear, random: np.random.Generator) -> Mlp:
-    """With a skip, the MLP starts as exactly the linear model; without, as random weights about its mean."""
     mlp = empty_mlp(settings, columns)
-    mlp.weights = columns.floor.new_zeros(mlp.size())
+    start_weights(mlp, start, random)
+    return mlp
+
+
+def start_weights(mlp: Mlp, start: Linear, random: np.random.Generator) -> None:
+    """With a skip, the MLP starts as exactly the linear model; without, as random weights about its mean."""
+    mlp.weights = mlp.floor.new_zeros(mlp.size())
     *inner, (last, last_bias) = mlp.layers(mlp.weights)
 
     def fill(target: Tensor, half_width: float) -> None:
@@ -62,7 +67,6 @@ def new_mlp(settings: Settings, columns: Columns, start: Linear, random: np.rand
     last_bias[:placed] = start.biases
     if mlp.noise != "fixed":
         (last_bias[placed:] if mlp.noise == "cell" else mlp.raw_stds(mlp.weights)).copy_(start.log_std)
-    return mlp
 
 
 @dataclass(kw_only=True, eq=False)

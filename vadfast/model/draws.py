@@ -38,8 +38,13 @@ def draw_cells(
         return with_drawn_classes(numbers, member.decoder, decoded.log_prob, for_classes)
 
     if not member.settings.prior:
-        decoded = member.decoder(member.infer_from_zero(x).mean)
+        decoded = member.decoder(member.infer_without_bank(x).mean)
         yield from (finish(decoded, draw) for draw in draws)
+        return
+    if member.encoder is not None:
+        for draw in draws:
+            z = resample(ops, member.encoded(x, stream("refine", draw)), torch.arange(rows, device=x.device))
+            yield finish(member.decoder(z), draw)
         return
     # [rows, draws, 2]: which entry, and whether to refine it
     chance = torch.stack([uniform(ops, stream("picks", draw), rows, 2, x.device) for draw in draws], dim=1)

@@ -36,10 +36,14 @@ def ensemble_means(members: list[Member], x: Tensor, tags: Tensor) -> Tensor:
 def _cell_means(member: Member, x: Tensor, tags: Tensor) -> tuple[Tensor, Tensor]:
     """One member's expectations, and the log evidence of each row."""
     if not member.settings.prior:
-        decoded = member.decoder(member.infer_from_zero(x).mean)
+        decoded = member.decoder(member.infer_without_bank(x).mean)
         fitted = expected(member.warp, member.decoder, Prediction.of(decoded))
         marginal = _in_user_units(member, member.values.mean(0))
         return marginal.where(x.isnan().all(1, keepdim=True), fitted), x.new_zeros(len(x))
+    if member.encoder is not None:
+        problem, weighed = _weigh_encoded(member, x, cells=True)
+        means = expected(member.warp, member.decoder, predict_cells(problem, None, weighed))
+        return means, weighed.log_evidence
     attention = member.attend(
         x, tags, evenly(x, 1 if member.wide else member.settings.level.chains), means=True
     )
@@ -82,8 +86,11 @@ def latent_chains(member: Member) -> int:
 def latent_means(member: Member, x: Tensor, tags: Tensor) -> tuple[Tensor, Tensor]:
     """The posterior's mean and std, each [rows, latents]."""
     if not member.settings.prior:
-        latents = member.infer_from_zero(x)
+        latents = member.infer_without_bank(x)
         return latents.mean, latents.log_std.exp()
+    if member.encoder is not None:
+        problem, weighed = _weigh_encoded(member, x, cells=False)
+        return _moments(problem.latents, weighed)
     chains = latent_chains(member)
     problem, weighed, say = _run_chains(member, x, member.pick_evenly(x, tags, chains), cells=False)
     means, stds = (part.unflatten(0, (-1, chains)) for part in _moments(problem.latents, weighed))
@@ -123,6 +130,11 @@ def _run_chains(member: Member, x: Tensor, picked: Tensor, cells: bool) -> tuple
     weighed = member.steps.weigh_samples(replace(problem, samples=WEIGHED_SAMPLES), rows, cells)
     # The bank has already weighted the starts, and the evidence is noisy, so it gets half its power.
     return problem, weighed, (0.5 * weighed.log_evidence.view(-1, chains, 1)).softmax(1)
+
+
+def _weigh_encoded(member: Member, x: Tensor, cells: bool) -> tuple[Problem, Weighed]:
+    problem = member.encoded(x, member.shared_stream("infer"))
+    return problem, member.steps.weigh_samples(problem, torch.arange(len(x), device=x.device), cells)
 
 
 def _moments(latents: Latents, weighed: Weighed) -> tuple[Tensor, Tensor]:

@@ -18,9 +18,11 @@ from ..kernels.steps import Problem, Steps
 from .bank import Bank, keys, queries
 from .cells import Prediction, expected
 from .decoders import whiten
+from .encoder import Encoder
 from .settings import Settings
 
 _MOST_ROUNDS = 50
+_ENCODER_SAMPLES = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +33,7 @@ class Member:
     warp: Warp
     settings: Settings
     ops: Ops
+    encoder: Encoder | None = None
 
     @property
     def wide(self) -> bool:
@@ -100,8 +103,14 @@ class Member:
         settle(self.steps, problem, self.settings, rows)
         return problem
 
-    def infer_from_zero(self, x: Tensor) -> Latents:
-        """The paper's inference: no prior, and a start at the origin."""
+    def encoded(self, x: Tensor, stream: Stream) -> Problem:
+        """The encoder's posteriors. They are only a proposal, and a rough one, so they get many samples."""
+        return Problem(self.decoder, x, self.infer_without_bank(x), _ENCODER_SAMPLES, stream)
+
+    def infer_without_bank(self, x: Tensor) -> Latents:
+        """By the encoder if there is one, else as the paper does: with no prior, from the origin."""
+        if self.encoder is not None:
+            return Latents(*self.encoder(x))
         latents = Latents(x.new_zeros(len(x), self.decoder.latent_dim), self.bank.log_std[0])
         problem = Problem(self.decoder, x, latents, self.settings.samples, self.shared_stream("infer"))
         climb(self.steps, problem, self.settings.latent_rule(), 20)

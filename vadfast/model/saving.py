@@ -14,6 +14,7 @@ from ..kernels.decoder import Decoder
 from ..kernels.ops import Ops
 from .bank import Bank
 from .decoders import Columns, ModuleDecoder, adopt_module, empty_mlp
+from .encoder import empty_encoder
 from .ensemble import Ensemble
 from .history import CATEGORICAL_ERRORS, CURVES, NUMERIC_ERRORS
 from .lookups import Lookups
@@ -41,6 +42,8 @@ def pack(ensemble: Ensemble) -> tuple[Arrays, dict[str, Any]]:
             own["raw_std"] = decoder.raw_stds(decoder.weights)
         else:
             own["weights"] = decoder.weights
+        if member.encoder is not None:
+            own["encoder"] = member.encoder.weights
         tensors |= {f"{member.index}.{name}": value for name, value in own.items()}
     arrays = {name: np.array(value.cpu().numpy(), order="C") for name, value in tensors.items()}
     arrays |= {f"history.{name}": np.array(ensemble.history[name]) for name in (*CURVES, *_ERRORS)}
@@ -79,7 +82,10 @@ def unpack(
         )
         log_weight = take(f"{index}.bank.log_weight", np.float32, entries)
         bank = Bank(z, log_std, log_weight, take(f"{index}.bank.tags", np.int32, entries))
-        return Member(index, decoder, bank, warp, settings, ops)
+        encoder = empty_encoder(settings, layout) if settings.inference == "encoder" else None
+        if encoder is not None:
+            encoder.network.weights = take(f"{index}.encoder", np.float32, encoder.network.size())
+        return Member(index, decoder, bank, warp, settings, ops, encoder)
 
     try:
         if info["own_decoder"] and module is None:

@@ -12,6 +12,7 @@ from ..kernels.decoder import Decoder
 from ..kernels.latents import Latents
 from ..kernels.threads import in_parallel
 from .decoders import Columns, Linear, adopt_module, new_mlp
+from .encoder import Encoder, new_encoder
 from .factors import Factors, fit_factors
 from .held_out import HeldOut
 from .linear_view import LinearView
@@ -29,6 +30,7 @@ class MemberStart(NamedTuple):
     decoder: Decoder
     latents: Latents
     row_weights: Tensor | None  # [rows], with mean 1
+    encoder: Encoder | None
 
 
 class Start:
@@ -85,7 +87,9 @@ class Start:
                 decoder: Decoder = new_mlp(settings, self._columns, self._linear, random)
             else:
                 decoder = adopt_module(self._module, settings, self._columns, (0.5 * self._spread).log())
-            yield MemberStart(decoder, latents, row_weights)
+            encoded = settings.inference == "encoder"
+            encoder = new_encoder(settings, self._columns, x, latents, random) if encoded else None
+            yield MemberStart(decoder, latents, row_weights, encoder)
 
 
 def _choose_factors(

@@ -14,9 +14,10 @@ from torch import Tensor
 from ..kernels.backends import select_steps
 from ..kernels.ops import Ops
 from ..kernels.philox import Stream, derive_key
-from ..kernels.steps import DecoderAdam, Problem
+from ..kernels.steps import DecoderAdam, Problem, Steps
 from ..kernels.threads import limit_native_threads, native_threads, serial_torch
 from .cells import Prediction
+from .encoder import EncoderSteps
 from .held_out import HeldOut
 from .means import predict_cells
 from .member import settle
@@ -41,8 +42,8 @@ class Learner:
     def __init__(self, index: int, start: MemberStart, x: Tensor, settings: Settings, ops: Ops) -> None:
         stream = Stream(derive_key(settings.seed, "training", index))
         self.problem = Problem(start.decoder, x, start.latents, settings.samples, stream)
-        self.row_weights = start.row_weights
-        self.steps = select_steps(ops, start.decoder)
+        self.row_weights, self.encoder = start.row_weights, start.encoder
+        self.steps = _steps_for(start, settings, ops)
         self.losses: list[float] = []
         self.rows_done = 0
         self._first_loss: float | Tensor = math.nan  # of the first batch, before any update
@@ -100,6 +101,13 @@ class Learner:
         problem = replace(self.problem, samples=_CHECK_SAMPLES)
         weighed = self.steps.weigh_samples(problem, rows, cells=True) if self._settings.prior else None
         return predict_cells(problem, rows, weighed)
+
+
+def _steps_for(start: MemberStart, settings: Settings, ops: Ops) -> Steps:
+    steps = select_steps(ops, start.decoder)
+    if start.encoder is not None:
+        return EncoderSteps(steps, start.encoder)
+    return steps
 
 
 @dataclass(frozen=True)
