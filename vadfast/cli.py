@@ -11,6 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+import torch
+
+from . import experiments
 from .data import files
 from .data.schema import KINDS
 from .doctor import diagnosis
@@ -19,6 +22,7 @@ from .interface import Model
 from .loading import load
 from .model.settings import EFFORTS
 from .report.markup import count
+from .runtime import choose_device
 from .summary import column_lines, gap_counts
 
 # Written out, since a checkout that is run in place has no metadata. A test holds it to pyproject.toml.
@@ -101,6 +105,18 @@ def _doctor(args: argparse.Namespace) -> None:
     print(_VERSION)
     for line in diagnosis():
         print(_printable(line), flush=True)
+
+
+def _reproduce(args: argparse.Namespace) -> None:
+    from .experiments.job import Job
+
+    if args.quick and args.full:
+        raise ValueError("--quick and --full cannot go together")
+    choose_device(args.device, "auto", torch.device("cpu"))
+    output = args.output or Path("reproduction-quick" if args.quick else "reproduction")
+    job = Job(output, args.data, args.quick, args.seed, args.full, args.epochs, args.device)
+    experiments.run(args.name, job)
+    print(_printable(f"Wrote the tables, plots and CSV files to {output}"), file=sys.stderr)
 
 
 def _options(args: argparse.Namespace, model: Model | None) -> files.Options:
@@ -222,7 +238,20 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_shared(command("fit", _fit, "fit a model and save it"), "MODEL", "the model's file")
     command("doctor", _doctor, "say which backends work here")
+    _add_experiment(command("reproduce", _reproduce, "run an experiment from the papers"))
     return parser
+
+
+def _add_experiment(parser: argparse.ArgumentParser) -> None:
+    add, names = parser.add_argument, [*experiments.DRIVERS, "all"]
+    add("name", choices=names, metavar="NAME", help=f"one of {', '.join(names)}")
+    add("--data", type=Path, metavar="DIR", help="the folder of the data sets' .npz files")
+    add("-o", "--output", type=Path, metavar="DIR", help="a rerun resumes from it (default: reproduction)")
+    add("--quick", action="store_true", help="a few seconds on a few rows, to see that it runs")
+    add("--full", action="store_true", help="every ratio, and the whole grid at each: days on a CPU")
+    add("--epochs", type=_at_least(1), metavar="N", help="for the paper's VAD and VAE")
+    add("--seed", type=_at_least(0), default=0, metavar="N", help="of data, gaps and models (default: 0)")
+    add("--device", default="auto", help="cpu, cuda or cuda:N (default: cpu)")
 
 
 def _add_shared(parser: argparse.ArgumentParser, output: str, output_help: str) -> None:

@@ -19,6 +19,9 @@ class Job:
     data: Path | None = None
     quick: bool = False
     seed: int = 0
+    full: bool = False  # every ratio, and the whole grid at each
+    epochs: int | None = None  # in place of each experiment's own cap
+    device: str = "auto"
 
     def file(self, name: str) -> Path:
         if self.data is None:
@@ -29,15 +32,19 @@ class Job:
 
     def once(self, label: str, key: Record, run: Callable[[], Record]) -> Record:
         """`run`'s result, kept under `out`. `key` must hold all that it depends on, the data included."""
-        key = {**key, "quick": self.quick, "seed": self.seed}
-        path = self.out / "runs" / f"{digest(json.dumps(key, sort_keys=True).encode())}.json"
+        path = self.place(key, ".json")
         if not path.exists():
             print(label, file=sys.stderr, flush=True)
             text = json.dumps({"key": key, "result": run()})
-            path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as temporary:
                 temporary.write_text(text)
         return json.loads(path.read_text())["result"]
+
+    def place(self, key: Record, suffix: str) -> Path:
+        """Where a file of the run with this key belongs."""
+        text = json.dumps({**key, "quick": self.quick, "seed": self.seed}, sort_keys=True)
+        (self.out / "runs").mkdir(parents=True, exist_ok=True)
+        return self.out / "runs" / f"{digest(text.encode())}{suffix}"
 
 
 def digest(data: bytes | memoryview) -> str:

@@ -121,7 +121,8 @@ class EncoderSteps(Steps):
             values[batch] = encoded.detach()
             if optimizer is not None:
                 self._optimizer.rule = optimizer.rule
-                (own,) = torch.autograd.grad(encoded, tracked, pull)
+                with torch.enable_grad():  # given `pull` as a cotangent, torch would first import SymPy
+                    (own,) = torch.autograd.grad((encoded * pull).sum(), tracked)
                 self._optimizer.step(self._encoder.weights, own, float(factor))
             bounds.append(bound)
         return torch.cat(bounds), gradient

@@ -1,0 +1,123 @@
+"""Ways to hide the cells of a table, to test an imputer on it.
+
+Each takes a table as `fit` does and returns a `mask` for it: a boolean array, true where a cell stays
+observed. Gaps that X already has are false. Columns that `fit` would pass through are not hidden.
+"""
+
+import numbers
+import warnings
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+from .data.inputs import training_table
+from .data.notices import PassthroughWarning
+from .data.table import is_frame
+from .model.settings import whole_number
+
+__all__ = ["at_random", "by_columns", "by_group", "by_value"]
+
+
+def at_random(X: Any, ratio: float, *, groups: Iterable[Hashable] | None = None, seed: int = 0) -> np.ndarray:
+    """Hides each cell with chance `ratio`: missing completely at random.
+
+    With `groups`, a label for each column, a row's cells that share a label go together.
+    """
+    cells = _Cells(X, ratio, seed)
+    group = np.arange(len(cells.places)) if groups is None else cells.number(groups)
+    return cells.without((cells.random.random((cells.rows, group.max() + 1)) < ratio)[:, group])
+
+
+def by_columns(X: Any, ratio: float, *, columns: Iterable[Any] | None = None, seed: int = 0) -> np.ndarray:
+    """Missing at random: `columns` stay whole, and a random mix of their ranks sets each other cell's chance.
+
+    `ratio` is the share hidden in the other columns. By default a random third of the columns stay whole.
+    """
+    cells = _Cells(X, ratio, seed)
+    count = len(cells.places)
+    whole = cells.random.permutation(count)[: max(1, count // 3)] if columns is None else cells.find(columns)
+    if not 0 < len(whole) < count:
+        raise ValueError("by_columns needs at least one column to stay whole, and another to hide")
+    mix = cells.random.standard_normal((len(whole), count))
+    hidden = cells.favouring(_ranks(cells.values[:, whole]) @ mix)
+    hidden[:, whole] = False
+    return cells.without(hidden)
+
+
+def by_value(X: Any, ratio: float, *, seed: int = 0) -> np.ndarray:
+    """Missing not at random: the higher a cell's rank in its own column, the likelier it is hidden."""
+    cells = _Cells(X, ratio, seed)
+    return cells.without(cells.favouring(cells.values))
+
+
+def by_group(X: Any, ratio: float, *, groups: Iterable[Hashable], seed: int = 0) -> np.ndarray:
+    """With chance `ratio`, a row loses some of its groups of columns, but never all. `groups` labels each
+    column, and every such subset of them is equally likely.
+    """
+    cells = _Cells(X, ratio, seed)
+    group = cells.number(groups)
+    if group.max() < 1:
+        raise ValueError("by_group needs at least two different labels in groups")
+    dropped = np.zeros((cells.rows, group.max() + 1), bool)
+    rows = np.flatnonzero(cells.random.random(cells.rows) < ratio)
+    while len(rows):
+        dropped[rows] = cells.random.random((len(rows), dropped.shape[1])) < 0.5
+        rows = rows[dropped[rows].all(1) | ~dropped[rows].any(1)]
+    return cells.without(dropped[:, group])
+
+
+class _Cells:
+    """The modelled columns, in the table's own order."""
+
+    def __init__(self, X: Any, ratio: object, seed: int) -> None:
+        if isinstance(ratio, bool) or not isinstance(ratio, numbers.Real):
+            raise TypeError(f"ratio must be a number, not {ratio!r}")
+        self._ratio = float(ratio)
+        if not 0 <= self._ratio <= 1:
+            raise ValueError(f"ratio must be from 0 to 1, not {ratio}")
+        self.random = np.random.default_rng(whole_number("seed", seed, 0))
+        with warnings.catch_warnings(action="ignore", category=PassthroughWarning):
+            table = training_table(X, None, None)
+        self.rows, self._schema, self.places = table.rows, table.schema, sorted(table.schema.modelled)
+        self.values = table.read(slice(None)).cpu().numpy()[:, np.argsort(table.schema.modelled)]
+        self._observed = _observed_in_frame(X) if is_frame(X) else ~np.isnan(self.values)
+
+    def find(self, columns: Iterable[Any]) -> np.ndarray:
+        if isinstance(columns, str) or not np.iterable(columns):
+            raise TypeError(f"columns must be a list, such as [{columns!r}]")
+        places = [self._schema.place(column, "columns") for column in columns]
+        return np.flatnonzero(np.isin(self.places, places))
+
+    def number(self, groups: Iterable[Hashable]) -> np.ndarray:
+        labels = list(groups) if np.iterable(groups) else []
+        if len(labels) != len(self._schema.columns) or not all(isinstance(g, Hashable) for g in labels):
+            raise ValueError(
+                f"groups must have one label for each of X's {len(self._schema.columns)} columns"
+            )
+        known: dict[Hashable, int] = {}
+        return np.array([known.setdefault(labels[place], len(known)) for place in self.places])
+
+    def favouring(self, drive: np.ndarray) -> np.ndarray:
+        """True with a chance that is linear in `drive`'s rank, and as steep as a mean of `ratio` allows."""
+        chance = self._ratio + min(self._ratio, 1 - self._ratio) * _ranks(drive)
+        return self.random.random(drive.shape) < chance
+
+    def without(self, hidden: np.ndarray) -> np.ndarray:
+        self._observed[:, self.places] &= ~hidden
+        return self._observed
+
+
+def _observed_in_frame(X: Any) -> np.ndarray:
+    from .data.frame import Source
+
+    source = Source(X, None)
+    return ~np.stack([source.check_gaps(place) for place in range(len(source.names))], axis=1)
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Within each column, from -1 to 1. Ties share their mean rank, and a gap gets 0."""
+    from scipy.stats import rankdata  # slow to import
+
+    count = (~np.isnan(values)).sum(0).clip(min=1)
+    return np.nan_to_num((2 * rankdata(values, axis=0, nan_policy="omit") - 1) / count - 1)
