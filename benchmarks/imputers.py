@@ -32,6 +32,18 @@ def forest_imputer(threads: int) -> IterativeImputer:
     return IterativeImputer(forest, max_iter=5, random_state=0)
 
 
+def forgetful_forest(table: np.ndarray, threads: int) -> np.ndarray:
+    """The chained forest's rounds without keeping its trees, which outgrow memory on a large table."""
+    gaps, imputer = np.isnan(table), forest_imputer(threads)
+    filled = np.where(gaps, np.nanmean(table, axis=0), table)
+    for _ in range(imputer.max_iter):
+        for column in np.argsort(gaps.sum(axis=0), kind="stable"):
+            others, hidden = np.delete(filled, column, axis=1), gaps[:, column]
+            forest = imputer.estimator.fit(others[~hidden], filled[~hidden, column])
+            filled[hidden, column] = forest.predict(others[hidden])
+    return filled
+
+
 PEERS: dict[str, Imputer] = {
     "column means": lambda table: SimpleImputer().fit_transform(table),
     "neighbours": neighbours,
