@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .data.inputs import training_table
+from .data.memory import large_zeros
 from .data.notices import warn
 from .data.schema import Schema
 from .data.table import Table
@@ -30,7 +31,7 @@ from .model.randomness import generator
 from .model.row_order import Placement
 from .model.settings import Settings
 from .model.sharpening import find_sharpness
-from .model.start import Start, large_zeros
+from .model.start import Start
 from .model.training import Progress, give_back, train
 from .runtime import choose_device, plain_torch, progress_bar
 

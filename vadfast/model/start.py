@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..data.memory import large_zeros
 from ..kernels.decoder import Decoder
 from ..kernels.latents import Latents
 from ..kernels.threads import in_parallel
@@ -130,13 +131,6 @@ def _bootstrap(rows: int, members: int, seed: int, device: torch.device) -> list
         return [None]
     weights = generator(seed, "bootstrap").standard_exponential((members, rows)) + 1e-6
     return list(torch.from_numpy(weights / weights.mean(0)).to(device, torch.float32))
-
-
-def large_zeros(shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """float32. NumPy asks the system for huge pages, which spares a page walk for each gathered row."""
-    if device.type == "cpu":
-        return torch.from_numpy(np.zeros(shape, np.float32))
-    return torch.zeros(shape, dtype=torch.float32, device=device)
 
 
 def _new_latents(mean: Tensor, log_std: Tensor | float) -> Latents:

@@ -1,0 +1,64 @@
+"""How much memory there is, and arrays that may be larger."""
+
+import math
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_ROOMY = 0.5  # the share of memory that a job's large arrays may take before they go elsewhere
+CPU = torch.device("cpu")
+
+
+def memory_of(device: torch.device) -> int:
+    """In bytes: all of it rather than what is free, so that a job meets the same answer each time."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    limits = [path.read_text().strip() for path in map(Path, _CONTAINER_LIMITS) if os.access(path, os.R_OK)]
+    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([installed, *(int(limit) for limit in limits if limit.isdecimal())])
+
+
+def is_roomy(nbytes: int, device: torch.device) -> bool:
+    return nbytes <= _ROOMY * memory_of(device)
+
+
+def check_fits(nbytes: int, what: str, cure: str, device: torch.device = CPU) -> None:
+    if nbytes > (there := memory_of(device)):
+        where = "this machine" if device.type == "cpu" else f"the GPU {device}"
+        raise MemoryError(f"{what} needs {_size(nbytes)} of memory, and {where} has {_size(there)}. {cure}")
+
+
+def check_disk(nbytes: int) -> None:
+    folder = tempfile.gettempdir()
+    if nbytes > (free := shutil.disk_usage(folder).free):
+        raise MemoryError(
+            f"this job needs {_size(nbytes)} beyond memory, and {folder} has {_size(free)} free. "
+            "Set TMPDIR to a folder on a larger disk"
+        )
+
+
+def large_zeros(
+    shape: tuple[int, ...], device: torch.device, dtype: type = np.float32, on_disk: bool = False
+) -> Tensor:
+    """On the CPU, one that would crowd memory is mapped from a file with no name, which goes when it does."""
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=getattr(torch, np.dtype(dtype).name), device=device)
+    if not nbytes or (not on_disk and is_roomy(nbytes, device)):
+        # NumPy asks the system for huge pages, which spares a page walk for each gathered row.
+        return torch.from_numpy(np.zeros(shape, dtype))
+    check_disk(nbytes)
+    with tempfile.TemporaryFile() as file:
+        if hasattr(os, "posix_fallocate"):  # a disk that fills under a mapped file kills the process
+            os.posix_fallocate(file.fileno(), 0, nbytes)
+        return torch.from_numpy(np.memmap(file, dtype, "w+", shape=shape))
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / 1e9:,.1f} GB" if nbytes >= 1e8 else f"{nbytes / 1e6:,.1f} MB"
