@@ -3,17 +3,19 @@
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from .data.inputs import blank_table, new_table
+from .data.notices import warn
 from .data.table import Array, Table
 from .kernels.backends import select
 from .kernels.threads import serial_torch
 from .model import saving, storage
+from .model.chain_inference import Sampling, empty_results, rows_at_once
 from .model.decoders import ModuleDecoder
 from .model.ensemble import Ensemble
 from .model.settings import whole_number
@@ -23,14 +25,36 @@ if TYPE_CHECKING:
     from .report import Report
 
 _LEAST_CHUNK_ROWS = 2048
+_MOST_R_HAT = 1.2  # above this, chains have plainly not mixed
 
 
 @dataclass(frozen=True, eq=False)
 class Posterior:
-    """The mean and std of each row's latents, `[members, rows, latents]`. Members' axes are unrelated."""
+    """The mean and std of each row's latents, `[members, rows, latents]`. Members' axes are unrelated.
+
+    The other fields come from `infer(method="metropolis")`, and are otherwise None. Those of the mixture
+    also need `components`.
+
+    Attributes:
+        covariance: `[members, rows, latents, latents]`.
+        acceptance_rate: `[members, rows]`, after burn-in.
+        r_hat: Split R-hat, `[members, rows, latents]`. It is near 1 where the chains agree.
+        ess: The effective sample size of all chains together, `[members, rows, latents]`.
+        mixture_weights: `[members, rows, components]`, the heaviest first.
+        mixture_means: `[members, rows, components, latents]`.
+        mixture_covariances: `[members, rows, components, latents, latents]`.
+    """
 
     mean: Array
     std: Array
+    _: KW_ONLY
+    covariance: Array | None = None
+    acceptance_rate: Array | None = None
+    r_hat: Array | None = None
+    ess: Array | None = None
+    mixture_weights: Array | None = None
+    mixture_means: Array | None = None
+    mixture_covariances: Array | None = None
 
 
 class Model:
@@ -90,8 +114,35 @@ class Model:
                     table.write(results[draw], rows, cells, gaps)
             return [table.finish(result) for result in results]
 
-    def infer(self, X: Any, mask: Any = None) -> Posterior:
-        """The posterior of each row's latents, with the decoder frozen."""
+    def infer(
+        self,
+        X: Any,
+        mask: Any = None,
+        *,
+        method: str = "adam",
+        chains: int | None = None,
+        draws: int | None = None,
+        components: int | None = None,
+        seed: int | None = None,
+    ) -> Posterior:
+        """The posterior of each row's latents, with the decoder frozen.
+
+        Args:
+            method: "adam" climbs to a diagonal Gaussian. "metropolis" samples the posterior itself, far more
+                slowly, and warns if its chains have not mixed. Only it takes the options below.
+            chains: How many for each row and member; 4 by default.
+            draws: How many each chain keeps, after burn-in and thinning; 500 by default.
+            components: Also fit a mixture of this many Gaussians to each row's draws.
+            seed: Of the chains' noise; 0 by default.
+        """
+        if not isinstance(method, str) or method not in ("adam", "metropolis"):
+            raise ValueError(f"method must be 'adam' or 'metropolis', not {method!r}")
+        options = {"chains": chains, "draws": draws, "components": components, "seed": seed}
+        given = {name: value for name, value in options.items() if value is not None}
+        if method == "metropolis":
+            return self._infer_by_chains(X, mask, Sampling(**given))
+        if given:
+            raise ValueError(f"method='adam' takes no {' or '.join(given)}; pass method='metropolis'")
         with plain_torch(), self._on_kernels():
             table = self._table(X, mask)
             parts = [self._ensemble.posterior(values) for _, values in self._chunks(table, "infer")]
@@ -179,6 +230,24 @@ class Model:
                 else:
                     table.write(result, rows, self._ensemble.reconstruct(values))
             return table.finish(result, every_cell=not gaps_only)
+
+    def _infer_by_chains(self, X: Any, mask: Any, sampling: Sampling) -> Posterior:
+        ensemble, step = self._ensemble, rows_at_once(self._first.decoder, sampling)
+        with plain_torch(), progress_bar("infer", self._progress) as show:
+            table = self._table(X, mask)
+            results = empty_results(ensemble.members, table.rows, sampling, table.device)
+            for first in range(0, table.rows, step):
+                rows = slice(first, min(first + step, table.rows))
+                values = table.read(rows).to(ensemble.device)
+                for name, part in ensemble.sampled_posterior(values, sampling).items():
+                    results[name][:, rows] = part
+                show(rows.stop / table.rows)
+            if unmixed := int((~(results["r_hat"].amax((0, 2)) <= _MOST_R_HAT)).sum()):
+                warn(
+                    f"the chains have not mixed in {unmixed} of {table.rows} rows (r_hat > {_MOST_R_HAT}). "
+                    f"Raise draws (now {sampling.draws}); if r_hat stays high, they are in separate modes"
+                )
+            return Posterior(**{name: table.like(result) for name, result in results.items()})
 
     def _draw_rows(self, values: Tensor, whole: Tensor, n: int) -> Tensor:
         """[n, rows, columns] on the CPU."""

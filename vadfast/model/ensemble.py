@@ -11,6 +11,7 @@ from ..data.schema import Schema
 from ..data.warp import Warp
 from .bank import tag_rows
 from .cells import encode
+from .chain_inference import Sampling, sampled_posterior
 from .density import log_density
 from .draws import draw_cells, sample_rows
 from .lookups import Lookups
@@ -73,6 +74,14 @@ class Ensemble:
         """[2, members, rows, latents] means and stds."""
         x, tags = encode(self.warp, values), tag_rows(values)
         return _finite(torch.stack([torch.stack(latent_means(m, x, tags)) for m in self.members], dim=1))
+
+    def sampled_posterior(self, values: Tensor, sampling: Sampling) -> dict[str, Tensor]:
+        """[members, rows, ...] by name, from Metropolis-Hastings."""
+        x, tags = encode(self.warp, values), tag_rows(values)
+        each = [sampled_posterior(member, x, tags, sampling) for member in self.members]
+        for results in each:
+            _finite(results["mean"])
+        return {name: torch.stack([results[name] for results in each]) for name in each[0]}
 
     def log_likelihood(self, values: Tensor) -> Tensor:
         x, exact, tags = encode(self.warp, values), encode(self.warp, values, fenced=False), tag_rows(values)
