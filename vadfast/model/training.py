@@ -17,6 +17,7 @@ from ..kernels.philox import Stream, derive_key
 from ..kernels.steps import DecoderAdam, Problem, Steps
 from ..kernels.threads import limit_native_threads, native_threads, serial_torch
 from .cells import Prediction
+from .chain_training import MetropolisSteps
 from .encoder import EncoderSteps
 from .held_out import HeldOut
 from .means import predict_cells
@@ -107,6 +108,8 @@ def _steps_for(start: MemberStart, settings: Settings, ops: Ops) -> Steps:
     steps = select_steps(ops, start.decoder)
     if start.encoder is not None:
         return EncoderSteps(steps, start.encoder)
+    if settings.inference == "metropolis":
+        return MetropolisSteps(steps, settings)
     return steps
 
 
