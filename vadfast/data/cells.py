@@ -55,6 +55,10 @@ def plain(array: pa.Array) -> pa.Array:
     return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
 
 
+def encoded(array: pa.Array) -> pa.Array:
+    return array if pa.types.is_dictionary(array.type) else _hashable(array).dictionary_encode()
+
+
 def labels_of(values: pa.Array) -> tuple[Label, ...]:
     return tuple(each if isinstance(each, Label) else str(each) for each in values.to_pylist())
 
@@ -73,31 +77,37 @@ def words(text: pa.Array) -> np.ndarray:
     return ~pc.match_substring_regex(text, _NUMBER).fill_null(True).to_numpy(zero_copy_only=False)
 
 
-def to_numbers(array: pa.Array, column: Column, name: Name) -> np.ndarray:
+def to_numbers(
+    array: pa.Array, column: Column, name: Name, positions: range | np.ndarray = range(1)
+) -> np.ndarray:
     """float64, with NaN for gaps and for categories that the model does not know."""
     if array.null_count == len(array):
         return np.full(len(array), np.nan)
     found, trained = family(array.type), value_type(parse_type(column.storage))
     if column.kind in CATEGORICAL and found != "other":
-        encoded = array if pa.types.is_dictionary(array.type) else _hashable(array).dictionary_encode()
-        labels = labels_of(encoded.dictionary)
+        array = encoded(array)
+        labels = labels_of(array.dictionary)
         codes = [
             label if label in (np.inf, -np.inf) else code  # to be refused, as in numbers
             for label, code in zip(labels, find(labels, column.categories), strict=True)
         ]
-        return pa.array(codes, pa.float64()).take(encoded.indices).to_numpy(zero_copy_only=False)
+        return pa.array(codes, pa.float64()).take(array.indices).to_numpy(zero_copy_only=False)
     array = plain(array)
     if column.kind == "date" and found == family(trained):
         return dates.to_seconds(array, trained)
     if column.kind == "date" or found not in ("number", "boolean", "text"):
         wanted = trained if column.kind == "date" else f"the kind {column.kind!r}"
         raise TypeError(f"column {name!r} holds {array.type}, but the model needs {wanted}; convert it first")
-    if found == "text":
-        if len(stray := np.flatnonzero(words(array))):
-            raise ValueError(
-                f"column {name!r} must hold numbers, but row {stray[0]} is {array[stray[0]].as_py()!r}; "
-                "correct it or make it a gap"
-            )
+    if found == "text" and len(stray := np.flatnonzero(words(array))):
+        raise ValueError(
+            f"column {name!r} must hold numbers, but row {positions[stray[0]]} is "
+            f"{array[stray[0]].as_py()!r}; correct it or make it a gap"
+        )
+    return as_floats(array)
+
+
+def as_floats(array: pa.Array) -> np.ndarray:
+    if family(array.type) == "text":
         array = pc.utf8_trim_whitespace(array)
     return array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 

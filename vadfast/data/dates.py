@@ -25,6 +25,13 @@ def find_step(array: pa.Array) -> float:
     return float(next(step for step in _STEPS if common % round(step * per_second) == 0))
 
 
+def need_step(array: pa.Array, step: float) -> np.ndarray:
+    """True at the values that no longer step divides."""
+    ticks, per_second = _ticks(array, array.type)
+    longer = _STEPS[max(_STEPS.index(step) - 1, 0)]
+    return ticks.fill_null(0).to_numpy() % round(longer * per_second) != 0
+
+
 def from_seconds(seconds: np.ndarray, step: float, target: pa.DataType, trained: pa.DataType) -> pa.Array:
     """Rounded to the step, or to the target's unit if that is longer, and held within the target's range."""
     date, unit = pa.types.is_date(target), getattr(target, "unit", "s")

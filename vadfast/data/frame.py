@@ -1,5 +1,6 @@
 """A user's data frame as a table of numbers, and the model's numbers as a frame like it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,18 @@ from . import cells
 from .kinds import describe
 from .libraries import FRAMES, Frame, open_frame
 from .schema import Column, Name, Schema
+from .stream import batch_rows
 from .table import Array, Table, check_mask, is_frame, refuse_cell
 
 
 class Source:
-    """A frame with its mask. Each column is converted once, and only if it is asked for."""
+    """A frame with its mask. Each column is converted once, and only if it is asked for.
 
-    def __init__(self, X: Any, mask: Any) -> None:
+    Attributes:
+        positions: Where the rows are in the user's table, of which this may be a part.
+    """
+
+    def __init__(self, X: Any, mask: Any, positions: range | np.ndarray | None = None) -> None:
         self.frame, self.names = open_frame("X", X)
         shape = (len(X), len(self.names))
         if 0 in shape:
@@ -25,7 +31,16 @@ class Source:
         if mask is not None:
             mask = check_mask(mask_array(mask, self.names) if is_frame(mask) else mask, shape)
             self.hidden = np.asfortranarray(torch.as_tensor(mask == 0).cpu().numpy())
+        self.positions = range(self.rows) if positions is None else positions
         self._arrays: dict[int, pa.Array] = {}
+
+    def take(self, rows: range | np.ndarray) -> "Source":
+        index = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
+        return Source(self.frame.take(index), None if self.hidden is None else ~self.hidden[index], rows)
+
+    def parts(self) -> Iterator["Source"]:
+        step = batch_rows(len(self.names))
+        return (self.take(range(self.rows)[start : start + step]) for start in range(0, self.rows, step))
 
     def array(self, place: int) -> pa.Array:
         if place not in self._arrays:
@@ -35,7 +50,7 @@ class Source:
 
     def describe(self, place: int, kind: str | None) -> tuple[Column, str]:
         array, name = self.array(place), self.names[place]
-        column, reason = describe(name, array, self.frame.dtype(place), kind)
+        column, reason = describe(name, array, self.frame.dtype(place), kind, self.positions)
         if column.kind != "passthrough" or array.null_count == len(array):
             self.check_gaps(place)
         return column, reason
@@ -44,7 +59,7 @@ class Source:
         """True at a column's gaps, none of which the mask may call observed."""
         gaps = self.array(place).is_null().to_numpy(zero_copy_only=False)
         if self.hidden is not None and (wrong := gaps & ~self.hidden[:, place]).any():
-            refuse_cell(np.nan, int(wrong.argmax()), self.names[place])
+            refuse_cell(np.nan, self.positions[int(wrong.argmax())], self.names[place])
         return gaps
 
 
@@ -59,10 +74,10 @@ class FrameTable(Table):
         for index, place in enumerate(places):
             column, name = schema.columns[schema.modelled[index]], source.names[place]
             array, gaps = source.array(place), source.check_gaps(place)
-            numbers = values[:, index] = cells.to_numbers(array, column, name)
+            numbers = values[:, index] = cells.to_numbers(array, column, name, source.positions)
             self._gaps.append(np.flatnonzero(gaps))
             if len(infinite := np.flatnonzero(np.isinf(numbers))):
-                refuse_cell(numbers[infinite[0]], infinite[0], name)
+                refuse_cell(numbers[infinite[0]], source.positions[infinite[0]], name)
             if len(unseen := np.flatnonzero(np.isnan(numbers) & ~gaps)):
                 self.unseen[name] = list(cells.labels_of(cells.distinct(array.take(unseen))))
 

@@ -3,60 +3,112 @@
 The modules for frames are imported only when one arrives, so that arrays do not wait for Arrow.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
 from . import coded
 from .notices import PassthroughWarning, UnseenCategoryWarning, warn
-from .schema import KINDS, Column, Name, Schema, listed
+from .schema import KINDS, Column, Label, Name, Schema, listed
+from .stream import Stream
 from .table import FRAME_CONTAINERS, Table, is_frame
+
+if TYPE_CHECKING:
+    from .frame import Source
+
+Opened: TypeAlias = "Table | Source | Stream"
+
+
+def open_input(X: Any, mask: Any) -> Opened:
+    """X with its form checked, and none of its cells read."""
+    if isinstance(X, Stream):
+        return X
+    if is_frame(X):
+        from .frame import Source
+
+        return Source(X, mask)
+    return _array_table(X, mask)
 
 
 def training_table(X: Any, mask: Any, kinds: Any) -> Table:
-    """Infers the kinds of a frame's columns. An array's are numbers. `kinds` overrides both."""
-    if is_frame(X):
-        from .frame import FrameTable, Source
-
-        source = Source(X, mask)
-        schema = _infer(source.names, True, kinds, source.describe)
-        return FrameTable(source, schema, schema.modelled)
-    table = _array_table(X, mask)
-    if kinds is None:
-        return table
-    names: list[Name] = list(range(table.columns))
-    schema = _infer(names, False, kinds, lambda place, kind: coded.describe(table, place, kind or "number"))
-    return _arranged(table, schema)
+    """All of X, with the kinds of its columns inferred."""
+    return fitted_table(_in_memory(open_input(X, mask)), kinds)
 
 
 def new_table(X: Any, mask: Any, schema: Schema) -> Table:
-    """X as the model that has this schema reads it."""
-    table: Table
-    if is_frame(X):
-        from .frame import FrameTable, Source
+    """All of X, as the model that has this schema reads it."""
+    return read_as(_in_memory(open_input(X, mask)), schema)
 
-        source = Source(X, mask)
-        table = FrameTable(source, schema, _match(source.names, schema))
+
+def fitted_table(opened: "Table | Source", kinds: Any) -> Table:
+    """Infers the kinds of a frame's columns. An array's are numbers. `kinds` overrides both."""
+    if not isinstance(opened, Table):
+        from .frame import FrameTable
+
+        schema = _infer(given_kinds(opened, kinds, None), True, opened.describe)
+        return FrameTable(opened, schema, schema.modelled)
+    if kinds is None:
+        return opened
+    given = given_kinds(opened, kinds, None)
+    schema = _infer(given, False, lambda place, kind: coded.describe(opened, place, kind or "number"))
+    return _arranged(opened, schema)
+
+
+def read_as(opened: "Table | Source", schema: Schema) -> Table:
+    """As the model that has this schema reads it, with a warning of categories that it does not know."""
+    table = _under(opened, schema)
+    if isinstance(table, coded.CodedTable):
+        table.find_unseen()
+    warn_of_unseen(table.unseen)
+    return table
+
+
+def tables_of(opened: Opened, schema: Schema) -> Iterator[tuple[int, Table]]:
+    """Tables that are small or take no memory of their own, each with the row at which it starts."""
+    if isinstance(opened, Table):
+        yield 0, _under(opened, schema)
+        return
+    from .frame import Source
+
+    if isinstance(opened, Stream):
+        parts: Iterator[Source] = (Source(batch, None, rows) for rows, batch in opened.numbered())
     else:
-        table = _array_table(X, mask)
-        _check_width(table.columns, schema)
-        for column in schema.columns:
-            if column.kind == "date" or any(isinstance(label, str) for label in column.categories):
-                raise TypeError(
-                    f"X is an array, but column {column.name!r} is not numbers; pass a data frame"
-                )
-        table = _arranged(table, schema)
-        if isinstance(table, coded.CodedTable):
-            table.find_unseen()
-    if table.unseen:
-        which = "; ".join(f"{listed(labels, 5)} in column {name!r}" for name, labels in table.unseen.items())
+        parts = opened.parts()
+    for part in parts:
+        yield int(part.positions[0]), _under(part, schema)
+
+
+def given_kinds(opened: Opened, kinds: Any, schema: Schema | None) -> list[str | None]:
+    """For each column of the input, the kind that a model's schema or the user gives it."""
+    named = not isinstance(opened, Table)
+    names = _names(opened)
+    if schema is not None:
+        if not named:
+            _check_array(len(names), schema)
+        places = _match(names, schema) if named else schema.modelled
+        own = {place: schema.columns[each].kind for place, each in zip(places, schema.modelled, strict=True)}
+        return [own.get(place, "passthrough") for place in range(len(names))]
+    if not isinstance(kinds, Mapping | None):
+        raise TypeError(f"kinds must be a dict from columns to kinds, such as {{{names[0]!r}: 'category'}}")
+    given: list[str | None] = [None] * len(names)
+    bare = Schema(tuple(Column(name, "number") for name in names if kinds), named)
+    for name, kind in (kinds or {}).items():
+        if not isinstance(kind, str) or kind not in KINDS:
+            raise ValueError(f"kinds makes column {name!r} {kind!r}; choose from {listed(list(KINDS))}")
+        given[bare.place(name, "kinds")] = kind
+    return given
+
+
+def warn_of_unseen(unseen: Mapping[Name, list[Label]]) -> None:
+    if unseen:
+        which = "; ".join(f"{listed(labels, 5)} in column {name!r}" for name, labels in unseen.items())
         warn(
             f"X has categories that training did not: {which}. The model treats those cells as missing, "
             "and impute and draw keep them as they are",
             UnseenCategoryWarning,
         )
-    return table
 
 
 def blank_table(rows: int, schema: Schema, container: str, device: torch.device) -> Table:
@@ -83,17 +135,36 @@ def _arranged(table: Table, schema: Schema) -> Table:
     return table
 
 
+def _in_memory(opened: Opened) -> "Table | Source":
+    return opened.whole() if isinstance(opened, Stream) else opened
+
+
+def _names(opened: Opened) -> list[Name]:
+    if isinstance(opened, Table):
+        return list(range(opened.columns))
+    return opened.schema.names if isinstance(opened, Stream) else opened.names
+
+
+def _under(opened: "Table | Source", schema: Schema) -> Table:
+    if isinstance(opened, Table):
+        _check_array(opened.columns, schema)
+        return _arranged(copy.copy(opened), schema)
+    from .frame import FrameTable
+
+    return FrameTable(opened, schema, _match(opened.names, schema))
+
+
+def _check_array(columns: int, schema: Schema) -> None:
+    _check_width(columns, schema)
+    for column in schema.columns:
+        if column.kind == "date" or any(isinstance(label, str) for label in column.categories):
+            raise TypeError(f"X is an array, but column {column.name!r} is not numbers; pass a data frame")
+
+
 def _infer(
-    names: list[Name], named: bool, kinds: Any, describe: Callable[[int, str | None], tuple[Column, str]]
+    given: list[str | None], named: bool, describe: Callable[[int, str | None], tuple[Column, str]]
 ) -> Schema:
-    if not isinstance(kinds, Mapping | None):
-        raise TypeError(f"kinds must be a dict from columns to kinds, such as {{{names[0]!r}: 'category'}}")
-    bare, given = Schema(tuple(Column(name, "number") for name in names), named), {}
-    for name, kind in (kinds or {}).items():
-        if not isinstance(kind, str) or kind not in KINDS:
-            raise ValueError(f"kinds makes column {name!r} {kind!r}; choose from {listed(list(KINDS))}")
-        given[bare.place(name, "kinds")] = kind
-    found = [describe(place, given.get(place)) for place in range(len(names))]
+    found = [describe(place, kind) for place, kind in enumerate(given)]
     schema = Schema(tuple(column for column, _ in found), named)
     if not schema.modelled:
         if all(reason == "no observed cell" for _, reason in found):

@@ -16,11 +16,13 @@ _SAVED_INDEX = r"Unnamed: 0|__index_level_\d+__"  # what pandas calls its index 
 _DATE = r"^(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([ T]|$)"
 
 
-def describe(name: Name, array: pa.Array, dtype: str, kind: str | None) -> tuple[Column, str]:
+def describe(
+    name: Name, array: pa.Array, dtype: str, kind: str | None, positions: range | np.ndarray
+) -> tuple[Column, str]:
     """A column of the given kind or an inferred one, and why if it is passed through unasked."""
     reason = ""
     if kind is None:
-        kind, reason = _infer(name, array)
+        kind, reason = _infer(name, array, positions)
     elif kind != "passthrough" and cells.family(array.type) == "other":
         raise TypeError(f"kinds makes column {name!r} {kind!r}, but its type can only be 'passthrough'")
     column = Column(name, kind, storage=str(array.type), dtype=dtype)
@@ -40,14 +42,14 @@ def describe(name: Name, array: pa.Array, dtype: str, kind: str | None) -> tuple
     return column, reason
 
 
-def _infer(name: Name, array: pa.Array) -> tuple[str, str]:
+def _infer(name: Name, array: pa.Array, positions: range | np.ndarray) -> tuple[str, str]:
     family, observed = cells.family(array.type), len(array) - array.null_count
     if family == "other":
         return "passthrough", "not numbers, text or dates"
     if family == "boolean":
         return "boolean", ""
     if pa.types.is_dictionary(array.type) or family in ("text", "empty"):
-        reason = _why_not_categories(array, observed) if observed else ""
+        reason = _why_not_categories(array, observed, positions) if observed else ""
         return "passthrough" if reason else "category", reason
     if family in cells.TEMPORAL:
         return "date", ""
@@ -67,7 +69,7 @@ def _is_whole(array: pa.Array) -> bool:
     return bool((values == np.rint(values)).all() and np.abs(values).max() < 2.0**64)
 
 
-def _why_not_categories(array: pa.Array, observed: int) -> str:
+def _why_not_categories(array: pa.Array, observed: int, positions: range | np.ndarray) -> str:
     declared = pa.types.is_dictionary(array.type)
     found = pc.unique(array.indices if declared else array).drop_null()
     count, reason = len(found), ""
@@ -82,7 +84,7 @@ def _why_not_categories(array: pa.Array, observed: int) -> str:
         # Words are stray if they are rare, or are a few marks such as "?" among many numbers.
         rows = np.flatnonzero(cells.words(array))
         if len(rows) <= max(1, observed / 20) or (words <= 3 and count > 20):
-            return f"numbers, but row {rows[0]} is {array[rows[0]].as_py()!r}"
+            return f"numbers, but row {positions[rows[0]]} is {array[rows[0]].as_py()!r}"
     if reason and words == 0:
         return "numbers held as text"
     if reason and pc.all(pc.match_substring_regex(found[:100], _DATE)).as_py():

@@ -35,6 +35,18 @@ class Frame:
             parts = [part.cast(pa.large_string()) for part in parts]
         return _hide(parts[0] if len(parts) == 1 else pa.concat_arrays(parts), hidden)
 
+    def take(self, rows: slice | np.ndarray) -> Any:
+        if isinstance(rows, slice):
+            return self.native[rows]
+        # Arrow cannot take from a view.
+        own = self.native.schema
+        fields = [
+            each.with_type(pa.large_string()) if pa.types.is_string_view(each.type) else each for each in own
+        ]
+        if fields == list(own):
+            return self.native.take(rows)
+        return self.native.cast(pa.schema(fields)).take(rows).cast(own)
+
     def dtype(self, place: int) -> str:
         """What `make` must know of a column besides its Arrow type."""
         return ""
@@ -76,6 +88,9 @@ class Frame:
 class PolarsFrame(Frame):
     container = "polars"
 
+    def take(self, rows: slice | np.ndarray) -> Any:
+        return self.native[rows]
+
     def restore(self, place: int, array: pa.Array, rows: np.ndarray) -> Any:
         return self._series(array, self.native.to_series(place).dtype)
 
@@ -110,6 +125,9 @@ class PandasFrame(Frame):
         super().__init__(native)
         self._pd = nw.Implementation.PANDAS.to_native_namespace()
         self._originals: dict[int, dict[Any, Any]] = {}  # by place, the objects that Arrow holds as text
+
+    def take(self, rows: slice | np.ndarray) -> Any:
+        return self.native.iloc[rows]
 
     def dtype(self, place: int) -> str:
         dtype = self.native.iloc[:, place].dtype

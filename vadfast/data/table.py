@@ -1,5 +1,6 @@
 """A user's array or tensor with its mask: checked, read a chunk at a time, and given back in kind."""
 
+import copy
 import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn, Self
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .schema import Label, Name, Schema
+from .stream import batch_rows
 
 Array = np.ndarray | Tensor
 FRAME_CONTAINERS = ("pandas", "polars", "pyarrow")
@@ -85,7 +87,11 @@ class Table:
         if not sound and (bad := values.isinf() if observed is None else observed & ~values.isfinite()).any():
             row, column = bad.nonzero()[0].tolist()
             place = int(np.arange(self._values.shape[1])[places][column])
-            refuse_cell(values[row, column].item(), np.arange(self.rows)[rows][row], place)
+            refuse_cell(
+                values[row, column].item(),
+                (range(self.rows)[rows] if isinstance(rows, slice) else rows)[row],
+                place,
+            )
         return values
 
     def slices(self, least_rows: int = 1) -> list[slice]:
@@ -94,6 +100,15 @@ class Table:
 
     def chunks(self, least_rows: int = 1) -> Iterator[tuple[slice, Tensor]]:
         return ((rows, self.read(rows)) for rows in self.slices(least_rows))
+
+    def take(self, rows: slice | np.ndarray) -> Self:
+        """Some rows of an array or tensor, as a table of their own."""
+        part = copy.copy(self)
+        part._values = self._values[rows]
+        part._masked = None if self._masked is None else self._masked[rows]
+        part._mask = None if self._mask is None else self._mask[rows]
+        part.rows = len(part._values)
+        return part
 
     def copy(self) -> Array:
         """The values in the type that results have: the input's own if it is a float, else float64."""
@@ -173,9 +188,11 @@ def check_mask(mask: Any, shape: tuple[int, ...]) -> Array:
     if tuple(mask.shape) != shape:
         raise ValueError(f"mask has shape {tuple(mask.shape)}, but X has shape {shape}; they must be equal")
     if mask.dtype != (torch.bool if isinstance(mask, Tensor) else np.bool_):
-        stray = (mask != 0) & (mask != 1)
-        if stray.any():
-            raise ValueError(f"mask holds {mask[stray][0].item()}; pass only true/false or 1/0 ({_FLIPPED})")
+        step = batch_rows(shape[1])
+        for part in (mask[start : start + step] for start in range(0, shape[0], step)):
+            if (stray := (part != 0) & (part != 1)).any():
+                held = part[stray][0].item()
+                raise ValueError(f"mask holds {held}; pass only true/false or 1/0 ({_FLIPPED})")
     return mask
 
 

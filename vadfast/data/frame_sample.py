@@ -1,0 +1,82 @@
+"""A working sample of a frame, or of a stream of Arrow tables."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from . import cells, dates
+from .frame import Source
+from .libraries import Frame
+from .schema import CATEGORICAL, NUMERIC
+from .stream import Stream
+from .witnesses import Sampler, Witness
+
+# A bad cell is a witness too, so the table that is made of the sample refuses it as the whole one would.
+
+
+def sample_frame(source: Source, kinds: Sequence[str | None], sampler: Sampler) -> Source:
+    _see(source, 0, kinds, sampler)
+    return source.take(sampler.positions())
+
+
+def sample_stream(stream: Stream, kinds: Sequence[str | None], sampler: Sampler) -> Source:
+    parts: list[pa.Table] = []
+    kept: list[np.ndarray] = []
+    for rows, batch in stream.numbered():
+        _see(Source(batch, None), rows.start, kinds, sampler)
+        even, witnessed = (
+            each[slice(*each.searchsorted([rows.start, rows.stop]))]
+            for each in (sampler.even, sampler.witnessed())
+        )
+        kept.append(np.union1d(even, witnessed))
+        parts.append(_take(batch, kept[-1] - rows.start))
+    positions = sampler.positions()
+    for index, held in enumerate(kept):  # some witnesses have been replaced since
+        parts[index] = _take(parts[index], np.flatnonzero(np.isin(held, positions)))
+    return Source(pa.concat_tables(parts), None, positions)
+
+
+def _take(table: pa.Table, rows: np.ndarray) -> pa.Table:
+    return Frame(table).take(rows)
+
+
+def _see(source: Source, start: int, kinds: Sequence[str | None], sampler: Sampler) -> None:
+    for place, (witness, kind) in enumerate(zip(sampler.witnesses, kinds, strict=True)):
+        if kind != "passthrough":
+            hidden = None if source.hidden is None else source.hidden[:, place]
+            _see_column(witness, start, source.frame.read(place, hidden), hidden, kind)
+
+
+def _see_column(
+    witness: Witness, start: int, array: pa.Array, hidden: np.ndarray | None, kind: str | None
+) -> None:
+    family = cells.family(array.type)
+    if family == "other":
+        return
+    observed = array.is_valid().to_numpy(zero_copy_only=False)
+    witness.count(start, observed)
+    if hidden is not None:
+        witness.first("flipped", start, lambda: ~(observed | hidden))
+    if not observed.any():
+        return
+    labelled = pa.types.is_dictionary(array.type) or family in ("text", "boolean")
+    if witness.wants_categories and (kind in CATEGORICAL or (kind is None and labelled)):
+        encoded = cells.encoded(array)
+        witness.categories(
+            start,
+            cells.as_floats(encoded.indices),
+            lambda codes: cells.labels_of(encoded.dictionary.take(codes.astype(int))),
+        )
+    if family in cells.TEMPORAL:
+        array = cells.plain(array)
+        witness.numbers(start, dates.to_seconds(array, array.type))
+        step = dates.find_step(array)
+        witness.first(step, start, lambda: dates.need_step(array, step))
+    elif family != "text":
+        witness.numbers(start, cells.as_floats(cells.plain(array)))
+    elif kind in NUMERIC:
+        words = cells.words(array := cells.plain(array))
+        witness.first("word", start, lambda: words)
+        if not words.any():
+            witness.numbers(start, cells.as_floats(array))
