@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .interrupts import stop_if_asked
+
 _SCORES_AT_ONCE = {"cpu": 1 << 21, "cuda": 1 << 26}
 
 
@@ -33,6 +35,7 @@ def bank_attention(entries: Entries, queries: Tensor, tags: Tensor, uniforms: Te
 
 
 def _attend(entries: Entries, queries: Tensor, tags: Tensor, uniforms: Tensor) -> Attention:
+    stop_if_asked()
     # float64, since the scores are differences of large terms and a row must not depend on its batch.
     scores = queries.double() @ entries.keys.double().T
     scores.masked_fill_(tags[:, None] == entries.tags, -math.inf)

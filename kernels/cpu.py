@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .bank import Attention, Entries
+from .interrupts import per_call, pieces, stop_if_asked
 from .latents import LatentRule
 from .native import NativeOps
 from .steps import DecoderAdam, Problem, Steps, Weighed
@@ -19,6 +20,10 @@ _module = importlib.import_module("._cpu", __package__)
 _ROWS_PER_THREAD = 1024
 # A thread's share of a batch, in rows x samples, below which barriers cost more than it saves.
 _TILE_ROWS_PER_THREAD = 32
+# Rows x samples in a full tile, and rows in the widest panel. Cutting finer would leave lanes idle.
+_TILE_ROWS, _PANEL_ROWS = 128, 32
+# What an entry's exponential costs, in multiply-adds.
+_SOFTMAX_WORK = 16
 
 
 def instruction_sets() -> list[str]:
@@ -58,25 +63,27 @@ class CpuOps(NativeOps):
             queries.new_empty(rows),
             queries.new_empty(uniforms.shape, dtype=torch.int64),
         )
-        self.call(
-            "bank_attention",
-            threads=_threads(rows // 64),
-            queries=queries,
-            query_tags=tags,
-            uniforms=uniforms,
-            keys=entries.keys,
-            values=entries.values,
-            entry_tags=entries.tags,
-            **result._asdict(),
-        )
+        threads = _threads(rows // 64)
+        work = len(entries.keys) * (queries.shape[1] + entries.values.shape[1] + _SOFTMAX_WORK)
+        by_row = {"queries": queries, "query_tags": tags, "uniforms": uniforms, **result._asdict()}
+        for part in pieces(rows, work / threads, _TILE_ROWS * threads):
+            self.call(
+                "bank_attention",
+                threads=threads,
+                keys=entries.keys,
+                values=entries.values,
+                entry_tags=entries.tags,
+                **_cut(by_row, part),
+            )
         return result
 
     def call(self, op: str, **arguments: object) -> None:
+        stop_if_asked()
         getattr(_module, op)(instruction_set=self.instruction_set, **arguments)
 
 
 class CpuSteps(Steps):
-    """The tile kernels, for an `Mlp`."""
+    """The tile kernels, for an `Mlp`. Where their work is cut into calls has no say in the results."""
 
     ops: CpuOps
     side_by_side = True
@@ -91,28 +98,43 @@ class CpuSteps(Steps):
         optimizer: DecoderAdam | None,
         row_weights: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        weights = problem.decoder.weights
-        gradient = weights.new_empty(len(weights))
-        bound = self._run(
-            "train_step",
-            problem,
-            rows,
-            at_once=min(batch_size, len(rows)),
-            batch_size=batch_size,
-            schedule=schedule,
-            rule=rule,
-            row_weights=row_weights,
-            gradient=gradient,
-            moments=optimizer.moments if optimizer else None,
-            decoder_rule=optimizer.rule if optimizer else rule,
-            decoder_steps=optimizer.steps if optimizer else 0,
-        )
-        if optimizer:
-            optimizer.steps += len(schedule)
+        if len(schedule) * batch_size < len(rows):
+            raise ValueError("the schedule needs one factor for each batch")
+        gradient, bound = torch.empty_like(problem.decoder.weights), problem.x.new_empty(len(rows))
+        threads = _tile_threads(problem, min(batch_size, len(rows)))
+        for part in pieces(len(rows), 3 * _forward_work(problem) / threads, batch_size):
+            factors = schedule[part.start // batch_size : part.stop // batch_size]
+            self.ops.call(
+                "train_step",
+                threads=threads,
+                **vars(problem),
+                rows=rows[part],
+                bound=bound[part],
+                batch_size=batch_size,
+                schedule=factors,
+                rule=rule,
+                row_weights=row_weights,
+                gradient=gradient,
+                moments=optimizer.moments if optimizer else None,
+                decoder_rule=optimizer.rule if optimizer else rule,
+                decoder_steps=optimizer.steps if optimizer else 0,
+            )
+            if optimizer:
+                optimizer.steps += len(factors)
         return bound, gradient
 
     def infer_steps(self, problem: Problem, rows: Tensor, schedule: Tensor, rule: LatentRule) -> Tensor:
-        return self._run("infer_steps", problem, rows, at_once=len(rows), schedule=schedule, rule=rule)
+        passes = 2 * len(schedule)
+        if len(schedule) == 1 or per_call(passes * _forward_work(problem) * _tile_rows(problem)):
+            bound = problem.x.new_empty(len(rows))
+            by_row = {"rows": rows, "bound": bound}
+            self._over_rows("infer_steps", problem, passes, by_row, schedule=schedule, rule=rule)
+            return bound
+        # Even one tile's steps are too long for a call. The bounds are summed in the kernel's own order.
+        total = problem.x.new_zeros(len(rows))
+        for factor in schedule.split(1):
+            total += self.infer_steps(problem, rows, factor, rule)
+        return total / len(schedule)
 
     def weigh_samples(self, problem: Problem, rows: Tensor, cells: bool) -> Weighed:
         x, decoder, count = problem.x, problem.decoder, len(rows)
@@ -122,14 +144,35 @@ class CpuSteps(Steps):
             "cells": x.new_empty(count, 2, decoder.columns) if cells else None,
             "probabilities": x.new_empty(count, decoder.logits) if cells else None,
         }
-        return Weighed(self._run("weigh_samples", problem, rows, at_once=count, **outputs), **outputs)
+        bound = x.new_empty(count)
+        self._over_rows("weigh_samples", problem, 1, {"rows": rows, "bound": bound, **outputs})
+        return Weighed(bound, **outputs)
 
-    def _run(self, op: str, problem: Problem, rows: Tensor, at_once: int, **arguments: object) -> Tensor:
-        bound = problem.x.new_empty(len(rows))
-        # A thread needs a panel of rows to itself, however many samples each has.
-        threads = _threads(min(at_once // 16, at_once * problem.samples // _TILE_ROWS_PER_THREAD))
-        self.ops.call(op, threads=threads, rows=rows, bound=bound, **vars(problem), **arguments)
-        return bound
+    def _over_rows(
+        self, op: str, problem: Problem, passes: int, by_row: dict[str, Any], **arguments: object
+    ) -> None:
+        """For an op that takes each row by itself, `passes` times through the decoder or back."""
+        count = len(by_row["rows"])
+        threads = _tile_threads(problem, count)
+        for part in pieces(count, passes * _forward_work(problem) / threads, _tile_rows(problem) * threads):
+            self.ops.call(op, threads=threads, **vars(problem), **_cut(by_row, part), **arguments)
+
+
+def _cut(by_row: dict[str, Any], part: slice) -> dict[str, Any]:
+    return {name: None if each is None else each[part] for name, each in by_row.items()}
+
+
+def _forward_work(problem: Problem) -> int:
+    return problem.samples * problem.decoder.work
+
+
+def _tile_rows(problem: Problem) -> int:
+    return max(1, _TILE_ROWS // _PANEL_ROWS // problem.samples) * _PANEL_ROWS
+
+
+def _tile_threads(problem: Problem, at_once: int) -> int:
+    # A thread needs a panel of rows to itself, however many samples each has.
+    return _threads(min(at_once // 16, at_once * problem.samples // _TILE_ROWS_PER_THREAD))
 
 
 def _threads(useful: int) -> int:

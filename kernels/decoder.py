@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .interrupts import stop_if_asked
+
 # Keeps exp() finite where a far-off z asks for an absurd spread.
 MAX_RAW_STD = 20.0
 
@@ -58,12 +60,18 @@ class Decoder(ABC):
     def outputs(self) -> int:
         return self.columns * (2 if self.noise == "cell" else 1) + self.logits
 
+    @property
+    def work(self) -> int:
+        """About the multiply-adds that one z costs, with its noise and its likelihood."""
+        return len(self.weights) + 100 * (self.latent_dim + self.outputs)
+
     def raw_stds(self, weights: Tensor) -> Tensor:
         """A view of the columns' own raw stds, which only noise="column" has."""
         return weights[len(weights) - self.columns * (self.noise == "column") :]
 
     def __call__(self, z: Tensor, weights: Tensor | None = None) -> Decoded:
         """`z` is [..., latents]."""
+        stop_if_asked()
         weights = self.weights if weights is None else weights
         out = self.network(z.flatten(0, -2), weights).unflatten(0, z.shape[:-1])
         mean, logits, raw = out.tensor_split([self.columns, self.columns + self.logits], dim=-1)

@@ -4,16 +4,20 @@ import contextlib
 import ctypes
 import os
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextvars import ContextVar, copy_context
+from threading import Event
 from typing import TypeVar
 
 import torch
+
+from .interrupts import Stopped, stop_if_asked, stopped_by
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _FIRST_PROCESS = os.getpid()
+_WAKE_SECONDS = 0.05  # a signal that lands on another thread does not end the main one's wait
 _native: ContextVar[int | None] = ContextVar("native threads", default=None)
 # These act on the calling thread alone. `torch.set_num_threads` would also reach threads that start later.
 _TORCH = ctypes.CDLL(torch._C.__file__)
@@ -62,16 +66,38 @@ def fork_safe() -> contextlib.AbstractContextManager[None]:
 
 
 def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """Under `serial_torch`, shares the items among plain threads, which sleep when idle. Else a loop."""
+    """Under `serial_torch`, shares the items among plain threads, which sleep when idle. Else a loop.
+
+    If one item raises or the caller is interrupted, the others stop at their next kernel call. No thread
+    outlives this call.
+    """
     items = list(items)
     workers = min(native_threads(), len(items))
     if workers < 2 or torch.get_num_threads() > 1:
         return [work(item) for item in items]
-    share = native_threads() // workers
+    share, stop = native_threads() // workers, Event()
 
     def run(item: Item) -> Result:
-        with limit_native_threads(share), serial_torch(), torch.no_grad():
-            return work(item)
+        try:
+            with stopped_by(stop), limit_native_threads(share), serial_torch(), torch.no_grad():
+                return work(item)
+        except BaseException:
+            stop.set()
+            raise
 
-    with ThreadPoolExecutor(workers) as pool:
-        return list(pool.map(run, items))
+    pool = ThreadPoolExecutor(workers)
+    try:
+        # With the caller's context, workers also stop when the caller is a worker that must.
+        futures = [pool.submit(copy_context().run, run, item) for item in items]
+        for future in futures:
+            while not wait([future], _WAKE_SECONDS).done:
+                stop_if_asked()
+            if future.exception() is not None:
+                break
+    finally:
+        stop.set()
+        pool.shutdown(cancel_futures=True)
+    for future in futures:
+        if not future.cancelled() and not isinstance(future.exception(), Stopped):
+            future.result()  # raises the cause, which may come after the items that it stopped
+    return [future.result() for future in futures]
