@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .interrupts import stop_if_asked
+from .interrupts import pieces, stop_if_asked
 
 # Keeps exp() finite where a far-off z asks for an absurd spread.
 MAX_RAW_STD = 20.0
+# With few rows, BLAS would change to kernels that are slower and round differently.
+_LEAST_PIECE_ROWS = 256
 
 
 class Decoded(NamedTuple):
@@ -113,13 +115,27 @@ class Mlp(Decoder):
         """Views of each layer's matrix and bias."""
         shapes = self.shapes()
         sizes = [size for outputs, inputs in shapes for size in (outputs * inputs, outputs)]
-        pieces = weights[: sum(sizes)].split(sizes)
-        return [(pieces[2 * i].view(shape), pieces[2 * i + 1]) for i, shape in enumerate(shapes)]
+        parts = weights[: sum(sizes)].split(sizes)
+        return [(parts[2 * i].view(shape), parts[2 * i + 1]) for i, shape in enumerate(shapes)]
 
     def network(self, z: Tensor, weights: Tensor) -> Tensor:
         *inner, last = self.layers(weights)
         activation = functional.silu if self.activation == "silu" else functional.relu
         h = z
         for layer in inner:
-            h = activation(functional.linear(h, *layer))
-        return functional.linear(torch.cat([h, z], dim=1) if self.skip and inner else h, *last)
+            h = activation(_linear(h, *layer))
+        return _linear(torch.cat([h, z], dim=1) if self.skip and inner else h, *last)
+
+
+def _linear(h: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
+    """In bounded calls, forward and back. A training batch stays whole, since its gradient sums over rows."""
+    calls = len(pieces(len(h), matrix.numel(), _LEAST_PIECE_ROWS))
+    if calls < 2 or matrix.requires_grad or h.is_cuda:
+        return functional.linear(h, matrix, bias)
+    outputs = []
+    for part in h.tensor_split(calls):
+        stop_if_asked()
+        outputs.append(functional.linear(part, matrix, bias))
+        if outputs[-1].requires_grad:  # without a hook, the backward pass never returns to Python
+            outputs[-1].register_hook(lambda gradient: stop_if_asked())
+    return torch.cat(outputs)

@@ -12,7 +12,7 @@ from numpy.testing import assert_equal
 import vadfast
 from tests.tables import TINY, correlated, hide
 from vadfast.kernels import cpu, interrupts
-from vadfast.kernels.interrupts import Stopped, stop_if_asked
+from vadfast.kernels.interrupts import Stopped, stop_if_asked, stopped_by
 from vadfast.kernels.threads import in_parallel, serial_torch
 
 TABLE = hide(correlated(rows=600, noise=0.02))
@@ -85,6 +85,23 @@ def test_work_is_cut_as_far_as_one_tile_and_no_bit_changes(monkeypatch, tmp_path
     monkeypatch.setattr(interrupts, "WORK_PER_CALL", 1)
     assert_equal(everything(), whole)
     assert all(largest[op] <= 128 for op in TILE_OPS)
+
+
+def test_torch_takes_a_large_layer_in_pieces_forward_and_back(monkeypatch):
+    decoder = vadfast.fit(TABLE, **TINY | {"hidden": (64, 64)})._first.decoder
+    z = torch.randn(2000, decoder.latent_dim, generator=torch.Generator().manual_seed(0), requires_grad=True)
+
+    def both_ways():
+        mean = decoder(z).mean
+        return mean, torch.autograd.grad(mean.square().sum(), z)
+
+    whole = both_ways()
+    monkeypatch.setattr(interrupts, "WORK_PER_CALL", 1)
+    torch.testing.assert_close(both_ways(), whole)
+    loss, stop = decoder(z).mean.sum(), threading.Event()
+    stop.set()
+    with stopped_by(stop), pytest.raises(Stopped):
+        loss.backward()
 
 
 def test_a_call_does_not_grow_with_the_table():
