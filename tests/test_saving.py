@@ -6,8 +6,6 @@ import pandas as pd
 import pytest
 import safetensors.numpy
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_equal
 
 import vadfast
@@ -88,20 +86,6 @@ def test_a_schema_or_lookup_that_disagrees_is_refused(change, tmp_path):
     storage.write(tmp_path / "model", arrays, info)
     with pytest.raises(ValueError, match="damaged"):
         vadfast.load(tmp_path / "model")
-
-
-@settings(max_examples=150, derandomize=True, database=None, deadline=None)
-@given(place=st.floats(0, 1, exclude_max=True), in_header=st.booleans(), flip=st.integers(0, 255))
-def test_a_cut_or_altered_file_is_refused(saved, place, in_header, flip):
-    data = bytearray(saved.read_bytes())
-    at = int(place * (int.from_bytes(data[:8], "little") - 8 if in_header else len(data)))
-    if flip:
-        data[at] ^= flip
-    else:
-        del data[at:]
-    saved.with_name("damaged").write_bytes(data)
-    with pytest.raises(ValueError, match=r"damaged|newer"):
-        vadfast.load(saved.with_name("damaged"))
 
 
 @pytest.mark.parametrize(

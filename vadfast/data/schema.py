@@ -145,7 +145,7 @@ def _read_column(categories: Any = (), levels: Any = (), **fields: Any) -> Colum
         and column.kind in KINDS
         and isinstance(column.storage, str)
         and isinstance(column.dtype, str)
-        and all(isinstance(label, Label) for label in labels)
+        and all(map(_is_label, labels))
         and all(len(set(map(type, each))) <= 1 for each in (column.categories, column.levels))
         and len(set(map(label_key, column.categories))) == count <= MOST_CATEGORIES
         and (count > 0) == (column.kind in CATEGORICAL)
@@ -154,6 +154,13 @@ def _read_column(categories: Any = (), levels: Any = (), **fields: Any) -> Colum
     ):
         raise ValueError(f"the schema's column {column.name!r} is not valid")
     return column
+
+
+def _is_label(label: Any) -> bool:
+    """Labels come from Arrow, which has neither longer integers nor lone surrogates."""
+    if isinstance(label, str):
+        return not re.search("[\ud800-\udfff]", label)
+    return isinstance(label, float) or (isinstance(label, int) and -(2**63) <= label < 2**64)
 
 
 def plain_name(name: Any) -> Name:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..data.recorded_types import with_usable_types
 from ..data.schema import Schema
 from ..data.warp import Warp
 from ..kernels.decoder import Decoder
@@ -20,6 +21,7 @@ from .history import CATEGORICAL_ERRORS, CURVES, NUMERIC_ERRORS
 from .lookups import Lookups
 from .member import Member
 from .settings import Settings
+from .soundness import check_history, check_member
 from .storage import Arrays
 
 _PAIRS = ("reach", "censored", "bounds")  # the warp's [2, columns] fields
@@ -97,6 +99,7 @@ def unpack(
         if "schema" not in info:
             arrays, info = _from_version_1(arrays, info)
         settings, schema = Settings(**info["settings"]), Schema.from_json(info["schema"])
+        schema = with_usable_types(schema, settings.container)
         columns, width = len(schema.numeric), len(schema.columns)
         shapes = {field.name: (2, columns) if field.name in _PAIRS else (columns,) for field in fields(Warp)}
         warp = Warp(**{name: take(f"warp.{name}", np.float64, *shape) for name, shape in shapes.items()})
@@ -104,12 +107,15 @@ def unpack(
         history: dict[str, Any] = {name: arrays[f"history.{name}"].tolist() for name in CURVES}
         history |= {name: take(f"history.{name}", np.float64, width).cpu().numpy() for name in _ERRORS}
         members = [read_member(index) for index in range(settings.members)]
+        check_history(history)
+        for member in members:
+            check_member(member)
         lookups = Lookups(take("lookups", np.float64, len(arrays["lookups"]), 5))
         lookups.check(columns, schema.classes)
         return Ensemble(members, schema, history, take("sharpness", np.float64, 2, columns), lookups)
     except DecoderError:
         raise
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, OverflowError, TypeError, ValueError) as error:
         raise ValueError(f"the saved model is damaged: {error!r}") from error
 
 
