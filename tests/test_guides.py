@@ -64,4 +64,6 @@ def test_the_pipeline_guide_predicts_and_its_batches_match_the_whole():
     assert names["imputer"].model_.schema == {"area": "number", "rooms": "integer", "kind": "category"}
     assert len(list(Path("cache").rglob("output.pkl"))) == 2 * 4  # two steps, on three folds and the whole
     pd.testing.assert_frame_equal(names["filled"], model.impute(homes), rtol=1e-4)
+    pd.testing.assert_frame_equal(names["served"], names["filled"], check_exact=True)
+    pd.testing.assert_frame_equal(names["by_dask"], names["fitted"].impute(homes), rtol=1e-4)
     pd.testing.assert_frame_equal(names["tables"][4], model.draw(homes, n=5)[4], rtol=1e-4)
