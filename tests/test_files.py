@@ -17,12 +17,18 @@ FILLS = {"city": "Köln", "size": 2.5, "count": 15}
 FILLED = "city,size,count\nKöln,1.5,10\nParis,2.5,20\nKöln,3.25,15\n"
 
 
+def opened(path, **options):
+    source = files.read(path, files.Options(**options))
+    source.table = pa.concat_tables(source.batches())
+    return source
+
+
 @pytest.fixture
 def read(tmp_path):
     def read(text, name="in.csv", **options):
         path = tmp_path / name
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return files.read(path, files.Options(**options))
+        return opened(path, **options)
 
     return read
 
@@ -30,11 +36,13 @@ def read(tmp_path):
 @pytest.fixture
 def fill(tmp_path):
     def fill(source, fills, name="out.csv"):
-        table = source.table
-        for column, value in fills.items():
-            values = pc.fill_null(table[column], value)
-            table = table.set_column(table.column_names.index(column), column, values)
-        files.write(tmp_path / name, source, table)
+        with files.writing(tmp_path / name, source) as write:
+            for part in source.parts():
+                table = part.table
+                for column, value in fills.items():
+                    values = pc.fill_null(table[column], value)
+                    table = table.set_column(table.column_names.index(column), column, values)
+                write(part, table)
         return (tmp_path / name).read_bytes()
 
     return fill
@@ -336,7 +344,7 @@ def test_parquet_keeps_its_types_and_unfilled_markers(fill, tmp_path):
     }
     table = pa.table(columns, metadata={"by": "us"})
     pq.write_table(table, tmp_path / "in.parquet")
-    source = files.read(tmp_path / "in.parquet", files.Options(na=["-99.9", "-200", "?"]))
+    source = opened(tmp_path / "in.parquet", na=["-99.9", "-200", "?"])
     assert [column.null_count for column in source.table.columns] == [1] * 4
     fill(source, {"x": 2.0}, "out.parquet")
     result = pq.read_table(tmp_path / "out.parquet")

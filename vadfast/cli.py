@@ -3,8 +3,8 @@
 import argparse
 import contextlib
 import io
-import os
 import re
+import resource
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -15,18 +15,21 @@ import torch
 
 from . import experiments
 from .data import files
+from .data.outputs import check_outputs, check_outside, saving
 from .data.schema import KINDS
 from .doctor import diagnosis
 from .fitting import fit
-from .interface import Model
+from .interface import Model, fill_files
 from .loading import load
 from .model.settings import EFFORTS
+from .report import Report
 from .report.markup import count
-from .runtime import choose_device
-from .summary import column_lines, gap_counts
+from .runtime import choose_device, progress_bar
+from .summary import column_lines
 
 # Written out, since a checkout that is run in place has no metadata. A test holds it to pyproject.toml.
 _VERSION = "vadfast 0.1.0"
+_OTHER_FILES = 128
 # The library's messages name its arguments.
 _IN_FLAGS = {
     r"\bkinds=": "--kind NAME=KIND",
@@ -69,36 +72,35 @@ def _impute(args: argparse.Namespace) -> None:
     digits = max(2, len(str(args.draws)))
     numbered = (f"{args.output.stem}-{draw + 1:0{digits}}" for draw in range(args.draws or 0))
     outputs = [args.output.with_stem(stem) for stem in numbered] or [args.output]
-    _check_outputs(outputs, spared=[args.model])
-    _check_outputs([args.report], spared=[args.model, args.input, *outputs])
+    check_outputs(outputs, spared=[args.model])
+    check_outputs([args.report], spared=[args.model, args.input, *outputs])
+    check_outside([*outputs, args.report], args.input)
+    _allow_open_files(2 * len(outputs))
     model = load(args.model, device=args.device) if args.model else None
-    source = files.read(args.input, _options(args, model))
+    source = _read(args, model)
     files.check_holds(args.output, source)
     model = model or _fitted(source, args)
-    table = source.table
-    results = model.draw(table, n=args.draws, seed=args.seed) if args.draws else [model.impute(table)]
-    for path, filled in zip(outputs, results, strict=True):
-        with _saving(path):
-            files.write(path, source, filled)
-    gaps, left = sum(gap_counts(table)), gap_counts(results[0])
-    _report(model, source, args)
+    report = model.report(source) if args.report else None  # while the input is as it was
+    counts = fill_files(model, source, outputs, args.seed if args.draws else None)
+    _save(report, args.report)
+    gaps, left = sum(counts.before), sum(counts.after)
     wrote = f"{outputs[0]}" + f" to {outputs[-1].name}" * (len(outputs) > 1)
-    last = (
-        f"Filled {gaps - sum(left):,} of {gaps:,} gaps in {count(table.num_rows, 'row')}, and wrote {wrote}"
-    )
-    print(*column_lines(model, table, left), _printable(last), sep="\n", file=sys.stderr)
+    last = f"Filled {gaps - left:,} of {gaps:,} gaps in {count(source.rows, 'row')}, and wrote {wrote}"
+    lines = column_lines(model, source.schema.names, counts.before, counts.after)
+    print(*lines, _printable(last), sep="\n", file=sys.stderr)
 
 
 def _fit(args: argparse.Namespace) -> None:
-    _check_outputs([args.output], spared=[args.input])
-    _check_outputs([args.report], spared=[args.input, args.output])
-    source = files.read(args.input, _options(args, None))
+    check_outputs([args.output], spared=[args.input])
+    check_outputs([args.report], spared=[args.input, args.output])
+    check_outside([args.output, args.report], args.input)
+    source = _read(args, None)
     model = _fitted(source, args)
-    with _saving(args.output):
-        model.save(args.output)
-    _report(model, source, args)
-    last = f"Fitted {count(source.table.num_rows, 'row')}, and wrote {args.output}"
-    print(*column_lines(model, source.table), _printable(last), sep="\n", file=sys.stderr)
+    _save(model, args.output)
+    _save(model.report(source) if args.report else None, args.report)
+    last = f"Fitted {count(source.rows, 'row')}, and wrote {args.output}"
+    lines = column_lines(model, source.schema.names, source.gap_counts())
+    print(*lines, _printable(last), sep="\n", file=sys.stderr)
 
 
 def _doctor(args: argparse.Namespace) -> None:
@@ -119,8 +121,8 @@ def _reproduce(args: argparse.Namespace) -> None:
     print(_printable(f"Wrote the tables, plots and CSV files to {output}"), file=sys.stderr)
 
 
-def _options(args: argparse.Namespace, model: Model | None) -> files.Options:
-    return files.Options(
+def _read(args: argparse.Namespace, model: Model | None) -> files.File:
+    options = files.Options(
         na=args.na,
         not_na=args.not_na,
         kinds=dict(args.kind),
@@ -132,40 +134,27 @@ def _options(args: argparse.Namespace, model: Model | None) -> files.Options:
         skip=args.skip,
         header=not args.no_header,
     )
+    with progress_bar("read", None) as show:
+        return files.read(args.input, options, show)
 
 
 def _fitted(source: files.File, args: argparse.Namespace) -> Model:
     effort = args.effort or "balanced"
-    return fit(source.table, kinds=dict(args.kind), effort=effort, seed=args.seed, device=args.device)
+    return fit(source, kinds=dict(args.kind), effort=effort, seed=args.seed, device=args.device)
 
 
-def _report(model: Model, source: files.File, args: argparse.Namespace) -> None:
-    if args.report:
-        with _saving(args.report):
-            model.report(source.table).save(args.report)
+def _save(result: Model | Report | None, path: Path) -> None:
+    if result:
+        with saving(path):
+            result.save(path)
 
 
-def _check_outputs(paths: Sequence[Path | None], spared: Sequence[Path | None]) -> None:
-    """Before any slow work. `spared` are files of another sort, which a slip must not overwrite."""
-    for path in filter(None, paths):
-        target = path.resolve()
-        if not target.parent.is_dir():
-            raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
-        if target.exists() and not target.is_file():
-            raise ValueError(f"cannot write {path}: it is a folder or a device; name a file")
-        if not os.access(target.parent, os.W_OK):
-            raise ValueError(f"cannot write {path}: its folder is read-only")
-        if target in [other.resolve() for other in spared if other]:
-            raise ValueError(f"cannot write {path}: the command uses that file for something else")
-
-
-@contextlib.contextmanager
-def _saving(path: Path) -> Iterator[None]:
-    """The system's own error names no file, or the temporary one."""
-    try:
-        yield
-    except (OSError, UnicodeEncodeError) as error:
-        raise OSError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
+def _allow_open_files(wanted: int) -> None:
+    """All draws are written at once, and some systems start a process with room for only 256 files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < wanted + _OTHER_FILES:
+        with contextlib.suppress(ValueError):  # past the hard limit, opening a file will say so
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted + _OTHER_FILES, hard))
 
 
 def _plain(message: str) -> str:
@@ -256,7 +245,12 @@ def _add_experiment(parser: argparse.ArgumentParser) -> None:
 
 def _add_shared(parser: argparse.ArgumentParser, output: str, output_help: str) -> None:
     add = parser.add_argument
-    add("input", type=Path, metavar="IN", help="a .csv, .tsv, .txt, .parquet or .npy file")
+    add(
+        "input",
+        type=Path,
+        metavar="IN",
+        help="a .csv, .tsv, .txt, .parquet or .npy file, or a folder of Parquet files",
+    )
     add("-o", "--output", type=Path, required=True, metavar=output, help=output_help)
     add("--na", action="append", default=[], metavar="VALUE", help="also marks a gap; repeatable")
     kinds = f"one of {', '.join(KINDS)}; repeatable"

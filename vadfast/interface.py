@@ -1,17 +1,21 @@
 """The trained model as users see it: their tables in, their tables out."""
 
 import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .data.inputs import blank_table, new_table
+from .data.inputs import blank_table
+from .data.memory import large_zeros
 from .data.notices import warn
-from .data.table import Array, Table
+from .data.rows import LEAST_CHUNK_ROWS, Filling, GapCounts, Rows
+from .data.table import Array
 from .kernels.backends import select
 from .kernels.threads import serial_torch
 from .model import saving, storage
@@ -24,7 +28,6 @@ from .runtime import choose_device, plain_torch, progress_bar
 if TYPE_CHECKING:
     from .report import Report
 
-_LEAST_CHUNK_ROWS = 2048
 _MOST_R_HAT = 1.2  # above this, chains have plainly not mixed
 
 
@@ -60,7 +63,8 @@ class Posterior:
 class Model:
     """Made by `fit` and `load`.
 
-    Methods take `X` and `mask` as `fit` does, and answer in X's container, types and device.
+    Methods take `X` and `mask` as `fit` does, and answer in X's container, types and device. For the
+    path of a Parquet file or folder, that is an Arrow table or a NumPy array.
 
     Attributes:
         history: The loss of each epoch, and each column's error on held-out cells.
@@ -86,16 +90,24 @@ class Model:
         """The name of the kernels that the model runs on."""
         return self._first.ops.name
 
-    def impute(self, X: Any, mask: Any = None) -> Any:
+    def impute(self, X: Any, mask: Any = None, *, out: str | os.PathLike[str] | None = None) -> Any:
         """X with each gap filled by its posterior mean, or its likeliest category.
 
         A row's result depends on no other row.
+
+        Args:
+            out: A file to write the result to, atomically and a batch at a time, in place of returning it.
+                For an array it is a .npy file. For a path it may also be .parquet, .csv, .tsv or .txt.
         """
-        return self._means(X, mask, gaps_only=True)
+        if not isinstance(out, str | os.PathLike | None):
+            raise TypeError(f"out must be the path of a file, not {type(out).__name__}")
+        with self._reading(X, mask, "impute") as rows:
+            return rows.filled(self._means())[0] if out is None else rows.save(Path(out), self._means())
 
     def reconstruct(self, X: Any, mask: Any = None) -> Any:
         """The decoder's value for every cell, observed or not."""
-        return self._means(X, mask, gaps_only=False)
+        with self._reading(X, mask, "reconstruct") as rows:
+            return rows.filled(self._means(every_cell=True))[0]
 
     def draw(self, X: Any, mask: Any = None, *, n: int = 20, seed: int = 0, row_offset: int = 0) -> list[Any]:
         """`n` copies of X with the gaps drawn from their posterior: multiple imputation.
@@ -103,16 +115,9 @@ class Model:
         Noise is keyed by `row_offset` plus a row's position. Give each chunk of a table the position of its
         first row, and the chunks get the draws that the whole table would.
         """
-        n, seed = whole_number("n", n, 1), whole_number("seed", seed, 0)
-        row_offset = whole_number("row_offset", row_offset, 0, 2**47)
-        with plain_torch(), self._on_kernels():
-            table = self._table(X, mask)
-            results = [table.copy() for _ in range(n)]
-            for rows, values in self._chunks(table, "draw"):
-                gaps = values.isnan()
-                for draw, cells in self._ensemble.draws(values, n, seed, row_offset + rows.start):
-                    table.write(results[draw], rows, cells, gaps)
-            return [table.finish(result) for result in results]
+        draws = self._draws(n, seed, row_offset)
+        with self._reading(X, mask, "draw") as rows:
+            return rows.filled(draws)
 
     def infer(
         self,
@@ -143,20 +148,25 @@ class Model:
             return self._infer_by_chains(X, mask, Sampling(**given))
         if given:
             raise ValueError(f"method='adam' takes no {' or '.join(given)}; pass method='metropolis'")
-        with plain_torch(), self._on_kernels():
-            table = self._table(X, mask)
-            parts = [self._ensemble.posterior(values) for _, values in self._chunks(table, "infer")]
-            return Posterior(*map(table.like, torch.cat(parts, dim=2)))
+        ensemble = self._ensemble
+        with self._reading(X, mask, "infer") as rows:
+            result = large_zeros(
+                (2, len(ensemble.members), rows.rows, self._first.decoder.latent_dim), rows.device
+            )
+            for chunk, values in rows.chunks():
+                result[:, :, chunk] = ensemble.posterior(values.to(ensemble.device))
+            return Posterior(*map(rows.like, result))
 
     def log_likelihood(self, X: Any, mask: Any = None) -> Any:
         """The log density of each row's observed cells in X's own units, as float64 `[rows]`.
 
         It is importance-sampled, and so a little low on average.
         """
-        with plain_torch():
-            table = self._table(X, mask)
-            chunks = self._chunks(table, "log_likelihood")
-            return table.like(torch.cat([self._ensemble.log_likelihood(values) for _, values in chunks]))
+        with self._reading(X, mask, "log_likelihood", on_kernels=False) as rows:
+            result = large_zeros((rows.rows,), rows.device, np.float64)
+            for chunk, values in rows.chunks():
+                result[chunk] = self._ensemble.log_likelihood(values.to(self._ensemble.device))
+            return rows.like(result)
 
     def sample(self, n: int, *, seed: int = 0) -> Any:
         """`n` new rows, in the container and types that the model was fitted on."""
@@ -166,7 +176,7 @@ class Model:
                 n, self._ensemble.schema, self._first.settings.container, self._ensemble.device
             )
             result = table.copy()
-            for rows in table.slices(_LEAST_CHUNK_ROWS):
+            for rows in table.slices(LEAST_CHUNK_ROWS):
                 table.write(result, rows, self._ensemble.sample(rows.stop - rows.start, seed, rows.start))
             return table.finish(result, every_cell=True)
 
@@ -175,7 +185,9 @@ class Model:
         from .report import make_report
 
         with plain_torch(), self._on_kernels():
-            return make_report(self._table(X, mask), self.history, self._draw_rows, self._about())
+            return make_report(
+                Rows(X, mask, self._ensemble.schema), self.history, self._draw_rows, self._about()
+            )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, atomically. It describes the training rows: guard it as you do them."""
@@ -211,43 +223,37 @@ class Model:
         """For work that is nearly all in the CPU's tile kernels, where the model has them."""
         return serial_torch(self.backend == "cpu" and not isinstance(self._first.decoder, ModuleDecoder))
 
-    def _table(self, X: Any, mask: Any) -> Table:
-        return new_table(X, mask, self._ensemble.schema)
+    @contextmanager
+    def _reading(self, X: Any, mask: Any, label: str, on_kernels: bool = True) -> Iterator[Rows]:
+        threads = self._on_kernels() if on_kernels else nullcontext()
+        with plain_torch(), threads, progress_bar(label, self._progress) as show:
+            yield Rows(X, mask, self._ensemble.schema, show)
 
-    def _chunks(self, table: Table, label: str) -> Iterator[tuple[slice, Tensor]]:
-        with progress_bar(label, self._progress) as show:
-            for rows, values in table.chunks(_LEAST_CHUNK_ROWS):
-                yield rows, values.to(self._ensemble.device)
-                show(rows.stop / table.rows)
+    def _means(self, every_cell: bool = False) -> Filling:
+        ensemble = self._ensemble
+        means = ensemble.reconstruct if every_cell else ensemble.fill
+        return Filling(lambda values, _: [(0, means(values.to(ensemble.device)))], every_cell=every_cell)
 
-    def _means(self, X: Any, mask: Any, gaps_only: bool) -> Any:
-        with plain_torch(), self._on_kernels():
-            table = self._table(X, mask)
-            result = table.copy()
-            for rows, values in self._chunks(table, "impute" if gaps_only else "reconstruct"):
-                if gaps_only:
-                    table.write(result, rows, self._ensemble.fill(values), values.isnan())
-                else:
-                    table.write(result, rows, self._ensemble.reconstruct(values))
-            return table.finish(result, every_cell=not gaps_only)
+    def _draws(self, n: int, seed: int, row_offset: int = 0) -> Filling:
+        n, seed = whole_number("n", n, 1), whole_number("seed", seed, 0)
+        row_offset, ensemble = whole_number("row_offset", row_offset, 0, 2**47), self._ensemble
+        return Filling(
+            lambda values, row: ensemble.draws(values.to(ensemble.device), n, seed, row_offset + row), n
+        )
 
     def _infer_by_chains(self, X: Any, mask: Any, sampling: Sampling) -> Posterior:
-        ensemble, step = self._ensemble, rows_at_once(self._first.decoder, sampling)
-        with plain_torch(), progress_bar("infer", self._progress) as show:
-            table = self._table(X, mask)
-            results = empty_results(ensemble.members, table.rows, sampling, table.device)
-            for first in range(0, table.rows, step):
-                rows = slice(first, min(first + step, table.rows))
-                values = table.read(rows).to(ensemble.device)
-                for name, part in ensemble.sampled_posterior(values, sampling).items():
-                    results[name][:, rows] = part
-                show(rows.stop / table.rows)
+        ensemble = self._ensemble
+        with self._reading(X, mask, "infer", on_kernels=False) as rows:
+            results = empty_results(ensemble.members, rows.rows, sampling, rows.device)
+            for chunk, values in rows.chunks(rows_at_once(self._first.decoder, sampling)):
+                for name, part in ensemble.sampled_posterior(values.to(ensemble.device), sampling).items():
+                    results[name][:, chunk] = part
             if unmixed := int((~(results["r_hat"].amax((0, 2)) <= _MOST_R_HAT)).sum()):
                 warn(
-                    f"the chains have not mixed in {unmixed} of {table.rows} rows (r_hat > {_MOST_R_HAT}). "
+                    f"the chains have not mixed in {unmixed} of {rows.rows} rows (r_hat > {_MOST_R_HAT}). "
                     f"Raise draws (now {sampling.draws}); if r_hat stays high, they are in separate modes"
                 )
-            return Posterior(**{name: table.like(result) for name, result in results.items()})
+            return Posterior(**{name: rows.like(result) for name, result in results.items()})
 
     def _draw_rows(self, values: Tensor, whole: Tensor, n: int) -> Tensor:
         """[n, rows, columns] on the CPU."""
@@ -255,6 +261,13 @@ class Model:
         for draw, cells in ensemble.draws(values.to(ensemble.device), n, 0, 0, whole.to(ensemble.device)):
             drawn[draw] = cells
         return drawn
+
+
+def fill_files(model: Model, source: Any, paths: Sequence[Path], seed: int | None) -> GapCounts:
+    """For the command line: the means of an opened file, or with a `seed` one draw for each path."""
+    filling = model._means() if seed is None else model._draws(len(paths), seed)
+    with model._reading(source, None, "impute" if seed is None else "draw") as rows:
+        return rows.save_files(paths, filling)
 
 
 def _unpickle(

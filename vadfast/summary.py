@@ -3,9 +3,6 @@
 import math
 from collections.abc import Iterator
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from .data.schema import CATEGORICAL
 from .interface import Model
 from .model.history import CATEGORICAL_ERRORS, NUMERIC_ERRORS
@@ -14,18 +11,16 @@ _MOST_LINES = 100
 _SPANS = {"days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
 
 
-def gap_counts(table: pa.Table) -> list[int]:
-    return [pc.sum(pc.is_null(column, nan_is_null=True), min_count=0).as_py() for column in table.columns]
-
-
-def column_lines(model: Model, table: pa.Table, left: list[int] | None = None) -> Iterator[str]:
+def column_lines(
+    model: Model, names: list[str], gap_counts: list[int], left: list[int] | None = None
+) -> Iterator[str]:
     """`left` counts the gaps that remain after filling."""
     known = {str(name).strip(): (place, kind) for place, (name, kind) in enumerate(model.schema.items())}
     rows = []
-    for index, (name, gaps) in enumerate(zip(table.column_names, gap_counts(table), strict=True)):
+    for index, (name, gaps) in enumerate(zip(names, gap_counts, strict=True)):
         place, kind = known.get(name.strip()) or known.get(str(index), (0, "passthrough"))
         counts = [gaps] if left is None else [gaps - left[index], left[index]]
-        if gaps or table.num_columns <= _MOST_LINES:
+        if gaps or len(names) <= _MOST_LINES:
             shown = name if name.isprintable() else repr(name)
             rows.append([shown, kind, *(f"{count:,}" for count in counts), *_errors(model, place, kind)])
     heads = [
@@ -40,7 +35,7 @@ def column_lines(model: Model, table: pa.Table, left: list[int] | None = None) -
     for row in rows:
         cells = (f"{cell:{'<' if i < 2 else '>'}{widths[i]}}" for i, cell in enumerate(row))
         yield "  ".join(cells).rstrip()
-    if unlisted := table.num_columns + 1 - len(rows):
+    if unlisted := len(names) + 1 - len(rows):
         yield f"and {unlisted:,} more columns"
 
 

@@ -53,7 +53,7 @@ def _seconds(pair: Any, column: Column) -> tuple[float, float]:
 
     try:
         ends = (pa.array(np.array([end]) if isinstance(end, np.generic) else [end]) for end in pair)
-        low, high = (to_numbers(end, column, column.name)[0] for end in ends)
+        low, high = (to_numbers(end, column, column.name, range(1))[0] for end in ends)
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"bounds of column {column.name!r} must be (low, high), where each is None or "

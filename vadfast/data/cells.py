@@ -77,9 +77,7 @@ def words(text: pa.Array) -> np.ndarray:
     return ~pc.match_substring_regex(text, _NUMBER).fill_null(True).to_numpy(zero_copy_only=False)
 
 
-def to_numbers(
-    array: pa.Array, column: Column, name: Name, positions: range | np.ndarray = range(1)
-) -> np.ndarray:
+def to_numbers(array: pa.Array, column: Column, name: Name, positions: range | np.ndarray) -> np.ndarray:
     """float64, with NaN for gaps and for categories that the model does not know."""
     if array.null_count == len(array):
         return np.full(len(array), np.nan)
@@ -118,7 +116,7 @@ def fill(array: pa.Array, rows: np.ndarray, values: np.ndarray, column: Column) 
         codes = pa.array(np.nan_to_num(values).astype(np.int64), mask=np.isnan(values))
         if pa.types.is_dictionary(array.type):
             return _fill_dictionary(array, rows, codes, column)
-        array, labels = _with_labels(array, column.categories)
+        array, labels = with_labels(array, column.categories)
         return _put(array, rows, labels.take(codes))
     array = plain(array)
     if column.kind == "date":
@@ -134,7 +132,7 @@ def blank(rows: int, column: Column) -> pa.Array:
     type = parse_type(column.storage or "double")
     if not pa.types.is_dictionary(type):
         return pa.nulls(rows, type)
-    _, levels = _with_labels(pa.array([], type.value_type), column.levels)
+    _, levels = with_labels(pa.array([], type.value_type), column.levels)
     return pa.DictionaryArray.from_arrays(pa.nulls(rows, type.index_type), levels, ordered=type.ordered)
 
 
@@ -161,7 +159,7 @@ def _saturated(values: np.ndarray, type: pa.DataType) -> pa.Array:
     return pa.array(np.nan_to_num(values).clip(float(limits.min), most).astype(dtype), mask=gaps)
 
 
-def _with_labels(array: pa.Array, labels: Sequence[Label]) -> tuple[pa.Array, pa.Array]:
+def with_labels(array: pa.Array, labels: Sequence[Label]) -> tuple[pa.Array, pa.Array]:
     """A column and the model's labels in one type: the column's own, unless that would change a label."""
     own, given, bare = distinct(array), pa.array(labels), list(map(bare_key, labels))
     # A label that the column has already is spelled as it is there.
@@ -180,7 +178,7 @@ def _with_labels(array: pa.Array, labels: Sequence[Label]) -> tuple[pa.Array, pa
 
 def _fill_dictionary(array: pa.Array, rows: np.ndarray, codes: pa.Array, column: Column) -> pa.Array:
     levels, indices, keys = array.dictionary, array.indices, _keys(array.dictionary)
-    widened, labels = _with_labels(levels, column.categories)
+    widened, labels = with_labels(levels, column.categories)
     known = _keys(labels)
     if {known[code] for code in distinct(codes).to_pylist()} - set(keys):
         # It gains all that the model knows, and in training's order if that covers its own.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .schema import CATEGORICAL, Column, Label, Schema, categorical_column
+from .stream import batch_rows
 from .table import Array, Table
 
 
@@ -23,11 +24,15 @@ class CodedTable(Table):
 
     def find_unseen(self) -> None:
         for place, labels in self._labels.items():
-            values = self.read_places(slice(None), slice(place, place + 1))[:, 0]
-            rows = (~values.isnan() & ~torch.isin(values, labels)).nonzero()[:, 0]
-            if len(rows):
-                self._unseen_rows[place] = self.like(rows)
-                self.unseen[self.schema.columns[place].name] = _labels(values[rows].unique())
+            rows, found = [], []
+            for part in self.slices(batch_rows(self.columns)):
+                values = self.read_places(part, slice(place, place + 1))[:, 0]
+                strange = (~values.isnan() & ~torch.isin(values, labels)).nonzero()[:, 0]
+                rows.append(strange + part.start)
+                found.append(values[strange].unique())
+            if any(map(len, rows)):
+                self._unseen_rows[place] = self.like(torch.cat(rows))
+                self.unseen[self.schema.columns[place].name] = _labels(torch.cat(found).unique())
 
     def read(self, rows: slice | np.ndarray, columns: slice = slice(None)) -> Tensor:
         places = self.schema.modelled[columns]

@@ -10,9 +10,10 @@ import torch
 from . import cells
 from .kinds import describe
 from .libraries import FRAMES, Frame, open_frame
+from .memory import check_fits
 from .schema import Column, Name, Schema
 from .stream import batch_rows
-from .table import Array, Table, check_mask, is_frame, refuse_cell
+from .table import Array, Table, check_mask, check_not_empty, is_frame, refuse_cell
 
 
 class Source:
@@ -25,8 +26,7 @@ class Source:
     def __init__(self, X: Any, mask: Any, positions: range | np.ndarray | None = None) -> None:
         self.frame, self.names = open_frame("X", X)
         shape = (len(X), len(self.names))
-        if 0 in shape:
-            raise ValueError(f"X has shape {shape}; pass at least one row and one column")
+        check_not_empty(shape)
         self.rows, self.hidden = shape[0], None
         if mask is not None:
             mask = check_mask(mask_array(mask, self.names) if is_frame(mask) else mask, shape)
@@ -38,7 +38,7 @@ class Source:
         index = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
         return Source(self.frame.take(index), None if self.hidden is None else ~self.hidden[index], rows)
 
-    def parts(self) -> Iterator["Source"]:
+    def sources(self) -> Iterator["Source"]:
         step = batch_rows(len(self.names))
         return (self.take(range(self.rows)[start : start + step]) for start in range(0, self.rows, step))
 
@@ -70,6 +70,7 @@ class FrameTable(Table):
         values = np.empty((source.rows, len(places)), order="F")
         super().__init__(values)
         self.schema, self._source, self._places = schema, source, places
+        self.first_row = source.positions.start if isinstance(source.positions, range) else 0
         self._gaps: list[np.ndarray] = []
         for index, place in enumerate(places):
             column, name = schema.columns[schema.modelled[index]], source.names[place]
@@ -85,8 +86,9 @@ class FrameTable(Table):
     def container(self) -> str:
         return self._source.frame.container
 
-    def copy(self) -> Array:
-        return np.array(self._values, order="F")
+    def copies(self, n: int) -> list[Array]:
+        check_fits(n * self._values.nbytes, "the result", "Pass fewer rows at a time, or ask for fewer draws")
+        return [np.array(self._values, order="F") for _ in range(n)]
 
     def finish(self, result: Array, every_cell: bool = False) -> Any:
         source, frame, columns = self._source, self._source.frame, {}
@@ -96,7 +98,8 @@ class FrameTable(Table):
             values = np.asarray(result[:, index])[rows]
             if np.isnan(values).all() and (not len(rows) or (source.hidden is None and not every_cell)):
                 continue
-            if array.null_count == self.rows and not _suits(array, column):
+            no_levels = pa.types.is_dictionary(array.type) and not len(array.dictionary)
+            if array.null_count == self.rows and (no_levels or not suits(array.type, column)):
                 columns[place] = _make(frame, column, values)
             else:
                 columns[place] = frame.restore(place, cells.fill(array, rows, values, column), rows)
@@ -134,11 +137,9 @@ def mask_array(mask: Any, names: list[Name] | None = None) -> np.ndarray:
     return np.array(columns).T
 
 
-def _suits(array: pa.Array, column: Column) -> bool:
+def suits(type: pa.DataType, column: Column) -> bool:
     """Whether a column of nothing but gaps has a type for its values, and not one that a library guessed."""
-    if pa.types.is_dictionary(array.type) and not len(array.dictionary):
-        return False
-    return cells.family(array.type) == cells.family(cells.parse_type(column.storage or "double"))
+    return cells.family(type) == cells.family(cells.parse_type(column.storage or "double"))
 
 
 def _make(frame: Frame, column: Column, values: np.ndarray) -> Any:

@@ -4,7 +4,9 @@ The modules for frames are imported only when one arrives, so that arrays do not
 """
 
 import copy
+import os
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -12,8 +14,8 @@ import torch
 from . import coded
 from .notices import PassthroughWarning, UnseenCategoryWarning, warn
 from .schema import KINDS, Column, Label, Name, Schema, listed
-from .stream import Stream
-from .table import FRAME_CONTAINERS, Table, is_frame
+from .stream import Stream, batch_rows
+from .table import FRAME_CONTAINERS, Table, check_not_empty, is_frame
 
 if TYPE_CHECKING:
     from .frame import Source
@@ -23,7 +25,14 @@ Opened: TypeAlias = "Table | Source | Stream"
 
 def open_input(X: Any, mask: Any) -> Opened:
     """X with its form checked, and none of its cells read."""
+    if isinstance(X, str | os.PathLike):
+        if mask is not None:
+            raise ValueError("mask cannot go with a path; in the file, make the gaps null or NaN")
+        from .files import read_parquet
+
+        X = read_parquet(Path(X))
     if isinstance(X, Stream):
+        check_not_empty((X.rows, len(X.schema)))
         return X
     if is_frame(X):
         from .frame import Source
@@ -58,42 +67,54 @@ def fitted_table(opened: "Table | Source", kinds: Any) -> Table:
 
 def read_as(opened: "Table | Source", schema: Schema) -> Table:
     """As the model that has this schema reads it, with a warning of categories that it does not know."""
-    table = _under(opened, schema)
-    if isinstance(table, coded.CodedTable):
-        table.find_unseen()
+    table = table_under(opened, schema)
+    table.find_unseen()
     warn_of_unseen(table.unseen)
     return table
 
 
-def tables_of(opened: Opened, schema: Schema) -> Iterator[tuple[int, Table]]:
-    """Tables that are small or take no memory of their own, each with the row at which it starts."""
+def table_under(opened: "Table | Source", schema: Schema) -> Table:
+    places = modelled_places(opened, schema)
     if isinstance(opened, Table):
-        yield 0, _under(opened, schema)
-        return
-    from .frame import Source
+        return _arranged(copy.copy(opened), schema)
+    from .frame import FrameTable
 
-    if isinstance(opened, Stream):
-        parts: Iterator[Source] = (Source(batch, None, rows) for rows, batch in opened.numbered())
+    return FrameTable(opened, schema, places)
+
+
+def batches_of(opened: Opened, schema: Schema) -> Iterator[Table]:
+    """All the rows, in tables of bounded size."""
+    parts: Iterator[Table | Source]
+    if isinstance(opened, Table):
+        parts = map(opened.take, opened.slices(step=batch_rows(opened.columns)))
     else:
-        parts = opened.parts()
-    for part in parts:
-        yield int(part.positions[0]), _under(part, schema)
+        parts = opened.sources()
+    return (table_under(part, schema) for part in parts)
+
+
+def modelled_places(opened: Opened, schema: Schema) -> list[int]:
+    """Where the input has each modelled column."""
+    if not isinstance(opened, Table):
+        return _match(_names(opened), schema)
+    _check_width(opened.columns, schema)
+    for column in schema.columns:
+        if column.kind == "date" or any(isinstance(label, str) for label in column.categories):
+            raise TypeError(f"X is an array, but column {column.name!r} is not numbers; pass a data frame")
+    return schema.modelled
 
 
 def given_kinds(opened: Opened, kinds: Any, schema: Schema | None) -> list[str | None]:
     """For each column of the input, the kind that a model's schema or the user gives it."""
-    named = not isinstance(opened, Table)
     names = _names(opened)
     if schema is not None:
-        if not named:
-            _check_array(len(names), schema)
-        places = _match(names, schema) if named else schema.modelled
-        own = {place: schema.columns[each].kind for place, each in zip(places, schema.modelled, strict=True)}
-        return [own.get(place, "passthrough") for place in range(len(names))]
+        own = dict(zip(modelled_places(opened, schema), schema.modelled, strict=True))
+        return [
+            schema.columns[own[place]].kind if place in own else "passthrough" for place in range(len(names))
+        ]
     if not isinstance(kinds, Mapping | None):
         raise TypeError(f"kinds must be a dict from columns to kinds, such as {{{names[0]!r}: 'category'}}")
     given: list[str | None] = [None] * len(names)
-    bare = Schema(tuple(Column(name, "number") for name in names if kinds), named)
+    bare = Schema(tuple(Column(name, "number") for name in names if kinds), not isinstance(opened, Table))
     for name, kind in (kinds or {}).items():
         if not isinstance(kind, str) or kind not in KINDS:
             raise ValueError(f"kinds makes column {name!r} {kind!r}; choose from {listed(list(KINDS))}")
@@ -143,22 +164,6 @@ def _names(opened: Opened) -> list[Name]:
     if isinstance(opened, Table):
         return list(range(opened.columns))
     return opened.schema.names if isinstance(opened, Stream) else opened.names
-
-
-def _under(opened: "Table | Source", schema: Schema) -> Table:
-    if isinstance(opened, Table):
-        _check_array(opened.columns, schema)
-        return _arranged(copy.copy(opened), schema)
-    from .frame import FrameTable
-
-    return FrameTable(opened, schema, _match(opened.names, schema))
-
-
-def _check_array(columns: int, schema: Schema) -> None:
-    _check_width(columns, schema)
-    for column in schema.columns:
-        if column.kind == "date" or any(isinstance(label, str) for label in column.categories):
-            raise TypeError(f"X is an array, but column {column.name!r} is not numbers; pass a data frame")
 
 
 def _infer(

@@ -65,21 +65,10 @@ class Frame:
         for place, array in columns.items():
             nullable = fields[place].nullable or array.null_count > 0
             fields[place], arrays[place] = fields[place].with_type(array.type).with_nullable(nullable), array
-        return pa.Table.from_arrays(arrays, schema=pa.schema(fields, self._metadata(fields)))
+        return pa.Table.from_arrays(arrays, schema=retyped(self.native.schema, fields))
 
     def build(self, columns: dict[Name, Any]) -> Any:
         return pa.table(columns)
-
-    def _metadata(self, fields: list[pa.Field]) -> dict[bytes, bytes] | None:
-        """pandas notes dtypes here, and would force a column whose type has changed back to the old one."""
-        schema = self.native.schema
-        changed = {new.name for new, old in zip(fields, schema, strict=True) if new.type != old.type}
-        if not changed or not (notes := schema.pandas_metadata):
-            return schema.metadata
-        for column in notes["columns"]:
-            if column.get("field_name") in changed:
-                column.update(pandas_type="object", numpy_type="object", metadata=None)
-        return schema.metadata | {b"pandas": json.dumps(notes).encode()}
 
     def _to_arrow(self, place: int, hidden: np.ndarray | None) -> Any:
         return self.native.column(place)
@@ -259,6 +248,18 @@ def open_frame(argument: str, data: Any) -> tuple[Frame, list[Name]]:
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(f"{argument} has more than one column named {listed(repeated)}; rename or drop them")
     return list(FRAMES.values())[found.index(True)](data), names
+
+
+def retyped(schema: pa.Schema, fields: list[pa.Field]) -> pa.Schema:
+    """With `schema`'s metadata, less the notes by which pandas would force a changed type back."""
+    old = dict(zip(schema.names, schema.types, strict=True))
+    changed = {field.name for field in fields if field.type != old.get(field.name)}
+    if not changed or not (notes := schema.pandas_metadata):
+        return pa.schema(fields, schema.metadata)
+    for column in notes["columns"]:
+        if column.get("field_name") in changed:
+            column.update(pandas_type="object", numpy_type="object", metadata=None)
+    return pa.schema(fields, schema.metadata | {b"pandas": json.dumps(notes).encode()})
 
 
 def _without_nan(array: pa.Array) -> pa.Array:

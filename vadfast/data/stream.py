@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
     from .frame import Source
 
-BATCH_CELLS = 1 << 21
+BATCH_CELLS = 1 << 20
 # Each column of a batch has a fixed cost, so a wide table gets more cells.
 LEAST_BATCH_ROWS = 2048
 
@@ -32,9 +32,14 @@ class Stream(ABC):
             yield range(start, start + len(batch)), batch
             start += len(batch)
 
+    def sources(self) -> Iterator["Source"]:
+        from .frame import Source
+
+        return (Source(batch, None, rows) for rows, batch in self.numbered())
+
     def whole(self) -> "Source":
         import pyarrow as pa
 
         from .frame import Source
 
-        return Source(pa.concat_tables([*self.batches()] or [self.schema.empty_table()]), None)
+        return Source(pa.concat_tables(self.batches()), None)

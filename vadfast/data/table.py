@@ -1,6 +1,7 @@
 """A user's array or tensor with its mask: checked, read a chunk at a time, and given back in kind."""
 
 import copy
+import math
 import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn, Self
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .memory import check_disk, check_fits, is_roomy, large_zeros
 from .schema import Label, Name, Schema
 from .stream import batch_rows
 
@@ -32,6 +34,7 @@ class Table:
     Attributes:
         columns: How many are modelled. `read` and `write` have them in the order of `schema.modelled`.
         unseen: By column, the categories that the schema lacks, which are read as gaps.
+        first_row: Where it starts in the user's table, of which it may be a stretch.
     """
 
     def __init__(self, X: Any, mask: Any = None) -> None:
@@ -41,13 +44,13 @@ class Table:
         if len(shape) != 2:
             cure = "; use X.reshape(-1, 1) for one column or X.reshape(1, -1) for one row" * (len(shape) == 1)
             raise ValueError(f"X must be 2-D, [rows, columns], but has shape {shape}{cure}")
-        if 0 in shape:
-            raise ValueError(f"X has shape {shape}; pass at least one row and one column")
+        check_not_empty(shape)
         self.rows, self.columns = shape
         self.device = self._values.device if isinstance(self._values, Tensor) else torch.device("cpu")
         self._mask = None if mask is None else check_mask(mask, shape)
         self.schema = Schema.of_numbers(self.columns)
         self.unseen: dict[Name, list[Label]] = {}
+        self.first_row = 0
 
     @classmethod
     def blank(cls, rows: int, columns: int, container: str, device: torch.device) -> Self:
@@ -87,15 +90,17 @@ class Table:
         if not sound and (bad := values.isinf() if observed is None else observed & ~values.isfinite()).any():
             row, column = bad.nonzero()[0].tolist()
             place = int(np.arange(self._values.shape[1])[places][column])
-            refuse_cell(
-                values[row, column].item(),
-                (range(self.rows)[rows] if isinstance(rows, slice) else rows)[row],
-                place,
-            )
+            row_number = (range(self.rows)[rows] if isinstance(rows, slice) else rows)[row]
+            refuse_cell(values[row, column].item(), self.first_row + row_number, place)
         return values
 
-    def slices(self, least_rows: int = 1) -> list[slice]:
-        step = max(least_rows, _CHUNK_CELLS.get(self.device.type, _CHUNK_CELLS["cpu"]) // self.columns)
+    def find_unseen(self) -> None:
+        """Fill in `unseen`, where that takes a pass of its own."""
+
+    def slices(self, least_rows: int = 1, step: int | None = None) -> list[slice]:
+        step = step or max(
+            least_rows, _CHUNK_CELLS.get(self.device.type, _CHUNK_CELLS["cpu"]) // self.columns
+        )
         return [slice(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
 
     def chunks(self, least_rows: int = 1) -> Iterator[tuple[slice, Tensor]]:
@@ -107,15 +112,35 @@ class Table:
         part._values = self._values[rows]
         part._masked = None if self._masked is None else self._masked[rows]
         part._mask = None if self._mask is None else self._mask[rows]
-        part.rows = len(part._values)
+        part.rows, part.first_row = len(part._values), rows.start if isinstance(rows, slice) else 0
         return part
 
     def copy(self) -> Array:
-        """The values in the type that results have: the input's own if it is a float, else float64."""
-        values = self._values
+        return self.copies(1)[0]
+
+    def copies(self, n: int) -> list[Array]:
+        """The values in the type that results have: the input's own if it is a float, else float64.
+
+        NumPy arrays that would crowd memory are mapped from temporary files.
+        """
+        values, cells = self._values, math.prod(self._values.shape)
         if isinstance(values, Tensor):
-            return values.to(values.dtype if values.is_floating_point() else torch.float64, copy=True)
-        return np.array(values, dtype=values.dtype if values.dtype.kind == "f" else np.float64, order="C")
+            kind = values.dtype if values.is_floating_point() else torch.float64
+            cure = "Pass a NumPy array, whose results can lie on disk, or fewer rows at a time"
+            check_fits(n * cells * kind.itemsize, "the result", cure, self.device)
+            return [values.to(kind, copy=True) for _ in range(n)]
+        dtype = values.dtype if values.dtype.kind == "f" else np.dtype(np.float64)
+        nbytes = cells * dtype.itemsize
+        if is_roomy(n * nbytes, self.device):
+            return [np.array(values, dtype, order="C") for _ in range(n)]
+        check_disk(n * nbytes)
+        results: list[Array] = []
+        for _ in range(n):
+            result = large_zeros((nbytes,), self.device, np.uint8, on_disk=True).numpy()
+            result = result.view(dtype).reshape(values.shape)
+            result[:] = values
+            results.append(result)
+        return results
 
     def write(self, target: Array, rows: slice, values: Tensor, where: Tensor | None = None) -> None:
         """Put float64 values into a `copy()`, in all cells or only `where`; a narrow type saturates."""
@@ -140,6 +165,11 @@ class Table:
 
 def is_frame(data: Any) -> bool:
     return hasattr(type(data), "columns")  # of the type, since a lazy frame would compute them
+
+
+def check_not_empty(shape: tuple[int, ...]) -> None:
+    if 0 in shape:
+        raise ValueError(f"X has shape {shape}; pass at least one row and one column")
 
 
 def refuse_cell(value: float, row: int, column: Name) -> NoReturn:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from .inputs import Opened, fitted_table, given_kinds, open_input, read_as, tables_of
+from .inputs import Opened, batches_of, fitted_table, given_kinds, open_input, read_as
 from .schema import CATEGORICAL, Schema
 from .stream import Stream, batch_rows
 from .table import Table
@@ -33,11 +33,12 @@ class TrainingData:
     table: Table
     rows: int
     positions: np.ndarray | None
-    _tables: Callable[[], Iterator[tuple[int, Table]]] = field(repr=False)
+    _tables: Callable[[], Iterator[Table]] = field(repr=False)
 
     def chunks(self) -> Iterator[tuple[slice, Tensor]]:
         """Every row of the input, as `Table.chunks` gives them under `table.schema`."""
-        for start, table in self._tables():
+        for table in self._tables():
+            start = table.first_row
             for rows, values in table.chunks():
                 yield slice(start + rows.start, start + rows.stop), values
 
@@ -50,8 +51,8 @@ def training_data(
     sample, positions = working_sample(opened, kinds, random, schema)
     table = fitted_table(sample, kinds) if schema is None else read_as(sample, schema)
     if positions is None:
-        return TrainingData(table, table.rows, None, lambda: iter([(0, table)]))
-    return TrainingData(table, opened.rows, positions, lambda: tables_of(opened, table.schema))
+        return TrainingData(table, table.rows, None, lambda: iter([table]))
+    return TrainingData(table, opened.rows, positions, lambda: batches_of(opened, table.schema))
 
 
 def working_sample(

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from ..data.rows import Rows
 from ..data.schema import Column
-from ..data.table import Table
 from . import charts, measures
 from .axes import column_ticks, extent
 from .markup import Markup, count, figure, join, legend, percent, tag
@@ -15,7 +15,7 @@ _MOST_BINS = 24
 _MOST_CATEGORIES = 8
 
 
-def distributions(table: Table, gaps: Gaps, sample: Sample, draw: Draw) -> Markup:
+def distributions(table: Rows, gaps: Gaps, sample: Sample, draw: Draw) -> Markup:
     figures = []
     for index, (observed, drawn) in measures.observed_and_drawn(sample, gaps.shown, draw).items():
         column, missing = table.schema.columns[table.schema.modelled[index]], gaps.counts[index]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ..data.table import Table
+from ..data.rows import Rows
 from ..model.randomness import generator
 
 # (rows with NaN in the cells to fill, the same rows as they stand, draws) -> [draws, rows, modelled]
@@ -40,7 +40,7 @@ class Sample:
     picked: np.ndarray  # [rows, shown], an even sample of each column's gaps and one of its observed cells
 
 
-def count_gaps(table: Table) -> Gaps:
+def count_gaps(table: Rows) -> Gaps:
     bands = min(_BANDS, table.rows)
     counts, sizes = torch.zeros(bands, len(table.schema.modelled)).double(), torch.zeros(bands).double()
     complete_rows = 0
@@ -52,7 +52,7 @@ def count_gaps(table: Table) -> Gaps:
     return Gaps(counts.sum(0).long().numpy(), complete_rows, (counts / sizes[:, None]).numpy())
 
 
-def take_sample(table: Table, gaps: Gaps) -> Sample:
+def take_sample(table: Rows, gaps: Gaps) -> Sample:
     shown, random = gaps.shown, generator(0, "report rows")
     size = np.clip(_SAMPLE_CELLS // len(gaps.counts), _LEAST_ROWS, _MOST_ROWS)
     chance, counts = size / table.rows, gaps.counts[shown]

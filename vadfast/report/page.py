@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..data.atomic import replacing
-from ..data.table import Table
+from ..data.rows import Rows
 from . import measures, sections
 from .distributions import distributions
 from .markup import Markup, join, tag
@@ -44,7 +44,7 @@ class Report:
 
 
 def make_report(
-    table: Table,
+    table: Rows,
     history: Mapping[str, Any],
     draw_rows: Callable[[Tensor, Tensor, int], Tensor],
     about: str,

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ..data.rows import Rows
 from ..data.schema import Column
-from ..data.table import Table
 from . import charts, measures
 from .axes import time_unit
 from .markup import Markup, count, facts, figure, grid, join, number, percent, short, tag
@@ -16,7 +16,7 @@ _MOST_LISTED = 1000
 _CHANCE_ERRORS = 2.6  # standard errors that a calibrated column stays within, 99 times in 100
 
 
-def overview(table: Table, gaps: Gaps) -> Markup:
+def overview(table: Rows, gaps: Gaps) -> Markup:
     schema, total = table.schema, int(gaps.counts.sum())
     counts = dict(zip(schema.modelled, gaps.counts, strict=True))
     rows: list[tuple[str, ...]] = []
@@ -50,7 +50,7 @@ def overview(table: Table, gaps: Gaps) -> Markup:
     )
 
 
-def pattern(table: Table, gaps: Gaps, sample: Sample) -> Markup:
+def pattern(table: Rows, gaps: Gaps, sample: Sample) -> Markup:
     shown = gaps.shown[gaps.counts[gaps.shown] > 0]
     if not len(shown):
         return tag("p", "No modelled column has a gap.")
@@ -89,7 +89,7 @@ def training(history: Mapping[str, Any]) -> Markup:
     return join(tag("p", text, held_out * (len(figures) > 1)), tag("div.figures", *figures))
 
 
-def errors(table: Table, gaps: Gaps, history: Mapping[str, Any]) -> Markup:
+def errors(table: Rows, gaps: Gaps, history: Mapping[str, Any]) -> Markup:
     schema, shown = table.schema, {table.schema.modelled[index] for index in gaps.shown}
     parts, unjudged = [], []
     for title, places, own, plain, baseline in (
@@ -131,7 +131,7 @@ def errors(table: Table, gaps: Gaps, history: Mapping[str, Any]) -> Markup:
     return join(tag("p", text), *parts)
 
 
-def coverage(table: Table, gaps: Gaps, sample: Sample, draw: Draw) -> Markup:
+def coverage(table: Rows, gaps: Gaps, sample: Sample, draw: Draw) -> Markup:
     hits = {}  # [levels, cells] for each column
     for index, (truth, drawn) in enumerate(measures.hidden_and_drawn(sample, draw)):
         if len(truth):
@@ -172,7 +172,7 @@ def _coverage_row(name: str, hits: np.ndarray) -> tuple[str, ...]:
     return name, f"{cells:,}", *figures, charts.target(shares[2], levels[2], slack[2], styles[2])
 
 
-def _column(table: Table, index: int) -> Column:
+def _column(table: Rows, index: int) -> Column:
     return table.schema.columns[table.schema.modelled[index]]
 
 

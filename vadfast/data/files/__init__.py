@@ -1,52 +1,35 @@
-"""Users' files to Arrow tables, and filled tables back to files like them."""
+"""Users' files to Arrow tables, and filled tables back to files like them, a part at a time."""
 
+from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from ..atomic import replacing
-from .delimited import DelimitedFile, plain_text
+from .base import File, Part
+from .delimited import DelimitedFile
 from .options import Options
-from .typed import TypedFile, as_array
+from .typed import TypedFile
+from .writing import TEXT_SUFFIXES, check_holds, suffix_of, writing
 
-__all__ = ["File", "Options", "check_holds", "read", "suffix_of", "write"]
-
-File = DelimitedFile | TypedFile
-_TEXT, _TYPED = (".csv", ".tsv", ".txt"), (".parquet", ".npy")
+__all__ = ["File", "Options", "Part", "check_holds", "read", "read_parquet", "suffix_of", "writing"]
 
 
-def suffix_of(path: Path) -> str:
-    if path.suffix.lower() not in _TEXT + _TYPED:
-        raise ValueError(f"{path}: the name must end in one of {', '.join(_TEXT + _TYPED)}")
-    return path.suffix.lower()
-
-
-def read(path: Path, options: Options) -> File:
-    reader = DelimitedFile if suffix_of(path) in _TEXT else TypedFile
+def read(path: Path, options: Options, show: Callable[[float], None] = lambda share: None) -> File:
+    """Text is checked to its end here, and `show` is told the share that has been."""
+    if path.is_dir() or suffix_of(path) not in TEXT_SUFFIXES:
+        return TypedFile(path, options)
     try:
-        return reader(path, options)
+        return DelimitedFile(path, options, show)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
 
 
-def check_holds(path: Path, source: File) -> None:
-    """Raises now what `write` would raise about the columns' types after a long fit."""
-    no_rows = source.table.slice(0, 0)
-    if suffix_of(path) == ".npy":
-        as_array(no_rows)
-    elif suffix_of(path) in _TEXT and isinstance(source, TypedFile):
-        plain_text(no_rows, suffix_of(path))
-
-
-def write(path: Path, source: File, filled: pa.Table) -> None:
-    """`source` with the gaps that `filled` has values for, in the format that the suffix names."""
-    suffix = suffix_of(path)
-    with replacing(path) as temporary, temporary.open("wb") as file:
-        if suffix in _TEXT:
-            file.write(source.text(filled, suffix))
-        elif suffix == ".npy":
-            np.save(file, as_array(source.values(filled)))
-        else:
-            pq.write_table(source.values(filled), file)
+def read_parquet(path: Path) -> File:
+    """A path that was passed to the library."""
+    cures = dict.fromkeys(TEXT_SUFFIXES, "read it into a data frame, or use the command `vadfast impute`")
+    cures[".npy"] = "pass numpy.load(path, mmap_mode='r')"
+    if not path.exists():
+        raise FileNotFoundError(
+            f"X is taken for the local path of a Parquet file or folder, but there is no {path}"
+        )
+    if not path.is_dir() and (cure := cures.get(path.suffix.lower())):
+        raise ValueError(f"X is the path {path}, but a path must lead to Parquet; {cure}")
+    return TypedFile(path, Options())

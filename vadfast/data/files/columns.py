@@ -4,6 +4,7 @@ import shlex
 import unicodedata
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -73,7 +74,11 @@ def tidied(cells: pa.Array) -> pa.Array:
     """Without padding, and with one form of each accented letter."""
     cells = pc.utf8_trim_whitespace(cells)
     # Arrow's own utf8_normalize takes the letters apart instead, at least up to version 25.
-    return cells if share(pc.string_is_ascii(cells)) == 1 else select("nfc_normalize(x)", cells)
+    return (
+        by_distinct(partial(select, "nfc_normalize(x)"), cells)
+        if pc.string_is_ascii(cells).false_count
+        else cells
+    )
 
 
 def are_gaps(cells: pa.Array, options: Options, in_text: bool) -> pa.Array:

@@ -1,131 +1,133 @@
 """CSV and TSV files."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..cells import family
 from ..notices import warn
+from .base import File, Part
+from .blocks import Spool, grids, not_text, opened_text
 from .columns import CellError, are_gaps, learn_columns, tidied
 from .dates import looks_dated
-from .grid import Grid, concatenated, dressed
-from .layout import BOM, find_layout
+from .grid import Grid, dressed, unquoted
+from .layout import BOM, find_layout, read_head
 from .numbers import looks_numeric
 from .options import Options
-from .strings import TEXT, by_distinct, join, matches, share, without
-
-_ENCODING_CURE = "Pass its --encoding, such as cp1252 (Excel's CSV) or utf-16 (Excel's Unicode text)"
-_TOTAL = r"(?i)^(?:(?:grand )?totals?|sum):?$"
+from .strings import TEXT, share, without
+from .survey import Survey
 
 
-class DelimitedFile:
-    """`table` has the file's values, null in the gaps."""
+class DelimitedFile(File):
+    """Finds the cells in one pass and converts them in a second. It keeps both, since they are slow."""
 
-    def __init__(self, path: Path, options: Options) -> None:
-        self._suffix, self._encoding = path.suffix.lower(), options.encoding
-        text = _decoded(path, options.encoding)
-        layout = find_layout(text, options)
-        self._title, title_lines = layout.title, len(layout.title.removeprefix(BOM).encode().splitlines())
-        if options.skip is None and layout.title.strip(f"{BOM} \r\n{layout.delimiter}"):
-            warn(f"line {title_lines + 1} is taken for the table's first; pass --skip if it is not")
-        if layout.width == 1 and options.delimiter is None:
-            warn("the file is read as one column; pass --delimiter if it has more")
-        self._grid = grid = Grid(
-            text[len(layout.title) :].encode(), layout.delimiter, layout.width, title_lines + 1
+    def __init__(self, path: Path, options: Options, show: Callable[[float], None]) -> None:
+        self.path, self.encoding = path, options.encoding
+        self._blocks, self._tables = Spool(), Spool()
+        survey = self._survey(options, lambda done: show(done / 2))
+        self._rows = survey.data_rows()
+        self.rows = len(self._rows)
+
+        typed = [sample.typed(self._rows) for sample in survey.samples]
+        cells = [tidied(unquoted(column)) for column in typed]
+        if options.header and options.skip is None:
+            _check_is_header(survey.header, cells, options, self._layout.first_line)
+        self._places = _named_columns(survey.header, cells, options)
+        self._examples = {name: (cells[place], typed[place]) for name, place in self._places.items()}
+        try:
+            samples = {name: cells[place] for name, place in self._places.items()}
+            self._columns = learn_columns(samples, options, self._layout.delimiter)
+            self._convert(lambda done: show((1 + done) / 2))
+            self._usual = {
+                each.name: typed[self._places[each.name]].filter(each.parse(samples[each.name]).is_valid())[
+                    :1000
+                ]
+                for each in self._columns
+            }
+        except CellError as error:
+            raise ValueError(
+                f"column {error.column!r}, {self._place_of(error)}: {error.value!r} {error}"
+            ) from None
+
+    @property
+    def title(self) -> str:
+        return self._layout.title
+
+    def batches(self) -> Iterator[pa.Table]:
+        return (table for table in self._tables if len(table))
+
+    def parts(self) -> Iterator[Part]:
+        return map(Part, self._tables, self._grids())
+
+    def text(self, part: Part, filled: pa.Table) -> str:
+        """The part's own text, with its gaps filled."""
+        fills = ((self._places[name], self._typed(name, fill)) for name, fill in self._fills(part, filled))
+        return part.original.spliced(fills).decode()
+
+    def cells(self, part: Part, filled: pa.Table) -> pa.Table:
+        columns = {name: unquoted(part.original.typed(place)) for name, place in self._places.items()}
+        return pa.table(
+            columns | {name: pc.coalesce(fill, columns[name]) for name, fill in self._fills(part, filled)}
         )
 
-        cells = [by_distinct(tidied, column) for column in grid.columns]
-        header = [column[0].as_py() if options.header else "" for column in cells]
-        rows = self._data_rows(cells, first=int(options.header))
-        grid.keep(rows)
-        cells = [column.take(rows) for column in cells]
-        if options.header and options.skip is None:
-            _check_is_header(header, cells, options, title_lines + 1)
-        self._places = _named_columns(header, cells, options)
-        self._cells = {name: cells[place] for name, place in self._places.items()}
-        try:
-            self._columns = learn_columns(self._cells, options, layout.delimiter)
-            self.table = pa.table({each.name: each.parse(self._cells[each.name]) for each in self._columns})
-        except CellError as error:
-            row = pc.index(self._cells[error.column], error.value).as_py()
-            place = f"row {row + 1} (line {grid.line(grid.edges[row, 0])})"
-            raise ValueError(f"column {error.column!r}, {place}: {error.value!r} {error}") from None
+    def _survey(self, options: Options, show: Callable[[float], None]) -> Survey:
+        size, done = max(self.path.stat().st_size, 1), 0
+        with opened_text(self.path, options.encoding) as file:
+            head = read_head(file, options)
+            if "\0" in head[:4]:
+                raise not_text(options.encoding, "it starts with zero bytes")
+            self._layout = layout = find_layout(head, options)
+            if options.skip is None and layout.title.strip(f"{BOM} \r\n{layout.delimiter}"):
+                warn(f"line {layout.first_line} is taken for the table's first; pass --skip if it is not")
+            if layout.width == 1 and options.delimiter is None:
+                warn("the file is read as one column; pass --delimiter if it has more")
+            survey = Survey(layout.width, options)
+            for grid in grids(file, head[len(layout.title) :], layout):
+                survey.see(grid)
+                self._blocks.append(grid)
+                done += len(grid.text)
+                show(min(done / size, 1))
+        return survey
 
-    def text(self, filled: pa.Table, suffix: str) -> bytes:
-        """The file with its gaps filled: its own bytes, unless the suffix asks for another separator."""
-        grid, fills = self._grid, dict(self._fills(filled))
-        if suffix != self._suffix:
-            columns = {name: grid.columns[place] for name, place in self._places.items()}
-            columns |= {name: pc.coalesce(fill, columns[name]) for name, fill in fills.items()}
-            return plain_text(pa.table(columns), suffix)
-        body = grid.spliced((self._places[name], self._typed(name, fill)) for name, fill in fills.items())
-        return (self._title + body.decode()).encode(self._encoding)
+    def _grids(self) -> Iterator[Grid]:
+        """The blocks, with only their rows of data."""
+        seen = 0
+        for grid in self._blocks:
+            yield grid.keep(slice(max(self._rows.start - seen, 0), max(self._rows.stop - seen, 0)))
+            seen += len(grid.edges)
 
-    def values(self, filled: pa.Table) -> pa.Table:
-        return filled
+    def _tidied(self, grid: Grid, name: str) -> pa.Array:
+        return tidied(unquoted(grid.typed(self._places[name])))
 
-    def _fills(self, filled: pa.Table) -> Iterator[tuple[str, pa.Array]]:
+    def _convert(self, show: Callable[[float], None]) -> None:
+        done = 0
+        for grid in self._grids():
+            table = pa.table({each.name: each.parse(self._tidied(grid, each.name)) for each in self._columns})
+            self._tables.append(table)
+            self.schema, done = table.schema, done + len(table)
+            show(done / self.rows)
+
+    def _place_of(self, error: CellError) -> str:
+        grids, seen = self._grids(), 1
+        while (row := pc.index(self._tidied(grid := next(grids), error.column), error.value).as_py()) < 0:
+            seen += len(grid.edges)
+        return f"row {seen + row} (line {grid.line_of(row)})"
+
+    def _fills(self, part: Part, filled: pa.Table) -> Iterator[tuple[str, pa.Array]]:
         """The new cells of each column that has some, and null for the others."""
         for column in self._columns:
-            values = without(filled[column.name], self.table[column.name].is_valid()).combine_chunks()
+            values = without(filled[column.name], part.table[column.name].is_valid()).combine_chunks()
             if values.null_count < len(values):
                 yield column.name, column.spell(values)
 
     def _typed(self, name: str, fill: pa.Array) -> pa.Array:
         """A value that the column already has is copied as it was typed. A new one follows the majority."""
-        typed, observed = self._grid.typed(self._places[name]), self.table[name].is_valid().combine_chunks()
-        copies = typed.take(pc.index_in(fill, self._cells[name]))
-        return pc.coalesce(copies, dressed(fill, self._grid.delimiter, like=typed.filter(observed)[:1000]))
-
-    def _data_rows(self, cells: list[pa.Array], first: int) -> np.ndarray:
-        """All but the header, and the empty rows and totals that spreadsheets leave at the bottom."""
-        rows = np.flatnonzero(np.any([np.asarray(pc.not_equal(column, "")) for column in cells], axis=0))
-        rows = rows[rows >= first]
-        if len(rows) > 2 and np.array_equal(
-            np.flatnonzero(matches(cells[0].take(rows), _TOTAL)), [len(rows) - 1]
-        ):
-            warn(
-                f"line {self._grid.line(self._grid.edges[rows[-1], 0])} holds totals, so it is left as it is"
-            )
-            rows = rows[:-1]
-        if len(rows) == 0:
-            raise ValueError("it has a header but no rows")
-        inside = np.arange(first, rows[-1] + 1)
-        if len(inside) > len(rows):
-            line = self._grid.line(self._grid.edges[np.setdiff1d(inside, rows)[0], 0])
-            warn(
-                f"{len(inside) - len(rows)} empty row(s) inside the table, from line {line}, are filled like "
-                "any others; delete any that are spacers, and any notes below the table"
-            )
-        return inside
-
-
-def plain_text(table: pa.Table, suffix: str) -> bytes:
-    """A table as UTF-8, with commas or tabs."""
-    delimiter, columns = "\t" if suffix == ".tsv" else ",", []
-    for name, values in zip(table.column_names, table.columns, strict=True):
-        if family(values.type) == "other":
-            raise ValueError(f"column {name!r} holds {values.type}, which only a .parquet file can")
-        cells = pa.concat_arrays([pa.array([name], TEXT), values.cast(TEXT).combine_chunks()])
-        columns.append(dressed(cells.fill_null(""), delimiter))
-    return concatenated(join(join(*columns, separator=delimiter), "\n"))
-
-
-def _decoded(path: Path, encoding: str) -> str:
-    try:
-        text = path.read_bytes().decode(encoding)
-    except UnicodeDecodeError as error:
-        byte = f"{error.object[error.start]:#04x} at position {error.start}"
-        raise ValueError(f"it is not {encoding} text (byte {byte}). {_ENCODING_CURE}") from error
-    except LookupError as error:
-        raise ValueError(f"--encoding {encoding} is not a known text encoding") from error
-    if "\0" in text[:4]:
-        raise ValueError(f"it is not {encoding} text (it starts with zero bytes). {_ENCODING_CURE}")
-    return text
+        cells, typed = self._examples[name]
+        return pc.coalesce(
+            typed.take(pc.index_in(fill, cells)), dressed(fill, self._layout.delimiter, self._usual[name])
+        )
 
 
 def _check_is_header(header: list[str], cells: list[pa.Array], options: Options, line: int) -> None:

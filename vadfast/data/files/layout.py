@@ -9,6 +9,7 @@ import itertools
 import re
 from collections import Counter
 from dataclasses import dataclass
+from typing import TextIO
 
 from .options import Options
 
@@ -25,6 +26,16 @@ class Layout:
     width: int
     title: str  # all the text above the table, with the byte-order mark
     fitting_rows: int
+    line_end: str  # of the table's first line
+
+    @property
+    def first_line(self) -> int:
+        return 1 + len(self.title.removeprefix(BOM).encode().splitlines())
+
+
+def read_head(file: TextIO, options: Options) -> str:
+    """The lines that `find_layout` looks at."""
+    return "".join(itertools.islice(file, (options.skip or 0) + _HEAD_LINES))
 
 
 def find_layout(text: str, options: Options) -> Layout:
@@ -67,4 +78,5 @@ def _layout(above: str, head: list[str], delimiter: str, titled: bool) -> Layout
     if first > min(rows) and re.fullmatch(r"-?\d+,\d+\s*", head[first]) and delimiter == ",":
         first, width = min(rows), 1  # no title, but the name of a single column with decimal commas
     fitting = sum(len(row) == width for line, row in rows.items() if line >= first) if width > 1 else 0
-    return Layout(delimiter, width, above + "".join(head[:first]), fitting)
+    line_end = head[first][len(head[first].rstrip("\r\n")) :] or "\n"
+    return Layout(delimiter, width, above + "".join(head[:first]), fitting, line_end)

@@ -90,6 +90,10 @@ class Numbers:
         )
 
     def parse(self, cells: pa.Array) -> pa.Array:
+        type = pa.int64() if self.whole else pa.float64()
+        bare = r"^-?\d{1,18}$" if self.whole else rf"^-?\d+(?:[{self.mark}]\d+)?(?:[eE][-+]?\d{{1,3}})?$"
+        if not (self.prefix or self.suffix or matches(cells, bare).false_count):  # spares taking them apart
+            return (cells if self.mark == "." else pc.replace_substring(cells, ",", ".")).cast(type)
         sign, prefix, late_sign, digits, exponent, suffix = _parts(cells, self.mark)
         sign = replaced(replaced(join(sign, late_sign), _MINUS, "-"), r"^\+$", "")
         digits = replaced(replaced(digits, rf"[^\d{self.mark}]", ""), ",", ".")
@@ -98,7 +102,7 @@ class Numbers:
         if self.whole:
             text = replaced(text, r"\.0*$", "")
         readable = pc.and_(same_unit, matches(text, r"^-?\d{1,18}$" if self.whole else r"^-?[\d.]"))
-        return without(text, pc.invert(readable)).cast(pa.int64() if self.whole else pa.float64())
+        return without(text, pc.invert(readable)).cast(type)
 
     def spell(self, values: pa.Array) -> pa.Array:
         """With the column's decimals, or more where those are coarser than a hundredth of its spread."""

@@ -1,64 +1,79 @@
 """Parquet and .npy files, whose cells have types already."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from ..cells import family, plain
-from .delimited import plain_text
+from ..cells import family
+from ..stream import Stream, batch_rows
+from .base import File, Part
 from .options import Options
+from .parquet import Parquet
 from .strings import TEXT, among, without
 
 
-class TypedFile:
-    """`table` has the file's values, null where `--na` marks a gap."""
+class TypedFile(File):
+    """Its values are null where `--na` marks a gap."""
 
     def __init__(self, path: Path, options: Options) -> None:
-        with path.open("rb") as file:  # Arrow would take a path for an address or a data set
-            try:
-                is_array = path.suffix.lower() == ".npy"
-                self._read = _columns(np.load(file), options) if is_array else pq.ParquetFile(file).read()
-            except (ValueError, TypeError, EOFError, OSError, pa.ArrowException) as error:
-                raise ValueError(f"it is damaged, or is not a {path.suffix} table ({error})") from error
-        columns = [_with_gaps(column, options) if options.na else column for column in self._read.columns]
-        self.table = _like(self._read, columns)
+        self.path, self._options = path, options
+        is_array = path.suffix.lower() == ".npy" and not path.is_dir()
+        self._stored = _Array(path, options) if is_array else Parquet(path)
+        self.rows, self.schema = self._stored.rows, self._gapped(self._stored.schema.empty_table()).schema
 
-    def values(self, filled: pa.Table) -> pa.Table:
+    def parts(self) -> Iterator[Part]:
+        return (Part(self._gapped(batch), batch) for batch in self._stored.batches())
+
+    def values(self, part: Part, filled: pa.Table) -> pa.Table:
         """A gap that was not filled gets its marker back."""
         columns = [
             pc.coalesce(new, old.cast(new.type))
             if new.null_count and gapped.null_count > old.null_count
             else new
-            for new, gapped, old in zip(filled.columns, self.table.columns, self._read.columns, strict=True)
+            for new, gapped, old in zip(
+                filled.columns, part.table.columns, part.original.columns, strict=True
+            )
         ]
-        return _like(self._read, columns).replace_schema_metadata(filled.schema.metadata)
+        fields = [
+            field.with_type(type)
+            for field, type in zip(self._stored.schema, filled.schema.types, strict=True)
+        ]
+        return pa.table(columns, schema=pa.schema(fields, filled.schema.metadata))
 
-    def text(self, filled: pa.Table, suffix: str) -> bytes:
-        return plain_text(self.values(filled), suffix)
-
-
-def as_array(table: pa.Table) -> np.ndarray:
-    for field in table.schema:
-        if family(field.type) not in ("number", "boolean"):
-            raise ValueError(f"column {field.name!r} is not numbers, so it cannot go in a .npy file")
-    columns = [plain(column.combine_chunks()) for column in table.columns]
-    array = np.column_stack([column.to_numpy(zero_copy_only=False) for column in columns])
-    return array.astype(float) if array.dtype == object else array
+    def _gapped(self, batch: pa.Table) -> pa.Table:
+        if not self._options.na:
+            return batch
+        columns = [_with_gaps(column, self._options) for column in batch.columns]
+        return pa.table(columns, batch.column_names, metadata=batch.schema.metadata)
 
 
-def _columns(array: np.ndarray, options: Options) -> pa.Table:
-    if (
-        not isinstance(array, np.ndarray)
-        or array.ndim != 2
-        or not array.size
-        or array.dtype.kind not in "biuf"
-    ):
-        raise ValueError("it must hold one array of real numbers, [rows, columns]")
-    columns = array.T.astype(array.dtype.newbyteorder("="), order="C")
-    return pa.table(list(columns), options.names(len(columns)))
+class _Array(Stream):
+    def __init__(self, path: Path, options: Options) -> None:
+        self._path = path
+        array = self._mapped()
+        self.rows, self._dtype = len(array), array.dtype.newbyteorder("=")
+        self.schema = pa.schema(
+            (name, pa.from_numpy_dtype(self._dtype)) for name in options.names(array.shape[1])
+        )
+
+    def batches(self) -> Iterator[pa.Table]:
+        step = batch_rows(len(self.schema))
+        for start in range(0, self.rows, step):
+            # Mapped anew each time, since the pages that a mapping has touched count as the process's memory.
+            columns = np.array(self._mapped()[start : start + step].T, self._dtype, order="C")
+            yield pa.table(list(columns), schema=self.schema)
+
+    def _mapped(self) -> np.ndarray:
+        try:
+            array = np.lib.format.open_memmap(self._path, "r")
+            if array.ndim != 2 or not array.size or array.dtype.kind not in "biuf" or array.itemsize > 8:
+                raise ValueError("it must hold one array of real numbers, [rows, columns]")
+        except (ValueError, TypeError, EOFError) as error:
+            raise ValueError(f"{self._path}: it is damaged, or is not a .npy table ({error})") from error
+        return array
 
 
 def _with_gaps(column: pa.ChunkedArray, options: Options) -> pa.ChunkedArray:
@@ -72,12 +87,3 @@ def _with_gaps(column: pa.ChunkedArray, options: Options) -> pa.ChunkedArray:
             markers = np.array(options.na_numbers(), dtype).astype(float)
         return without(column, among(column.cast(pa.float64(), safe=False), markers))
     return column if kind == "other" else without(column, among(column.cast(TEXT), options.na))
-
-
-def _like(table: pa.Table, columns: list[pa.ChunkedArray]) -> pa.Table:
-    """Other cells under the same names and metadata."""
-    fields = [
-        field.with_type(column.type).with_nullable(field.nullable or column.null_count > 0)
-        for field, column in zip(table.schema, columns, strict=True)
-    ]
-    return pa.table(columns, schema=pa.schema(fields, table.schema.metadata))
