@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from . import cells, dates
 from .frame import Source
-from .libraries import Frame
+from .libraries import Frame, opaque
 from .schema import CATEGORICAL, NUMERIC
 from .stream import Stream
 from .witnesses import Sampler, Witness
@@ -30,15 +30,20 @@ def sample_stream(stream: Stream, kinds: Sequence[str | None], sampler: Sampler)
             for each in (sampler.even, sampler.witnessed())
         )
         kept.append(np.union1d(even, witnessed))
-        parts.append(_take(batch, kept[-1] - rows.start))
+        parts.append(Frame(_without_nested(batch)).take(kept[-1] - rows.start))
     positions = sampler.positions()
     for index, held in enumerate(kept):  # some witnesses have been replaced since
-        parts[index] = _take(parts[index], np.flatnonzero(np.isin(held, positions)))
-    return Source(pa.concat_tables(parts), None, positions)
+        parts[index] = Frame(parts[index]).take(np.flatnonzero(np.isin(held, positions)))
+    sample = pa.concat_tables(parts).combine_chunks()
+    parts.clear()
+    pa.default_memory_pool().release_unused()  # training allocates elsewhere, and could not reuse it
+    return Source(sample, None, positions)
 
 
-def _take(table: pa.Table, rows: np.ndarray) -> pa.Table:
-    return Frame(table).take(rows)
+def _without_nested(batch: pa.Table) -> pa.Table:
+    """Lists and structs are never modelled, and may be most of a file."""
+    nested = [place for place, type in enumerate(batch.schema.types) if pa.types.is_nested(type)]
+    return Frame(batch).replace(dict.fromkeys(nested, opaque(len(batch))))
 
 
 def _see(source: Source, start: int, kinds: Sequence[str | None], sampler: Sampler) -> None:

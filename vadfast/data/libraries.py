@@ -40,9 +40,8 @@ class Frame:
             return self.native[rows]
         # Arrow cannot take from a view.
         own = self.native.schema
-        fields = [
-            each.with_type(pa.large_string()) if pa.types.is_string_view(each.type) else each for each in own
-        ]
+        plain_types = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+        fields = [each.with_type(plain_types.get(each.type, each.type)) for each in own]
         if fields == list(own):
             return self.native.take(rows)
         return self.native.cast(pa.schema(fields)).take(rows).cast(own)
@@ -95,8 +94,8 @@ class PolarsFrame(Frame):
 
     def _to_arrow(self, place: int, hidden: np.ndarray | None) -> Any:
         series = nw.from_native(self.native.to_series(place), series_only=True)
-        opaque = series.dtype.is_nested() or series.dtype in (nw.Object, nw.Int128, nw.UInt128)
-        return _opaque(len(series)) if opaque else series.to_arrow()
+        foreign = series.dtype.is_nested() or series.dtype in (nw.Object, nw.Int128, nw.UInt128)
+        return opaque(len(series)) if foreign else series.to_arrow()
 
     def _series(self, array: pa.Array, dtype: Any) -> Any:
         pl = nw.Implementation.POLARS.to_native_namespace()
@@ -194,7 +193,7 @@ class PandasFrame(Frame):
             try:
                 return nw.from_native(series, series_only=True).to_arrow()
             except pa.ArrowException:
-                return _opaque(len(series))
+                return opaque(len(series))
         return self._objects(place, series, hidden)
 
     def _objects(self, place: int, series: Any, hidden: np.ndarray | None) -> Any:
@@ -223,7 +222,7 @@ class PandasFrame(Frame):
             return pa.array(values.astype(np.float64))
         if all(issubclass(each, str | numbers.Real | np.bool_ | Decimal | date | Enum) for each in types):
             return self._as_text(place, values)
-        return _opaque(len(values))
+        return opaque(len(values))
 
     def _as_text(self, place: int, values: np.ndarray) -> pa.Array:
         text = [None if each is None else label_key(each) for each in values]
@@ -283,7 +282,7 @@ def _hide(array: pa.Array, hidden: np.ndarray | None) -> pa.Array:
     return array.take(pa.array(np.arange(len(array)), mask=hidden))
 
 
-def _opaque(rows: int) -> pa.Array:
+def opaque(rows: int) -> pa.Array:
     """Stands for a column that Arrow cannot hold: one of no family."""
     return pa.StructArray.from_buffers(pa.struct([]), rows, [None], children=[])
 

@@ -37,8 +37,10 @@ class Settled:
             elif gaps[place] or every_cell:
                 self._types[place] = _filled_type(pa.nulls(1, self._types[place]), column)
             if place in labels and len(labels[place]):
-                spelled = cells.labels_of(cells.with_labels(labels[place], column.categories)[1])
-                columns[owners[place]] = replace(column, categories=spelled)
+                _, spelled = cells.with_labels(labels[place], column.categories)
+                columns[owners[place]] = replace(
+                    column, categories=cells.labels_of(spelled), storage=str(spelled.type)
+                )
         self.schema = replace(schema, columns=tuple(columns))
 
     def conform(self, batch: pa.Table, filled: pa.Table) -> pa.Table:
