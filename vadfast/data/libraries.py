@@ -40,8 +40,8 @@ class Frame:
             return self.native[rows]
         # Arrow cannot take from a view.
         own = self.native.schema
-        plain_types = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
-        fields = [each.with_type(plain_types.get(each.type, each.type)) for each in own]
+        plain_types = {"string_view": pa.large_string(), "binary_view": pa.large_binary()}
+        fields = [each.with_type(plain_types.get(str(each.type), each.type)) for each in own]
         if fields == list(own):
             return self.native.take(rows)
         return self.native.cast(pa.schema(fields)).take(rows).cast(own)
