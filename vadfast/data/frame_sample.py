@@ -25,19 +25,18 @@ def sample_stream(stream: Stream, kinds: Sequence[str | None], sampler: Sampler)
     kept: list[np.ndarray] = []
     for rows, batch in stream.numbered():
         _see(Source(batch, None), rows.start, kinds, sampler)
-        even, witnessed = (
-            each[slice(*each.searchsorted([rows.start, rows.stop]))]
-            for each in (sampler.even, sampler.witnessed())
-        )
-        kept.append(np.union1d(even, witnessed))
+        kept.append(np.union1d(_within(sampler.even, rows), _within(sampler.witnessed(), rows)))
         parts.append(Frame(_without_nested(batch)).take(kept[-1] - rows.start))
-    positions = sampler.positions()
-    for index, held in enumerate(kept):  # some witnesses have been replaced since
-        parts[index] = Frame(parts[index]).take(np.flatnonzero(np.isin(held, positions)))
-    sample = pa.concat_tables(parts).combine_chunks()
+    positions, sample = sampler.positions(), pa.concat_tables(parts)
     parts.clear()
+    # Some witnesses have been replaced since they were kept.
+    sample = Frame(sample).take(np.concatenate(kept).searchsorted(positions)).combine_chunks()
     pa.default_memory_pool().release_unused()  # training allocates elsewhere, and could not reuse it
     return Source(sample, None, positions)
+
+
+def _within(positions: np.ndarray, rows: range) -> np.ndarray:
+    return positions[slice(*positions.searchsorted([rows.start, rows.stop]))]
 
 
 def _without_nested(batch: pa.Table) -> pa.Table:
