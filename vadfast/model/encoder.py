@@ -52,7 +52,7 @@ def empty_encoder(settings: Settings, columns: Columns) -> Encoder:
         latent_dim=len(floor) * (2 if settings.prior else 1) + sum(columns.classes),
         noise="cell" if settings.posterior_std is None else "fixed",
         floor=floor.new_full([size], _LEAST_STD),
-        limits=floor.new_tensor([[-math.inf], [math.inf]]).expand(2, size),
+        limits=floor.new_tensor([[-math.inf], [math.inf]]).repeat(1, size),
         weights=floor.new_empty(0),
         hidden=settings.hidden[::-1],
         activation=settings.activation,
