@@ -1,38 +1,40 @@
 """`fit`: a user's table in, a trained model out."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .data.inputs import training_table
-from .data.memory import large_zeros
 from .data.notices import warn
+from .data.ranks import ALONE, Ranks, TorchRanks
 from .data.schema import Schema
-from .data.table import Table
+from .data.shared_schema import merge_schemas
+from .data.training_data import TrainingData, training_data
 from .data.warp import Warp
 from .data.warp_fit import fit_warp
-from .interface import Model, Posterior
+from .interface import Model
 from .kernels.backends import select
 from .kernels.ops import Ops
-from .kernels.threads import in_parallel, serial_torch
-from .model.bank import choose_rows, draw_bank, tag_rows
-from .model.cells import encode
+from .kernels.threads import serial_torch
+from .model.bank import tag_rows
+from .model.checkpoint import Checkpoint, checked_path, identity
 from .model.decoders import input_size
 from .model.ensemble import Ensemble
-from .model.held_out import HeldOut
+from .model.finishing import make_members, make_shortcut, trained_posteriors
 from .model.history import make_history
+from .model.limits import check_room
 from .model.lookups import find_lookups
-from .model.means import trained_moments
-from .model.member import Member
 from .model.randomness import generator
-from .model.row_order import Placement
 from .model.settings import Settings
 from .model.sharpening import find_sharpness
+from .model.shortcut import is_worth_trying
 from .model.start import Start
-from .model.training import Progress, give_back, train
+from .model.training import Progress, train
+from .model.training_set import TrainingSet
 from .runtime import choose_device, plain_torch, progress_bar
 
 
@@ -63,13 +65,16 @@ def fit(
     latent_learning_rate: float | None = None,
     latent_optimizer: str = "adam",
     inference: str = "adam",
+    checkpoint: str | os.PathLike[str] | None = None,
+    distributed: bool = False,
 ) -> Model:
     """Train a Variational Auto-Decoder on a table with gaps.
 
     An option left as None is chosen from the preset, the effort and the data.
 
     Args:
-        X: A pandas, Polars or Arrow table, or a `[rows, columns]` array or tensor. It is never changed.
+        X: A pandas, Polars or Arrow table, a `[rows, columns]` array or tensor, or the path of a Parquet
+            file or folder. It is never changed.
         mask: True where a cell is observed. Without it, NaN, None and NA mark the gaps.
         preset: "default", or "paper" for the published recipe.
         effort: "fast", "balanced" or "best".
@@ -88,7 +93,8 @@ def fit(
         kinds: `{column: kind}`, in place of the inferred "number", "integer", "category", "boolean",
             "date" or "passthrough".
         bounds: `(low, high)` or `{column: (low, high)}`, for the values that the model gives.
-        epochs: Exactly this many passes over all rows, in place of stopping on a plateau.
+        epochs: Exactly this many passes over all rows. Without it, training stops on a plateau, and a huge
+            table is sampled.
         batch_size: Rows in a step.
         importance_samples: Samples of each row's posterior in a step.
         learning_rate: The decoder's, at its peak.
@@ -96,6 +102,8 @@ def fit(
         latent_optimizer: "adam" or "sgd".
         inference: How training finds the rows' posteriors: by gradient ascent ("adam"), by "metropolis"
             chains, or from an "encoder", which makes the model a VAE.
+        checkpoint: A file that training is saved to as it goes, and that the same call resumes from.
+        distributed: X is this rank's shard, and all the ranks of `torch.distributed` train one model.
     """
     settings = Settings(
         preset=preset,
@@ -120,64 +128,70 @@ def fit(
         raise TypeError(f"decoder must be an instance of torch.nn.Module, not {decoder!r}")
     if decoder is not None and (hidden is not None or activation is not None):
         raise ValueError("hidden and activation describe the built-in decoder; leave them out with decoder=")
+    if not isinstance(distributed, bool):
+        raise TypeError(f"distributed must be True or False, not {distributed!r}")
+    if inference != "adam" and (distributed or checkpoint is not None):
+        raise ValueError(f"checkpoint and distributed need inference='adam', not {inference!r}")
+    path = None if checkpoint is None else checked_path(checkpoint)
     with plain_torch(), progress_bar("fit", progress) as show:
-        table = training_table(X, mask, kinds)
+        data, ranks = _read(X, mask, kinds, settings, distributed)
+        table = data.table
         where = choose_device(device, backend, table.device)
         ops = select(backend, where)
-        settings = replace(settings, container=table.container)
+        settings = replace(settings, container=ranks.gather(table.container)[ranks.lead])
         if decoder is not None:
             settings = settings.with_defaults(latent_dim=latent_dim or input_size(decoder))
-        settings = settings.for_table(table.rows, table.columns, own_decoder=decoder is not None)
+        settings = settings.for_table(ranks.total(table.rows), table.columns, own_decoder=decoder is not None)
+        check_room(table, settings, where, own_decoder=decoder is not None)
         with serial_torch(ops.name == "cpu" and decoder is None):
             random = generator(settings.seed, "warp")
-            warp, grain = fit_warp(table, settings.scale, settings.prior, bounds, random)
+            warp, grain = fit_warp(table, settings.scale, settings.prior, bounds, random, ranks)
             _warn_of_empty_columns(warp, table.schema)
-            return _train(table, warp.to(where), grain.to(where), settings, decoder, ops, show, progress)
+            saved = Checkpoint(path, identity(data, warp, settings, decoder, ranks), ranks) if path else None
+            training, grain = TrainingSet(data, warp.to(where), settings.seed, ranks), grain.to(where)
+            ensemble, posteriors = _train(Start(training, grain, settings, decoder), grain, ops, show, saved)
+        return Model(ensemble, progress=progress)._trained_on(X, mask, table, posteriors)
+
+
+def _read(X: Any, mask: Any, kinds: Any, settings: Settings, distributed: bool) -> tuple[TrainingData, Ranks]:
+    ranks = TorchRanks() if distributed else ALONE
+    read = partial(training_data, X, mask, kinds, generator(settings.seed, "working sample"))
+    data = read()
+    if settings.inference == "metropolis" and settings.epochs and data.positions is not None:
+        raise ValueError(
+            f"inference='metropolis' keeps chains for about {data.table.rows:,} rows, and X has "
+            f"{data.rows:,}; leave epochs out, and it trains on a sample"
+        )
+    if isinstance(ranks, TorchRanks):
+        ranks.weigh(data.rows)
+        others = ranks.gather(settings)
+        if differ := [
+            name for name, own in vars(settings).items() if any(vars(s)[name] != own for s in others)
+        ]:
+            raise ValueError(f"every rank must pass the same options, but they differ in {', '.join(differ)}")
+        if (schema := merge_schemas(ranks.gather(data.table.schema))) != data.table.schema:
+            data = read(schema)
+    return data, ranks
 
 
 def _train(
-    table: Table,
-    warp: Warp,
-    grain: Tensor,
-    settings: Settings,
-    module: nn.Module | None,
-    ops: Ops,
-    show: Progress,
-    progress: bool | None,
-) -> Model:
-    schema, x = table.schema, large_zeros((table.rows, table.columns), grain.device)
-    placement = Placement(table.rows, generator(settings.seed, "placement"), x.device)
-
-    def store(rows: slice) -> None:
-        x[placement.places(rows)] = encode(warp, table.read(rows).to(x.device))
-
-    in_parallel(store, table.slices())
-    held_out = HeldOut(x.clone() if settings.member_count > 1 else x, generator(settings.seed, "held out"))
-    truth = table.read(placement.rows(held_out.rows.cpu().numpy())).to(x.device)
-    run = train(Start(held_out, warp.limits, schema.classes, grain, settings, module), x, held_out, ops, show)
-    settings = run.settings
-
-    def finish(index: int) -> Member:
-        problem = run.learners[index].problem
-        owners = choose_rows(table.rows, problem.decoder, run.learners[index].row_weights, settings, index)
-        tags = tag_rows(table.read(placement.rows(owners))).to(x.device)
-        bank = draw_bank(ops, problem, torch.from_numpy(owners).to(x.device), tags, settings, index)
-        return Member(index, problem.decoder, bank, warp, settings, ops, run.learners[index].encoder)
-
-    members = in_parallel(finish, range(len(run.learners)))
-    give_back(run, held_out)
-    weigh = settings.prior and settings.samples > 1 and settings.posterior_std is None
-    moments = [trained_moments(learner.steps, learner.problem, weigh) for learner in run.learners]
-
+    start: Start, grain: Tensor, ops: Ops, show: Progress, checkpoint: Checkpoint | None
+) -> tuple[Ensemble, Tensor | None]:
+    """Also the posteriors, unless only a sample of the rows was trained on."""
+    run, training, held_out = train(start, ops, show, checkpoint), start.training, start.held_out
+    table, warp, ranks = training.data.table, training.warp, training.ranks
+    members, truth = make_members(run, start, ops), training.read(held_out.rows.cpu().numpy())
     ties = members[0].decoder.floor <= grain / 2
-    sharpness = find_sharpness(members, truth, held_out.cells, tag_rows(truth), ties)
-    in_order = (
-        torch.stack([part[placement.places()] for part in each]) for each in zip(*moments, strict=True)
+    sharpness = ranks.of_lead(find_sharpness(members, truth, held_out.cells, tag_rows(truth), ties))
+    lookups = find_lookups(table, warp.bounds, run.settings, ranks)
+    history = make_history(run, held_out, truth, warp, table.schema, lookups)
+    large = is_worth_trying(run.settings, training.rows, table.columns)
+    shortcut = make_shortcut(run, start, members, truth) if large else None
+    whole = training.data.positions is None or start.pages is not None
+    return (
+        Ensemble(members, table.schema, history, sharpness, lookups, training.rows, shortcut),
+        trained_posteriors(run, start, start.pages) if whole else None,
     )
-    posteriors = Posterior(*map(table.like, in_order))
-    lookups = find_lookups(table, warp.bounds, settings)
-    history = make_history(run, held_out, truth, warp, schema, lookups)
-    return Model(Ensemble(members, schema, history, sharpness, lookups), posteriors, progress)
 
 
 def _warn_of_empty_columns(warp: Warp, schema: Schema) -> None:

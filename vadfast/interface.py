@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -15,14 +16,17 @@ from .data.inputs import blank_table
 from .data.memory import large_zeros
 from .data.notices import warn
 from .data.rows import LEAST_CHUNK_ROWS, Filling, GapCounts, Rows
-from .data.table import Array
+from .data.table import Array, Table
+from .data.training_data import training_data
 from .kernels.backends import select
 from .kernels.threads import serial_torch
 from .model import saving, storage
 from .model.chain_inference import Sampling, empty_results, rows_at_once
 from .model.decoders import ModuleDecoder
 from .model.ensemble import Ensemble
+from .model.randomness import generator
 from .model.settings import whole_number
+from .model.updating import carry_on
 from .runtime import choose_device, plain_torch, progress_bar
 
 if TYPE_CHECKING:
@@ -68,17 +72,22 @@ class Model:
 
     Attributes:
         history: The loss of each epoch, and each column's error on held-out cells.
-        posteriors: Those of the training rows, or None in a loaded model.
     """
 
     def __init__(
         self, ensemble: Ensemble, posteriors: Posterior | None = None, progress: bool | None = None
     ) -> None:
-        self.history = ensemble.history
+        self._adopt(ensemble)
         self.posteriors = posteriors
-        self._ensemble = ensemble
-        self._first = ensemble.members[0]
         self._progress = progress
+
+    @cached_property
+    def posteriors(self) -> Posterior | None:
+        """Those of the rows last trained on, or None in a loaded model.
+
+        Where only a sample of X was trained on, they are inferred from X when first asked for.
+        """
+        return self.infer(*self._untrained)
 
     @property
     def schema(self) -> dict[Any, str]:
@@ -189,6 +198,18 @@ class Model:
                 Rows(X, mask, self._ensemble.schema), self.history, self._draw_rows, self._about()
             )
 
+    def partial_fit(self, X: Any, mask: Any = None) -> Self:
+        """Train on with new rows, which count as much as those that the model has seen. Returns the model.
+
+        Kinds, categories, scales and bounds stay those of `fit`. If this raises, the model is as it was.
+        """
+        with plain_torch(), self._on_kernels(), progress_bar("partial_fit", self._progress) as show:
+            random = generator(self._first.settings.seed, "working sample")
+            data = training_data(X, mask, None, random, self._ensemble.schema)
+            ensemble, posteriors = carry_on(self._ensemble, data, show)
+        self._adopt(ensemble)
+        return self._trained_on(X, mask, data.table, posteriors)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, atomically. It describes the training rows: guard it as you do them."""
         with plain_torch():
@@ -208,9 +229,20 @@ class Model:
             module,
             self.backend,
             str(self._ensemble.device),
-            self.posteriors,
+            vars(self).get("posteriors"),
             self._progress,
         )
+
+    def _adopt(self, ensemble: Ensemble) -> None:
+        self._ensemble, self._first, self.history = ensemble, ensemble.members[0], ensemble.history
+
+    def _trained_on(self, X: Any, mask: Any, table: Table, posteriors: Tensor | None) -> Self:
+        if posteriors is None:
+            vars(self).pop("posteriors", None)
+        else:
+            self.posteriors = Posterior(*map(table.like, posteriors))
+        self._untrained = (X, mask) if posteriors is None else (None, None)
+        return self
 
     def _about(self) -> str:
         settings = self._first.settings

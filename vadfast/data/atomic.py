@@ -9,12 +9,16 @@ from pathlib import Path
 
 
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yields an empty file beside `path`, which takes its place if the block ends well."""
+def replacing(path: str | os.PathLike[str], name: str | None = None) -> Iterator[Path]:
+    """Yields an empty file beside `path`, which takes its place if the block ends well.
+
+    With a `name` for it, one that a killed process left behind is overwritten.
+    """
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}")
-    temporary = target.with_name(f".vadfast-{uuid.uuid4().hex}")
+    temporary = target.with_name(name or f".vadfast-{uuid.uuid4().hex}")
+    temporary.unlink(missing_ok=True)
     try:
         with temporary.open("xb") as file:
             if target.is_file():

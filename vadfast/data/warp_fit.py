@@ -10,6 +10,7 @@ from torch import Tensor
 from ..kernels.threads import in_parallel
 from .bounds import read_bounds
 from .notices import warn
+from .ranks import ALONE, Ranks
 from .table import Table
 from .warp import SLIVER, Warp
 
@@ -35,7 +36,7 @@ class _Column(NamedTuple):
 
 
 def fit_warp(
-    table: Table, scale: str, robust: bool, bounds: Any, random: np.random.Generator
+    table: Table, scale: str, robust: bool, bounds: Any, random: np.random.Generator, ranks: Ranks = ALONE
 ) -> tuple[Warp, Tensor]:
     """The numeric columns' warp, and each one's grain: the spread, in the model's units, that ties hide.
 
@@ -43,20 +44,16 @@ def fit_warp(
     """
     given = read_bounds(bounds, table.schema)
     numeric = slice(len(table.schema.numeric))
-    lowest, highest = _extremes(table, numeric)
+    lows, highs = zip(*ranks.gather(_extremes(table, numeric)), strict=True)
+    lowest, highest = np.min(lows, axis=0), np.max(highs, axis=0)
     if np.isinf(lowest).all() and not table.schema.categorical:
         raise ValueError(
             "X has no observed cell. If you gave a mask, it must be true where a cell is observed"
         )
     shaped = robust and scale == "column"
     columns = [_Column(low if np.isfinite(low) else math.nan, 0.0) for low in lowest]
-    rows = np.sort(random.choice(table.rows, min(table.rows, _SAMPLE_ROWS), replace=False))
-    sample = table.read(rows, numeric).T.contiguous().cpu().numpy()  # [columns, sampled rows]
-    for c in np.flatnonzero(lowest < highest).tolist():
-        values = sample[c][~np.isnan(sample[c])]
-        if len(values) < 200 and len(rows) < table.rows:
-            values = table.read(slice(None), slice(c, c + 1)).cpu().numpy().ravel()
-            values = values[~np.isnan(values)]
+    samples = _sample_columns(table, lowest < highest, random, ranks)
+    for c, values in samples.items():
         # The sample may have missed the extremes, and with them all that varies.
         values = np.append(values, [end for end in (lowest[c], highest[c]) if end not in values])
         columns[c] = _shape(values) if shaped else _standardise(values)
@@ -73,7 +70,9 @@ def fit_warp(
     natural = np.where([robust & (lowest >= 0), np.zeros_like(lowest, bool)], 0.0, [[-np.inf], [np.inf]])
     # Few whole values, each seen often enough, are a scale such as 1 to 5, which ends where they do.
     whole = np.array([table.schema.columns[place].kind == "integer" for place in table.schema.numeric], bool)
-    levels = np.minimum(_MOST_LEVELS, (~np.isnan(sample)).sum(1) / _CELLS_PER_LEVEL)
+    levels = np.minimum(
+        _MOST_LEVELS, np.array([len(samples.get(c, ())) for c in range(len(whole))]) / _CELLS_PER_LEVEL
+    )
     natural = np.where(
         robust & whole & (lowest < highest) & (highest < lowest + levels), [lowest, highest], natural
     )
@@ -96,6 +95,23 @@ def fit_warp(
         warp.forward(torch.from_numpy(np.stack([lowest, highest]))).nan_to_num().clamp(-fence, fence)
     )
     return warp, grain.float()
+
+
+def _sample_columns(
+    table: Table, wanted: np.ndarray, random: np.random.Generator, ranks: Ranks
+) -> dict[int, np.ndarray]:
+    """Observed values of each wanted column. Ranks pool theirs sorted, as quantiles, which make no rows."""
+    rows = np.sort(random.choice(table.rows, min(table.rows, ranks.part(_SAMPLE_ROWS)), replace=False))
+    sample = table.read(rows, slice(len(wanted))).T.contiguous().cpu().numpy()  # [columns, sampled rows]
+    counts = ranks.sum(torch.from_numpy((~np.isnan(sample)).sum(1)))
+    found = {}
+    for c in np.flatnonzero(wanted).tolist():
+        sparse = counts[c] < 200 and len(rows) < table.rows
+        values = table.read(slice(None), slice(c, c + 1)).cpu().numpy().ravel() if sparse else sample[c]
+        values = values[~np.isnan(values)]
+        found[c] = values if ranks.count == 1 else np.sort(values)
+    shards = ranks.gather(found)
+    return {c: np.concatenate([shard[c] for shard in shards]) for c in found}
 
 
 def _warn_of_small_values(spread: Tensor) -> None:

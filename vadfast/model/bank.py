@@ -40,16 +40,16 @@ def tag_rows(x: Tensor) -> Tensor:
 
 
 def choose_rows(
-    rows: int, decoder: Decoder, row_weights: Tensor | None, settings: Settings, member: int
+    rows: int, decoder: Decoder, row_weights: Tensor | None, settings: Settings, member: int, share: float = 1
 ) -> np.ndarray:
-    """The row behind each entry, in proportion to the rows' weights, by systematic sampling."""
+    """The row behind each entry of a rank's `share`, by systematic sampling in proportion to the weights."""
     whole = settings.level.entries * settings.level.members  # more members share the same number
     entries = min(
         whole // max(settings.members, settings.level.members),
         _MOST_KEY_CELLS // (3 * decoder.columns + decoder.logits),
-        _MOST_ENTRIES_PER_ROW * rows,
+        _MOST_ENTRIES_PER_ROW * round(rows / share),
     )
-    entries = max(entries, _LEAST_ENTRIES)
+    entries = math.ceil(max(entries, _LEAST_ENTRIES) * share)
     random = generator(settings.seed, "bank", member)
     order = random.permutation(rows)
     mass = np.cumsum(np.ones(rows) if row_weights is None else row_weights.cpu().numpy()[order], dtype=float)

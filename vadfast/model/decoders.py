@@ -2,8 +2,8 @@
 
 import copy
 import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from ..kernels.decoder import Decoder, Mlp
 from .settings import Settings
 
+SomeDecoder = TypeVar("SomeDecoder", bound=Decoder)
+
 
 class Columns(NamedTuple):
     """The fields of a `Decoder` that the table sets."""
@@ -19,6 +21,10 @@ class Columns(NamedTuple):
     floor: Tensor
     limits: Tensor
     classes: tuple[int, ...]
+
+    @classmethod
+    def of(cls, decoder: Decoder) -> "Columns":
+        return cls(decoder.floor, decoder.limits, decoder.classes)
 
 
 class Linear(NamedTuple):
@@ -81,12 +87,25 @@ class ModuleDecoder(Decoder):
             return self.module(z)
         return torch.func.functional_call(self.module, self.views(weights), (z,))
 
+    def tie(self) -> None:
+        for name, view in self.views(self.weights).items():
+            self.module.get_parameter(name).data = view
+
     def views(self, weights: Tensor) -> dict[str, Tensor]:
         sizes = [shape.numel() for shape in self.shapes.values()]
         pieces = weights[: sum(sizes)].split(sizes)
         return {
             name: piece.view(shape) for (name, shape), piece in zip(self.shapes.items(), pieces, strict=True)
         }
+
+
+def copy_decoder(decoder: SomeDecoder) -> SomeDecoder:
+    """With weights of its own."""
+    own = replace(decoder, weights=decoder.weights.clone())
+    if isinstance(own, ModuleDecoder):
+        own.module = copy.deepcopy(own.module)
+        own.tie()
+    return own
 
 
 def input_size(module: nn.Module) -> int:
@@ -110,8 +129,7 @@ def adopt_module(module: nn.Module, settings: Settings, columns: Columns, raw_st
         module=module,
         shapes={name: value.shape for name, value in trained.items()},
     )
-    for name, view in decoder.views(decoder.weights).items():
-        trained[name].data = view
+    decoder.tie()
     wanted = f"decoder must map [n, {decoder.latent_dim}] (latent_dim) to [n, {decoder.outputs}]"
     parts = ["a mean for each numeric column"] + ["a logit for each category"] * bool(columns.classes)
     wanted += f" ({', then '.join(parts + ['the log stds'] * (settings.noise == 'cell'))})"

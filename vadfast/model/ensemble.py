@@ -18,6 +18,7 @@ from .lookups import Lookups
 from .means import ensemble_means, latent_means
 from .member import Member
 from .sharpening import sharpen
+from .shortcut import Shortcut
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,8 @@ class Ensemble:
     history: dict[str, Any]
     sharpness: Tensor
     lookups: Lookups
+    rows: int  # that the model has learned from
+    shortcut: Shortcut | None = None
 
     @property
     def warp(self) -> Warp:
@@ -41,12 +44,12 @@ class Ensemble:
         busy = known.isnan().any(1)
         if busy.any():
             rows = known[busy]
-            means = ensemble_means(self.members, encode(self.warp, rows), tag_rows(values[busy]))
+            means = self._means(encode(self.warp, rows), tag_rows(values[busy]))
             known = known.index_put((busy,), self._checked(means).where(rows.isnan(), rows))
         return known
 
     def reconstruct(self, values: Tensor) -> Tensor:
-        return self._checked(ensemble_means(self.members, encode(self.warp, values), tag_rows(values)))
+        return self._checked(self._means(encode(self.warp, values), tag_rows(values)))
 
     def draws(
         self, values: Tensor, n: int, seed: int, first_row: int, whole: Tensor | None = None
@@ -89,6 +92,9 @@ class Ensemble:
         top = each.amax(0)
         log_slope = self.warp.log_slope(values[:, : self.warp.columns])
         return _finite(top + (each - top).exp().mean(0).log() + log_slope)
+
+    def _means(self, x: Tensor, tags: Tensor) -> Tensor:
+        return self.shortcut.means(x, tags) if self.shortcut else ensemble_means(self.members, x, tags)
 
     def _residual_std(self) -> Tensor:
         """Each numeric column's held-out error or, where it had no cell to spare, its whole spread."""

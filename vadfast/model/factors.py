@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.ranks import Ranks
+
 _LEAST_NOISE = 0.02  # of a column's variance; the decoder can go lower
 _EM_WORK = 2e9  # multiply-adds
 _FURTHEST = 10.0  # a wild cell must not start a row far outside the prior
@@ -46,42 +48,50 @@ class Factors:
         return z.clamp_(-_FURTHEST, _FURTHEST), diagonal.log_().mul_(-0.5)
 
 
-def fit_factors(x: Tensor, latents: int, unseen: Tensor, random: np.random.Generator) -> Factors:
-    """`x` is a sample of rows with NaN in the gaps. `unseen` [columns] is variance that it does not show."""
-    seen = (~x.isnan()).float()
-    count = seen.sum(0).clamp(min=1)
-    mean = x.nansum(0) / count
+def fit_factors(
+    x: Tensor, latents: int, unseen: Tensor, random: np.random.Generator, ranks: Ranks
+) -> Factors:
+    """`x` is a sample of rows with NaN in the gaps. `unseen` [columns] is variance that it does not show.
+
+    Each rank has a part of the sample, and only sums over its rows pass between them.
+    """
+    seen, total, rows = (~x.isnan()).float(), ranks.sum, ranks.total(len(x))
+    count = total(seen.sum(0)).clamp(min=1)
+    mean = total(x.nansum(0)) / count
     centred = (x - mean).nan_to_num()
-    spread = (centred.square().sum(0) / count + unseen).sqrt()
+    spread = (total(centred.square().sum(0)) / count + unseen).sqrt()
     spread = spread.where(spread > 1e-15, 1)
     centred /= spread
-    loadings = _principal_axes(centred, count / len(x), latents, random)
+    loadings = ranks.of_lead(_principal_axes(centred, count / rows, latents, random, ranks))
     noise = (1 - loadings.square().sum(1)).clamp(min=0.2)
     identity = torch.eye(latents, dtype=x.dtype, device=x.device)
     # A batched inverse costs about as much as 200 columns do.
-    for _ in range(min(int(_EM_WORK / (len(x) * (x.shape[1] + 200) * latents**2)), 12)):
+    for _ in range(min(int(_EM_WORK / (rows * (x.shape[1] + 200) * latents**2)), 12)):
         outer = (loadings[:, :, None] * loadings[:, None]).flatten(1)  # [columns, latents²]
         covariance = torch.linalg.inv(((seen / noise) @ outer).view(-1, latents, latents) + identity)
         z = (covariance @ ((centred / noise) @ loadings)[:, :, None])[:, :, 0]
-        second = (seen.T @ (covariance + z[:, :, None] * z[:, None]).flatten(1)).view(-1, latents, latents)
-        cross = centred.T @ z  # [columns, latents]
+        second = total(seen.T @ (covariance + z[:, :, None] * z[:, None]).flatten(1)).view(
+            -1, latents, latents
+        )
+        cross = total(centred.T @ z)  # [columns, latents]
         loadings = torch.linalg.solve(second + identity, cross[:, :, None])[:, :, 0]
         noise = (1 - (loadings * cross).sum(1) / count).clamp(min=_LEAST_NOISE)
     # Rotate so that the average row's posterior is diagonal, as every row's q will be.
     _, rotation = torch.linalg.eigh((loadings.T @ (loadings * (count / noise)[:, None])).double())
-    return Factors(loadings @ rotation.flip(1).float() * spread[:, None], mean, noise * spread.square())
+    loadings = loadings @ rotation.flip(1).float() * spread[:, None]
+    return Factors(*map(ranks.of_lead, (loadings, mean, noise * spread.square())))
 
 
-def _principal_axes(centred: Tensor, share: Tensor, latents: int, random: np.random.Generator) -> Tensor:
+def _principal_axes(
+    centred: Tensor, share: Tensor, latents: int, random: np.random.Generator, ranks: Ranks
+) -> Tensor:
     """Loadings from the zero-filled rows, by subspace iteration. `share` is each column's observed share."""
-    start = torch.from_numpy(random.standard_normal((centred.shape[1], latents), dtype=np.float32)).to(
-        centred
-    )
-    basis = start
+    noise = random.standard_normal((centred.shape[1], latents), dtype=np.float32)
+    basis = start = ranks.of_lead(torch.from_numpy(noise).to(centred))
     for _ in range(4):
-        basis = torch.linalg.qr(centred.T @ (centred @ basis)).Q
+        basis = torch.linalg.qr(ranks.sum(centred.T @ (centred @ basis))).Q
     scores = (centred @ basis).double()
-    variances, axes = torch.linalg.eigh(scores.T @ scores / len(centred))
+    variances, axes = torch.linalg.eigh(ranks.sum(scores.T @ scores) / ranks.total(len(centred)))
     # Zeros shrink a covariance by share², and add share * (1 - share) to a variance.
     signal = (variances - (share * (1 - share)).mean()).clamp(min=0.01) * 0.8
     loadings = 0.02 * start  # factors beyond the columns' number start small, not dead

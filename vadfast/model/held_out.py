@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.ranks import Ranks
 from ..kernels.decoder import Decoder
 from ..kernels.likelihood import first_classes
 from .cells import Prediction
@@ -16,27 +17,32 @@ _LEAST_OBSERVED = 15  # a column with fewer among those rows cannot spare any
 
 
 class HeldOut:
-    """Hides a tenth of the observed cells in a sample of the rows of `x`, in place."""
+    """Hides a tenth of the observed cells in some rows of `x`, in place. Errors pool the ranks."""
 
-    def __init__(self, x: Tensor, random: np.random.Generator) -> None:
-        self.x = x
-        chosen = np.sort(random.choice(len(x), min(len(x), _ROWS), replace=False))
+    def __init__(self, x: Tensor, random: np.random.Generator, ranks: Ranks) -> None:
+        self.x, self.ranks = x, ranks
+        chosen = np.sort(random.choice(len(x), min(len(x), ranks.part(_ROWS)), replace=False))
         self.rows = torch.from_numpy(chosen).to(x.device)
         self.whole = x[self.rows]  # [rows, columns]
         observed = ~self.whole.isnan()
         chance = torch.from_numpy(random.random(observed.shape, dtype=np.float32)).to(x.device)
-        self.cells = observed & (chance < _SHARE) & (observed.sum(0) >= _LEAST_OBSERVED)
-        self.count = int(self.cells.sum())
+        self.cells = observed & (chance < _SHARE) & (ranks.sum(observed.sum(0)) >= _LEAST_OBSERVED)
+        self.count = ranks.total(int(self.cells.sum()))
         x[self.rows] = self.whole.masked_fill(self.cells, math.nan)
 
     def give_back(self) -> None:
         self.x[self.rows] = self.whole
 
+    def mean(self, values: Tensor) -> float:
+        total, count = self.ranks.sum(torch.stack([values.sum(), values.new_tensor(len(values))]))
+        return float(total / count)
+
     def rmse(self, errors: Tensor) -> Tensor:
         """Per column, over the held-out cells of `errors` [rows, columns]. NaN where there are none."""
         errors = errors.where(self.cells, 0)
-        unit = errors.abs().amax(0).clamp(min=torch.finfo(errors.dtype).tiny)  # so that squares stay in range
-        return unit * ((errors / unit).square().sum(0) / self.cells.sum(0)).sqrt()
+        total = self.ranks.sum
+        unit = total(errors.abs().amax(0)).clamp(min=torch.finfo(errors.dtype).tiny)  # keeps squares in range
+        return unit * (total((errors / unit).square().sum(0)) / total(self.cells.sum(0))).sqrt()
 
     def log_loss(self, prediction: Prediction, decoder: Decoder) -> float:
         """The cells' mean negative log-likelihood, with any one cell's say limited."""
@@ -47,4 +53,4 @@ class HeldOut:
         exact = std.log() + 4.5 * (((y - mean) / std).square() / 8).log1p()
         numeric = exact.where(y.isfinite(), -torch.special.log_ndtr(beyond.clamp(min=-4)))
         chance = probabilities.gather(1, codes.nan_to_num().long() + first_classes(decoder.classes, y.device))
-        return float(torch.cat([numeric, -(chance + 1e-3).log()], dim=1)[self.cells].mean())
+        return self.mean(torch.cat([numeric, -(chance + 1e-3).log()], dim=1)[self.cells])

@@ -25,9 +25,10 @@ def make_history(
     """`truth` is the held-out rows in the user's units."""
     decoder = run.learners[0].problem.decoder
     shown = truth.masked_fill(held_out.cells, torch.nan)
-    plain = shown.nanmean(0)
-    for c in range(warp.columns, len(plain)):
-        plain[c] = shown[:, c][~shown[:, c].isnan()].long().bincount(minlength=1).argmax()
+    total = held_out.ranks.sum
+    plain = total(shown.nansum(0)) / total((~shown.isnan()).sum(0))
+    for c, count in enumerate(schema.classes, warp.columns):
+        plain[c] = total(shown[:, c][~shown[:, c].isnan()].long().bincount(minlength=count)).argmax()
     known = lookups.fill(shown)
     ours = best_guess(decoder, expected(warp, decoder, run.prediction)).where(known.isnan(), known)
 

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from ..data.ranks import Ranks
 from ..kernels.likelihood import hazard
 
 _MOST_CONTRASTS = 32  # for one column; its rarer classes wait for the decoder
@@ -15,11 +16,11 @@ _PRIOR_ROWS = 5  # shrinks a rare class's centre toward 0
 class LinearView:
     """Fitted to `sample`, some rows as the kernels take them."""
 
-    def __init__(self, sample: Tensor, limits: Tensor, classes: tuple[int, ...]) -> None:
-        self.columns, self._limits = limits.shape[1], limits
+    def __init__(self, sample: Tensor, limits: Tensor, classes: tuple[int, ...], ranks: Ranks) -> None:
+        self.columns, self._limits, self._total = limits.shape[1], limits, ranks.sum
         self._codes = sample[:, self.columns :].T
         self._counts = [
-            codes[~codes.isnan()].long().bincount(minlength=count).float()
+            ranks.sum(codes[~codes.isnan()].long().bincount(minlength=count)).float()
             for codes, count in zip(self._codes, classes, strict=True)
         ]
         self._contrasts = [_contrasts(counts) for counts in self._counts]
@@ -49,15 +50,15 @@ class LinearView:
 
         They are exact if each class's latents are Gaussian, with one covariance for a column's classes.
         """
-        weights, biases = [z[:0]], [z[:0, 0]]
-        blur = ((2 * log_std).exp().mean(0) + 0.1).diag()
+        weights, biases, total = [z[:0]], [z[:0, 0]], self._total
+        blur = (total((2 * log_std).exp().sum(0)) / total(z.new_tensor(len(z))) + 0.1).diag()
         for codes, counts in zip(self._codes, self._counts, strict=True):
             member = (codes[:, None] == torch.arange(len(counts), device=z.device)).float()  # [rows, classes]
             seen = member.sum(1, keepdim=True)
-            overall = (seen * z).sum(0) / (counts.sum() + _PRIOR_ROWS)
-            centres = member.T @ (z - overall) / (counts[:, None] + _PRIOR_ROWS)
+            overall = total((seen * z).sum(0)) / (counts.sum() + _PRIOR_ROWS)
+            centres = total(member.T @ (z - overall)) / (counts[:, None] + _PRIOR_ROWS)
             within = (z - overall - member @ centres) * seen
-            weight = torch.linalg.solve(within.T @ within / (counts.sum() + 1) + blur, centres.T).T
+            weight = torch.linalg.solve(total(within.T @ within) / (counts.sum() + 1) + blur, centres.T).T
             weights.append(weight)
             biases.append((counts + 0.5).log() - (weight * (overall + centres / 2)).sum(1))
         return torch.cat(weights), torch.cat(biases)

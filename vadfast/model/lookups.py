@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.ranks import Ranks
 from ..data.table import Table
 from .randomness import generator
 from .settings import Settings
@@ -56,6 +57,19 @@ class Lookups:
             drawn[:, target] = settled.where(free[:, target] & ~settled.isnan(), drawn[:, target])
         return drawn
 
+    def borne_out(self, table: Table, ranks: Ranks) -> "Lookups":
+        """Without the rules that a row of any rank's table breaks."""
+        broken = self.rules.new_zeros(len(self.rules))
+        for _, values in table.chunks() if len(self.rules) else ():
+            values, first = values.to(broken.device), 0
+            for source, target, rules in self._pairs:
+                numbered = torch.stack([*rules[:2], first + torch.arange(rules.shape[1]).to(rules)])
+                rule = _look_up(values[:, source], numbered)
+                applies = ~(rule.isnan() | values[:, target].isnan())
+                rule, first = rule[applies].long(), first + rules.shape[1]
+                broken[rule[self.rules[rule, 4] != values[applies, target]]] = 1
+        return Lookups(self.rules[ranks.sum(broken) == 0])
+
     def check(self, numeric: int, classes: tuple[int, ...]) -> None:
         """For rules from a file."""
         places, value = self.rules[:, :2], self.rules[:, 4]
@@ -66,7 +80,7 @@ class Lookups:
             raise ValueError("a lookup names no category")
 
 
-def find_lookups(table: Table, bounds: Tensor, settings: Settings) -> Lookups:
+def find_lookups(table: Table, bounds: Tensor, settings: Settings, ranks: Ranks) -> Lookups:
     """No rule gives a value outside `bounds` [2, numeric columns]. The paper's recipe has none at all."""
     found, categorical = [], len(table.schema.categorical)
     if categorical and settings.prior:
@@ -81,7 +95,8 @@ def find_lookups(table: Table, bounds: Tensor, settings: Settings) -> Lookups:
         sources[target] += 1
         if sources[target] <= _MOST_SOURCES:
             kept.append(rules[rules[:, 2].argsort()])
-    return Lookups(torch.from_numpy(np.concatenate(kept)).to(bounds.device))
+    lookups = Lookups(torch.from_numpy(ranks.gather(np.concatenate(kept))[ranks.lead]).to(bounds.device))
+    return lookups if ranks.count == 1 else lookups.borne_out(table, ranks)
 
 
 def _relations(x: np.ndarray, bounds: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

@@ -27,9 +27,12 @@ def ensemble_means(members: list[Member], x: Tensor, tags: Tensor) -> Tensor:
     )
     # Members count alike, but for one that explains the row far worse than the best: it has gone astray.
     say = (evidence - evidence.amax(0) + _ASTRAY).clamp(max=0).double().softmax(0)[:, :, None]
-    expectation = first.origin + (say * (means - first.origin)).sum(0)  # a constant stays exact
-    rows = best_guess(first.decoder, expectation)
-    rows[:, : first.warp.columns] = first.warp.bound(rows[:, : first.warp.columns])
+    return rows_of(first, first.origin + (say * (means - first.origin)).sum(0))  # a constant stays exact
+
+
+def rows_of(member: Member, expectation: Tensor) -> Tensor:
+    rows, warp = best_guess(member.decoder, expectation), member.warp
+    rows[:, : warp.columns] = warp.bound(rows[:, : warp.columns])
     return rows
 
 
@@ -38,7 +41,7 @@ def _cell_means(member: Member, x: Tensor, tags: Tensor) -> tuple[Tensor, Tensor
     if not member.settings.prior:
         decoded = member.decoder(member.infer_without_bank(x).mean)
         fitted = expected(member.warp, member.decoder, Prediction.of(decoded))
-        marginal = _in_user_units(member, member.values.mean(0))
+        marginal = in_user_units(member, member.values.mean(0))
         return marginal.where(x.isnan().all(1, keepdim=True), fitted), x.new_zeros(len(x))
     if member.encoder is not None:
         problem, weighed = _weigh_encoded(member, x, cells=True)
@@ -47,7 +50,7 @@ def _cell_means(member: Member, x: Tensor, tags: Tensor) -> tuple[Tensor, Tensor
     attention = member.attend(
         x, tags, evenly(x, 1 if member.wide else member.settings.level.chains), means=True
     )
-    means, trust = _in_user_units(member, attention.mean), coarseness(attention)
+    means, trust = in_user_units(member, attention.mean), coarseness(attention)
     seen = x[:, : member.warp.columns].isfinite()
     evidence = attention.log_mass - math.log(len(member.bank.z)) - HALF_LOG_2PI * seen.sum(1)
     banked, coarse = evidence.clone(), trust.nonzero()[:, 0]
@@ -147,5 +150,5 @@ def _moments(latents: Latents, weighed: Weighed) -> tuple[Tensor, Tensor]:
     ).sqrt()
 
 
-def _in_user_units(member: Member, values: Tensor) -> Tensor:
+def in_user_units(member: Member, values: Tensor) -> Tensor:
     return member.origin + member.unit * values.double()

@@ -20,7 +20,8 @@ from .ensemble import Ensemble
 from .history import CATEGORICAL_ERRORS, CURVES, NUMERIC_ERRORS
 from .lookups import Lookups
 from .member import Member
-from .settings import Settings
+from .settings import Settings, whole_number
+from .shortcut import Route, Shortcut, empty_starter
 from .soundness import check_history, check_member
 from .storage import Arrays
 
@@ -47,12 +48,16 @@ def pack(ensemble: Ensemble) -> tuple[Arrays, dict[str, Any]]:
         if member.encoder is not None:
             own["encoder"] = member.encoder.weights
         tensors |= {f"{member.index}.{name}": value for name, value in own.items()}
+    for index, starter in enumerate(ensemble.shortcut.starters if ensemble.shortcut else ()):
+        tensors[f"{index}.starter"] = starter.weights
     arrays = {name: np.array(value.cpu().numpy(), order="C") for name, value in tensors.items()}
     arrays |= {f"history.{name}": np.array(ensemble.history[name]) for name in (*CURVES, *_ERRORS)}
     return arrays, {
         "settings": asdict(first.settings),
         "schema": ensemble.schema.to_json(),
         "own_decoder": isinstance(first.decoder, ModuleDecoder),
+        "rows": ensemble.rows,
+        "shortcut": ensemble.shortcut and asdict(ensemble.shortcut.route),
     }
 
 
@@ -89,6 +94,12 @@ def unpack(
             encoder.network.weights = take(f"{index}.encoder", np.float32, encoder.network.size())
         return Member(index, decoder, bank, warp, settings, ops, encoder)
 
+    def read_shortcut(route: Route) -> Shortcut:
+        starters = [empty_starter(member) for member in members[: route.members]]
+        for index, starter in enumerate(starters):
+            starter.network.weights = take(f"{index}.starter", np.float32, starter.network.size())
+        return Shortcut(route, members, starters)
+
     try:
         if info["own_decoder"] and module is None:
             raise DecoderError(
@@ -112,7 +123,11 @@ def unpack(
             check_member(member)
         lookups = Lookups(take("lookups", np.float64, len(arrays["lookups"]), 5))
         lookups.check(columns, schema.classes)
-        return Ensemble(members, schema, history, take("sharpness", np.float64, 2, columns), lookups)
+        # Versions 1 and 2 did not count the rows. Up to the bank's size, its tags do.
+        rows = whole_number("rows", info.get("rows", len(members[0].bank.tags.unique())), 1, 2**53)
+        shortcut = read_shortcut(Route(**info["shortcut"])) if info.get("shortcut") else None
+        sharpness = take("sharpness", np.float64, 2, columns)
+        return Ensemble(members, schema, history, sharpness, lookups, rows, shortcut)
     except DecoderError:
         raise
     except (KeyError, OverflowError, TypeError, ValueError) as error:

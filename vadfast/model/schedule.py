@@ -2,6 +2,7 @@
 
 import math
 from statistics import fmean, geometric_mean
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -24,6 +25,16 @@ class Schedule:
         self._steady = _STEADY * epochs
         self._warm_up = max(1.0, min(0.02 * epochs * batches, 100))  # steps
         self.scores: dict[int, float] = {}  # by epochs done; lower is better
+
+    def state(self) -> dict[str, Any]:
+        """As JSON values."""
+        return vars(self) | {"scores": list(self.scores.items())}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        schedule = cls.__new__(cls)
+        vars(schedule).update(state, scores=dict(state["scores"]))
+        return schedule
 
     def factors(self, epoch: int) -> Tensor:
         """[batches] float32."""

@@ -1,7 +1,9 @@
 """Where training starts: the sizes, and each member's decoder, posteriors and row weights."""
 
 import math
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,58 +14,77 @@ from ..data.memory import large_zeros
 from ..kernels.decoder import Decoder
 from ..kernels.latents import Latents
 from ..kernels.threads import in_parallel
+from .bank import tag_rows
 from .decoders import Columns, Linear, adopt_module, new_mlp
 from .encoder import Encoder, new_encoder
 from .factors import Factors, fit_factors
 from .held_out import HeldOut
 from .linear_view import LinearView
+from .pages import Page, Pages
 from .randomness import generator
 from .settings import Settings
+from .training_set import TrainingSet
 
 _LEAST_STD = 0.01  # of a column's spread
 _LEAST_VARIANCE = 0.005  # a sample may miss the few cells in which a column varies
 _SIZES = (12, 24, 48)
 _SAMPLE_ROWS = 4096
 _CHUNK_CELLS = 1 << 19
+_MOST_STAND_INS = 4  # a working sample gets the budget of a table up to this many times its size
+
+Zeros = Callable[..., Tensor]  # of a shape and a `dtype`
 
 
 class MemberStart(NamedTuple):
     decoder: Decoder
-    latents: Latents
-    row_weights: Tensor | None  # [rows], with mean 1
+    pages: list[Page]  # the working sample first
     encoder: Encoder | None
 
 
-class Start:
-    """The linear model that members start from. Its `settings` have their sizes chosen."""
+class Origin(ABC):
+    """What a run begins from, and may begin from again."""
+
+    settings: Settings
+    training: TrainingSet
+    held_out: HeldOut
+
+    @abstractmethod
+    def members(self, count: int) -> Iterator[MemberStart]: ...
+
+    def most_epochs(self, weights: int) -> int:
+        training = self.training
+        held = training.ranks.total(len(training.x))
+        rows = min(training.rows, _MOST_STAND_INS * held)
+        return self.settings.most_epochs(rows, weights) * rows // held
+
+    def tags(self, member: int, places: np.ndarray) -> Tensor:
+        return tag_rows(self.training.read(places))
+
+
+class Start(Origin):
+    """The linear model that new members start from. Its `settings` have their sizes chosen."""
 
     def __init__(
-        self,
-        held_out: HeldOut,
-        limits: Tensor,
-        classes: tuple[int, ...],
-        grain: Tensor,
-        settings: Settings,
-        module: nn.Module | None,
+        self, training: TrainingSet, grain: Tensor, settings: Settings, module: nn.Module | None
     ) -> None:
-        x, random = held_out.x, generator(settings.seed, "factors")
-        rows = torch.from_numpy(random.choice(len(x), min(len(x), _SAMPLE_ROWS), replace=False)).to(x.device)
-        view = LinearView(x[rows], limits, classes)
+        ranks, limits, classes = training.ranks, training.warp.limits, training.data.table.schema.classes
+        x = training.x.clone() if settings.member_count > 1 else training.x
+        self.training, self.held_out = training, HeldOut(x, generator(settings.seed, "held out"), ranks)
+        random = generator(settings.seed, "factors")
+        chosen = random.choice(len(x), min(len(x), ranks.part(_SAMPLE_ROWS)), replace=False)
+        rows = torch.from_numpy(chosen).to(x.device)
+        self._view = view = LinearView(x[rows], limits, classes, ranks)
         sample = view(x[rows])
         unseen = view.unseen_variance() + (0 if settings.scale == "none" else _LEAST_VARIANCE)
         if settings.prior:
-            factors = _choose_factors(sample, unseen, held_out, view, settings.latent_dim, random)
+            factors = _choose_factors(sample, unseen, self.held_out, view, settings.latent_dim, random)
             settings = settings.for_latents(factors.loadings.shape[1])
-            # Each row's posterior under the linear model.
-            chunks = x.split(max(256, _CHUNK_CELLS // view.features))
-            parts = in_parallel(lambda chunk: factors.posterior(view(chunk)), chunks)
-            self._mean, self._log_std = map(torch.cat, zip(*parts, strict=True))
-            logits = view.discriminants(self._mean[rows], self._log_std[rows])
+            logits = view.discriminants(*factors.posterior(sample))
         else:
-            factors = fit_factors(sample, 1, unseen, random).first(0)
+            factors = fit_factors(sample, 1, unseen, random, ranks).first(0)
             logits = view.discriminants(sample.new_zeros(len(rows), 1), sample.new_zeros(len(rows), 1))
         numeric = slice(view.columns)
-        self.settings, self._x, self._module = settings, x, module
+        self.settings, self._factors, self._module = settings, factors, module
         self._linear = Linear(
             torch.cat([factors.loadings[numeric], logits[0][:, : factors.loadings.shape[1]]]),
             torch.cat([factors.mean[numeric], logits[1]]),
@@ -74,23 +95,65 @@ class Start:
         unit = self._spread if settings.scale == "none" else torch.ones_like(self._spread)
         self._columns = Columns((_LEAST_STD * unit).maximum(grain / 2), limits, classes)
 
+    @cached_property
+    def pages(self) -> Pages | None:
+        """A given number of epochs is of passes over all rows."""
+        data = self.training.data
+        wanted = self.settings.epochs is not None and data.positions is not None
+        return Pages(data, self.training.warp, self.settings) if wanted else None
+
     def members(self, count: int) -> Iterator[MemberStart]:
-        x, settings = self._x, self.settings
-        for member, row_weights in enumerate(_bootstrap(len(x), count, settings.seed, x.device)):
-            random = generator(settings.seed, "start", member)
-            if settings.prior:
-                mean = self._mean
-            else:
-                mean = torch.from_numpy(random.uniform(-0.01, 0.01, (len(x), settings.latent_dim))).to(x)
-            fixed = settings.posterior_std
-            latents = _new_latents(mean, self._log_std if fixed is None else math.log(fixed))
+        settings, x = self.settings, self.training.x
+        randoms = [generator(settings.seed, "start", member) for member in range(count)]
+        bootstrap = generator(settings.seed, "bootstrap")
+        parts: list[tuple[Tensor, Tensor, Zeros]] = [
+            (self.held_out.x, x, partial(large_zeros, device=x.device))
+        ]
+        parts += [(page, page, self.pages.zeros) for page in self.pages.x] if self.pages else []
+        pages = [
+            [
+                Page(whole if member else held, *each)
+                for member, each in enumerate(
+                    zip(
+                        self._latents(held, zeros, randoms),
+                        _bootstrap(held, zeros, count, bootstrap),
+                        strict=True,
+                    )
+                )
+            ]
+            for held, whole, zeros in parts
+        ]
+        for random, own in zip(randoms, zip(*pages, strict=True), strict=True):
             if self._module is None:
                 decoder: Decoder = new_mlp(settings, self._columns, self._linear, random)
             else:
                 decoder = adopt_module(self._module, settings, self._columns, (0.5 * self._spread).log())
-            encoded = settings.inference == "encoder"
-            encoder = new_encoder(settings, self._columns, x, latents, random) if encoded else None
-            yield MemberStart(decoder, latents, row_weights, encoder)
+            encoder = None
+            if settings.inference == "encoder":
+                encoder = new_encoder(settings, self._columns, self.held_out.x, own[0].latents, random)
+            yield MemberStart(decoder, list(own), encoder)
+
+    def _latents(self, x: Tensor, zeros: Zeros, randoms: list[np.random.Generator]) -> list[Latents]:
+        """For each member: the rows' posteriors under the linear model or, with no prior, nearly zero."""
+        size, fixed, device = self.settings.latent_dim, self.settings.posterior_std, self.training.x.device
+        made = [Latents._over(zeros((len(x), 3, 2, size)), zeros((len(x),), dtype=np.int32)) for _ in randoms]
+
+        def fill(rows: slice) -> None:
+            if self.settings.prior:
+                mean, log_std = self._factors.posterior(self._view(x[rows].to(device)))
+            for latents, random in zip(made, randoms, strict=True):
+                if not self.settings.prior:
+                    mean = torch.from_numpy(random.uniform(-0.01, 0.01, (len(x[rows]), size)))
+                latents.mean[rows], latents.log_std[rows] = (
+                    mean,
+                    log_std if fixed is None else math.log(fixed),
+                )
+
+        step = max(256, _CHUNK_CELLS // self._view.features)
+        chunks = [slice(start, start + step) for start in range(0, len(x), step)]
+        # Random numbers must be taken in order.
+        in_parallel(fill, chunks) if self.settings.prior else list(map(fill, chunks))
+        return made
 
 
 def _choose_factors(
@@ -108,7 +171,7 @@ def _choose_factors(
         if latent_dim
         else [min(max(columns, 2), _SIZES[0]), *(s for s in _SIZES[1:] if 2 * s <= columns)]
     )
-    full = fit_factors(sample, sizes[-1], unseen, random)
+    full = fit_factors(sample, sizes[-1], unseen, random, held_out.ranks)
     if len(sizes) == 1 or not held_out.count:
         return full.first(sizes[0])
     partial, whole = view(held_out.x[held_out.rows]), view(held_out.whole)
@@ -116,25 +179,18 @@ def _choose_factors(
     candidates, errors = [full.first(size) for size in sizes], []
     for factors in candidates:
         predicted = torch.addmm(factors.mean, factors.posterior(partial)[0], factors.loadings.T)
-        errors.append(float((predicted - whole)[hidden].square().mean()))
+        errors.append(held_out.mean((predicted - whole)[hidden].square()))
     return next(
         (each for each, error in zip(candidates, errors, strict=True) if error <= 1.03 * min(errors)), full
     )
 
 
-def _bootstrap(rows: int, members: int, seed: int, device: torch.device) -> list[Tensor | None]:
+def _bootstrap(x: Tensor, zeros: Zeros, members: int, random: np.random.Generator) -> list[Tensor | None]:
     """Bayesian-bootstrap weights, so that members differ as fits to other samples would.
 
     Each row's weights average 1 over the members, so their average is as good as a fit to the plain data.
     """
     if members == 1:
         return [None]
-    weights = generator(seed, "bootstrap").standard_exponential((members, rows)) + 1e-6
-    return list(torch.from_numpy(weights / weights.mean(0)).to(device, torch.float32))
-
-
-def _new_latents(mean: Tensor, log_std: Tensor | float) -> Latents:
-    table = large_zeros((len(mean), 3, 2, mean.shape[1]), mean.device)
-    latents = Latents._over(table, mean.new_zeros(len(mean), dtype=torch.int32))
-    latents.mean[:], latents.log_std[:] = mean, log_std
-    return latents
+    weights = random.standard_exponential((members, len(x))) + 1e-6
+    return list(zeros(weights.shape).copy_(torch.from_numpy(weights / weights.mean(0))))

@@ -1,0 +1,88 @@
+"""The processes that train one model, each on its own shard of the rows, and what passes between them."""
+
+import atexit
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+Value = TypeVar("Value")
+
+
+class Ranks:
+    """The usual case, of one process. All ranks must make the same calls in the same order.
+
+    Attributes:
+        share: This rank's part of all the rows.
+        lead: The rank with the most rows, which settles what the others need not help with.
+    """
+
+    index, count, lead, share = 0, 1, 0, 1.0
+
+    def sum(self, values: Tensor) -> Tensor:
+        return values
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's, in order. Tensors in it must be on the CPU."""
+        return [value]
+
+    def total(self, count: int) -> int:
+        return sum(self.gather(count))
+
+    def of_lead(self, values: Tensor) -> Tensor:
+        """For values that should be equal already, but that different processors may round differently."""
+        return self.sum(values if self.index == self.lead else torch.zeros_like(values))
+
+    def part(self, count: int) -> int:
+        """This rank's part of a sample of `count` rows from them all."""
+        return math.ceil(count * self.share)
+
+
+ALONE = Ranks()
+
+
+class TorchRanks(Ranks):
+    """The default group of `torch.distributed`. Unless the caller has started it, torchrun's settings do."""
+
+    def __init__(self) -> None:
+        if not dist.is_initialized():
+            if "RANK" not in os.environ:
+                raise RuntimeError(
+                    "distributed=True needs a process group: start the program with torchrun, "
+                    "or call torch.distributed.init_process_group first"
+                )
+            dist.init_process_group()  # Gloo for the CPU, and NCCL where there are GPUs
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        self.index, self.count = dist.get_rank(), dist.get_world_size()
+
+    def weigh(self, rows: int) -> None:
+        sizes = self.gather(rows)
+        self.lead, self.share = sizes.index(max(sizes)), rows / sum(sizes)
+
+    def sum(self, values: Tensor) -> Tensor:
+        needs_gpu = dist.get_backend() == "nccl" and not values.is_cuda
+        sent = values.to("cuda" if needs_gpu else values.device, copy=True).contiguous()
+        with self._talking():
+            dist.all_reduce(sent)
+        return sent.to(values.device)
+
+    def gather(self, value: Value) -> list[Value]:
+        values: list[Any] = [None] * self.count
+        with self._talking():
+            dist.all_gather_object(values, value)
+        return values
+
+    @contextlib.contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"rank {self.index} has lost touch with another rank, whose own output may say why. "
+                f"Start them all again; with checkpoint= they resume. torch.distributed said: {error}"
+            ) from error

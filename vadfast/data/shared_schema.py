@@ -1,0 +1,50 @@
+"""One schema from those that the ranks infer, each from its own shard."""
+
+import math
+from dataclasses import replace
+
+from .schema import CATEGORICAL, Column, Label, Schema, categorical_column, label_key, listed
+
+
+def merge_schemas(schemas: list[Schema]) -> Schema:
+    names = [list(schema.kinds) for schema in schemas]
+    for rank, own in enumerate(names):
+        if own != names[0]:
+            raise ValueError(
+                f"every rank's X must have the same columns in the same order, but rank 0 has "
+                f"{len(names[0])} ({listed(names[0])}) and rank {rank} has {len(own)} ({listed(own)})"
+            )
+    columns = zip(*(schema.columns for schema in schemas), strict=True)
+    return Schema(tuple(map(_merged, columns)), schemas[0].named)
+
+
+def _merged(columns: tuple[Column, ...]) -> Column:
+    """A shard that passes a column through has no say, as it may only lack observed cells there."""
+    modelled = [column for column in columns if column.kind != "passthrough"] or [columns[0]]
+    first, kinds = modelled[0], {column.kind for column in modelled}
+    if kinds == {"integer", "number"}:
+        return next(column for column in modelled if column.kind == "number")
+    if len(kinds) > 1:
+        raise ValueError(
+            f"the ranks take column {first.name!r} for different kinds, {listed(sorted(kinds))}; "
+            "give it one type in every shard, or set it with kinds="
+        )
+    if first.kind == "date":
+        micros = math.gcd(*(round(column.step * 1e6) for column in modelled))
+        return replace(first, step=min(micros / 1e6 or math.inf, *(column.step for column in modelled)))
+    if first.kind not in CATEGORICAL:
+        return first
+    labels, levels = (
+        _union([label for column in modelled for label in getattr(column, field)])
+        for field in ("categories", "levels")
+    )
+    return categorical_column(replace(first, levels=levels), len(labels), lambda: labels)[0]
+
+
+def _union(labels: list[Label]) -> tuple[Label, ...]:
+    """In one type: a gap makes floats of a shard's whole numbers."""
+    found = {label_key(label): label for label in labels}
+    types = set(map(type, found.values()))
+    if len(types) > 1:
+        return tuple(found) if str in types else tuple(map(float, found.values()))
+    return tuple(found.values())
