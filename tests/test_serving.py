@@ -72,6 +72,17 @@ def test_threads_get_what_one_thread_gets_from_a_model_just_loaded(table, option
         assert modes == [2, True]
 
 
+@pytest.mark.usefixtures("_eager_switching")
+def test_which_method_is_called_first_has_no_say():
+    # Odd sizes, which torch's threads do not share in whole vectors.
+    model = vadfast.fit(hide(correlated(rows=120)), epochs=5, hidden=(37, 37), members=7)
+    other = pickle.loads(pickle.dumps(model))
+    model.log_likelihood(np.zeros((1, 6)))
+    other.impute(np.full((1, 6), np.nan))
+    for ours, theirs in zip(model._ensemble.members, other._ensemble.members, strict=True):
+        assert torch.equal(ours.keys, theirs.keys)
+
+
 def test_a_model_fills_dask_partitions_in_other_processes():
     model = vadfast.fit(FRAME, **TINY)
     # Dask makes the text Arrow's. The first partition has no text at all, and the last has no rows.

@@ -15,6 +15,7 @@ from ..kernels.latents import LatentRule, Latents
 from ..kernels.ops import Ops
 from ..kernels.philox import Stream, derive_key
 from ..kernels.steps import Problem, Steps
+from ..kernels.threads import serial_torch
 from .bank import Bank, keys, queries
 from .cells import Prediction, expected
 from .decoders import whiten
@@ -52,7 +53,9 @@ class Member:
     @cached_property
     def decoded(self) -> Decoded:
         """The bank's entries, with a log std for each cell."""
-        mean, log_std, log_prob = self.decoder(self.bank.z)
+        # Torch's threads change the rounding, and this is kept for methods that run with them and without.
+        with serial_torch(self.steps.side_by_side):
+            mean, log_std, log_prob = self.decoder(self.bank.z)
         return Decoded(mean, log_std.expand_as(mean), log_prob)
 
     @cached_property
