@@ -109,3 +109,9 @@ def test_use_changes_neither_a_models_token_nor_its_pickle():
     assert tokenize(vadfast.fit(FRAME, **TINY, seed=1).impute) != token
     posteriors, model.posteriors = model.posteriors, None
     assert len(pickle.dumps(model)) <= size - posteriors.mean.nbytes - posteriors.std.nbytes
+
+
+def test_a_dask_frame_passed_whole_is_told_the_cure():
+    for use in (vadfast.fit, vadfast.fit(FRAME, **TINY).impute):
+        with pytest.raises(TypeError, match=r"Dask frame.*compute\(\).*map_partitions"):
+            use(dd.from_pandas(FRAME, npartitions=2))

@@ -237,6 +237,11 @@ def open_frame(argument: str, data: Any) -> tuple[Frame, list[Name]]:
     """A user's frame and its columns' names."""
     tests = nw.dependencies
     found = (tests.is_pandas_dataframe(data), tests.is_polars_dataframe(data), tests.is_pyarrow_table(data))
+    if tests.is_dask_dataframe(data):
+        raise TypeError(
+            f"{argument} is a Dask frame. Fit on {argument}.sample(frac=...).compute(), and fill it with "
+            f"{argument}.map_partitions(model.impute, meta={argument})"
+        )
     if not any(found):
         cure = f"{argument}.collect()" if hasattr(type(data), "collect") else f"pyarrow.table({argument})"
         raise TypeError(
