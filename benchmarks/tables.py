@@ -4,6 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
+from vadfast import masks
+
 
 def load(path: Path, most_rows: int | None) -> np.ndarray:
     """The complete, distinct rows of an .npz file's `X`, shuffled, without its constant columns."""
@@ -14,23 +16,9 @@ def load(path: Path, most_rows: int | None) -> np.ndarray:
 
 
 def hide(table: np.ndarray, mechanism: str = "mcar", rate: float = 0.3, seed: int = 0) -> np.ndarray:
-    """NaN in about `rate` of the cells.
-
-    "mcar" is blind chance. Under "mar", a third of the columns stay whole, and the chance in the others
-    rises with a random mix of them. Under "mnar", it rises with the cell's own value.
-    """
-    random = np.random.default_rng(seed)
-    chance = np.full(table.shape, rate)
-    if mechanism != "mcar":
-        whole = random.permutation(table.shape[1])[: max(1, table.shape[1] // 3)]
-        drive = table
-        if mechanism == "mar":
-            drive = (table / table.std(axis=0))[:, whole] @ random.standard_normal(
-                (len(whole), table.shape[1])
-            )
-        chance = 2 * rate * (drive.argsort(axis=0).argsort(axis=0) + 0.5) / len(table)
-        chance[:, whole] *= mechanism != "mar"
-    return np.where(random.random(table.shape) < chance, np.nan, table)
+    """NaN in about `rate` of the cells."""
+    way = {"mcar": masks.at_random, "mar": masks.by_columns, "mnar": masks.by_value}[mechanism]
+    return np.where(way(table, rate, seed=seed), table, np.nan)
 
 
 def score(filled: np.ndarray, truth: np.ndarray, partial: np.ndarray, std: np.ndarray | None = None) -> float:

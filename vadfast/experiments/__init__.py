@@ -4,7 +4,7 @@ import importlib
 
 from .job import Job
 
-# Each one's module and function, and the files of which it needs one. They load late, as Matplotlib is slow.
+# Each one's module and function. They load late, as Matplotlib is slow.
 DRIVERS = {
     "synthetic": ("paper", "synthetic"),
     "landmarks": ("paper", "landmarks"),

@@ -1,5 +1,6 @@
 """Errors by missing ratio, as a CSV file, as tables beside the paper's, and as a plot."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -64,36 +65,30 @@ def report(job: Job, name: str, sweeps: Sequence[Sweep]) -> None:
 
 
 def number(value: float) -> str:
-    return (
-        "diverged"
-        if math.isnan(value)
-        else f"{value:.3g}"
-        if value >= 0.01
-        else f"{value:.2e}"
-        if value < 1e-4
-        else f"{value:.5f}"
-    )
+    """To three digits."""
+    return "failed" if math.isnan(value) else f"{value:#.3g}"
 
 
 def _paragraphs(sweep: Sweep) -> Iterator[str]:
     yield f"## {sweep.data}: {sweep.title} (the paper's Table {sweep.table})"
     whose = "paper" if sweep.same_data else "paper, other data"
-    if not sweep.same_data:
-        what = "a re-creation of the paper's data" if sweep.data == sweep.papers_data else "a stand-in"
-        yield f"**This is {what}.** Compare the order of the models with the paper's, and not the figures."
     ratios = [ratio for ratio in sweep.ours("VAD", "full") if ratio]
-    rows = []
-    for segment in sweep.segments:
-        for model in sweep.models:
-            ours = sweep.ours(model, segment)
-            rows.append([segment, model, *(number(ours[r]) if r in ours else "" for r in ratios)])
-        for model in sweep.models:
-            if papers := sweep.papers(model, segment):
-                rows.append([segment, f"*{model} ({whose})*", *(f"*{papers[r]}*" for r in ratios)])
-    yield table(["MSE", "model", *map(str, ratios)], rows)
+    ours, papers = [], []
+    for segment, model in itertools.product(sweep.segments, sweep.models):
+        errors = sweep.ours(model, segment)
+        ours.append([segment, model, *(number(errors[r]) if r in errors else "" for r in ratios)])
+        if figures := sweep.papers(model, segment):
+            row = [segment, f"*{model} ({whose})*", *(f"*{figures[r]}*" for r in ratios)]
+            (ours if sweep.same_data else papers).append(row)
+    header = ["MSE", "model", *map(str, ratios)]
+    yield table(header, ours)
+    if papers:
+        what = "a re-creation of" if sweep.data == sweep.papers_data else "a stand-in for"
+        yield f"**Our data is {what} the paper's.** Compare only the models' order with its figures:"
+        yield table(header, papers)
 
     levels = dict(zip(("VAD", "VAE", "threshold"), published.LEVELS[sweep.papers_data], strict=True))
-    found = {model: ours[0] for model in sweep.models if 0 in (ours := sweep.ours(model, "full"))}
+    found = {model: full[0] for model in sweep.models if 0 in (full := sweep.ours(model, "full"))}
     yield "\n".join(
         f"- {'Column means' if name == 'threshold' else f'{name} with no gaps'}: {number(value)}"
         + f" ({whose}: {levels[name]})" * bool(levels[name])

@@ -23,7 +23,8 @@ from .cells import encode
 from .randomness import generator
 from .settings import Settings
 
-_PAGE_BYTES = 1 << 30  # of cells and one member's posteriors
+_PAGE_BYTES = 1 << 28  # of cells and one member's posteriors
+_LEAST_BATCHES = 64  # in a page, since a GPU records its graph anew for each
 _BLOCK = 1 << 20  # rows
 
 
@@ -63,9 +64,10 @@ class Pages:
         assert data.positions is not None
         device, columns = warp.centre.device, data.table.columns
         self._sample, self._seed, self._rows = data.positions, settings.seed, data.rows - len(data.positions)
-        count = min(
-            math.ceil(self._rows * (4 * columns + posterior_bytes(settings)) / _PAGE_BYTES), self._rows
+        most = max(
+            _PAGE_BYTES // (4 * columns + posterior_bytes(settings)), _LEAST_BATCHES * settings.batch_size
         )
+        count = math.ceil(self._rows / most)
         sizes = self._rows // count + (np.arange(count) < self._rows % count)
         self._starts = np.append(0, sizes.cumsum())
 

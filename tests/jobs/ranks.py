@@ -1,0 +1,91 @@
+"""One rank's work. The arguments are the name of a function here, and a folder for its results."""
+
+import os
+import pickle
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch.distributed as dist
+
+import vadfast
+from tests.tables import TINY, correlated, hide
+from vadfast.data import training_data
+from vadfast.model import checkpoint, learner
+
+OPTIONS = {"members": 1, "hidden": (32, 32), "latent_dim": 3, "epochs": 12}
+
+
+def curved(rows, seed):
+    """Sorted by its first column, so that shards differ."""
+    x = correlated(rows, seed=seed, noise=0.2)
+    x[:, 3:] += np.sin(2 * x[:, :3])
+    return x[x[:, 0].argsort()]
+
+
+def shard(table, cut):
+    return table[cut:] if os.environ["RANK"] == "1" else table[:cut]
+
+
+def frame():
+    """The first 60 rows lack a category and all of a column, have only whole sizes, and obey a false rule."""
+    random = np.random.default_rng(0)
+    group = np.append(random.integers(2, size=60), random.integers(3, size=340))
+    table = pd.DataFrame({"x": group + 0.1 * random.standard_normal(400), "size": 10.0 * group})
+    table["size"] += random.integers(3, size=400) + 0.5 * (table.index >= 60)
+    table["label"], table["code"] = np.array(["a", "b", "c"])[group], np.array(["p", "q", "r"])[group]
+    table["late"] = pd.Series(np.array(["u", "v"])[group % 2]).where(table.index >= 60)
+    table["rule"] = np.array(["k", "l", "m"])[np.where(table.index < 60, 1 - group, group)]
+    return table
+
+
+def fits(folder):
+    results = {"curved": vadfast.fit(shard(hide(curved(4000, 0)), 1000), distributed=True, **OPTIONS)}
+    results["frame"] = vadfast.fit(
+        shard(frame(), 60), distributed=True, effort="fast", hidden=(8,), members=1
+    )
+    results["one row"] = vadfast.fit(shard(hide(correlated()), 399), distributed=True, **TINY)
+    training_data.most_rows = lambda columns: 100
+    results["paged"] = vadfast.fit(shard(hide(correlated()), 80), distributed=True, **TINY)
+    for name, X, seed in (
+        ("options", np.eye(3), dist.get_rank()),
+        ("columns", np.eye(3 + dist.get_rank()), 0),
+    ):
+        try:
+            vadfast.fit(X, distributed=True, seed=seed)
+        except ValueError as error:
+            results[name] = str(error)
+    (folder / f"rank{dist.get_rank()}").write_bytes(pickle.dumps(results))
+
+
+def dies(folder):
+    """Rank 1 is killed between the two ranks' saves of the third epoch."""
+    checkpoint._WORK_PER_SAVE, save = 0, checkpoint.Checkpoint.save
+
+    def fatal(self, state, tensors):
+        if state["place"][1] == 3 and dist.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        save(self, state, tensors)
+
+    checkpoint.Checkpoint.save = fatal
+    _fit(folder / "state")
+
+
+def resumes(folder):
+    run_epoch, done = learner.Learner.run_epoch, []
+    learner.Learner.run_epoch = lambda self, *args: done.append(run_epoch(self, *args))
+    _fit(folder / "state").save(folder / f"resumed{dist.get_rank()}")
+    assert len(done) == 2 * 4
+    _fit(None).save(folder / f"unbroken{dist.get_rank()}")
+
+
+def _fit(path):
+    return vadfast.fit(
+        shard(hide(correlated()), 150), distributed=True, checkpoint=path, **TINY | {"epochs": 6}
+    )
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](Path(sys.argv[2]))
