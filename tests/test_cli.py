@@ -170,6 +170,9 @@ def test_npy_with_a_marker_and_a_model_from_an_array(data):
         ("impute in.csv -o out.csv --model m --kind a=number", "cannot go with --model"),
         ("impute in.csv -o out.csv --encoding klingon", "not a known text encoding"),
         ("impute in.csv -o out.csv --na -200 --date-format %Q", "%Q"),
+        ("impute in.csv -o out.csv --model m --checkpoint c", "cannot go with --model"),
+        ("impute in.csv -o out.csv --checkpoint out.csv", "for something else"),
+        ("fit in.csv -o model --checkpoint in.csv", "for something else"),
         ("fit in.csv -o in.csv", "for something else"),
         ("fit in.csv -o .", "it is a folder"),
     ],
@@ -181,6 +184,14 @@ def test_a_mistake_gets_one_line_before_any_fit(data, capsys, monkeypatch, words
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("vadfast: error: ")
     assert message in line
+
+
+def test_a_checkpoint_belongs_to_one_fit(data, capsys):
+    words = ("--na", "-200", "--checkpoint", "saved")
+    assert run("fit", data, "-o", "model", *words) == 0
+    assert run("impute", data, "-o", "out.csv", *words) == 0
+    assert run("fit", data, "-o", "model", *words, "--seed", 1) == 1
+    assert "checkpoint saved is from a run that differs in its seed" in capsys.readouterr().err
 
 
 def test_the_librarys_errors_name_flags(data, capsys):

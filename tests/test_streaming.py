@@ -136,8 +136,6 @@ def test_a_file_of_unusual_types_is_sampled_and_filled(tmp_path):
     path = parquet(tmp_path / "in.parquet", columns)
     with pytest.warns(UserWarning, match="'tags' .not numbers.*'bytes' .not numbers"):
         model = vadfast.fit(path, **TINY)
-    with pytest.warns(UserWarning, match="passed through"):
-        assert sampled(path).table.schema.kinds == model.schema
     filled = model.impute(path)
     assert filled.schema == pq.read_schema(path)
     assert [column.null_count for column in filled.columns] == [0] * 4

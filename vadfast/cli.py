@@ -66,15 +66,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _impute(args: argparse.Namespace) -> None:
-    if args.model and (args.kind or args.effort):
-        raise ValueError("--kind and --effort belong to a fit, so they cannot go with --model")
+    if args.model and (args.kind or args.effort or args.checkpoint):
+        raise ValueError("--kind, --effort and --checkpoint belong to a fit, so they cannot go with --model")
     files.suffix_of(args.output)
     digits = max(2, len(str(args.draws)))
     numbered = (f"{args.output.stem}-{draw + 1:0{digits}}" for draw in range(args.draws or 0))
     outputs = [args.output.with_stem(stem) for stem in numbered] or [args.output]
     check_outputs(outputs, spared=[args.model])
     check_outputs([args.report], spared=[args.model, args.input, *outputs])
-    check_outside([*outputs, args.report], args.input)
+    check_outputs([args.checkpoint], spared=[args.input, args.report, *outputs])
+    check_outside([*outputs, args.report, args.checkpoint], args.input)
     _allow_open_files(2 * len(outputs))
     model = load(args.model, device=args.device) if args.model else None
     source = _read(args, model)
@@ -93,7 +94,8 @@ def _impute(args: argparse.Namespace) -> None:
 def _fit(args: argparse.Namespace) -> None:
     check_outputs([args.output], spared=[args.input])
     check_outputs([args.report], spared=[args.input, args.output])
-    check_outside([args.output, args.report], args.input)
+    check_outputs([args.checkpoint], spared=[args.input, args.report, args.output])
+    check_outside([args.output, args.report, args.checkpoint], args.input)
     source = _read(args, None)
     model = _fitted(source, args)
     _save(model, args.output)
@@ -140,7 +142,14 @@ def _read(args: argparse.Namespace, model: Model | None) -> files.File:
 
 def _fitted(source: files.File, args: argparse.Namespace) -> Model:
     effort = args.effort or "balanced"
-    return fit(source, kinds=dict(args.kind), effort=effort, seed=args.seed, device=args.device)
+    return fit(
+        source,
+        kinds=dict(args.kind),
+        effort=effort,
+        seed=args.seed,
+        device=args.device,
+        checkpoint=args.checkpoint,
+    )
 
 
 def _save(result: Model | Report | None, path: Path) -> None:
@@ -256,6 +265,7 @@ def _add_shared(parser: argparse.ArgumentParser, output: str, output_help: str) 
     kinds = f"one of {', '.join(KINDS)}; repeatable"
     add("--kind", type=_kind, action="append", default=[], metavar="NAME=KIND", help=kinds)
     add("--report", type=Path, metavar="FILE", help="also write an HTML report")
+    add("--checkpoint", type=Path, metavar="FILE", help="save the fit as it goes; a rerun resumes from it")
     add("--effort", choices=EFFORTS, help="time against accuracy (default: balanced)")
     add("--seed", type=_at_least(0), default=0, metavar="N", help="of the fit and the draws (default: 0)")
     add("--device", default="auto", help="cpu, cuda or cuda:N (default: cpu)")

@@ -34,21 +34,17 @@ def open_input(X: Any, mask: Any) -> Opened:
     if isinstance(X, Stream):
         check_not_empty((X.rows, len(X.schema)))
         return X
-    if is_frame(X):
-        from .frame import Source
-
-        return Source(X, mask)
-    return _array_table(X, mask)
+    return _open_in_memory(X, mask)
 
 
 def training_table(X: Any, mask: Any, kinds: Any) -> Table:
-    """All of X, with the kinds of its columns inferred."""
-    return fitted_table(_in_memory(open_input(X, mask)), kinds)
+    """All of an array or frame, with the kinds of its columns inferred."""
+    return fitted_table(_open_in_memory(X, mask), kinds)
 
 
 def new_table(X: Any, mask: Any, schema: Schema) -> Table:
-    """All of X, as the model that has this schema reads it."""
-    return read_as(_in_memory(open_input(X, mask)), schema)
+    """All of an array or frame, as the model that has this schema reads it."""
+    return read_as(_open_in_memory(X, mask), schema)
 
 
 def fitted_table(opened: "Table | Source", kinds: Any) -> Table:
@@ -156,8 +152,12 @@ def _arranged(table: Table, schema: Schema) -> Table:
     return table
 
 
-def _in_memory(opened: Opened) -> "Table | Source":
-    return opened.whole() if isinstance(opened, Stream) else opened
+def _open_in_memory(X: Any, mask: Any) -> "Table | Source":
+    if is_frame(X):
+        from .frame import Source
+
+        return Source(X, mask)
+    return _array_table(X, mask)
 
 
 def _names(opened: Opened) -> list[Name]:
