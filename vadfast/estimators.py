@@ -1,6 +1,5 @@
-"""scikit-learn estimators."""
+"""`VADImputer`, the scikit-learn transformer."""
 
-import itertools
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -8,20 +7,20 @@ import narwhals as nw
 import numpy as np
 import pyarrow as pa
 import torch
-from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
+from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils._set_output import _get_output_config
-from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 from .data import cells
 from .data.libraries import open_frame
 from .data.notices import warn
-from .data.schema import Column, Name, label_key, listed
+from .data.schema import Column, Name, listed
 from .data.table import is_frame
+from .estimator_base import TableEstimator, seed_from
 from .fitting import fit
-from .model.settings import whole_number
 
 
-class VADImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
+class VADImputer(OneToOneFeatureMixin, TransformerMixin, TableEstimator):
     """Fills gaps with a Variational Auto-Decoder, as a scikit-learn transformer.
 
     It takes arrays and frames, with categories as they are. The result is a float array, or an object array
@@ -100,12 +99,7 @@ class VADImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         del options["missing_values"], options["add_indicator"], options["random_state"]
         table, gaps = self._read(X, reset=True)
         names = super().get_feature_names_out() if is_frame(table) else np.arange(self.n_features_in_)
-        if is_frame(table) and not hasattr(self, "feature_names_in_"):
-            keys = X.columns if is_frame(X) else range(-len(names), len(names))
-            renamed = dict(zip(keys, itertools.cycle(names)))
-            for option in ("kinds", "bounds"):
-                if isinstance(options[option], Mapping):
-                    options[option] = {renamed.get(key, key): each for key, each in options[option].items()}
+        options = self._for_table(options, X, table)
         flagged = np.flatnonzero(gaps.any(0) & self.add_indicator)
         if len(empty := np.flatnonzero(gaps.all(0))):
             which = f"column{'s' * (len(empty) > 1)} {listed(names[empty].tolist())}"
@@ -114,7 +108,7 @@ class VADImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             gaps[:, empty] = False
             if untyped and isinstance(self.kinds, Mapping | None):  # later rows may hold anything there
                 options["kinds"] = {**dict.fromkeys(untyped, "category"), **(options["kinds"] or {})}
-        self.model_ = fit(table, ~gaps, seed=_seed(self.random_state), **options)
+        self.model_ = fit(table, ~gaps, seed=seed_from(self.random_state), **options)
         self._flagged = flagged
         return self
 
@@ -142,83 +136,8 @@ class VADImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
-
-    def _read(self, X: Any, reset: bool) -> tuple[Any, np.ndarray]:
-        """X as a numeric array or as a frame with the estimator's names for its columns, and its gaps."""
-        marker = _marker(self.missing_values)
-        if is_frame(X):
-            _, own = open_frame("X", X)
-            validate_data(self, X, reset=reset, skip_check_array=True)
-            if own != (names := super().get_feature_names_out().tolist()):
-                X = _renamed(X, names)
-            return X, _frame_gaps(X, marker)
-        array = check_array(X, dtype=None, ensure_all_finite=False, estimator=self, input_name="X")
-        validate_data(self, array, reset=reset, skip_check_array=True)
-        masked = np.ma.getmaskarray(X) if np.ma.isMaskedArray(X) else np.zeros(array.shape, bool)
-        if array.dtype.kind in "biuf":
-            return array, masked | np.isnan(array) | (marker is not None and array == marker)
-        if array.dtype.kind in "mM":
-            masked = masked | np.isnat(array)
-        elif isinstance(X, np.ndarray) and array.dtype.kind == "U":
-            masked = masked | (array == "nan")  # what NumPy makes of NaN among text
-        elif array.dtype.kind == "U":  # a list, whose numbers NumPy has made text too
-            array = np.array(X, object)
-        columns = [_to_arrow(column, hide, marker) for column, hide in zip(array.T, masked.T, strict=True)]
-        table = pa.table(columns, super().get_feature_names_out().tolist())
-        return table, _frame_gaps(table, None)
-
-
-def _seed(random_state: Any) -> int:
-    if random_state is None:
-        return int(np.random.default_rng().integers(2**31))
-    if isinstance(random_state, np.random.RandomState):
-        return int(random_state.randint(2**31, dtype=np.int64))
-    return whole_number("random_state", random_state, 0)
-
-
-def _marker(missing_values: Any) -> str | float | None:
-    """None if it is one of the values that are gaps anyway."""
-    try:
-        marker = pa.scalar(missing_values, from_pandas=True).as_py()
-    except (pa.ArrowException, OverflowError):
-        marker = missing_values
-    if not isinstance(marker, str | int | float | None):
-        raise TypeError(f"missing_values must be one number or text, not {missing_values!r}")
-    return marker
-
-
-def _frame_gaps(X: Any, marker: str | float | None) -> np.ndarray:
-    frame, names = open_frame("X", X)
-    gaps = np.empty((len(X), len(names)), bool)
-    for place in range(len(names)):
-        array = frame.read(place)
-        gaps[:, place] = array.is_null()
-        if marker is not None and (family := cells.family(array.type)) in ("number", "text"):
-            values = cells.plain(array).to_numpy(zero_copy_only=False)
-            gaps[:, place] |= values == (label_key(marker) if family == "text" else marker)
-    return gaps
-
-
-def _renamed(X: Any, names: list[str]) -> Any:
-    if nw.dependencies.is_pandas_dataframe(X):  # whose names can be any objects
-        return X.set_axis(names, axis=1)
-    frame = nw.from_native(X, eager_only=True)
-    return frame.rename(dict(zip(frame.columns, names, strict=True))).to_native()
-
-
-def _to_arrow(column: np.ndarray, hidden: np.ndarray, marker: str | float | None) -> pa.Array:
-    """A column of objects, in the type of those that are not gaps."""
-    if marker is not None:
-        key = label_key(marker)
-        hidden = hidden | np.array([not isinstance(each, bool) and label_key(each) == key for each in column])
-    try:
-        return pa.array(column, mask=hidden, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # of several types, so they can only be labels
-        gaps = [not isinstance(each, str) and str(each) in ("None", "nan", "<NA>", "NaT") for each in column]
-        return pa.array(list(map(label_key, column)), mask=hidden | gaps)
 
 
 def _with_zeros(table: Any, places: np.ndarray) -> tuple[Any, list[Name]]:

@@ -22,7 +22,7 @@ from .kernels.backends import select
 from .kernels.threads import serial_torch
 from .model import saving, storage
 from .model.chain_inference import Sampling, empty_results, rows_at_once
-from .model.decoders import ModuleDecoder
+from .model.decoders import ModuleDecoder, own_module
 from .model.ensemble import Ensemble
 from .model.randomness import generator
 from .model.settings import whole_number
@@ -221,12 +221,10 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         # As NumPy arrays, since multiprocessing would move tensors into shared memory.
         with plain_torch():
-            decoder = self._first.decoder
-            module = decoder.module if isinstance(decoder, ModuleDecoder) else None
             packed = saving.pack(self._ensemble)
         return _unpickle, (
             *packed,
-            module,
+            own_module(self._first.decoder),
             self.backend,
             str(self._ensemble.device),
             vars(self).get("posteriors"),

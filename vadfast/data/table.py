@@ -172,6 +172,11 @@ def check_not_empty(shape: tuple[int, ...]) -> None:
         raise ValueError(f"X has shape {shape}; pass at least one row and one column")
 
 
+def is_gap(value: Any) -> bool:
+    """Whether one object is any library's mark of a missing value."""
+    return not isinstance(value, str) and str(value) in ("None", "nan", "<NA>", "NaT")
+
+
 def refuse_cell(value: float, row: int, column: Name) -> NoReturn:
     place = f"row {row}, column {column!r}"
     if np.isnan(value):

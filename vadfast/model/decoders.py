@@ -108,6 +108,10 @@ def copy_decoder(decoder: SomeDecoder) -> SomeDecoder:
     return own
 
 
+def own_module(decoder: Decoder) -> nn.Module | None:
+    return decoder.module if isinstance(decoder, ModuleDecoder) else None
+
+
 def input_size(module: nn.Module) -> int:
     for layer in module.modules():
         if isinstance(layer, nn.Linear) and layer.in_features:

@@ -11,6 +11,7 @@ from ..kernels.latents import LatentRule, Latents
 from ..kernels.likelihood import score
 from ..kernels.steps import Problem
 from .member import Member, climb
+from .proposal import Proposal, starts
 from .randomness import normal
 
 _CHAINS = 4
@@ -25,39 +26,25 @@ def log_density(member: Member, x: Tensor, exact: Tensor, tags: Tensor) -> Tenso
     """
     decoder, fitted = member.generator, _fit_proposals(member, x, tags)
     size = decoder.latent_dim
-    # [rows, parts, latents], the last part being the prior
-    mean, log_std = (
-        torch.cat([each.reshape(len(x), -1, size), x.new_zeros(len(x), 1, size)], dim=1)
-        for each in (fitted.mean, fitted.log_std)
+    parts = len(fitted) // len(x) + 1
+    mixture = Proposal.around(
+        fitted.mean.reshape(len(x), -1, size), fitted.log_std.reshape(len(x), -1, size), 1 / parts
     )
-    parts = mean.shape[1]
     stream = replace(member.shared_stream("density"), row_stride=1)
     eps = normal(member.ops, stream, _SAMPLES * parts, size, x.device).reshape(_SAMPLES, parts, 1, size)
     step = max(1, _CHUNK_CELLS // (_SAMPLES * parts * max(decoder.outputs, parts * size, 128)))
     results = []
     for rows in torch.arange(len(x), device=x.device).split(step):
-        centre, log_width = (
-            mean[rows].transpose(0, 1),
-            log_std[rows].transpose(0, 1),
-        )  # [parts, rows, latents]
-        z = (centre + log_width.exp() * eps).flatten(0, 1)  # [samples, rows, latents]
-        distance = ((z[:, None] - centre) * (-log_width).exp()).square_().sum(-1)  # [samples, parts, rows]
-        log_q = (-0.5 * distance - log_width.sum(-1)).logsumexp(1) - math.log(parts)
+        proposal = mixture.of(rows)
+        z = (proposal.mean + proposal.log_std.exp() * eps).flatten(0, 1)  # [samples, rows, latents]
         log_lik = score(member.ops, decoder, exact, rows, decoder(z), None).log_lik
-        results.append((log_lik - 0.5 * z.square().sum(-1) - log_q).logsumexp(0) - math.log(len(z)))
+        results.append((log_lik + proposal.log_ratio(z)).logsumexp(0) - math.log(len(z)))
     return torch.cat(results).masked_fill(x.isnan().all(1), 0)
 
 
 def _fit_proposals(member: Member, x: Tensor, tags: Tensor) -> Latents:
     """Some posteriors for each row in turn. Eight samples a step make them wide enough to propose."""
-    decoder = member.generator
-    if member.settings.prior:
-        picked = member.pick_evenly(x, tags, _CHAINS).flatten()
-        x = x.repeat_interleave(_CHAINS, 0)
-        learned = member.settings.posterior_std is None
-        latents = Latents(member.bank.z[picked], member.bank.log_std[picked] if learned else -1.0)
-    else:
-        latents = Latents(x.new_zeros(len(x), decoder.latent_dim), -1.0)
+    decoder, (x, latents) = member.generator, starts(member, x, tags, _CHAINS)
     problem = Problem(decoder, x, latents, 8, member.shared_stream("infer"))
     climb(
         select_steps(member.ops, decoder),

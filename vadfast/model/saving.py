@@ -1,7 +1,9 @@
 """Members to named arrays and back. The kernels trust shapes, so every one is checked on the way in."""
 
+import contextlib
 import copy
-from dataclasses import asdict, fields
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -29,10 +31,39 @@ _PAIRS = ("reach", "censored", "bounds")  # the warp's [2, columns] fields
 _ERRORS = NUMERIC_ERRORS + CATEGORICAL_ERRORS
 
 
+def warp_tensors(warp: Warp) -> dict[str, Tensor]:
+    return {f"warp.{field.name}": getattr(warp, field.name) for field in fields(Warp)}
+
+
+def to_arrays(tensors: dict[str, Tensor]) -> Arrays:
+    return {name: np.array(value.cpu().numpy(), order="C") for name, value in tensors.items()}
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Gives an array as a tensor, if it has the type and shape that are asked for."""
+
+    arrays: Arrays
+    device: torch.device
+
+    def __call__(self, name: str, dtype: type, *shape: int) -> Tensor:
+        array = self.arrays[name]
+        if array.dtype != dtype or array.shape != shape:
+            raise ValueError(
+                f"{name} is {array.dtype} {array.shape}, where {np.dtype(dtype)} {shape} belongs"
+            )
+        if dtype is np.float32 and not np.isfinite(array).all():
+            raise ValueError(f"{name} is not finite")
+        return torch.tensor(array, device=self.device)
+
+    def warp(self, columns: int) -> Warp:
+        shapes = {field.name: (2, columns) if field.name in _PAIRS else (columns,) for field in fields(Warp)}
+        return Warp(**{name: self(f"warp.{name}", np.float64, *shape) for name, shape in shapes.items()})
+
+
 def pack(ensemble: Ensemble) -> tuple[Arrays, dict[str, Any]]:
     first = ensemble.members[0]
-    tensors = {f"warp.{field.name}": getattr(first.warp, field.name) for field in fields(Warp)}
-    tensors |= {
+    tensors = warp_tensors(first.warp) | {
         "floor": first.decoder.floor,
         "sharpness": ensemble.sharpness,
         "lookups": ensemble.lookups.rules,
@@ -50,7 +81,7 @@ def pack(ensemble: Ensemble) -> tuple[Arrays, dict[str, Any]]:
         tensors |= {f"{member.index}.{name}": value for name, value in own.items()}
     for index, starter in enumerate(ensemble.shortcut.starters if ensemble.shortcut else ()):
         tensors[f"{index}.starter"] = starter.weights
-    arrays = {name: np.array(value.cpu().numpy(), order="C") for name, value in tensors.items()}
+    arrays = to_arrays(tensors)
     arrays |= {f"history.{name}": np.array(ensemble.history[name]) for name in (*CURVES, *_ERRORS)}
     return arrays, {
         "settings": asdict(first.settings),
@@ -64,16 +95,6 @@ def pack(ensemble: Ensemble) -> tuple[Arrays, dict[str, Any]]:
 def unpack(
     arrays: Arrays, info: dict[str, Any], module: nn.Module | None, ops: Ops, device: torch.device
 ) -> Ensemble:
-    def take(name: str, dtype: type, *shape: int) -> Tensor:
-        array = arrays[name]
-        if array.dtype != dtype or array.shape != shape:
-            raise ValueError(
-                f"{name} is {array.dtype} {array.shape}, where {np.dtype(dtype)} {shape} belongs"
-            )
-        if dtype is np.float32 and not np.isfinite(array).all():
-            raise ValueError(f"{name} is not finite")
-        return torch.tensor(array, device=device)
-
     def read_member(index: int) -> Member:
         decoder: Decoder
         if module is None:
@@ -81,7 +102,9 @@ def unpack(
             decoder.weights = take(f"{index}.weights", np.float32, decoder.size())
         else:
             raw_std = take(f"{index}.raw_std", np.float32, columns * (settings.noise == "column"))
-            decoder = adopt_module(_filled(module, arrays, f"{index}.module."), settings, layout, raw_std)
+            decoder = adopt_module(
+                filled(module, arrays, f"{index}.module.", "decoder"), settings, layout, raw_std
+            )
         entries = max(1, len(arrays[f"{index}.bank.tags"]))
         z, log_std = (
             take(f"{index}.bank.{name}", np.float32, entries, settings.latent_dim)
@@ -100,20 +123,20 @@ def unpack(
             starter.network.weights = take(f"{index}.starter", np.float32, starter.network.size())
         return Shortcut(route, members, starters)
 
-    try:
+    with reading():
         if info["own_decoder"] and module is None:
-            raise DecoderError(
+            raise ModuleError(
                 "this model was fitted with a decoder of your own; pass an instance as decoder="
             )
         if not info["own_decoder"] and module is not None:
-            raise DecoderError("this model has the built-in decoder; leave decoder= out")
+            raise ModuleError("this model has the built-in decoder; leave decoder= out")
         if "schema" not in info:
             arrays, info = _from_version_1(arrays, info)
+        take = Reader(arrays, device)
         settings, schema = Settings(**info["settings"]), Schema.from_json(info["schema"])
         schema = with_usable_types(schema, settings.container)
         columns, width = len(schema.numeric), len(schema.columns)
-        shapes = {field.name: (2, columns) if field.name in _PAIRS else (columns,) for field in fields(Warp)}
-        warp = Warp(**{name: take(f"warp.{name}", np.float64, *shape) for name, shape in shapes.items()})
+        warp = take.warp(columns)
         layout = Columns(take("floor", np.float32, columns), warp.limits, schema.classes)
         history: dict[str, Any] = {name: arrays[f"history.{name}"].tolist() for name in CURVES}
         history |= {name: take(f"history.{name}", np.float64, width).cpu().numpy() for name in _ERRORS}
@@ -128,7 +151,14 @@ def unpack(
         shortcut = read_shortcut(Route(**info["shortcut"])) if info.get("shortcut") else None
         sharpness = take("sharpness", np.float64, 2, columns)
         return Ensemble(members, schema, history, sharpness, lookups, rows, shortcut)
-    except DecoderError:
+
+
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    """Whatever fails on a file's contents means that it is damaged."""
+    try:
+        yield
+    except ModuleError:
         raise
     except (KeyError, OverflowError, TypeError, ValueError) as error:
         raise ValueError(f"the saved model is damaged: {error!r}") from error
@@ -143,13 +173,13 @@ def _from_version_1(arrays: Arrays, info: dict[str, Any]) -> tuple[Arrays, dict[
     }
 
 
-class DecoderError(ValueError):
-    """The file is sound, but `decoder=` does not suit it."""
+class ModuleError(ValueError):
+    """The file is sound, but the module passed with it does not suit it."""
 
 
-def _filled(module: nn.Module, arrays: Arrays, prefix: str) -> nn.Module:
+def filled(module: nn.Module, arrays: Arrays, prefix: str, argument: str) -> nn.Module:
     if not isinstance(module, nn.Module):
-        raise DecoderError(f"decoder must be an instance of torch.nn.Module, not {module!r}")
+        raise ModuleError(f"{argument} must be an instance of torch.nn.Module, not {module!r}")
     module = copy.deepcopy(module).float()
     state = {
         name.removeprefix(prefix): torch.tensor(array)
@@ -159,5 +189,7 @@ def _filled(module: nn.Module, arrays: Arrays, prefix: str) -> nn.Module:
     try:
         module.load_state_dict(state)
     except RuntimeError as error:
-        raise DecoderError(f"decoder is not like the one that the model was fitted with: {error}") from error
+        raise ModuleError(
+            f"{argument} is not like the one that the model was fitted with: {error}"
+        ) from error
     return module

@@ -60,11 +60,9 @@ class Settings:
                 checked[name] = whole_number(name, value, 1, most)
         for name in ("posterior_std", "learning_rate", "latent_learning_rate"):
             if (value := getattr(self, name)) is not None:
-                checked[name] = _positive(name, value)
+                checked[name] = positive(name, value)
         if self.hidden is not None:
-            if not isinstance(self.hidden, tuple | list) or len(self.hidden) > MAX_LAYERS:
-                raise TypeError(f"hidden must be a tuple of up to {MAX_LAYERS} widths, such as (64, 64)")
-            checked["hidden"] = tuple(whole_number("a width in hidden", w, 1, MAX_WIDTH) for w in self.hidden)
+            checked["hidden"] = checked_widths(self.hidden)
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
@@ -183,7 +181,13 @@ def whole_number(name: str, value: object, least: int, most: float = math.inf) -
     return int(value)
 
 
-def _positive(name: str, value: object) -> float:
+def checked_widths(hidden: object) -> tuple[int, ...]:
+    if not isinstance(hidden, tuple | list) or len(hidden) > MAX_LAYERS:
+        raise TypeError(f"hidden must be a tuple of up to {MAX_LAYERS} widths, such as (64, 64)")
+    return tuple(whole_number("a width in hidden", width, 1, MAX_WIDTH) for width in hidden)
+
+
+def positive(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if not 0 < float(value) < math.inf:

@@ -1,0 +1,116 @@
+"""What the scikit-learn estimators share: how they read a table and a `random_state`."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+import pyarrow as pa
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_array, validate_data
+
+from .data import cells
+from .data.libraries import open_frame
+from .data.schema import label_key
+from .data.table import is_frame, is_gap
+from .model.settings import whole_number
+
+
+class TableEstimator(BaseEstimator):
+    missing_values: Any
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+    def _names(self) -> list[str]:
+        if hasattr(self, "feature_names_in_"):
+            return self.feature_names_in_.tolist()
+        return [f"x{place}" for place in range(self.n_features_in_)]
+
+    def _for_table(self, options: dict[str, Any], X: Any, table: Any) -> dict[str, Any]:
+        """`fit`'s options, with X's columns called what they are in the `table` that `_read` made of it."""
+        options = dict(options)
+        if is_frame(table) and not hasattr(self, "feature_names_in_"):
+            keys = X.columns if is_frame(X) else range(-self.n_features_in_, self.n_features_in_)
+            names = dict(zip(keys, itertools.cycle(self._names())))
+            for option in ("kinds", "bounds"):
+                if isinstance(options.get(option), Mapping):
+                    options[option] = {names.get(key, key): each for key, each in options[option].items()}
+        return options
+
+    def _read(self, X: Any, reset: bool) -> tuple[Any, np.ndarray]:
+        """X as a numeric array or as a frame with the estimator's names for its columns, and its gaps."""
+        marker = gap_marker(self.missing_values)
+        if is_frame(X):
+            _, own = open_frame("X", X)
+            validate_data(self, X, reset=reset, skip_check_array=True)
+            if own != (names := self._names()):
+                X = renamed(X, names)
+            return X, _frame_gaps(X, marker)
+        array = check_array(X, dtype=None, ensure_all_finite=False, estimator=self, input_name="X")
+        validate_data(self, array, reset=reset, skip_check_array=True)
+        masked = np.ma.getmaskarray(X) if np.ma.isMaskedArray(X) else np.zeros(array.shape, bool)
+        if array.dtype.kind in "biuf":
+            return array, masked | np.isnan(array) | (marker is not None and array == marker)
+        if array.dtype.kind in "mM":
+            masked = masked | np.isnat(array)
+        elif isinstance(X, np.ndarray) and array.dtype.kind == "U":
+            masked = masked | (array == "nan")  # what NumPy makes of NaN among text
+        elif array.dtype.kind == "U":  # a list, whose numbers NumPy has made text too
+            array = np.array(X, object)
+        columns = [_to_arrow(column, hide, marker) for column, hide in zip(array.T, masked.T, strict=True)]
+        table = pa.table(columns, self._names())
+        return table, _frame_gaps(table, None)
+
+
+def seed_from(random_state: Any) -> int:
+    if random_state is None:
+        return int(np.random.default_rng().integers(2**31))
+    if isinstance(random_state, np.random.RandomState):
+        return int(random_state.randint(2**31, dtype=np.int64))
+    return whole_number("random_state", random_state, 0)
+
+
+def gap_marker(missing_values: Any) -> str | float | None:
+    """None if it is one of the values that are gaps anyway."""
+    try:
+        marker = pa.scalar(missing_values, from_pandas=True).as_py()
+    except (pa.ArrowException, OverflowError):
+        marker = missing_values
+    if not isinstance(marker, str | int | float | None):
+        raise TypeError(f"missing_values must be one number or text, not {missing_values!r}")
+    return marker
+
+
+def _frame_gaps(X: Any, marker: str | float | None) -> np.ndarray:
+    frame, names = open_frame("X", X)
+    gaps = np.empty((len(X), len(names)), bool)
+    for place in range(len(names)):
+        array = frame.read(place)
+        gaps[:, place] = array.is_null()
+        if marker is not None and (family := cells.family(array.type)) in ("number", "text"):
+            values = cells.plain(array).to_numpy(zero_copy_only=False)
+            gaps[:, place] |= values == (label_key(marker) if family == "text" else marker)
+    return gaps
+
+
+def renamed(X: Any, names: list[str]) -> Any:
+    if nw.dependencies.is_pandas_dataframe(X):  # whose names can be any objects
+        return X.set_axis(names, axis=1)
+    frame = nw.from_native(X, eager_only=True)
+    return frame.rename(dict(zip(frame.columns, names, strict=True))).to_native()
+
+
+def _to_arrow(column: np.ndarray, hidden: np.ndarray, marker: str | float | None) -> pa.Array:
+    """A column of objects, in the type of those that are not gaps."""
+    if marker is not None:
+        key = label_key(marker)
+        hidden = hidden | np.array([not isinstance(each, bool) and label_key(each) == key for each in column])
+    try:
+        return pa.array(column, mask=hidden, from_pandas=True)
+    except (pa.ArrowException, OverflowError):  # of several types, so they can only be labels
+        gaps = [is_gap(each) for each in column]
+        return pa.array(list(map(label_key, column)), mask=hidden | gaps)
