@@ -1,6 +1,7 @@
-"""`load`: a saved file in, a model out."""
+"""`load`: a saved file in, a model or an estimator out."""
 
 import os
+from typing import Any
 
 import torch
 from torch import nn
@@ -8,21 +9,43 @@ from torch import nn
 from .interface import Model
 from .kernels.backends import select
 from .model import saving, storage
-from .model.decoders import ModuleDecoder
 from .runtime import choose_device, plain_torch
 
 
 def load(
-    path: str | os.PathLike[str], *, device: str | torch.device = "auto", decoder: nn.Module | None = None
-) -> Model:
-    """Open a saved model, on the CPU unless `device` says otherwise. No code in the file is run.
+    path: str | os.PathLike[str],
+    *,
+    device: str | torch.device = "auto",
+    decoder: nn.Module | None = None,
+    predictor: nn.Module | None = None,
+) -> Model | Any:  # a type checker sees a Model, unless the result is annotated as an estimator
+    """Open a saved `Model`, `VADClassifier` or `VADRegressor`, on the CPU unless `device` says otherwise.
 
-    A model fitted with a `decoder` of your own needs an instance of it. The first member's weights are
-    put into that instance.
+    No code in the file is run. One that was fitted with a `decoder` or a `predictor` of your own needs an
+    instance of it. The saved weights (of a decoder, the first member's) are put into that instance.
     """
     with plain_torch():
         where = choose_device(device, "auto", torch.device("cpu"))
-        ensemble = saving.unpack(*storage.read(path), decoder, select("auto", where), where)
-        if decoder is not None and isinstance(first := ensemble.members[0].decoder, ModuleDecoder):
-            decoder.load_state_dict(first.module.state_dict())
-        return Model(ensemble)
+        arrays, info = storage.read(path)
+        result: Any
+        if "estimator" in info:
+            from .predictors import restore
+
+            result = restore(arrays, info, decoder, predictor, device)
+        elif predictor is not None:
+            raise ValueError(f"{path} holds a model that has no predictor; leave predictor= out")
+        else:
+            result = Model(saving.unpack(arrays, info, decoder, select("auto", where), where))
+        if decoder is not None:
+            decoder.load_state_dict(getattr(result, "generator_", result)._first.decoder.module.state_dict())
+        return result
+
+
+def load_generator(path: str | os.PathLike[str], *, device: str | torch.device = "auto") -> Model:
+    """The model of the features in any saved file: a `Model`, or an estimator's generator."""
+    with plain_torch():
+        where = choose_device(device, "auto", torch.device("cpu"))
+        arrays, info = storage.read(path)
+        if "estimator" in info and "settings" not in info:
+            raise ValueError(f"{path} holds a baseline predictor, which has no generator to fill gaps with")
+        return Model(saving.unpack(arrays, info, None, select("auto", where), where))

@@ -1,0 +1,62 @@
+"""A user's labels, of which some may be missing."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import column_or_1d
+
+from .table import is_frame, is_gap
+
+
+def read_labels(y: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """The labels that are there, and bool [rows] for which rows have one."""
+    if y is None:
+        raise ValueError("this estimator requires y to be passed, but the target y is None")
+    if hasattr(y, "toarray"):
+        raise TypeError("y is sparse; pass one label for each row")
+    array = np.asarray(y)
+    if np.ma.isMaskedArray(y):
+        array = np.where(np.ma.getmaskarray(y), np.array(None), array.astype(object))
+    elif isinstance(y, list | tuple) and array.dtype.kind == "U":  # where NumPy has made NaN text too
+        array = np.array(y, object)
+    elif (
+        array.dtype.kind == "f" and not is_frame(y) and hasattr(y, "to_list")
+    ):  # or gaps made integers floats
+        array = np.array(y.to_list(), object)
+    array = column_or_1d(array, warn=True)
+    if len(array) != rows:
+        raise ValueError(
+            f"y has {len(array):,} labels, but X has {rows:,} rows; make a missing one NaN or None"
+        )
+    if array.dtype == object:
+        known = np.array([not is_gap(label) for label in array], bool)
+        labels = array[known]
+        if not any(isinstance(label, str) for label in labels):
+            labels = np.array(labels.tolist())
+    else:
+        known = array == array
+        labels = array[known]
+    if not known.any():
+        raise ValueError("y has no label, only NaN or None; pass a label for at least one row")
+    if labels.dtype.kind == "f" and np.isinf(labels).any():
+        raise ValueError("y holds infinity; make a missing label NaN or None")
+    return labels, known
+
+
+def as_classes(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted classes, and each label's place among them."""
+    if labels.dtype == object and len({isinstance(label, str) for label in labels}) > 1:
+        raise TypeError("y mixes text with other labels; make them all text")
+    check_classification_targets(labels)
+    return np.unique(labels, return_inverse=True)
+
+
+def as_numbers(labels: np.ndarray) -> np.ndarray:
+    try:
+        numbers = labels.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"y must hold numbers; use VADClassifier for classes ({error})") from error
+    if labels.dtype.kind in "mM" or not np.isfinite(numbers).all():
+        raise ValueError("y must hold finite numbers, with NaN or None for a missing one")
+    return numbers

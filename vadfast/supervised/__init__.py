@@ -1,0 +1,1 @@
+"""Prediction from rows with gaps (Ipsen, Mattei and Frellsen, 2020). docs/prediction.md gives the method."""

@@ -1,0 +1,84 @@
+"""Trains a predictor on a table, beside a fitted generator or as a baseline."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from ..data.schema import Schema
+from ..data.warp import Warp
+from ..kernels.latents import Latents
+from ..kernels.philox import derive_key
+from ..kernels.steps import Problem
+from ..model.bank import choose_rows, draw_bank, tag_rows
+from ..model.ensemble import Ensemble
+from ..model.member import Member
+from ..model.training import Progress
+from .features import Features
+from .network import Network, adopt, new_perceptron
+from .objectives import Filled, Joint, Objective, Separate, Task
+from .outcomes import Outcome
+from .predictor import Predictor, encoded
+from .proposals import Proposals
+from .recipe import Recipe
+from .sampling import Noise
+from .training import train
+
+_RENEWAL_STEPS = 4
+
+
+def fit_predictor(
+    chunks: Iterable[Tensor],
+    y: Tensor,
+    outcome: Outcome,
+    schema: Schema,
+    warp: Warp,
+    generator: Ensemble | None,
+    module: nn.Module | None,
+    recipe: Recipe,
+    progress: Progress,
+) -> Predictor:
+    """`chunks` are float64 rows in the user's units. Joint training changes the generator's weights."""
+    parts = [(encoded(values, warp, generator, recipe), tag_rows(values)) for values in chunks]
+    x, tags = map(torch.cat, zip(*parts, strict=True))
+    del parts
+    labelled, features = ~y.isnan(), Features.fit(warp, schema.classes, x)
+    body = (
+        new_perceptron(features, outcome, recipe, y[labelled])
+        if module is None
+        else adopt(module, features, outcome, recipe)
+    )
+    network = Network(body, features, recipe.method)
+    rows = slice(None) if recipe.method == "joint" else labelled
+    task = Task(x[rows], tags[rows], y[rows], network, outcome)
+    objective: Objective
+    if generator is None or not recipe.samples_gaps:
+        objective = Filled(task)
+    elif recipe.method == "separate":
+        noise = Noise(derive_key(recipe.seed, "pool"), x.device)
+        objective = Separate(task, generator.members, recipe.importance_samples, noise)
+    else:
+        objective = Joint(task, generator.members, recipe.importance_samples)
+    losses = train(objective, recipe, progress)
+    if generator is not None and isinstance(objective, Joint):
+        members = [_renewed(*each, task) for each in zip(generator.members, objective.proposals, strict=True)]
+        # The narrowing of draws was measured on the old decoders.
+        generator = replace(generator, members=members, sharpness=torch.ones_like(generator.sharpness))
+    return Predictor(recipe, schema, network.requires_grad_(False), outcome, generator, losses)
+
+
+def _renewed(member: Member, proposals: Proposals, task: Task) -> Member:
+    """With a bank for the decoder as it now is, and none of the old one's cached results."""
+    settings, device = member.settings, task.x.device
+    owners = torch.from_numpy(choose_rows(len(task.x), member.decoder, None, settings, member.index)).to(
+        device
+    )
+    rows, places = owners.unique(return_inverse=True)
+    proposals.catch_up(rows, _RENEWAL_STEPS)
+    proposal = proposals(rows)
+    latents = Latents(proposal.mean[0], proposal.log_std[0])
+    problem = Problem(member.decoder, task.x[rows], latents, 2, member.shared_stream("renewal"))
+    return replace(
+        member, bank=draw_bank(member.ops, problem, places, task.tags[owners], settings, member.index)
+    )

@@ -1,0 +1,86 @@
+"""The predictor's network: the built-in MLP or a user's module, behind a baseline's way with gaps."""
+
+import copy
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..model.randomness import generator
+from .features import Features
+from .outcomes import Outcome
+from .recipe import Recipe
+
+
+class Network(nn.Module):
+    def __init__(self, body: nn.Module, features: Features, method: str) -> None:
+        super().__init__()
+        self.body, self.features, self.method = body, features, method
+        learns = method in ("learnable", "channels")
+        self.fill = nn.Parameter(features.centre.new_zeros(features.width * learns), learns)  # the lambda
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Rows [..., columns] to [..., outputs]. Only a baseline's have gaps, and are 2-D."""
+        inputs = self.features(x)
+        if self.method == "learnable":
+            inputs = inputs + self.fill * self.features.gaps(x)
+        elif self.method == "channels":
+            inputs = torch.cat([inputs, self.fill.expand_as(inputs), ~self.features.gaps(x)], dim=1)
+        return self.body(inputs.flatten(0, -2)).unflatten(0, x.shape[:-1])
+
+
+class Perceptron(nn.Module):
+    """Takes its weights ready-made, since torch's layers would draw theirs from the global random state."""
+
+    def __init__(self, matrices: list[Tensor], biases: list[Tensor]) -> None:
+        super().__init__()
+        self.matrices, self.biases = nn.ParameterList(matrices), nn.ParameterList(biases)
+
+    def forward(self, h: Tensor) -> Tensor:
+        *inner, last = zip(self.matrices, self.biases, strict=True)
+        for layer in inner:
+            h = functional.silu(functional.linear(h, *layer))
+        return functional.linear(h, *last)
+
+
+def input_width(features: Features, recipe: Recipe) -> int:
+    return features.width * (3 if recipe.method == "channels" else 1)
+
+
+def layer_shapes(features: Features, outcome: Outcome, recipe: Recipe) -> list[tuple[int, int]]:
+    """Of the perceptron's matrices: (outputs, inputs)."""
+    widths = [input_width(features, recipe), *recipe.hidden, outcome.outputs]
+    return list(zip(widths[1:], widths, strict=False))
+
+
+def new_perceptron(features: Features, outcome: Outcome, recipe: Recipe, y: Tensor) -> Perceptron:
+    """Random hidden layers, under a last one that gives every row the labels' own distribution."""
+    random, like = generator(recipe.seed, "predictor"), features.centre
+    *inner, last = layer_shapes(features, outcome, recipe)
+
+    def uniform(half_width: float, *shape: int) -> Tensor:
+        return torch.from_numpy(random.uniform(-half_width, half_width, shape)).to(like)
+
+    return Perceptron(
+        [
+            *(uniform(math.sqrt(3 / inputs), outputs, inputs) for outputs, inputs in inner),
+            like.new_zeros(last),
+        ],
+        [*(uniform(0.5, outputs) for outputs, _ in inner), outcome.start(y).to(like)],
+    )
+
+
+def adopt(module: nn.Module, features: Features, outcome: Outcome, recipe: Recipe) -> nn.Module:
+    """A copy in evaluation mode: dropout or batch statistics would tie a row's result to its batch."""
+    inputs, like = input_width(features, recipe), features.centre
+    body = copy.deepcopy(module).to(like.device, torch.float32).eval()
+    wanted = f"predictor must map [n, {inputs}] to [n, {outcome.outputs}] ({outcome.meaning})"
+    try:
+        out: Any = body(like.new_zeros(3, inputs))
+    except RuntimeError as error:
+        raise ValueError(f"{wanted}, but it raised: {error}") from error
+    if not isinstance(out, Tensor) or out.shape != (3, outcome.outputs):
+        raise ValueError(f"{wanted}, but for n = 3 it gave {getattr(out, 'shape', type(out).__name__)}")
+    return body

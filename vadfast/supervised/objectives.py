@@ -1,0 +1,172 @@
+"""What training climbs: the likelihood of filled rows, or the K-sample bound."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..kernels.likelihood import one_hot, score
+from ..model.member import Member
+from .network import Network
+from .outcomes import Outcome
+from .proposals import proposals_for
+from .sampling import Noise, Samples, complete, noise_width, propose
+
+_CHUNK_CELLS = 1 << 20
+_POOL_CELLS = 1 << 26
+_PROPOSED_PER_KEPT = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    x: Tensor  # [rows, columns] as the kernels take them
+    tags: Tensor  # [rows] by which a row knows its own entries in a bank
+    y: Tensor  # float64 [rows], NaN where there is no label
+    network: Network
+    outcome: Outcome
+
+    def log_lik(self, filled: Tensor, rows: Tensor) -> Tensor:
+        """log p(y | x) for `filled` [..., rows, columns], or 0 for a row with no label."""
+        y = self.y[rows]
+        known = ~y.isnan()
+        return self.outcome.log_lik(self.network(filled), y.where(known, self.outcome.placeholder)) * known
+
+
+class Objective(ABC):
+    """A generator's members take turns."""
+
+    members = 1
+    samples = 1  # for each row
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+
+    def parameters(self, member: int) -> list[Tensor]:
+        """What is trained beside the network."""
+        return []
+
+    @abstractmethod
+    def __call__(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
+        """[rows] to be raised."""
+
+    def held_out(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
+        """[rows] log p(y | observed cells)."""
+        return self(rows, member, noise)
+
+
+class Filled(Objective):
+    """For rows that were imputed once, or whose gaps the network fills."""
+
+    def __call__(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
+        return self.task.log_lik(self.task.x[rows], rows)
+
+
+class Separate(Objective):
+    """The bound with a frozen generator, less log p(observed cells), which is then a constant.
+
+    The weights do not change either. So each row's latents are proposed once and resampled by weight into
+    a pool, from which a step takes K with equal weights, and draws their cells afresh.
+    """
+
+    def __init__(self, task: Task, members: list[Member], samples: int, noise: Noise) -> None:
+        super().__init__(task)
+        self.members, self.samples, self._members = len(members), samples, members
+        self._open = task.network.features.gaps(task.x).any(1)
+        self._place = self._open.cumsum(0) - 1  # in the pools
+        x, tags = task.x[self._open], task.tags[self._open]
+        room = _POOL_CELLS // (max(len(x), 1) * len(members) * members[0].decoder.latent_dim)
+        kept = max(min(max(2 * samples, 32 // len(members)), room), 1)
+        self._pools = [_pool(member, x, tags, kept, noise) for member in members] if len(x) else []
+
+    def __call__(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
+        task, is_open = self.task, self._open[rows]
+        result, whole, rows = task.x.new_zeros(len(rows)), rows[~is_open], rows[is_open]
+        if len(whole):
+            result[~is_open] = task.log_lik(task.x[whole], whole)
+        if len(rows):
+            pool, generator = self._pools[member], self._members[member]
+            picked = (_spaced(self.samples, len(rows), noise).T * len(pool)).long() % len(pool)
+            decoded = generator.generator(pool[picked, self._place[rows]])
+            cells = noise.normal(self.samples, len(rows), task.x.shape[1])
+            filled = complete(generator, task.network.features, task.x[rows], decoded, cells)
+            result[is_open] = task.log_lik(filled, rows).logsumexp(0) - math.log(self.samples)
+        return result
+
+
+def _pool(member: Member, x: Tensor, tags: Tensor, kept: int, noise: Noise) -> Tensor:
+    """[kept, rows, latents] by systematic resampling."""
+    proposals, proposed = proposals_for(member, x, tags), _PROPOSED_PER_KEPT * kept
+    pool = x.new_empty(kept, len(x), member.decoder.latent_dim)
+    step = max(1, _CHUNK_CELLS // (proposed * max(member.decoder.outputs, 128)))
+    for rows in torch.arange(len(x), device=x.device).split(step):
+        eps = noise.normal(proposed, len(rows), 1 + pool.shape[2])
+        z, _, log_weight = propose(member, proposals(rows), x[rows], eps)
+        points = _spaced(kept, len(rows), noise)
+        picked = torch.searchsorted(log_weight.T.softmax(1).cumsum(1), points).clamp_(max=proposed - 1)
+        pool[:, rows] = z[picked.T, torch.arange(len(rows), device=x.device)]
+    return pool
+
+
+def _spaced(count: int, rows: int, noise: Noise) -> Tensor:
+    """[rows, count] points across 0 to 1, evenly spaced from a random start."""
+    start = noise.uniform(rows, 1)
+    return (start + torch.arange(count, device=start.device)) / count
+
+
+class Joint(Objective):
+    """The whole bound, whose gradient also trains the `members`' decoders and encoders in place."""
+
+    def __init__(self, task: Task, members: list[Member], samples: int) -> None:
+        super().__init__(task)
+        self.members, self.samples, self._members = len(members), samples, members
+        self.proposals = [proposals_for(member, task.x, task.tags) for member in members]
+        self._weights = [member.decoder.weights.detach().requires_grad_() for member in members]
+
+    def parameters(self, member: int) -> list[Tensor]:
+        return [self._weights[member], *self.proposals[member].parameters]
+
+    def __call__(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
+        decoder, ops = self._members[member].decoder, self._members[member].ops
+        (_, decoded, log_weight), filled, log_lik = self._draw(rows, member, noise, self.samples)
+        terms = log_weight + log_lik
+
+        # Two gradients are not on autograd's tape. The sum of `pull` has them, and its value is not used.
+        gradient = score(ops, decoder, self.task.x, rows, decoded, terms.detach().softmax(0)).gradient
+        assert gradient is not None
+        parts = [(slope * part).sum() for slope, part in zip(gradient, decoded, strict=True)]
+        pull = torch.stack(parts).sum() / len(rows)
+        if decoder.classes:
+            gaps = self.task.x[rows, decoder.columns :].isnan()
+            codes = filled[..., decoder.columns :].detach().masked_fill(~gaps, math.nan)
+            chosen = one_hot(codes.flatten(0, 1), decoder.classes).view_as(decoded.log_prob)
+            signal = _learning_signal(log_weight.detach(), log_lik.detach())
+            pull = pull + (signal * (chosen * decoded.log_prob).sum(-1)).sum(0)
+        return terms.logsumexp(0) - math.log(self.samples) + (pull - pull.detach())
+
+    def held_out(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
+        samples, _, log_lik = self._draw(rows, member, noise, 2 * self.samples)
+        return (samples.log_weight.log_softmax(0) + log_lik).logsumexp(0)
+
+    def _draw(self, rows: Tensor, member: int, noise: Noise, count: int) -> tuple[Samples, Tensor, Tensor]:
+        """Also returns the completed rows, and log p(y | x) for each."""
+        generator, proposals, x = self._members[member], self.proposals[member], self.task.x[rows]
+        proposals.catch_up(rows, 1)
+        eps = noise.normal(count, len(rows), noise_width(generator))
+        samples = propose(generator, proposals(rows), x, eps, self._weights[member])
+        filled = complete(generator, self.task.network.features, x, samples.decoded, eps)
+        return samples, filled, self.task.log_lik(filled, rows)
+
+
+def _learning_signal(log_weight: Tensor, log_lik: Tensor) -> Tensor:
+    """[K, rows] for the score-function gradient of drawn categories.
+
+    It is the bound, less what the bound would be if that sample's label were as likely as the others' are
+    on average. This baseline does not depend on the sample's categories, so it adds no bias.
+    """
+    terms = (log_weight + log_lik).double()
+    total = terms.logsumexp(0)
+    others = (log_lik.sum(0) - log_lik) / max(len(log_lik) - 1, 1)
+    rest = (1 - (terms - total).exp()).clamp(min=0).log()
+    return -torch.logaddexp(rest, log_weight + others - total).to(log_lik.dtype)

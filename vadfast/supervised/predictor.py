@@ -1,0 +1,35 @@
+"""All of a trained supervised model."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..data.schema import Schema
+from ..data.warp import Warp
+from ..model.cells import encode
+from ..model.ensemble import Ensemble
+from .network import Network
+from .outcomes import Outcome
+from .recipe import Recipe
+
+
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    recipe: Recipe
+    schema: Schema
+    network: Network
+    outcome: Outcome
+    generator: Ensemble | None  # a baseline has none
+    held_out_loss: list[float]
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.fill.device
+
+
+def encoded(values: Tensor, warp: Warp, generator: Ensemble | None, recipe: Recipe) -> Tensor:
+    """float64 rows in the user's units, as the kernels take them, with what needs no sampling filled in."""
+    if generator is not None:
+        values = generator.fill(values) if recipe.method == "impute" else generator.lookups.fill(values)
+    return encode(warp, values)

@@ -1,0 +1,38 @@
+"""The supervised estimators' options, checked."""
+
+from dataclasses import dataclass
+
+from ..model.settings import MAX_SAMPLES, checked_widths, positive, whole_number
+
+GENERATORS = {"vad": "adam", "miwae": "encoder"}  # and the `inference` that `fit` makes each with
+BASELINES = ("zero", "learnable", "channels")
+TRAININGS = ("joint", "separate", "impute")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    method: str  # one of TRAININGS where there is a generator, else one of BASELINES
+    seed: int
+    hidden: tuple[int, ...]
+    epochs: int | None
+    batch_size: int
+    learning_rate: float
+    importance_samples: int
+
+    def __post_init__(self) -> None:
+        if self.method not in TRAININGS + BASELINES:
+            raise ValueError(f"there is no method {self.method!r}")
+        checked = {
+            "seed": whole_number("seed", self.seed, 0),
+            "hidden": checked_widths(self.hidden),
+            "epochs": None if self.epochs is None else whole_number("epochs", self.epochs, 1),
+            "batch_size": whole_number("batch_size", self.batch_size, 1),
+            "learning_rate": positive("learning_rate", self.learning_rate),
+            "importance_samples": whole_number("importance_samples", self.importance_samples, 1, MAX_SAMPLES),
+        }
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def samples_gaps(self) -> bool:
+        return self.method in ("joint", "separate")

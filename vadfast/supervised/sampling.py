@@ -1,0 +1,66 @@
+"""Draws (z, missing cells) from q(z | observed) p(missing | z), with their importance weights.
+
+All noise comes in as standard normals, whose last axis has one for the mixture's part, then one for each
+latent, then one for each cell.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels.decoder import Decoded
+from ..kernels.likelihood import score
+from ..model.cells import with_drawn_classes
+from ..model.member import Member
+from ..model.proposal import Proposal
+from .features import Features
+
+
+class Samples(NamedTuple):
+    z: Tensor  # [K, rows, latents]
+    decoded: Decoded
+    log_weight: Tensor  # [K, rows] log p(z) p(observed | z) / q(z), without the likelihood's gradient
+
+
+def noise_width(member: Member) -> int:
+    return 1 + member.decoder.latent_dim + member.decoder.columns + len(member.decoder.classes)
+
+
+def propose(
+    member: Member, proposal: Proposal, x: Tensor, noise: Tensor, weights: Tensor | None = None
+) -> Samples:
+    """`noise` is [K, rows or 1, 1 + latents or more]. `weights` stand in for the decoder's own."""
+    decoder, rows = member.generator, torch.arange(len(x), device=x.device)
+    part = torch.bucketize(torch.special.ndtr(noise[..., 0]), proposal.shares.cumsum(0)[:-1])
+    eps = noise[..., 1 : 1 + decoder.latent_dim]
+    z = proposal.mean[part, rows] + proposal.log_std.exp()[part, rows] * eps
+    decoded = decoder(z, weights)
+    log_lik = score(member.ops, decoder, x, rows, decoded, None).log_lik
+    return Samples(z, decoded, proposal.log_ratio(z) + log_lik)
+
+
+def complete(member: Member, features: Features, x: Tensor, decoded: Decoded, noise: Tensor) -> Tensor:
+    """[K, rows, columns]: the rows with their gaps drawn. Only the last of `noise` are used."""
+    decoder, (mean, log_std, log_prob) = member.decoder, decoded
+    eps, for_classes = noise[..., -x.shape[1] :].tensor_split([decoder.columns], dim=-1)
+    # Fixed noise is a choice of loss, not a spread.
+    drawn = (mean if decoder.noise == "fixed" else mean + log_std.exp() * eps).clamp(*features.span)
+    if decoder.classes:
+        parts = (drawn, log_prob.detach(), for_classes.expand(*mean.shape[:2], -1))
+        numbers, log_prob, for_classes = (part.flatten(0, 1) for part in parts)
+        drawn = with_drawn_classes(numbers, decoder, log_prob, for_classes).unflatten(0, mean.shape[:2])
+    return drawn.where(x.isnan(), x)
+
+
+class Noise:
+    """Independent noise for training. It is made on the CPU, so that a seed means the same on any device."""
+
+    def __init__(self, key: int, device: torch.device) -> None:
+        self._random, self._device = torch.Generator().manual_seed(key), device
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._random, dtype=torch.float32, device="cpu").to(self._device)
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self._random, dtype=torch.float32, device="cpu").to(self._device)

@@ -1,0 +1,107 @@
+"""A predictor to named arrays and back. Its generator lies beside it, just as in a model's own file."""
+
+from dataclasses import asdict
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..data.schema import Schema
+from ..kernels.backends import select
+from ..model import saving
+from ..model.decoders import own_module
+from ..model.storage import Arrays
+from ..runtime import choose_device
+from .features import Features
+from .network import Network, Perceptron, adopt, layer_shapes
+from .outcomes import Classes, Numbers, Outcome
+from .predictor import Predictor
+from .recipe import BASELINES, Recipe
+
+
+def pack(predictor: Predictor) -> tuple[Arrays, dict[str, Any]]:
+    network, features = predictor.network, predictor.network.features
+    if predictor.generator is None:
+        arrays = saving.to_arrays(saving.warp_tensors(features.warp))
+        info = {"schema": predictor.schema.to_json()}
+    else:
+        arrays, info = saving.pack(predictor.generator)
+    own = {"centre": features.centre, "gain": features.gain, **network.state_dict()}
+    return arrays | saving.to_arrays({f"predictor.{name}": value for name, value in own.items()}), info | {
+        "predictor": {
+            "recipe": asdict(predictor.recipe),
+            "outcome": asdict(predictor.outcome),
+            "own_network": not isinstance(network.body, Perceptron),
+            "held_out_loss": predictor.held_out_loss,
+        }
+    }
+
+
+def unpack(
+    arrays: Arrays,
+    info: dict[str, Any],
+    decoder: nn.Module | None,
+    module: nn.Module | None,
+    backend: str,
+    device: torch.device,
+) -> Predictor:
+    take = saving.Reader(arrays, device)
+    with saving.reading():
+        about, schema = info["predictor"], Schema.from_json(info["schema"])
+        recipe, columns = Recipe(**about["recipe"]), len(schema.numeric)
+        outcome: Outcome = (Classes if "outputs" in about["outcome"] else Numbers)(**about["outcome"])
+        losses = [float(loss) for loss in about["held_out_loss"]]
+        if about["own_network"] and module is None:
+            raise saving.ModuleError(
+                "this model was fitted with a predictor of your own; pass an instance as predictor="
+            )
+        if not about["own_network"] and module is not None:
+            raise saving.ModuleError("this model has the built-in predictor; leave predictor= out")
+        if recipe.method in BASELINES and decoder is not None:
+            raise saving.ModuleError("this model is a baseline, which has no decoder; leave decoder= out")
+    generator = None
+    if recipe.method not in BASELINES:
+        generator = saving.unpack(arrays, info, decoder, select(backend, device), device)
+    with saving.reading():
+        scaling = (take(f"predictor.{name}", np.float32, columns) for name in ("centre", "gain"))
+        features = Features(take.warp(columns), schema.classes, *scaling)
+        if module is None:
+            shapes = list(enumerate(layer_shapes(features, outcome, recipe)))
+            body: nn.Module = Perceptron(
+                [take(f"predictor.body.matrices.{i}", np.float32, *shape) for i, shape in shapes],
+                [take(f"predictor.body.biases.{i}", np.float32, shape[0]) for i, shape in shapes],
+            )
+        else:
+            body = adopt(
+                saving.filled(module, arrays, "predictor.body.", "predictor"), features, outcome, recipe
+            )
+        network = Network(body, features, recipe.method).requires_grad_(False)
+        network.fill.copy_(take("predictor.fill", np.float32, len(network.fill)))
+    return Predictor(recipe, schema, network, outcome, generator, losses)
+
+
+class Pickled(NamedTuple):
+    """Pickles name this class, so it keeps its name and fields."""
+
+    arrays: Arrays
+    info: dict[str, Any]
+    decoder: nn.Module | None
+    module: nn.Module | None
+    backend: str
+    device: str
+
+    @classmethod
+    def of(cls, predictor: Predictor) -> Self:
+        first, body = predictor.generator and predictor.generator.members[0], predictor.network.body
+        return cls(
+            *pack(predictor),
+            own_module(first.decoder) if first else None,
+            None if isinstance(body, Perceptron) else body,
+            first.ops.name if first else "auto",
+            str(predictor.device),
+        )
+
+    def open(self) -> Predictor:
+        device = choose_device(self.device, self.backend, torch.device("cpu"))
+        return unpack(self.arrays, self.info, self.decoder, self.module, self.backend, device)
