@@ -18,6 +18,7 @@ from vadfast import VADClassifier, VADRegressor
 from vadfast.experiments import supervised
 from vadfast.experiments.job import Job
 from vadfast.experiments.toys import TOYS, toy
+from vadfast.supervised import fitting
 
 SMALL = {"hidden": (16,), "epochs": 10, "learning_rate": 0.03, "prediction_samples": 32}
 ONE = TINY | {"members": 1}
@@ -187,6 +188,15 @@ def test_training_stops_on_held_out_rows_and_keeps_its_best():
     classifier = VADClassifier(generator="zero").fit(random.random((300, 20)), random.integers(2, size=300))
     assert np.argmin(classifier.held_out_loss_) + 1 < len(classifier.held_out_loss_) < 30
     assert log_loss(random.integers(2, size=500), classifier.predict_proba(random.random((500, 20)))) < 0.8
+
+
+def test_a_large_table_gives_a_sample_with_all_its_labels(generator, monkeypatch):
+    tasks = []
+    monkeypatch.setattr(fitting, "most_rows", lambda columns: 50)
+    monkeypatch.setattr(fitting, "train", lambda objective, *_: tasks.append(objective.task))
+    for epochs in (None, 1):
+        VADRegressor(generator=generator, training="joint", epochs=epochs).fit(X, [*[None] * 270, *Y[270:]])
+    assert [(len(task.y), int(task.y.isfinite().sum())) for task in tasks] == [(50, 30), (300, 30)]
 
 
 def test_a_large_k_is_trained_a_few_rows_at_a_time(generator):

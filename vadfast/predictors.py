@@ -46,7 +46,7 @@ _SHARED_OPTIONS = ("device", "backend", "progress", "kinds")  # with `fit`
 _GENERATOR_OPTIONS = [
     name
     for name in inspect.signature(fit).parameters
-    if name not in ("X", "mask", "seed", "inference", *_SHARED_OPTIONS)
+    if name not in ("X", "mask", "seed", "inference", "distributed", *_SHARED_OPTIONS)
 ]
 
 _OPTIONS_DOC = """

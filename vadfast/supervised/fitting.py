@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.schema import Schema
+from ..data.training_data import most_rows
 from ..data.warp import Warp
 from ..kernels.latents import Latents
 from ..kernels.philox import derive_key
@@ -14,6 +15,7 @@ from ..kernels.steps import Problem
 from ..model.bank import choose_rows, draw_bank, tag_rows
 from ..model.ensemble import Ensemble
 from ..model.member import Member
+from ..model.randomness import generator as random_for
 from ..model.training import Progress
 from .features import Features
 from .network import Network, adopt, new_perceptron
@@ -50,7 +52,7 @@ def fit_predictor(
         else adopt(module, features, outcome, recipe)
     )
     network = Network(body, features, recipe.method)
-    rows = slice(None) if recipe.method == "joint" else labelled
+    rows = _training_rows(labelled, x.shape[1], recipe)
     task = Task(x[rows], tags[rows], y[rows], network, outcome)
     objective: Objective
     if generator is None or not recipe.samples_gaps:
@@ -63,9 +65,21 @@ def fit_predictor(
     losses = train(objective, recipe, progress)
     if generator is not None and isinstance(objective, Joint):
         members = [_renewed(*each, task) for each in zip(generator.members, objective.proposals, strict=True)]
-        # The narrowing of draws was measured on the old decoders.
-        generator = replace(generator, members=members, sharpness=torch.ones_like(generator.sharpness))
+        # The narrowing of draws and the shortcut were fitted to the old decoders.
+        unsharpened = torch.ones_like(generator.sharpness)
+        generator = replace(generator, members=members, sharpness=unsharpened, shortcut=None)
     return Predictor(recipe, schema, network.requires_grad_(False), outcome, generator, losses)
+
+
+def _training_rows(labelled: Tensor, columns: int, recipe: Recipe) -> Tensor:
+    """Each row's proposals take time and memory, so a large table gives a sample, labelled rows first."""
+    rows = (labelled | (recipe.method == "joint")).nonzero()[:, 0]
+    if not recipe.samples_gaps or recipe.epochs is not None or len(rows) <= most_rows(columns):
+        return rows
+    rows = rows[
+        torch.from_numpy(random_for(recipe.seed, "predictor's sample").permutation(len(rows))).to(rows)
+    ]
+    return rows[(~labelled[rows]).byte().argsort(stable=True)[: most_rows(columns)]]
 
 
 def _renewed(member: Member, proposals: Proposals, task: Task) -> Member:
