@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+import vadfast
+
 BATCH_SIZE = 1024
 
 
@@ -30,6 +32,22 @@ def make_table(shape: Shape, device: str, rows: int | None = None, missing: floa
     x = z @ torch.randn(shape.latents, shape.columns, generator=random) / shape.latents**0.5
     x += x.roll(1, 1).tanh() + 0.1 * torch.randn(x.shape, generator=random)
     return x.masked_fill_(torch.rand(x.shape, generator=random) < missing, torch.nan).to(device)
+
+
+def benchmark_call(x: Tensor, shape: Shape, epochs: int, batch_size: int = BATCH_SIZE) -> vadfast.Model:
+    return vadfast.fit(
+        x,
+        ~x.isnan(),
+        latent_dim=shape.latents,
+        hidden=(shape.hidden, shape.hidden),
+        activation="relu",
+        noise="column",
+        importance_samples=1,
+        members=1,
+        batch_size=batch_size,
+        epochs=epochs,
+        progress=False,
+    )
 
 
 def wait(device: str) -> None:

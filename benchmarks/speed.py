@@ -22,7 +22,7 @@ from vadfast.kernels.bank import Entries
 from .eager import DenseTrainer, Trainer
 from .eager_inference import EagerInference
 from .imputers import forest_imputer
-from .shapes import BATCH_SIZE, SHAPES, Shape, make_table
+from .shapes import BATCH_SIZE, SHAPES, Shape, benchmark_call, make_table
 from .timing import Job, copy_bandwidth, in_turns
 
 _DENSE_BATCHES = 8  # of the paper's scheme, whose whole epoch takes minutes
@@ -45,20 +45,7 @@ class Run:
         return make_table(shape, self.device, self.rows)
 
     def fit(self, x: Tensor, shape: Shape, epochs: int) -> vadfast.Model:
-        """The benchmark call."""
-        return vadfast.fit(
-            x,
-            ~x.isnan(),
-            latent_dim=shape.latents,
-            hidden=(shape.hidden, shape.hidden),
-            activation="relu",
-            noise="column",
-            importance_samples=1,
-            members=1,
-            batch_size=self.batch_size,
-            epochs=epochs,
-            progress=False,
-        )
+        return benchmark_call(x, shape, epochs, self.batch_size)
 
     def fits(self, x: Tensor, shape: Shape, name: str, threads: int | None = None) -> dict[str, Job]:
         """The two jobs that `epoch` takes the difference of."""

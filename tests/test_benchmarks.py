@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from benchmarks.eager import Trainer
+from benchmarks.imputers import forest_imputer, forgetful_forest
 from benchmarks.shapes import Shape, make_table
 from benchmarks.tables import hide, score
 from tests.tables import correlated
@@ -32,3 +33,11 @@ def test_the_score_is_in_standard_deviations_and_nan_if_a_gap_is_left():
     partial = hide(truth)
     assert score(truth + 0.5 * truth.std(axis=0), truth, partial) == pytest.approx(0.5)
     assert np.isnan(score(partial, truth, partial))
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_the_forgetful_forest_is_the_chained_forest():
+    partial = hide(correlated(rows=40, columns=3))
+    np.testing.assert_allclose(
+        forgetful_forest(partial, 1), forest_imputer(1).fit_transform(partial), atol=1e-9
+    )

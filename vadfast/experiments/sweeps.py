@@ -73,7 +73,7 @@ def _paragraphs(sweep: Sweep) -> Iterator[str]:
     yield f"## {sweep.data}: {sweep.title} (the paper's Table {sweep.table})"
     whose = "paper" if sweep.same_data else "paper, other data"
     ratios = [ratio for ratio in sweep.ours("VAD", "full") if ratio]
-    ours, papers = [], []
+    ours, papers = list[list[str]](), list[list[str]]()
     for segment, model in itertools.product(sweep.segments, sweep.models):
         errors = sweep.ours(model, segment)
         ours.append([segment, model, *(number(errors[r]) if r in errors else "" for r in ratios)])

@@ -1,6 +1,7 @@
 """The paper's appendix B.2: the posteriors' spread trades reconstruction against generation."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -13,7 +14,7 @@ from .sheets import DIGITS, sheet
 from .sweeps import number
 from .trials import SEGMENTS, Trials, describe
 
-_RATIO = 0.5
+_RATIO, _PLAN = 0.5, replace(MNIST, epochs=10)
 _STDS = (math.exp(-7), 0.03, 0.3, 1.0, 3.0)
 # A std can be learned only against a prior. All else stays as the paper has it.
 _LEARNED = {
@@ -28,7 +29,7 @@ _MEASURES = {"missing": "Missing MSE", "partial": "Partial MSE", "distance": "sa
 
 
 def run(job: Job) -> None:
-    trials = Trials(job, datasets.mnist(job), MNIST)
+    trials = Trials(job, datasets.mnist(job), _PLAN)
     stds, samples = _STDS[::3] if job.quick else _STDS, {}
     records: list[Record] = []
     choices: dict[str, Record] = {f"{std:.1g}": {"posterior_std": std} for std in stds} | {
@@ -36,7 +37,7 @@ def run(job: Job) -> None:
     }
     for name in ("VAD", "VAE"):
         for std, choice in choices.items():
-            options = MNIST.grid(job, name)[0] | choice
+            options = _PLAN.grid(job, name)[0] | choice
             distance, test = math.nan, trials.data.split.test
             if model := trials.model(options, _RATIO):
                 drawn = model.sample(max(len(test), DIGITS), seed=job.seed)
