@@ -249,7 +249,10 @@ def test_bad_frames_are_refused(model, convert):
     with pytest.raises(TypeError, match="'born' holds"):
         model.impute(convert(PEOPLE[:2].assign(born=1.0)))
     with pytest.raises(ValueError, match="at least one row"):
-        model.impute(convert(PEOPLE[:0]))
+        model.draw(convert(PEOPLE[:0]))
+    assert model.impute(convert(PEOPLE[:0])).equals(convert(PEOPLE[:0]))
+    with pytest.raises(ValueError, match="lacks column 'age'"):
+        model.impute(convert(PEOPLE[:0].drop(columns="age")))
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ def test_a_model_fills_dask_partitions_in_other_processes():
     table = dd.from_map(lambda place: parts[place], range(len(parts)), meta=FRAME[:0])
 
     def fill(part, model):
-        return (model.impute(part) if len(part) else part).assign(process=os.getpid())
+        return model.impute(part).assign(process=os.getpid())
 
     job = table.map_partitions(fill, dask.delayed(model), meta=table.assign(process=0))
     filled = job.compute(scheduler="processes", num_workers=2, chunksize=1)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .data.inputs import blank_table
+from .data.inputs import blank_table, copy_if_empty
 from .data.memory import large_zeros
 from .data.notices import warn
 from .data.rows import LEAST_CHUNK_ROWS, Filling, GapCounts, Rows
@@ -110,6 +110,8 @@ class Model:
         """
         if not isinstance(out, str | os.PathLike | None):
             raise TypeError(f"out must be the path of a file, not {type(out).__name__}")
+        if out is None and (empty := copy_if_empty(X, self._ensemble.schema)) is not None:
+            return empty
         with self._reading(X, mask, "impute") as rows:
             return rows.filled(self._means())[0] if out is None else rows.save(Path(out), self._means())
 

@@ -47,6 +47,19 @@ def new_table(X: Any, mask: Any, schema: Schema) -> Table:
     return read_as(_open_in_memory(X, mask), schema)
 
 
+def copy_if_empty(X: Any, schema: Schema) -> Any:
+    """A copy of a frame that has the model's columns and no rows, as a partition may. Otherwise None."""
+    if not is_frame(X):
+        return None
+    from .libraries import open_frame
+
+    frame, names = open_frame("X", X)
+    if len(X):
+        return None
+    _match(names, schema)
+    return frame.replace({})
+
+
 def fitted_table(opened: "Table | Source", kinds: Any) -> Table:
     """Infers the kinds of a frame's columns. An array's are numbers. `kinds` overrides both."""
     if not isinstance(opened, Table):
