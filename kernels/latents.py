@@ -63,3 +63,7 @@ class LatentRule:
     betas: tuple[float, float] = (0.9, 0.999)
     epsilon: float = 1e-8
     clip: float = math.inf  # SGD's limit on each element of the gradient
+
+
+# With this rule and log std, a step sees each row's mean as it is, and moves only the decoder.
+STILL, POINT = LatentRule(0.0, prior=False, learn_std=False, adam=False), -30.0

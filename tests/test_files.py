@@ -108,6 +108,10 @@ def test_another_encoding_needs_the_flag_and_is_kept(read, fill, encoding):
     assert fill(read(CLEAN.encode(encoding), encoding=encoding), FILLS) == FILLED.encode(encoding)
 
 
+def test_utf_16_with_no_mark_is_little_endian(read):
+    assert read(CLEAN.encode("utf-16-le"), encoding="utf-16").table == read(CLEAN).table
+
+
 def test_awkward_text_is_kept_and_quoted(read, fill):
     text = 'a,b,c\r\n"x, ""y""\n\nz",5" disk,1\r\n"p" ,=1+1,\r\n,,3\r\n'
     source = read(text)

@@ -93,6 +93,8 @@ def test_where_pages_lie_changes_nothing(small_sizes, monkeypatch, tmp_path):
 def test_a_job_that_cannot_fit_is_refused_with_the_figure(small_sizes, monkeypatch):
     with pytest.raises(MemoryError, match=r"needs [\d,.]+ GB of memory.*the decoders. Lower hidden"):
         vadfast.fit(X, hidden=(16384,) * 64, members=256)
+    with pytest.raises(ValueError, match="1,000,001 columns, and the limit is 1,000,000"):
+        vadfast.fit(np.broadcast_to(0.0, (9, 1_000_001)))
     with pytest.raises(ValueError, match="leave epochs out"):
         vadfast.fit(X, inference="metropolis", epochs=1)
     monkeypatch.setattr(memory, "_ROOMY", 100_000 / memory.memory_of(memory.CPU))

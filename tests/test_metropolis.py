@@ -17,9 +17,7 @@ import vadfast
 from tests.tables import TINY, correlated, hide, rmse
 from vadfast.kernels.backends import select
 from vadfast.kernels.decoder import Mlp
-from vadfast.kernels.latents import LatentRule, Latents
 from vadfast.kernels.philox import Stream
-from vadfast.kernels.steps import Problem
 from vadfast.model import chain_inference
 from vadfast.model.diagnostics import effective_size, split_r_hat
 from vadfast.model.metropolis import Target, sample
@@ -107,11 +105,15 @@ def test_adam_matches_the_closed_form_mean(linear, new_rows):
     assert distance(posterior.mean[0], mean, covariance) < 0.55
     assert posterior.covariance is None
 
-    # Run to the end, the same steps find the mean itself, though no diagonal Gaussian fits the posterior.
-    member, x = linear._first, torch.tensor(new_rows, dtype=torch.float32).repeat(16, 1)
-    problem = Problem(member.decoder, x, Latents(torch.zeros(len(x), 3), -1.0), 1, Stream(0))
-    member.steps.infer_steps(problem, torch.arange(len(x)), torch.linspace(1, 0, 400), LatentRule(0.1))
-    assert distance(problem.latents.mean.view(16, -1, 3).mean(0).numpy(), mean, covariance) < 0.05
+    # Run to the end, it finds the mean itself, though no diagonal Gaussian fits the posterior.
+    assert distance(linear.infer(new_rows, steps=1000).mean[0], mean, covariance) < 0.08
+    with pytest.raises(ValueError, match="takes no steps"):
+        linear.infer(new_rows, method="metropolis", steps=1)
+
+
+def test_further_steps_with_no_prior_reach_least_squares():
+    model, rows = fit_linear(preset="paper", latent_learning_rate=0.2), np.nan_to_num(linear_rows(10, 1))
+    assert_allclose(model.infer(rows, steps=600).mean[0], rows @ np.linalg.pinv(LOADINGS).T, atol=0.02)
 
 
 def test_a_model_with_no_prior_takes_the_gaussian_of_its_training_latents(new_rows):
@@ -266,7 +268,7 @@ def test_bad_options_are_refused(linear, new_rows, options, error, message):
 
 
 def test_a_result_too_large_for_memory_is_refused_at_once(linear):
-    with pytest.raises(ValueError, match="a few rows at a time"):
+    with pytest.raises(MemoryError, match="a few rows at a time"):
         linear.infer(np.broadcast_to(0.0, (10**13, 5)), method="metropolis")
 
 

@@ -314,7 +314,7 @@ def test_what_is_modelled(name, values, kind):
         ({"z": "number"}, ValueError, "column 'z', but X has only 'x', 'text'"),
         ({"x": "float"}, ValueError, "'float'; choose from 'number'"),
         (["x"], TypeError, "must be a dict"),
-        ({"x": "category"}, ValueError, "1,001 different values"),
+        ({"x": "category"}, ValueError, "10,001 different values"),
         ({"text": "boolean"}, ValueError, "holds 'a'; use 'category'"),
         ({"text": "number"}, ValueError, "'text' must hold numbers, but row 0 is 'a'"),
         ({"text": "date"}, TypeError, "convert it to dates"),
@@ -323,7 +323,7 @@ def test_what_is_modelled(name, values, kind):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_bad_kinds(kinds, error, message):
     with pytest.raises(error, match=message):
-        training_table(pd.DataFrame({"x": range(1001), "text": "a"}), None, kinds)
+        training_table(pd.DataFrame({"x": range(10_001), "text": "a"}), None, kinds)
 
 
 def test_what_lies_under_a_false_mask_is_never_read():

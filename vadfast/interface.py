@@ -136,6 +136,7 @@ class Model:
         mask: Any = None,
         *,
         method: str = "adam",
+        steps: int | None = None,
         chains: int | None = None,
         draws: int | None = None,
         components: int | None = None,
@@ -145,7 +146,8 @@ class Model:
 
         Args:
             method: "adam" climbs to a diagonal Gaussian. "metropolis" samples the posterior itself, far more
-                slowly, and warns if its chains have not mixed. Only it takes the options below.
+                slowly, and warns if its chains have not mixed. Only it takes the last four options.
+            steps: Further steps for "adam", which by itself stops as soon as it is near the top.
             chains: How many for each row and member; 4 by default.
             draws: How many each chain keeps, after burn-in and thinning; 500 by default.
             components: Also fit a mixture of this many Gaussians to each row's draws.
@@ -155,17 +157,19 @@ class Model:
             raise ValueError(f"method must be 'adam' or 'metropolis', not {method!r}")
         options = {"chains": chains, "draws": draws, "components": components, "seed": seed}
         given = {name: value for name, value in options.items() if value is not None}
+        if method == "metropolis" and steps is not None:
+            raise ValueError("method='metropolis' takes no steps; pass draws")
         if method == "metropolis":
             return self._infer_by_chains(X, mask, Sampling(**given))
         if given:
             raise ValueError(f"method='adam' takes no {' or '.join(given)}; pass method='metropolis'")
-        ensemble = self._ensemble
+        ensemble, steps = self._ensemble, 0 if steps is None else whole_number("steps", steps, 0, 10**6)
         with self._reading(X, mask, "infer") as rows:
             result = large_zeros(
                 (2, len(ensemble.members), rows.rows, self._first.decoder.latent_dim), rows.device
             )
             for chunk, values in rows.chunks():
-                result[:, :, chunk] = ensemble.posterior(values.to(ensemble.device))
+                result[:, :, chunk] = ensemble.posterior(values.to(ensemble.device), steps)
             return Posterior(*map(rows.like, result))
 
     def log_likelihood(self, X: Any, mask: Any = None) -> Any:
@@ -264,7 +268,11 @@ class Model:
     def _means(self, every_cell: bool = False) -> Filling:
         ensemble = self._ensemble
         means = ensemble.reconstruct if every_cell else ensemble.fill
-        return Filling(lambda values, _: [(0, means(values.to(ensemble.device)))], every_cell=every_cell)
+        return Filling(
+            lambda values, _: [(0, means(values.to(ensemble.device)))],
+            every_cell=every_cell,
+            large_chunks=ensemble.shortcut is not None,
+        )
 
     def _draws(self, n: int, seed: int, row_offset: int = 0) -> Filling:
         n, seed = whole_number("n", n, 1), whole_number("seed", seed, 0)

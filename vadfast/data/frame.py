@@ -13,7 +13,7 @@ from .libraries import FRAMES, Frame, open_frame
 from .memory import check_fits
 from .schema import Column, Name, Schema
 from .stream import batch_rows
-from .table import Array, Table, check_mask, check_not_empty, is_frame, refuse_cell
+from .table import Array, Table, check_mask, check_shape, is_frame, refuse_cell
 
 
 class Source:
@@ -26,7 +26,7 @@ class Source:
     def __init__(self, X: Any, mask: Any, positions: range | np.ndarray | None = None) -> None:
         self.frame, self.names = open_frame("X", X)
         shape = (len(X), len(self.names))
-        check_not_empty(shape)
+        check_shape(shape)
         self.rows, self.hidden = shape[0], None
         if mask is not None:
             mask = check_mask(mask_array(mask, self.names) if is_frame(mask) else mask, shape)

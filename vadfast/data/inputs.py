@@ -15,7 +15,7 @@ from . import coded
 from .notices import PassthroughWarning, UnseenCategoryWarning, warn
 from .schema import KINDS, Column, Label, Name, Schema, listed
 from .stream import Stream, batch_rows
-from .table import FRAME_CONTAINERS, Table, check_not_empty, is_frame
+from .table import FRAME_CONTAINERS, Table, check_shape, is_frame
 
 if TYPE_CHECKING:
     from .frame import Source
@@ -32,7 +32,7 @@ def open_input(X: Any, mask: Any) -> Opened:
 
         X = read_parquet(Path(X))
     if isinstance(X, Stream):
-        check_not_empty((X.rows, len(X.schema)))
+        check_shape((X.rows, len(X.schema)))
         return X
     return _open_in_memory(X, mask)
 

@@ -16,7 +16,7 @@ from .memory import CPU, check_fits
 from .npy import NpyWriter
 from .outputs import check_outputs, check_outside, new_file
 from .schema import MOST_CATEGORIES, Label, Name, Schema
-from .stream import Stream
+from .stream import Stream, batch_rows
 from .table import Array, Table
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ class Filling:
     cells: Callable[[Tensor, int], Iterable[tuple[int, Tensor]]]
     n: int = 1
     every_cell: bool = False  # or only the gaps
+    large_chunks: bool = False  # where a row costs so little that a call's own cost would show
 
 
 @dataclass(frozen=True)
@@ -139,8 +140,8 @@ class Rows:
             self._show((first + rows.stop) / self.rows)
 
     def _fill(self, table: Table, filling: Filling) -> Iterator[Any]:
-        results = table.copies(filling.n)
-        for rows, values in self._chunks(table, None):
+        results, large = table.copies(filling.n), filling.large_chunks and table.device.type == "cpu"
+        for rows, values in self._chunks(table, batch_rows(table.columns) if large else None):
             where = None if filling.every_cell else values.isnan()
             own = slice(rows.start - table.first_row, rows.stop - table.first_row)
             for index, cells in filling.cells(values, rows.start):

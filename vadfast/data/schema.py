@@ -13,7 +13,7 @@ from torch import Tensor
 NUMERIC = ("number", "integer", "date")
 CATEGORICAL = ("category", "boolean")
 KINDS = (*NUMERIC, *CATEGORICAL, "passthrough")
-MOST_CATEGORIES = 1000
+MOST_COLUMNS, MOST_CATEGORIES = 1_000_000, 10_000
 
 Name = str | int
 Label = str | int | float | bool

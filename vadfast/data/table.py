@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .memory import check_disk, check_fits, is_roomy, large_zeros
-from .schema import Label, Name, Schema
+from .schema import MOST_COLUMNS, Label, Name, Schema
 from .stream import batch_rows
 
 Array = np.ndarray | Tensor
@@ -44,7 +44,7 @@ class Table:
         if len(shape) != 2:
             cure = "; use X.reshape(-1, 1) for one column or X.reshape(1, -1) for one row" * (len(shape) == 1)
             raise ValueError(f"X must be 2-D, [rows, columns], but has shape {shape}{cure}")
-        check_not_empty(shape)
+        check_shape(shape)
         self.rows, self.columns = shape
         self.device = self._values.device if isinstance(self._values, Tensor) else torch.device("cpu")
         self._mask = None if mask is None else check_mask(mask, shape)
@@ -167,9 +167,14 @@ def is_frame(data: Any) -> bool:
     return hasattr(type(data), "columns")  # of the type, since a lazy frame would compute them
 
 
-def check_not_empty(shape: tuple[int, ...]) -> None:
+def check_shape(shape: tuple[int, ...]) -> None:
     if 0 in shape:
         raise ValueError(f"X has shape {shape}; pass at least one row and one column")
+    if shape[1] > MOST_COLUMNS:
+        raise ValueError(
+            f"X has {shape[1]:,} columns, and the limit is {MOST_COLUMNS:,}. Transpose it if its columns are "
+            "the cases; otherwise model groups of related columns apart"
+        )
 
 
 def is_gap(value: Any) -> bool:

@@ -1,12 +1,12 @@
 """A member's posteriors by Metropolis-Hastings (the paper's section 4.1.1): start, sample, summarise."""
 
 import math
-import os
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ..data.memory import check_fits
 from ..kernels.backends import select_steps
 from ..kernels.decoder import Decoder
 from ..kernels.latents import LatentRule, Latents
@@ -64,18 +64,11 @@ def empty_results(
     """float32 [members, rows, ...] by name. Refuses what cannot fit, before any time is spent."""
     decoder = members[0].decoder
     shapes = sampling.shapes(decoder.latent_dim)
-    _check_room(
-        sampling.working_bytes(decoder),
-        decoder.weights.device,
-        "one row's draws",
-        "Lower chains, draws or components",
-    )
-    _check_room(
-        4 * len(members) * rows * sum(map(math.prod, shapes.values())),
-        device,
-        f"the posteriors of {rows:,} rows, with their covariances,",
-        "Pass X a few rows at a time" + ", or lower components" * bool(sampling.components),
-    )
+    cure = "Lower chains, draws or components"
+    check_fits(sampling.working_bytes(decoder), "sampling one row", cure, decoder.weights.device)
+    cure = "Pass X a few rows at a time" + ", or lower components" * bool(sampling.components)
+    needed = 4 * len(members) * rows * sum(map(math.prod, shapes.values()))
+    check_fits(needed, f"the result for {rows:,} rows, with its covariances,", cure, device)
     return {
         name: torch.empty(len(members), rows, *shape, dtype=torch.float32, device=device)
         for name, shape in shapes.items()
@@ -133,12 +126,3 @@ def _centres(member: Member, target: Target, tags: Tensor, chains: int, stream: 
     rivals = height[chains:] > height[:chains].amax(0) - _FAR_LOWER
     z[1:chains:2] = z[chains:].where(rivals[..., None], z[1:chains:2])
     return z[:chains]
-
-
-def _check_room(needed: int, device: torch.device, what: str, cure: str) -> None:
-    if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
-    else:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if needed > memory:
-        raise ValueError(f"{what} need {needed >> 30:,} GiB, but {device} has {memory >> 30:,}. {cure}")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.decoder import Decoder
-from ..kernels.latents import LatentRule, Latents
+from ..kernels.latents import POINT, STILL, LatentRule, Latents
 from ..kernels.philox import Stream, derive_key
 from ..kernels.steps import DecoderAdam, Problem, Steps, Weighed
 from .member import settle
@@ -24,9 +24,6 @@ _FORGETTING = 0.2  # the weight of one visit in a row's Gaussian
 # Shares of the columns' variance. With no cap, a poor first decoder calls everything noise and ignores z.
 _LEAST_HEAT, _MOST_HEAT = 1e-4, 0.05
 _SAMPLE_ROWS = 4096
-
-# With this rule and log std, the usual step sees each draw as it is, and moves only the decoder.
-_STILL, _POINT = LatentRule(0.0, prior=False, learn_std=False, adam=False), -30.0
 
 
 class MetropolisSteps(Steps):
@@ -57,15 +54,13 @@ class MetropolisSteps(Steps):
             z = self._draw(problem, batch, rule)  # [draws, batch, latents]
             _fit_gaussians(problem.latents, batch, z, rule.learn_std)
             owners = batch.repeat(len(z))
-            points = replace(
-                problem, x=problem.x[owners], latents=Latents(z.flatten(0, 1), _POINT), samples=1
-            )
+            points = replace(problem, x=problem.x[owners], latents=Latents(z.flatten(0, 1), POINT), samples=1)
             log_lik, gradient = self._usual.train_step(
                 points,
                 torch.arange(len(owners), device=rows.device),
                 len(owners),
                 factor,
-                _STILL,
+                STILL,
                 optimizer,
                 None if row_weights is None else row_weights[owners],
             )

@@ -73,10 +73,12 @@ class Ensemble:
         drawn = self._checked(sample_rows(self.members, rows, seed, first_row))
         return self.lookups.agree(drawn, torch.full_like(drawn, torch.nan))
 
-    def posterior(self, values: Tensor) -> Tensor:
+    def posterior(self, values: Tensor, steps: int) -> Tensor:
         """[2, members, rows, latents] means and stds."""
         x, tags = encode(self.warp, values), tag_rows(values)
-        return _finite(torch.stack([torch.stack(latent_means(m, x, tags)) for m in self.members], dim=1))
+        return _finite(
+            torch.stack([torch.stack(latent_means(m, x, tags, steps)) for m in self.members], dim=1)
+        )
 
     def sampled_posterior(self, values: Tensor, sampling: Sampling) -> dict[str, Tensor]:
         """[members, rows, ...] by name, from Metropolis-Hastings."""

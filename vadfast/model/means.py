@@ -11,9 +11,11 @@ from ..kernels.reference import HALF_LOG_2PI
 from ..kernels.steps import Problem, Steps, Weighed
 from .bank import coarseness
 from .cells import Prediction, best_guess, expected
-from .member import Member, evenly
+from .member import Member, evenly, falling
+from .settings import MAX_SAMPLES
 
 WEIGHED_SAMPLES = 16
+_POLISHING_SAMPLES = 8
 _RETRIES = 6
 _WIDER = 0.7  # log of twice the usual std
 _ASTRAY = 8.0  # nats
@@ -86,16 +88,19 @@ def latent_chains(member: Member) -> int:
     return 1 if member.wide else 4
 
 
-def latent_means(member: Member, x: Tensor, tags: Tensor) -> tuple[Tensor, Tensor]:
-    """The posterior's mean and std, each [rows, latents]."""
+def latent_means(member: Member, x: Tensor, tags: Tensor, steps: int) -> tuple[Tensor, Tensor]:
+    """The posterior's mean and std, each [rows, latents], after so many further `steps`."""
     if not member.settings.prior:
         latents = member.infer_without_bank(x)
+        _polish(member, Problem(member.decoder, x, latents, 1, member.shared_stream("infer")), steps)
         return latents.mean, latents.log_std.exp()
     if member.encoder is not None:
-        problem, weighed = _weigh_encoded(member, x, cells=False)
+        problem, weighed = _weigh_encoded(member, x, cells=False, steps=steps)
         return _moments(problem.latents, weighed)
     chains = latent_chains(member)
-    problem, weighed, say = _run_chains(member, x, member.pick_evenly(x, tags, chains), cells=False)
+    problem, weighed, say = _run_chains(
+        member, x, member.pick_evenly(x, tags, chains), cells=False, steps=steps
+    )
     means, stds = (part.unflatten(0, (-1, chains)) for part in _moments(problem.latents, weighed))
     mean = (say * means).sum(1)
     if member.settings.posterior_std is not None:
@@ -125,19 +130,32 @@ def predict_cells(problem: Problem, rows: Tensor | None, weighed: Weighed | None
     return Prediction(mean, std, weighed.probabilities.lerp(probabilities, weighed.concentration[:, None]))
 
 
-def _run_chains(member: Member, x: Tensor, picked: Tensor, cells: bool) -> tuple[Problem, Weighed, Tensor]:
+def _run_chains(
+    member: Member, x: Tensor, picked: Tensor, cells: bool, steps: int = 0
+) -> tuple[Problem, Weighed, Tensor]:
     """Refines each row from each of its picks. Also returns the chains' say, [rows, chains, 1]."""
     chains = picked.shape[1]
     problem = member.refine(x.repeat_interleave(chains, 0), picked.flatten(), member.shared_stream("infer"))
     rows = torch.arange(len(problem.x), device=x.device)
-    weighed = member.steps.weigh_samples(replace(problem, samples=WEIGHED_SAMPLES), rows, cells)
+    _polish(member, problem, steps)
+    samples = min(WEIGHED_SAMPLES + 4 * steps, MAX_SAMPLES)
+    weighed = member.steps.weigh_samples(replace(problem, samples=samples), rows, cells)
     # The bank has already weighted the starts, and the evidence is noisy, so it gets half its power.
     return problem, weighed, (0.5 * weighed.log_evidence.view(-1, chains, 1)).softmax(1)
 
 
-def _weigh_encoded(member: Member, x: Tensor, cells: bool) -> tuple[Problem, Weighed]:
+def _weigh_encoded(member: Member, x: Tensor, cells: bool, steps: int = 0) -> tuple[Problem, Weighed]:
     problem = member.encoded(x, member.shared_stream("infer"))
+    _polish(member, problem, steps)
     return problem, member.steps.weigh_samples(problem, torch.arange(len(x), device=x.device), cells)
+
+
+def _polish(member: Member, problem: Problem, steps: int) -> None:
+    """With a prior, many samples a step make q wide enough to propose from."""
+    if steps:
+        problem = replace(problem, samples=_POLISHING_SAMPLES if member.settings.prior else 1)
+        rows = torch.arange(len(problem.x), device=problem.x.device)
+        member.steps.infer_steps(problem, rows, falling(steps), member.settings.latent_rule())
 
 
 def _moments(latents: Latents, weighed: Weighed) -> tuple[Tensor, Tensor]:

@@ -148,4 +148,9 @@ def climb(steps: Steps, problem: Problem, rule: LatentRule, length: int, rows: T
         active, first, last = active[rising], first[rising], bound[rising]
         if not len(active):
             break
-    steps.infer_steps(problem, rows, steady.cumsum(0).flip(0) / length, rule)
+    steps.infer_steps(problem, rows, falling(length), rule)
+
+
+def falling(steps: int) -> Tensor:
+    """Factors on the rate, from 1 down to nearly 0."""
+    return torch.arange(steps, 0, -1, dtype=torch.float32, device="cpu") / steps

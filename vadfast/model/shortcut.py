@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.backends import select_steps
-from ..kernels.latents import LatentRule, Latents
+from ..kernels.latents import POINT, STILL, LatentRule, Latents
 from ..kernels.philox import Stream
 from ..kernels.steps import DecoderAdam, Problem
 from ..kernels.threads import in_parallel
@@ -24,7 +24,7 @@ from .cells import Prediction, encode, expected
 from .decoders import Columns
 from .encoder import Encoder, empty_encoder, new_encoder
 from .means import ensemble_means, in_user_units, rows_of
-from .member import Member
+from .member import Member, falling
 from .randomness import generator
 from .settings import Settings, whole_number
 
@@ -38,8 +38,6 @@ _RATES = (0.05, 0.15)
 _AS_GOOD = 1.01
 _UNUSUAL = 0.002  # the share of checked rows that sets each limit
 _BLOCK = 2048  # rows
-_POINT = -30.0  # a log std that leaves z at the mean
-_STILL = LatentRule(0.0, prior=False, learn_std=False, adam=False)
 
 
 @dataclass(frozen=True)
@@ -73,8 +71,8 @@ class Shortcut:
         """As `ensemble_means`."""
         rows, fit = self.attempt(x, tags)
         usual = (fit >= self.route.least_fit) & (_cells(x) >= self.route.least_cells)
-        if not usual.all():
-            rows[~usual] = ensemble_means(self.members, x[~usual], tags[~usual])
+        for odd in (~usual).nonzero()[:, 0].split(_block(x)) if not usual.all() else ():
+            rows[odd] = ensemble_means(self.members, x[odd], tags[odd])
         return rows
 
     def attempt(self, x: Tensor, tags: Tensor) -> tuple[Tensor, Tensor]:
@@ -87,7 +85,7 @@ class Shortcut:
             origin = self.members[0].origin  # so that a constant stays exact
             return rows_of(self.members[0], origin + (means - origin).mean(0)), log_liks.amin(0)
 
-        step = len(x) if x.is_cuda else _BLOCK
+        step = _block(x)
         blocks = in_parallel(block, [slice(start, start + step) for start in range(0, len(x), step)])
         rows, log_lik = map(torch.cat, zip(*blocks, strict=True))
         return rows, log_lik / _cells(x).clamp(min=1)
@@ -106,12 +104,11 @@ class Shortcut:
 
     def _expect(self, member: Member, starter: Encoder, x: Tensor, tags: Tensor) -> tuple[Tensor, Tensor]:
         """The steps have no noise and no prior: the start and their small number hold the row in place."""
-        rows, steps = torch.arange(len(x), device=x.device), self.route.steps
-        problem = Problem(member.decoder, x, Latents(_guess(member, starter, x), _POINT), 1, Stream(0, 0, 0))
+        rows, factors = torch.arange(len(x), device=x.device), falling(self.route.steps)
+        problem = Problem(member.decoder, x, Latents(_guess(member, starter, x), POINT), 1, Stream(0, 0, 0))
         rule = LatentRule(self.route.rate, prior=False, learn_std=False, betas=(0.7, 0.9))
-        factors = torch.arange(steps, 0, -1, dtype=torch.float32, device="cpu") / steps
         member.steps.infer_steps(problem, rows, factors, rule)
-        log_lik = member.steps.infer_steps(problem, rows, factors[:1], _STILL)
+        log_lik = member.steps.infer_steps(problem, rows, factors[:1], STILL)
         means = expected(member.warp, member.decoder, Prediction.of(member.decoder(problem.latents.mean)))
         if self.route.entries:
             attention = member.attend(x, tags, x.new_empty(len(x), 0), means=True)
@@ -178,15 +175,15 @@ def _teach(member: Member, trained: Problem) -> Encoder:
         rows = torch.from_numpy(random.integers(len(x), size=_LESSON_ROWS)).to(x.device)
         chance = random.random((_LESSON_ROWS, 1 + x.shape[1]), dtype=np.float32)
         hidden = torch.from_numpy(chance[:, 1:] < _MOST_HIDDEN * chance[:, :1]).to(x.device)
-        features = Latents(starter.features(x[rows].masked_fill_(hidden, math.nan)), _POINT)
+        features = Latents(starter.features(x[rows].masked_fill_(hidden, math.nan)), POINT)
         lesson = Problem(starter.network, trained.latents.mean[rows], features, 1, Stream(0, 0, 0))
-        steps.train_step(lesson, everyone, _BATCH, own, _STILL, optimizer)
+        steps.train_step(lesson, everyone, _BATCH, own, STILL, optimizer)
     return starter
 
 
 def _guess(member: Member, starter: Encoder, x: Tensor) -> Tensor:
     """On the tile kernels too, where a row's rounding does not depend on its neighbours."""
-    targets, features = x.new_zeros(len(x), member.decoder.latent_dim), Latents(starter.features(x), _POINT)
+    targets, features = x.new_zeros(len(x), member.decoder.latent_dim), Latents(starter.features(x), POINT)
     problem = Problem(starter.network, targets, features, 1, Stream(0, 0, 0))
     rows = torch.arange(len(x), device=x.device)
     cells = select_steps(member.ops, starter.network).weigh_samples(problem, rows, cells=True).cells
@@ -198,6 +195,10 @@ def _layout(member: Member) -> tuple[Settings, Columns]:
     """With a fixed std, an encoder gives only means."""
     settings = replace(member.settings, hidden=_WIDTHS, activation="silu", posterior_std=1.0)
     return settings, Columns.of(member.decoder)
+
+
+def _block(x: Tensor) -> int:
+    return len(x) if x.is_cuda else _BLOCK
 
 
 def _cells(x: Tensor) -> Tensor:

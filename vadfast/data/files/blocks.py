@@ -1,5 +1,6 @@
 """Reads a text a block of whole rows at a time, and keeps blocks for later passes."""
 
+import codecs
 import contextlib
 import io
 import pickle
@@ -22,7 +23,7 @@ _SPOOL_BYTES = 1 << 25
 @contextlib.contextmanager
 def opened_text(path: Path, encoding: str) -> Iterator[TextIO]:
     try:
-        file = path.open(encoding=encoding, newline="")
+        file = path.open(encoding=_with_byte_order(path, encoding), newline="")
     except LookupError as error:
         raise ValueError(f"--encoding {encoding} is not a known text encoding") from error
     with file:
@@ -33,8 +34,14 @@ def opened_text(path: Path, encoding: str) -> Iterator[TextIO]:
             raise not_text(
                 encoding, f"byte {error.object[error.start]:#04x} at position {position}"
             ) from error
-        except UnicodeError as error:  # UTF-16 with no byte-order mark
-            raise ValueError(f"{error}; give the byte order, as in --encoding {encoding}-le") from error
+
+
+def _with_byte_order(path: Path, encoding: str) -> str:
+    """With no mark, `bytes.decode` takes these as little-endian, but a stream refuses them."""
+    name = codecs.lookup(encoding).name
+    with path.open("rb") as file:
+        marked = file.read(4).startswith((codecs.BOM_LE, codecs.BOM_BE, codecs.BOM_UTF32_BE))
+    return f"{name}-le" if name in ("utf-16", "utf-32") and not marked else encoding
 
 
 def not_text(encoding: str, sign: str) -> ValueError:
