@@ -7,7 +7,17 @@ import torch
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/reference.md", "docs/kernels.md", "docs/tables.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "docs/reference.md",
+        "docs/kernels.md",
+        "docs/tables.md",
+        "docs/inference.md",
+        "docs/scaling.md",
+    ],
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)

@@ -17,7 +17,9 @@ import vadfast
 from tests.tables import TINY, correlated, hide, rmse
 from vadfast.kernels.backends import select
 from vadfast.kernels.decoder import Mlp
+from vadfast.kernels.latents import LatentRule, Latents
 from vadfast.kernels.philox import Stream
+from vadfast.kernels.steps import Problem
 from vadfast.model import chain_inference
 from vadfast.model.diagnostics import effective_size, split_r_hat
 from vadfast.model.metropolis import Target, sample
@@ -105,8 +107,13 @@ def test_adam_matches_the_closed_form_mean(linear, new_rows):
     assert distance(posterior.mean[0], mean, covariance) < 0.55
     assert posterior.covariance is None
 
-    # Run to the end, it finds the mean itself, though no diagonal Gaussian fits the posterior.
-    assert distance(linear.infer(new_rows, steps=1000).mean[0], mean, covariance) < 0.08
+    assert distance(linear.infer(new_rows, steps=400).mean[0], mean, covariance) < 0.15
+
+    # What is left is the samples' noise, which averages out, though no diagonal Gaussian fits the posterior.
+    member, x = linear._first, torch.tensor(new_rows, dtype=torch.float32).repeat(16, 1)
+    problem = Problem(member.decoder, x, Latents(torch.zeros(len(x), 3), -1.0), 1, Stream(0))
+    member.steps.infer_steps(problem, torch.arange(len(x)), torch.linspace(1, 0, 400), LatentRule(0.1))
+    assert distance(problem.latents.mean.view(16, -1, 3).mean(0).numpy(), mean, covariance) < 0.05
     with pytest.raises(ValueError, match="takes no steps"):
         linear.infer(new_rows, method="metropolis", steps=1)
 
@@ -259,7 +266,7 @@ def test_a_posterior_pickled_with_only_two_fields_loads():
         ({"draws": 1e3}, TypeError, "draws must be a whole number"),
         ({"seed": -1}, ValueError, "seed must be at least 0"),
         ({"components": 2001}, ValueError, "components must be from 1 to 2000"),
-        ({"draws": 10**13}, ValueError, "one row's draws need .* GiB.* Lower chains, draws"),
+        ({"draws": 10**13}, MemoryError, "sampling one row needs .* GB.* Lower chains, draws"),
     ],
 )
 def test_bad_options_are_refused(linear, new_rows, options, error, message):

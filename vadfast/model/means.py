@@ -12,7 +12,6 @@ from ..kernels.steps import Problem, Steps, Weighed
 from .bank import coarseness
 from .cells import Prediction, best_guess, expected
 from .member import Member, evenly, falling
-from .settings import MAX_SAMPLES
 
 WEIGHED_SAMPLES = 16
 _POLISHING_SAMPLES = 8
@@ -96,12 +95,12 @@ def latent_means(member: Member, x: Tensor, tags: Tensor, steps: int) -> tuple[T
         return latents.mean, latents.log_std.exp()
     if member.encoder is not None:
         problem, weighed = _weigh_encoded(member, x, cells=False, steps=steps)
-        return _moments(problem.latents, weighed)
+        return _moments(problem.latents, weighed, settled=steps > 0)
     chains = latent_chains(member)
     problem, weighed, say = _run_chains(
         member, x, member.pick_evenly(x, tags, chains), cells=False, steps=steps
     )
-    means, stds = (part.unflatten(0, (-1, chains)) for part in _moments(problem.latents, weighed))
+    means, stds = (part.unflatten(0, (-1, chains)) for part in _moments(problem.latents, weighed, steps > 0))
     mean = (say * means).sum(1)
     if member.settings.posterior_std is not None:
         return mean, torch.full_like(mean, member.settings.posterior_std)
@@ -138,8 +137,7 @@ def _run_chains(
     problem = member.refine(x.repeat_interleave(chains, 0), picked.flatten(), member.shared_stream("infer"))
     rows = torch.arange(len(problem.x), device=x.device)
     _polish(member, problem, steps)
-    samples = min(WEIGHED_SAMPLES + 4 * steps, MAX_SAMPLES)
-    weighed = member.steps.weigh_samples(replace(problem, samples=samples), rows, cells)
+    weighed = member.steps.weigh_samples(replace(problem, samples=WEIGHED_SAMPLES), rows, cells)
     # The bank has already weighted the starts, and the evidence is noisy, so it gets half its power.
     return problem, weighed, (0.5 * weighed.log_evidence.view(-1, chains, 1)).softmax(1)
 
@@ -151,14 +149,17 @@ def _weigh_encoded(member: Member, x: Tensor, cells: bool, steps: int = 0) -> tu
 
 
 def _polish(member: Member, problem: Problem, steps: int) -> None:
-    """With a prior, many samples a step make q wide enough to propose from."""
+    """With a prior, many samples a step make q about as wide as the posterior."""
     if steps:
         problem = replace(problem, samples=_POLISHING_SAMPLES if member.settings.prior else 1)
         rows = torch.arange(len(problem.x), device=problem.x.device)
         member.steps.infer_steps(problem, rows, falling(steps), member.settings.latent_rule())
 
 
-def _moments(latents: Latents, weighed: Weighed) -> tuple[Tensor, Tensor]:
+def _moments(latents: Latents, weighed: Weighed, settled: bool = False) -> tuple[Tensor, Tensor]:
+    """Once q has `settled`, its own moments are better than what a few weighed samples make of them."""
+    if settled:
+        return latents.mean, latents.log_std.exp()
     # Few effective samples say little, so lean on q's own moments of eps, 0 and 1, by that much.
     share = weighed.concentration[:, None]
     first, second = weighed.eps_moments.unbind(1)
