@@ -14,6 +14,7 @@ ROOT = Path(__file__).parent.parent
         "docs/reference.md",
         "docs/kernels.md",
         "docs/tables.md",
+        "docs/prediction.md",
         "docs/inference.md",
         "docs/scaling.md",
     ],

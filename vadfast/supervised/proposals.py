@@ -28,19 +28,20 @@ class RowProposals:
         self._problem = Problem(decoder, copies, latents, samples, member.shared_stream("proposal"))
         self._steps, self._chains = select_steps(member.ops, decoder), len(copies) // len(x)
         steps = max(_STEPS, decoder.latent_dim) * (1 if member.settings.prior else _FROM_CENTRE)
-        self._climb(torch.arange(len(x), device=x.device), torch.linspace(1, 0.15, steps, device="cpu"))
+        self._climb(torch.arange(len(x), device=x.device), steps, 1, 0.15)
 
     def catch_up(self, rows: Tensor, steps: int) -> None:
         """With a decoder that has moved a little."""
-        self._climb(rows, torch.full([steps], 0.3, device="cpu"))
+        self._climb(rows, steps, 0.3, 0.3)
 
     def __call__(self, rows: Tensor) -> Proposal:
         copies, latents = self._copies(rows), self._problem.latents
         return Proposal.around(latents.mean[copies], latents.log_std[copies], _PRIOR_SHARE)
 
     @torch.no_grad()
-    def _climb(self, rows: Tensor, schedule: Tensor) -> None:
-        self._steps.infer_steps(self._problem, self._copies(rows).flatten(), schedule.float(), _RULE)
+    def _climb(self, rows: Tensor, steps: int, first: float, last: float) -> None:
+        schedule = torch.linspace(first, last, steps, dtype=torch.float32, device="cpu")
+        self._steps.infer_steps(self._problem, self._copies(rows).flatten(), schedule, _RULE)
 
     def _copies(self, rows: Tensor) -> Tensor:
         return rows[:, None] * self._chains + torch.arange(self._chains, device=rows.device)
