@@ -18,7 +18,7 @@ def load(path: Path, most_rows: int | None) -> np.ndarray:
 def hide(table: np.ndarray, mechanism: str = "mcar", rate: float = 0.3, seed: int = 0) -> np.ndarray:
     """NaN in about `rate` of the cells."""
     way = {"mcar": masks.at_random, "mar": masks.by_columns, "mnar": masks.by_value}[mechanism]
-    return np.where(way(table, rate, seed=seed), table, np.nan)
+    return np.where(way(table, rate, seed=np.random.default_rng(seed)), table, np.nan)
 
 
 def score(filled: np.ndarray, truth: np.ndarray, partial: np.ndarray, std: np.ndarray | None = None) -> float:

@@ -82,6 +82,17 @@ def test_an_interrupted_fit_resumes(options, tmp_path, epochs_run, monkeypatch):
         assert len(epochs_run) == whole + 1
 
 
+def test_a_script_that_makes_its_decoder_anew_resumes(tmp_path):
+    def run(decoder, table=X):
+        return vadfast.fit(table, decoder=decoder, epochs=2, effort="fast", checkpoint=tmp_path / "state")
+
+    first, second = run(torch.nn.Linear(2, 6)), run(torch.nn.Linear(2, 6), torch.tensor(X))
+    np.testing.assert_array_equal(first.impute(X[:20]), second.impute(X[:20]))
+    assert isinstance(second.sample(1), torch.Tensor)
+    with pytest.raises(ValueError, match="differs in its decoder"):
+        run(torch.nn.Linear(2, 6, bias=False))
+
+
 @pytest.fixture
 def state(tmp_path):
     vadfast.fit(X, checkpoint=tmp_path / "state", **TINY)
@@ -126,8 +137,10 @@ def test_a_damaged_checkpoint_or_another_file_is_refused_and_kept(state):
 
 def test_bad_arguments_are_refused(tmp_path):
     for place in (tmp_path, tmp_path / "no" / "folder"):
-        with pytest.raises(ValueError, match="checkpoint must name a file"):
+        with pytest.raises(ValueError, match="cannot write"):
             vadfast.fit(X, checkpoint=place)
+    with pytest.raises(ValueError, match="would become a part of"):
+        vadfast.fit(tmp_path, checkpoint=tmp_path / "state")
     with pytest.raises(TypeError, match="checkpoint must be the path"):
         vadfast.fit(X, checkpoint=True)
     with pytest.raises(ValueError, match="need inference='adam'"):

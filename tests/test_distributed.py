@@ -14,8 +14,8 @@ import pytest
 import vadfast
 from tests.jobs.ranks import OPTIONS, curved, frame
 from tests.tables import correlated, hide, rmse
+from vadfast.data.agreement import merge_schemas
 from vadfast.data.schema import Column, Schema
-from vadfast.data.shared_schema import merge_schemas
 
 ROOT = Path(__file__).parent.parent
 
@@ -59,7 +59,14 @@ def test_two_uneven_sorted_shards_reach_the_error_of_one_process(ranks):
 
 @pytest.mark.parametrize(
     ("name", "rows"),
-    [("curved", (1000, 3000)), ("frame", (60, 340)), ("one row", (399, 1)), ("paged", (80, 320))],
+    [
+        ("curved", (1000, 3000)),
+        ("frame", (60, 340)),
+        ("one row", (399, 1)),
+        ("paged", (80, 320)),
+        ("module", (150, 250)),
+        ("paper", (150, 250)),
+    ],
 )
 def test_each_rank_has_the_same_model_and_its_own_posteriors(ranks, name, rows, tmp_path):
     for rank, results in enumerate(ranks):
@@ -81,8 +88,13 @@ def test_kinds_categories_and_lookups_are_those_of_all_the_shards(ranks):
 
 def test_ranks_that_disagree_all_say_so(ranks):
     for results in ranks:
-        assert "they differ in seed" in results["options"]
+        assert "they differ in seed, checkpoint" in results["options"]
         assert "same columns" in results["columns"]
+        assert "'town' for categories, and some pass them through" in results["towns"]
+
+
+def test_every_page_of_every_rank_is_visited(ranks):
+    assert [results["visits"] for results in ranks] == [2 * 80, 2 * 320]
 
 
 def test_a_killed_rank_fails_the_other_and_the_job_resumes(tmp_path):

@@ -10,6 +10,7 @@ import torch
 import vadfast
 from tests.tables import TINY, correlated, hide, rmse
 from vadfast.data import memory, training_data
+from vadfast.data.schema import Column, Schema
 from vadfast.model import learner, pages, shortcut, storage
 
 TRUTH = correlated(rows=2003)
@@ -47,6 +48,14 @@ def test_by_default_a_sample_is_trained_on_and_every_row_still_has_a_posterior(s
     assert pickle.loads(pickle.dumps(model)).posteriors is None
     assert explained(model.posteriors.mean[0], TRUTH) > 0.95
     assert rmse(model.impute(X), TRUTH, X) < 0.25
+
+
+def test_posteriors_are_not_inferred_from_a_table_that_has_changed(small_sizes):
+    table = X.copy()
+    model = vadfast.fit(table, preset="paper", hidden=(4,), effort="fast", batch_size=500)
+    table[:] = model.impute(table)
+    with pytest.raises(ValueError, match="X has changed"):
+        assert model.posteriors
 
 
 @pytest.mark.parametrize(
@@ -142,6 +151,12 @@ def test_a_shortcut_that_is_worse_is_not_kept(quick, monkeypatch):
     monkeypatch.setattr(shortcut, "_guess", lambda member, starter, x: x.new_zeros(len(x), 2))
     assert vadfast.fit(X, hidden=(8,), latent_dim=2, effort="fast", members=1)._ensemble.shortcut is None
     assert vadfast.fit(X, **TINY)._ensemble.shortcut is None
+
+
+def test_no_shortcut_is_tried_where_its_network_would_be_wide(quick):
+    schema = Schema((Column("town", "category", tuple(range(5000))),), True)
+    assert shortcut.is_worth_trying(quick._first.settings, 10**6, quick._ensemble.schema)
+    assert not shortcut.is_worth_trying(quick._first.settings, 10**6, schema)
 
 
 def test_the_shortcut_is_saved_and_checked(quick, tmp_path):

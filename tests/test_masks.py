@@ -59,6 +59,12 @@ def test_what_each_way_depends_on():
     assert masks.by_columns(X, 0.5).all(0).sum() == 2
 
 
+def test_a_mask_is_not_tied_to_data_from_the_same_seed():
+    uniform = np.random.default_rng(0).random((2000, 5))
+    assert abs(uniform[~masks.at_random(uniform, 0.3)].mean() - 0.5) < 0.03
+    assert "masks" in vadfast.__all__
+
+
 def test_ties_are_hidden_alike_wherever_they_stand():
     hidden = ~masks.by_value(np.zeros((20_000, 1)), 0.3)
     assert abs(hidden[:10_000].mean() - hidden[10_000:].mean()) < 0.02

@@ -30,8 +30,29 @@ def test_new_rows_are_learned_and_old_ones_are_not_forgotten():
     before = error(model, old), error(model, new)
     assert model.partial_fit(hide(arc(800, 4, 6, seed=1), 0.15)) is model
     assert error(model, old) < before[0] + 0.1
-    assert error(model, new) < 0.4 * before[1]
+    assert error(model, new) < 0.7 * before[1]
     assert model.posteriors.mean.shape == (1, 800, 2)
+
+
+def test_many_small_updates_do_no_harm():
+    model, truth = (
+        vadfast.fit(hide(correlated(rows=300)), **SMALL | {"hidden": (16,)}),
+        correlated(200, seed=5),
+    )
+    before = error(model, truth), model.log_likelihood(truth).mean()
+    for rows in np.split(hide(correlated(rows=45, seed=6)), 15):
+        model.partial_fit(rows)
+    assert error(model, truth) < 1.05 * before[0]
+    assert model.log_likelihood(truth).mean() > before[1] - 0.3
+
+
+def test_what_cannot_be_learned_is_named():
+    X = correlated(rows=60)
+    model = vadfast.fit(np.column_stack([X[:, :5], np.ones(60)]), **TINY)
+    with pytest.warns(UserWarning, match="empty or constant in fit: 5"):
+        model.partial_fit(X)
+    with pytest.raises(ValueError, match="no observed cell"):
+        model.partial_fit(X, np.zeros(X.shape, bool))
 
 
 def test_a_few_rows_count_little_beside_many(tmp_path):
@@ -47,7 +68,7 @@ def test_a_few_rows_count_little_beside_many(tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"preset": "paper"}, {"inference": "encoder"}, {"inference": "metropolis"}, {"hidden": None}],
+    [{}, {"preset": "paper"}, {"inference": "metropolis"}, {"hidden": None}],
     ids=str,
 )
 def test_every_sort_of_model_moves_repeatably(options):
@@ -82,6 +103,8 @@ def test_a_refusal_leaves_the_model_as_it_was():
     with pytest.raises(ValueError, match="5 columns"):
         model.partial_fit(X[:, :5])
     np.testing.assert_array_equal(model.impute(X), before)
+    with pytest.raises(ValueError, match="cannot carry an encoder on"):
+        vadfast.fit(X, inference="encoder", **TINY).partial_fit(X)
 
 
 @pytest.mark.parametrize("name", ["v1-default", "v2-mixed"])

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from . import masks
 from .fitting import fit
 from .interface import Model, Posterior
 from .loading import load
@@ -16,6 +17,7 @@ __all__ = [
     "VADRegressor",
     "fit",
     "load",
+    "masks",
     "pool",
 ]
 

@@ -20,7 +20,7 @@ from .data.schema import KINDS
 from .doctor import diagnosis
 from .fitting import fit
 from .interface import Model, fill_files
-from .loading import load
+from .loading import load_generator
 from .model.settings import EFFORTS
 from .report import Report
 from .report.markup import count
@@ -77,7 +77,7 @@ def _impute(args: argparse.Namespace) -> None:
     check_outputs([args.checkpoint], spared=[args.input, args.report, *outputs])
     check_outside([*outputs, args.report, args.checkpoint], args.input)
     _allow_open_files(2 * len(outputs))
-    model = load(args.model, device=args.device) if args.model else None
+    model = load_generator(args.model, device=args.device) if args.model else None
     source = _read(args, model)
     files.check_holds(args.output, source)
     model = model or _fitted(source, args)

@@ -38,6 +38,8 @@ class VADImputer(OneToOneFeatureMixin, TransformerMixin, TableEstimator):
         feature_names_in_: Their names, if X was a frame whose names are text.
     """
 
+    inference = "adam"  # for one that was pickled before it had this option
+
     def __init__(
         self,
         *,

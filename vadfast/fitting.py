@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .data.agreement import check_same_options, with_shared_schema
 from .data.notices import warn
-from .data.ranks import ALONE, Ranks, TorchRanks
+from .data.ranks import ALONE, TorchRanks
 from .data.schema import Schema
-from .data.shared_schema import merge_schemas
-from .data.training_data import TrainingData, training_data
+from .data.training_data import training_data
 from .data.warp import Warp
 from .data.warp_fit import fit_warp
 from .interface import Model
@@ -132,11 +132,23 @@ def fit(
         raise TypeError(f"distributed must be True or False, not {distributed!r}")
     if inference != "adam" and (distributed or checkpoint is not None):
         raise ValueError(f"checkpoint and distributed need inference='adam', not {inference!r}")
-    path = None if checkpoint is None else checked_path(checkpoint)
+    path = None if checkpoint is None else checked_path(checkpoint, X)
     with plain_torch(), progress_bar("fit", progress) as show:
-        data, ranks = _read(X, mask, kinds, settings, distributed)
+        ranks = TorchRanks() if distributed else ALONE
+        read = partial(training_data, X, mask, kinds, generator(settings.seed, "working sample"))
+        data = read()
+        where = choose_device(device, backend, data.table.device)
+        if isinstance(ranks, TorchRanks):
+            ranks.join(data.rows, where)
+            others = {"kinds": kinds, "bounds": bounds, "decoder": decoder, "checkpoint": path is not None}
+            check_same_options(vars(settings) | others, ranks)
+            data = with_shared_schema(data, read, ranks)
         table = data.table
-        where = choose_device(device, backend, table.device)
+        if inference == "metropolis" and epochs and data.positions is not None:
+            raise ValueError(
+                f"inference='metropolis' keeps chains for about {table.rows:,} rows, and X has "
+                f"{data.rows:,}; leave epochs out, and it trains on a sample"
+            )
         ops = select(backend, where)
         settings = replace(settings, container=ranks.gather(table.container)[ranks.lead])
         if decoder is not None:
@@ -150,28 +162,7 @@ def fit(
             saved = Checkpoint(path, identity(data, warp, settings, decoder, ranks), ranks) if path else None
             training, grain = TrainingSet(data, warp.to(where), settings.seed, ranks), grain.to(where)
             ensemble, posteriors = _train(Start(training, grain, settings, decoder), grain, ops, show, saved)
-        return Model(ensemble, progress=progress)._trained_on(X, mask, table, posteriors)
-
-
-def _read(X: Any, mask: Any, kinds: Any, settings: Settings, distributed: bool) -> tuple[TrainingData, Ranks]:
-    ranks = TorchRanks() if distributed else ALONE
-    read = partial(training_data, X, mask, kinds, generator(settings.seed, "working sample"))
-    data = read()
-    if settings.inference == "metropolis" and settings.epochs and data.positions is not None:
-        raise ValueError(
-            f"inference='metropolis' keeps chains for about {data.table.rows:,} rows, and X has "
-            f"{data.rows:,}; leave epochs out, and it trains on a sample"
-        )
-    if isinstance(ranks, TorchRanks):
-        ranks.weigh(data.rows)
-        others = ranks.gather(settings)
-        if differ := [
-            name for name, own in vars(settings).items() if any(vars(s)[name] != own for s in others)
-        ]:
-            raise ValueError(f"every rank must pass the same options, but they differ in {', '.join(differ)}")
-        if (schema := merge_schemas(ranks.gather(data.table.schema))) != data.table.schema:
-            data = read(schema)
-    return data, ranks
+        return Model(ensemble, progress=progress)._trained_on(X, mask, data, posteriors)
 
 
 def _train(
@@ -185,7 +176,7 @@ def _train(
     sharpness = ranks.of_lead(find_sharpness(members, truth, held_out.cells, tag_rows(truth), ties))
     lookups = find_lookups(table, warp.bounds, run.settings, ranks)
     history = make_history(run, held_out, truth, warp, table.schema, lookups)
-    large = is_worth_trying(run.settings, training.rows, table.columns)
+    large = is_worth_trying(run.settings, training.rows, table.schema)
     shortcut = make_shortcut(run, start, members, truth) if large else None
     whole = training.data.positions is None or start.pages is not None
     return (

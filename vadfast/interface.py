@@ -16,8 +16,8 @@ from .data.inputs import blank_table, copy_if_empty
 from .data.memory import large_zeros
 from .data.notices import warn
 from .data.rows import LEAST_CHUNK_ROWS, Filling, GapCounts, Rows
-from .data.table import Array, Table
-from .data.training_data import training_data
+from .data.table import Array
+from .data.training_data import TrainingData, training_data
 from .kernels.backends import select
 from .kernels.threads import serial_torch
 from .model import saving, storage
@@ -87,7 +87,11 @@ class Model:
 
         Where only a sample of X was trained on, they are inferred from X when first asked for.
         """
-        return self.infer(*self._untrained)
+        X, mask, glimpse = self._untrained
+        with plain_torch():
+            if self._read(X, mask).glimpse() != glimpse:
+                raise ValueError("X has changed since training, which sampled it; call infer on its old rows")
+        return self.infer(X, mask)
 
     @property
     def schema(self) -> dict[Any, str]:
@@ -210,11 +214,10 @@ class Model:
         Kinds, categories, scales and bounds stay those of `fit`. If this raises, the model is as it was.
         """
         with plain_torch(), self._on_kernels(), progress_bar("partial_fit", self._progress) as show:
-            random = generator(self._first.settings.seed, "working sample")
-            data = training_data(X, mask, None, random, self._ensemble.schema)
+            data = self._read(X, mask)
             ensemble, posteriors = carry_on(self._ensemble, data, show)
         self._adopt(ensemble)
-        return self._trained_on(X, mask, data.table, posteriors)
+        return self._trained_on(X, mask, data, posteriors)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, atomically. It describes the training rows: guard it as you do them."""
@@ -240,12 +243,16 @@ class Model:
     def _adopt(self, ensemble: Ensemble) -> None:
         self._ensemble, self._first, self.history = ensemble, ensemble.members[0], ensemble.history
 
-    def _trained_on(self, X: Any, mask: Any, table: Table, posteriors: Tensor | None) -> Self:
+    def _read(self, X: Any, mask: Any) -> TrainingData:
+        random = generator(self._first.settings.seed, "working sample")
+        return training_data(X, mask, None, random, self._ensemble.schema)
+
+    def _trained_on(self, X: Any, mask: Any, data: TrainingData, posteriors: Tensor | None) -> Self:
         if posteriors is None:
             vars(self).pop("posteriors", None)
         else:
-            self.posteriors = Posterior(*map(table.like, posteriors))
-        self._untrained = (X, mask) if posteriors is None else (None, None)
+            self.posteriors = Posterior(*map(data.table.like, posteriors))
+        self._untrained = (X, mask, data.glimpse()) if posteriors is None else (None, None, None)
         return self
 
     def _about(self) -> str:

@@ -14,12 +14,17 @@ import numpy as np
 from .data.inputs import training_table
 from .data.notices import PassthroughWarning
 from .data.table import is_frame
+from .model.randomness import generator
 from .model.settings import whole_number
 
 __all__ = ["at_random", "by_columns", "by_group", "by_value"]
 
+Seed = int | np.random.Generator
 
-def at_random(X: Any, ratio: float, *, groups: Iterable[Hashable] | None = None, seed: int = 0) -> np.ndarray:
+
+def at_random(
+    X: Any, ratio: float, *, groups: Iterable[Hashable] | None = None, seed: Seed = 0
+) -> np.ndarray:
     """Hides each cell with chance `ratio`: missing completely at random.
 
     With `groups`, a label for each column, a row's cells that share a label go together.
@@ -29,7 +34,7 @@ def at_random(X: Any, ratio: float, *, groups: Iterable[Hashable] | None = None,
     return cells.without((cells.random.random((cells.rows, group.max() + 1)) < ratio)[:, group])
 
 
-def by_columns(X: Any, ratio: float, *, columns: Iterable[Any] | None = None, seed: int = 0) -> np.ndarray:
+def by_columns(X: Any, ratio: float, *, columns: Iterable[Any] | None = None, seed: Seed = 0) -> np.ndarray:
     """Missing at random: `columns` stay whole, and a random mix of their ranks sets each other cell's chance.
 
     `ratio` is the share hidden in the other columns. By default a random third of the columns stay whole.
@@ -45,13 +50,13 @@ def by_columns(X: Any, ratio: float, *, columns: Iterable[Any] | None = None, se
     return cells.without(hidden)
 
 
-def by_value(X: Any, ratio: float, *, seed: int = 0) -> np.ndarray:
+def by_value(X: Any, ratio: float, *, seed: Seed = 0) -> np.ndarray:
     """Missing not at random: the higher a cell's rank in its own column, the likelier it is hidden."""
     cells = _Cells(X, ratio, seed)
     return cells.without(cells.favouring(cells.values))
 
 
-def by_group(X: Any, ratio: float, *, groups: Iterable[Hashable], seed: int = 0) -> np.ndarray:
+def by_group(X: Any, ratio: float, *, groups: Iterable[Hashable], seed: Seed = 0) -> np.ndarray:
     """With chance `ratio`, a row loses some of its groups of columns, but never all. `groups` labels each
     column, and every such subset of them is equally likely.
     """
@@ -70,13 +75,17 @@ def by_group(X: Any, ratio: float, *, groups: Iterable[Hashable], seed: int = 0)
 class _Cells:
     """The modelled columns, in the table's own order."""
 
-    def __init__(self, X: Any, ratio: object, seed: int) -> None:
+    def __init__(self, X: Any, ratio: object, seed: Seed) -> None:
         if isinstance(ratio, bool) or not isinstance(ratio, numbers.Real):
             raise TypeError(f"ratio must be a number, not {ratio!r}")
         self._ratio = float(ratio)
         if not 0 <= self._ratio <= 1:
             raise ValueError(f"ratio must be from 0 to 1, not {ratio}")
-        self.random = np.random.default_rng(whole_number("seed", seed, 0))
+        # Not NumPy's stream for that seed, from which X itself may have been drawn.
+        own = isinstance(seed, np.random.Generator)
+        self.random = (
+            np.random.default_rng(seed) if own else generator(whole_number("seed", seed, 0), "masks")
+        )
         with warnings.catch_warnings(action="ignore", category=PassthroughWarning):
             table = training_table(X, None, None)
         self.rows, self._schema, self.places = table.rows, table.schema, sorted(table.schema.modelled)

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 import torch.distributed as dist
 
 import vadfast
 from tests.tables import TINY, correlated, hide
 from vadfast.data import training_data
-from vadfast.model import checkpoint, learner
+from vadfast.model import checkpoint, learner, training
 
 OPTIONS = {"members": 1, "hidden": (32, 32), "latent_dim": 3, "epochs": 12}
 
@@ -47,16 +48,36 @@ def fits(folder):
         shard(frame(), 60), distributed=True, effort="fast", hidden=(8,), members=1
     )
     results["one row"] = vadfast.fit(shard(hide(correlated()), 399), distributed=True, **TINY)
-    training_data.most_rows = lambda columns: 100
-    results["paged"] = vadfast.fit(shard(hide(correlated()), 80), distributed=True, **TINY)
-    for name, X, seed in (
-        ("options", np.eye(3), dist.get_rank()),
-        ("columns", np.eye(3 + dist.get_rank()), 0),
+    rank, take_leads = dist.get_rank(), training.take_leads
+    # Here the ranks would start from other weights, and end with them unless the lead's were sent again.
+    training.take_leads = lambda decoder, ranks: None
+    torch.manual_seed(rank)
+    few = shard(hide(correlated()), 150)
+    results["module"] = vadfast.fit(few, distributed=True, decoder=torch.nn.Linear(2, 6), epochs=2)
+    results["paper"] = vadfast.fit(few, distributed=True, preset="paper", **TINY)
+    training.take_leads = take_leads
+
+    towns = pd.DataFrame(
+        {"x": np.arange(600.0), "town": [f"t{i % (150 if rank else 5)}" for i in range(600)]}
+    )
+    for name, X, options in (
+        ("options", np.eye(3), {"seed": rank, "checkpoint": folder / "state" if rank else None}),
+        ("columns", np.eye(3 + rank), {}),
+        ("towns", towns, {}),
     ):
         try:
-            vadfast.fit(X, distributed=True, seed=seed)
+            vadfast.fit(X, distributed=True, **options)
         except ValueError as error:
             results[name] = str(error)
+
+    training_data.most_rows, run_epoch = lambda columns: 100, learner.Learner.run_epoch
+
+    def counted(self, *args):
+        run_epoch(self, *args)
+        results["visits"] = self.rows_done
+
+    learner.Learner.run_epoch = counted
+    results["paged"] = vadfast.fit(shard(hide(correlated()), 80), distributed=True, batch_size=400, **TINY)
     (folder / f"rank{dist.get_rank()}").write_bytes(pickle.dumps(results))
 
 

@@ -56,18 +56,24 @@ class TorchRanks(Ranks):
                     "distributed=True needs a process group: start the program with torchrun, "
                     "or call torch.distributed.init_process_group first"
                 )
-            dist.init_process_group()  # Gloo for the CPU, and NCCL where there are GPUs
+            gpus = torch.cuda.is_available() and dist.is_nccl_available()
+            dist.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo")
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
         self.index, self.count = dist.get_rank(), dist.get_world_size()
+        self._gpu: torch.device | None = None
 
-    def weigh(self, rows: int) -> None:
+    def join(self, rows: int, device: torch.device) -> None:
+        """Before all else, with the shard's rows and the device that trains on them."""
+        self._gpu = device if device.type == "cuda" else None
         sizes = self.gather(rows)
         self.lead, self.share = sizes.index(max(sizes)), rows / sum(sizes)
 
     def sum(self, values: Tensor) -> Tensor:
-        needs_gpu = dist.get_backend() == "nccl" and not values.is_cuda
-        sent = values.to("cuda" if needs_gpu else values.device, copy=True).contiguous()
         with self._talking():
+            stays = (
+                values.is_cuda or "cpu:" in dist.get_backend_config()
+            )  # a caller's group may be NCCL alone
+            sent = values.to(values.device if stays else "cuda", copy=True).contiguous()
             dist.all_reduce(sent)
         return sent.to(values.device)
 
@@ -80,7 +86,8 @@ class TorchRanks(Ranks):
     @contextlib.contextmanager
     def _talking(self) -> Iterator[None]:
         try:
-            yield
+            with torch.cuda.device(self._gpu) if self._gpu else contextlib.nullcontext():
+                yield
         except RuntimeError as error:
             raise RuntimeError(
                 f"rank {self.index} has lost touch with another rank, whose own output may say why. "

@@ -1,5 +1,6 @@
 """What `fit` trains on: a table that fits in memory, and a way through all the rows of one that does not."""
 
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -41,6 +42,11 @@ class TrainingData:
             start = table.first_row
             for rows, values in table.chunks():
                 yield slice(start + rows.start, start + rows.stop), values
+
+    def glimpse(self) -> tuple[int, int]:
+        """Enough to tell that the input has been replaced: its length, and a checksum of its first rows."""
+        _, values = next(self.chunks())
+        return self.rows, zlib.crc32(values.nan_to_num(np.inf).cpu().numpy().tobytes())
 
 
 def training_data(

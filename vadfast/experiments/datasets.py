@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import masks
-from ..kernels.philox import derive_key
+from ..model.randomness import generator
 from .job import Job, digest
 from .synthetic import multimodal
 
@@ -37,13 +37,14 @@ class Dataset:
     @cached_property
     def digest(self) -> str:
         shapes = str([part.shape for part in self.split]).encode()
-        probe = self.hide(np.zeros((64, self.split.train.shape[1])), 0.5).tobytes()  # stands for `hide`
+        blank = np.zeros((64, self.split.train.shape[1]))
+        probe = self.hide(blank, 0.5, seed=np.random.default_rng(0)).tobytes()  # stands for `hide`
         return digest(b"".join([shapes, probe, *(part.tobytes() for part in self.split)]))
 
     def part(self, name: str, ratio: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """Its truth and its mask. Every model meets the same."""
         truth = getattr(self.split, name)
-        return truth, self.hide(truth, ratio, seed=derive_key(seed, f"hiding {name}"))
+        return truth, self.hide(truth, ratio, seed=generator(seed, f"hiding {name}"))
 
 
 def synthetic(job: Job, modalities: int) -> Dataset:
@@ -116,7 +117,7 @@ def _read(path: Path) -> Arrays:
 
 def _split(job: Job, arrays: Arrays, x: np.ndarray) -> Split:
     """By `groups` if there are any. Rows from `n_train` on are the test set, or else a fifth is."""
-    random = np.random.default_rng(derive_key(job.seed, "split"))
+    random = generator(job.seed, "split")
     _, group = np.unique(arrays.get("groups", np.arange(len(x))), return_inverse=True)
     place = random.permutation(group.max() + 1)[group] / (group.max() + 1)  # of a row's group, from 0 to 1
     test = np.arange(len(x)) >= arrays["n_train"].item() if "n_train" in arrays else place >= 0.8

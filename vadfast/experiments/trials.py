@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,8 @@ import torch
 
 from ..fitting import fit
 from ..interface import Model
-from ..kernels.philox import derive_key
 from ..loading import load
+from ..model.randomness import generator
 from .datasets import Dataset
 from .job import Job, Record
 
@@ -26,7 +26,7 @@ MODELS: dict[str, Record] = {
     "default": {"members": 1},
 }
 
-_CHOICE_RATIO = 0.5
+_CHOICE_RATIOS = (0.5, 0.9)  # settings are chosen at these, and serve the nearer ratios
 _JUDGED_ROWS = 2000
 # The authors step every row after every batch, which moves a row some 30 times as far at one rate.
 _LATENT_GAIN = 30
@@ -79,7 +79,7 @@ class Trials:
         return self.best(self.plan.grid(self.job, model), ratio)
 
     def best(self, candidates: list[Record], ratio: float) -> Record:
-        at = ratio if self.job.full and ratio else _CHOICE_RATIO
+        at = ratio if self.job.full and ratio else min(_CHOICE_RATIOS, key=lambda r: round(abs(r - ratio), 3))
         return min(candidates, key=lambda options: self._judge(options, at))
 
     def score(self, options: Record, ratio: float, test_ratio: float | None = None) -> Record:
@@ -114,11 +114,10 @@ class Trials:
         def run() -> Record:
             truth, mask = self.data.part("train", ratio, self.job.seed)
             watch = _Stopwatch()
-            try:
-                model = fit(truth, mask, seed=self.job.seed, device=self.job.device, **options)
-            except ValueError as error:
-                if "diverged" not in str(error):
-                    raise
+            model = _unless_diverged(
+                lambda: fit(truth, mask, seed=self.job.seed, device=self.job.device, **options)
+            )
+            if model is None:
                 return {"diverged": True}
             spent = watch.read("fit")
             model.save(self.job.place(self._key("train", options, ratio), ".safetensors"))
@@ -132,9 +131,7 @@ class Trials:
         def run() -> Record:
             truth, mask = (each[:_JUDGED_ROWS] for each in self.data.part("validation", ratio, self.job.seed))
             observed = np.where(mask, truth, np.nan)
-            shown = self.data.hide(
-                observed, self.plan.judged_ratio, seed=derive_key(self.job.seed, "judging")
-            )
+            shown = self.data.hide(observed, self.plan.judged_ratio, seed=generator(self.job.seed, "judging"))
             return errors(_reconstruct(self.model(options, ratio), observed, shown), observed, shown)
 
         error = self._once("validate", options, ratio, run, judged=self.plan.judged_ratio)["missing"]
@@ -143,7 +140,9 @@ class Trials:
     def _key(self, step: str, options: Record, ratio: float, **more: float) -> Record:
         return {"step": step, "data": self.data.digest, "options": options, "ratio": ratio, **more}
 
-    def _once(self, step: str, options: Record, ratio: float, run: Any, **more: float) -> Record:
+    def _once(
+        self, step: str, options: Record, ratio: float, run: Callable[[], Record], **more: float
+    ) -> Record:
         label = f"{self.data.name}, ratio {ratio}: {step} {describe(options)}"
         return self.job.once(label, self._key(step, options, ratio, **more), run)
 
@@ -160,7 +159,17 @@ def describe(options: Mapping[str, Any]) -> str:
 
 
 def _reconstruct(model: Model | None, x: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    return np.full_like(x, np.nan) if model is None else model.reconstruct(x, mask)
+    guess = _unless_diverged(lambda: model and model.reconstruct(x, mask))
+    return np.full_like(x, np.nan) if guess is None else guess
+
+
+def _unless_diverged(work: Callable[[], Any]) -> Any:
+    try:
+        return work()
+    except ValueError as error:
+        if "diverged" not in str(error):
+            raise
+        return None
 
 
 class _Stopwatch:

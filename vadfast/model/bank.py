@@ -1,7 +1,7 @@
 """The bank: latents drawn from the training rows' posteriors, which any row can be scored against at once."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 import torch
@@ -30,6 +30,32 @@ class Bank:
     log_weight: Tensor  # [entries] each one's share of the mixture, over an equal share
     tags: Tensor  # int32 [entries] of the row that each came from
 
+    def parts(self) -> list[Tensor]:
+        return [getattr(self, field.name) for field in fields(self)]
+
+    def first(self, entries: int) -> "Bank":
+        """The entries are in a random order, so these are a smaller bank."""
+        return Bank(*(part[:entries] for part in self.parts()))
+
+    def to(self, device: torch.device) -> "Bank":
+        return Bank(*(part.to(device) for part in self.parts()))
+
+
+def mixed(banks: list[Bank], random: np.random.Generator) -> Bank:
+    joined = [torch.cat(each) for each in zip(*(bank.parts() for bank in banks), strict=True)]
+    order = torch.from_numpy(random.permutation(len(joined[0]))).to(joined[0].device)
+    return Bank(*(part[order] for part in joined))
+
+
+def bank_size(rows: int, decoder: Decoder, settings: Settings) -> int:
+    whole = settings.level.entries * settings.level.members  # more members share the same number
+    entries = min(
+        whole // max(settings.members, settings.level.members),
+        _MOST_KEY_CELLS // (3 * decoder.columns + decoder.logits),
+        _MOST_ENTRIES_PER_ROW * rows,
+    )
+    return max(entries, _LEAST_ENTRIES)
+
 
 def tag_rows(x: Tensor) -> Tensor:
     """A 31-bit hash of each float64 row, by which a training row knows its own entries."""
@@ -42,14 +68,8 @@ def tag_rows(x: Tensor) -> Tensor:
 def choose_rows(
     rows: int, decoder: Decoder, row_weights: Tensor | None, settings: Settings, member: int, share: float = 1
 ) -> np.ndarray:
-    """The row behind each entry of a rank's `share`, by systematic sampling in proportion to the weights."""
-    whole = settings.level.entries * settings.level.members  # more members share the same number
-    entries = min(
-        whole // max(settings.members, settings.level.members),
-        _MOST_KEY_CELLS // (3 * decoder.columns + decoder.logits),
-        _MOST_ENTRIES_PER_ROW * round(rows / share),
-    )
-    entries = math.ceil(max(entries, _LEAST_ENTRIES) * share)
+    """The row behind each entry of these rows' `share`, by systematic sampling on the weights."""
+    entries = math.ceil(bank_size(round(rows / share), decoder, settings) * share)
     random = generator(settings.seed, "bank", member)
     order = random.permutation(rows)
     mass = np.cumsum(np.ones(rows) if row_weights is None else row_weights.cpu().numpy()[order], dtype=float)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.atomic import replacing
+from ..data.outputs import check_outputs, check_outside
 from ..data.ranks import Ranks
 from ..data.training_data import TrainingData
 from ..data.warp import Warp
@@ -40,6 +41,7 @@ class Checkpoint:
     def __init__(self, path: Path, identity: State, ranks: Ranks) -> None:
         self._identity, self._ranks = json.loads(json.dumps(identity)), ranks
         self._paths = [path] if ranks.count == 1 else [Path(f"{path}.{ranks.index}{s}") for s in "ab"]
+        self._read(Path(f"{path}.0a") if ranks.count == 1 else path)  # refuses that of other ranks
         own = {tuple(state["place"]): (each, state) for each in self._paths if (state := self._read(each))}
         places = ranks.gather(set(own))
         self.state: State | None = None
@@ -103,14 +105,14 @@ class Checkpoint:
         return header["state"]
 
 
-def checked_path(path: object) -> Path:
+def checked_path(path: object, X: object) -> Path:
     """Before any slow work."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"checkpoint must be the path of a file, not {path!r}")
-    file = Path(path)
-    if file.is_dir() or not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):
-        raise ValueError(f"checkpoint must name a file in a folder that can be written, and {file} does not")
-    return file
+    check_outputs([Path(path)])
+    if isinstance(X, str | os.PathLike):
+        check_outside([Path(path)], Path(X))
+    return Path(path)
 
 
 def identity(
@@ -120,8 +122,11 @@ def identity(
     cells, weights = hashlib.sha256(), hashlib.sha256(repr(module).encode())
     for _, values in data.chunks():
         cells.update(values.nan_to_num(math.inf).cpu().numpy().tobytes())  # one pattern for all gaps
-    for value in module.state_dict().values() if module is not None else ():
-        weights.update(value.double().cpu().numpy().tobytes())
+    # A rerun's module starts from other random weights. Those that are trained come from the file anyway.
+    for value in (*module.parameters(), *module.buffers()) if module is not None else ():
+        weights.update(
+            str(value.shape).encode() if value.requires_grad else value.double().cpu().numpy().tobytes()
+        )
     schema = data.table.schema
     options = {name: value for name, value in asdict(settings).items() if name != "container"}
     return options | {

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..data.ranks import Ranks
 from ..kernels.decoder import Decoder, Mlp
 from .settings import Settings
 
@@ -110,6 +111,13 @@ def copy_decoder(decoder: SomeDecoder) -> SomeDecoder:
 
 def own_module(decoder: Decoder) -> nn.Module | None:
     return decoder.module if isinstance(decoder, ModuleDecoder) else None
+
+
+def take_leads(decoder: Decoder, ranks: Ranks) -> None:
+    """Gives every rank the lead's weights, and whatever else a user's module holds."""
+    own = decoder.module.state_dict().values() if isinstance(decoder, ModuleDecoder) else ()
+    for value in (decoder.weights, *own) if ranks.count > 1 else ():
+        value.copy_(ranks.of_lead(value.double()))
 
 
 def input_size(module: nn.Module) -> int:

@@ -1,11 +1,8 @@
 """From a finished run to what a model keeps: its members, its shortcut and the rows' posteriors."""
 
-from dataclasses import fields
-
 import torch
 from torch import Tensor
 
-from ..data.ranks import Ranks
 from ..kernels.ops import Ops
 from ..kernels.threads import in_parallel
 from .bank import Bank, choose_rows, draw_bank, tag_rows
@@ -13,22 +10,21 @@ from .learner import Learner
 from .means import trained_moments
 from .member import Member
 from .pages import Pages
-from .randomness import generator
 from .shortcut import Shortcut, empty_starter, find_shortcut
 from .start import Origin
 from .training import Run, give_back
 
 
 def make_members(run: Run, origin: Origin, ops: Ops) -> list[Member]:
-    settings, ranks = run.settings, origin.training.ranks
+    settings = run.settings
 
     def own_bank(index: int) -> Bank:
         problem, weights = run.learners[index].problem, run.learners[index].row_weights
-        owners = choose_rows(len(problem.x), problem.decoder, weights, settings, index, ranks.share)
+        owners = choose_rows(len(problem.x), problem.decoder, weights, settings, index, origin.share)
         places = torch.from_numpy(owners).to(problem.x.device)
-        return draw_bank(ops, problem, places, origin.tags(index, owners), settings, index)
+        return draw_bank(ops, problem, places, tag_rows(origin.training.read(owners)), settings, index)
 
-    banks = [_pooled(bank, ranks, settings.seed) for bank in in_parallel(own_bank, range(len(run.learners)))]
+    banks = [origin.whole_bank(*each) for each in enumerate(in_parallel(own_bank, range(len(run.learners))))]
     give_back(run, origin)
     return [
         Member(index, learner.problem.decoder, bank, origin.training.warp, settings, ops, learner.encoder)
@@ -61,19 +57,9 @@ def trained_posteriors(run: Run, origin: Origin, pages: Pages | None = None) -> 
 
     def fill(learner: Learner, own: Tensor) -> None:
         each = (torch.stack(trained_moments(learner.steps, p, weigh), dim=1) for p, _ in learner.problems())
-        sample = next(each)[: len(training.x)][training.placement.places()]
+        sample = next(each)[training.placement.places()]
         pages.in_order(sample, each, own) if pages else own.copy_(sample)
 
     for learner, own in zip(run.learners, result.movedim(0, 2), strict=True):
         fill(learner, own)
     return result
-
-
-def _pooled(bank: Bank, ranks: Ranks, seed: int) -> Bank:
-    """Every rank's entries, in a random order."""
-    if ranks.count == 1:
-        return bank
-    parts = ranks.gather([getattr(bank, field.name).cpu() for field in fields(Bank)])
-    joined = [torch.cat(each) for each in zip(*parts, strict=True)]
-    order = torch.from_numpy(generator(seed, "pooled bank").permutation(len(joined[0])))
-    return Bank(*(each[order].to(bank.z.device) for each in joined))

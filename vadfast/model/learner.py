@@ -17,9 +17,11 @@ from ..kernels.philox import Stream, derive_key
 from ..kernels.steps import DecoderAdam, Problem, Steps
 from .cells import Prediction
 from .chain_training import MetropolisSteps
+from .decoders import take_leads
 from .encoder import EncoderSteps
 from .means import predict_cells
 from .randomness import generator
+from .recall import RecallingSteps
 from .row_order import epoch_order
 from .settings import Settings
 from .start import MemberStart
@@ -40,6 +42,7 @@ class Learner:
 
     def __init__(self, index: int, start: MemberStart, settings: Settings, ops: Ops, ranks: Ranks) -> None:
         stream = Stream(derive_key(settings.seed, "training", index), ranks.index * _ROWS_PER_RANK)
+        take_leads(start.decoder, ranks)
         head, *self.pages = self._all_pages = start.pages
         self.problem = Problem(start.decoder, head.x, head.latents, settings.samples, stream)
         self.row_weights, self.encoder = head.row_weights, start.encoder
@@ -51,9 +54,9 @@ class Learner:
         self.rows, self._firsts = int(sizes.sum()), (sizes.cumsum() - sizes).tolist()
         if ranks.count == 1:
             self._batches = -(-sizes // settings.batch_size)
-        else:
-            batches = math.ceil(ranks.total(self.rows) / settings.batch_size)
-            self._batches = np.diff(-(-sizes.cumsum() * batches // self.rows), prepend=0)
+        else:  # one for each page, and the rest in proportion
+            batches = max(math.ceil(ranks.total(self.rows) / settings.batch_size), *ranks.gather(len(sizes)))
+            self._batches = 1 + np.diff(-(-sizes.cumsum() * (batches - len(sizes)) // self.rows), prepend=0)
         self.batches = int(self._batches.sum())
 
         self._first_loss: float | Tensor = math.nan  # of the first batch, before any update
@@ -168,6 +171,8 @@ def _steps_for(start: MemberStart, settings: Settings, ops: Ops) -> Steps:
     steps = select_steps(ops, start.decoder)
     if start.encoder is not None:
         return EncoderSteps(steps, start.encoder)
+    if start.recalled is not None:
+        return RecallingSteps(steps, *start.recalled)
     if settings.inference == "metropolis":
         return MetropolisSteps(steps, settings)
     return steps

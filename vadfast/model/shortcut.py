@@ -7,19 +7,20 @@ accurate, and a row unlike those that it was checked on goes the usual way.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.schema import Schema
 from ..kernels.backends import select_steps
 from ..kernels.latents import POINT, STILL, LatentRule, Latents
 from ..kernels.philox import Stream
 from ..kernels.steps import DecoderAdam, Problem
 from ..kernels.threads import in_parallel
-from .bank import Bank, coarseness
+from .bank import coarseness
 from .cells import Prediction, encode, expected
 from .decoders import Columns
 from .encoder import Encoder, empty_encoder, new_encoder
@@ -30,7 +31,7 @@ from .settings import Settings, whole_number
 
 LEAST_ROWS = 65_536
 LEAST_CHECKED_ROWS = 1024
-_MOST_COLUMNS = 1000  # with more, the network is no longer small
+_MOST_INPUTS = 2000  # two for each number and one for each class; with more, the network is no longer small
 _WIDTHS = (128, 128)
 _LESSONS, _LESSON_ROWS, _BATCH, _RATE = 128, 8192, 256, 8e-3
 _MOST_HIDDEN = 0.3  # of a row's observed cells, in a lesson
@@ -92,15 +93,8 @@ class Shortcut:
 
     @cached_property
     def _taking_part(self) -> list[tuple[Member, Encoder]]:
-        """A bank's entries are in a random order, so its first ones are a smaller bank."""
-        entries = max(self.route.entries, 1)
-        return [
-            (
-                replace(member, bank=Bank(*(getattr(member.bank, f.name)[:entries] for f in fields(Bank)))),
-                starter,
-            )
-            for member, starter in zip(self.members[: self.route.members], self.starters, strict=True)
-        ]
+        smaller = (replace(each, bank=each.bank.first(max(self.route.entries, 1))) for each in self.members)
+        return list(zip(smaller, self.starters, strict=False))
 
     def _expect(self, member: Member, starter: Encoder, x: Tensor, tags: Tensor) -> tuple[Tensor, Tensor]:
         """The steps have no noise and no prior: the start and their small number hold the row in place."""
@@ -120,10 +114,11 @@ def empty_starter(member: Member) -> Encoder:
     return empty_encoder(*_layout(member))
 
 
-def is_worth_trying(settings: Settings, rows: int, columns: int) -> bool:
+def is_worth_trying(settings: Settings, rows: int, schema: Schema) -> bool:
     """It takes some seconds, which a run of given epochs should not spend unasked."""
     plain = settings.prior and settings.inference != "encoder" and settings.effort != "best"
-    return plain and settings.epochs is None and rows >= LEAST_ROWS and columns <= _MOST_COLUMNS
+    inputs = 2 * len(schema.numeric) + sum(schema.classes)
+    return plain and settings.epochs is None and rows >= LEAST_ROWS and inputs <= _MOST_INPUTS
 
 
 def find_shortcut(

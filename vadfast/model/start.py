@@ -10,16 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..data.memory import large_zeros
+from ..data.memory import CPU, large_zeros
 from ..kernels.decoder import Decoder
 from ..kernels.latents import Latents
 from ..kernels.threads import in_parallel
-from .bank import tag_rows
+from .bank import Bank, mixed
 from .decoders import Columns, Linear, adopt_module, new_mlp
 from .encoder import Encoder, new_encoder
 from .factors import Factors, fit_factors
 from .held_out import HeldOut
 from .linear_view import LinearView
+from .member import Member
 from .pages import Page, Pages
 from .randomness import generator
 from .settings import Settings
@@ -38,7 +39,8 @@ Zeros = Callable[..., Tensor]  # of a shape and a `dtype`
 class MemberStart(NamedTuple):
     decoder: Decoder
     pages: list[Page]  # the working sample first
-    encoder: Encoder | None
+    encoder: Encoder | None = None
+    recalled: tuple[Member, float] | None = None  # the member that this carries on, and the new rows' share
 
 
 class Origin(ABC):
@@ -47,18 +49,20 @@ class Origin(ABC):
     settings: Settings
     training: TrainingSet
     held_out: HeldOut
+    share: float  # of the model's rows, that this process trains on
 
     @abstractmethod
     def members(self, count: int) -> Iterator[MemberStart]: ...
+
+    @abstractmethod
+    def whole_bank(self, member: int, own: Bank) -> Bank:
+        """With the entries of the rows outside `share`."""
 
     def most_epochs(self, weights: int) -> int:
         training = self.training
         held = training.ranks.total(len(training.x))
         rows = min(training.rows, _MOST_STAND_INS * held)
         return self.settings.most_epochs(rows, weights) * rows // held
-
-    def tags(self, member: int, places: np.ndarray) -> Tensor:
-        return tag_rows(self.training.read(places))
 
 
 class Start(Origin):
@@ -70,7 +74,7 @@ class Start(Origin):
         ranks, limits, classes = training.ranks, training.warp.limits, training.data.table.schema.classes
         x = training.x.clone() if settings.member_count > 1 else training.x
         self.training, self.held_out = training, HeldOut(x, generator(settings.seed, "held out"), ranks)
-        random = generator(settings.seed, "factors")
+        self.share, random = ranks.share, generator(settings.seed, "factors")
         chosen = random.choice(len(x), min(len(x), ranks.part(_SAMPLE_ROWS)), replace=False)
         rows = torch.from_numpy(chosen).to(x.device)
         self._view = view = LinearView(x[rows], limits, classes, ranks)
@@ -132,6 +136,10 @@ class Start(Origin):
             if settings.inference == "encoder":
                 encoder = new_encoder(settings, self._columns, self.held_out.x, own[0].latents, random)
             yield MemberStart(decoder, list(own), encoder)
+
+    def whole_bank(self, member: int, own: Bank) -> Bank:
+        ranks, random = self.training.ranks, generator(self.settings.seed, "mixed bank")
+        return own if ranks.count == 1 else mixed(ranks.gather(own.to(CPU)), random).to(own.z.device)
 
     def _latents(self, x: Tensor, zeros: Zeros, randoms: list[np.random.Generator]) -> list[Latents]:
         """For each member: the rows' posteriors under the linear model or, with no prior, nearly zero."""

@@ -12,6 +12,7 @@ from ..kernels.ops import Ops
 from ..kernels.threads import in_parallel, native_threads
 from .cells import Prediction
 from .checkpoint import Checkpoint, State
+from .decoders import take_leads
 from .learner import Learner
 from .member import settle
 from .schedule import Schedule
@@ -54,7 +55,7 @@ def train(origin: Origin, ops: Ops, progress: Progress, checkpoint: Checkpoint |
     learners, ranks = course.learners, origin.held_out.ranks
     for learner in learners:
         learner.check_result()
-        learner.problem.decoder.weights.copy_(ranks.of_lead(learner.problem.decoder.weights))
+        take_leads(learner.problem.decoder, ranks)
     prediction = learners[0].predict(origin.held_out.rows)
     return Run(replace(course.settings, members=len(learners)), learners, course.checks, prediction)
 
@@ -78,7 +79,8 @@ class _Course:
     def __init__(self, origin: Origin, ops: Ops, state: State | None) -> None:
         self._origin, self._ops, self._held_out = origin, ops, origin.held_out
         self.checks: dict[int, float] = {}
-        self._begin(Settings(**state["settings"]) if state else origin.settings)
+        saved = state and state["settings"] | {"container": origin.settings.container}
+        self._begin(Settings(**saved) if saved else origin.settings)
         settings, batches = self.settings, self.learners[0].batches
         if state:
             self._again, self._done = state["place"]

@@ -1,8 +1,4 @@
-"""Carries a trained model on with new rows.
-
-The old rows are gone, but the bank remembers them. Its entries are decoded to rows again and trained on
-beside the new ones, weighted by the number of rows that they stand for.
-"""
+"""Carries a trained model on with new rows, which count as much as those that it has seen."""
 
 import math
 from collections.abc import Iterator
@@ -12,11 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.notices import warn
 from ..data.ranks import ALONE
+from ..data.schema import listed
+from ..data.table import Table
 from ..data.training_data import TrainingData
 from ..kernels.latents import Latents
-from ..kernels.philox import Stream, derive_key
-from .cells import encode, with_drawn_classes
+from ..kernels.philox import derive_key
+from .bank import Bank, bank_size, mixed, tag_rows
 from .decoders import copy_decoder
 from .ensemble import Ensemble
 from .finishing import make_members, make_shortcut, trained_posteriors
@@ -24,111 +23,101 @@ from .held_out import HeldOut
 from .history import CURVES, make_history
 from .member import Member
 from .pages import Page
-from .randomness import generator, normal
+from .randomness import generator
 from .shortcut import LEAST_CHECKED_ROWS, is_worth_trying
 from .start import MemberStart, Origin
 from .training import Progress, train
 from .training_set import TrainingSet
 
-_ENTRIES_PER_ROW = 4  # at most, for each old row
-_LEAST_EPOCHS = 5
 _BLOCK = 4096  # rows
+_SMALL_SHARE = 0.2  # of all the rows; fewer move the decoder so little that its shortcut still serves
 
 
 def carry_on(old: Ensemble, data: TrainingData, progress: Progress) -> tuple[Ensemble, Tensor | None]:
     """A new ensemble, and the new rows' posteriors if all of them were trained on. `old` is not changed."""
-    origin, first = _Memory(old, data), old.members[0]
-    run = train(origin, first.ops, progress)
-    run = replace(run, settings=first.settings)
+    first, rows = old.members[0], old.rows + data.rows
+    if first.encoder is not None:
+        raise ValueError("partial_fit cannot carry an encoder on; fit anew, on all the rows")
+    _check_news(old, data.table)
+    origin = _Update(old, data)
+    run = replace(train(origin, first.ops, progress), settings=first.settings)
     members, held_out = make_members(run, origin, first.ops), origin.held_out
     truth = origin.training.read(held_out.rows.cpu().numpy())
-    lookups, rows = old.lookups.borne_out(data.table, ALONE), old.rows + data.rows
+    lookups = old.lookups.borne_out(data.table, ALONE)
     history = make_history(run, held_out, truth, old.warp, old.schema, lookups)
     for name, errors in history.items():
         if name not in CURVES:  # a few new rows have no cells to spare
             history[name] = np.where(np.isnan(errors), old.history[name], errors)
 
-    shortcut = old.shortcut and replace(old.shortcut, members=members)  # few rows move the decoder little
-    if is_worth_trying(first.settings, rows, data.table.columns) and len(truth) >= LEAST_CHECKED_ROWS:
+    shortcut = (
+        replace(old.shortcut, members=members) if old.shortcut and origin.share < _SMALL_SHARE else None
+    )
+    if (
+        not shortcut
+        and is_worth_trying(first.settings, rows, old.schema)
+        and len(truth) >= LEAST_CHECKED_ROWS
+    ):
         shortcut = make_shortcut(run, origin, members, truth)
     posteriors = trained_posteriors(run, origin) if data.positions is None else None
     return Ensemble(members, old.schema, history, old.sharpness, lookups, rows, shortcut), posteriors
 
 
-class _Memory(Origin):
-    """Each member's rows are the new ones, then those that it recalls."""
+def _check_news(old: Ensemble, table: Table) -> None:
+    warp, observed = old.warp, False
+    stuck = torch.zeros_like(warp.scale, dtype=torch.bool)
+    for _, values in table.chunks():
+        observed, numbers = observed or not values.isnan().all(), values[:, : warp.columns].to(old.device)
+        stuck |= (warp.scale == 0) & (~numbers.isnan() & (numbers != warp.centre)).any(0)
+    if not observed:
+        raise ValueError("X has no observed cell. If you gave a mask, it must be true where one is")
+    if names := [old.schema.columns[old.schema.numeric[c]].name for c in stuck.nonzero()[:, 0].tolist()]:
+        warn(f"the model cannot learn columns that were empty or constant in fit: {listed(names)}; fit anew")
+
+
+class _Update(Origin):
+    """The old decoders, and the new rows' posteriors under them."""
 
     def __init__(self, old: Ensemble, data: TrainingData) -> None:
-        settings, self._members = old.members[0].settings, old.members
-        seed = derive_key(settings.seed, "update", old.rows)
+        settings, self._old, self._rows = old.members[0].settings, old.members, old.rows + data.rows
+        seed, self.share = derive_key(settings.seed, "update", old.rows), data.rows / self._rows
         self.training = TrainingSet(data, old.warp, seed, ALONE)
-        new, share = len(self.training.x), data.rows / (data.rows + old.rows)
-        self._recalled = min(_ENTRIES_PER_ROW * old.rows, *(len(member.bank.z) for member in old.members))
+        self.held_out = HeldOut(self.training.x.clone(), generator(seed, "held out"), ALONE)
         self.settings = replace(
             settings,
             seed=seed,
-            inference="adam" if settings.inference == "metropolis" else settings.inference,
+            inference="adam",
             importance_samples=settings.samples,
-            learning_rate=settings.learning_rate * math.sqrt(share),  # little news should move it little
+            learning_rate=settings.learning_rate
+            * math.sqrt(self.share),  # Adam would move as far for any news
         )
-        self._entries, self._x, self._weights = [], [], []
-        for member in old.members:
-            entries = len(member.bank.z)
-            chosen = generator(seed, "recall", member.index).choice(entries, self._recalled, replace=False)
-            self._entries.append(torch.from_numpy(chosen).to(old.device))
-            self._x.append(torch.cat([self.training.x, _recall(member, self._entries[-1], seed)]))
-            recalled = member.bank.log_weight[self._entries[-1]].softmax(0) * (1 - share)
-            self._weights.append(
-                torch.cat([recalled.new_full([new], share / new), recalled]) * len(self._x[-1])
-            )
-        self.held_out = HeldOut(self._x[0][:new], generator(seed, "held out"), ALONE)
-        self._posteriors = [
-            self._infer(member, x[:new]) for member, x in zip(old.members, self._x, strict=True)
-        ]
+        self._x = [self.training.x if member.index else self.held_out.x for member in old.members]
+        self._posteriors = list(map(self._infer, old.members))
 
     def members(self, count: int) -> Iterator[MemberStart]:
-        for index, member in enumerate(self._members):
-            entries, (mean, log_std) = self._entries[index], self._posteriors[index]
-            bank, encoder = member.bank, member.encoder
-            latents = Latents(torch.cat([mean, bank.z[entries]]), torch.cat([log_std, bank.log_std[entries]]))
-            page = Page(self._x[index], latents, self._weights[index])
-            encoder = encoder and replace(
-                encoder, network=copy_decoder(encoder.network), settings=self.settings
-            )
-            yield MemberStart(copy_decoder(member.decoder), [page], encoder)
+        for member, x, posterior in zip(self._old, self._x, self._posteriors, strict=True):
+            page = Page(x, Latents(*posterior.unbind(1)), None)
+            yield MemberStart(copy_decoder(member.decoder), [page], recalled=(member, self.share))
 
-    def most_epochs(self, weights: int) -> int:
-        """As many row visits as a fit to the new rows alone would get."""
-        new = len(self.training.x)
-        return max(super().most_epochs(weights) * new // (new + self._recalled), _LEAST_EPOCHS)
+    def whole_bank(self, member: int, own: Bank) -> Bank:
+        """Old entries make room for the new rows', and each sort weighs as much as its rows."""
+        old = self._old[member]
+        kept = old.bank.first(max(bank_size(self._rows, old.decoder, self.settings) - len(own.z), 1))
+        entries = len(kept.z) + len(own.z)
+        parts = [
+            replace(bank, log_weight=bank.log_weight.log_softmax(0) + math.log(share * entries))
+            for bank, share in ((kept, 1 - self.share), (own, self.share))
+        ]
+        return mixed(parts, generator(self.settings.seed, "mixed bank"))
 
-    def tags(self, member: int, places: np.ndarray) -> Tensor:
-        """A recalled row keeps the tag of the row that it came from."""
-        new, chosen = len(self.training.x), torch.from_numpy(places).to(self.training.x.device)
-        recalled = self._members[member].bank.tags[self._entries[member][(chosen - new).clamp(min=0)]]
-        return super().tags(member, places.clip(max=new - 1)).where(chosen < new, recalled)
-
-    def _infer(self, member: Member, x: Tensor) -> tuple[Tensor, Tensor]:
-        found = []
-        for start in range(0, len(x), _BLOCK):
-            block = x[start : start + _BLOCK]
-            if member.encoder is not None or not member.settings.prior:
-                latents = member.infer_without_bank(block)
-            else:
-                tags = super().tags(member.index, np.arange(start, start + len(block)))
-                picked = member.pick_evenly(block, tags, 1)[:, 0]
+    def _infer(self, member: Member) -> Tensor:
+        """[rows, 2, latents] means and log stds."""
+        x, found = self._x[member.index], []
+        for places in np.split(np.arange(len(x)), range(_BLOCK, len(x), _BLOCK)):
+            block = x[places[0] : places[-1] + 1]
+            if member.settings.prior:
+                picked = member.pick_evenly(block, tag_rows(self.training.read(places)), 1)[:, 0]
                 latents = member.refine(block, picked, member.shared_stream("infer")).latents
-            found.append(latents.table[:, 0])
-        mean, log_std = torch.cat(found).unbind(1)
-        return mean, log_std
-
-
-def _recall(member: Member, entries: Tensor, seed: int) -> Tensor:
-    """Rows drawn from the decoder at those entries, as the kernels take them."""
-    decoder, warp = member.decoder, member.warp
-    mean, log_std, log_prob = decoder(member.bank.z[entries])
-    stream = Stream(derive_key(seed, "recalled cells", member.index))
-    noise = normal(member.ops, stream, len(entries), warp.columns + len(decoder.classes), entries.device)
-    eps, for_classes = noise.tensor_split([warp.columns], dim=1)
-    y = mean if decoder.noise == "fixed" else mean + log_std.exp() * eps
-    return encode(warp, with_drawn_classes(warp.draw(y), decoder, log_prob, for_classes))
+            else:
+                latents = member.infer_without_bank(block)
+            found.append(latents.table[:, 0].clone())
+        return torch.cat(found)

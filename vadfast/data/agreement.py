@@ -1,9 +1,32 @@
-"""One schema from those that the ranks infer, each from its own shard."""
+"""What ranks must agree on before they train: the options, and one schema for all their shards."""
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from .ranks import Ranks
 from .schema import CATEGORICAL, Column, Label, Schema, categorical_column, label_key, listed
+from .training_data import TrainingData
+
+
+def check_same_options(options: Mapping[str, object], ranks: Ranks) -> None:
+    spelled = ranks.gather({name: repr(value) for name, value in options.items()})
+    if differ := [name for name in options if len({each[name] for each in spelled}) > 1]:
+        raise ValueError(f"every rank must pass the same options, but they differ in {', '.join(differ)}")
+
+
+def with_shared_schema(
+    data: TrainingData, read: Callable[[Schema], TrainingData], ranks: Ranks
+) -> TrainingData:
+    """`read` gives the shard again, under another schema."""
+    if (schema := merge_schemas(ranks.gather(data.table.schema))) != data.table.schema:
+        data = read(schema)
+    # Labels are left over only where a shard has too many of them for its column to be modelled unasked.
+    if names := list(dict.fromkeys(name for each in ranks.gather(list(data.table.unseen)) for name in each)):
+        raise ValueError(
+            f"some ranks take {listed(names)} for categories, and some pass them through; use kinds="
+        )
+    return data
 
 
 def merge_schemas(schemas: list[Schema]) -> Schema:
