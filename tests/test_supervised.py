@@ -158,6 +158,17 @@ def test_a_generator_fitted_on_a_frame_with_numbers_for_names():
         assert_array_equal(regressor.predict(same), regressor.predict(frame[:9]))
 
 
+def test_a_frame_may_have_other_columns_than_its_generator_and_in_another_order():
+    frame = pd.DataFrame(X, columns=list("abcdef"))
+    regressor = VADRegressor(**SMALL, generator=vadfast.fit(frame, **ONE))
+    expected, other = regressor.fit(frame, Y).predict(frame[:9]), frame[list("fedcba")].assign(extra=Y)
+    with pytest.warns(UserWarning, match="not fitted on 'extra'"):
+        regressor.fit(other, Y)
+    assert_array_equal(regressor.predict(other[:9]), expected)
+    with pytest.warns(UserWarning, match="does not have valid feature names"):
+        assert_array_equal(regressor.predict(other[:9].to_numpy()), expected)
+
+
 def test_a_users_predictor_is_copied_and_trained_without_its_dropout():
     module = nn.Sequential(nn.Linear(6, 16), nn.Dropout(0.5), nn.Tanh(), nn.Linear(16, 2))
     before, state = pickle.dumps(module[0].weight.tolist()), torch.get_rng_state()

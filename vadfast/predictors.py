@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 import torch
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.metrics import accuracy_score, r2_score
@@ -17,6 +18,7 @@ from torch import nn
 from .data.inputs import new_table, training_table
 from .data.labels import as_classes, as_numbers, read_labels
 from .data.libraries import open_frame
+from .data.notices import PassthroughWarning, warn
 from .data.schema import Schema, listed
 from .data.table import Table, is_frame
 from .data.warp_fit import fit_warp
@@ -138,6 +140,7 @@ class _Supervised(TableEstimator):
             else:
                 generator = self._generator(data, gaps, options, recipe)
                 table, warp = self._table(X, data, gaps, generator.schema), generator.warp
+                self._warn_of_unused(generator.schema)
             chunks = (values.to(warp.centre.device) for _, values in table.chunks(_LEAST_CHUNK_ROWS))
             y = torch.from_numpy(target).to(warp.centre.device)
             with (
@@ -252,7 +255,21 @@ class _Supervised(TableEstimator):
                 data = X
             elif len(schema.columns) == self.n_features_in_:
                 data = renamed(data, list(map(str, schema.kinds)))
+        elif schema.named and hasattr(self, "feature_names_in_") and not is_frame(data):
+            # An array is in the order that `fit` saw, which need not be the generator's.
+            if (names := self._names()) != list(schema.kinds):
+                data = pa.table(list(data.T), names)
         return new_table(data, ~gaps, schema)
+
+    def _warn_of_unused(self, schema: Schema) -> None:
+        if schema.named and hasattr(self, "feature_names_in_"):
+            known = {str(name).strip() for name in schema.kinds}
+            if unused := [name for name in self._names() if name.strip() not in known]:
+                warn(
+                    f"the generator was not fitted on {listed(unused)}, so the predictor does not use them; "
+                    "fit the generator on all of X's columns",
+                    PassthroughWarning,
+                )
 
     def _predict(self, X: Any, summary: prediction.Summary) -> np.ndarray:
         fitted, samples = self._predictor(), self._samples()
