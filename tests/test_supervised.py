@@ -4,6 +4,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
@@ -225,7 +226,13 @@ def test_a_large_k_is_trained_a_few_rows_at_a_time(generator):
         (["b", "a", None, np.nan], ["a", "b"]),
         (["b", "a", "a", np.nan], ["a", "b"]),
         ([True, False, None, True], [False, True]),
+        ([True, False, np.nan, True], [False, True]),
+        (np.array(["b", "a", np.nan, "a"]), ["a", "b"]),
+        (np.array(["b", "a", None, "a"], np.dtypes.StringDType(na_object=None)), ["a", "b"]),
         (np.array([3, 1, np.nan, 1]), [1.0, 3.0]),
+        (pd.Categorical([3, 1, None, 1]), [1, 3]),
+        (pd.array([2**53 + 1, 2**53, None, 2**53]), [2**53, 2**53 + 1]),
+        (pa.chunked_array([[3, 1, None, 1]]), [1, 3]),
         (pd.Series([2**53 + 1, 1, None, 1], dtype="Int64"), [1, 2**53 + 1]),
         (pd.Series(["b", "a", None, "a"], dtype="category"), ["a", "b"]),
         (pl.Series([3, 1, None, 1]), [1, 3]),
@@ -288,6 +295,8 @@ def test_bad_labels_and_levels_are_named(generator):
     for levels in (5, [0.0, 0.5], [], np.nan, "median"):
         with pytest.raises(ValueError, match="quantiles must be"):
             regressor.fit(X[:3], Y[:3]).predict_quantiles(X[:3], levels)
+    with pytest.raises(ValueError, match="sample_weight must have"):
+        regressor.score(X[:3], Y[:3], [1, 2])
     with pytest.raises(ValueError, match="already fitted"):
         regressor.set_params(generator_options=TINY).fit(X, Y)
 

@@ -288,6 +288,8 @@ class _Supervised(TableEstimator):
     def _score(self, metric: Any, X: Any, y: Any, sample_weight: Any) -> float:
         predicted = self.predict(X)
         labels, known = read_labels(y, len(predicted))
+        if sample_weight is not None and np.shape(sample_weight) != known.shape:
+            raise ValueError(f"sample_weight must have one number for each of X's {len(known):,} rows")
         weights = None if sample_weight is None else np.asarray(sample_weight)[known]
         return metric(labels, predicted[known], sample_weight=weights)
 

@@ -15,16 +15,7 @@ def read_labels(y: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
         raise ValueError("this estimator requires y to be passed, but the target y is None")
     if hasattr(y, "toarray"):
         raise TypeError("y is sparse; pass one label for each row")
-    array = np.asarray(y)
-    if np.ma.isMaskedArray(y):
-        array = np.where(np.ma.getmaskarray(y), np.array(None), array.astype(object))
-    elif isinstance(y, list | tuple) and array.dtype.kind == "U":  # where NumPy has made NaN text too
-        array = np.array(y, object)
-    elif (
-        array.dtype.kind == "f" and not is_frame(y) and hasattr(y, "to_list")
-    ):  # or gaps made integers floats
-        array = np.array(y.to_list(), object)
-    array = column_or_1d(array, warn=True)
+    array = column_or_1d(_as_array(y), warn=True)
     if len(array) != rows:
         raise ValueError(
             f"y has {len(array):,} labels, but X has {rows:,} rows; make a missing one NaN or None"
@@ -35,13 +26,30 @@ def read_labels(y: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
         if not any(isinstance(label, str) for label in labels):
             labels = np.array(labels.tolist())
     else:
-        known = array == array
+        known = array != "nan" if array.dtype.kind == "U" else array == array  # NumPy makes text of NaN
         labels = array[known]
     if not known.any():
         raise ValueError("y has no label, only NaN or None; pass a label for at least one row")
     if labels.dtype.kind == "f" and np.isinf(labels).any():
         raise ValueError("y holds infinity; make a missing label NaN or None")
     return labels, known
+
+
+def _as_array(y: Any) -> np.ndarray:
+    """Of objects, where a gap would have changed the type of the other labels."""
+    array = np.asarray(y)
+    if np.ma.isMaskedArray(y):
+        return np.where(np.ma.getmaskarray(y), np.array(None), array.astype(object))
+    if array.dtype.kind == "T":  # scikit-learn does not know NumPy's strings of any length
+        return array.astype(object)
+    gappy = array.dtype.kind == "f" and np.isnan(array).any()
+    if isinstance(y, list | tuple):
+        return np.array(y, object) if gappy or array.dtype.kind == "U" else array
+    if gappy and not isinstance(y, np.ndarray) and not is_frame(y):
+        for method in ("to_pylist", "to_list", "tolist"):
+            if hasattr(y, method):
+                return np.array(getattr(y, method)(), object)
+    return array
 
 
 def as_classes(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -55,7 +63,7 @@ def as_classes(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def as_numbers(labels: np.ndarray) -> np.ndarray:
     try:
         numbers = labels.astype(np.float64)
-    except (TypeError, ValueError) as error:
+    except (OverflowError, TypeError, ValueError) as error:
         raise ValueError(f"y must hold numbers; use VADClassifier for classes ({error})") from error
     if labels.dtype.kind in "mM" or not np.isfinite(numbers).all():
         raise ValueError("y must hold finite numbers, with NaN or None for a missing one")
