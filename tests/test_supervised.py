@@ -202,6 +202,12 @@ def test_training_stops_on_held_out_rows_and_keeps_its_best():
     assert log_loss(random.integers(2, size=500), classifier.predict_proba(random.random((500, 20)))) < 0.8
 
 
+def test_a_classs_only_row_is_never_held_out():
+    rows = np.eye(10)
+    classifier = VADClassifier(generator="zero", hidden=(16,)).fit(rows, range(10))
+    assert classifier.predict(rows).tolist() == list(range(10))
+
+
 def test_a_large_table_gives_a_sample_with_all_its_labels(generator, monkeypatch):
     tasks = []
     monkeypatch.setattr(fitting, "most_rows", lambda columns: 50)

@@ -13,7 +13,8 @@ from ..kernels.reference import adam_update
 from ..model.randomness import generator
 from ..model.schedule import Schedule
 from ..model.training import Progress
-from .objectives import Objective
+from .objectives import Objective, Task
+from .outcomes import Classes
 from .recipe import Recipe
 from .sampling import Noise
 
@@ -30,7 +31,7 @@ def train(objective: Objective, recipe: Recipe, progress: Progress) -> list[floa
     """Leaves the best weights in place, and returns the held-out loss at the start and after each round."""
     task, random = objective.task, generator(recipe.seed, "predictor's rows")
     noise = Noise(derive_key(recipe.seed, "predictor's noise"), task.x.device)
-    rows, held_out = _split(task.y, recipe, random)
+    rows, held_out = _split(task, recipe, random)
     size = min(recipe.batch_size, len(rows))
     if recipe.epochs is None:
         budget = min(max(_STEPS * math.sqrt(len(rows) / 10_000), _LEAST_STEPS), _MOST_STEPS)
@@ -113,14 +114,18 @@ class _Learner:
             mean.copy_(current)
 
 
-def _split(y: Tensor, recipe: Recipe, random: np.random.Generator) -> tuple[Tensor, Tensor]:
+def _split(task: Task, recipe: Recipe, random: np.random.Generator) -> tuple[Tensor, Tensor]:
     """The rows to train on, and those to stop by: evenly spaced in order of label, so stratified."""
+    y = task.y
     order = torch.from_numpy(random.permutation(len(y))).to(y.device)
     order, labelled = order[y[order].argsort(stable=True)], int((~y.isnan()).sum())  # NaN comes last
     count = min(max(labelled // 10, _LEAST_HELD_OUT), labelled // 5, _MOST_HELD_OUT)
     held = torch.zeros(len(y), dtype=torch.bool, device=y.device)
     if count and recipe.epochs is None:
         held[((np.arange(count) + 0.5) * labelled / count).astype(int)] = True
+    if isinstance(task.outcome, Classes):  # a class's only row is needed to learn it
+        labels = y[order]
+        held &= (labels == labels.roll(1)) | (labels == labels.roll(-1))
     return order[~held], order[held]
 
 
