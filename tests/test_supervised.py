@@ -87,6 +87,22 @@ def test_every_method_learns_a_frame_and_judges_each_row_alone(people, method):
     assert pickle.dumps(np.random.get_state()) == state[1]  # noqa: NPY002
 
 
+def test_a_path_is_read_as_its_frame(people, tmp_path):
+    frame, y, path = people[0].drop(columns="note"), people[1], tmp_path / "people.parquet"
+    frame.to_parquet(path)
+    classifier = VADClassifier(**SMALL, generator_options=ONE)
+    expected = classifier.fit(frame, y).predict_proba(frame)
+    assert_array_equal(classifier.predict_proba(path), expected)
+    assert_array_equal(classifier.fit(str(path), y).predict_proba(frame), expected)
+
+
+def test_tensors_that_numpy_cannot_read_are_taken():
+    x, y = (torch.tensor(each, dtype=torch.bfloat16, requires_grad=True) for each in (X, Y))
+    plain = [each.detach().float().numpy() for each in (x, y)]
+    regressor = VADRegressor(**SMALL, generator="zero")
+    assert regressor.fit(x, y).score(x, y) == regressor.fit(*plain).score(*plain)
+
+
 def test_only_the_baselines_that_learn_can_tell_a_gap_from_the_mean():
     x = np.random.default_rng(0).uniform(-1, 1, (400, 1))
     gaps = np.arange(400) % 2 == 0

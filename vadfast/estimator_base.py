@@ -1,18 +1,22 @@
 """What the scikit-learn estimators share: how they read a table and a `random_state`."""
 
 import itertools
+import os
 from collections.abc import Mapping
 from typing import Any
 
 import narwhals as nw
 import numpy as np
 import pyarrow as pa
+import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, validate_data
 
 from .data import cells
+from .data.inputs import open_input
 from .data.libraries import open_frame
 from .data.schema import label_key
+from .data.stream import Stream
 from .data.table import is_frame, is_gap
 from .model.settings import whole_number
 
@@ -64,6 +68,20 @@ class TableEstimator(BaseEstimator):
         columns = [_to_arrow(column, hide, marker) for column, hide in zip(array.T, masked.T, strict=True)]
         table = pa.table(columns, self._names())
         return table, _frame_gaps(table, None)
+
+
+def in_memory(X: Any) -> Any:
+    """A path or a tensor, which `fit` takes but scikit-learn may not, as an Arrow table or an array."""
+    if isinstance(X, str | os.PathLike) and isinstance(stream := open_input(X, None), Stream):
+        return pa.concat_tables(stream.batches())
+    return off_device(X)
+
+
+def off_device(values: Any) -> Any:
+    """A dense tensor as an array, and anything else as it is."""
+    if not isinstance(values, torch.Tensor) or values.layout != torch.strided:
+        return values
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
 
 
 def seed_from(random_state: Any) -> int:

@@ -19,10 +19,11 @@ from .data.inputs import new_table, training_table
 from .data.labels import as_classes, as_numbers, read_labels
 from .data.libraries import open_frame
 from .data.notices import PassthroughWarning, warn
+from .data.rows import LEAST_CHUNK_ROWS
 from .data.schema import Schema, listed
 from .data.table import Table, is_frame
 from .data.warp_fit import fit_warp
-from .estimator_base import TableEstimator, gap_marker, renamed, seed_from
+from .estimator_base import TableEstimator, gap_marker, in_memory, off_device, renamed, seed_from
 from .estimator_state import from_json, to_json
 from .fitting import fit
 from .interface import Model
@@ -41,7 +42,6 @@ from .supervised.outcomes import Classes, Numbers, Outcome
 from .supervised.predictor import Predictor
 from .supervised.recipe import BASELINES, GENERATORS, TRAININGS, Recipe
 
-_LEAST_CHUNK_ROWS = 2048
 _MOST_SAMPLES = 2**30  # the length of a Sobol sequence
 _ATTRIBUTES = ("n_features_in_", "feature_names_in_", "classes_")
 _SHARED_OPTIONS = ("device", "backend", "progress", "kinds")  # with `fit`
@@ -122,26 +122,29 @@ class _Supervised(TableEstimator):
         """Train on X and its labels."""
         recipe = self._recipe()
         self.__dict__.pop("_fitted", None)  # what follows resets the columns, and may yet fail
+        device = choose_device(self.device, self.backend, X.device) if torch.is_tensor(X) else self.device
+        X = in_memory(X)
         data, gaps = self._read(X, reset=True)
-        labels, known = read_labels(y, len(gaps))
+        labels, known = read_labels(off_device(y), len(gaps))
         outcome, numbers = self._outcome(labels)
         target = np.full(len(known), np.nan)
         target[known] = numbers
         options = {
             **(self.generator_options or {}),
             **{name: getattr(self, name) for name in _SHARED_OPTIONS},
+            "device": device,
         }
         options = self._for_table(options, X, data)
         with plain_torch():
             if recipe.method in BASELINES:
                 generator, table = None, training_table(data, ~gaps, options["kinds"])
                 warp, _ = fit_warp(table, "column", True, None, randomness.generator(recipe.seed, "warp"))
-                warp = warp.to(choose_device(self.device, self.backend, table.device))
+                warp = warp.to(choose_device(device, self.backend, table.device))
             else:
                 generator = self._generator(data, gaps, options, recipe)
                 table, warp = self._table(X, data, gaps, generator.schema), generator.warp
                 self._warn_of_unused(generator.schema)
-            chunks = (values.to(warp.centre.device) for _, values in table.chunks(_LEAST_CHUNK_ROWS))
+            chunks = (values.to(warp.centre.device) for _, values in table.chunks(LEAST_CHUNK_ROWS))
             y = torch.from_numpy(target).to(warp.centre.device)
             with (
                 _threads(generator, self.predictor is None),
@@ -272,12 +275,12 @@ class _Supervised(TableEstimator):
                 )
 
     def _predict(self, X: Any, summary: prediction.Summary) -> np.ndarray:
-        fitted, samples = self._predictor(), self._samples()
+        fitted, samples, X = self._predictor(), self._samples(), in_memory(X)
         data, gaps = self._read(X, reset=False)
         threads = _threads(fitted.generator, isinstance(fitted.network.body, Perceptron))
         with plain_torch(), threads, progress_bar("predict", self.progress) as show:
             table, parts = self._table(X, data, gaps, fitted.schema), []
-            for rows, values in table.chunks(_LEAST_CHUNK_ROWS):
+            for rows, values in table.chunks(LEAST_CHUNK_ROWS):
                 parts.append(prediction.predict(fitted, values.to(fitted.device), samples, summary).cpu())
                 show(rows.stop / table.rows)
         result = torch.cat(parts).numpy()
@@ -287,7 +290,7 @@ class _Supervised(TableEstimator):
 
     def _score(self, metric: Any, X: Any, y: Any, sample_weight: Any) -> float:
         predicted = self.predict(X)
-        labels, known = read_labels(y, len(predicted))
+        labels, known = read_labels(off_device(y), len(predicted))
         if sample_weight is not None and np.shape(sample_weight) != known.shape:
             raise ValueError(f"sample_weight must have one number for each of X's {len(known):,} rows")
         weights = None if sample_weight is None else np.asarray(sample_weight)[known]
