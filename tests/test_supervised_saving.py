@@ -12,7 +12,7 @@ from torch import nn
 
 import vadfast
 from tests.tables import TINY, correlated, hide
-from vadfast import VADClassifier, VADRegressor
+from vadfast import VADClassifier, VADRegressor, cli
 from vadfast.loading import load_generator
 from vadfast.model import storage
 
@@ -117,6 +117,11 @@ def test_a_users_modules_are_saved_as_weights(tmp_path):
             classes_={"array": ["<i8", {"list": [1]}]}
         ),
         lambda arrays, info: info["estimator"]["attributes"].pop("n_features_in_"),
+        lambda arrays, info: info["estimator"]["attributes"].update(n_features_in_=2),
+        lambda arrays, info: info["estimator"]["attributes"].update(feature_names_in_=None),
+        lambda arrays, info: info["estimator"]["attributes"].update(classes_={"list": ["no", "yes"]}),
+        lambda arrays, info: info["estimator"]["options"].update(hidden={"array": []}),
+        lambda arrays, info: info["estimator"]["options"].update(hidden={"array": ["(9,)i8", 1]}),
     ],
 )
 def test_a_damaged_file_is_refused(damage, tmp_path):
@@ -125,6 +130,23 @@ def test_a_damaged_file_is_refused(damage, tmp_path):
     storage.write(tmp_path / "damaged", arrays, info)
     with pytest.raises(ValueError, match="damaged"):
         vadfast.load(tmp_path / "damaged")
+
+
+def test_a_file_cannot_set_the_width_of_its_classes(tmp_path):
+    arrays, info = storage.read(FIXTURES / "v3-classifier.safetensors")
+    info["estimator"]["attributes"]["classes_"]["array"][0] = "<U1000000"
+    storage.write(tmp_path / "wide", arrays, info)
+    assert_array_equal(vadfast.load(tmp_path / "wide").classes_, np.array(["no", "yes"]), strict=True)
+
+
+def test_the_command_line_imputes_with_an_estimators_generator(tmp_path):
+    saved, given, filled = FIXTURES / "v3-classifier.safetensors", tmp_path / "in.csv", tmp_path / "out.csv"
+    frame = FRAME[:12].dropna(how="all")
+    frame.to_csv(given, index=False)
+    assert cli.main(["impute", str(given), "-o", str(filled), "--model", str(saved), "--quiet"]) == 0
+    expected, found = vadfast.load(saved).generator_.impute(frame), pd.read_csv(filled)
+    assert_allclose(found[["a", "b"]], expected[["a", "b"]], atol=1e-4, equal_nan=False)
+    assert found["c"].tolist() == expected["c"].tolist()
 
 
 def test_files_of_version_3_still_give_their_predictions():

@@ -33,7 +33,11 @@ def from_json(value: Any, given: object = None) -> Any:
     if kind == "dict":
         return {from_json(key): from_json(each, given) for key, each in content}
     if kind == "array":
-        return np.array(from_json(content[1]), np.dtype(content[0]))
+        name, values = content
+        if (dtype := np.dtype(name)).kind not in "biufmMOU":
+            raise ValueError(f"an array has the type {name!r}")
+        # A text type's width could ask for any amount of memory, so the text itself sets it.
+        return np.array(from_json(values), str if dtype.kind == "U" else dtype)
     if kind == "given":
         return given
     return {"tuple": tuple, "list": list}[kind](from_json(each) for each in content)

@@ -375,16 +375,29 @@ def restore(
         options = {name: from_json(value, given.get(name)) for name, value in dict(about["options"]).items()}
         estimator = _KINDS[about["kind"]](**options, device=device)
         attributes = {name: from_json(value) for name, value in dict(about["attributes"]).items()}
-        whole_number("n_features_in_", attributes["n_features_in_"], 1)
-        classes = (fitted.outcome.outputs,) if isinstance(fitted.outcome, Classes) else ()
-        if np.shape(attributes["classes_"] if isinstance(estimator, VADClassifier) else 0) != classes:
-            raise ValueError("the classes do not match the network's outputs")
+        _check_attributes(attributes, fitted, isinstance(estimator, VADClassifier))
     for name in attributes.keys() & _ATTRIBUTES:
         setattr(estimator, name, attributes[name])
     estimator._fitted = fitted
     if predictor is not None:
         predictor.load_state_dict(fitted.network.body.state_dict())
     return estimator
+
+
+def _check_attributes(attributes: dict[str, Any], fitted: Predictor, classifies: bool) -> None:
+    def is_vector(value: Any, length: int) -> bool:
+        return isinstance(value, np.ndarray) and value.shape == (length,)
+
+    # A generator that was passed in may have been fitted on fewer columns, or have passed some through.
+    columns = whole_number("n_features_in_", attributes["n_features_in_"], len(fitted.schema.modelled))
+    if "feature_names_in_" in attributes:
+        names = attributes["feature_names_in_"]
+        if not (is_vector(names, columns) and all(isinstance(name, str) for name in names)):
+            raise ValueError("feature_names_in_ is not a name for each column")
+    if classifies != isinstance(fitted.outcome, Classes) or (
+        classifies and not is_vector(attributes["classes_"], fitted.outcome.outputs)
+    ):
+        raise ValueError("the classes do not match the network's outputs")
 
 
 def _threads(generator: Ensemble | None, built_in: bool) -> AbstractContextManager[None]:

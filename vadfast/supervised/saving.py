@@ -50,7 +50,7 @@ def unpack(
     with saving.reading():
         about, schema = info["predictor"], Schema.from_json(info["schema"])
         recipe, columns = Recipe(**about["recipe"]), len(schema.numeric)
-        outcome: Outcome = (Classes if "outputs" in about["outcome"] else Numbers)(**about["outcome"])
+        outcome = _read_outcome(about["outcome"])
         losses = [float(loss) for loss in about["held_out_loss"]]
         if about["own_network"] and module is None:
             raise saving.ModuleError(
@@ -79,6 +79,12 @@ def unpack(
         network = Network(body, features, recipe.method).requires_grad_(False)
         network.fill.copy_(take("predictor.fill", np.float32, len(network.fill)))
     return Predictor(recipe, schema, network, outcome, generator, losses)
+
+
+def _read_outcome(fields: dict[str, Any]) -> Outcome:
+    if "outputs" in fields:
+        return Classes(**fields)
+    return Numbers(float(fields["centre"]), float(fields["scale"]))
 
 
 class Pickled(NamedTuple):
