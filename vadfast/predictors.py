@@ -258,14 +258,17 @@ class _Supervised(TableEstimator):
                 data = X
             elif len(schema.columns) == self.n_features_in_:
                 data = renamed(data, list(map(str, schema.kinds)))
-        elif schema.named and hasattr(self, "feature_names_in_") and not is_frame(data):
+        elif not is_frame(data) and self._names_differ(schema):
             # An array is in the order that `fit` saw, which need not be the generator's.
-            if (names := self._names()) != list(schema.kinds):
-                data = pa.table(list(data.T), names)
+            data = pa.table(list(data.T), self._names())
         return new_table(data, ~gaps, schema)
 
+    def _names_differ(self, schema: Schema) -> bool:
+        """Whether a generator that was passed in has other columns than X, or another order."""
+        return schema.named and hasattr(self, "feature_names_in_") and self._names() != list(schema.kinds)
+
     def _warn_of_unused(self, schema: Schema) -> None:
-        if schema.named and hasattr(self, "feature_names_in_"):
+        if self._names_differ(schema):
             known = {str(name).strip() for name in schema.kinds}
             if unused := [name for name in self._names() if name.strip() not in known]:
                 warn(
@@ -388,7 +391,7 @@ def _check_attributes(attributes: dict[str, Any], fitted: Predictor, classifies:
     def is_vector(value: Any, length: int) -> bool:
         return isinstance(value, np.ndarray) and value.shape == (length,)
 
-    # A generator that was passed in may have been fitted on fewer columns, or have passed some through.
+    # A generator that was passed in may have more columns than X or fewer, but X has those that it models.
     columns = whole_number("n_features_in_", attributes["n_features_in_"], len(fitted.schema.modelled))
     if "feature_names_in_" in attributes:
         names = attributes["feature_names_in_"]

@@ -30,9 +30,8 @@ class Proposal(NamedTuple):
 
     def log_ratio(self, z: Tensor) -> Tensor:
         """log N(z; 0, I) - log q(z), from [samples, rows, latents] to [samples, rows]."""
-        distance = (
-            ((z[:, None] - self.mean) * (-self.log_std).exp()).square().sum(-1)
-        )  # [samples, parts, rows]
+        eps = (z[:, None] - self.mean) * (-self.log_std).exp()
+        distance = eps.square().sum(-1)  # [samples, parts, rows]
         log_q = (-0.5 * distance - self.log_std.sum(-1) + self.shares.log()[:, None]).logsumexp(1)
         return -0.5 * z.square().sum(-1) - log_q
 

@@ -76,9 +76,8 @@ class _Sampler:
         for first in range(0, self._samples, _BLOCK):
             count = min(_BLOCK, self._samples - first)
             even = torch.special.ndtri(engine.draw(count, dtype=torch.float64).clamp(1e-7, 1 - 1e-7)).to(x)
-            noise = torch.cat([even, spare.normal(count, noise_width(member) - even.shape[1])], dim=1)[
-                :, None
-            ]
+            rest = spare.normal(count, noise_width(member) - even.shape[1])  # past Sobol's last dimension
+            noise = torch.cat([even, rest], dim=1)[:, None]
             _, decoded, log_weight = propose(member, proposal, x, noise)
             yield log_weight, self._network(complete(member, self._network.features, x, decoded, noise))
 
