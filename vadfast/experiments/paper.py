@@ -8,7 +8,7 @@ from .sheets import digit_sheet
 from .sweeps import Sweep, report
 from .trials import FEW_RATIOS, RATIOS, Plan, Trials
 
-SYNTHETIC = Plan(epochs=25, batch_size=128)
+SYNTHETIC = Plan(epochs=25, batch_size=128, choice_ratios=(0.5,))
 MNIST = Plan(epochs=20, batch_size=256, latents=(50, 100, 200), units=(100, 200, 400))
 _LANDMARKS = Plan(epochs=150, batch_size=64)
 _MODALITIES = Plan(epochs=150, batch_size=64, judged_ratio=0.5)  # its ratio counts rows, not cells

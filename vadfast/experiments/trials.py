@@ -26,7 +26,6 @@ MODELS: dict[str, Record] = {
     "default": {"members": 1},
 }
 
-_CHOICE_RATIOS = (0.5, 0.9)  # settings are chosen at these, and serve the nearer ratios
 _JUDGED_ROWS = 2000
 # The authors step every row after every batch, which moves a row some 30 times as far at one rate.
 _LATENT_GAIN = 30
@@ -40,6 +39,7 @@ class Plan:
     batch_size: int
     latents: tuple[int, ...] = (25, 50, 100)
     units: tuple[int, ...] = (50, 100, 200)
+    choice_ratios: tuple[float, ...] = (0.5, 0.9)  # settings are chosen at these, and serve the nearer ratios
     judged_ratio: float = 0.2  # of the validation rows' observed cells, hidden as the experiment hides them
 
     def grid(self, job: Job, model: str) -> list[Record]:
@@ -79,7 +79,11 @@ class Trials:
         return self.best(self.plan.grid(self.job, model), ratio)
 
     def best(self, candidates: list[Record], ratio: float) -> Record:
-        at = ratio if self.job.full and ratio else min(_CHOICE_RATIOS, key=lambda r: round(abs(r - ratio), 3))
+        at = (
+            ratio
+            if self.job.full and ratio
+            else min(self.plan.choice_ratios, key=lambda r: round(abs(r - ratio), 3))
+        )
         return min(candidates, key=lambda options: self._judge(options, at))
 
     def score(self, options: Record, ratio: float, test_ratio: float | None = None) -> Record:
