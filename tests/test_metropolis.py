@@ -1,7 +1,7 @@
 """Metropolis-Hastings: inference against known posteriors, its diagnostics, and training by it."""
 
 import pickle
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import numpy as np
 import pandas as pd
@@ -308,7 +308,10 @@ def test_a_rows_weight_is_its_say_in_the_decoder(monkeypatch):
     start = Start.members
 
     def positive_rows_only(self, count):
-        return (each._replace(row_weights=2.0 * (self._x[:, 0] > 0)) for each in start(self, count))
+        for each in start(self, count):
+            yield each._replace(
+                pages=[replace(page, row_weights=2.0 * (page.x[:, 0] > 0)) for page in each.pages]
+            )
 
     monkeypatch.setattr(Start, "members", positive_rows_only)
     decoder = nn.Linear(1, 1)
