@@ -26,7 +26,7 @@ def write_text(job: Job, name: str, *paragraphs: str) -> None:
 
 def write_figure(job: Job, name: str, figure: Figure) -> None:
     with replacing(job.out / f"{name}.png") as temporary:
-        figure.savefig(temporary, format="png", dpi=110)
+        figure.savefig(temporary, format="png", dpi=110, bbox_inches="tight")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
