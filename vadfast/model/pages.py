@@ -95,11 +95,12 @@ class Pages:
             zip(pages, dealt.split([len(x) for x in self.x]), strict=True)
         ):
             page[self._order(index)] = values.to(self._home)
-        result[torch.from_numpy(self._sample)] = sample.to(self._home)
         for start in range(0, len(result), _BLOCK):
             rows = slice(start, min(start + _BLOCK, len(result)))
             others, places = self._dealt(rows)
             result[rows][others] = dealt[places]
+            own = slice(*np.searchsorted(self._sample, [rows.start, rows.stop]))
+            result[torch.from_numpy(self._sample[own])] = sample[own].to(self._home)
 
     def _dealt(self, rows: slice) -> tuple[Tensor, Tensor]:
         """Which of the input's `rows` are outside the sample, and their places before the shuffle."""
