@@ -145,13 +145,18 @@ def adopt_module(module: nn.Module, settings: Settings, columns: Columns, raw_st
     wanted = f"decoder must map [n, {decoder.latent_dim}] (latent_dim) to [n, {decoder.outputs}]"
     parts = ["a mean for each numeric column"] + ["a logit for each category"] * bool(columns.classes)
     wanted += f" ({', then '.join(parts + ['the log stds'] * (settings.noise == 'cell'))})"
+    check_widths(module, decoder.latent_dim, decoder.outputs, raw_std, wanted)
+    return decoder
+
+
+def check_widths(module: nn.Module, inputs: int, outputs: int, like: Tensor, wanted: str) -> None:
+    """Tries a user's module on rows of `like`'s type and device. An error starts with `wanted`."""
     try:
-        out: Any = module(raw_std.new_zeros(3, decoder.latent_dim))
+        out: Any = module(like.new_zeros(3, inputs))
     except RuntimeError as error:
         raise ValueError(f"{wanted}, but it raised: {error}") from error
-    if not isinstance(out, Tensor) or out.shape != (3, decoder.outputs):
+    if not isinstance(out, Tensor) or out.shape != (3, outputs):
         raise ValueError(f"{wanted}, but for n = 3 it gave {getattr(out, 'shape', type(out).__name__)}")
-    return decoder
 
 
 @dataclass(kw_only=True, eq=False)

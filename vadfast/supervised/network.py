@@ -2,12 +2,12 @@
 
 import copy
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..model.decoders import check_widths
 from ..model.randomness import generator
 from .features import Features
 from .outcomes import Outcome
@@ -77,10 +77,5 @@ def adopt(module: nn.Module, features: Features, outcome: Outcome, recipe: Recip
     inputs, like = input_width(features, recipe), features.centre
     body = copy.deepcopy(module).to(like.device, torch.float32).eval()
     wanted = f"predictor must map [n, {inputs}] to [n, {outcome.outputs}] ({outcome.meaning})"
-    try:
-        out: Any = body(like.new_zeros(3, inputs))
-    except RuntimeError as error:
-        raise ValueError(f"{wanted}, but it raised: {error}") from error
-    if not isinstance(out, Tensor) or out.shape != (3, outcome.outputs):
-        raise ValueError(f"{wanted}, but for n = 3 it gave {getattr(out, 'shape', type(out).__name__)}")
+    check_widths(body, inputs, outcome.outputs, like, wanted)
     return body
