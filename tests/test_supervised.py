@@ -19,6 +19,7 @@ from vadfast import VADClassifier, VADRegressor
 from vadfast.experiments import supervised
 from vadfast.experiments.job import Job
 from vadfast.experiments.toys import TOYS, toy
+from vadfast.kernels.backends import UnavailableError
 from vadfast.supervised import fitting
 
 SMALL = {"hidden": (16,), "epochs": 10, "learning_rate": 0.03, "prediction_samples": 32}
@@ -303,6 +304,15 @@ def test_hard_tables_get_finite_answers(training):
 def test_a_bad_option_is_named(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         VADRegressor(**SMALL | {"generator_options": ONE} | options).fit(X[:30], Y[:30])
+
+
+@pytest.mark.parametrize("name", ["vad", "zero", "learnable", "channels"])
+@pytest.mark.parametrize("kind", [VADClassifier, VADRegressor])
+def test_every_method_refuses_a_bad_backend(kind, name):
+    with pytest.raises(ValueError, match=r"backend must be one of .* not 'gpu'"):
+        kind(generator=name, backend="gpu").fit(X[:4], [0, 1, 0, 1])
+    with pytest.raises(UnavailableError, match="the cuda backend"):
+        kind(generator=name, backend="cuda", device="cpu").fit(X[:4], [0, 1, 0, 1])
 
 
 def test_bad_labels_and_levels_are_named(generator):

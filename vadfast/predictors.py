@@ -138,8 +138,11 @@ class _Supervised(TableEstimator):
         with plain_torch():
             if recipe.method in BASELINES:
                 generator, table = None, training_table(data, ~gaps, options["kinds"])
+                where = choose_device(device, self.backend, table.device)
+                if self.backend != "auto":  # which could only warn about kernels that a baseline never calls
+                    select(self.backend, where)
                 warp, _ = fit_warp(table, "column", True, None, randomness.generator(recipe.seed, "warp"))
-                warp = warp.to(choose_device(device, self.backend, table.device))
+                warp = warp.to(where)
             else:
                 generator = self._generator(data, gaps, options, recipe)
                 table, warp = self._table(X, data, gaps, generator.schema), generator.warp
