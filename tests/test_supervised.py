@@ -267,6 +267,22 @@ def test_labels_of_any_type_may_be_missing(y, classes):
     assert [(each, type(each)) for each in found] == [(each, type(each)) for each in classes]
 
 
+@pytest.mark.parametrize(
+    ("y", "name", "classes"),
+    [
+        (pd.cut([1, 3, np.nan, 1], [0, 2, 4]), "Interval", ["(0, 2]", "(2, 4]"]),
+        (pd.Series(pd.cut([1, 3, 3, 1], [0, 2, 4])), "Interval", ["(0, 2]", "(2, 4]"]),
+        (pd.Series(["2020", "2021", None, "2020"], dtype="period[Y]"), "Period", ["2020", "2021"]),
+    ],
+)
+def test_labels_that_are_objects_get_a_cure_that_works(y, name, classes):
+    classifier = VADClassifier(generator="zero", epochs=1)
+    assert classifier.fit(X[:4], y.map(str, na_action="ignore")).classes_.tolist() == classes
+    for call in (classifier.score, classifier.fit):
+        with pytest.raises(ValueError, match=rf"y holds {name} objects.*y.map\(str, na_action='ignore'\)"):
+            call(X[:4], y)
+
+
 @pytest.mark.parametrize("training", ["joint", "separate", "impute"])
 def test_hard_tables_get_finite_answers(training):
     table = X[:40].copy()

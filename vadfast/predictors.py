@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import nn
 
 from .data.inputs import new_table, training_table
-from .data.labels import as_classes, as_numbers, read_labels
+from .data.labels import as_classes, as_numbers, check_class_types, read_labels
 from .data.libraries import open_frame
 from .data.notices import PassthroughWarning, warn
 from .data.rows import LEAST_CHUNK_ROWS
@@ -319,7 +319,7 @@ class VADClassifier(ClassifierMixin, _Supervised):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy on the rows that have a label."""
-        return self._score(accuracy_score, X, y, sample_weight)
+        return self._score(_accuracy, X, y, sample_weight)
 
     def _outcome(self, labels: np.ndarray) -> tuple[Outcome, np.ndarray]:
         self.classes_, codes = as_classes(labels)
@@ -404,6 +404,11 @@ def _check_attributes(attributes: dict[str, Any], fitted: Predictor, classifies:
         classifies and not is_vector(attributes["classes_"], fitted.outcome.outputs)
     ):
         raise ValueError("the classes do not match the network's outputs")
+
+
+def _accuracy(labels: np.ndarray, predicted: np.ndarray, sample_weight: np.ndarray | None) -> float:
+    check_class_types(labels)
+    return accuracy_score(labels, predicted, sample_weight=sample_weight)
 
 
 def _threads(generator: Ensemble | None, built_in: bool) -> AbstractContextManager[None]:

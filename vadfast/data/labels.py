@@ -54,10 +54,21 @@ def _as_array(y: Any) -> np.ndarray:
 
 def as_classes(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The sorted classes, and each label's place among them."""
-    if labels.dtype == object and len({isinstance(label, str) for label in labels}) > 1:
-        raise TypeError("y mixes text with other labels; make them all text")
+    check_class_types(labels)
     check_classification_targets(labels)
     return np.unique(labels, return_inverse=True)
+
+
+def check_class_types(labels: np.ndarray) -> None:
+    """scikit-learn's metrics and splitters take no objects but text, and do not say so."""
+    if labels.dtype != object or all(isinstance(label, str) for label in labels):
+        return
+    if any(isinstance(label, str) for label in labels):
+        raise TypeError("y mixes text with other labels; make them all text")
+    raise ValueError(
+        f"y holds {type(labels[0]).__name__} objects, which scikit-learn does not take as classes; "
+        "make them text, as with y.map(str, na_action='ignore') in pandas"
+    )
 
 
 def as_numbers(labels: np.ndarray) -> np.ndarray:
