@@ -364,6 +364,26 @@ def test_the_quick_comparison_writes_its_files_and_resumes(tmp_path, monkeypatch
     assert (tmp_path / "supervised.md").read_text() == text
 
 
+def test_a_real_table_loses_the_cells_behind_the_documented_figures(tmp_path):
+    np.savez(tmp_path / "letter.npz", X=WHOLE, y=np.arange(300))
+    train, y, test, test_y = supervised._real(Job(tmp_path, tmp_path), "letter")
+    random = np.random.default_rng(0)
+    order = random.permutation(WHOLE[:, 0].argsort())
+    assert (y.tolist(), test_y.tolist()) == (order[:240].tolist(), order[240:].tolist())
+    expected = np.where(random.random(WHOLE.shape) < 0.5, np.nan, WHOLE[order])
+    assert_array_equal(np.vstack([train, test]), expected)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [({"y": Y}, "must hold X"), ({"X": X}, "must hold y"), ({"X": X, "y": Y[1:]}, "must hold y")],
+)
+def test_a_bad_file_for_the_comparison_is_named(arrays, message, tmp_path):
+    np.savez(tmp_path / "letter.npz", **arrays)
+    with pytest.raises(ValueError, match=f"letter.npz {message}"):
+        supervised._real(Job(tmp_path, tmp_path), "letter")
+
+
 @pytest.mark.parametrize("name", TOYS)
 def test_the_toy_tables_lack_half_of_x2(name):
     table, y = toy(name, 2000, seed=0)

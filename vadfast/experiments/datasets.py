@@ -91,6 +91,15 @@ def modalities(job: Job) -> list[Dataset]:
     return found
 
 
+def labelled(job: Job, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """X as float64, and y."""
+    path = job.file(f"{name}.npz")
+    arrays = _checked(path, "y")
+    if "y" not in arrays or arrays["y"].shape != arrays["X"].shape[:1]:
+        raise ValueError(f"{path} must hold y, one label for each row of X")
+    return arrays["X"].astype(np.float64), arrays["y"]
+
+
 def _present(job: Job, *names: str) -> list[tuple[str, Arrays]]:
     """Those that the folder has, which must be at least one."""
     there = [name for name in names if job.data and (job.data / f"{name}.npz").is_file()]
@@ -98,11 +107,15 @@ def _present(job: Job, *names: str) -> list[tuple[str, Arrays]]:
 
 
 def _read(path: Path) -> Arrays:
+    arrays = _checked(path, "groups", "n_train", "modality_ranges")
+    return arrays | {"X": arrays["X"].astype(np.float32)}
+
+
+def _checked(path: Path, *others: str) -> Arrays:
+    """X, and those of the `others` that the file has."""
     try:
         with path.open("rb") as opened, np.lib.npyio.NpzFile(opened) as file:
-            arrays = {
-                name: file[name] for name in ("X", "groups", "n_train", "modality_ranges") if name in file
-            }
+            arrays = {name: file[name] for name in ("X", *others) if name in file}
     except (zipfile.BadZipFile, ValueError) as error:
         raise ValueError(f"{path} is not an .npz file of plain arrays ({error})") from error
     x = arrays.get("X", np.zeros(0))
@@ -112,7 +125,7 @@ def _read(path: Path) -> Arrays:
         raise ValueError(f"groups in {path} must have one label for each row of X")
     if "n_train" in arrays and (arrays["n_train"].size != 1 or arrays["n_train"].dtype.kind not in "iu"):
         raise ValueError(f"n_train in {path} must be one whole number")
-    return arrays | {"X": x.astype(np.float32)}
+    return arrays
 
 
 def _split(job: Job, arrays: Arrays, x: np.ndarray) -> Split:

@@ -1,6 +1,5 @@
 """Every way to predict from rows with gaps, on four toy tables and, given the data, on four real ones."""
 
-import time
 from functools import partial
 from typing import Any
 
@@ -13,13 +12,16 @@ from sklearn.impute import SimpleImputer
 from sklearn.metrics import log_loss
 from sklearn.pipeline import make_pipeline
 
+from .. import masks
 from ..fitting import fit
 from ..interface import Model
 from ..predictors import VADClassifier
 from ..supervised.recipe import BASELINES, GENERATORS, TRAININGS
+from .datasets import labelled
 from .job import Job, Record, digest
 from .output import table, write_csv, write_figure, write_text
 from .toys import TOYS, toy
+from .trials import Stopwatch
 
 TABLES = ("letter", "magic", "dry_bean", "spambase")
 METHODS = (
@@ -56,11 +58,10 @@ def run(job: Job) -> None:
 
 
 def _real(job: Job, name: str) -> Split:
-    with np.load(job.file(f"{name}.npz")) as file:
-        X, y = file["X"].astype(np.float64), file["y"]
+    X, y = labelled(job, name)
     random = np.random.default_rng(job.seed)
     order = random.permutation(np.unique(X, axis=0, return_index=True)[1])
-    X, y = np.where(random.random(X[order].shape) < _HIDDEN_SHARE, np.nan, X[order]), y[order]
+    X, y = np.where(masks.at_random(X[order], _HIDDEN_SHARE, seed=random), X[order], np.nan), y[order]
     cut = round(len(X) * (1 - _TEST_SHARE))
     return X[:cut], y[:cut], X[cut:], y[cut:]
 
@@ -73,12 +74,15 @@ def _compare(job: Job, name: str, split: Split) -> list[Record]:
         kind = method.split()[0]
         if kind in GENERATORS and kind not in generators:
             sizes: Record = {"epochs": 3, "hidden": (8,), "effort": "fast", "members": 1} if job.quick else {}
-            generators[kind] = _timed(
-                fit, X, seed=job.seed, device=job.device, inference=GENERATORS[kind], **sizes
-            )
+            watch = Stopwatch()
+            model = fit(X, seed=job.seed, device=job.device, inference=GENERATORS[kind], **sizes)
+            generators[kind] = model, watch.cpu_seconds()
         generator, shared = generators.get(kind, (None, 0.0))
-        estimator, seconds = _timed(_estimator(job, method, generator).fit, X, y)
-        chances, predicting = _timed(estimator.predict_proba, test_X)
+        estimator, watch = _estimator(job, method, generator), Stopwatch()
+        estimator.fit(X, y)
+        seconds = watch.cpu_seconds()
+        chances = estimator.predict_proba(test_X)
+        predicting = watch.cpu_seconds() - seconds
         record = {
             "log_loss": log_loss(test_y, chances, labels=estimator.classes_),
             "accuracy": float(np.mean(estimator.classes_[chances.argmax(1)] == test_y)),
@@ -112,11 +116,6 @@ def _estimator(job: Job, method: str, generator: Model | None) -> Any:
     if method in BASELINES:
         return network(generator=method)
     return make_pipeline(SimpleImputer(add_indicator=True), network(generator="zero"))
-
-
-def _timed(work: Any, *arguments: Any, **options: Any) -> tuple[Any, float]:
-    start = time.process_time()
-    return work(*arguments, **options), time.process_time() - start
 
 
 def _table(names: list[str], records: list[Record]) -> str:

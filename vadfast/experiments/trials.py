@@ -92,7 +92,7 @@ class Trials:
 
         def run() -> Record:
             truth, mask = self.data.part("test", tested, self.job.seed)
-            model, watch = self.model(options, ratio), _Stopwatch()
+            model, watch = self.model(options, ratio), Stopwatch()
             guess = _reconstruct(model, truth, mask)
             return errors(guess, truth, mask) | watch.read("test")
 
@@ -117,7 +117,7 @@ class Trials:
     def _train(self, options: Record, ratio: float) -> Record:
         def run() -> Record:
             truth, mask = self.data.part("train", ratio, self.job.seed)
-            watch = _Stopwatch()
+            watch = Stopwatch()
             model = _unless_diverged(
                 lambda: fit(truth, mask, seed=self.job.seed, device=self.job.device, **options)
             )
@@ -176,10 +176,13 @@ def _unless_diverged(work: Callable[[], Any]) -> Any:
         return None
 
 
-class _Stopwatch:
+class Stopwatch:
     def __init__(self) -> None:
         self._wall, self._cpu = time.perf_counter(), time.process_time()
 
+    def cpu_seconds(self) -> float:
+        return time.process_time() - self._cpu
+
     def read(self, step: str) -> Record:
-        wall, cpu = time.perf_counter() - self._wall, time.process_time() - self._cpu
-        return {f"{step}_seconds": wall, f"{step}_cpu_seconds": cpu}
+        wall = time.perf_counter() - self._wall
+        return {f"{step}_seconds": wall, f"{step}_cpu_seconds": self.cpu_seconds()}
