@@ -228,6 +228,27 @@ def test_a_full_disk_or_ctrl_c_leaves_the_old_file(data, model, capsys, monkeypa
     assert os.listdir() == ["in.csv"]
 
 
+SCRIPT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]["vadfast"]
+
+
+@pytest.mark.parametrize(
+    "start", [["-m", "vadfast"], ["-c", f"import pkgutil; pkgutil.resolve_name({SCRIPT!r})()"]]
+)
+def test_ctrl_c_while_torch_loads_gets_one_line(start, tmp_path):
+    (tmp_path / "torch.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a child would inherit SIG_IGN
+    try:
+        done = subprocess.run(
+            [sys.executable, *start, "doctor"],
+            env=os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"},
+            capture_output=True,
+            text=True,
+        )
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    assert (done.returncode, done.stderr) == (130, "vadfast: error: interrupted\n")
+
+
 def test_a_killed_process_leaves_the_old_file(data, model):
     script = (
         "import os, runpy, signal, sys, vadfast.cli\n"

@@ -51,6 +51,9 @@ def test_scikit_learn_is_imported_only_for_an_estimator():
     script = """if True:
         import sys, vadfast
         assert "VADImputer" in dir(vadfast) and not hasattr(vadfast, "VADNothing")
+        assert vadfast.kernels.Latents and vadfast.masks.at_random
+        for name in ("Model", "Pooled", "Posterior", "fit", "load", "pool"):
+            assert getattr(vadfast, name).__name__ == name
         assert "sklearn" not in sys.modules
         assert vadfast.VADImputer().effort == "balanced"
     """

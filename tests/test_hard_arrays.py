@@ -253,6 +253,19 @@ def test_a_forked_worker_gets_the_same_values(model):
         assert len(pool.apply_async(vadfast.fit, [table], TINY).get(120).history["loss"]) == 2
 
 
+def test_a_worker_forked_before_any_name_is_used_keeps_off_its_parents_threads():
+    program = """if True:
+        import os, vadfast, torch
+        torch.set_num_threads(2)
+        if not os.fork():
+            from vadfast.runtime import plain_torch
+            with plain_torch():
+                os._exit(torch.get_num_threads())
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert subprocess.check_output([sys.executable, "-c", program], text=True, timeout=120) == "1\n"
+
+
 @pytest.mark.parametrize("preset", PRESETS)
 @pytest.mark.parametrize(
     "options",

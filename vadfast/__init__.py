@@ -1,12 +1,9 @@
 """Learn from data with holes in it: `fit` a model, then `impute`, `draw` and `pool`."""
 
+import importlib
+import os
+import sys
 from typing import TYPE_CHECKING
-
-from . import masks
-from .fitting import fit
-from .interface import Model, Posterior
-from .loading import load
-from .pooling import Pooled, pool
 
 __all__ = [
     "Model",
@@ -22,17 +19,44 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from . import kernels as kernels
+    from . import masks
     from .estimators import VADImputer
+    from .fitting import fit
+    from .interface import Model, Posterior
+    from .loading import load
+    from .pooling import Pooled, pool
     from .predictors import VADClassifier, VADRegressor
 else:
+    _MODULES = {
+        "Model": "interface",
+        "Pooled": "pooling",
+        "Posterior": "interface",
+        "VADClassifier": "predictors",
+        "VADImputer": "estimators",
+        "VADRegressor": "predictors",
+        "fit": "fitting",
+        "kernels": "kernels",
+        "load": "loading",
+        "masks": "masks",
+        "pool": "pooling",
+    }
 
     def __getattr__(name: str) -> object:
-        """The estimators load on first use, since scikit-learn is slow to import."""
-        if name not in __all__:
+        """Names load on first use: torch and scikit-learn are slow, and the command must see Ctrl-C first."""
+        if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from . import estimators, predictors
-
-        return getattr(estimators if name == "VADImputer" else predictors, name)
+        importlib.import_module(".fitting", __name__)  # threads that start at different modules can deadlock
+        module = importlib.import_module(f".{_MODULES[name]}", __name__)
+        globals()[name] = module if name == _MODULES[name] else getattr(module, name)
+        return globals()[name]
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+        return sorted({*globals(), *_MODULES})
+
+    def _before_fork() -> None:
+        """`fork_safe` knows a forked child only if its module was loaded in the parent."""
+        if "torch" in sys.modules:
+            importlib.import_module(".kernels.threads", __name__)
+
+    os.register_at_fork(before=_before_fork)

@@ -1,5 +1,29 @@
+"""Where the `vadfast` command starts. It imports nothing slow until it can answer Ctrl-C."""
+
+import os
+import signal
 import sys
+from typing import NoReturn
 
-from .cli import main
 
-sys.exit(main())
+def main() -> int:
+    usual = signal.getsignal(signal.SIGINT)
+    if usual != signal.SIG_IGN:  # as it is in a shell's background job
+        signal.signal(signal.SIGINT, _leave)
+    from . import cli
+
+    try:
+        signal.signal(signal.SIGINT, usual)
+        return cli.main()
+    except KeyboardInterrupt:  # while the arguments are parsed
+        _leave()
+
+
+def _leave(*_: object) -> NoReturn:
+    """No file is open yet. An exception would not do: a library's import can swallow it, or abort on it."""
+    os.write(2, b"vadfast: error: interrupted\n")
+    os._exit(130)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
