@@ -294,3 +294,27 @@ def test_a_few_wild_cells_do_not_set_a_columns_scale(column, count):
 def test_values_too_small_to_learn_unscaled_get_a_warning():
     with pytest.warns(UserWarning, match="pass scale="):
         vadfast.fit(PARTIAL * 1e-4, preset="paper", **TINY)
+
+
+def test_a_column_of_hundreds_of_orders_of_magnitude_is_filled_on_its_own_scale():
+    table = hide(np.column_stack([np.exp(150 * TRUTH[:, 0]), TRUTH[:, 1:]]))
+    filled = vadfast.fit(table, **TINY).impute(table)[:, 0]
+    assert 0 <= filled.min() <= filled.max() == np.nanmax(table[:, 0])
+
+
+@pytest.mark.parametrize(
+    ("vast", "options", "fault"),
+    [
+        (1e300, {}, "vast values swamp"),
+        (np.linspace(1e299, 1e300, 100), {}, "vast values swamp"),
+        (-1e40, {}, "vast values swamp"),
+        (1e300, {"scale": "shared"}, "vast values swamp"),
+        (np.linspace(-1, 1, 100) * 1.7e308, {}, "overflow"),
+        (1e20, {"preset": "paper"}, "pass scale='column'"),
+    ],
+)
+def test_a_column_too_vast_to_fill_is_named(vast, options, fault):
+    table = PARTIAL.copy()
+    table[:100, 4] = vast
+    with pytest.raises(ValueError, match=f"column 4 runs from .*{fault}"):
+        vadfast.fit(table, **TINY, **options, kinds={0: "passthrough"})

@@ -55,3 +55,10 @@ def test_a_column_observed_only_outside_the_sample_is_still_scaled():
     column = np.full(400_000, np.nan)
     column[1000:1030] = 50 + 10 * NORMAL[:30]
     assert 0.7 < warp_of(column).forward(torch.tensor(column[1000:1030, None])).std() < 1.3
+
+
+def test_a_wild_cell_does_not_stretch_a_flat_curve_past_float32():
+    warp = warp_of(np.concatenate([[1e300], np.linspace(1e20, 2e20, 200), NORMAL]))
+    furthest = warp.inverse(torch.tensor([[torch.inf]]))
+    assert warp.curved
+    assert 1e20 <= furthest < warp.spread * torch.finfo(torch.float32).max

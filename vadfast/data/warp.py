@@ -13,7 +13,7 @@ from torch import Tensor
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(7)
 _QUADRATURE = list(zip(_NODES.tolist(), (_WEIGHTS / _WEIGHTS.sum()).tolist(), strict=True))
 # Beyond this a value is held in float32 without its square overflowing.
-_LARGEST = 1e15
+LARGEST = 1e15
 _WIDEST = 4.0
 SLIVER = 0.1  # the y between the two limits of a two-valued column
 
@@ -57,7 +57,7 @@ class Warp:
 
     def encode(self, x: Tensor, fenced: bool = True) -> Tensor:
         """What the kernels take: float32, NaN in the gaps, and -inf or inf on a point mass."""
-        fence = self.fence.clamp(max=_LARGEST) if fenced else torch.full_like(self.fence, _LARGEST)
+        fence = self.fence.clamp(max=LARGEST) if fenced else torch.full_like(self.fence, LARGEST)
         y = self.forward(x).clamp_(-fence, fence).float()
         if self.censored.isfinite().any():
             y.masked_fill_(x <= self.censored[0], -math.inf).masked_fill_(x >= self.censored[1], math.inf)

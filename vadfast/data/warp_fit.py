@@ -11,8 +11,9 @@ from ..kernels.threads import in_parallel
 from .bounds import read_bounds
 from .notices import warn
 from .ranks import ALONE, Ranks
+from .schema import Name
 from .table import Table
-from .warp import SLIVER, Warp
+from .warp import LARGEST, SLIVER, Warp
 
 _SAMPLE_ROWS = 8192
 _FENCE = 8.0
@@ -22,6 +23,9 @@ _MOST_LEVELS, _CELLS_PER_LEVEL = 12, 10
 # The S_U curves tried: centres as places among the quantiles, and scales over their central spread.
 _CENTRES = np.array([0, 0.1, 0.25, 0.5, 0.75, 0.9, 1])
 _SCALES = np.array([0.15, 0.3, 0.6, 1.2])
+# The model holds cells as float32 multiples of their column's spread, and results as float64. Fills go past
+# the observed range, so both limits leave room below those types' own.
+_MOST_SPREADS, _WIDEST_RANGE = 1e30, 1e305
 
 
 class _Column(NamedTuple):
@@ -56,6 +60,8 @@ def fit_warp(
     for c, values in samples.items():
         # The sample may have missed the extremes, and with them all that varies.
         values = np.append(values, [end for end in (lowest[c], highest[c]) if end not in values])
+        values = _without_wild_cells(values) if shaped else values
+        _check_range(values, table.schema.columns[table.schema.numeric[c]].name, scale)
         columns[c] = _shape(values) if shaped else _standardise(values)
 
     fields = torch.tensor(columns, dtype=torch.float64).reshape(-1, len(_Column._fields))
@@ -94,7 +100,28 @@ def fit_warp(
     warp.reach[:] = (
         warp.forward(torch.from_numpy(np.stack([lowest, highest]))).nan_to_num().clamp(-fence, fence)
     )
+    # On a flat curve, a wild cell can lie inside the fence and yet beyond what the inverse may give.
+    most = (gain * (_WIDEST_RANGE / unit).clamp(max=_MOST_SPREADS).asinh()).where(curved > 0, math.inf)
+    warp.reach.clamp_(offset - most, offset + most)
     return warp, grain.float()
+
+
+def _check_range(values: np.ndarray, name: Name, scale: str) -> None:
+    low, high = float(values.min()), float(values.max())
+    sizes = np.unique(np.abs(values))[1:]  # one small value alone has no detail to lose
+    below_leap = sizes[:-1][(sizes[1:] > LARGEST) & (sizes[1:] / _MOST_SPREADS > sizes[:-1])]
+    if high - low > _WIDEST_RANGE:
+        fault = "so its fills could overflow; rescale it"
+    elif len(below_leap):
+        fault = f"and its vast values swamp those within {below_leap[0]:.3g} of 0"
+    elif scale == "none" and max(-low, high) > LARGEST:
+        fault = "which is too large to learn unscaled; pass scale='column'"
+    else:
+        return
+    raise ValueError(
+        f"column {name!r} runs from {low:.3g} to {high:.3g}, {fault}. "
+        "If such a value marks a gap, make it NaN, or mask it, instead"
+    )
 
 
 def _sample_columns(
@@ -141,7 +168,7 @@ def _standardise(values: np.ndarray) -> _Column:
 
 def _shape(values: np.ndarray) -> _Column:
     """Fit the curve that takes the column's quantiles nearest to the normal's. Extremes have no say."""
-    distinct, counts = np.unique(_without_wild_cells(values), return_counts=True)
+    distinct, counts = np.unique(values, return_counts=True)
     n, last = counts.sum(), len(distinct) - 1
     if last == 0:
         return _Column(distinct[0], 0.0)
@@ -180,7 +207,7 @@ def _without_wild_cells(values: np.ndarray) -> np.ndarray:
 
     With more of them than quantiles ignore, they would set the scale, and the real values would be one point.
     """
-    low, high = np.quantile(values, [0.05, 0.95], method="nearest")
+    low, high = np.quantile(values, [0.05, 0.95], method="nearest").tolist()  # these overflow quietly
     margin = 1e6 * (high - low or abs(low) or 1e3)
     wild = (values < low - margin) | (values > high + margin)
     # A mostly constant column has no spread to judge by, so there only one repeated value counts as wild.
@@ -189,7 +216,9 @@ def _without_wild_cells(values: np.ndarray) -> np.ndarray:
 
 def _best_curve(points: np.ndarray, scores: np.ndarray, n: int) -> tuple[float, float, float, float, float]:
     at = points[np.round(_CENTRES * (len(points) - 1)).astype(int)]
-    spread = at[-2] - at[1] or at[-1] - at[0]
+    spread, span = at[-2] - at[1], at[-1] - at[0]
+    if spread * _SCALES[0] <= span / _MOST_SPREADS:  # 0, or too small to measure the ends in
+        spread = span
     centres = np.append(np.repeat(at, len(_SCALES)), at[3])  # the last candidate is the straight line
     scales = spread * np.append(np.tile(_SCALES, len(at)), 1)
     curves = (points - centres[:, None]) / scales[:, None]  # [candidates, points]
