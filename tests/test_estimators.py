@@ -148,6 +148,27 @@ def test_any_frame_gives_any_output(people, fitted, convert, library):
         assert str(result["height"].dtype).lower() == "float32"
 
 
+@pytest.mark.filterwarnings("ignore:these columns are passed through")
+def test_polars_output_takes_the_types_that_only_pandas_has():
+    X = pd.DataFrame(
+        {
+            "sparse": pd.arrays.SparseArray(hide(correlated(20))[:, 0]),
+            "counts": pd.arrays.SparseArray([0, 3] * 10),
+            "mixed": [1, "a", None, "a"] * 5,
+            "complex": [1j, np.nan] * 10,
+            "period": pd.period_range("2000", periods=20, freq="M"),
+            "interval": pd.interval_range(0, 20),
+        }
+    )
+    imputer = VADImputer(**TINY, members=1).set_output(transform="polars").fit(X)
+    result, expected = imputer.transform(X), imputer.model_.impute(X)
+    assert result.dtypes[:4] == [pl.Float64, pl.Int64, pl.Object, pl.Object]
+    for name in ("sparse", "counts", "mixed"):
+        assert result[name].to_list() == expected[name].to_list()
+    assert result["complex"].to_list() == [1j, None] * 10
+    assert result["period", "interval"].equals(pl.from_pandas(X[["period", "interval"]]))
+
+
 def test_a_frame_of_numbers_gives_a_float_array(people):
     X = people[1][["height", "shoe", "ducks"]]
     result = VADImputer(**TINY).fit_transform(X)

@@ -346,3 +346,12 @@ def test_categories_match_in_another_spelling_and_are_filled_in_it(trained, give
     whole = pd.DataFrame({"x": x[:4], "c": pd.Series(given * 2).convert_dtypes()})
     whole = whole.astype({"c": dtype}) if dtype else whole
     assert_frame_equal(model.impute(whole.assign(c=whole.c.mask(whole.index > 1))), whole)
+
+
+@pytest.mark.parametrize(("value", "subtype"), [(7, int), (False, bool)])
+def test_a_gap_among_sparse_integers_or_booleans_is_filled(value, subtype):
+    column = pd.arrays.SparseArray([value, np.nan] * 10, dtype=pd.SparseDtype(subtype, np.nan))
+    frame = pd.DataFrame({"x": np.linspace(0, 1, 20), "sparse": column})
+    filled = vadfast.fit(frame, **QUICK).impute(frame)
+    assert filled["sparse"].tolist() == [value] * 20
+    assert filled.dtypes.equals(frame.dtypes)

@@ -12,7 +12,7 @@ from sklearn.utils._set_output import _get_output_config
 from sklearn.utils.validation import check_is_fitted
 
 from .data import cells
-from .data.libraries import open_frame
+from .data.libraries import PandasFrame, open_frame
 from .data.notices import warn
 from .data.schema import Column, Name, listed
 from .data.table import is_frame
@@ -128,6 +128,8 @@ class VADImputer(OneToOneFeatureMixin, TransformerMixin, TableEstimator):
         library = _get_output_config("transform", self)["dense"]
         if library == "default":
             return _to_array(frame)
+        if library == "polars" and frame.implementation.is_pandas():
+            return PandasFrame(frame.to_native()).to_polars()
         return frame.to_polars() if library == "polars" else frame.to_pandas()
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:

@@ -156,6 +156,24 @@ class PandasFrame(Frame):
     def build(self, columns: dict[Name, Any]) -> Any:
         return self._pd.DataFrame({name: self._series(values, None) for name, values in columns.items()})
 
+    def to_polars(self) -> Any:
+        pl, columns = nw.Implementation.POLARS.to_native_namespace(), {}
+        for name, series in self.native.items():
+            series = self._dense(series)
+            try:
+                columns[name] = pl.from_pandas(series)
+            except (pa.ArrowException, OverflowError):  # such as complex numbers, or text among numbers
+                values = series.astype(object).where(series.notna(), None)
+                columns[name] = pl.Series(values.tolist(), dtype=pl.Object)
+        return pl.DataFrame(columns)
+
+    def _dense(self, series: Any) -> Any:
+        if not isinstance(series.dtype, self._pd.SparseDtype):
+            return series
+        # `to_dense` would cast a gap among integers or booleans to one of them.
+        gappy = series.dtype.subtype.kind in "iub" and series.isna().any()
+        return self._series(series.to_numpy(object), series.index) if gappy else series.sparse.to_dense()
+
     def _series(self, values: Any, index: Any) -> Any:
         return self._pd.Series(values, index, dtype=values.dtype)  # or pandas would guess at objects' type
 
@@ -187,8 +205,7 @@ class PandasFrame(Frame):
         return pa.DictionaryArray.from_arrays(indices, levels, ordered=series.cat.ordered)
 
     def _values(self, place: int, series: Any, hidden: np.ndarray | None) -> Any:
-        if isinstance(series.dtype, self._pd.SparseDtype):
-            series = series.sparse.to_dense()
+        series = self._dense(series)
         if series.dtype != np.dtype(object):
             try:
                 return nw.from_native(series, series_only=True).to_arrow()
