@@ -302,19 +302,38 @@ def test_a_column_of_hundreds_of_orders_of_magnitude_is_filled_on_its_own_scale(
     assert 0 <= filled.min() <= filled.max() == np.nanmax(table[:, 0])
 
 
+def with_vast(values):
+    table = PARTIAL.copy()
+    table[:100, 4] = values
+    return table
+
+
 @pytest.mark.parametrize(
-    ("vast", "options", "fault"),
+    ("vast", "fault"),
     [
-        (1e300, {}, "vast values swamp"),
-        (np.linspace(1e299, 1e300, 100), {}, "vast values swamp"),
-        (-1e40, {}, "vast values swamp"),
-        (1e300, {"scale": "shared"}, "vast values swamp"),
-        (np.linspace(-1, 1, 100) * 1.7e308, {}, "overflow"),
-        (1e20, {"preset": "paper"}, "pass scale='column'"),
+        (1e300, "vast values swamp"),
+        (np.linspace(1e299, 1e300, 100), "vast values swamp"),
+        (-3.4e38, "vast values swamp"),
+        (np.linspace(-1, 1, 100) * 1.7e308, "overflow"),
     ],
 )
-def test_a_column_too_vast_to_fill_is_named(vast, options, fault):
-    table = PARTIAL.copy()
-    table[:100, 4] = vast
+def test_a_column_too_vast_to_fill_is_named(vast, fault):
     with pytest.raises(ValueError, match=f"column 4 runs from .*{fault}"):
-        vadfast.fit(table, **TINY, **options, kinds={0: "passthrough"})
+        vadfast.fit(with_vast(vast), **TINY, kinds={0: "passthrough"})
+
+
+@pytest.mark.parametrize(
+    ("vast", "scale", "fault"),
+    [(1e300, "shared", "vast values swamp"), (1e16, "none", "pass scale='column'")],
+)
+def test_a_column_too_vast_for_its_scale_gets_a_warning(vast, scale, fault):
+    with pytest.warns(UserWarning, match=f"column 4 runs from .*{fault}"):
+        vadfast.fit(with_vast(vast), **TINY, scale=scale)
+
+
+def test_a_column_near_the_largest_float_is_filled_as_at_any_other_scale():
+    units = np.where(np.arange(PARTIAL.shape[1]) == 4, 1e307, 1)
+    filled = vadfast.fit(PARTIAL * units, **TINY).impute(PARTIAL * units) / units
+    assert rmse(filled, TRUTH, PARTIAL) < 1.02 * rmse(
+        vadfast.fit(PARTIAL, **TINY).impute(PARTIAL), TRUTH, PARTIAL
+    )

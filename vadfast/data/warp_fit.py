@@ -23,9 +23,8 @@ _MOST_LEVELS, _CELLS_PER_LEVEL = 12, 10
 # The S_U curves tried: centres as places among the quantiles, and scales over their central spread.
 _CENTRES = np.array([0, 0.1, 0.25, 0.5, 0.75, 0.9, 1])
 _SCALES = np.array([0.15, 0.3, 0.6, 1.2])
-# The model holds cells as float32 multiples of their column's spread, and results as float64. Fills go past
-# the observed range, so both limits leave room below those types' own.
-_MOST_SPREADS, _WIDEST_RANGE = 1e30, 1e305
+# The model holds cells as float32 multiples of their column's spread, and results as float64.
+_MOST_SPREADS, _WIDEST_RANGE = 1e30, 1e308
 
 
 class _Column(NamedTuple):
@@ -61,7 +60,7 @@ def fit_warp(
         # The sample may have missed the extremes, and with them all that varies.
         values = np.append(values, [end for end in (lowest[c], highest[c]) if end not in values])
         values = _without_wild_cells(values) if shaped else values
-        _check_range(values, table.schema.columns[table.schema.numeric[c]].name, scale)
+        _check_range(values, table.schema.columns[table.schema.numeric[c]].name, scale, shaped)
         columns[c] = _shape(values) if shaped else _standardise(values)
 
     fields = torch.tensor(columns, dtype=torch.float64).reshape(-1, len(_Column._fields))
@@ -106,7 +105,8 @@ def fit_warp(
     return warp, grain.float()
 
 
-def _check_range(values: np.ndarray, name: Name, scale: str) -> None:
+def _check_range(values: np.ndarray, name: Name, scale: str, shaped: bool) -> None:
+    """Refuses a column that cannot be filled at all, and warns of one that may be filled poorly."""
     low, high = float(values.min()), float(values.max())
     sizes = np.unique(np.abs(values))[1:]  # one small value alone has no detail to lose
     below_leap = sizes[:-1][(sizes[1:] > LARGEST) & (sizes[1:] / _MOST_SPREADS > sizes[:-1])]
@@ -115,13 +115,16 @@ def _check_range(values: np.ndarray, name: Name, scale: str) -> None:
     elif len(below_leap):
         fault = f"and its vast values swamp those within {below_leap[0]:.3g} of 0"
     elif scale == "none" and max(-low, high) > LARGEST:
-        fault = "which is too large to learn unscaled; pass scale='column'"
+        fault = "which is too large to learn well unscaled; pass scale='column'"
     else:
         return
-    raise ValueError(
+    message = (
         f"column {name!r} runs from {low:.3g} to {high:.3g}, {fault}. "
         "If such a value marks a gap, make it NaN, or mask it, instead"
     )
+    if shaped or high - low > _WIDEST_RANGE:
+        raise ValueError(message)
+    warn(message)
 
 
 def _sample_columns(
