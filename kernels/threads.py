@@ -11,12 +11,12 @@ from typing import TypeVar
 
 import torch
 
+from .. import _FIRST_PROCESS
 from .interrupts import Stopped, stop_if_asked, stopped_by
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_FIRST_PROCESS = os.getpid()
 _WAKE_SECONDS = 0.05  # a signal that lands on another thread does not end the main one's wait
 _native: ContextVar[int | None] = ContextVar("native threads", default=None)
 # These act on the calling thread alone. `torch.set_num_threads` would also reach threads that start later.

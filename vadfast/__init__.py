@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import sys
 from typing import TYPE_CHECKING
 
 __all__ = [
@@ -17,6 +16,7 @@ __all__ = [
     "masks",
     "pool",
 ]
+_FIRST_PROCESS = os.getpid()  # for `fork_safe`, whose own module may load only in a forked child
 
 if TYPE_CHECKING:
     from . import kernels as kernels
@@ -53,10 +53,3 @@ else:
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *_MODULES})
-
-    def _before_fork() -> None:
-        """`fork_safe` knows a forked child only if its module was loaded in the parent."""
-        if "torch" in sys.modules:
-            importlib.import_module(".kernels.threads", __name__)
-
-    os.register_at_fork(before=_before_fork)
