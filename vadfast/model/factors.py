@@ -1,5 +1,6 @@
 """Factor analysis by masked EM: the linear model that training starts from."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -77,7 +78,7 @@ def fit_factors(
         loadings = torch.linalg.solve(second + identity, cross[:, :, None])[:, :, 0]
         noise = (1 - (loadings * cross).sum(1) / count).clamp(min=_LEAST_NOISE)
     # Rotate so that the average row's posterior is diagonal, as every row's q will be.
-    _, rotation = torch.linalg.eigh((loadings.T @ (loadings * (count / noise)[:, None])).double())
+    _, rotation = _on_host(torch.linalg.eigh, (loadings.T @ (loadings * (count / noise)[:, None])).double())
     loadings = loadings @ rotation.flip(1).float() * spread[:, None]
     return Factors(*map(ranks.of_lead, (loadings, mean, noise * spread.square())))
 
@@ -89,11 +90,16 @@ def _principal_axes(
     noise = random.standard_normal((centred.shape[1], latents), dtype=np.float32)
     basis = start = ranks.of_lead(torch.from_numpy(noise).to(centred))
     for _ in range(4):
-        basis = torch.linalg.qr(ranks.sum(centred.T @ (centred @ basis))).Q
+        basis, _ = _on_host(torch.linalg.qr, ranks.sum(centred.T @ (centred @ basis)))
     scores = (centred @ basis).double()
-    variances, axes = torch.linalg.eigh(ranks.sum(scores.T @ scores) / ranks.total(len(centred)))
+    variances, axes = _on_host(torch.linalg.eigh, ranks.sum(scores.T @ scores) / ranks.total(len(centred)))
     # Zeros shrink a covariance by share², and add share * (1 - share) to a variance.
     signal = (variances - (share * (1 - share)).mean()).clamp(min=0.01) * 0.8
     loadings = 0.02 * start  # factors beyond the columns' number start small, not dead
     loadings[:, : len(signal)] += basis @ (axes * signal.sqrt()).float() / share.clamp(min=0.05)[:, None]
     return loadings / loadings.norm(dim=1, keepdim=True).clamp(min=1)
+
+
+def _on_host(decompose: Callable[[Tensor], tuple[Tensor, Tensor]], matrix: Tensor) -> list[Tensor]:
+    """The axes' signs are the library's choice. With a GPU's, one seed would start another run there."""
+    return [part.to(matrix.device) for part in decompose(matrix.cpu())]

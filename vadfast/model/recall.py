@@ -27,7 +27,8 @@ class RecallingSteps(Steps):
         super().__init__(inner.ops)
         self.side_by_side = inner.side_by_side
         self._inner, self._old, self._share, self._recalled = inner, old, share, 0
-        self._mass = old.bank.log_weight.double().softmax(0).cumsum(0)
+        # On the host, since a GPU's running sum has no fixed order.
+        self._mass = old.bank.log_weight.cpu().double().softmax(0).cumsum(0).to(old.bank.z.device)
 
     def train_step(
         self,
