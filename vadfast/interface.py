@@ -195,7 +195,7 @@ class Model:
                 n, self._ensemble.schema, self._first.settings.container, self._ensemble.device
             )
             result = table.copy()
-            for rows in table.slices(LEAST_CHUNK_ROWS):
+            for rows in table.slices(LEAST_CHUNK_ROWS, worker=self._ensemble.device):
                 table.write(result, rows, self._ensemble.sample(rows.stop - rows.start, seed, rows.start))
             return table.finish(result, every_cell=True)
 
@@ -270,7 +270,7 @@ class Model:
     def _reading(self, X: Any, mask: Any, label: str, on_kernels: bool = True) -> Iterator[Rows]:
         threads = self._on_kernels() if on_kernels else nullcontext()
         with plain_torch(), threads, progress_bar(label, self._progress) as show:
-            yield Rows(X, mask, self._ensemble.schema, show)
+            yield Rows(X, mask, self._ensemble.schema, self._ensemble.device, show)
 
     def _means(self, every_cell: bool = False) -> Filling:
         ensemble = self._ensemble

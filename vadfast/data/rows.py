@@ -47,12 +47,17 @@ class GapCounts:
 
 
 class Rows:
-    """`show` is told the share of each pass that is done."""
+    """Chunks are sized for the `worker`, the model's device. `show` is told the share of each pass done."""
 
     def __init__(
-        self, X: Any, mask: Any, schema: Schema, show: Callable[[float], None] = lambda share: None
+        self,
+        X: Any,
+        mask: Any,
+        schema: Schema,
+        worker: torch.device = CPU,
+        show: Callable[[float], None] = lambda share: None,
     ) -> None:
-        self._opened, self._show = open_input(X, mask), show
+        self._opened, self._worker, self._show = open_input(X, mask), worker, show
         self.schema, self.rows = schema, self._opened.rows
         self.device = self._opened.device if isinstance(self._opened, Table) else CPU
         self._places = modelled_places(self._opened, schema)
@@ -135,12 +140,12 @@ class Rows:
 
     def _chunks(self, table: Table, step: int | None) -> Iterator[tuple[slice, Tensor]]:
         first = table.first_row
-        for rows in table.slices(LEAST_CHUNK_ROWS, step):
+        for rows in table.slices(LEAST_CHUNK_ROWS, step, self._worker):
             yield slice(first + rows.start, first + rows.stop), table.read(rows)
             self._show((first + rows.stop) / self.rows)
 
     def _fill(self, table: Table, filling: Filling) -> Iterator[Any]:
-        results, large = table.copies(filling.n), filling.large_chunks and table.device.type == "cpu"
+        results, large = table.copies(filling.n), filling.large_chunks and self._worker == CPU
         for rows, values in self._chunks(table, batch_rows(table.columns) if large else None):
             where = None if filling.every_cell else values.isnan()
             own = slice(rows.start - table.first_row, rows.stop - table.first_row)

@@ -23,7 +23,10 @@ CONTAINERS = (
 )
 
 # Cells read at once: few enough that the float64 working copies stay in cache.
-_CHUNK_CELLS = {"cpu": 1 << 17, "cuda": 1 << 25}
+_CHUNK_CELLS = 1 << 17
+# A chunk costs a GPU hundreds of launches whatever its size. A row's latents and activations take memory
+# however few its columns, so the rows have a limit too.
+_GPU_CHUNK_CELLS, _GPU_CHUNK_ROWS = 1 << 23, 1 << 18
 _FLIPPED = "mask is true where a cell is observed"
 _OR_FRAME = "or a data frame if it has text or dates"
 
@@ -97,14 +100,21 @@ class Table:
     def find_unseen(self) -> None:
         """Fill in `unseen`, where that takes a pass of its own."""
 
-    def slices(self, least_rows: int = 1, step: int | None = None) -> list[slice]:
-        step = step or max(
-            least_rows, _CHUNK_CELLS.get(self.device.type, _CHUNK_CELLS["cpu"]) // self.columns
+    def slices(
+        self, least_rows: int = 1, step: int | None = None, worker: torch.device | None = None
+    ) -> list[slice]:
+        """Of `step` rows, or sized for the device that will work on them, by default the table's own."""
+        on_gpu = (worker or self.device).type == "cuda"
+        usual = (
+            min(_GPU_CHUNK_CELLS // self.columns, _GPU_CHUNK_ROWS) if on_gpu else _CHUNK_CELLS // self.columns
         )
+        step = step or max(least_rows, usual)
         return [slice(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
 
-    def chunks(self, least_rows: int = 1) -> Iterator[tuple[slice, Tensor]]:
-        return ((rows, self.read(rows)) for rows in self.slices(least_rows))
+    def chunks(
+        self, least_rows: int = 1, worker: torch.device | None = None
+    ) -> Iterator[tuple[slice, Tensor]]:
+        return ((rows, self.read(rows)) for rows in self.slices(least_rows, worker=worker))
 
     def take(self, rows: slice | np.ndarray) -> Self:
         """Some rows of an array or tensor, as a table of their own."""

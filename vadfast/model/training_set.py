@@ -29,7 +29,7 @@ class TrainingSet:
         def store(rows: slice) -> None:
             self.x[self.placement.places(rows)] = encode(warp, table.read(rows).to(device))
 
-        in_parallel(store, table.slices())
+        in_parallel(store, table.slices(worker=device))
 
     def read(self, places: np.ndarray) -> Tensor:
         """float64 rows in the user's units."""
