@@ -19,10 +19,13 @@ from .data.schema import label_key
 from .data.stream import Stream
 from .data.table import is_frame, is_gap
 from .model.settings import whole_number
+from .runtime import choose_device
 
 
 class TableEstimator(BaseEstimator):
     missing_values: Any
+    device: str | torch.device
+    backend: str
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -33,6 +36,10 @@ class TableEstimator(BaseEstimator):
         if hasattr(self, "feature_names_in_"):
             return self.feature_names_in_.tolist()
         return [f"x{place}" for place in range(self.n_features_in_)]
+
+    def _device_for(self, X: Any) -> str | torch.device:
+        """For "auto", a tensor's own, which `_read` loses."""
+        return choose_device(self.device, self.backend, X.device) if torch.is_tensor(X) else self.device
 
     def _for_table(self, options: dict[str, Any], X: Any, table: Any) -> dict[str, Any]:
         """`fit`'s options, with X's columns called what they are in the `table` that `_read` made of it."""
@@ -47,7 +54,7 @@ class TableEstimator(BaseEstimator):
 
     def _read(self, X: Any, reset: bool) -> tuple[Any, np.ndarray]:
         """X as a numeric array or as a frame with the estimator's names for its columns, and its gaps."""
-        marker = gap_marker(self.missing_values)
+        X, marker = off_device(X), gap_marker(self.missing_values)
         if is_frame(X):
             _, own = open_frame("X", X)
             validate_data(self, X, reset=reset, skip_check_array=True)

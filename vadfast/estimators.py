@@ -97,7 +97,7 @@ class VADImputer(OneToOneFeatureMixin, TransformerMixin, TableEstimator):
         """Train on X. `y` is not used."""
         if not isinstance(self.add_indicator, bool | np.bool_):
             raise TypeError(f"add_indicator must be True or False, not {self.add_indicator!r}")
-        options = self.get_params(deep=False)
+        options = self.get_params(deep=False) | {"device": self._device_for(X)}
         del options["missing_values"], options["add_indicator"], options["random_state"]
         table, gaps = self._read(X, reset=True)
         names = super().get_feature_names_out() if is_frame(table) else np.arange(self.n_features_in_)

@@ -122,7 +122,7 @@ class _Supervised(TableEstimator):
         """Train on X and its labels."""
         recipe = self._recipe()
         self.__dict__.pop("_fitted", None)  # what follows resets the columns, and may yet fail
-        device = choose_device(self.device, self.backend, X.device) if torch.is_tensor(X) else self.device
+        device = self._device_for(X)
         X = in_memory(X)
         data, gaps = self._read(X, reset=True)
         labels, known = read_labels(off_device(y), len(gaps))
@@ -286,7 +286,7 @@ class _Supervised(TableEstimator):
         threads = _threads(fitted.generator, isinstance(fitted.network.body, Perceptron))
         with plain_torch(), threads, progress_bar("predict", self.progress) as show:
             table, parts = self._table(X, data, gaps, fitted.schema), []
-            for rows, values in table.chunks(LEAST_CHUNK_ROWS):
+            for rows, values in table.chunks(LEAST_CHUNK_ROWS, fitted.device):
                 parts.append(prediction.predict(fitted, values.to(fitted.device), samples, summary).cpu())
                 show(rows.stop / table.rows)
         result = torch.cat(parts).numpy()
