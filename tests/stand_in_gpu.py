@@ -1,0 +1,205 @@
+"""A GPU for machines that have none: its tensors lie on the host, but say "cuda:0" and keep CUDA's rules.
+
+It shows a tensor on the wrong device, a sum that has no fixed order on a card, and a result that hangs on
+the CPU's own rounding or signs. It says nothing of speed or streams, and serves only the calling thread.
+"""
+
+import contextlib
+import dataclasses
+import inspect
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from vadfast.kernels import triton_ops, triton_steps
+from vadfast.kernels.cpu import CpuOps, CpuSteps
+from vadfast.kernels.latents import Latents
+from vadfast.kernels.steps import DecoderAdam
+from vadfast.kernels.threads import limit_native_threads
+
+CARD, HOST = torch.device("cuda", 0), torch.device("cpu")
+# These take tensors of both devices.
+_CROSSING = {"copy_", "_has_compatible_shallow_copy_type", "data"}
+# These add with atomics.
+_UNORDERED = {"bincount", "histc", "index_add", "index_reduce", "put", "scatter_add", "scatter_reduce"}
+
+
+class CardError(BaseException):
+    """Not an Exception, so that no handler in the library can take it for bad input."""
+
+
+def on_card(tensor):
+    with torch._C.DisableTorchFunction():
+        return tensor.layout == torch.strided and hasattr(tensor.untyped_storage(), "on_card")
+
+
+def _mark(result):
+    """The mark is on the storage, so views share it."""
+    with torch._C.DisableTorchFunction():
+        for tensor in _tensors(result):
+            tensor.untyped_storage().on_card = True
+    return result
+
+
+def _leaves(value):
+    if isinstance(value, tuple | list):
+        return [leaf for each in value for leaf in _leaves(each)]
+    if dataclasses.is_dataclass(value) or isinstance(value, Latents | DecoderAdam):
+        value = vars(value)
+    return _leaves([*value.values()]) if isinstance(value, dict) else [value]
+
+
+def _tensors(value):
+    return [each for each in _leaves(value) if isinstance(each, Tensor)]
+
+
+def _is_card(device):
+    return isinstance(device, int) or torch.device(device).type == "cuda"
+
+
+class _Devices(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs, name = dict(kwargs or {}), func.__name__
+        if name in ("__get__", "__set__"):
+            name = getattr(func.__self__, "__name__", "property")
+        if name in ("to", "cpu", "cuda", "type_as"):
+            return _move(name, *args, **kwargs)
+        if name == "pin_memory" or kwargs.pop("pin_memory", False):
+            return args[0].clone() if name == "pin_memory" else func(*args, **kwargs)
+
+        tensors = _tensors((args, kwargs))
+        card = any(map(on_card, tensors))
+        if kwargs.get("device") is not None:
+            return _make(name, func, args, kwargs, card)
+        if not card:
+            return func(*args, **kwargs)
+        if name in ("device", "is_cuda", "is_cpu"):
+            return {"device": CARD, "is_cuda": True, "is_cpu": False}[name]
+        _check(name, args, kwargs, tensors)
+        with _Arithmetic():
+            result = func(*args, **kwargs)
+        return result if name in _CROSSING else _mark(result)
+
+
+class _Arithmetic(TorchDispatchMode):
+    """Sees the ops that torch's functions are made of, and those of a backward pass."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name, result = func.overloadpacket.__name__.removesuffix("_"), func(*args, **(kwargs or {}))
+        # A scan along a single axis is shared among blocks, which join in the order that they finish.
+        scan = name == "cumsum" and result.dim() and result.numel() == result.shape[args[1]] > 1024
+        apart = name == "scatter_add" and args[2].shape[args[1]] == 1  # no two terms meet
+        if (name in _UNORDERED or scan) and not apart and result.is_floating_point():
+            raise CardError(f"{name} would not repeat bit for bit")
+        if name in ("mm", "mv", "bmm", "addmm", "dot") and not result.is_floating_point():
+            raise CardError(f"{name} has no CUDA kernel for {result.dtype}")
+        if name == "_linalg_eigh":  # each library chooses its own signs
+            result[1][..., -1].neg_()
+        if name == "linalg_qr":
+            result[0][..., -1].neg_()
+            result[1][..., -1, :].neg_()
+        return result
+
+
+def _move(name, tensor, *args, copy=False, **kwargs):
+    if name == "to":
+        device, dtype, _, layout = torch._C._nn._parse_to(*args, **kwargs)
+    else:
+        device, dtype, layout = {"cpu": HOST, "cuda": CARD}.get(name), None, None
+    if args and isinstance(args[0], Tensor):
+        device, dtype = CARD if on_card(args[0]) else args[0].device, args[0].dtype
+    card = on_card(tensor) if device is None else _is_card(device)
+    moved = tensor.to(
+        HOST if card else device,
+        dtype,
+        copy=copy or card != on_card(tensor),
+        memory_format=layout or torch.preserve_format,
+    )
+    return _mark(moved) if card else moved
+
+
+def _make(name, func, args, kwargs, from_card):
+    card = _is_card(kwargs["device"])
+    if card and kwargs.get("generator") is not None:
+        raise CardError(f"{name} on the card, from a generator on the host")
+    result = func(*args, **kwargs | {"device": HOST} if card else kwargs)
+    if name in ("as_tensor", "asarray") and card != from_card:
+        result = result.clone()
+    return _mark(result) if card else result
+
+
+def _check(name, args, kwargs, tensors):
+    if name in ("numpy", "__array__") and not kwargs.get("force"):
+        raise CardError("a tensor on the card cannot become a NumPy array")
+    if name in _CROSSING:
+        return
+    if name in ("__getitem__", "__setitem__", "index_put", "index_put_"):
+        # A tensor on the card takes indices from the host, and a plain slice is assigned by a copy.
+        target, index, *value = args
+        indices = [each for each in _tensors(index) if each.dim()]
+        plain = not indices and all(
+            isinstance(each, int | slice | Tensor | None) or each is ... for each in _leaves(index)
+        )
+        tensors = [target, *([] if on_card(target) else indices), *([] if plain else _tensors(value))]
+        if not any(map(on_card, tensors)):
+            return
+    writes = (name.endswith("_") and not name.endswith("__")) or name in ("__setitem__", "__getitem__")
+    written = _tensors(kwargs.get("out")) + _tensors(args[:1] if writes else ())
+    if kwargs.get("generator") is not None:
+        raise CardError(f"{name} on the card, from a generator on the host")
+    if not all(map(on_card, written + [each for each in tensors if each.dim()])):
+        raise CardError(f"{name} got tensors on both the card and the host")
+
+
+def _as_kernel(run):
+    """All of a kernel's tensors must be on the card, but for a schedule, which must not."""
+    signature = inspect.signature(run)
+
+    def launch(*args, **kwargs):
+        for name, value in signature.bind(*args, **kwargs).arguments.items():
+            if any(on_card(each) == (name == "schedule") for each in _tensors(value)):
+                raise CardError(f"{run.__name__} got {name} on the wrong device")
+        with torch._C.DisableTorchFunction():
+            return _mark(run(*args, **kwargs))
+
+    return launch
+
+
+@contextlib.contextmanager
+def stand_in_gpu(interpreted=False):
+    """The triton backend runs on the CPU's kernels, or else, far more slowly, in Triton's interpreter."""
+    cuda = {
+        "is_available": lambda: True,
+        "device_count": lambda: 1,
+        "current_device": lambda: 0,
+        "device_of": contextlib.nullcontext,
+        "device": contextlib.nullcontext,
+        "synchronize": lambda device=None: None,
+        "is_current_stream_capturing": lambda: False,
+        "is_bf16_supported": lambda: True,
+        "get_device_name": lambda device=None: "a stand-in",
+        "get_device_properties": lambda device: SimpleNamespace(total_memory=80 << 30),
+    }
+    if interpreted:
+        launch = _as_kernel(triton_ops._launch)
+        kernels = (
+            mock.patch.object(triton_ops, "_launch", launch),
+            mock.patch.multiple(triton_steps, _launch=launch, _capture=lambda launches, device: launches),
+        )
+    else:
+        ops = CpuOps("portable")  # which rounds otherwise than the usual build, as a card would
+        kernels = (
+            _borrow(triton_ops.TritonOps, ops, "masked_gaussian reparameterize latent_adam bank_attention"),
+            _borrow(triton_steps.TritonSteps, CpuSteps(ops), "train_step infer_steps weigh_samples"),
+        )
+    with mock.patch.multiple(torch.cuda, **cuda), kernels[0], kernels[1], limit_native_threads(1), _Devices():
+        yield CARD
+
+
+def _borrow(target, source, names):
+    methods = {name: staticmethod(_as_kernel(getattr(source, name))) for name in names.split()}
+    return mock.patch.multiple(target, **methods)
