@@ -1,9 +1,12 @@
 """The baseline: the benchmark call's model as a careful user would write it in plain torch."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+
+DECODER_RATE, LATENT_RATE = 7e-3, 0.07
 
 
 class Decoder(nn.Module):
@@ -35,7 +38,14 @@ def draw(state: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def update(
-    table: Tensor, steps: Tensor, rows: Tensor, state: Tensor, z: Tensor, eps: Tensor, dz: Tensor
+    table: Tensor,
+    steps: Tensor,
+    rows: Tensor,
+    state: Tensor,
+    z: Tensor,
+    eps: Tensor,
+    dz: Tensor,
+    factor: float = 1.0,
 ) -> None:
     """Per-row Adam on the gathered `state`, with the prior's gradient by hand, then scatter."""
     value, m, v = state.unbind(1)
@@ -46,7 +56,7 @@ def update(
     m.lerp_(gradient, 0.1)
     v.mul_(0.99).addcmul_(gradient, gradient, value=0.01)
     first, second = (1 - beta ** step[:, None, None] for beta in (0.9, 0.99))
-    value.addcdiv_(m / first, (v / second).sqrt_().add_(1e-8), value=-0.07)
+    value.addcdiv_(m / first, (v / second).sqrt_().add_(1e-8), value=-LATENT_RATE * factor)
     table.index_copy_(0, rows, state)
     steps.index_copy_(0, rows, step)
 
@@ -57,7 +67,9 @@ class Trainer:
         self.table, self.steps = x.new_zeros(len(x), 3, 2, latents), x.new_zeros(len(x))
         self.table[:, 0, 1] = -1
         self.decoder = Decoder(latents, hidden, x.shape[1]).to(x.device)
-        self.optimizer = torch.optim.Adam(self.decoder.parameters(), 7e-3, betas=(0.9, 0.99), fused=True)
+        self.optimizer = torch.optim.Adam(
+            self.decoder.parameters(), DECODER_RATE, betas=(0.9, 0.99), fused=True
+        )
         self.loss, self.update = self._loss, update
         if compiled:
             for state in (self.x, self.seen, self.table, self.steps):
@@ -71,18 +83,21 @@ class Trainer:
         x, seen = self.x.index_select(0, rows), self.seen.index_select(0, rows)
         return -log_likelihood(x, seen, *self.decoder(z)).sum()
 
-    def move_posteriors(self, rows: Tensor) -> None:
+    def move_posteriors(self, rows: Tensor, factor: float = 1.0) -> None:
         state = self.table.index_select(0, rows)
         z, eps = draw(state)
         self.loss(z.requires_grad_(), rows).backward()
         assert z.grad is not None
-        self.update(self.table, self.steps, rows, state, z.detach(), eps, z.grad)
+        self.update(self.table, self.steps, rows, state, z.detach(), eps, z.grad, factor)
 
-    def run(self, rows: Tensor) -> None:
-        for batch in rows.split(self.batch_size):
+    def run(self, rows: Tensor, factors: Sequence[float] = ()) -> None:
+        """`factors` scale each batch's rates. Timed runs have none, since each new one would be compiled."""
+        for index, batch in enumerate(rows.split(self.batch_size)):
+            factor = factors[index] if factors else 1.0
+            self.optimizer.param_groups[0]["lr"] = DECODER_RATE * factor
             torch.compiler.cudagraph_mark_step_begin()
             self.optimizer.zero_grad()
-            self.move_posteriors(batch)
+            self.move_posteriors(batch, factor)
             self.optimizer.step()
 
 

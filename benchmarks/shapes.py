@@ -1,6 +1,6 @@
 """The two shapes that speed is measured on, and tables of them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,7 +34,9 @@ def make_table(shape: Shape, device: str, rows: int | None = None, missing: floa
     return x.masked_fill_(torch.rand(x.shape, generator=random) < missing, torch.nan).to(device)
 
 
-def benchmark_call(x: Tensor, shape: Shape, epochs: int, batch_size: int = BATCH_SIZE) -> vadfast.Model:
+def benchmark_call(
+    x: Tensor, shape: Shape, epochs: int, batch_size: int = BATCH_SIZE, **options: Any
+) -> vadfast.Model:
     return vadfast.fit(
         x,
         ~x.isnan(),
@@ -47,6 +49,7 @@ def benchmark_call(x: Tensor, shape: Shape, epochs: int, batch_size: int = BATCH
         batch_size=batch_size,
         epochs=epochs,
         progress=False,
+        **options,
     )
 
 

@@ -44,16 +44,18 @@ def sgemm_rate(device: str) -> float:
         for product in products:
             time.sleep(_PAUSE)
             product()
-            rates.append(2 * size**3 * repeats / seconds(partial(_repeat, product, repeats), device))
+            rates.append(2 * size**3 * repeats / seconds(partial(repeat, product, repeats), device))
     return max(rates)
 
 
 def copy_bandwidth(device: str) -> float:
     """Bytes read and written in a second."""
     source, target = torch.ones(2, 1 << 26, device=device)
-    return 2 * source.nbytes / min(seconds(lambda: target.copy_(source), device) for _ in range(5))
+    copies = 1 if device == "cpu" else 50  # a GPU's one copy is so short that the wait for it would count
+    job = partial(repeat, partial(target.copy_, source), copies)
+    return 2 * source.nbytes * copies / min(seconds(job, device) for _ in range(5))
 
 
-def _repeat(job: Job, times: int) -> None:
+def repeat(job: Job, times: int) -> None:
     for _ in range(times):
         job()

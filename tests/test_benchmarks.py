@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks import gpu
 from benchmarks.eager import Trainer
 from benchmarks.imputers import forest_imputer, forgetful_forest
 from benchmarks.shapes import Shape, make_table
+from benchmarks.speed import Run
 from benchmarks.tables import hide, score
 from tests.tables import correlated
 
@@ -19,6 +21,19 @@ def test_the_eager_baseline_really_trains():
         trainer.run(torch.randperm(len(x)))
     mean, _ = trainer.decoder(trainer.table[:, 0, 0])
     assert (mean - x).square().nanmean() < 0.1 * x.square().nanmean()
+
+
+def test_from_one_start_the_eager_baseline_ends_at_vadfasts_error():
+    torch.manual_seed(0)
+    figures = list(gpu.error(Run("cpu", rounds=1, epochs=10, batch_size=256, rows=2000)))
+    assert [str(figure) for figure in figures if figure.missed] == []
+    assert figures[0].values < 0.6
+
+
+@pytest.mark.parametrize(("value", "missed"), [(1.0, False), (0.5, True), (3.0, True), (np.nan, True)])
+def test_a_figure_outside_its_target_is_missed(value, missed):
+    figure = gpu.Figure("a ratio", np.array([value, value, 1.0]), "{:.1f}", least=0.9, most=2)
+    assert figure.missed == ("MISSED" in str(figure)) == missed
 
 
 @pytest.mark.parametrize("mechanism", ["mcar", "mar", "mnar"])

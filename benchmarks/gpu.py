@@ -1,0 +1,213 @@
+"""The GPU's targets on the narrow shape, each beside its measured figure. Fails if one is missed."""
+
+import argparse
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from statistics import geometric_mean
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from sklearn import datasets
+from torch import Tensor
+from torch.nn.utils import vector_to_parameters
+
+import vadfast
+from vadfast.kernels.backends import select
+from vadfast.kernels.latents import LatentRule, Latents
+from vadfast.kernels.philox import Stream
+from vadfast.model.schedule import Schedule
+
+from .eager import Trainer
+from .shapes import SHAPES, benchmark_call, make_table
+from .speed import Run
+from .tables import hide, score
+from .timing import Job, repeat
+
+SHAPE = SHAPES["narrow"]
+_REPEATS = 20  # of a job of a millisecond or so, which one launch and one wait would distort
+_SCORED_ROWS = 200_000
+_TABLES = ("iris", "wine", "diabetes", "breast_cancer", "digits")
+_SEEDS = 3  # two runs that round differently end about as far apart as two seeds do
+
+
+class Figure(NamedTuple):
+    what: str
+    values: np.ndarray | float  # one for each round
+    form: str
+    least: float | None = None
+    most: float | None = None
+
+    @property
+    def missed(self) -> bool:
+        """NaN misses, even with no target."""
+        low = -np.inf if self.least is None else self.least
+        return not low <= np.median(self.values) <= (np.inf if self.most is None else self.most)
+
+    def __str__(self) -> str:
+        low, median, high = map(self.form.format, np.quantile(self.values, [0, 0.5, 1]))
+        bounds = (("at least", self.least), ("at most", self.most))
+        target = ", ".join(f"{word} {self.form.format(each)}" for word, each in bounds if each is not None)
+        spread = f"{low} to {high}" if np.ndim(self.values) else ""
+        return f"| {self.what} | {median} | {spread} | {target}{' MISSED' * self.missed} |"
+
+
+def ops(run: Run) -> Iterator[Figure]:
+    """An op's bytes are those that it must move: each input read once, and each output written once."""
+    x = run.table(SHAPE)
+    randn = partial(torch.randn, device=x.device)
+    mean, weights, log_std = randn(1, *x.shape), randn(1, len(x)), 0.1 * randn(SHAPE.columns)
+    latents, dz = Latents(randn(len(x), SHAPE.latents), -1.0), randn(1, len(x), SHAPE.latents)
+    state, rule = latents.table.nbytes + latents.steps.nbytes, LatentRule(1e-4)
+    cases = {  # the arguments, the bytes, and the target
+        "masked_gaussian": ((x, None, None, mean, log_std, weights), 3 * x.nbytes + 2 * weights.nbytes, 0.8),
+        "latent_adam": ((latents, None, dz, None, Stream(0), rule), 2 * state + dz.nbytes, 0.7),
+        "reparameterize": (
+            (latents, None, 1, Stream(0)),
+            3 * dz.nbytes + latents.steps.nbytes + weights.nbytes,
+            None,
+        ),
+    }
+    backends, chosen = ("triton", "cuda") if x.is_cuda else ("cpu",), select("auto", x.device).name
+    jobs: dict[str, Job] = {"copy": partial(torch.empty_like(x).copy_, x)}
+    for op, (arguments, _, _) in cases.items():
+        jobs |= {
+            f"{op}, {name}": partial(getattr(select(name, x.device), op), *arguments) for name in backends
+        }
+    times = run.time({name: partial(repeat, job, _REPEATS) for name, job in jobs.items()})
+    copy = 2 * x.nbytes * _REPEATS / times["copy"]
+    yield Figure("copy bandwidth", copy / 1e9, "{:,.0f} GB/s")
+    for op, (_, nbytes, target) in cases.items():
+        for name in backends:
+            share = nbytes * _REPEATS / times[f"{op}, {name}"] / copy
+            yield Figure(f"{op}, {name}: share of it", share, "{:.0%}", target if name == chosen else None)
+        best = min((times[f"{op}, {name}"] for name in backends), key=np.median)
+        yield Figure(f"{op}: auto's time over the best", times[f"{op}, {chosen}"] / best, "{:.2f}", most=1.03)
+
+
+def training(run: Run) -> Iterator[Figure]:
+    x = run.table(SHAPE)
+    peers = {
+        name: partial(_epoch, Trainer(x, SHAPE.latents, SHAPE.hidden, run.batch_size, compiled))
+        for name, compiled in (("eager torch", False), ("torch.compile", True))
+    }
+    times = run.time(run.fits(x, SHAPE, "vadfast") | peers)
+    ours = run.epoch(times, "vadfast")
+    yield Figure("training", len(x) / ours / 1e6, "{:,.1f} million rows/s", least=200)
+    yield Figure("speed over eager torch", times["eager torch"] / ours, "{:.1f}x", least=10)
+    yield Figure("speed over torch.compile", times["torch.compile"] / ours, "{:.1f}x", least=3)
+    yield Figure("matrix rate", times["sgemm"] / 1e12, "{:,.1f} TFLOP/s")
+    yield Figure("useful FLOP/s over it", len(x) * SHAPE.flops_per_row / ours / times["sgemm"], "{:.1%}")
+    yield Figure("set-up", times["vadfast set-up"] - ours, "{:.1f} s")
+
+
+def error(run: Run) -> Iterator[Figure]:
+    """Every method decodes its training rows' posterior means, after as many epochs."""
+    x, scored = run.table(SHAPE), slice(_SCORED_ROWS)
+    hidden_error = partial(_error, make_table(SHAPE, "cpu", run.rows, missing=0), x)
+
+    def decoded(backend: str) -> Tensor:
+        model = benchmark_call(x, SHAPE, run.epochs, run.batch_size, backend=backend)
+        (member,), z = model._ensemble.members, model.posteriors.mean[0, scored]
+        return member.warp.inverse(member.decoder(z).mean)
+
+    first = decoded("auto")
+    ours = hidden_error(first)
+    yield Figure("error on hidden cells", ours, "{:.4f}")
+    yield Figure(
+        "cells that differ in a second run", int((decoded("auto") != first).sum()), "{:,.0f}", most=0
+    )
+    yield Figure(
+        "error over the reference's", ours / hidden_error(decoded("reference")), "{:.3f}", 0.98, 1.02
+    )
+    yield Figure("error over eager torch's", ours / hidden_error(_eager_fit(run, x)), "{:.3f}", 0.98, 1.02)
+
+
+def _eager_fit(run: Run, x: Tensor) -> Tensor:
+    """From vadfast's start and on its schedule. From a random start, eager torch learns to ignore z."""
+    start = benchmark_call(x, SHAPE, 1, run.batch_size, learning_rate=1e-12, latent_learning_rate=1e-12)
+    (member,), posteriors = start._ensemble.members, start.posteriors
+    trainer = Trainer(member.warp.encode(x.double()), SHAPE.latents, SHAPE.hidden, run.batch_size)
+    trainer.table[:, 0] = torch.stack([posteriors.mean[0], posteriors.std[0].log()], dim=1)
+    network = trainer.decoder
+    parameters = [*network.body.parameters(), *network.head.parameters(), network.raw_std]
+    vector_to_parameters(member.decoder.weights.clone(), parameters)
+    schedule = Schedule(run.epochs, math.ceil(len(x) / run.batch_size), fixed=True)
+    for epoch in range(run.epochs):
+        _epoch(trainer, schedule.factors(epoch).tolist())
+    return member.warp.inverse(network(trainer.table[:_SCORED_ROWS, 0, 0])[0].detach())
+
+
+def defaults(run: Run) -> Iterator[Figure]:
+    x, errors = make_table(SHAPE, "cpu", run.rows, missing=0.3), {}
+    truth = make_table(SHAPE, "cpu", run.rows, missing=0)
+
+    def job(name: str, table: np.ndarray | Tensor) -> None:
+        filled = vadfast.fit(table, device=run.device, progress=False).impute(table)
+        errors[name] = _error(truth, x, torch.as_tensor(filled[:_SCORED_ROWS]))
+
+    tables = {"a tensor on the device": x.to(run.device), "a NumPy array": x.numpy()}
+    times = run.time({name: partial(job, name, table) for name, table in tables.items()})
+    for name in tables:
+        yield Figure(f"default fit and impute of {name}", times[name], "{:.1f} s", most=30)
+        yield Figure("its error on hidden cells", errors[name], "{:.4f}")
+
+
+def tables(run: Run) -> Iterator[Figure]:
+    ratios = []
+    for name in _TABLES:
+        truth = getattr(datasets, f"load_{name}")().data[: run.rows]
+        x, errors = hide(truth), []
+        for device in (run.device, "cpu"):
+            models = (vadfast.fit(x, seed=seed, device=device, progress=False) for seed in range(_SEEDS))
+            errors.append(np.mean([score(model.impute(x), truth, x) for model in models]))
+        ratios.append(errors[0] / errors[1])
+        yield Figure(f"{name}: error over the CPU's", ratios[-1], "{:.3f}")
+    yield Figure("their geometric mean", geometric_mean(ratios), "{:.3f}", 0.98, 1.02)
+
+
+def _epoch(trainer: Trainer, factors: Sequence[float] = ()) -> None:
+    trainer.run(torch.randperm(len(trainer.x), device=trainer.x.device), factors)
+
+
+def _error(truth: Tensor, x: Tensor, filled: Tensor) -> float:
+    """On the first rows, as many as `filled` has."""
+    return score(*(each[: len(filled)].cpu().numpy() for each in (filled, truth, x)))
+
+
+PARTS: dict[str, Callable[[Run], Iterator[Figure]]] = {
+    part.__name__: part for part in (ops, training, error, defaults, tables)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda", help="cpu tries the script out")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=40)
+    parser.add_argument("--batch-size", type=int, default=65_536)
+    parser.add_argument("--rows", type=int, default=10_000_000)
+    options = parser.parse_args()
+    if options.device == "cuda":
+        if not torch.cuda.is_available():
+            parser.error("torch sees no GPU")
+        import triton
+
+        print(f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}, Triton {triton.__version__}")
+    run, missed = Run(options.device, options.rounds, options.epochs, options.batch_size, options.rows), 0
+    print(f"torch {torch.__version__}, {run.rows:,} rows, batch {run.batch_size:,}, {run.epochs} epochs\n")
+    print(f"| | median of {run.rounds} rounds | range | target |\n|---|---|---|---|")
+    for name in options.parts:
+        # The baselines get tensor cores. The defaults run as a user's would.
+        torch.set_float32_matmul_precision("high" if name in ("training", "error") else "highest")
+        for figure in PARTS[name](run):
+            print(figure, flush=True)
+            missed += figure.missed
+    sys.exit(f"{missed} missed" if missed else 0)
+
+
+if __name__ == "__main__":
+    main()
