@@ -15,7 +15,7 @@ from . import coded
 from .notices import PassthroughWarning, UnseenCategoryWarning, warn
 from .schema import KINDS, Column, Label, Name, Schema, listed
 from .stream import Stream, batch_rows
-from .table import FRAME_CONTAINERS, Table, check_shape, is_frame
+from .table import FRAME_CONTAINERS, NOTHING_OBSERVED, Table, check_shape, is_frame
 
 if TYPE_CHECKING:
     from .frame import Source
@@ -186,7 +186,7 @@ def _infer(
     schema = Schema(tuple(column for column, _ in found), named)
     if not schema.modelled:
         if all(reason == "no observed cell" for _, reason in found):
-            raise ValueError("X has no observed cell. If you gave a mask, it must be true where one is")
+            raise ValueError(NOTHING_OBSERVED)
         why = ", ".join(f"{column.name!r} ({reason or 'set by kinds'})" for column, reason in found)
         raise ValueError(
             f"X has no column to model, since all are passed through: {why}. kinds= overrides this"

@@ -28,6 +28,7 @@ _CHUNK_CELLS = 1 << 17
 # however few its columns, so the rows have a limit too.
 _GPU_CHUNK_CELLS, _GPU_CHUNK_ROWS = 1 << 23, 1 << 18
 _FLIPPED = "mask is true where a cell is observed"
+NOTHING_OBSERVED = "X has no observed cell. If you gave a mask, it must be true where a cell is observed"
 _OR_FRAME = "or a data frame if it has text or dates"
 
 

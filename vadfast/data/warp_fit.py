@@ -12,7 +12,7 @@ from .bounds import read_bounds
 from .notices import warn
 from .ranks import ALONE, Ranks
 from .schema import Name
-from .table import Table
+from .table import NOTHING_OBSERVED, Table
 from .warp import LARGEST, SLIVER, Warp
 
 _SAMPLE_ROWS = 8192
@@ -50,9 +50,7 @@ def fit_warp(
     lows, highs = zip(*ranks.gather(_extremes(table, numeric)), strict=True)
     lowest, highest = np.min(lows, axis=0), np.max(highs, axis=0)
     if np.isinf(lowest).all() and not table.schema.categorical:
-        raise ValueError(
-            "X has no observed cell. If you gave a mask, it must be true where a cell is observed"
-        )
+        raise ValueError(NOTHING_OBSERVED)
     shaped = robust and scale == "column"
     columns = [_Column(low if np.isfinite(low) else math.nan, 0.0) for low in lowest]
     samples = _sample_columns(table, lowest < highest, random, ranks)

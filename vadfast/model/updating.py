@@ -11,7 +11,7 @@ from torch import Tensor
 from ..data.notices import warn
 from ..data.ranks import ALONE
 from ..data.schema import listed
-from ..data.table import Table
+from ..data.table import NOTHING_OBSERVED, Table
 from ..data.training_data import TrainingData
 from ..kernels.latents import Latents
 from ..kernels.philox import derive_key
@@ -69,7 +69,7 @@ def _check_news(old: Ensemble, table: Table) -> None:
         observed, numbers = observed or not values.isnan().all(), values[:, : warp.columns].to(old.device)
         stuck |= (warp.scale == 0) & (~numbers.isnan() & (numbers != warp.centre)).any(0)
     if not observed:
-        raise ValueError("X has no observed cell. If you gave a mask, it must be true where one is")
+        raise ValueError(NOTHING_OBSERVED)
     if names := [old.schema.columns[old.schema.numeric[c]].name for c in stuck.nonzero()[:, 0].tolist()]:
         warn(f"the model cannot learn columns that were empty or constant in fit: {listed(names)}; fit anew")
 
