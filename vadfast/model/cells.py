@@ -42,6 +42,11 @@ def best_guess(decoder: Decoder, expectation: Tensor) -> Tensor:
     return _joined(numbers, *(p.argmax(1, keepdim=True) + 0 * p.sum(1, keepdim=True) for p in columns))
 
 
+def with_noise(decoder: Decoder, decoded: Decoded, eps: Tensor) -> Tensor:
+    """The numeric cells that standard normals `eps` draw, in the model's units. Fixed noise adds nothing."""
+    return decoded.mean if decoder.noise == "fixed" else decoded.mean + decoded.log_std.exp() * eps
+
+
 def with_drawn_classes(numbers: Tensor, decoder: Decoder, log_prob: Tensor, eps: Tensor) -> Tensor:
     """Completes rows with classes chosen by standard normals `eps` [rows, categorical columns]."""
     _, *columns = log_prob.exp().split([0, *decoder.classes], dim=1)

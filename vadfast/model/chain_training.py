@@ -18,6 +18,7 @@ from .member import settle
 from .metropolis import Chains, Target, best_log_scale
 from .randomness import normal
 from .settings import Settings
+from .wrapped_steps import WrappedSteps
 
 _DRAWS, _STEPS = 2, 4  # a visit takes this many draws from each chain, this many steps apart
 _FORGETTING = 0.2  # the weight of one visit in a row's Gaussian
@@ -26,16 +27,16 @@ _LEAST_HEAT, _MOST_HEAT = 1e-4, 0.05
 _SAMPLE_ROWS = 4096
 
 
-class MetropolisSteps(Steps):
+class MetropolisSteps(WrappedSteps):
     """For one `Problem`, with a chain for each of its samples. A row's "bound" is its mean log p(x | z).
 
     The chains always have the prior N(0, I): without one, a row with gaps may have no proper posterior.
     """
 
-    def __init__(self, usual: Steps, settings: Settings) -> None:
-        super().__init__(usual.ops)
-        self._usual, self._settings = usual, settings
-        self._visits = 0
+    def __init__(self, inner: Steps, settings: Settings) -> None:
+        super().__init__(inner)
+        self.side_by_side = False  # the chains run through torch
+        self._settings, self._visits = settings, 0
 
     def train_step(
         self,
@@ -55,7 +56,7 @@ class MetropolisSteps(Steps):
             _fit_gaussians(problem.latents, batch, z, rule.learn_std)
             owners = batch.repeat(len(z))
             points = replace(problem, x=problem.x[owners], latents=Latents(z.flatten(0, 1), POINT), samples=1)
-            log_lik, gradient = self._usual.train_step(
+            log_lik, gradient = self._inner.train_step(
                 points,
                 torch.arange(len(owners), device=rows.device),
                 len(owners),
@@ -67,9 +68,6 @@ class MetropolisSteps(Steps):
             bounds.append(log_lik.view(len(z), -1).mean(0))
         return torch.cat(bounds), gradient
 
-    def infer_steps(self, problem: Problem, rows: Tensor, schedule: Tensor, rule: LatentRule) -> Tensor:
-        return self._usual.infer_steps(problem, rows, schedule, rule)
-
     def weigh_samples(self, problem: Problem, rows: Tensor, cells: bool) -> Weighed:
         """For cells, Adam first moves a copy of the Gaussians, so `eps_moments` are then the copy's.
 
@@ -79,8 +77,8 @@ class MetropolisSteps(Steps):
             latents = Latents(problem.latents.mean[rows], problem.latents.log_std[rows])
             problem = replace(problem, x=problem.x[rows], latents=latents)
             rows = torch.arange(len(rows), device=rows.device)
-            settle(self._usual, replace(problem, samples=2), self._settings, rows)
-        return self._usual.weigh_samples(problem, rows, cells)
+            settle(self._inner, replace(problem, samples=2), self._settings, rows)
+        return self._inner.weigh_samples(problem, rows, cells)
 
     def _start_chains(self, problem: Problem) -> None:
         stream = Stream(derive_key(problem.stream.key, "chain starts"))

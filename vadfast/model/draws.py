@@ -9,7 +9,7 @@ from torch import Tensor
 from ..kernels.decoder import Decoded
 from ..kernels.philox import Stream, derive_key
 from .bank import coarseness, resample
-from .cells import with_drawn_classes
+from .cells import with_drawn_classes, with_noise
 from .member import Member
 from .randomness import normal, uniform
 
@@ -34,7 +34,7 @@ def draw_cells(
         if member.decoder.noise == "fixed":
             numbers = warp.bound(warp.inverse(decoded.mean) + residual_std * eps)
         else:
-            numbers = warp.draw(decoded.mean + decoded.log_std.exp() * eps)
+            numbers = warp.draw(with_noise(member.decoder, decoded, eps))
         return with_drawn_classes(numbers, member.decoder, decoded.log_prob, for_classes)
 
     if not member.settings.prior:
@@ -72,6 +72,6 @@ def sample_rows(members: list[Member], rows: int, seed: int, first_row: int) -> 
     for member in members:
         turn = slice((member.index - first_row) % len(members), None, len(members))
         if len(z[turn]):
-            mean, log_std, log_prob[turn] = member.generator(z[turn].contiguous())
-            y[turn] = mean if decoder.noise == "fixed" else mean + log_std.exp() * y[turn]
+            decoded = member.generator(z[turn].contiguous())
+            y[turn], log_prob[turn] = with_noise(decoder, decoded, y[turn]), decoded.log_prob
     return with_drawn_classes(first.warp.draw(y), decoder, log_prob, for_classes)

@@ -10,9 +10,10 @@ from torch import Tensor
 from ..kernels.decoder import Mlp
 from ..kernels.latents import LatentRule, Latents
 from ..kernels.likelihood import one_hot
-from ..kernels.steps import DecoderAdam, Problem, Steps, Weighed
+from ..kernels.steps import DecoderAdam, Problem, Steps
 from .decoders import Columns, Linear, start_weights
 from .settings import Settings
+from .wrapped_steps import WrappedSteps
 
 _LEAST_STD = 1e-3
 _BEYOND = 0.5  # how far past its limit a censored cell is shown
@@ -84,7 +85,7 @@ def _ridge(features: Tensor, targets: Tensor) -> Tensor:
     return slopes.T / size
 
 
-class EncoderSteps(Steps):
+class EncoderSteps(WrappedSteps):
     """The usual steps, on posteriors that the encoder writes before each batch.
 
     A plain gradient step on those posteriors shows their gradient, which torch takes on through the encoder.
@@ -92,9 +93,8 @@ class EncoderSteps(Steps):
     """
 
     def __init__(self, inner: Steps, encoder: Encoder) -> None:
-        super().__init__(inner.ops)
-        self.side_by_side = inner.side_by_side
-        self._inner, self._encoder = inner, encoder
+        super().__init__(inner)
+        self._encoder = encoder
         self._optimizer = DecoderAdam(encoder.weights, encoder.settings.learning_rate)
 
     def train_step(
@@ -131,6 +131,3 @@ class EncoderSteps(Steps):
         """There is nothing to climb: the rows take the encoder's posteriors."""
         problem.latents.table[rows, 0] = torch.stack(self._encoder(problem.x[rows]), dim=1)
         return self._inner.infer_steps(problem, rows, schedule[:1], replace(rule, rate=0.0, adam=False))
-
-    def weigh_samples(self, problem: Problem, rows: Tensor, cells: bool) -> Weighed:
-        return self._inner.weigh_samples(problem, rows, cells)

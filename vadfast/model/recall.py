@@ -10,23 +10,24 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..kernels.decoder import Decoded
 from ..kernels.latents import POINT, STILL, LatentRule, Latents
 from ..kernels.philox import Stream, derive_key
-from ..kernels.steps import DecoderAdam, Problem, Steps, Weighed
-from .cells import with_drawn_classes
+from ..kernels.steps import DecoderAdam, Problem, Steps
+from .cells import with_drawn_classes, with_noise
 from .member import Member
 from .randomness import normal, uniform
+from .wrapped_steps import WrappedSteps
 
 _ROWS = 128  # recalled in a step, or as many as the batch has
 
 
-class RecallingSteps(Steps):
+class RecallingSteps(WrappedSteps):
     """Each step's gradient is `share` that of the batch, and the rest that of rows recalled from `old`."""
 
     def __init__(self, inner: Steps, old: Member, share: float) -> None:
-        super().__init__(inner.ops)
-        self.side_by_side = inner.side_by_side
-        self._inner, self._old, self._share, self._recalled = inner, old, share, 0
+        super().__init__(inner)
+        self._old, self._share, self._recalled = old, share, 0
         # On the host, since a GPU's running sum has no fixed order.
         self._mass = old.bank.log_weight.cpu().double().softmax(0).cumsum(0).to(old.bank.z.device)
 
@@ -52,12 +53,6 @@ class RecallingSteps(Steps):
             bounds.append(bound)
         return torch.cat(bounds), gradient
 
-    def infer_steps(self, problem: Problem, rows: Tensor, schedule: Tensor, rule: LatentRule) -> Tensor:
-        return self._inner.infer_steps(problem, rows, schedule, rule)
-
-    def weigh_samples(self, problem: Problem, rows: Tensor, cells: bool) -> Weighed:
-        return self._inner.weigh_samples(problem, rows, cells)
-
     def _recall(self, problem: Problem, rows: int) -> Problem:
         """Fresh rows, each with its entry as a posterior of no width."""
         decoder, device = problem.decoder, problem.x.device
@@ -66,13 +61,13 @@ class RecallingSteps(Steps):
         )
         self._recalled += rows
         entries = torch.searchsorted(self._mass, uniform(self.ops, picks, rows, 1, device)[:, 0].double())
-        mean, log_std, log_prob = (part[entries] for part in self._old.decoded)
+        decoded = Decoded._make(part[entries] for part in self._old.decoded)
         eps, for_classes = normal(self.ops, cells, rows, problem.x.shape[1], device).tensor_split(
             [decoder.columns], 1
         )
-        y, (low, high) = mean if decoder.noise == "fixed" else mean + log_std.exp() * eps, decoder.limits
+        y, (low, high) = with_noise(decoder, decoded, eps), decoder.limits
         y = y.masked_fill(y <= low, -math.inf).masked_fill(y >= high, math.inf)
         x = with_drawn_classes(
-            y.masked_fill(self._old.warp.scale == 0, math.nan), decoder, log_prob, for_classes
+            y.masked_fill(self._old.warp.scale == 0, math.nan), decoder, decoded.log_prob, for_classes
         )
         return replace(problem, x=x, latents=Latents(self._old.bank.z[entries], POINT), samples=1)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..kernels.decoder import Decoded
 from ..kernels.likelihood import score
-from ..model.cells import with_drawn_classes
+from ..model.cells import with_drawn_classes, with_noise
 from ..model.member import Member
 from ..model.proposal import Proposal
 from .features import Features
@@ -42,10 +42,9 @@ def propose(
 
 def complete(member: Member, features: Features, x: Tensor, decoded: Decoded, noise: Tensor) -> Tensor:
     """[K, rows, columns]: the rows with their gaps drawn. Only the last of `noise` are used."""
-    decoder, (mean, log_std, log_prob) = member.decoder, decoded
+    decoder, (mean, _, log_prob) = member.decoder, decoded
     eps, for_classes = noise[..., -x.shape[1] :].tensor_split([decoder.columns], dim=-1)
-    # Fixed noise is a choice of loss, not a spread.
-    drawn = (mean if decoder.noise == "fixed" else mean + log_std.exp() * eps).clamp(*features.span)
+    drawn = with_noise(decoder, decoded, eps).clamp(*features.span)
     if decoder.classes:
         parts = (drawn, log_prob.detach(), for_classes.expand(*mean.shape[:2], -1))
         numbers, log_prob, for_classes = (part.flatten(0, 1) for part in parts)
