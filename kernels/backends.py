@@ -26,11 +26,15 @@ class UnavailableError(RuntimeError):
     """A backend is not installed, or does not run on the device."""
 
 
+def check_backend(name: str) -> None:
+    if name not in ("auto", *NAMES):
+        raise ValueError(f"backend must be one of {('auto', *NAMES)}, not {name!r}")
+
+
 def select(name: str, device: torch.device) -> Ops:
     """The ops of backend `name` for tensors on `device`. Only "auto" falls back, and it warns."""
+    check_backend(name)
     if name != "auto":
-        if name not in NAMES:
-            raise ValueError(f"backend must be one of {('auto', *NAMES)}, not {name!r}")
         return _load(name, device)
     reasons = []
     for candidate in _PREFERRED.get(device.type, ()):

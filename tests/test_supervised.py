@@ -327,8 +327,16 @@ def test_a_bad_option_is_named(options, message):
 def test_every_method_refuses_a_bad_backend(kind, name):
     with pytest.raises(ValueError, match=r"backend must be one of .* not 'gpu'"):
         kind(generator=name, backend="gpu").fit(X[:4], [0, 1, 0, 1])
+
+
+def test_only_a_generator_needs_its_backend_to_be_available():
+    y, options = [0, 1, 0, 1], {"device": "cpu", "epochs": 1}
     with pytest.raises(UnavailableError, match="the cuda backend"):
-        kind(generator=name, backend="cuda", device="cpu").fit(X[:4], [0, 1, 0, 1])
+        VADClassifier(backend="cuda", **options).fit(X[:4], y)
+    usual, cuda = (
+        VADClassifier(generator="zero", backend=name, **options).fit(X[:4], y) for name in ("auto", "cuda")
+    )
+    assert_array_equal(cuda.predict_proba(X[:4]), usual.predict_proba(X[:4]))
 
 
 def test_bad_labels_and_levels_are_named(generator):

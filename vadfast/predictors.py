@@ -27,7 +27,7 @@ from .estimator_base import TableEstimator, gap_marker, in_memory, off_device, r
 from .estimator_state import from_json, to_json
 from .fitting import fit
 from .interface import Model
-from .kernels.backends import select
+from .kernels.backends import check_backend, select
 from .kernels.threads import serial_torch
 from .model import randomness, storage
 from .model.decoders import own_module
@@ -137,12 +137,10 @@ class _Supervised(TableEstimator):
         options = self._for_table(options, X, data)
         with plain_torch():
             if recipe.method in BASELINES:
+                check_backend(self.backend)  # its name alone, since a baseline calls no kernel
                 generator, table = None, training_table(data, ~gaps, options["kinds"])
-                where = choose_device(device, self.backend, table.device)
-                if self.backend != "auto":  # which could only warn about kernels that a baseline never calls
-                    select(self.backend, where)
                 warp, _ = fit_warp(table, "column", True, None, randomness.generator(recipe.seed, "warp"))
-                warp = warp.to(where)
+                warp = warp.to(choose_device(device, self.backend, table.device))
             else:
                 generator = self._generator(data, gaps, options, recipe)
                 table, warp = self._table(X, data, gaps, generator.schema), generator.warp
