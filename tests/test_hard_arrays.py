@@ -308,18 +308,20 @@ def with_vast(values):
     return table
 
 
-@pytest.mark.parametrize(
-    ("vast", "fault"),
-    [
-        (1e300, "vast values swamp"),
-        (np.linspace(1e299, 1e300, 100), "vast values swamp"),
-        (-3.4e38, "vast values swamp"),
-        (np.linspace(-1, 1, 100) * 1.7e308, "overflow"),
-    ],
-)
-def test_a_column_too_vast_to_fill_is_named(vast, fault):
-    with pytest.raises(ValueError, match=f"column 4 runs from .*{fault}"):
-        vadfast.fit(with_vast(vast), **TINY, kinds={0: "passthrough"})
+def test_a_column_too_vast_to_fill_is_named():
+    with pytest.raises(ValueError, match=r"column 4 runs from .*overflow"):
+        vadfast.fit(with_vast(np.linspace(-1, 1, 100) * 1.7e308), **TINY, kinds={0: "passthrough"})
+
+
+@pytest.mark.parametrize("vast", [1e33, -3.4e38, 1e300, np.linspace(1e299, 1e300, 100)])
+def test_a_swamped_column_is_named_and_the_others_are_still_filled(vast):
+    table = with_vast(vast)
+    with pytest.warns(UserWarning, match=r"column 4 runs from .*vast values swamp"):
+        model = vadfast.fit(table, **TINY)
+    filled, others = model.impute(table), np.arange(table.shape[1]) != 4
+    assert np.isfinite([filled, *model.draw(table, n=2)]).all()
+    rest = TRUTH[:, others], PARTIAL[:, others]
+    assert rmse(filled[:, others], *rest) < 1.2 * rmse(vadfast.fit(rest[1], **TINY).impute(rest[1]), *rest)
 
 
 @pytest.mark.parametrize(

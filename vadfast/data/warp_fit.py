@@ -58,7 +58,7 @@ def fit_warp(
         # The sample may have missed the extremes, and with them all that varies.
         values = np.append(values, [end for end in (lowest[c], highest[c]) if end not in values])
         values = _without_wild_cells(values) if shaped else values
-        _check_range(values, table.schema.columns[table.schema.numeric[c]].name, scale, shaped)
+        _check_range(values, table.schema.columns[table.schema.numeric[c]].name, scale)
         columns[c] = _shape(values) if shaped else _standardise(values)
 
     fields = torch.tensor(columns, dtype=torch.float64).reshape(-1, len(_Column._fields))
@@ -103,7 +103,7 @@ def fit_warp(
     return warp, grain.float()
 
 
-def _check_range(values: np.ndarray, name: Name, scale: str, shaped: bool) -> None:
+def _check_range(values: np.ndarray, name: Name, scale: str) -> None:
     """Refuses a column that cannot be filled at all, and warns of one that may be filled poorly."""
     low, high = float(values.min()), float(values.max())
     sizes = np.unique(np.abs(values))[1:]  # one small value alone has no detail to lose
@@ -120,7 +120,7 @@ def _check_range(values: np.ndarray, name: Name, scale: str, shaped: bool) -> No
         f"column {name!r} runs from {low:.3g} to {high:.3g}, {fault}. "
         "If such a value marks a gap, make it NaN, or mask it, instead"
     )
-    if shaped or high - low > _WIDEST_RANGE:
+    if high - low > _WIDEST_RANGE:
         raise ValueError(message)
     warn(message)
 
