@@ -329,14 +329,17 @@ def test_every_method_refuses_a_bad_backend(kind, name):
         kind(generator=name, backend="gpu").fit(X[:4], [0, 1, 0, 1])
 
 
-def test_only_a_generator_needs_its_backend_to_be_available():
+@pytest.mark.parametrize("kind", [VADClassifier, VADRegressor])
+def test_only_a_generator_needs_its_backend_to_be_available(kind):
     y, options = [0, 1, 0, 1], {"device": "cpu", "epochs": 1}
     with pytest.raises(UnavailableError, match="the cuda backend"):
-        VADClassifier(backend="cuda", **options).fit(X[:4], y)
-    usual, cuda = (
-        VADClassifier(generator="zero", backend=name, **options).fit(X[:4], y) for name in ("auto", "cuda")
-    )
-    assert_array_equal(cuda.predict_proba(X[:4]), usual.predict_proba(X[:4]))
+        kind(backend="cuda", **options).fit(X[:4], y)
+    answer = kind.predict_proba if kind is VADClassifier else kind.predict
+    for name in ("zero", "learnable", "channels"):
+        usual, cuda = (
+            kind(generator=name, backend=each, **options).fit(X[:4], y) for each in ("auto", "cuda")
+        )
+        assert_array_equal(answer(cuda, X[:4]), answer(usual, X[:4]))
 
 
 def test_bad_labels_and_levels_are_named(generator):

@@ -43,7 +43,8 @@ def best_guess(decoder: Decoder, expectation: Tensor) -> Tensor:
 
 
 def with_noise(decoder: Decoder, decoded: Decoded, eps: Tensor) -> Tensor:
-    """The numeric cells that standard normals `eps` draw, in the model's units. Fixed noise adds nothing."""
+    """The numeric cells that standard normals `eps` draw, in the model's units."""
+    # Fixed noise is a choice of loss, not a spread.
     return decoded.mean if decoder.noise == "fixed" else decoded.mean + decoded.log_std.exp() * eps
 
 
