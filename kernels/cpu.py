@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .bank import Attention, Entries
+from .conditional import Conditional, Extra
 from .interrupts import per_call, pieces, stop_if_asked
 from .latents import LatentRule
 from .native import NativeOps
@@ -24,6 +25,8 @@ _TILE_ROWS_PER_THREAD = 32
 _TILE_ROWS, _PANEL_ROWS = 128, 32
 # What an entry's exponential costs, in multiply-adds.
 _SOFTMAX_WORK = 16
+# The multiply-adds of `condition` that pay for starting a thread.
+_WORK_PER_THREAD = 1 << 20
 
 
 def instruction_sets() -> list[str]:
@@ -76,6 +79,23 @@ class CpuOps(NativeOps):
                 **_cut(by_row, part),
             )
         return result
+
+    def condition(self, precision: Tensor, x: Tensor, extra: Extra = None) -> Conditional:
+        (rows, features), counts = x.shape, x.isnan().sum(1)
+        most = int(counts.max()) if rows else 0
+        work = most**3 + (most + 1) * features
+        threads = _threads(min(rows // 8, rows * work // _WORK_PER_THREAD))
+        mean, variance = torch.empty_like(x), torch.empty_like(x)
+        upper = x.new_zeros(threads, features, features) if extra == "covariance" else None
+        factor = x.new_zeros(int(counts.sum()), features) if extra == "factor" else None
+        by_row = {"x": x, "ends": counts.cumsum(0), "mean": mean, "variance": variance}
+        shared = {"precision": precision, "covariance": upper, "factor": factor, "most_gaps": most}
+        for part in pieces(rows, 4 * work / threads, 8 * threads):
+            self.call("condition", threads=threads, **shared, **_cut(by_row, part))
+        if upper is None:
+            return Conditional(mean, variance, factor)
+        total = upper.sum(0)
+        return Conditional(mean, variance, total + total.triu(1).T)
 
     def call(self, op: str, **arguments: object) -> None:
         stop_if_asked()

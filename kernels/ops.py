@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .bank import Attention, Entries, bank_attention
+from .conditional import Conditional, Extra, condition
 from .latents import LatentRule, Latents
 from .philox import Stream
 
@@ -68,3 +69,10 @@ class Ops(ABC):
         A backend with no kernel for this runs it through torch's matrix products.
         """
         return bank_attention(entries, queries, tags, uniforms)
+
+    def condition(self, precision: Tensor, x: Tensor, extra: Extra = None) -> Conditional:
+        """`precision` is a centred normal's, and `x` [rows, features] has NaN in the gaps. Both are float64.
+
+        A backend with no kernel for this runs it through torch's factorisations.
+        """
+        return condition(precision, x, extra)

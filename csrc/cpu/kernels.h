@@ -75,6 +75,19 @@ struct BankArgs {
   int features, width, picks;
 };
 
+// kernels/conditional.py defines this op.
+struct ConditionArgs {
+  const double* precision;  // [features, features]
+  const double* x;          // [rows, features], NaN in the gaps
+  const int64_t* ends;      // [rows] the gaps up to the end of each row
+  double* mean;             // [rows, features]
+  double* variance;         // [rows, features]
+  double* covariance;       // [threads, features, features] to add to, or null
+  double* factor;           // [gaps, features] of zeros, or null
+  int64_t rows;
+  int features, most_gaps;  // in any row
+};
+
 struct Kernels {
   void (*masked_gaussian)(const GaussianArgs&, Worker&);
   void (*reparameterize)(const ReparameterizeArgs&, Worker&);
@@ -83,6 +96,7 @@ struct Kernels {
   void (*infer_steps)(const InferArgs&, Worker&);
   void (*weigh_samples)(const WeighArgs&, Worker&);
   void (*bank_attention)(const BankArgs&, Worker&);
+  void (*condition)(const ConditionArgs&, Worker&);
 };
 
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;

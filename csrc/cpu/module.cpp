@@ -122,6 +122,15 @@ void bank_attention(const py::kwargs& call) {
       call);
 }
 
+void condition(const py::kwargs& call) {
+  const py::object x = call["x"];
+  run(&Kernels::condition,
+      {address<double>(call["precision"]), address<double>(x), address<int64_t>(call["ends"]),
+       address<double>(call["mean"]), address<double>(call["variance"]), address<double>(call["covariance"]),
+       address<double>(call["factor"]), extent(x, 0), int(extent(x, 1)), call["most_gaps"].cast<int>()},
+      call);
+}
+
 }  // namespace
 }  // namespace vadfast
 
@@ -145,4 +154,5 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("infer_steps", infer_steps);
   module.def("weigh_samples", weigh_samples);
   module.def("bank_attention", bank_attention);
+  module.def("condition", condition);
 }
