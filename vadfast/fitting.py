@@ -20,7 +20,6 @@ from .interface import Model
 from .kernels.backends import select
 from .kernels.ops import Ops
 from .kernels.threads import serial_torch
-from .model.bank import tag_rows
 from .model.checkpoint import Checkpoint, checked_path, identity
 from .model.decoders import input_size
 from .model.ensemble import Ensemble
@@ -28,9 +27,10 @@ from .model.finishing import make_members, make_shortcut, trained_posteriors
 from .model.history import make_history
 from .model.limits import check_room
 from .model.lookups import find_lookups
+from .model.means import rows_of
 from .model.randomness import generator
+from .model.regressing import fit_regressions
 from .model.settings import Settings
-from .model.sharpening import find_sharpness
 from .model.shortcut import is_worth_trying
 from .model.start import Start
 from .model.training import Progress, train
@@ -161,26 +161,26 @@ def fit(
             _warn_of_empty_columns(warp, table.schema)
             saved = Checkpoint(path, identity(data, warp, settings, decoder, ranks), ranks) if path else None
             training, grain = TrainingSet(data, warp.to(where), settings.seed, ranks), grain.to(where)
-            ensemble, posteriors = _train(Start(training, grain, settings, decoder), grain, ops, show, saved)
+            ensemble, posteriors = _train(Start(training, grain, settings, decoder), ops, show, saved)
         return Model(ensemble, progress=progress)._trained_on(X, mask, data, posteriors)
 
 
 def _train(
-    start: Start, grain: Tensor, ops: Ops, show: Progress, checkpoint: Checkpoint | None
+    start: Start, ops: Ops, show: Progress, checkpoint: Checkpoint | None
 ) -> tuple[Ensemble, Tensor | None]:
     """Also the posteriors, unless only a sample of the rows was trained on."""
     run, training, held_out = train(start, ops, show, checkpoint), start.training, start.held_out
     table, warp, ranks = training.data.table, training.warp, training.ranks
     members, truth = make_members(run, start, ops), training.read(held_out.rows.cpu().numpy())
-    ties = members[0].decoder.floor <= grain / 2
-    sharpness = ranks.of_lead(find_sharpness(members, truth, held_out.cells, tag_rows(truth), ties))
+    regressions, expectation = fit_regressions(members[0], run.prediction, start)
+    sharpness = warp.centre.new_ones(2, warp.columns)
     lookups = find_lookups(table, warp.bounds, run.settings, ranks)
-    history = make_history(run, held_out, truth, warp, table.schema, lookups)
+    history = make_history(run, held_out, truth, rows_of(members[0], expectation), warp, table.schema, lookups)
     large = is_worth_trying(run.settings, training.rows, table.schema)
     shortcut = make_shortcut(run, start, members, truth) if large else None
     whole = training.data.positions is None or start.pages is not None
     return (
-        Ensemble(members, table.schema, history, sharpness, lookups, training.rows, shortcut),
+        Ensemble(members, table.schema, history, sharpness, lookups, regressions, training.rows, shortcut),
         trained_posteriors(run, start, start.pages) if whole else None,
     )
 

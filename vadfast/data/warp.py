@@ -83,6 +83,12 @@ class Warp:
             ratio = curve.where(self.curved > 0, ratio)
         return self.bound(ratio.mul_(self.scale).add_(self.centre).clamp_(self.censored[0], self.censored[1]))
 
+    def training_range(self) -> Tensor:
+        """[2, columns] the least and greatest x of training, or the fence where a wild cell lay beyond it."""
+        ratio = (self.reach - self.offset) / self.gain
+        ends = ratio.sinh().where(self.curved > 0, ratio) * self.scale + self.centre
+        return self.censored.where(self.censored.isfinite(), ends)  # a point mass, without the rounding
+
     def draw(self, y: Tensor) -> Tensor:
         """As `inverse`, but a two-valued column gets one of its values even from the sliver between them."""
         x, (low, high) = self.inverse(y), self.censored

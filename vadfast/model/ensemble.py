@@ -9,16 +9,19 @@ from torch import Tensor
 
 from ..data.schema import Schema
 from ..data.warp import Warp
+from ..regressions.stage import Regressions
 from .bank import tag_rows
 from .cells import encode
 from .chain_inference import Sampling, sampled_posterior
 from .density import log_density
 from .draws import draw_cells, sample_rows
 from .lookups import Lookups
-from .means import ensemble_means, latent_means
+from .means import ensemble_expectations, ensemble_means, latent_means, rows_of
 from .member import Member
 from .sharpening import sharpen
 from .shortcut import Shortcut
+
+_DRAWN_CELLS = 1 << 23  # held at once
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +31,7 @@ class Ensemble:
     history: dict[str, Any]
     sharpness: Tensor
     lookups: Lookups
+    regressions: Regressions
     rows: int  # that the model has learned from
     shortcut: Shortcut | None = None
 
@@ -42,32 +46,45 @@ class Ensemble:
     def fill(self, values: Tensor) -> Tensor:
         known = self.lookups.fill(values)
         busy = known.isnan().any(1)
-        if busy.any():
-            rows = known[busy]
-            means = self._means(encode(self.warp, rows), tag_rows(values[busy]))
-            known = known.index_put((busy,), self._checked(means).where(rows.isnan(), rows))
-        return known
+        if not busy.any():
+            return known
+        rows, tags, first = known[busy], tag_rows(values[busy]), self.members[0]
+        latent = (rows.isnan() & self.regressions.latent_means).any(1)
+        expectation = first.origin.repeat(len(rows), 1)
+        if latent.any():
+            expectation[latent] = self._expectations(encode(self.warp, rows[latent]), tags[latent])
+        self.regressions.blend(rows, tags, expectation)
+        return known.index_put((busy,), self._checked(rows_of(first, expectation)).where(rows.isnan(), rows))
 
     def reconstruct(self, values: Tensor) -> Tensor:
-        return self._checked(self._means(encode(self.warp, values), tag_rows(values)))
+        expectation = self._expectations(encode(self.warp, values), tag_rows(values))
+        return self._checked(rows_of(self.members[0], expectation))
 
     def draws(
         self, values: Tensor, n: int, seed: int, first_row: int, whole: Tensor | None = None
     ) -> Iterator[tuple[int, Tensor]]:
-        """Each draw's number and rows, member by member.
+        """Each draw's number and rows.
 
         Where cells were hidden on purpose, the rows as they were `whole` close their own bank entries.
         """
         known, tags = self.lookups.fill(values), tag_rows(values if whole is None else whole)
-        x, residual_std = encode(self.warp, known), self._residual_std()
-        mean = ensemble_means(self.members, x, tags) if (self.sharpness[0] < 1).any() else None
-        for member in self.members[:n]:
-            draws = range(member.index, n, len(self.members))
-            cells = draw_cells(member, x, tags, draws, seed, first_row, residual_std)
+        latent = (known.isnan() & self.regressions.latent_draws).any()
+        at_once = max(_DRAWN_CELLS // known.numel(), len(self.members))
+        for draws in (range(first, min(first + at_once, n)) for first in range(0, n, at_once)):
+            if latent:
+                cells = self._latent_draws(known, tags, draws, seed, first_row)
+            else:
+                cells = known.nan_to_num().repeat(len(draws), 1, 1)
+            self.regressions.sweep(known, cells, draws, seed, first_row)
             for draw, drawn in zip(draws, cells, strict=True):
-                if mean is not None:
-                    drawn = sharpen(drawn, mean, self.sharpness, self.warp)
-                yield draw, self.lookups.agree(self._checked(drawn), known)
+                yield draw, self.lookups.agree(self._checked(self._allowed(drawn)), known)
+
+    def replay(self, rows: int, seed: int) -> Tensor:
+        """Rows like those of training, with the regressions' relations in them."""
+        empty = self.sharpness.new_full((rows, len(self.schema.modelled)), torch.nan)
+        cells = sample_rows(self.members, rows, seed, 0)[None]
+        self.regressions.sweep(empty, cells, range(1), seed, 0)
+        return self._checked(self._allowed(cells[0]))
 
     def sample(self, rows: int, seed: int, first_row: int) -> Tensor:
         drawn = self._checked(sample_rows(self.members, rows, seed, first_row))
@@ -95,8 +112,28 @@ class Ensemble:
         log_slope = self.warp.log_slope(values[:, : self.warp.columns])
         return _finite(top + (each - top).exp().mean(0).log() + log_slope)
 
-    def _means(self, x: Tensor, tags: Tensor) -> Tensor:
-        return self.shortcut.means(x, tags) if self.shortcut else ensemble_means(self.members, x, tags)
+    def _expectations(self, x: Tensor, tags: Tensor) -> Tensor:
+        if self.shortcut:
+            return self.shortcut.expectations(x, tags)
+        return ensemble_expectations(self.members, x, tags)
+
+    def _latent_draws(self, known: Tensor, tags: Tensor, draws: range, seed: int, first_row: int) -> Tensor:
+        """[draws, rows, columns], with the members taking turns."""
+        x, residual_std, turn = encode(self.warp, known), self._residual_std(), len(self.members)
+        mean = ensemble_means(self.members, x, tags) if (self.sharpness[0] < 1).any() else None
+        cells = known.new_empty(len(draws), *known.shape)
+        for first in draws[:turn]:
+            own = range(first, draws.stop, turn)
+            each = draw_cells(self.members[first % turn], x, tags, own, seed, first_row, residual_std)
+            for draw, drawn in zip(own, each, strict=True):
+                sharpened = drawn if mean is None else sharpen(drawn, mean, self.sharpness, self.warp)
+                cells[draw - draws.start] = sharpened
+        return cells
+
+    def _allowed(self, drawn: Tensor) -> Tensor:
+        """With no number out of bounds, if only by rounding."""
+        drawn[:, : self.warp.columns] = self.warp.bound(drawn[:, : self.warp.columns])
+        return drawn
 
     def _residual_std(self) -> Tensor:
         """Each numeric column's held-out error or, where it had no cell to spare, its whole spread."""

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ..data.schema import Schema
 from ..data.warp import Warp
-from .cells import best_guess, expected
 from .held_out import HeldOut
 from .lookups import Lookups
 from .training import Run
@@ -20,17 +19,16 @@ CATEGORICAL_ERRORS = ("held_out_error_rate", "column_mode_error_rate")
 
 
 def make_history(
-    run: Run, held_out: HeldOut, truth: Tensor, warp: Warp, schema: Schema, lookups: Lookups
+    run: Run, held_out: HeldOut, truth: Tensor, filled: Tensor, warp: Warp, schema: Schema, lookups: Lookups
 ) -> dict[str, Any]:
-    """`truth` is the held-out rows in the user's units."""
-    decoder = run.learners[0].problem.decoder
+    """`truth` is the held-out rows in the user's units, and `filled` the model's guess at them."""
     shown = truth.masked_fill(held_out.cells, torch.nan)
     total = held_out.ranks.sum
     plain = total(shown.nansum(0)) / total((~shown.isnan()).sum(0))
     for c, count in enumerate(schema.classes, warp.columns):
         plain[c] = total(shown[:, c][~shown[:, c].isnan()].long().bincount(minlength=count)).argmax()
     known = lookups.fill(shown)
-    ours = best_guess(decoder, expected(warp, decoder, run.prediction)).where(known.isnan(), known)
+    ours = filled.where(known.isnan(), known)
 
     history: dict[str, Any] = dict(
         zip(CURVES, (run.loss, list(run.checks), list(run.checks.values())), strict=True)

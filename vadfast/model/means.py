@@ -22,13 +22,17 @@ _ASTRAY = 8.0  # nats
 
 def ensemble_means(members: list[Member], x: Tensor, tags: Tensor) -> Tensor:
     """float64 rows in the user's units: each number's mean, and each category's likeliest class."""
+    return rows_of(members[0], ensemble_expectations(members, x, tags))
+
+
+def ensemble_expectations(members: list[Member], x: Tensor, tags: Tensor) -> Tensor:
     first = members[0]
     means, evidence = map(
         torch.stack, zip(*(_cell_means(member, x, tags) for member in members), strict=True)
     )
     # Members count alike, but for one that explains the row far worse than the best: it has gone astray.
     say = (evidence - evidence.amax(0) + _ASTRAY).clamp(max=0).double().softmax(0)[:, :, None]
-    return rows_of(first, first.origin + (say * (means - first.origin)).sum(0))  # a constant stays exact
+    return first.origin + (say * (means - first.origin)).sum(0)  # a constant stays exact
 
 
 def rows_of(member: Member, expectation: Tensor) -> Tensor:

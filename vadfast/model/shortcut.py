@@ -24,7 +24,7 @@ from .bank import coarseness
 from .cells import Prediction, encode, expected
 from .decoders import Columns
 from .encoder import Encoder, empty_encoder, new_encoder
-from .means import ensemble_means, in_user_units, rows_of
+from .means import ensemble_expectations, ensemble_means, in_user_units, rows_of
 from .member import Member, falling
 from .randomness import generator
 from .settings import Settings, whole_number
@@ -68,23 +68,23 @@ class Shortcut:
         if len(self.starters) != self.route.members:
             raise ValueError("the shortcut needs more members than there are")
 
-    def means(self, x: Tensor, tags: Tensor) -> Tensor:
-        """As `ensemble_means`."""
+    def expectations(self, x: Tensor, tags: Tensor) -> Tensor:
+        """As `ensemble_expectations`."""
         rows, fit = self.attempt(x, tags)
         usual = (fit >= self.route.least_fit) & (_cells(x) >= self.route.least_cells)
         for odd in (~usual).nonzero()[:, 0].split(_block(x)) if not usual.all() else ():
-            rows[odd] = ensemble_means(self.members, x[odd], tags[odd])
+            rows[odd] = ensemble_expectations(self.members, x[odd], tags[odd])
         return rows
 
     def attempt(self, x: Tensor, tags: Tensor) -> tuple[Tensor, Tensor]:
-        """Every row's result, and how well the worst member fits its observed cells."""
+        """Every row's expectation, and how well the worst member fits its observed cells."""
         taking_part = self._taking_part
 
         def block(rows: slice) -> tuple[Tensor, Tensor]:
             found = [self._expect(member, starter, x[rows], tags[rows]) for member, starter in taking_part]
             means, log_liks = map(torch.stack, zip(*found, strict=True))
             origin = self.members[0].origin  # so that a constant stays exact
-            return rows_of(self.members[0], origin + (means - origin).mean(0)), log_liks.amin(0)
+            return origin + (means - origin).mean(0), log_liks.amin(0)
 
         step = _block(x)
         blocks = in_parallel(block, [slice(start, start + step) for start in range(0, len(x), step)])
@@ -141,7 +141,7 @@ def find_shortcut(
         starters += in_parallel(lambda i: _teach(members[i], problems[i]), range(len(starters), count))
         tried = [Shortcut(Route(count, entries, steps, rate), members, starters[:count]) for rate in _RATES]
         attempts = [shortcut.attempt(x, tags) for shortcut in tried]
-        errors = [error(rows) for rows, _ in attempts]
+        errors = [error(rows_of(members[0], means)) for means, _ in attempts]
         best = int(np.nan_to_num(errors, nan=math.inf).argmin())
         least_cells, least_fit = (float(each.quantile(_UNUSUAL)) for each in (_cells(x), attempts[best][1]))
         if errors[best] <= goal and abs(least_fit) <= 1e30:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -21,9 +22,11 @@ from .ensemble import Ensemble
 from .finishing import make_members, make_shortcut, trained_posteriors
 from .held_out import HeldOut
 from .history import CURVES, make_history
+from .means import rows_of
 from .member import Member
 from .pages import Page
 from .randomness import generator
+from .regressing import fit_regressions
 from .shortcut import LEAST_CHECKED_ROWS, is_worth_trying
 from .start import MemberStart, Origin
 from .training import Progress, train
@@ -44,7 +47,9 @@ def carry_on(old: Ensemble, data: TrainingData, progress: Progress) -> tuple[Ens
     members, held_out = make_members(run, origin, first.ops), origin.held_out
     truth = origin.training.read(held_out.rows.cpu().numpy())
     lookups = old.lookups.borne_out(data.table, ALONE)
-    history = make_history(run, held_out, truth, old.warp, old.schema, lookups)
+    replay = partial(old.replay, seed=origin.settings.seed)
+    regressions, expectation = fit_regressions(members[0], run.prediction, origin, old.regressions, replay)
+    history = make_history(run, held_out, truth, rows_of(first, expectation), old.warp, old.schema, lookups)
     for name, errors in history.items():
         if name not in CURVES:  # a few new rows have no cells to spare
             history[name] = np.where(np.isnan(errors), old.history[name], errors)
@@ -59,7 +64,7 @@ def carry_on(old: Ensemble, data: TrainingData, progress: Progress) -> tuple[Ens
     ):
         shortcut = make_shortcut(run, origin, members, truth)
     posteriors = trained_posteriors(run, origin) if data.positions is None else None
-    return Ensemble(members, old.schema, history, old.sharpness, lookups, rows, shortcut), posteriors
+    return Ensemble(members, old.schema, history, old.sharpness, lookups, regressions, rows, shortcut), posteriors
 
 
 def _check_news(old: Ensemble, table: Table) -> None:

@@ -1,0 +1,103 @@
+"""Fits the columns' regressions after a run, and lets its held-out cells weigh them against the pilot."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..kernels.decoder import Decoded
+from ..kernels.philox import Stream, derive_key
+from ..regressions.features import MOST_FEATURES, find_features
+from ..regressions.fitting import BlockFit, Sample
+from ..regressions.stage import Regressions
+from .bank import coarseness, tag_rows
+from .cells import Prediction, encode, expected, with_drawn_classes
+from .means import in_user_units
+from .member import Member
+from .randomness import generator, normal, uniform
+from .start import Origin
+
+_WORK, _LEAST_ROWS = 4e8, 4096  # multiply-adds in a step of EM, which set the rows of its sample
+_DRAWS = 16
+_MOST_REPLAYED = 16_384
+_LEAST_NEWS = 0.25  # the share of new rows for which the networks learn anew
+
+
+def fit_regressions(
+    pilot: Member,
+    prediction: Prediction,
+    origin: Origin,
+    earlier: Regressions | None = None,
+    replay: Callable[[int], Tensor] | None = None,
+) -> tuple[Regressions, Tensor]:
+    """Also the model's expectations of the held-out rows, from before it saw their held-out cells.
+
+    `prediction` is the pilot's of those rows. `replay` makes so many rows like those behind `earlier`.
+    """
+    training, ranks, warp = origin.training, origin.training.ranks, pilot.warp
+    schema, device, seed = training.data.table.schema, training.x.device, origin.settings.seed
+    expectation = expected(warp, pilot.decoder, prediction)
+    if not pilot.settings.prior or (earlier and not earlier.blocks):
+        return Regressions([], schema, pilot.ops, device), expectation
+
+    values, cells = training.read(_places(origin)), origin.held_out.cells
+    tags, held = tag_rows(values), slice(len(cells))
+    shown = values[held].masked_fill(cells, math.nan)
+    expectation, drawn = _latent_answers(pilot, prediction, expectation, shown, tags[held])
+    result = Regressions([], schema, pilot.ops, device)
+    sample = Sample(values, cells, tags, expectation.clone(), drawn, result.starts, training.rows)
+    replayed = None
+    if replay and origin.share >= _LEAST_NEWS:
+        old = replay(min(math.ceil(len(values) * (1 / origin.share - 1)), _MOST_REPLAYED))
+        # With the gaps of new rows, so that the networks cannot tell the two apart by those.
+        replayed = old.masked_fill(values.isnan()[torch.arange(len(old), device=device) % len(values)], math.nan)
+    if earlier:
+        blocks = [(block.features, block) for block in earlier.blocks]
+    else:
+        blocks = [(features, None) for features in find_features(values, warp, schema, ranks)]
+    for index, (features, block) in enumerate(blocks):
+        fit = BlockFit(pilot.ops, features, sample, generator(seed, "regressions", index), ranks, block, replayed)
+        features.into_expectation(fit.held_out_means, expectation, result.starts)
+        result.blocks.append(fit.block)
+    return result, expectation
+
+
+def _places(origin: Origin) -> np.ndarray:
+    """The held-out rows, and then as many others as there is time for."""
+    training, held = origin.training, origin.held_out.rows.cpu().numpy()
+    size = min(training.x.shape[1] + sum(training.data.table.schema.classes), MOST_FEATURES)
+    blocks = math.ceil(training.x.shape[1] / MOST_FEATURES)
+    rows = training.ranks.part(max(int(_WORK / blocks / (2 * size**2 + (size / 3) ** 3)), _LEAST_ROWS))
+    others = np.delete(np.arange(len(training.x)), held)
+    others = generator(origin.settings.seed, "regressions' sample").permutation(others)
+    return np.concatenate([held, others[: max(rows - len(held), 0)]])
+
+
+def _latent_answers(
+    pilot: Member, prediction: Prediction, expectation: Tensor, shown: Tensor, tags: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Expectations and draws of the held-out rows, much as `impute` and `draw` would give them.
+
+    Where the bank is too coarse for a row, its posterior from training stands in for refining it anew.
+    """
+    warp, (rows, columns), device = pilot.warp, shown.shape, shown.device
+    streams = [Stream(derive_key(pilot.settings.seed, "held-out draws", draw)) for draw in range(_DRAWS + 1)]
+    own = Decoded(prediction.mean, prediction.std.log(), prediction.probabilities.log())
+    each = [own] * _DRAWS
+    if pilot.encoder is None:
+        chances = uniform(pilot.ops, streams[-1], rows, _DRAWS, device)
+        attention = pilot.attend(encode(warp, shown), tags, chances, means=True)
+        coarse = coarseness(attention)[:, None]
+        expectation = in_user_units(pilot, attention.mean).lerp(expectation, coarse.double())
+        each = [
+            Decoded._make(part.where(coarse > 0.5, bank[picked]) for part, bank in zip(own, pilot.decoded, strict=True))
+            for picked in attention.picked.T
+        ]
+    drawn = []
+    for decoded, stream in zip(each, streams, strict=False):
+        eps, for_classes = normal(pilot.ops, stream, rows, columns, device).tensor_split([warp.columns], dim=1)
+        numbers = warp.draw(decoded.mean + decoded.log_std.exp() * eps)
+        drawn.append(with_drawn_classes(numbers, pilot.decoder, decoded.log_prob, for_classes))
+    return expectation, torch.stack(drawn)

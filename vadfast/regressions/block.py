@@ -1,0 +1,98 @@
+"""The regressions of one block of columns, and their means. Most tables are a single block."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels.ops import Ops
+from .coefficients import ObservedRows
+from .features import Features
+from .neighbours import Neighbours
+from .networks import Networks
+from .normal import Normal
+from .residuals import Residuals
+
+
+@dataclass(frozen=True, eq=False)
+class Choices:
+    """What held-out cells have decided for each feature. Every field is float64, with features last."""
+
+    cells: Tensor  # how many decided it
+    network: Tensor  # weights in the mean, each of a step from the prediction so far towards that part's
+    latent: Tensor
+    neighbours: Tensor
+    usual_std: Tensor  # the normal's, in those cells
+    curved: Tensor  # above 0 where the linear prediction alone was clearly worse
+    linear_range: Tensor  # [2] of the linear predictions of observed cells
+    latent_draws: Tensor  # above 0 where the latent model's draws were clearly better
+    widening: Tensor  # makes up for residuals that were fitted, and so are too small
+
+
+class Predicted(NamedTuple):
+    """Each is [rows, features], and holds for the gaps."""
+
+    linear: Tensor
+    std: Tensor  # the normal's
+    shift: Tensor  # the network's, before its weight
+    factor: Tensor  # the network's, on the std
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    features: Features
+    normal: Normal
+    observed: ObservedRows
+    networks: Networks
+    residuals: Residuals
+    neighbours: Neighbours
+    choices: Choices
+
+    @cached_property
+    def networked(self) -> list[bool]:
+        return (self.choices.network > 0).tolist()
+
+    def means(self, ops: Ops, x: Tensor, tags: Tensor, latent: Tensor) -> Tensor:
+        """[rows, features], for the gaps of `x`. `latent` has the latent model's."""
+        choices, features = self.choices, self.features
+        predicted = predict(ops, self.normal, self.networks, x, x.isnan() & (choices.network > 0))
+        trust = self.trust(predicted.linear, predicted.std)
+        mean = features.limit(predicted.linear + trust * choices.network * predicted.shift)
+        mean = mean.lerp(latent, trust * given_doubt(choices.latent, predicted.std / choices.usual_std))
+        if len(self.neighbours.x):
+            theirs, log_weight = self.neighbours.around(ops, x, tags)
+            weight = given_doubt(choices.neighbours, predicted.std / choices.usual_std)
+            mean = mean.lerp(theirs, trust * weight * (log_weight - self.neighbours.threshold).sigmoid())
+        return mean
+
+    def trust(self, linear: Tensor, std: Tensor, features: slice = slice(None)) -> Tensor:
+        """1 among the training rows, and 0 far beyond them unless the feature is known to be curved.
+
+        Held-out cells cannot tell a line from a curve that levels off where the observed rows end.
+        """
+        low, high = self.choices.linear_range[:, features]
+        beyond = (linear - linear.clamp(low, high)) / std.clamp(min=1e-9)
+        return beyond.square_().neg_().exp_().masked_fill_(self.choices.curved[features] > 0, 1)
+
+
+def predict(ops: Ops, normal: Normal, networks: Networks, x: Tensor, wanted: Tensor) -> Predicted:
+    """The networks run on the `wanted` cells alone."""
+    linear, variance, _ = normal.given(ops, x)
+    std, shift, factor = variance.sqrt_(), torch.zeros_like(x), torch.ones_like(x)
+    for feature, rows in enumerate(rows_by_feature(wanted)):
+        if len(rows):
+            inputs = rows[:, None], networks.inputs[feature]
+            shift[rows, feature], factor[rows, feature] = networks(feature, linear[inputs], std[inputs])
+    return Predicted(linear, std, shift.mul_(std), factor)
+
+
+def rows_by_feature(cells: Tensor) -> tuple[Tensor, ...]:
+    return cells.T.nonzero()[:, 1].split(cells.sum(0).tolist())
+
+
+def given_doubt(weight: Tensor, relative_std: Tensor) -> Tensor:
+    """Lowers another part's weight in rows where the normal is surer than usual, as for a complete total."""
+    odds = weight * relative_std.clamp(max=1).square()
+    return odds / (odds + 1 - weight).clamp(min=1e-30)

@@ -1,0 +1,68 @@
+"""Doubt about the linear regressions, so that each draw has coefficients of its own.
+
+A regression on n rows has coefficients with covariance s² (X'X)^-1. Keeping X'X for every column would take
+features³ numbers. So it is taken as n times the normal's covariance, except along one axis: the one in which
+the rows where the column was observed differ from the others. That is where its gaps are extrapolated.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.ranks import Ranks
+from .normal import Normal
+
+_LEAST_VARIANCE = 0.01
+
+
+@dataclass(frozen=True, eq=False)
+class ObservedRows:
+    """For each feature, the rows in which it was observed."""
+
+    mean: Tensor  # [features, features] of their completed cells
+    variance: Tensor  # [features] along the axis from the normal's mean to theirs, where all rows have 1
+
+    def joined(self, other: "ObservedRows", share: Tensor) -> "ObservedRows":
+        """`share` [features] is the other's part of the rows."""
+        return ObservedRows(self.mean.lerp(other.mean, share[:, None]), self.variance.lerp(other.variance, share))
+
+
+def describe_rows(normal: Normal, completed: Tensor, seen: Tensor, ranks: Ranks) -> ObservedRows:
+    count = ranks.sum(seen.sum(0)).clamp(min=1)
+    centred = completed - normal.mean
+    shift = ranks.sum(seen.double().T @ centred) / count[:, None]
+    direction = shift @ normal.precision
+    distance = (direction * shift).sum(1).clamp(min=1e-18).sqrt()
+    along = centred @ direction.T / distance - distance  # [rows, features]
+    variance = ranks.sum(along.square_().mul_(seen).sum(0)) / count
+    return ObservedRows(normal.mean + shift, variance.where(distance > 1e-6, 1).clamp(min=_LEAST_VARIANCE))
+
+
+class CoefficientDraws:
+    """Each draw's departures from the fitted regressions, in units of the residuals' std."""
+
+    def __init__(self, normal: Normal, observed: ObservedRows, randoms: list[np.random.Generator]) -> None:
+        size, self._mean = len(normal.mean), normal.mean
+        identity = torch.eye(size).to(normal.mean)
+        whiten = torch.linalg.solve_triangular(torch.linalg.cholesky(normal.covariance), identity, upper=False)
+        own = whiten / whiten.norm(dim=0)  # a column for each feature: the direction of its residual
+        shift = whiten @ (observed.mean - normal.mean).T
+        axis = shift / shift.norm(dim=0).clamp(min=1e-9)
+        error = (normal.counts + normal.ridge).clamp(min=1).rsqrt()
+        slopes, intercepts, factors = [], [], []
+        for random in randoms:
+            noise = torch.from_numpy(random.standard_normal((size + 2, size))).to(identity)
+            # Symmetric, since x on y and y on x share one error.
+            tilt = (noise[2:] + noise[2:].T) @ own / 2**0.5
+            tilt += axis * (tilt * axis).sum(0) * (observed.variance.rsqrt() - 1)
+            slopes.append(whiten.T @ tilt * error)
+            intercepts.append((noise[0] - (tilt * shift).sum(0)) * error)
+            factors.append((noise[1] * error / 2**0.5).exp())
+        self._slopes, self._intercepts = torch.stack(slopes, dim=2), torch.stack(intercepts, dim=1)
+        self.factors = torch.stack(factors, dim=1)  # [features, draws] on the residuals' std
+
+    def shifts(self, feature: int, completed: Tensor) -> Tensor:
+        """[rows, draws] for rows whose gaps hold their means. A row far off an exact relation meets the limit."""
+        return ((completed - self._mean) @ self._slopes[:, feature] + self._intercepts[feature]).clamp_(-8, 8)

@@ -1,0 +1,134 @@
+"""The regressions' variables: standardised numbers, and an indicator for each class but the commonest.
+
+Numbers stay linear in the user's units, since that is where totals and conversions are exact.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..data.ranks import Ranks
+from ..data.schema import Schema
+from ..data.warp import Warp
+
+MOST_FEATURES = 768  # in one block; the work on a row grows with the cube of its gaps
+MOST_CLASSES = 64  # a column with more is left to the latent model
+_MARGIN = 4.0  # standard deviations beyond the training range, so that one wild cell cannot rule a row
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """All fields have features on their last axis. The features of one column lie together."""
+
+    column: Tensor  # int64 the place in a row
+    level: Tensor  # int64 the class that it indicates, or -1 for a number
+    base: Tensor  # int64 the column's class that has no feature, or -1
+    centre: Tensor
+    scale: Tensor
+    clip: Tensor  # [2] the range of an input, in the user's units
+    support: Tensor  # [2] the range of a prediction, standardised
+
+    def __len__(self) -> int:
+        return len(self.column)
+
+    @cached_property
+    def spans(self) -> list[slice]:
+        """Each column's features."""
+        stops = self.column.cpu().unique_consecutive(return_counts=True)[1].cumsum(0).tolist()
+        return [slice(*ends) for ends in zip([0, *stops], stops, strict=False)]
+
+    @cached_property
+    def owner(self) -> Tensor:
+        """[features] the number of its span."""
+        return self.column.unique_consecutive(return_inverse=True)[1]
+
+    @cached_property
+    def _shares(self) -> Tensor:
+        """[features, spans] a class's squared error counts as in the Brier score."""
+        own = self.owner[:, None] == torch.arange(len(self.spans), device=self.owner.device)
+        shares = own * self.scale.where(self.level >= 0, 1).square()[:, None]
+        return shares / shares.sum(0)
+
+    def by_column(self, squares: Tensor) -> Tensor:
+        """[..., features] to [..., spans]."""
+        return squares @ self._shares
+
+    def encode(self, values: Tensor) -> Tensor:
+        """float64 rows in the user's units to [rows, features], with NaN in the gaps."""
+        cells = values.index_select(1, self.column)
+        if (self.level >= 0).any():
+            cells = cells.where((self.level < 0) | cells.isnan(), cells == self.level)
+        return cells.clamp_(*self.clip).sub_(self.centre).div_(self.scale)
+
+    def limit(self, x: Tensor) -> Tensor:
+        return x.clamp(*self.support)
+
+    def from_expectation(self, expectation: Tensor, starts: Tensor) -> Tensor:
+        """`starts` [columns] is where each column begins in an expectation, which model/cells.py defines."""
+        return (expectation[:, starts[self.column] + self.level.clamp(min=0)] - self.centre) / self.scale
+
+    def into_expectation(self, x: Tensor, expectation: Tensor, starts: Tensor) -> None:
+        cells, first = x * self.scale + self.centre, starts[self.column]
+        expectation[:, first + self.level.clamp(min=0)] = cells
+        for span, base, place in zip(self.spans, *self._of_spans(self.base, first), strict=True):
+            if base >= 0:
+                expectation[:, place + base] = 1 - cells[:, span].sum(1)
+
+    def _of_spans(self, *fields: Tensor) -> list[list[int]]:
+        return [field[[span.start for span in self.spans]].tolist() for field in fields]
+
+
+def expectation_starts(schema: Schema, device: torch.device) -> Tensor:
+    sizes = torch.tensor([0, *[1] * len(schema.numeric), *schema.classes], device=device)
+    return sizes.cumsum(0)[:-1]
+
+
+def find_features(values: Tensor, warp: Warp, schema: Schema, ranks: Ranks) -> list[Features]:
+    """Blocks of neighbouring columns, from a sample of rows. Columns that do not vary in it are left out."""
+    parts = _numbers(values[:, : warp.columns], warp, ranks)  # [7 fields + 2, features]
+    columns = {int(part[0]): part[:, None] for part in parts.cpu().T}
+    for place, count in enumerate(schema.classes, warp.columns):
+        codes = values[:, place]
+        counts = ranks.sum(codes[~codes.isnan()].long().bincount(minlength=count)).cpu().double()
+        if count <= MOST_CLASSES and (counts > 0).sum() > 1:
+            columns[place] = _classes(place, counts)
+    ordered = [columns[place] for place in sorted(columns, key=schema.modelled.__getitem__)]
+    total = sum(each.shape[1] for each in ordered)
+    size = min(total // math.ceil(total / MOST_FEATURES + 1e-9) + MOST_CLASSES, MOST_FEATURES)
+    blocks: list[list[Tensor]] = []
+    room = 0
+    for each in ordered:
+        if each.shape[1] > room:
+            blocks.append([])
+            room = size
+        blocks[-1].append(each)
+        room -= each.shape[1]
+    tables = [torch.cat(block, dim=1).to(values.device) for block in blocks]
+    return [Features(*t[:3].long(), t[3], t[4], t[5:7], t[7:]) for t in tables]
+
+
+def _numbers(values: Tensor, warp: Warp, ranks: Ranks) -> Tensor:
+    ends = warp.training_range()
+    # In the warp's units first, so that squares neither overflow nor vanish.
+    scaled = (values.clamp(*ends) - warp.centre) / warp.spread
+    count = ranks.sum((~scaled.isnan()).sum(0))
+    mean = ranks.sum(scaled.nansum(0)) / count
+    std = (ranks.sum((scaled - mean).square_().nansum(0)) / count).sqrt()
+    centre, scale = warp.centre + warp.spread * mean, warp.spread * std
+    support = torch.stack([warp.bound(end) for end in warp.censored])
+    place, none = torch.arange(warp.columns).to(centre), torch.full_like(centre, -1)
+    clip = ends[0] - _MARGIN * scale, ends[1] + _MARGIN * scale
+    fields = torch.stack([place, none, none, centre, scale, *clip, *((support - centre) / scale)])
+    return fields[:, (warp.scale > 0) & (std > 1e-9 * mean.abs()) & (scale > 0)]
+
+
+def _classes(place: int, counts: Tensor) -> Tensor:
+    base = int(counts.argmax())
+    level = torch.tensor([each for each in range(len(counts)) if each != base])
+    share = counts[level].clamp(min=1) / counts.sum()
+    scale, one = (share * (1 - share)).sqrt(), torch.ones_like(share)
+    support = -share / scale, (1 - share) / scale
+    return torch.stack([place * one, level * one, base * one, share, scale, 0 * one, one, *support])

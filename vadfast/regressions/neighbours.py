@@ -1,0 +1,71 @@
+"""Fills from training rows that agree with a row in more cells than chance would allow.
+
+Members of a household, waves of a panel and customers of one district repeat each other's cells, which no
+regression on columns can use. Rows are matched as in record linkage (Fellegi and Sunter, 1969), on each
+feature's quantile bin.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..kernels.bank import Entries
+from ..kernels.ops import Ops
+
+_MOST_BINS, _ALL_BINS = 32, 1024  # for a feature, and for all
+_DIFFERS = 0.5  # the chance that a true match has drawn a cell afresh
+_TEMPERATURE = 2.0  # columns are related, so their evidence does not simply add up
+
+
+@dataclass(frozen=True, eq=False)
+class Neighbours:
+    x: Tensor  # float64 [rows, features] with NaN in the gaps; there may be no rows
+    tags: Tensor  # int32 [rows]; a row is not its own neighbour
+    threshold: Tensor  # [] the log weight at which neighbours count as much as the other predictions
+
+    @cached_property
+    def _edges(self) -> Tensor:
+        """[features, bins - 1] above which each bin begins. A feature with few values has a bin for each."""
+        bins = min(max(_ALL_BINS // self.x.shape[1], 2) * 2, _MOST_BINS)
+        edges = self.x.new_full((self.x.shape[1], bins - 1), math.inf, device="cpu")
+        for own, cells in zip(edges, self.x.T.cpu(), strict=True):
+            cells = cells[~cells.isnan()].sort().values
+            levels = cells.unique()
+            if len(levels) > bins:
+                levels = cells[torch.arange(1, bins + 1) * len(cells) // bins - 1].unique()
+            own[: max(len(levels) - 1, 0)] = levels[:-1]
+        return edges.to(self.x.device)
+
+    @cached_property
+    def _layout(self) -> tuple[Tensor, Tensor]:
+        """For each bin of all features: its feature, and its number there."""
+        return functional.pad(self._edges.isfinite(), (1, 0), value=True).nonzero().unbind(1)
+
+    @cached_property
+    def _entries(self) -> Entries:
+        values = torch.cat([self.x.nan_to_num(), ~self.x.isnan()], dim=1)
+        return Entries(self._one_hot(self.x).float(), values.float(), self.tags)
+
+    @cached_property
+    def _agreement(self) -> Tensor:
+        """[bins] the log likelihood ratio of a match, given two cells in that bin."""
+        rows = (~self.x.isnan()).sum(0)[self._layout[0]]
+        share = (self._entries.keys.sum(0) + 0.5) / (rows + 0.5)
+        return ((1 - _DIFFERS) / share + _DIFFERS).log().float()
+
+    def around(self, ops: Ops, x: Tensor, tags: Tensor) -> tuple[Tensor, Tensor]:
+        """The neighbours' weighted mean of each feature, and the log of the weight behind it."""
+        scores = self._agreement.where(self._one_hot(x), math.log(_DIFFERS))
+        queries = scores.mul_(~x.isnan()[:, self._layout[0]]).div_(_TEMPERATURE).contiguous()
+        found = ops.bank_attention(self._entries, queries, tags, queries.new_empty(len(x), 0))
+        total, share = found.mean.double().chunk(2, dim=1)
+        return total / share.clamp(min=1e-30), found.log_mass[:, None] + share.log()
+
+    def _one_hot(self, x: Tensor) -> Tensor:
+        feature, number = self._layout
+        bins = torch.searchsorted(self._edges, x.T.contiguous()).T.masked_fill(x.isnan(), -1)
+        return (bins.byte()[:, feature] == number.byte()).contiguous()

@@ -1,0 +1,150 @@
+"""The linear part: one multivariate normal over the features, which holds every column's linear regression.
+
+It is fitted by EM with monotone data augmentation (Liu, 1995). Features are sorted from the most observed to
+the least, and a row is completed only as far as its last observed one. So a column that is seen in few rows
+is regressed on just those, in one step, where plain EM would take thousands.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..data.ranks import Ranks
+from ..kernels.conditional import Conditional, Extra
+from ..kernels.ops import Ops
+
+# A ridge is a number of made-up rows in which the features are independent. Shrinking a slope would bias
+# analyses of the draws, so the usual one only keeps an exact relation invertible.
+LEAST_RIDGE = 0.01
+_LEAST_RIDGE_PER_ROW = 1e-7
+_ROWS_PER_FEATURE = 3  # with fewer, held-out cells choose the ridge
+_MOST_STEPS, _TOLERANCE = 40, 0.05  # the latter in standard errors of a correlation
+_GROUP_SHARE = 0.85  # features share a regression while they have this much of its first one's rows
+
+
+@dataclass(frozen=True, eq=False)
+class Normal:
+    mean: Tensor  # [features]
+    covariance: Tensor
+    counts: Tensor  # [features] the rows in which each was observed
+    ridge: Tensor  # []
+
+    @cached_property
+    def precision(self) -> Tensor:
+        return torch.cholesky_inverse(torch.linalg.cholesky(self.covariance)).contiguous()
+
+    def given(self, ops: Ops, x: Tensor, extra: Extra = None) -> Conditional:
+        result = ops.condition(self.precision, x - self.mean, extra)
+        result.mean.add_(self.mean)
+        return result
+
+    def moments(self) -> Tensor:
+        """[1 + features, 1 + features] the mean of (1, x)(1, x)'."""
+        first = functional.pad(self.mean, (1, 0), value=1)
+        return functional.pad(self.covariance, (1, 0, 1, 0)) + first.outer(first)
+
+
+class NormalFit:
+    """EM on the rows `x` [rows, features], and on those behind an `earlier` normal."""
+
+    def __init__(self, ops: Ops, x: Tensor, ranks: Ranks, earlier: Normal | None = None) -> None:
+        self._ops, self._ranks, self._earlier = ops, ranks, earlier
+        seen, features = ~x.isnan(), x.shape[1]
+        past = earlier.counts if earlier else x.new_zeros(features)
+        self.counts, self.rows = ranks.sum(seen.sum(0)) + past, ranks.total(len(x))
+        self._order = self.counts.argsort(descending=True, stable=True)
+        self._past = past[self._order].tolist()
+        places = torch.arange(1, features + 1, dtype=torch.int16, device=x.device)
+        length = (seen[:, self._order] * places).amax(1).long()  # [rows] up to the last observed feature
+        reaching = ranks.sum(length.bincount(minlength=features + 1)).flip(0).cumsum(0).flip(0)[1:]
+        support, starts = (reaching + past[self._order]).tolist(), [0]
+        for feature, rows in enumerate(support):
+            if rows < _GROUP_SHARE * support[starts[-1]]:
+                starts.append(feature)
+        self._groups = [slice(*ends) for ends in zip(starts, [*starts[1:], features], strict=True)]
+        self._x = [x[(group.start < length) & (length <= group.stop)] for group in self._groups]
+
+    @property
+    def has_enough_rows(self) -> bool:
+        """To learn a typical pair of features from, without shrinking."""
+        count = float(self.counts.median())
+        rows = self.rows + (max(self._past) if self._earlier else 0)
+        return count**2 / rows >= _ROWS_PER_FEATURE * len(self.counts)
+
+    def start(self) -> Normal:
+        identity = torch.eye(len(self.counts)).to(self.counts)
+        return self._earlier or Normal(0 * self.counts, identity, self.counts, self.counts.new_zeros(()))
+
+    def converged(self, normal: Normal, ridge: float, most_steps: int = _MOST_STEPS) -> Normal:
+        for _ in range(most_steps):
+            last, normal = normal, self._step(normal, max(ridge, _LEAST_RIDGE_PER_ROW * self.rows))
+            change = (normal.covariance - last.covariance).square().mean().sqrt()
+            if self._ranks.of_lead(change) < _TOLERANCE / math.sqrt(self.rows):
+                break
+        return normal
+
+    def tuned(self, error: Callable[[Normal], float]) -> Normal:
+        """Lowers the ridge for as long as the held-out `error` falls. Each fit starts from the last."""
+        ridge = len(self.counts) / 2
+        best = self.converged(self.start(), ridge, 5)
+        least = error(best)
+        while (ridge := ridge / 4) > LEAST_RIDGE:
+            tried = self.converged(best, ridge, 3)
+            if not (found := error(tried)) < least:
+                break
+            best, least = tried, found
+        return best
+
+    def _step(self, normal: Normal, ridge: float) -> Normal:
+        order = functional.pad(self._order + 1, (1, 0))  # with the intercept first
+        past = self._earlier.moments()[order][:, order] if self._earlier else 0
+        gram, grams = normal.mean.new_zeros(len(order), len(order)), []
+        for x in reversed(self._x):
+            mean, _, covariance = normal.given(self._ops, x, "covariance")
+            assert covariance is not None
+            whole = functional.pad(mean, (1, 0), value=1)
+            own = whole.T @ whole + functional.pad(covariance, (1, 0, 1, 0))
+            gram = gram + self._ranks.sum(own)[order][:, order]
+            grams.append(gram)
+
+        moments = torch.ones_like(gram)
+        for group, gram in zip(self._groups, reversed(grams), strict=True):
+            known, new = slice(1 + group.start), slice(1 + group.start, 1 + group.stop)
+            slopes, noise = _regression(gram + self._past[group.stop - 1] * past, known, new, ridge)
+            moments[known, new] = moments[known, known] @ slopes
+            moments[new, known] = moments[known, new].T
+            moments[new, new] = slopes.T @ moments[known, new] + noise
+        back = order.argsort()
+        moments = self._ranks.of_lead((moments + moments.T)[back][:, back] / 2)
+        mean = moments[0, 1:].clone()
+        return Normal(mean, moments[1:, 1:] - mean.outer(mean), self.counts, mean.new_tensor(ridge))
+
+
+def _regression(gram: Tensor, known: slice, new: slice, ridge: float) -> tuple[Tensor, Tensor]:
+    """The slopes [known, new] with their intercept, and the residuals' covariance."""
+    rows, inputs = float(gram[0, 0]), known.stop - 1
+    penalty = gram.new_full((known.stop,), ridge)
+    if 1 < rows < 2 * inputs:
+        penalty.clamp_(min=_likeliest_ridge(gram, known, new))
+    penalty[0] = 1e-12
+    slopes = torch.linalg.solve(gram[known, known] + penalty.diag(), gram[known, new])
+    squares = gram[new, new] - gram[new, known] @ slopes
+    squares.diagonal().add_(ridge)
+    return slopes, squares / (rows + ridge)
+
+
+def _likeliest_ridge(gram: Tensor, known: slice, new: slice) -> float:
+    """By the marginal likelihood, for columns seen in too few rows to hold any out."""
+    rows, inputs = gram[0, 0], slice(1, known.stop)
+    centred = gram - gram[0].outer(gram[0]) / rows
+    sizes, axes = torch.linalg.eigh(centred[inputs, inputs])
+    ridges = torch.logspace(-2, 4, 25, dtype=gram.dtype, device=gram.device)[:, None]
+    explained = (1 / (sizes + ridges)) @ (axes.T @ centred[inputs, new]).square()  # [ridges, new]
+    left = (centred[new, new].diagonal() - explained).clamp(min=1e-9)
+    loss = (rows - 1) * left.log().mean(1) + (sizes / ridges).log1p().sum(1)
+    return float(ridges[loss.argmin()])
