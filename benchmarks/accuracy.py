@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from .imputers import PEERS, timed, with_effort
-from .tables import hide, load, score
+from .tables import SETS, find, hide, load, score, usual_rows
 
 Results = dict[str, list[tuple[float, float]]]  # by method: each table's error and seconds
 
@@ -30,18 +30,30 @@ def plot(results: Results, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("tables", nargs="*", help="names without .npz; all by default")
+    parser.add_argument(
+        "tables", nargs="*", help=f"names without .npz, or the sets {', '.join(SETS)}; all by default"
+    )
     parser.add_argument("--mechanism", choices=["mcar", "mar", "mnar"], default="mcar")
-    parser.add_argument("--efforts", nargs="+", default=["fast", "balanced", "best"])
-    parser.add_argument("--rows", type=int, default=5000, help="the most rows used of a table")
+    parser.add_argument("--efforts", nargs="*", default=["fast", "balanced", "best"], help="of vadfast")
+    peers = {name.lower().replace(" ", "-"): name for name in PEERS}
+    parser.add_argument(
+        "--peers", nargs="*", choices=peers, help="by default all, less the chained ones if a table is short"
+    )
+    parser.add_argument(
+        "--rows", type=int, help="the most rows used of a table: 5,000, or 2,000 if wide, or 500 if short"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="of the hidden cells")
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
-    paths = [options.folder / f"{name}.npz" for name in options.tables] or sorted(
-        options.folder.glob("*.npz")
-    )
-    if not paths:
-        parser.error(f"there is no .npz file in {options.folder}")
-    methods = {**{f"vadfast {effort}": with_effort(effort) for effort in options.efforts}, **PEERS}
+    try:
+        paths = find(options.folder, options.tables)
+    except FileNotFoundError as error:
+        parser.error(str(error))
+    if options.peers is None:
+        short = any(path.stem in SETS["short"] for path in paths)  # too many columns for a model of each
+        options.peers = [key for key in peers if not (short and key.startswith("chained"))]
+    methods = {f"vadfast {effort}": with_effort(effort) for effort in options.efforts}
+    methods |= {peers[key]: PEERS[peers[key]] for key in options.peers}
     results: Results = {name: [] for name in methods}
 
     def print_row(label: str, runs: list[tuple[float, ...]]) -> None:
@@ -52,8 +64,8 @@ def main() -> None:
 
     print("| table | " + " | ".join(methods) + " |\n" + "|---" * (len(methods) + 1) + "|")
     for path in paths:
-        truth = load(path, options.rows)
-        partial = hide(truth, options.mechanism)
+        truth = load(path, options.rows or usual_rows(path))
+        partial = hide(truth, options.mechanism, seed=options.seed)
         for name, imputer in methods.items():
             filled, seconds = timed(imputer, partial)
             results[name].append((score(filled, truth, partial), seconds))

@@ -1,4 +1,4 @@
-"""Hides cells of a real table, and fills them with vadfast and with scikit-learn's imputers."""
+"""Hides cells of a real table, and fills them with vadfast and with its peers."""
 
 from sklearn.datasets import load_breast_cancer
 

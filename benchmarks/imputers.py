@@ -13,6 +13,8 @@ from sklearn.impute import IterativeImputer, KNNImputer, SimpleImputer
 
 import vadfast
 
+from .linear import gaussian_em, soft_impute
+
 Imputer = Callable[[np.ndarray], np.ndarray]
 
 
@@ -49,6 +51,8 @@ PEERS: dict[str, Imputer] = {
     "neighbours": neighbours,
     "chained ridge": lambda table: IterativeImputer(random_state=0).fit_transform(table),
     "chained forest": lambda table: forest_imputer(torch.get_num_threads()).fit_transform(table),
+    "Gaussian EM": gaussian_em,
+    "SoftImpute": soft_impute,
 }
 
 

@@ -6,6 +6,27 @@ import numpy as np
 
 from vadfast import masks
 
+SETS = {
+    "narrow": ["airfoil", "california", "concrete", "dry_bean", "letter", "magic", "spambase", "wine_white"],
+    "wide": ["card", "gss_spending", "loanapp", "rand_hie", "caravan"],  # surveys
+    "short": ["meat_spectra", "mfeat", "mosi", "tissue_genes"],  # few rows and hundreds of columns
+}
+
+
+def find(folder: Path, names: list[str]) -> list[Path]:
+    """The files of these tables or sets of tables. With no names, every table in the folder."""
+    paths = [folder / f"{table}.npz" for name in names for table in SETS.get(name, [name])]
+    if absent := [path.name for path in paths if not path.is_file()]:
+        raise FileNotFoundError(f"{folder} lacks {', '.join(absent)}")
+    if not (paths := paths or sorted(folder.glob("*.npz"))):
+        raise FileNotFoundError(f"there is no .npz file in {folder}")
+    return paths
+
+
+def usual_rows(path: Path) -> int:
+    """The most rows used of a table, so that the slowest peers finish."""
+    return 500 if path.stem in SETS["short"] else 2000 if path.stem in SETS["wide"] else 5000
+
 
 def load(path: Path, most_rows: int | None) -> np.ndarray:
     """The complete, distinct rows of an .npz file's `X`, shuffled, without its constant columns."""
