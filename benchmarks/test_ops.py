@@ -170,3 +170,13 @@ def test_bank_attention(case):
         return scores.softmax(1) @ entries.values
 
     case.time(case.wrap(attend))
+
+
+def test_condition(case):
+    """With the sum of the covariances, as in an E-step. The reference is the eager form."""
+    if case.peer:
+        pytest.skip("its shapes depend on the data")
+    columns = case.shape.columns
+    x, root = case.x[: BATCH_SIZE * 32 // columns].double(), case.randn(columns, 2 * columns).double()
+    precision = root @ root.T / columns
+    case.time(lambda: case.ops.condition(precision, x, "covariance").extra)

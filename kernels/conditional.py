@@ -32,12 +32,18 @@ class Conditional(NamedTuple):
 def condition(precision: Tensor, x: Tensor, extra: Extra) -> Conditional:
     """A few rows at a time, so that memory does not grow with rows x features²."""
     step = max(1, _CELLS_AT_ONCE // precision.numel())
-    means, variances, extras = zip(*(_condition(precision, part, extra) for part in x.split(step)), strict=True)
-    joined = None if extra is None else torch.cat(extras) if extra == "factor" else torch.stack(extras).sum(0)
-    return Conditional(torch.cat(means), torch.cat(variances), joined)
+    parts, total = [], torch.zeros_like(precision) if extra == "covariance" else None
+    for rows in x.split(step):
+        mean, variance, columns = _condition(precision, rows)
+        parts.append((mean, variance, columns) if extra == "factor" else (mean, variance))
+        if total is not None:
+            total.addmm_(columns.T, columns)
+    mean, variance, *factor = map(torch.cat, zip(*parts, strict=True))
+    return Conditional(mean, variance, factor[0] if factor else total)
 
 
-def _condition(precision: Tensor, x: Tensor, extra: Extra) -> Conditional:
+def _condition(precision: Tensor, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, the variance and the factor."""
     stop_if_asked()
     gaps = x.isnan()
     most = int(gaps.sum(1).max()) if len(x) else 0
@@ -52,6 +58,4 @@ def _condition(precision: Tensor, x: Tensor, extra: Extra) -> Conditional:
     factor = x.new_zeros(len(x), most, x.shape[1]).scatter_(2, order[:, None].expand_as(packed), packed)
     known = x.masked_fill(gaps, 0)
     mean = known - (factor.mT @ (factor @ (known @ precision)[:, :, None]))[:, :, 0]
-    columns = factor[real]
-    wanted = None if extra is None else columns if extra == "factor" else columns.T @ columns
-    return Conditional(mean.where(gaps, x), factor.square().sum(1), wanted)
+    return mean.where(gaps, x), factor.square().sum(1), factor[real]

@@ -85,7 +85,7 @@ class CpuOps(NativeOps):
         most = int(counts.max()) if rows else 0
         work = most**3 + (most + 1) * features
         threads = _threads(min(rows // 8, rows * work // _WORK_PER_THREAD))
-        mean, variance = torch.empty_like(x), torch.empty_like(x)
+        mean, variance = x.new_empty(x.shape), x.new_empty(x.shape)
         upper = x.new_zeros(threads, features, features) if extra == "covariance" else None
         factor = x.new_zeros(int(counts.sum()), features) if extra == "factor" else None
         by_row = {"x": x, "ends": counts.cumsum(0), "mean": mean, "variance": variance}

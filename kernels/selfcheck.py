@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .bank import Entries
+from .conditional import Extra
 from .decoder import Mlp
 from .latents import LatentRule, Latents
 from .ops import Ops
@@ -21,6 +22,7 @@ from .steps import DecoderAdam, Problem, Steps
 CPU = torch.device("cpu")
 TOLERANCE = 1e-3  # far above float32's rounding, far below a wrong term
 STEP_TOLERANCE = 2e-4  # and below tf32's rounding
+FLOAT64_TOLERANCE = 1e-10  # and below float32's
 TABLE_ROWS, BATCH, SAMPLES, ENTRIES = 41, 37, 2, 150
 STREAM = Stream(key=0xF1E2D3C4B5A69788, first_row=2**32 - 20, row_stride=3)
 RULE = LatentRule(rate=0.5, betas=(0.8, 0.9))  # large moves, so that the tolerance hides none
@@ -34,6 +36,7 @@ def check_against_reference(ops: Ops, device: torch.device) -> None:
     for width in (12, 7):  # with vector accesses, and without
         results = _results(ops, width, device, torch.float32)
         _compare(ops, device, results, _results(ReferenceOps(), width, CPU, torch.float64), TOLERANCE)
+    _compare(ops, device, _conditionals(ops, device), _conditionals(ReferenceOps(), CPU), FLOAT64_TOLERANCE)
 
 
 @torch.inference_mode(False)  # the reference's steps use autograd
@@ -98,6 +101,20 @@ def _results(ops: Ops, width: int, device: torch.device, dtype: torch.dtype) -> 
     uniforms = _safe_uniforms(entries, queries, tags[:BATCH])
     for output, value in ops.bank_attention(entries, queries, tags[:BATCH], uniforms)._asdict().items():
         yield "bank_attention", output, value
+
+
+def _conditionals(ops: Ops, device: torch.device) -> Results:
+    """Rows have from no gaps to all. That takes tiles of many rows, and a row of several strips."""
+    uniform = partial(_uniform, torch.Generator(CPU).manual_seed(0), CPU, torch.float64)
+    features, counts = 35, torch.tensor([0, 1, 4, 3, 7, 2, 5, 35], device=CPU)
+    root = uniform(features, 2 * features) - 0.5
+    x = uniform(len(counts), features)
+    x = x.masked_fill(uniform(*x.shape).argsort(1) < counts[:, None], torch.nan)
+    cases: dict[Extra, Tensor] = {"factor": x, "covariance": x[:4]}
+    for extra, rows in cases.items():
+        results = ops.condition((root @ root.T).to(device), rows.to(device), extra)
+        for output, value in zip(("mean", "variance", str(extra)), results, strict=True):
+            yield "condition", output, value
 
 
 def _step_results(steps: Steps, device: torch.device, dtype: torch.dtype) -> Results:

@@ -1,14 +1,17 @@
-"""The ops in Triton: outputs, tiles and grids for the kernels in triton_kernels.py and triton_bank.py."""
+"""The ops in Triton: outputs, tiles and grids for triton_kernels, triton_bank and triton_condition."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from . import triton_bank, triton_kernels
+from . import triton_bank, triton_condition, triton_kernels
 from .bank import Attention, Entries
+from .conditional import Conditional, Extra
+from .interrupts import stop_if_asked
 from .latents import LatentRule, Latents
 from .ops import Likelihood, Ops
 from .philox import Stream
@@ -24,6 +27,9 @@ ELEMENTS_PER_WARP = 4 * 32
 # The bank's tile of scores, and the most features, value columns and picks that a program holds at once.
 BANK_ROWS, BANK_CHUNK, BANK_WARPS = 32, 32, 8
 BANK_DEPTH, BANK_STRIP, BANK_PICKS = 32, 64, 128
+
+# The elements in a tile of `condition`, and the most in one launch's scratch or temporary factor (256 MiB).
+CONDITION_TILE, CONDITION_WARPS, CONDITION_CELLS = 1024, 8, 1 << 25
 
 
 class TritonOps(Ops):
@@ -129,6 +135,53 @@ class TritonOps(Ops):
             *(BANK_ROWS, BANK_CHUNK, _side(features, BANK_DEPTH), run),
         )
         return Attention(mean, log_mass, concentration, picked)
+
+    def condition(self, precision: Tensor, x: Tensor, extra: Extra = None) -> Conditional:
+        features, gaps = x.shape[1], x.isnan()
+        cells, counts = gaps.flatten().nonzero().flatten(), gaps.sum(1)
+        ends, mean, variance = counts.cumsum(0), x.clone(), x.new_zeros(x.shape)
+        wanted = (
+            None if extra is None else x.new_zeros(len(cells) if extra == "factor" else features, features)
+        )
+        for alike, size, side in _by_gaps(counts):
+            cells_each = size * (features if extra == "covariance" else size)
+            for rows in alike.split(max(1, CONDITION_CELLS // cells_each)):
+                stop_if_asked()
+                # With no factor asked for, any tensor stands in, so that one binary serves every `extra`.
+                factor, factor_ends = mean if wanted is None else wanted, ends[rows]
+                if extra == "covariance":
+                    factor_ends = counts[rows].cumsum(0)
+                    factor = x.new_zeros(int(factor_ends[-1]), features)
+                tile_rows, strip = _condition_tiling(side)
+                _launch(
+                    triton_condition.condition,
+                    triton.cdiv(len(rows), tile_rows),
+                    CONDITION_WARPS,
+                    *(precision, x, cells, counts, ends, mean, variance),
+                    *(rows, x.new_empty(len(rows), size, size), factor, factor_ends),
+                    *(len(rows), features, size, int(extra is not None), tile_rows, strip, side),
+                )
+                if wanted is not None and extra == "covariance":
+                    wanted.addmm_(factor.T, factor)
+        return Conditional(mean, variance, wanted)
+
+
+def _by_gaps(counts: Tensor) -> Iterator[tuple[Tensor, int, int]]:
+    """The rows with up to 4 gaps, then 16, 64 and so on, with the most that they have and that limit.
+
+    A row's own count picks its binary, so its neighbours neither change its bits nor widen its tile.
+    """
+    most, below, side = int(counts.max()) if len(counts) else 0, 0, 4
+    while below < most:
+        rows = ((counts > below) & (counts <= side)).nonzero().flatten()
+        if len(rows):
+            yield rows, int(counts[rows].max()), side
+        below, side = side, 4 * side
+
+
+def _condition_tiling(side: int) -> tuple[int, int]:
+    """How many rows' squares a tile takes, and how many lines of each."""
+    return max(1, CONDITION_TILE // side**2), max(1, min(side, CONDITION_TILE // side))
 
 
 def _side(length: int, most: int) -> int:

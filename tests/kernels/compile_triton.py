@@ -15,10 +15,10 @@ import tempfile
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tests.kernels.problems import PROBLEMS, bank_problem
+from tests.kernels.problems import PROBLEMS, bank_problem, condition_problem
 from tests.kernels.step_problems import STEP_OPS, step_problem
 from tests.kernels.target import call
-from vadfast.kernels import backends, triton_bank, triton_kernels, triton_tiles
+from vadfast.kernels import backends, triton_bank, triton_condition, triton_kernels, triton_tiles
 from vadfast.kernels.latents import LatentRule
 from vadfast.kernels.philox import Stream
 from vadfast.kernels.triton_ops import TritonOps
@@ -33,6 +33,8 @@ NARROW = {"masked_gaussian": 32, "reparameterize": 16, "latent_adam": 16}
 OTHER_WIDTHS = (1, 50, 4096)
 # Features, value width and picks: no values, values in registers, and every tile at its largest.
 BANK_SHAPES = ((15, 0, 1), (32, 16, 20), (3001, 1003, 100))
+# The fewest and the most gaps that each binary of `condition` serves, up to 768 features.
+GAP_RANGES = ((1, 4), (5, 16), (17, 64), (65, 256), (257, 768))
 TILE_KERNELS = ("step_tiles", "update_decoder", "weigh_tiles")
 BENCHMARK = {"noise": "column", "activation": "relu", "samples": 1, "classes": (), "row_weights": None}
 TILE_MODELS = {
@@ -106,6 +108,17 @@ def report_bank(features, width, picks):
         yield {"op": kernel.name, "width": features} | describe(kernel, again)
 
 
+def report_condition(fewest, most):
+    launches = triton_condition.condition.launches = []
+    call(TritonOps(), "condition", condition_problem(fewest, [fewest], None))
+    call(TritonOps(), "condition", condition_problem(most, [most] * 16, "factor"))
+    odd = condition_problem(most + 1, [most] * 3, "covariance")
+    call(TritonOps(), "condition", odd | {"x": odd["x"][1:]})  # not aligned to 16 bytes
+    first, *others = launches
+    line = describe(first, next((other for other in others if other is not first), first))
+    return {"op": "condition", "width": most} | line | resources(first)
+
+
 def describe(kernel, again):
     ptx = kernel.asm["ptx"]
     return {
@@ -157,6 +170,9 @@ def compile_ops():
     for shape in BANK_SHAPES:
         for line in report_bank(*shape):
             print(json.dumps(line))
+    triton_condition.condition = CompileOnly(triton_condition.condition)
+    for gaps in GAP_RANGES:
+        print(json.dumps(report_condition(*gaps)))
 
 
 if __name__ == "__main__":

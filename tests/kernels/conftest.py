@@ -33,7 +33,7 @@ def target(request):
 
 @pytest.fixture(params=[*NAMES, *CPU_BUILDS[1:]])
 def bank_target(request):
-    """The CUDA source has no bank kernel to run on the host."""
+    """The CUDA source has no kernel of `bank_attention` or `condition` to run on the host."""
     return _target(request)
 
 

@@ -1,4 +1,4 @@
-"""Random arguments for the ops: dictionaries of float32 tensors on the CPU."""
+"""Random arguments for the ops: dictionaries of tensors on the CPU, float32 but for `condition`'s."""
 
 import torch
 
@@ -51,6 +51,15 @@ def bank_problem(rows, entries, features, width, picks):
         "tags": torch.randint(-1, 7, (rows,), generator=generator, dtype=torch.int32),
         "uniforms": torch.rand(rows, picks, generator=generator),
     }
+
+
+def condition_problem(features, counts, extra="factor"):
+    """A row for each of `counts`, with that many gaps in random places."""
+    generator = torch.Generator().manual_seed(4)
+    root = torch.randn(features, 2 * features + 3, generator=generator, dtype=torch.float64)
+    x = torch.randn(len(counts), features, generator=generator, dtype=torch.float64)
+    gaps = torch.rand(x.shape, generator=generator).argsort(1) < torch.tensor(counts)[:, None]
+    return {"precision": root @ root.T / root.shape[1], "x": x.masked_fill(gaps, torch.nan), "extra": extra}
 
 
 def posteriors(batch, size, gather):

@@ -16,7 +16,7 @@ from vadfast.kernels.reference import ReferenceOps
 from vadfast.kernels.steps import DecoderAdam, Problem, Steps
 
 MARGIN = 64  # elements, which keeps the alignment
-POISON = 0x7FA5A5A5  # a NaN that no arithmetic gives
+POISON = 0x7FF5A5A5  # a NaN that no arithmetic gives, in float32 and, twice over, in float64
 # The inputs that an op may change.
 IN_PLACE = {
     "latent_adam": ("table", "steps"),
@@ -53,7 +53,8 @@ class Target:
             return allocate(value.shape, value.dtype, int(name in misaligned)).copy_(value)
 
         arguments = _convert(problem, place)
-        with _outputs_from(allocate), np.errstate(all="ignore"):  # the interpreter computes on NumPy
+        zeros = _zeros_from(allocate) if op == "condition" else contextlib.nullcontext()
+        with _outputs_from(allocate), zeros, np.errstate(all="ignore"):  # the interpreter computes on NumPy
             results = call(self.ops, op, arguments)
 
         for buffer, start, end in buffers:
@@ -112,8 +113,8 @@ def _convert(problem, convert):
 
 def call(ops, op, arguments):
     arguments = dict(arguments)
-    if op == "masked_gaussian":
-        return list(ops.masked_gaussian(**arguments))
+    if op in ("masked_gaussian", "condition"):
+        return list(getattr(ops, op)(**arguments))
     if op == "bank_attention":
         entries = Entries(*map(arguments.pop, ("keys", "values", "entry_tags")))
         return list(ops.bank_attention(entries, **arguments))
@@ -152,3 +153,12 @@ def _outputs_from(allocate):
 
     with mock.patch.object(torch.Tensor, "new_empty", new_empty):
         yield
+
+
+def _zeros_from(allocate):
+    """For an op that writes only some elements of its outputs."""
+
+    def new_zeros(self, *size):
+        return allocate(torch.empty(*size, device="meta").shape, self.dtype).zero_()
+
+    return mock.patch.object(torch.Tensor, "new_zeros", new_zeros)

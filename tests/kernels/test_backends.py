@@ -105,6 +105,7 @@ def test_a_wrong_gpu_backend_raises_on_every_attempt_and_auto_does_not_hide_it(u
         ("reparameterize", 1),
         ("latent_adam", 0),
         *(("bank_attention", output) for output in range(3)),
+        *(("condition", output) for output in range(3)),
     ],
 )
 def test_the_self_check_catches_one_wrong_element(op, output, spoil):
@@ -120,6 +121,15 @@ def test_the_self_check_catches_a_wrong_step_count():
 def test_the_self_check_catches_a_wrong_pick():
     with pytest.raises(RuntimeError, match="bank_attention gave a picked"):
         check_against_reference(Faulty("bank_attention", 3), CPU)
+
+
+def test_the_self_check_catches_conditioning_in_float32():
+    class Coarse(ReferenceOps):
+        def condition(self, precision, *others):
+            return super().condition(precision.float().double(), *others)
+
+    with pytest.raises(RuntimeError, match="condition gave"):
+        check_against_reference(Coarse(), CPU)
 
 
 def test_the_self_check_catches_scores_in_tf32():

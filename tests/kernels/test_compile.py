@@ -35,7 +35,7 @@ def compile_triton(capability, group, cache):
         assert kernel["shared_bytes"] <= 48 << 10, kernel  # what every card gives a program
         assert kernel["reused"], kernel
         assert not kernel["atomics"], kernel
-        assert not kernel["float64"], kernel
+        assert kernel["float64"] == (kernel["op"] == "condition"), kernel
     return kernels
 
 
@@ -43,9 +43,12 @@ def compile_triton(capability, group, cache):
 def test_every_triton_variant_compiles(capability, tmp_path):
     kernels = compile_triton(capability, "ops", tmp_path)
     names = {kernel["op"] for kernel in kernels}
-    assert names == {"masked_gaussian", "reparameterize", "latent_adam", "attend", "pick"}
+    assert names == {"masked_gaussian", "reparameterize", "latent_adam", "attend", "pick", "condition"}
     for kernel in kernels:
-        assert kernel["vector_loads"] or kernel["width"] % 4, kernel
+        if kernel["op"] == "condition":  # which gathers its elements
+            assert kernel["stack_bytes"] <= 64, kernel
+        else:
+            assert kernel["vector_loads"] or kernel["width"] % 4, kernel
         assert not kernel["tf32"], kernel
 
 

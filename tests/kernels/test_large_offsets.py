@@ -6,7 +6,7 @@ import mmap
 import pytest
 import torch
 
-from tests.kernels.problems import STREAM, adam_problem, gaussian_problem
+from tests.kernels.problems import STREAM, adam_problem, condition_problem, gaussian_problem
 from tests.kernels.step_problems import STEP_OPS, step_problem
 from tests.kernels.target import assert_match, call, expected
 from vadfast.kernels.backends import select
@@ -81,6 +81,33 @@ def test_tile_kernels(cpu_target, offset, op):
     )
     tails = [result[first_row:] if result.numel() > first_row else result for result in results]
     assert_match(tails, wanted, 5e-5)
+
+
+@either_limit
+def test_condition(bank_target, offset, monkeypatch):
+    """The op reads all of x, so only its factor can be this large. The kernel is handed one that is."""
+    ops, device, problem = bank_target.ops, bank_target.device, condition_problem(13, [3, 4, 2])
+    if ops.name == "reference":
+        pytest.skip("has no kernel")
+    first = offset // 13 - 4
+    factor = after_zeros(first, problem["x"].new_zeros(9, 13), device)
+    if ops.name == "cpu":
+        run = ops.call
+        monkeypatch.setattr(
+            ops,
+            "call",
+            lambda op, **given: run(op, **given | {"factor": factor, "ends": first + given["ends"]}),
+        )
+    else:
+        from vadfast.kernels import triton_ops
+
+        def launch(kernel, programs, warps, *given, run=triton_ops._launch):
+            at = kernel.arg_names.index("factor")
+            run(kernel, programs, warps, *given[:at], factor, first + given[at + 1], *given[at + 2 :])
+
+        monkeypatch.setattr(triton_ops, "_launch", launch)
+    ops.condition(problem["precision"].to(device), problem["x"].to(device), "factor")
+    torch.testing.assert_close(factor[first:].cpu(), expected("condition", problem)[2])
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

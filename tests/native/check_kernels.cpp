@@ -247,6 +247,45 @@ void bank_attention(const Bank& s, Run& run) {
   run.keep(mean, log_mass, concentration, Floats(picked.begin(), picked.end()));
 }
 
+// A vector has 2, 4 or 8 rows, and products take four lines of a row's square at a time.
+struct Gaps {
+  int rows, features, most;
+};
+
+const Gaps kGaps[] = {{1, 1, 0}, {1, 1, 1},  {3, 2, 2},  {5, 7, 0},   {7, 3, 3},  {9, 9, 1},
+                      {8, 4, 4}, {17, 8, 5}, {33, 9, 6}, {19, 17, 8}, {41, 13, 13}};
+
+void condition(const Gaps& s, Run& run) {
+  using Doubles = std::vector<double>;
+  Random random;
+  const int n = s.features;
+  Doubles precision(n * n), x(s.rows * n);
+  for (int i = 0; i < n; ++i)
+    for (int j = 0; j <= i; ++j)
+      precision[i * n + j] = precision[j * n + i] = i == j ? n : random.between(-1, 1);
+  for (double& value : x) value = random.between(-1, 1);
+  std::vector<int64_t> ends(s.rows);
+  int gaps = 0;
+  for (int row = 0; row < s.rows; ++row) {
+    // The scratch is reused, so squares must both shrink and grow.
+    const int count = row == 0 || row == s.rows - 1 ? s.most : random.below(s.most + 1);
+    for (int i = 0, start = random.below(n); i < count; ++i) x[row * n + (start + i) % n] = NAN;
+    ends[row] = gaps += count;
+  }
+  for (const int extra : {0, 1, 2}) {
+    Doubles mean(x.size(), NAN), variance(x.size(), NAN);
+    Doubles covariance(extra == 1 ? run.threads * n * n : 0), factor(extra == 2 ? gaps * n : 0);
+    run.call(&Kernels::condition, {precision.data(), x.data(), ends.data(), mean.data(), variance.data(),
+                                   covariance.data(), factor.data(), s.rows, n, s.most});
+    for (size_t i = 0; i < x.size(); ++i)
+      require(std::isnan(x[i]) ? variance[i] > 0 : variance[i] == 0 && mean[i] == x[i], "only gaps vary");
+    Doubles summed(n * n);  // over the threads' parts
+    for (size_t i = 0; i < covariance.size(); ++i) summed[i % summed.size()] += covariance[i];
+    for (const Doubles* each : {&mean, &variance, &summed, &factor})
+      run.keep(Floats(each->begin(), each->end()));
+  }
+}
+
 // One worker's failure must free those at a barrier, and reach the caller.
 void check_failing_worker() {
   std::snprintf(context, sizeof context, "run_team");
@@ -284,7 +323,7 @@ int main(int count, char** arguments) {
   using namespace vadfast;
   if (count > 1) return commit_fault(arguments[1]), 0;
   for (const Build& build : usable_builds()) std::printf("build: %s\n", build.name);
-  static_assert(sizeof(Kernels) == 7 * sizeof(void (*)()), "every op needs a line below");
+  static_assert(sizeof(Kernels) == 8 * sizeof(void (*)()), "every op needs a line below");
   check("masked_gaussian", masked_gaussian, kPointwise);
   check("reparameterize", reparameterize, kPointwise);
   check("latent_adam", latent_adam, kPointwise);
@@ -292,6 +331,7 @@ int main(int count, char** arguments) {
   check("infer_steps", infer_steps, kModels);
   check("weigh_samples", weigh_samples, kModels);
   check("bank_attention", bank_attention, kBanks);
+  check("condition", condition, kGaps);
   check_failing_worker();
   std::puts("all passed");
 }
