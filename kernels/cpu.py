@@ -12,6 +12,7 @@ from .conditional import Conditional, Extra
 from .interrupts import per_call, pieces, stop_if_asked
 from .latents import LatentRule
 from .native import NativeOps
+from .networks import BATCH, Lessons
 from .steps import DecoderAdam, Problem, Steps, Weighed
 from .threads import native_threads
 
@@ -96,6 +97,20 @@ class CpuOps(NativeOps):
             return Conditional(mean, variance, factor)
         total = upper.sum(0)
         return Conditional(mean, variance, total + total.triu(1).T)
+
+    def train_networks(self, state: Tensor, lessons: Lessons, rates: Tensor, steps_done: int) -> None:
+        work = 3 * BATCH * state[:, 0].numel()
+        threads = _threads(min(len(state), len(rates) * work // _WORK_PER_THREAD))
+        for part in pieces(len(rates), work / threads):
+            steps = {"rates": rates[part], "steps_done": steps_done + part.start}
+            self.call("train_networks", threads=threads, state=state, **lessons._asdict(), **steps)
+
+    def run_network(self, weights: Tensor, inputs: Tensor, mean: Tensor, std: Tensor, rows: Tensor) -> Tensor:
+        outputs = mean.new_empty(2, len(rows), mean.shape[2])
+        threads = _threads(outputs[0].numel() * len(weights) // (8 * _WORK_PER_THREAD))
+        tables = {"mean": mean, "std": std, "rows": rows, "outputs": outputs}
+        self.call("run_network", threads=threads, weights=weights, inputs=inputs, **tables)
+        return outputs
 
     def call(self, op: str, **arguments: object) -> None:
         stop_if_asked()

@@ -9,6 +9,7 @@ from torch import Tensor
 from .bank import Attention, Entries, bank_attention
 from .conditional import Conditional, Extra, condition
 from .latents import LatentRule, Latents
+from .networks import Lessons, run_network, train_networks
 from .philox import Stream
 
 
@@ -76,3 +77,17 @@ class Ops(ABC):
         A backend with no kernel for this runs it through torch's factorisations.
         """
         return condition(precision, x, extra)
+
+    def train_networks(self, state: Tensor, lessons: Lessons, rates: Tensor, steps_done: int) -> None:
+        """Takes a step for each of `rates` [steps, 2]: Adam's with its bias correction, and the lasso's.
+
+        `state` [networks, 3, weights] has the weights and Adam's m and v, and is changed in place.
+        """
+        train_networks(state, lessons, rates, steps_done)
+
+    def run_network(self, weights: Tensor, inputs: Tensor, mean: Tensor, std: Tensor, rows: Tensor) -> Tensor:
+        """float64 [2, rows, draws]: one network's shifts and factors, from the features `inputs` of `rows`.
+
+        `mean` is float64 [table rows, features, draws], and `std` [table rows, features].
+        """
+        return run_network(weights, inputs, mean, std, rows)

@@ -175,7 +175,9 @@ def _train(
     regressions, expectation = fit_regressions(members[0], run.prediction, start)
     sharpness = warp.centre.new_ones(2, warp.columns)
     lookups = find_lookups(table, warp.bounds, run.settings, ranks)
-    history = make_history(run, held_out, truth, rows_of(members[0], expectation), warp, table.schema, lookups)
+    history = make_history(
+        run, held_out, truth, rows_of(members[0], expectation), warp, table.schema, lookups
+    )
     large = is_worth_trying(run.settings, training.rows, table.schema)
     shortcut = make_shortcut(run, start, members, truth) if large else None
     whole = training.data.positions is None or start.pages is not None

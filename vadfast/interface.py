@@ -24,6 +24,7 @@ from .model import saving, storage
 from .model.chain_inference import Sampling, empty_results, rows_at_once
 from .model.decoders import ModuleDecoder, own_module
 from .model.ensemble import Ensemble
+from .model.extrapolation import RangeCheck
 from .model.randomness import generator
 from .model.settings import whole_number
 from .model.updating import carry_on
@@ -274,9 +275,9 @@ class Model:
 
     def _means(self, every_cell: bool = False) -> Filling:
         ensemble = self._ensemble
-        means = ensemble.reconstruct if every_cell else ensemble.fill
+        means, checked = ensemble.reconstruct if every_cell else ensemble.fill, RangeCheck(ensemble)
         return Filling(
-            lambda values, _: [(0, means(values.to(ensemble.device)))],
+            lambda values, _: [(0, means(checked(values)))],
             every_cell=every_cell,
             large_chunks=ensemble.shortcut is not None,
         )
@@ -284,9 +285,8 @@ class Model:
     def _draws(self, n: int, seed: int, row_offset: int = 0) -> Filling:
         n, seed = whole_number("n", n, 1), whole_number("seed", seed, 0)
         row_offset, ensemble = whole_number("row_offset", row_offset, 0, 2**47), self._ensemble
-        return Filling(
-            lambda values, row: ensemble.draws(values.to(ensemble.device), n, seed, row_offset + row), n
-        )
+        checked = RangeCheck(ensemble)
+        return Filling(lambda values, row: ensemble.draws(checked(values), n, seed, row_offset + row), n)
 
     def _infer_by_chains(self, X: Any, mask: Any, sampling: Sampling) -> Posterior:
         ensemble = self._ensemble

@@ -88,6 +88,28 @@ struct ConditionArgs {
   int features, most_gaps;  // in any row
 };
 
+// kernels/networks.py defines these two ops.
+struct TrainNetworksArgs {
+  float* state;           // [networks, 3, weights] the weights, and Adam's m and v
+  const float* examples;  // [networks, rows, design + 4]
+  const int64_t* counts;  // [networks]
+  const float* lasso;     // [networks]
+  const float* rates;     // [steps, 2] Adam's, and the lasso's
+  int64_t networks, rows, steps_done;
+  int design, steps;
+};
+
+struct RunNetworkArgs {
+  const float* weights;
+  const int64_t* chosen;  // [inputs] features
+  const double* mean;     // [table rows, features, draws]
+  const double* std;      // [table rows, features]
+  const int64_t* rows;    // [count]
+  double* outputs;        // [2, count, draws]
+  int64_t count, draws;
+  int features, inputs;
+};
+
 struct Kernels {
   void (*masked_gaussian)(const GaussianArgs&, Worker&);
   void (*reparameterize)(const ReparameterizeArgs&, Worker&);
@@ -97,6 +119,8 @@ struct Kernels {
   void (*weigh_samples)(const WeighArgs&, Worker&);
   void (*bank_attention)(const BankArgs&, Worker&);
   void (*condition)(const ConditionArgs&, Worker&);
+  void (*train_networks)(const TrainNetworksArgs&, Worker&);
+  void (*run_network)(const RunNetworkArgs&, Worker&);
 };
 
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;

@@ -131,6 +131,24 @@ void condition(const py::kwargs& call) {
       call);
 }
 
+void train_networks(const py::kwargs& call) {
+  const py::object examples = call["examples"], rates = call["rates"];
+  run(&Kernels::train_networks,
+      {address<float>(call["state"]), address<float>(examples), address<int64_t>(call["counts"]),
+       address<float>(call["lasso"]), address<float>(rates), extent(examples, 0), extent(examples, 1),
+       call["steps_done"].cast<int64_t>(), int(extent(examples, 2) - 4), int(extent(rates, 0))},
+      call);
+}
+
+void run_network(const py::kwargs& call) {
+  const py::object inputs = call["inputs"], mean = call["mean"], rows = call["rows"];
+  run(&Kernels::run_network,
+      {address<float>(call["weights"]), address<int64_t>(inputs), address<double>(mean),
+       address<double>(call["std"]), address<int64_t>(rows), address<double>(call["outputs"]), extent(rows, 0),
+       extent(mean, 2), int(extent(mean, 1)), int(extent(inputs, 0))},
+      call);
+}
+
 }  // namespace
 }  // namespace vadfast
 
@@ -155,4 +173,6 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("weigh_samples", weigh_samples);
   module.def("bank_attention", bank_attention);
   module.def("condition", condition);
+  module.def("train_networks", train_networks);
+  module.def("run_network", run_network);
 }

@@ -89,6 +89,15 @@ class Warp:
         ends = ratio.sinh().where(self.curved > 0, ratio) * self.scale + self.centre
         return self.censored.where(self.censored.isfinite(), ends)  # a point mass, without the rounding
 
+    @cached_property
+    def least_positive(self) -> Tensor:
+        """The least x of training in the columns that are bounded at 0 and never were 0, and otherwise NaN."""
+        least = self.training_range()[0]
+        positive = (
+            (self.bounds[0] == 0) & (self.reach[0] > self.forward(torch.zeros_like(least))) & (least > 0)
+        )
+        return self.bound(least).where(positive, torch.nan)
+
     def draw(self, y: Tensor) -> Tensor:
         """As `inverse`, but a two-valued column gets one of its values even from the sliver between them."""
         x, (low, high) = self.inverse(y), self.censored

@@ -54,7 +54,7 @@ class Ensemble:
         if latent.any():
             expectation[latent] = self._expectations(encode(self.warp, rows[latent]), tags[latent])
         self.regressions.blend(rows, tags, expectation)
-        return known.index_put((busy,), self._checked(rows_of(first, expectation)).where(rows.isnan(), rows))
+        return known.index_put((busy,), self._allowed(rows_of(first, expectation)).where(rows.isnan(), rows))
 
     def reconstruct(self, values: Tensor) -> Tensor:
         expectation = self._expectations(encode(self.warp, values), tag_rows(values))
@@ -77,17 +77,17 @@ class Ensemble:
                 cells = known.nan_to_num().repeat(len(draws), 1, 1)
             self.regressions.sweep(known, cells, draws, seed, first_row)
             for draw, drawn in zip(draws, cells, strict=True):
-                yield draw, self.lookups.agree(self._checked(self._allowed(drawn)), known)
+                yield draw, self.lookups.agree(self._allowed(drawn), known)
 
     def replay(self, rows: int, seed: int) -> Tensor:
         """Rows like those of training, with the regressions' relations in them."""
         empty = self.sharpness.new_full((rows, len(self.schema.modelled)), torch.nan)
         cells = sample_rows(self.members, rows, seed, 0)[None]
         self.regressions.sweep(empty, cells, range(1), seed, 0)
-        return self._checked(self._allowed(cells[0]))
+        return self._allowed(cells[0])
 
     def sample(self, rows: int, seed: int, first_row: int) -> Tensor:
-        drawn = self._checked(sample_rows(self.members, rows, seed, first_row))
+        drawn = self._allowed(sample_rows(self.members, rows, seed, first_row))
         return self.lookups.agree(drawn, torch.full_like(drawn, torch.nan))
 
     def posterior(self, values: Tensor, steps: int) -> Tensor:
@@ -130,10 +130,17 @@ class Ensemble:
                 cells[draw - draws.start] = sharpened
         return cells
 
-    def _allowed(self, drawn: Tensor) -> Tensor:
-        """With no number out of bounds, if only by rounding."""
-        drawn[:, : self.warp.columns] = self.warp.bound(drawn[:, : self.warp.columns])
-        return drawn
+    def _allowed(self, cells: Tensor) -> Tensor:
+        """As `_checked`. Where training saw only values above 0, the least of them takes the place of a 0."""
+        if not self.regressions.blocks:
+            return self._checked(cells)
+        warp, numeric = self.warp, slice(self.warp.columns)
+        cells[:, numeric] = warp.bound(cells[:, numeric])
+        cells, least = self._checked(cells), warp.least_positive
+        if (at_zero := (cells[:, numeric] == 0) & ~least.isnan()).any():
+            cells[:, numeric] = least.where(at_zero, cells[:, numeric])
+            return self.schema.snap(cells)
+        return cells
 
     def _residual_std(self) -> Tensor:
         """Each numeric column's held-out error or, where it had no cell to spare, its whole spread."""

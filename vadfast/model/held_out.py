@@ -10,6 +10,7 @@ from ..data.ranks import Ranks
 from ..kernels.decoder import Decoder
 from ..kernels.likelihood import first_classes
 from .cells import Prediction
+from .copies import with_copies
 
 _ROWS = 2048
 _SHARE = 0.1
@@ -19,13 +20,15 @@ _LEAST_OBSERVED = 15  # a column with fewer among those rows cannot spare any
 class HeldOut:
     """Hides a tenth of the observed cells in some rows of `x`, in place. Errors pool the ranks."""
 
-    def __init__(self, x: Tensor, random: np.random.Generator, ranks: Ranks) -> None:
+    def __init__(self, x: Tensor, random: np.random.Generator, ranks: Ranks, copies: bool = True) -> None:
+        """With `copies`, a repeated row loses the same cells in each copy, or the others would give them away."""
         self.x, self.ranks = x, ranks
         chosen = np.sort(random.choice(len(x), min(len(x), ranks.part(_ROWS)), replace=False))
+        chosen, first = with_copies(x, chosen, random) if copies else (chosen, slice(None))
         self.rows = torch.from_numpy(chosen).to(x.device)
         self.whole = x[self.rows]  # [rows, columns]
         observed = ~self.whole.isnan()
-        chance = torch.from_numpy(random.random(observed.shape, dtype=np.float32)).to(x.device)
+        chance = torch.from_numpy(random.random(observed.shape, dtype=np.float32)[first]).to(x.device)
         self.cells = observed & (chance < _SHARE) & (ranks.sum(observed.sum(0)) >= _LEAST_OBSERVED)
         self.count = ranks.total(int(self.cells.sum()))
         x[self.rows] = self.whole.masked_fill(self.cells, math.nan)

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ..kernels.decoder import Decoded
 from ..kernels.philox import Stream, derive_key
-from ..regressions.features import MOST_FEATURES, find_features
-from ..regressions.fitting import BlockFit, Sample
+from ..regressions.block import Block
+from ..regressions.features import MOST_FEATURES, Features, find_features
+from ..regressions.fitting import Sample, fit_block
 from ..regressions.stage import Regressions
 from .bank import coarseness, tag_rows
 from .cells import Prediction, encode, expected, with_drawn_classes
@@ -47,20 +48,24 @@ def fit_regressions(
     shown = values[held].masked_fill(cells, math.nan)
     expectation, drawn = _latent_answers(pilot, prediction, expectation, shown, tags[held])
     result = Regressions([], schema, pilot.ops, device)
-    sample = Sample(values, cells, tags, expectation.clone(), drawn, result.starts, training.rows)
     replayed = None
     if replay and origin.share >= _LEAST_NEWS:
         old = replay(min(math.ceil(len(values) * (1 / origin.share - 1)), _MOST_REPLAYED))
         # With the gaps of new rows, so that the networks cannot tell the two apart by those.
-        replayed = old.masked_fill(values.isnan()[torch.arange(len(old), device=device) % len(values)], math.nan)
+        replayed = old.masked_fill(
+            values.isnan()[torch.arange(len(old), device=device) % len(values)], math.nan
+        )
+    sample = Sample(values, cells, tags, expectation.clone(), drawn, result.starts, training.rows, replayed)
+    blocks: list[tuple[Features, Block | None]]
     if earlier:
         blocks = [(block.features, block) for block in earlier.blocks]
     else:
         blocks = [(features, None) for features in find_features(values, warp, schema, ranks)]
     for index, (features, block) in enumerate(blocks):
-        fit = BlockFit(pilot.ops, features, sample, generator(seed, "regressions", index), ranks, block, replayed)
-        features.into_expectation(fit.held_out_means, expectation, result.starts)
-        result.blocks.append(fit.block)
+        random = generator(seed, "regressions", index)
+        fitted, means = fit_block(pilot.ops, features, sample, random, ranks, block)
+        features.into_expectation(means, expectation, result.starts)
+        result.blocks.append(fitted)
     return result, expectation
 
 
@@ -92,12 +97,16 @@ def _latent_answers(
         coarse = coarseness(attention)[:, None]
         expectation = in_user_units(pilot, attention.mean).lerp(expectation, coarse.double())
         each = [
-            Decoded._make(part.where(coarse > 0.5, bank[picked]) for part, bank in zip(own, pilot.decoded, strict=True))
+            Decoded._make(
+                part.where(coarse > 0.5, bank[picked]) for part, bank in zip(own, pilot.decoded, strict=True)
+            )
             for picked in attention.picked.T
         ]
     drawn = []
     for decoded, stream in zip(each, streams, strict=False):
-        eps, for_classes = normal(pilot.ops, stream, rows, columns, device).tensor_split([warp.columns], dim=1)
+        eps, for_classes = normal(pilot.ops, stream, rows, columns, device).tensor_split(
+            [warp.columns], dim=1
+        )
         numbers = warp.draw(decoded.mean + decoded.log_std.exp() * eps)
         drawn.append(with_drawn_classes(numbers, pilot.decoder, decoded.log_prob, for_classes))
     return expectation, torch.stack(drawn)

@@ -15,6 +15,8 @@ from ..data.schema import Schema
 from ..data.warp import Warp
 from ..kernels.decoder import Decoder
 from ..kernels.ops import Ops
+from ..regressions.saving import block_sizes, block_tensors, read_block
+from ..regressions.stage import Regressions
 from .bank import Bank
 from .decoders import Columns, ModuleDecoder, adopt_module, empty_mlp
 from .encoder import empty_encoder
@@ -81,6 +83,8 @@ def pack(ensemble: Ensemble) -> tuple[Arrays, dict[str, Any]]:
         tensors |= {f"{member.index}.{name}": value for name, value in own.items()}
     for index, starter in enumerate(ensemble.shortcut.starters if ensemble.shortcut else ()):
         tensors[f"{index}.starter"] = starter.weights
+    for index, block in enumerate(ensemble.regressions.blocks):
+        tensors |= {f"block.{index}.{name}": value for name, value in block_tensors(block).items()}
     arrays = to_arrays(tensors)
     arrays |= {f"history.{name}": np.array(ensemble.history[name]) for name in (*CURVES, *_ERRORS)}
     return arrays, {
@@ -89,6 +93,7 @@ def pack(ensemble: Ensemble) -> tuple[Arrays, dict[str, Any]]:
         "own_decoder": isinstance(first.decoder, ModuleDecoder),
         "rows": ensemble.rows,
         "shortcut": ensemble.shortcut and asdict(ensemble.shortcut.route),
+        "blocks": list(map(block_sizes, ensemble.regressions.blocks)),
     }
 
 
@@ -150,7 +155,10 @@ def unpack(
         rows = whole_number("rows", info.get("rows", len(members[0].bank.tags.unique())), 1, 2**53)
         shortcut = read_shortcut(Route(**info["shortcut"])) if info.get("shortcut") else None
         sharpness = take("sharpness", np.float64, 2, columns)
-        return Ensemble(members, schema, history, sharpness, lookups, rows, shortcut)
+        sizes = info.get("blocks", [])  # versions 1 to 3 have none
+        blocks = [read_block(take, f"block.{index}.", each, schema) for index, each in enumerate(sizes)]
+        regressions = Regressions(blocks, schema, ops, sharpness.device)
+        return Ensemble(members, schema, history, sharpness, lookups, regressions, rows, shortcut)
 
 
 @contextlib.contextmanager

@@ -73,7 +73,8 @@ class Start(Origin):
     ) -> None:
         ranks, limits, classes = training.ranks, training.warp.limits, training.data.table.schema.classes
         x = training.x.clone() if settings.member_count > 1 else training.x
-        self.training, self.held_out = training, HeldOut(x, generator(settings.seed, "held out"), ranks)
+        self.training = training
+        self.held_out = HeldOut(x, generator(settings.seed, "held out"), ranks, settings.prior)
         self.share, random = ranks.share, generator(settings.seed, "factors")
         chosen = random.choice(len(x), min(len(x), ranks.part(_SAMPLE_ROWS)), replace=False)
         rows = torch.from_numpy(chosen).to(x.device)

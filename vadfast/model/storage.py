@@ -11,7 +11,7 @@ import safetensors.numpy
 
 from ..data.atomic import replacing
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _READABLE = [str(version) for version in range(1, FORMAT_VERSION + 1)]
 _VERSION_KEY = "vadfast_format_version"
 # Two billion weights. Writing or reading a file takes two to three times its size in memory.

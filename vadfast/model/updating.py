@@ -64,7 +64,9 @@ def carry_on(old: Ensemble, data: TrainingData, progress: Progress) -> tuple[Ens
     ):
         shortcut = make_shortcut(run, origin, members, truth)
     posteriors = trained_posteriors(run, origin) if data.positions is None else None
-    return Ensemble(members, old.schema, history, old.sharpness, lookups, regressions, rows, shortcut), posteriors
+    return Ensemble(
+        members, old.schema, history, old.sharpness, lookups, regressions, rows, shortcut
+    ), posteriors
 
 
 def _check_news(old: Ensemble, table: Table) -> None:
@@ -86,7 +88,7 @@ class _Update(Origin):
         settings, self._old, self._rows = old.members[0].settings, old.members, old.rows + data.rows
         seed, self.share = derive_key(settings.seed, "update", old.rows), data.rows / self._rows
         self.training = TrainingSet(data, old.warp, seed, ALONE)
-        self.held_out = HeldOut(self.training.x.clone(), generator(seed, "held out"), ALONE)
+        self.held_out = HeldOut(self.training.x.clone(), generator(seed, "held out"), ALONE, settings.prior)
         self.settings = replace(
             settings,
             seed=seed,

@@ -30,6 +30,14 @@ class Choices:
     latent_draws: Tensor  # above 0 where the latent model's draws were clearly better
     widening: Tensor  # makes up for residuals that were fitted, and so are too small
 
+    @classmethod
+    def undecided(cls, normal: Normal, linear_range: Tensor) -> "Choices":
+        zeros = torch.zeros_like(normal.mean)
+        fitted = (len(zeros) / normal.counts.clamp(min=1)).clamp(
+            max=0.5
+        )  # the share of a residual's variance
+        return cls(zeros, zeros, zeros, zeros, zeros + 1, zeros, linear_range, zeros, (1 - fitted).rsqrt())
+
 
 class Predicted(NamedTuple):
     """Each is [rows, features], and holds for the gaps."""
@@ -81,15 +89,14 @@ def predict(ops: Ops, normal: Normal, networks: Networks, x: Tensor, wanted: Ten
     """The networks run on the `wanted` cells alone."""
     linear, variance, _ = normal.given(ops, x)
     std, shift, factor = variance.sqrt_(), torch.zeros_like(x), torch.ones_like(x)
-    for feature, rows in enumerate(rows_by_feature(wanted)):
-        if len(rows):
-            inputs = rows[:, None], networks.inputs[feature]
-            shift[rows, feature], factor[rows, feature] = networks(feature, linear[inputs], std[inputs])
+    means, each = linear[:, :, None], enumerate(rows_by_feature(wanted))
+    if outputs := [networks(ops, feature, means, std, rows) for feature, rows in each if len(rows)]:
+        shift.T[wanted.T], factor.T[wanted.T] = torch.cat(outputs, dim=1)[:, :, 0]
     return Predicted(linear, std, shift.mul_(std), factor)
 
 
 def rows_by_feature(cells: Tensor) -> tuple[Tensor, ...]:
-    return cells.T.nonzero()[:, 1].split(cells.sum(0).tolist())
+    return cells.T.nonzero()[:, 1].contiguous().split(cells.sum(0).tolist())
 
 
 def given_doubt(weight: Tensor, relative_std: Tensor) -> Tensor:

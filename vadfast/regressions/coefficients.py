@@ -26,7 +26,9 @@ class ObservedRows:
 
     def joined(self, other: "ObservedRows", share: Tensor) -> "ObservedRows":
         """`share` [features] is the other's part of the rows."""
-        return ObservedRows(self.mean.lerp(other.mean, share[:, None]), self.variance.lerp(other.variance, share))
+        return ObservedRows(
+            self.mean.lerp(other.mean, share[:, None]), self.variance.lerp(other.variance, share)
+        )
 
 
 def describe_rows(normal: Normal, completed: Tensor, seen: Tensor, ranks: Ranks) -> ObservedRows:
@@ -46,7 +48,9 @@ class CoefficientDraws:
     def __init__(self, normal: Normal, observed: ObservedRows, randoms: list[np.random.Generator]) -> None:
         size, self._mean = len(normal.mean), normal.mean
         identity = torch.eye(size).to(normal.mean)
-        whiten = torch.linalg.solve_triangular(torch.linalg.cholesky(normal.covariance), identity, upper=False)
+        whiten = torch.linalg.solve_triangular(
+            torch.linalg.cholesky(normal.covariance), identity, upper=False
+        )
         own = whiten / whiten.norm(dim=0)  # a column for each feature: the direction of its residual
         shift = whiten @ (observed.mean - normal.mean).T
         axis = shift / shift.norm(dim=0).clamp(min=1e-9)

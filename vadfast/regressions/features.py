@@ -29,10 +29,15 @@ class Features:
     centre: Tensor
     scale: Tensor
     clip: Tensor  # [2] the range of an input, in the user's units
-    support: Tensor  # [2] the range of a prediction, standardised
+    limits: Tensor  # [2] the range of a prediction, likewise
 
     def __len__(self) -> int:
         return len(self.column)
+
+    @cached_property
+    def support(self) -> Tensor:
+        """The limits, standardised."""
+        return (self.limits - self.centre) / self.scale
 
     @cached_property
     def spans(self) -> list[slice]:
@@ -58,10 +63,16 @@ class Features:
 
     def encode(self, values: Tensor) -> Tensor:
         """float64 rows in the user's units to [rows, features], with NaN in the gaps."""
-        cells = values.index_select(1, self.column)
+        cells = values.index_select(-1, self.column)
         if (self.level >= 0).any():
             cells = cells.where((self.level < 0) | cells.isnan(), cells == self.level)
         return cells.clamp_(*self.clip).sub_(self.centre).div_(self.scale)
+
+    def decode(self, x: Tensor, feature: int | slice = slice(None)) -> Tensor:
+        """To the user's units, in which a point mass must be hit exactly."""
+        cells = x * self.scale[feature] + self.centre[feature]
+        (low, high), (least, most) = self.support[:, feature], self.limits[:, feature]
+        return least.where(x <= low, most.where(x >= high, cells))
 
     def limit(self, x: Tensor) -> Tensor:
         return x.clamp(*self.support)
@@ -71,7 +82,7 @@ class Features:
         return (expectation[:, starts[self.column] + self.level.clamp(min=0)] - self.centre) / self.scale
 
     def into_expectation(self, x: Tensor, expectation: Tensor, starts: Tensor) -> None:
-        cells, first = x * self.scale + self.centre, starts[self.column]
+        cells, first = self.decode(x), starts[self.column]
         expectation[:, first + self.level.clamp(min=0)] = cells
         for span, base, place in zip(self.spans, *self._of_spans(self.base, first), strict=True):
             if base >= 0:
@@ -97,7 +108,7 @@ def find_features(values: Tensor, warp: Warp, schema: Schema, ranks: Ranks) -> l
             columns[place] = _classes(place, counts)
     ordered = [columns[place] for place in sorted(columns, key=schema.modelled.__getitem__)]
     total = sum(each.shape[1] for each in ordered)
-    size = min(total // math.ceil(total / MOST_FEATURES + 1e-9) + MOST_CLASSES, MOST_FEATURES)
+    size = min(total // max(math.ceil(total / MOST_FEATURES), 1) + MOST_CLASSES, MOST_FEATURES)
     blocks: list[list[Tensor]] = []
     room = 0
     for each in ordered:
@@ -118,10 +129,9 @@ def _numbers(values: Tensor, warp: Warp, ranks: Ranks) -> Tensor:
     mean = ranks.sum(scaled.nansum(0)) / count
     std = (ranks.sum((scaled - mean).square_().nansum(0)) / count).sqrt()
     centre, scale = warp.centre + warp.spread * mean, warp.spread * std
-    support = torch.stack([warp.bound(end) for end in warp.censored])
     place, none = torch.arange(warp.columns).to(centre), torch.full_like(centre, -1)
     clip = ends[0] - _MARGIN * scale, ends[1] + _MARGIN * scale
-    fields = torch.stack([place, none, none, centre, scale, *clip, *((support - centre) / scale)])
+    fields = torch.stack([place, none, none, centre, scale, *clip, *map(warp.bound, warp.censored)])
     return fields[:, (warp.scale > 0) & (std > 1e-9 * mean.abs()) & (scale > 0)]
 
 
@@ -130,5 +140,4 @@ def _classes(place: int, counts: Tensor) -> Tensor:
     level = torch.tensor([each for each in range(len(counts)) if each != base])
     share = counts[level].clamp(min=1) / counts.sum()
     scale, one = (share * (1 - share)).sqrt(), torch.ones_like(share)
-    support = -share / scale, (1 - share) / scale
-    return torch.stack([place * one, level * one, base * one, share, scale, 0 * one, one, *support])
+    return torch.stack([place * one, level * one, base * one, share, scale, 0 * one, one, 0 * one, one])

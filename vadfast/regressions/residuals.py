@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..data.ranks import Ranks
+from .examples import Examples
 
 MOST_DONORS = 1024
 _LEAST_DONORS = 20  # a feature with fewer gets normal residuals
@@ -57,18 +58,23 @@ class Residuals:
         return drawn.clamp(low, high)
 
 
-def collect_residuals(mean: Tensor, std: Tensor, target: Tensor, support: Tensor, ranks: Ranks) -> Residuals:
-    """From [features, rows] predictions of the `target`, which is NaN where there is no example."""
-    cells = torch.stack([mean, std, target], dim=1).cpu().numpy()
+def collect_residuals(mean: Tensor, std: Tensor, examples: Examples, ranks: Ranks) -> Residuals:
+    """From [features, rows] predictions of the examples."""
+    cells = torch.stack([mean, std, examples.target], dim=1).cpu().numpy()
     # Sorted, the cells of different features no longer make rows.
     own = [each[:, each[0].argsort()] for each in (each[:, ~np.isnan(each[2])] for each in cells)]
     pooled = [np.hstack(parts) for parts in zip(*ranks.gather(own), strict=True)]
     kept = [_thinned(each) if each.shape[1] >= _LEAST_DONORS else _normal_donors() for each in pooled]
     counts = [each.shape[1] for each in kept]
     donors = np.stack([np.pad(each, ((0, 0), (0, max(counts) - each.shape[1]))) for each in kept])
-    ties = [_ties(each[2], *ends) for each, ends in zip(pooled, support.T.tolist(), strict=True)]
-    ties = [0 if tie == 1 and each.shape[1] < _LEAST_DONORS else tie for tie, each in zip(ties, pooled, strict=True)]
-    return Residuals(*(torch.from_numpy(np.array(each)).to(mean.device) for each in (donors, counts, ties)))
+    ties = [_ties(each[2], *ends) for each, ends in zip(pooled, examples.support.tolist(), strict=True)]
+    ties = [
+        0 if tie == 1 and each.shape[1] < _LEAST_DONORS else tie
+        for tie, each in zip(ties, pooled, strict=True)
+    ]
+    return Residuals(
+        *(torch.from_numpy(np.array(each, order="C")).to(mean.device) for each in (donors, counts, ties))
+    )
 
 
 def _thinned(cells: np.ndarray) -> np.ndarray:

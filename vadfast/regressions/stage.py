@@ -65,7 +65,9 @@ class Regressions:
             coefficients = CoefficientDraws(block.normal, block.observed, randoms)
             x, size = block.features.encode(values), len(block.features)
 
-            def run(rows: slice, block: Block = block, x: Tensor = x, own: CoefficientDraws = coefficients) -> None:
+            def run(
+                rows: slice, block: Block = block, x: Tensor = x, own: CoefficientDraws = coefficients
+            ) -> None:
                 Sweep(self.ops, block, x[rows], own).run(cells[:, rows], chances[:, rows])
 
             gaps = int(x.isnan().sum()) // len(x)

@@ -1,10 +1,9 @@
 """Draws a block's gaps one column after another, each given the observed cells and those drawn before it.
 
 One pass is an exact draw from the model, so there is no chain to mix, even where several cells of one exact
-relation are missing. The columns that the latent model draws come first, and the others follow them.
+relation are missing. The columns that the latent model draws come first. Categories and two-valued columns
+are next, since a number is easier to draw given a class than the other way round.
 """
-
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -14,36 +13,35 @@ from ..kernels.ops import Ops
 from .block import Block, rows_by_feature
 from .coefficients import CoefficientDraws
 
+_MOST_SURPRISE = 50  # stds; a value that breaks an exact relation must not be blown up by its tiny std
+
 
 class Sweep:
     """Several draws of the rows `x` [rows, features]."""
 
     def __init__(self, ops: Ops, block: Block, x: Tensor, coefficients: CoefficientDraws) -> None:
-        self._block, self._coefficients, normal = block, coefficients, block.normal
-        self._latent = block.choices.latent_draws > 0
-        order = (4 * ~self._latent + 2 * (block.features.level < 0) + (block.residuals.ties < 2) * (block.features.level < 0)).argsort(stable=True)
+        self._ops, self._block, self._coefficients, normal = ops, block, coefficients, block.normal
+        self._latent, gaps = block.choices.latent_draws > 0, x.isnan()
+        turn = 3 * ~self._latent + (block.features.level < 0) * (1 + (block.residuals.ties < 2))
+        order = turn.argsort(stable=True)
         back, precision = order.argsort(), normal.precision[order[:, None], order]
-        mean, variance, factor = ops.condition(precision, (x - normal.mean)[:, order].contiguous(), "factor")
+        mean, variance, factor = ops.condition(precision, (x - normal.mean).index_select(1, order), "factor")
         assert factor is not None
-        self._order, self._back, self._factor = order, back, factor
-        self._gaps = x.isnan()
+        self._order, self._back, self._factor, self._rows = order, back, factor, rows_by_feature(gaps)
         # Where each gap's column of the factor is.
-        self._place = (self._gaps[:, order].flatten().cumsum(0) - 1).view_as(x)[:, back]
-        self._completed, self._variance = mean[:, back] + normal.mean, variance[:, back]
+        self._place = (gaps[:, order].flatten().cumsum(0) - 1).view(x.shape)[:, back]
+        self._completed = mean.index_select(1, back) + normal.mean
+        self._std = variance.index_select(1, back).sqrt_()
         self._mean = self._completed[:, :, None].repeat(1, 1, coefficients.factors.shape[1])
-
-    @cached_property
-    def _rows(self) -> tuple[Tensor, ...]:
-        return rows_by_feature(self._gaps)
 
     def run(self, cells: Tensor, chances: Tensor) -> None:
         """Fills `cells` [draws, rows, columns], in the user's units, where the latent model has not.
 
         `chances` is uniform, and has the same shape.
         """
-        features, latent = self._block.features, self._latent.tolist()
+        features, latent, back = self._block.features, self._latent.tolist(), self._back.tolist()
         columns, bases = features.column.tolist(), features.base.tolist()
-        for span in sorted(features.spans, key=lambda span: int(self._back[span.start])):
+        for span in sorted(features.spans, key=lambda span: back[span.start]):
             stop_if_asked()
             rows, column, base = self._rows[span.start], columns[span.start], bases[span.start]
             if not len(rows):
@@ -54,19 +52,19 @@ class Sweep:
             drawn = cells[:, rows, column].T  # [rows, draws]
             for feature in range(span.start, span.stop):
                 value = drawn if base < 0 else (drawn == features.level[feature]).double()
-                value = (value.clamp(*features.clip[:, feature]) - features.centre[feature]) / features.scale[feature]
-                self._observe(feature, rows, value)
+                value = value.clamp(*features.clip[:, feature]) - features.centre[feature]
+                self._observe(feature, rows, value / features.scale[feature])
 
     def _number(self, span: slice, rows: Tensor, chance: Tensor) -> Tensor:
         features, feature = self._block.features, span.start
         mean, std = self._predict(feature, rows)
         drawn = self._block.residuals.draw(feature, mean, std, chance, features.support[:, feature])
-        return drawn * features.scale[feature] + features.centre[feature]
+        return features.decode(drawn, feature)
 
     def _category(self, span: slice, rows: Tensor, chance: Tensor) -> Tensor:
         features = self._block.features
         means = torch.stack([self._predict(feature, rows)[0] for feature in range(span.start, span.stop)], 2)
-        shares = (means * features.scale[span] + features.centre[span]).clamp_(min=0)
+        shares = features.decode(means, span)
         running = (shares / shares.sum(2, keepdim=True).clamp_(min=1)).cumsum(2)
         classes = torch.cat([features.level[span], features.base[span][:1]])
         return classes[(running < chance[:, :, None]).sum(2)].double()
@@ -74,12 +72,10 @@ class Sweep:
     def _predict(self, feature: int, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Each draw's mean and std, [rows, draws]."""
         block, choices = self._block, self._block.choices
-        mean, linear_std = self._mean[rows, feature], self._variance[rows, feature, None].clamp(min=1e-24).sqrt()
+        mean, linear_std = self._mean[rows, feature], self._std[rows, feature, None].clamp(min=1e-12)
         std = linear_std * choices.widening[feature]
         if block.networked[feature]:
-            inputs = rows[:, None], block.networks.inputs[feature]
-            stds = self._variance[inputs].clamp_(min=0).sqrt_()[:, None]
-            shift, factor = block.networks(feature, self._mean[inputs].mT, stds)
+            shift, factor = block.networks(self._ops, feature, self._mean, self._std, rows)
             weight = choices.network[feature]
             trust = block.trust(mean, linear_std, slice(feature, feature + 1))
             mean, std = mean + trust * weight * shift * linear_std, std * factor**weight
@@ -92,10 +88,6 @@ class Sweep:
         surprise = (value - self._mean[rows, feature]) / factor[:, self._back[feature], None]
         row, later = factor.nonzero().unbind(1)
         gain, cells = factor[row, later], (rows[row], self._order[later])
-        # A value that breaks an exact relation must not be blown up by the relation's tiny std.
         self._mean[cells] += gain[:, None] * surprise.clamp_(-_MOST_SURPRISE, _MOST_SURPRISE)[row]
-        self._variance[cells] -= gain.square()
+        self._std[cells] = (self._std[cells].square() - gain.square()).clamp_(min=0).sqrt_()
         self._mean[rows, feature] = value
-
-
-_MOST_SURPRISE = 50
