@@ -24,12 +24,12 @@ MEAN_SURPRISE, MOST_SURPRISE, SPREAD_WEIGHT = 0.8, 4.0, 0.3
 class Lessons(NamedTuple):
     """What the networks are trained on.
 
-    An example is a design, then four numbers in one unit: the prediction's error, its std, and the least
-    and greatest shift. Step t takes BATCH examples from place t * BATCH % count on. So each network's
-    examples must repeat, up to count + BATCH of them. A network with a count of 0 is left as it is.
+    An example is a design, then the prediction's error and its std. Step t takes BATCH examples from place
+    t * BATCH % count on. So each network's examples must repeat, up to count + BATCH of them. A network with
+    a count of 0 is left as it is.
     """
 
-    examples: Tensor  # float32 [networks, rows, design + 4]
+    examples: Tensor  # float32 [networks, rows, design + 2]
     counts: Tensor  # int64 [networks]
     lasso: Tensor  # float32 [networks] the penalty on the norm of the weights that an input feeds
 
@@ -62,7 +62,7 @@ def train_networks(state: Tensor, lessons: Lessons, rates: Tensor, steps_done: i
     busy = lessons.counts.nonzero()[:, 0]
     weights, m, v = (own := state[busy]).unbind(1)
     counts, lasso = lessons.counts[busy, None], lessons.lasso[busy, None, None]
-    parts, offsets = layers(weights, lessons.examples.shape[2] - 4), torch.arange(BATCH, device=state.device)
+    parts, offsets = layers(weights, lessons.examples.shape[2] - 2), torch.arange(BATCH, device=state.device)
     for step, (rate, shrinkage) in enumerate(rates.tolist(), steps_done):
         stop_if_asked()
         gradient = _gradient(parts, lessons.examples[busy[:, None], step * BATCH % counts + offsets])
@@ -75,11 +75,10 @@ def train_networks(state: Tensor, lessons: Lessons, rates: Tensor, steps_done: i
 
 
 def _gradient(parts: list[tuple[Tensor, Tensor]], batch: Tensor) -> Tensor:
-    """[networks, size]. Least squares for the mean, so that it is unbiased, and Laplace's loss for the std."""
-    residual, std, low, high = batch[:, :, -4:].unbind(2)
-    *activations, outputs = _forward(parts, batch[:, :, :-4])
-    # The limits act as a link function: a prediction may pass them, as a logit passes any number.
-    error = (std * outputs[:, :, 0]).clamp_(low, high) - residual
+    """[networks, size]. Least squares for the mean, so that it is unbiased, and a Laplace loss for the std."""
+    residual, std = batch[:, :, -2:].unbind(2)
+    *activations, outputs = _forward(parts, batch[:, :, :-2])
+    error = std * outputs[:, :, 0] - residual
     spread = std * outputs[:, :, 1].clamp(-MOST_LOG_FACTOR, MOST_LOG_FACTOR).exp()
     surprise = (error / spread.clamp_(min=1e-9)).abs_().clamp_(max=MOST_SURPRISE)
     back = torch.stack([error * std, SPREAD_WEIGHT * (MEAN_SURPRISE - surprise)], dim=2) / BATCH

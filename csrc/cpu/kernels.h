@@ -91,7 +91,7 @@ struct ConditionArgs {
 // kernels/networks.py defines these two ops.
 struct TrainNetworksArgs {
   float* state;           // [networks, 3, weights] the weights, and Adam's m and v
-  const float* examples;  // [networks, rows, design + 4]
+  const float* examples;  // [networks, rows, design + 2]
   const int64_t* counts;  // [networks]
   const float* lasso;     // [networks]
   const float* rates;     // [steps, 2] Adam's, and the lasso's

@@ -136,7 +136,7 @@ void train_networks(const py::kwargs& call) {
   run(&Kernels::train_networks,
       {address<float>(call["state"]), address<float>(examples), address<int64_t>(call["counts"]),
        address<float>(call["lasso"]), address<float>(rates), extent(examples, 0), extent(examples, 1),
-       call["steps_done"].cast<int64_t>(), int(extent(examples, 2) - 4), int(extent(rates, 0))},
+       call["steps_done"].cast<int64_t>(), int(extent(examples, 2) - 2), int(extent(rates, 0))},
       call);
 }
 

@@ -84,7 +84,7 @@ class NetworkTrainer {
         own_(static_cast<float*>(worker.allocate(sizeof(float) * 3 * padded()))) {}
 
   void train(int64_t network) {
-    const int size = layout_.size(), width = a_.design + 4;
+    const int size = layout_.size(), width = a_.design + 2;
     float* const state = a_.state + network * 3 * size;
     for (int part = 0; part < 3; ++part) __builtin_memcpy(own_ + part * padded(), state + part * size, 4 * size);
     for (int step = 0; step < a_.steps; ++step) {
@@ -104,12 +104,12 @@ class NetworkTrainer {
   // The outputs become the mean loss's gradients.
   void differentiate_loss(const float* wanted, int width) {
     for (int r = 0; r < kNetworkBatch; r += kLanes) {
-      Vec residual{}, std{}, low{}, high{};
+      Vec residual{}, std{};
       for (int lane = 0; lane < kLanes; ++lane) {
         const float* const own = wanted + (r + lane) * width;
-        residual[lane] = own[0], std[lane] = own[1], low[lane] = own[2], high[lane] = own[3];
+        residual[lane] = own[0], std[lane] = own[1];
       }
-      const Vec error = smaller(high, larger(low, std * load(pass_.outputs[0] + r))) - residual;
+      const Vec error = std * load(pass_.outputs[0] + r) - residual;
       const Vec spread = larger(splat(1e-9f), std * factor_of(load(pass_.outputs[1] + r)));
       const Vec surprise = smaller(splat(kMostSurprise), larger(error, -error) / spread);
       store(pass_.outputs[0] + r, error * std * (1.0f / kNetworkBatch));

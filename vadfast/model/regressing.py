@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from .start import Origin
 
 _WORK, _LEAST_ROWS = 4e8, 4096  # multiply-adds in a step of EM, which set the rows of its sample
 _DRAWS = 16
+_BANK_CELLS, _LEAST_ENTRIES = 1 << 17, 1024  # a wide table's bank is too coarse to be worth reading whole
 _MOST_REPLAYED = 16_384
 _LEAST_NEWS = 0.25  # the share of new rows for which the networks learn anew
 
@@ -93,6 +95,7 @@ def _latent_answers(
     each = [own] * _DRAWS
     if pilot.encoder is None:
         chances = uniform(pilot.ops, streams[-1], rows, _DRAWS, device)
+        pilot = replace(pilot, bank=pilot.bank.first(max(_BANK_CELLS // columns, _LEAST_ENTRIES)))
         attention = pilot.attend(encode(warp, shown), tags, chances, means=True)
         coarse = coarseness(attention)[:, None]
         expectation = in_user_units(pilot, attention.mean).lerp(expectation, coarse.double())

@@ -30,6 +30,11 @@ class Choices:
     latent_draws: Tensor  # above 0 where the latent model's draws were clearly better
     widening: Tensor  # makes up for residuals that were fitted, and so are too small
 
+    @cached_property
+    def network_in_draws(self) -> Tensor:
+        """Shrinking a correction lowers a fill's error, but would weaken the interactions in the draws."""
+        return (3 * self.network).clamp(max=1)
+
     @classmethod
     def undecided(cls, normal: Normal, linear_range: Tensor) -> "Choices":
         zeros = torch.zeros_like(normal.mean)

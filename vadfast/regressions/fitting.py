@@ -24,7 +24,7 @@ from .stacking import Stacking, Trial
 _EXAMPLE_ROWS, _EXAMPLE_CELLS = 16_384, 1 << 19
 _LEAST_NETWORK_ROWS = 100
 _MOST_NEIGHBOURS = 8192  # in a larger table, searching for them would cost more than the rest
-_FINAL_STEPS = 2
+_FINAL_STEPS = 3
 
 
 class Sample(NamedTuple):
@@ -89,7 +89,7 @@ def fit_block(
 
     stacking = Stacking(ops, features, normal, networks, choices, trial, ranks)
     choices, neighbours = stacking.for_means(neighbours, noise)
-    weight = choices.network[:, None]
+    weight = choices.network_in_draws[:, None]
     mean, std = examples.limit(linear + weight * shift * std), std * factor**weight
     residuals = kept.residuals if kept else collect_residuals(mean, std, examples, ranks)
     block = Block(features, normal, observed, networks, residuals, neighbours, choices)

@@ -18,7 +18,7 @@ from ..kernels.ops import Ops
 
 _MOST_BINS, _ALL_BINS = 32, 1024  # for a feature, and for all
 _DIFFERS = 0.5  # the chance that a true match has drawn a cell afresh
-_TEMPERATURE = 2.0  # columns are related, so their evidence does not simply add up
+_TEMPERATURE = 1.5  # columns are related, so their evidence does not simply add up
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,10 +18,9 @@ from .examples import Examples
 from .features import Features
 from .normal import Normal
 
-_INPUTS = 8
-_RATE, _LASSO = 0.04, 50.0  # the second is divided by the root of a feature's examples
-_WORK, _LEAST_STEPS, _MOST_STEPS = 8000, 120, 600  # the first is steps x features
-_MOST_EPOCHS = 1000
+_INPUTS = 10
+_RATE, _LASSO = 0.015, 1900.0  # the second is divided by a feature's examples
+_EPOCHS, _LEAST_STEPS, _MOST_STEPS = 24, 100, 2000
 _STEPS_APART = 4  # between averages over the ranks
 
 
@@ -73,10 +72,8 @@ def train_networks(
     state = _initial_state(*inputs.shape, random).to(inputs.device)
     counts = (~examples.target.isnan()).sum(1)
     total = ranks.sum(counts).clamp(min=1)
-    lessons = Lessons(_table(examples, counts, random, ranks), counts, (_LASSO / total.sqrt()).float())
-    steps = min(
-        max(_WORK // len(inputs), _LEAST_STEPS), _MOST_STEPS, _MOST_EPOCHS * int(total.max()) // BATCH
-    )
+    lessons = Lessons(_table(examples, counts, random, ranks), counts, (_LASSO / total).float())
+    steps = min(max(_EPOCHS * int(total.median()) // BATCH, _LEAST_STEPS), _MOST_STEPS)
     rates = _rates(steps).to(inputs.device)
     apart = steps if ranks.count == 1 else _STEPS_APART
     for done in range(0, steps, apart):
@@ -99,20 +96,15 @@ def _table(examples: Examples, counts: Tensor, random: np.random.Generator, rank
     (count, rows, inputs), device = examples.mean.shape, examples.mean.device
     unit = examples.mean_squared_error(examples.mean[:, :, 0], ranks).sqrt().clamp(min=1e-9)
     unit = unit.maximum(examples.std[:, :, 0].mean(1) / 10)
-    table = torch.empty(count, int(counts.max()) + BATCH, 2 * inputs + 4, dtype=torch.float32, device=device)
-    shuffled, places = (
-        torch.from_numpy(random.permutation(rows)).to(device),
-        torch.arange(table.shape[1], device=device),
-    )
+    table = torch.empty(count, int(counts.max()) + BATCH, 2 * inputs + 2, dtype=torch.float32, device=device)
+    shuffled = torch.from_numpy(random.permutation(rows)).to(device)
+    places = torch.arange(table.shape[1], device=device)
 
     def fill(feature: int) -> None:
-        target, mean, std, support = (each[feature] for each in examples)
+        target, mean, std = examples.target[feature], examples.mean[feature], examples.std[feature]
         seen = shuffled[~target[shuffled].isnan()]
         if len(seen):
-            linear = mean[:, :1]
-            wanted = (
-                torch.cat([target[:, None] - linear, std[:, :1], support - linear], dim=1) / unit[feature]
-            )
+            wanted = torch.stack([target - mean[:, 0], std[:, 0]], dim=1) / unit[feature]
             whole = torch.cat([design(mean.float(), std.float()), wanted.float()], dim=1)
             torch.index_select(whole, 0, seen[places % len(seen)], out=table[feature])
 

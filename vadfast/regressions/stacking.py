@@ -17,7 +17,7 @@ from .neighbours import Neighbours
 from .networks import Networks
 from .normal import Normal
 
-_PRIOR_CELLS = 2.0  # a weight is drawn towards the other columns' by this many squared errors
+_PRIOR_CELLS = 5.0  # a weight is drawn towards the other columns' by this many squared errors
 _LEAST_WEIGHT = 0.05
 _THRESHOLDS = (4.0, 6.0, 8.0, 10.0, 13.0)
 _LEAST_GAIN = 0.015  # of the squared error, for which neighbours are kept
@@ -94,7 +94,8 @@ class Stacking:
     def for_draws(self, block: Block, coefficients: CoefficientDraws, random: np.random.Generator) -> Choices:
         """Widens the regressions' draws until 90% intervals cover, and scores them against the latent model's."""
         choices, truth, (linear, std, shift, factor) = block.choices, self._trial.truth, self._predicted
-        mean, std = linear + choices.network * shift, std * factor**choices.network * choices.widening
+        weight = choices.network_in_draws
+        mean, std = linear + weight * shift, std * factor**weight * choices.widening
         drawn = torch.zeros_like(self._trial.latent_draws)
         rows = rows_by_feature(self._cells)
         chances = torch.from_numpy(random.random((len(truth), len(drawn)))).to(truth)

@@ -76,7 +76,7 @@ class Sweep:
         std = linear_std * choices.widening[feature]
         if block.networked[feature]:
             shift, factor = block.networks(self._ops, feature, self._mean, self._std, rows)
-            weight = choices.network[feature]
+            weight = choices.network_in_draws[feature]
             trust = block.trust(mean, linear_std, slice(feature, feature + 1))
             mean, std = mean + trust * weight * shift * linear_std, std * factor**weight
         mean = mean + std * self._coefficients.shifts(feature, self._completed[rows])
