@@ -9,6 +9,7 @@ from vadfast.kernels.backends import UnavailableError, select, select_steps
 from vadfast.kernels.bank import Entries
 from vadfast.kernels.decoder import Mlp
 from vadfast.kernels.latents import LatentRule, Latents
+from vadfast.kernels.networks import BATCH, Lessons, network_size
 from vadfast.kernels.philox import Stream
 from vadfast.kernels.steps import DecoderAdam, Problem
 
@@ -180,3 +181,33 @@ def test_condition(case):
     x, root = case.x[: BATCH_SIZE * 32 // columns].double(), case.randn(columns, 2 * columns).double()
     precision = root @ root.T / columns
     case.time(lambda: case.ops.condition(precision, x, "covariance").extra)
+
+
+def test_train_networks(case):
+    """Ten steps of a network for each column, with 11 inputs. The reference is the eager form."""
+    if case.peer:
+        pytest.skip("the reference stands for torch")
+    count, device = case.shape.columns, case.device
+    start = torch.zeros(count, 3, network_size(11), device=device)
+    start[:, 0] = case.randn(count, network_size(11)) / 6
+    examples = case.randn(count, 11 * BATCH, 24)
+    examples[:, :, -1].abs_()
+    lessons = Lessons(examples, torch.full((count,), 10 * BATCH, device=device), start.new_ones(count))
+    rates = start.new_full((10, 2), 0.005)
+
+    def train():
+        case.ops.train_networks(state := start.clone(), lessons, rates, 0)
+        return state
+
+    case.time(train)
+
+
+def test_run_network(case):
+    """Five draws of each row, with 11 inputs."""
+    if case.peer:
+        pytest.skip("the reference stands for torch")
+    count, columns = len(case.x) // 4, case.shape.columns
+    mean, std = case.randn(count, columns, 5).double(), case.randn(count, columns).double().abs()
+    weights, inputs = case.randn(network_size(11)) / 6, torch.randperm(columns, device=case.device)[:11]
+    rows = torch.arange(count, device=case.device)
+    case.time(lambda: case.ops.run_network(weights, inputs, mean, std, rows))

@@ -26,7 +26,7 @@ _TILE_ROWS_PER_THREAD = 32
 _TILE_ROWS, _PANEL_ROWS = 128, 32
 # What an entry's exponential costs, in multiply-adds.
 _SOFTMAX_WORK = 16
-# The multiply-adds of `condition` that pay for starting a thread.
+# The multiply-adds that pay for starting a thread.
 _WORK_PER_THREAD = 1 << 20
 
 
@@ -107,9 +107,12 @@ class CpuOps(NativeOps):
 
     def run_network(self, weights: Tensor, inputs: Tensor, mean: Tensor, std: Tensor, rows: Tensor) -> Tensor:
         outputs = mean.new_empty(2, len(rows), mean.shape[2])
-        threads = _threads(outputs[0].numel() * len(weights) // (8 * _WORK_PER_THREAD))
-        tables = {"mean": mean, "std": std, "rows": rows, "outputs": outputs}
-        self.call("run_network", threads=threads, weights=weights, inputs=inputs, **tables)
+        work = mean.shape[2] * len(weights)
+        threads = _threads(len(rows) * work // (8 * _WORK_PER_THREAD))
+        shared = {"weights": weights, "inputs": inputs, "mean": mean, "std": std}
+        by_row = {"rows": rows, "shifts": outputs[0], "factors": outputs[1]}
+        for part in pieces(len(rows), max(1, work) / threads):
+            self.call("run_network", threads=threads, **shared, **_cut(by_row, part))
         return outputs
 
     def call(self, op: str, **arguments: object) -> None:

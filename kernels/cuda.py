@@ -7,7 +7,9 @@ from torch import Tensor
 
 from .conditional import Conditional, Extra
 from .native import NativeOps
+from .networks import Lessons
 from .ops import Ops
+from .reference import ReferenceOps
 
 
 class CudaOps(NativeOps):
@@ -27,11 +29,13 @@ class CudaOps(NativeOps):
             getattr(self.module, op)(device=device.index, queue=queue, **arguments)
 
     def condition(self, precision: Tensor, x: Tensor, extra: Extra = None) -> Conditional:
-        """There is no CUDA source for this. It borrows Triton's kernel, and runs through torch without it."""
-        lender = _triton()
-        if lender is None or not lender.runs_on(x.device):
-            return super().condition(precision, x, extra)
-        return lender.condition(precision, x, extra)
+        return _lender(x.device).condition(precision, x, extra)
+
+    def train_networks(self, state: Tensor, lessons: Lessons, rates: Tensor, steps_done: int) -> None:
+        _lender(state.device).train_networks(state, lessons, rates, steps_done)
+
+    def run_network(self, weights: Tensor, inputs: Tensor, mean: Tensor, std: Tensor, rows: Tensor) -> Tensor:
+        return _lender(mean.device).run_network(weights, inputs, mean, std, rows)
 
     def parts(self, batch: int) -> int:
         # A part is a block: enough to fill a card, and several waves once the partial sums are cheap
@@ -39,9 +43,11 @@ class CudaOps(NativeOps):
         return max(min(batch, 1024), min(batch // 256, 8192))
 
 
-def _triton() -> Ops | None:
+def _lender(device: torch.device) -> Ops:
+    """For the ops that have no CUDA source: Triton's kernels, or torch where those do not run."""
     try:
         from .triton_ops import TritonOps
     except ImportError:
-        return None
-    return TritonOps()
+        return ReferenceOps()
+    ops = TritonOps()
+    return ops if ops.runs_on(device) else ReferenceOps()

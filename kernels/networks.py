@@ -44,7 +44,7 @@ def design(mean: Tensor, std: Tensor) -> Tensor:
 
 
 def layers(weights: Tensor, width: int) -> list[tuple[Tensor, Tensor]]:
-    """Views of `weights` [networks, size] for a design so wide: [networks, in, out] and [networks, 1, out]."""
+    """Views of `weights` [networks, size] for `width` inputs: [networks, in, out] and [networks, 1, out]."""
     parts = weights.split(_sizes(width), dim=1)
     matrices = [part.unflatten(1, (-1, UNITS)) for part in parts[::2]]
     return list(zip([*matrices[:2], matrices[2].mT], [bias[:, None] for bias in parts[1::2]], strict=True))
@@ -75,7 +75,7 @@ def train_networks(state: Tensor, lessons: Lessons, rates: Tensor, steps_done: i
 
 
 def _gradient(parts: list[tuple[Tensor, Tensor]], batch: Tensor) -> Tensor:
-    """[networks, size]. Least squares for the mean, so that it is unbiased, and a Laplace loss for the std."""
+    """[networks, size]. Least squares for the mean, to keep it unbiased, and a Laplace loss for the std."""
     residual, std = batch[:, :, -2:].unbind(2)
     *activations, outputs = _forward(parts, batch[:, :, :-2])
     error = std * outputs[:, :, 0] - residual

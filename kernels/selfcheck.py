@@ -14,6 +14,8 @@ from .bank import Entries
 from .conditional import Extra
 from .decoder import Mlp
 from .latents import LatentRule, Latents
+from .networks import BATCH as NETWORK_BATCH
+from .networks import Lessons, network_size
 from .ops import Ops
 from .philox import Stream
 from .reference import ReferenceOps
@@ -37,6 +39,9 @@ def check_against_reference(ops: Ops, device: torch.device) -> None:
         results = _results(ops, width, device, torch.float32)
         _compare(ops, device, results, _results(ReferenceOps(), width, CPU, torch.float64), TOLERANCE)
     _compare(ops, device, _conditionals(ops, device), _conditionals(ReferenceOps(), CPU), FLOAT64_TOLERANCE)
+    with torch.autocast(device.type, enabled=False):  # a backend may leave the networks to torch
+        results = _network_results(ops, device, torch.float32)
+        _compare(ops, device, results, _network_results(ReferenceOps(), CPU, torch.float64), STEP_TOLERANCE)
 
 
 @torch.inference_mode(False)  # the reference's steps use autograd
@@ -115,6 +120,28 @@ def _conditionals(ops: Ops, device: torch.device) -> Results:
         results = ops.condition((root @ root.T).to(device), rows.to(device), extra)
         for output, value in zip(("mean", "variance", str(extra)), results, strict=True):
             yield "condition", output, value
+
+
+def _network_results(ops: Ops, device: torch.device, dtype: torch.dtype) -> Results:
+    """The first network has no examples. The second one's wrap around, and it then runs on several tiles."""
+    generator, inputs = torch.Generator(CPU).manual_seed(0), 11
+    uniform = partial(_uniform, generator, device, dtype)
+    state = uniform(2, 3, network_size(inputs))
+    state[:, 0] -= 0.5
+    examples = 4 * uniform(2, BATCH, 2 * inputs + 2) - 2
+    examples[:, :, -1].abs_()
+    places = torch.arange(BATCH + NETWORK_BATCH, device=device) % BATCH
+    lessons = Lessons(examples[:, places].contiguous(), torch.tensor([0, BATCH], device=device), uniform(2))
+    ops.train_networks(state, lessons, uniform(2, 2) / 8, 3)
+    yield "train_networks", "state", state
+
+    wide = partial(_uniform, generator, device, torch.float64)
+    mean, std = 8 * wide(TABLE_ROWS, 13, SAMPLES) - 4, wide(TABLE_ROWS, 13)
+    rows = torch.randperm(TABLE_ROWS, generator=generator, device=CPU)[:BATCH].to(device)
+    chosen = torch.randperm(13, generator=generator, device=CPU)[:inputs].to(device)
+    shift, factor = ops.run_network(state[1, 0], chosen, mean, std, rows)
+    yield "run_network", "shift", shift
+    yield "run_network", "factor", factor
 
 
 def _step_results(steps: Steps, device: torch.device, dtype: torch.dtype) -> Results:

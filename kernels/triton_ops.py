@@ -1,4 +1,4 @@
-"""The ops in Triton: outputs, tiles and grids for triton_kernels, triton_bank and triton_condition."""
+"""The ops in Triton: outputs, tiles and grids for the kernels in the other triton_ modules."""
 
 import math
 from collections.abc import Iterator
@@ -8,11 +8,12 @@ import torch
 import triton
 from torch import Tensor
 
-from . import triton_bank, triton_condition, triton_kernels
+from . import triton_bank, triton_condition, triton_kernels, triton_networks
 from .bank import Attention, Entries
 from .conditional import Conditional, Extra
 from .interrupts import stop_if_asked
 from .latents import LatentRule, Latents
+from .networks import Lessons
 from .ops import Likelihood, Ops
 from .philox import Stream
 
@@ -30,6 +31,11 @@ BANK_DEPTH, BANK_STRIP, BANK_PICKS = 32, 64, 128
 
 # The elements in a tile of `condition`, and the most in one launch's scratch or temporary factor (256 MiB).
 CONDITION_TILE, CONDITION_WARPS, CONDITION_CELLS = 1024, 8, 1 << 25
+
+# The examples that a network learns from at once, and the widest design whose weights stay in registers.
+TRAIN_ROWS, TRAIN_DESIGN, TRAIN_WARPS = 32, 32, 8
+# The cells and the inputs that a program of `run_network` takes at once.
+RUN_ROWS, RUN_STRIP, RUN_WARPS = 64, 16, 8
 
 
 class TritonOps(Ops):
@@ -164,6 +170,31 @@ class TritonOps(Ops):
                 if wanted is not None and extra == "covariance":
                     wanted.addmm_(factor.T, factor)
         return Conditional(mean, variance, wanted)
+
+    def train_networks(self, state: Tensor, lessons: Lessons, rates: Tensor, steps_done: int) -> None:
+        rows, design = lessons.examples.shape[1], lessons.examples.shape[2] - 2
+        if design > TRAIN_DESIGN:  # wider than any that `fit` makes
+            return super().train_networks(state, lessons, rates, steps_done)
+        stop_if_asked()
+        _launch(
+            triton_networks.train_networks,
+            len(state) if len(rates) else 0,
+            TRAIN_WARPS,
+            *(state, *lessons, rates, rows, design, len(rates), steps_done, TRAIN_ROWS, TRAIN_DESIGN),
+        )
+
+    def run_network(self, weights: Tensor, inputs: Tensor, mean: Tensor, std: Tensor, rows: Tensor) -> Tensor:
+        _, features, draws = mean.shape
+        outputs, cells = mean.new_empty(2, len(rows), draws), len(rows) * draws
+        stop_if_asked()
+        _launch(
+            triton_networks.run_network,
+            triton.cdiv(cells, RUN_ROWS),
+            RUN_WARPS,
+            *(weights, inputs, mean, std, rows, outputs),
+            *(cells, draws, features, len(inputs), RUN_ROWS, RUN_STRIP),
+        )
+        return outputs
 
 
 def _by_gaps(counts: Tensor) -> Iterator[tuple[Tensor, int, int]]:

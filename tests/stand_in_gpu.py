@@ -27,6 +27,8 @@ _CROSSING = {"copy_", "_has_compatible_shallow_copy_type", "data"}
 # These add with atomics.
 _UNORDERED = {"bincount", "histc", "index_add", "index_reduce", "put", "scatter_add", "scatter_reduce"}
 
+_OPS = "masked_gaussian reparameterize latent_adam bank_attention condition train_networks run_network"
+
 
 class CardError(BaseException):
     """Not an Exception, so that no handler in the library can take it for bad input."""
@@ -193,7 +195,7 @@ def stand_in_gpu(interpreted=False):
     else:
         ops = CpuOps("portable")  # which rounds otherwise than the usual build, as a card would
         kernels = (
-            _borrow(triton_ops.TritonOps, ops, "masked_gaussian reparameterize latent_adam bank_attention"),
+            _borrow(triton_ops.TritonOps, ops, _OPS),
             _borrow(triton_steps.TritonSteps, CpuSteps(ops), "train_step infer_steps weigh_samples"),
         )
     with mock.patch.multiple(torch.cuda, **cuda), kernels[0], kernels[1], limit_native_threads(1), _Devices():

@@ -105,7 +105,8 @@ struct RunNetworkArgs {
   const double* mean;     // [table rows, features, draws]
   const double* std;      // [table rows, features]
   const int64_t* rows;    // [count]
-  double* outputs;        // [2, count, draws]
+  double* shifts;         // [count, draws]
+  double* factors;        // [count, draws]
   int64_t count, draws;
   int features, inputs;
 };

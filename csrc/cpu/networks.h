@@ -11,6 +11,7 @@ namespace {
 // As in kernels/networks.py.
 constexpr int kUnits = 32, kNetworkBatch = 128;
 constexpr float kMostLogFactor = 3, kMostSurprise = 4, kMeanSurprise = 0.8f, kSpreadWeight = 0.3f;
+constexpr float kMostMean = 1e30f;  // squashed to the same 4 as any double that float32 cannot hold
 
 constexpr int kUnitVectors = kUnits / kLanes;
 constexpr int kUnitRows = kLanes == 16 ? 8 : kLanes == 8 ? 3 : 1;  // whose sums fit the registers
@@ -29,19 +30,24 @@ struct Strided {
   int64_t row, column;
 };
 
-// finish(i, sums) gets row i of a @ b, where b is [depth, kUnits].
+// finish(offset, unit, sums) gets each vector of a @ b from row i on, where b is [depth, kUnits].
 template <int Rows = kUnitRows, class Finish>
-VAD_VECTOR void unit_product(Strided a, const float* b, int rows, int depth, const Finish& finish, int i = 0) {
+VAD_VECTOR void unit_product(Strided a, const float* b, int rows, int depth, const Finish& finish,
+                             int i = 0) {
   for (; i + Rows <= rows; i += Rows) {
     Vec sums[Rows][kUnitVectors] = {};
     for (int k = 0; k < depth; ++k) {
       VAD_UNROLL for (int r = 0; r < Rows; ++r) {
         const Vec factor = splat(a.at[(i + r) * a.row + k * a.column]);
-        VAD_UNROLL for (int v = 0; v < kUnitVectors; ++v) sums[r][v] += factor * load(b + k * kUnits + v * kLanes);
+        VAD_UNROLL for (int v = 0; v < kUnitVectors; ++v) {
+          sums[r][v] += factor * load(b + k * kUnits + v * kLanes);
+        }
       }
     }
     VAD_UNROLL for (int r = 0; r < Rows; ++r) {
-      VAD_UNROLL for (int v = 0; v < kUnitVectors; ++v) finish((i + r) * kUnits + v * kLanes, v * kLanes, sums[r][v]);
+      VAD_UNROLL for (int v = 0; v < kUnitVectors; ++v) {
+        finish((i + r) * kUnits + v * kLanes, v * kLanes, sums[r][v]);
+      }
     }
   }
   if constexpr (Rows > 1) unit_product<Rows / 2>(a, b, rows, depth, finish, i);
@@ -58,7 +64,8 @@ struct NetworkPass {
     for (int r = 0; r < rows; ++r)
       for (int output = 0; output < 2; ++output) {
         Vec sum{};
-        for (int u = 0; u < kUnits; u += kLanes) sum += load(second + r * kUnits + u) * load(last + output * kUnits + u);
+        for (int u = 0; u < kUnits; u += kLanes)
+          sum += load(second + r * kUnits + u) * load(last + output * kUnits + u);
         outputs[output][r] = sum_lanes(sum) + last[2 * kUnits + output];
       }
   }
@@ -70,9 +77,8 @@ struct NetworkPass {
   }
 };
 
-VAD_VECTOR Vec factor_of(Vec output) {
-  return exp_of(smaller(splat(kMostLogFactor), larger(splat(-kMostLogFactor), output)));
-}
+VAD_VECTOR Vec within(float most, Vec x) { return smaller(splat(most), larger(splat(-most), x)); }
+VAD_VECTOR Vec factor_of(Vec output) { return exp_of(within(kMostLogFactor, output)); }
 
 class NetworkTrainer {
  public:
@@ -86,7 +92,8 @@ class NetworkTrainer {
   void train(int64_t network) {
     const int size = layout_.size(), width = a_.design + 2;
     float* const state = a_.state + network * 3 * size;
-    for (int part = 0; part < 3; ++part) __builtin_memcpy(own_ + part * padded(), state + part * size, 4 * size);
+    for (int part = 0; part < 3; ++part)
+      __builtin_memcpy(own_ + part * padded(), state + part * size, 4 * size);
     for (int step = 0; step < a_.steps; ++step) {
       const int64_t first = (a_.steps_done + step) * kNetworkBatch % a_.counts[network];
       const float* const batch = a_.examples + (network * a_.rows + first) * width;
@@ -95,7 +102,8 @@ class NetworkTrainer {
       backward(batch, width);
       descend(a_.rates[2 * step], a_.rates[2 * step + 1] * a_.lasso[network]);
     }
-    for (int part = 0; part < 3; ++part) __builtin_memcpy(state + part * size, own_ + part * padded(), 4 * size);
+    for (int part = 0; part < 3; ++part)
+      __builtin_memcpy(state + part * size, own_ + part * padded(), 4 * size);
   }
 
  private:
@@ -121,7 +129,8 @@ class NetworkTrainer {
   void backward(const float* batch, int width) {
     float *const first = pass_.first, *const second = pass_.second, *const last = gradient_ + layout_.last;
     const float* const back = pass_.outputs[0];
-    unit_product({back, kNetworkBatch, 1}, second, 2, kNetworkBatch, [=](int at, int, Vec sum) { store(last + at, sum); });
+    unit_product({back, kNetworkBatch, 1}, second, 2, kNetworkBatch,
+                 [=](int at, int, Vec sum) { store(last + at, sum); });
     for (int output = 0; output < 2; ++output) {
       Vec sum{};
       for (int r = 0; r < kNetworkBatch; r += kLanes) sum += load(pass_.outputs[output] + r);
@@ -130,11 +139,12 @@ class NetworkTrainer {
     through({back, 1, kNetworkBatch}, own_ + layout_.last, 2, second);
     layer_gradient({first, 1, kUnits}, kUnits, second, gradient_ + layout_.second);
 
+    const float* const matrix = own_ + layout_.second;
     alignas(64) float turned[kUnits * kUnits];
     for (int i = 0; i < kUnits; i += kLanes)
       for (int j = 0; j < kUnits; j += kLanes) {
         Vec block[kLanes];
-        VAD_UNROLL for (int k = 0; k < kLanes; ++k) block[k] = load(own_ + layout_.second + (i + k) * kUnits + j);
+        VAD_UNROLL for (int k = 0; k < kLanes; ++k) block[k] = load(matrix + (i + k) * kUnits + j);
         transpose(block);
         VAD_UNROLL for (int k = 0; k < kLanes; ++k) store(turned + (j + k) * kUnits + i, block[k]);
       }
@@ -148,7 +158,8 @@ class NetworkTrainer {
   }
 
   static void layer_gradient(Strided inputs, int count, const float* back, float* gradient) {
-    unit_product(inputs, back, count, kNetworkBatch, [=](int at, int, Vec sum) { store(gradient + at, sum); });
+    unit_product(inputs, back, count, kNetworkBatch,
+                 [=](int at, int, Vec sum) { store(gradient + at, sum); });
     for (int u = 0; u < kUnits; u += kLanes) {
       Vec sum{};
       for (int r = 0; r < kNetworkBatch; ++r) sum += load(back + r * kUnits + u);
@@ -170,7 +181,8 @@ class NetworkTrainer {
     for (float* fan = own_; fan < own_ + a_.design * kUnits; fan += kUnits) {
       Vec squares{};
       for (int u = 0; u < kUnits; u += kLanes) squares += load(fan + u) * load(fan + u);
-      const float norm = __builtin_sqrtf(sum_lanes(squares)), kept = norm > shrinkage ? 1 - shrinkage / norm : 0;
+      const float norm = __builtin_sqrtf(sum_lanes(squares));
+      const float kept = norm > shrinkage ? 1 - shrinkage / norm : 0;
       for (int u = 0; u < kUnits; u += kLanes) store(fan + u, load(fan + u) * kept);
     }
   }
@@ -193,8 +205,7 @@ void run_network(const RunNetworkArgs& a, Worker& worker) {
   const NetworkLayout layout(2 * a.inputs);
   NetworkPass& pass = *static_cast<NetworkPass*>(worker.allocate(sizeof(NetworkPass)));
   float* const design = static_cast<float*>(worker.allocate(sizeof(float) * layout.design * kNetworkBatch));
-  const int64_t cells = a.count * a.draws;
-  const Range own = worker.share(cells, kNetworkBatch);
+  const Range own = worker.share(a.count * a.draws, kNetworkBatch);
   for (int64_t first = own.begin; first < own.end; first += kNetworkBatch) {
     const int count = int(least(kNetworkBatch, own.end - first));
     for (int r = 0; r < count; ++r) {  // design is [2 * inputs, batch]
@@ -206,14 +217,14 @@ void run_network(const RunNetworkArgs& a, Worker& worker) {
     }
     for (int i = 0; i < a.inputs; ++i)
       for (int r = 0; r < count; r += kLanes) {
-        const Vec mean = load(design + i * kNetworkBatch + r);
+        const Vec mean = within(kMostMean, load(design + i * kNetworkBatch + r));
         store(design + i * kNetworkBatch + r, mean / (1.0f + 0.25f * larger(mean, -mean)));
       }
     pass.forward(layout, a.weights, {design, 1, kNetworkBatch}, count);
     for (int r = 0; r < count; r += kLanes) store(pass.outputs[1] + r, factor_of(load(pass.outputs[1] + r)));
     for (int r = 0; r < count; ++r) {
-      a.outputs[first + r] = pass.outputs[0][r];
-      a.outputs[cells + first + r] = pass.outputs[1][r];
+      a.shifts[first + r] = pass.outputs[0][r];
+      a.factors[first + r] = pass.outputs[1][r];
     }
   }
 }

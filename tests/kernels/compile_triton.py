@@ -12,13 +12,27 @@ import subprocess
 import sys
 import tempfile
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tests.kernels.problems import PROBLEMS, bank_problem, condition_problem
+from tests.kernels.problems import (
+    PROBLEMS,
+    bank_problem,
+    condition_problem,
+    network_problem,
+    training_problem,
+)
 from tests.kernels.step_problems import STEP_OPS, step_problem
 from tests.kernels.target import call
-from vadfast.kernels import backends, triton_bank, triton_condition, triton_kernels, triton_tiles
+from vadfast.kernels import (
+    backends,
+    triton_bank,
+    triton_condition,
+    triton_kernels,
+    triton_networks,
+    triton_tiles,
+)
 from vadfast.kernels.latents import LatentRule
 from vadfast.kernels.philox import Stream
 from vadfast.kernels.triton_ops import TritonOps
@@ -35,6 +49,11 @@ OTHER_WIDTHS = (1, 50, 4096)
 BANK_SHAPES = ((15, 0, 1), (32, 16, 20), (3001, 1003, 100))
 # The fewest and the most gaps that each binary of `condition` serves, up to 768 features.
 GAP_RANGES = ((1, 4), (5, 16), (17, 64), (65, 256), (257, 768))
+# One binary must serve each list.
+NETWORK_PROBLEMS = {
+    "train_networks": [training_problem(1, [1], 1, 0), training_problem(16, [16, 0], 16, 2**40)],
+    "run_network": [network_problem(1, 1, 1, 1), network_problem(48, 32, 16, 16)],
+}
 TILE_KERNELS = ("step_tiles", "update_decoder", "weigh_tiles")
 BENCHMARK = {"noise": "column", "activation": "relu", "samples": 1, "classes": (), "row_weights": None}
 TILE_MODELS = {
@@ -119,6 +138,23 @@ def report_condition(fewest, most):
     return {"op": "condition", "width": most} | line | resources(first)
 
 
+def report_networks(op):
+    setattr(triton_networks, op, kernel := CompileOnly(getattr(triton_networks, op)))
+    for problem in NETWORK_PROBLEMS[op]:
+        call(TritonOps(), op, problem)
+        call(TritonOps(), op, {name: misaligned(value) for name, value in problem.items()})
+    first, *others = kernel.launches
+    line = describe(first, next((other for other in others if other is not first), first))
+    return {"op": op} | line | resources(first)
+
+
+def misaligned(value):
+    """As a network's row of the weights may be, or a feature's share of the rows."""
+    if not torch.is_tensor(value):
+        return value
+    return value.new_empty(value.numel() + 1)[1:].view_as(value).copy_(value)
+
+
 def describe(kernel, again):
     ptx = kernel.asm["ptx"]
     return {
@@ -173,6 +209,8 @@ def compile_ops():
     triton_condition.condition = CompileOnly(triton_condition.condition)
     for gaps in GAP_RANGES:
         print(json.dumps(report_condition(*gaps)))
+    for op in NETWORK_PROBLEMS:
+        print(json.dumps(report_networks(op)))
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ def target(request):
 
 @pytest.fixture(params=[*NAMES, *CPU_BUILDS[1:]])
 def bank_target(request):
-    """The CUDA source has no kernel of `bank_attention` or `condition` to run on the host."""
+    """The CUDA source has only the three public ops to run on the host. This is for the others."""
     return _target(request)
 
 

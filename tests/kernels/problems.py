@@ -1,8 +1,9 @@
-"""Random arguments for the ops: dictionaries of tensors on the CPU, float32 but for `condition`'s."""
+"""Random arguments for the ops: dictionaries of tensors on the CPU, in the types that the kernels take."""
 
 import torch
 
 from vadfast.kernels.latents import LatentRule
+from vadfast.kernels.networks import BATCH, network_size
 from vadfast.kernels.philox import Stream
 
 STREAM = Stream(key=0x0123456789ABCDEF)
@@ -60,6 +61,40 @@ def condition_problem(features, counts, extra="factor"):
     x = torch.randn(len(counts), features, generator=generator, dtype=torch.float64)
     gaps = torch.rand(x.shape, generator=generator).argsort(1) < torch.tensor(counts)[:, None]
     return {"precision": root @ root.T / root.shape[1], "x": x.masked_fill(gaps, torch.nan), "extra": extra}
+
+
+def training_problem(inputs, counts, steps=2, steps_done=5):
+    """A network for each of `counts`, part of the way through training. What no step may read is NaN."""
+    generator = torch.Generator().manual_seed(5)
+    state = torch.randn(len(counts), 3, network_size(inputs), generator=generator)
+    state[:, 0] /= 4
+    state[:, 2] = state[:, 2].square() + 0.1  # v, clear of a division by 0
+    examples = torch.full((len(counts), max(counts) + BATCH, 2 * inputs + 2), torch.nan)
+    for own, count in zip(examples, counts, strict=True):
+        if count:
+            distinct = torch.randn(count, own.shape[1], generator=generator)
+            distinct[:, -1] = torch.rand(count, generator=generator) + 0.1  # the std
+            own[: count + BATCH] = distinct[torch.arange(count + BATCH) % count]
+    return {
+        "state": state,
+        "examples": examples,
+        "counts": torch.tensor(counts),
+        "lasso": torch.rand(len(counts), generator=generator) + 1,
+        "rates": (torch.rand(steps, 2, generator=generator) + 1) / 50,
+        "steps_done": steps_done,
+    }
+
+
+def network_problem(inputs, rows, draws, features=7):
+    """Inputs and rows repeat, and come in no order."""
+    generator = torch.Generator().manual_seed(6)
+    return {
+        "weights": torch.randn(network_size(inputs), generator=generator) / 4,
+        "inputs": torch.randint(features, (inputs,), generator=generator),
+        "mean": 3 * torch.randn(rows + 3, features, draws, generator=generator, dtype=torch.float64),
+        "std": torch.rand(rows + 3, features, generator=generator, dtype=torch.float64),
+        "rows": torch.randint(rows + 3, (rows,), generator=generator),
+    }
 
 
 def posteriors(batch, size, gather):

@@ -12,6 +12,7 @@ from vadfast.kernels.backends import select_steps
 from vadfast.kernels.bank import Entries
 from vadfast.kernels.decoder import Mlp
 from vadfast.kernels.latents import Latents
+from vadfast.kernels.networks import Lessons
 from vadfast.kernels.reference import ReferenceOps
 from vadfast.kernels.steps import DecoderAdam, Problem, Steps
 
@@ -22,6 +23,7 @@ IN_PLACE = {
     "latent_adam": ("table", "steps"),
     "infer_steps": ("table", "steps"),
     "train_step": ("table", "steps", "weights", "moments"),
+    "train_networks": ("state",),
 }
 
 
@@ -79,7 +81,10 @@ def expected(op, problem):
 
 def in_float64(problem):
     """A copy."""
-    return _convert(problem, lambda _, value: value.double() if value.is_floating_point() else value.clone())
+    return _convert(
+        problem,
+        lambda _, value: value.to(torch.float64 if value.is_floating_point() else value.dtype, copy=True),
+    )
 
 
 def assert_match(results, wanted, tolerance=2e-5):
@@ -115,6 +120,11 @@ def call(ops, op, arguments):
     arguments = dict(arguments)
     if op in ("masked_gaussian", "condition"):
         return list(getattr(ops, op)(**arguments))
+    if op == "run_network":
+        return list(ops.run_network(**arguments))
+    if op == "train_networks":
+        ops.train_networks(lessons=Lessons(*map(arguments.pop, Lessons._fields)), **arguments)
+        return list(arguments["state"].unbind(1))
     if op == "bank_attention":
         entries = Entries(*map(arguments.pop, ("keys", "values", "entry_tags")))
         return list(ops.bank_attention(entries, **arguments))

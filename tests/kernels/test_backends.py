@@ -25,7 +25,8 @@ class Faulty(ReferenceOps):
     def __init__(self, op="latent_adam", output=0, spoil=lambda value: value.add_(1)):
         def spoilt(*arguments):
             results = getattr(ReferenceOps(), op)(*arguments)
-            spoil((results or (arguments[0].table, arguments[0].steps))[output].view(-1)[-1:])
+            changed = (arguments[0].table, arguments[0].steps) if op == "latent_adam" else arguments[:1]
+            spoil((changed if results is None else results)[output].view(-1)[-1:])
             return results
 
         setattr(self, op, spoilt)
@@ -106,6 +107,8 @@ def test_a_wrong_gpu_backend_raises_on_every_attempt_and_auto_does_not_hide_it(u
         ("latent_adam", 0),
         *(("bank_attention", output) for output in range(3)),
         *(("condition", output) for output in range(3)),
+        ("train_networks", 0),
+        *(("run_network", output) for output in range(2)),
     ],
 )
 def test_the_self_check_catches_one_wrong_element(op, output, spoil):
@@ -130,6 +133,18 @@ def test_the_self_check_catches_conditioning_in_float32():
 
     with pytest.raises(RuntimeError, match="condition gave"):
         check_against_reference(Coarse(), CPU)
+
+
+@pytest.mark.parametrize("op", ["train_networks", "run_network"])
+def test_the_self_check_catches_networks_in_tf32(op):
+    def coarse(weights, *others):
+        weights.view(torch.int32).add_(0x1000).bitwise_and_(~0x1FFF)
+        return getattr(ReferenceOps(), op)(weights, *others)
+
+    ops = ReferenceOps()
+    setattr(ops, op, coarse)
+    with pytest.raises(RuntimeError, match=f"{op} gave"):
+        check_against_reference(ops, CPU)
 
 
 def test_the_self_check_catches_scores_in_tf32():

@@ -35,7 +35,7 @@ def compile_triton(capability, group, cache):
         assert kernel["shared_bytes"] <= 48 << 10, kernel  # what every card gives a program
         assert kernel["reused"], kernel
         assert not kernel["atomics"], kernel
-        assert kernel["float64"] == (kernel["op"] == "condition"), kernel
+        assert kernel["float64"] == (kernel["op"] in ("condition", "run_network")), kernel
     return kernels
 
 
@@ -43,10 +43,11 @@ def compile_triton(capability, group, cache):
 def test_every_triton_variant_compiles(capability, tmp_path):
     kernels = compile_triton(capability, "ops", tmp_path)
     names = {kernel["op"] for kernel in kernels}
-    assert names == {"masked_gaussian", "reparameterize", "latent_adam", "attend", "pick", "condition"}
+    most_stack = {"condition": 64, "train_networks": 256, "run_network": 0}  # these gather their elements
+    assert names == {"masked_gaussian", "reparameterize", "latent_adam", "attend", "pick", *most_stack}
     for kernel in kernels:
-        if kernel["op"] == "condition":  # which gathers its elements
-            assert kernel["stack_bytes"] <= 64, kernel
+        if kernel["op"] in most_stack:
+            assert kernel["stack_bytes"] <= most_stack[kernel["op"]], kernel
         else:
             assert kernel["vector_loads"] or kernel["width"] % 4, kernel
         assert not kernel["tf32"], kernel

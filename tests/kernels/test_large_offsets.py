@@ -6,7 +6,14 @@ import mmap
 import pytest
 import torch
 
-from tests.kernels.problems import STREAM, adam_problem, condition_problem, gaussian_problem
+from tests.kernels.problems import (
+    STREAM,
+    adam_problem,
+    condition_problem,
+    gaussian_problem,
+    network_problem,
+    training_problem,
+)
 from tests.kernels.step_problems import STEP_OPS, step_problem
 from tests.kernels.target import assert_match, call, expected
 from vadfast.kernels.backends import select
@@ -108,6 +115,30 @@ def test_condition(bank_target, offset, monkeypatch):
         monkeypatch.setattr(triton_ops, "_launch", launch)
     ops.condition(problem["precision"].to(device), problem["x"].to(device), "factor")
     torch.testing.assert_close(factor[first:].cpu(), expected("condition", problem)[2])
+
+
+@either_limit
+def test_train_networks(bank_target, offset):
+    """The batch lies far into a network's examples."""
+    problem, skipped = training_problem(1, [128], steps=1, steps_done=0), offset // 4 // 128
+    far = {
+        name: value.to(bank_target.device, copy=True)
+        for name, value in problem.items()
+        if name != "steps_done"
+    }
+    far["examples"] = after_zeros(128 * skipped, problem["examples"][0], bank_target.device)[None]
+    far["counts"] += 128 * skipped
+    results = call(bank_target.ops, "train_networks", far | {"steps_done": skipped})
+    assert_match(results, expected("train_networks", problem))
+
+
+@either_limit
+def test_run_network(bank_target, offset):
+    device, problem, first_row = bank_target.device, network_problem(3, BATCH, 1), offset // 7 - 1
+    far = {name: problem[name].to(device) for name in ("weights", "inputs")}
+    far |= {name: after_zeros(first_row, problem[name], device) for name in ("mean", "std")}
+    results = bank_target.ops.run_network(rows=first_row + problem["rows"].to(device), **far)
+    assert_match(results.float(), expected("run_network", problem))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

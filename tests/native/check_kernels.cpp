@@ -286,6 +286,54 @@ void condition(const Gaps& s, Run& run) {
   }
 }
 
+int network_size(int inputs) { return (2 * inputs + 36) * 32 + 2; }
+
+// A batch has 128 examples.
+struct Training {
+  int inputs, steps;
+  std::vector<int64_t> counts;  // the largest last, so that its batches end near the buffer's end
+};
+
+const Training kTrainings[] = {{1, 1, {1}}, {2, 2, {5, 0, 129}}, {17, 1, {0, 3}}};
+
+void train_networks(const Training& s, Run& run) {
+  Random random;
+  const int networks = int(s.counts.size()), size = network_size(s.inputs), width = 2 * s.inputs + 2;
+  const int64_t rows = s.counts.back() + 127;  // the least that a step can need
+  Floats state = random.floats(networks * 3 * size, -0.25f, 0.25f);
+  for (size_t i = 0; i < state.size(); ++i) state[i] += i / size % 3 == 2;  // v, away from 0
+  Floats examples = random.floats(networks * rows * width);
+  for (size_t i = width - 1; i < examples.size(); i += width) examples[i] += 1.5f;  // the stds
+  const Floats lasso = random.floats(networks, 0, 2), rates = random.floats(2 * s.steps, 0.01f, 0.1f);
+  run.call(&Kernels::train_networks, {state.data(), examples.data(), s.counts.data(), lasso.data(),
+                                      rates.data(), networks, rows, 1, 2 * s.inputs, s.steps});
+  run.keep(state);
+}
+
+// A thread takes 128 pairs of a row and a draw at a time.
+struct Cells {
+  int count, draws, features, inputs;
+};
+
+const Cells kCells[] = {{1, 1, 1, 1}, {7, 1, 3, 11}, {43, 3, 5, 2}, {1, 130, 2, 1}, {3, 3, 40, 37}};
+
+void run_network(const Cells& s, Run& run) {
+  Random random;
+  const int table_rows = 2 * s.count - 1;
+  const Floats weights = random.floats(network_size(s.inputs), -0.25f, 0.25f);
+  std::vector<double> mean(table_rows * s.features * s.draws), std(table_rows * s.features);
+  for (double& value : mean) value = random.between(-5, 5);
+  for (double& value : std) value = random.between(0, 1);
+  // Both ends of the table, and of a row.
+  std::vector<int64_t> rows(s.count), chosen(s.inputs);
+  for (int i = 0; i < s.count; ++i) rows[i] = table_rows - 1 - 2 * i;
+  for (int i = 0; i < s.inputs; ++i) chosen[i] = (s.features - 1 + i) % s.features;
+  std::vector<double> shifts(s.count * s.draws, NAN), factors = shifts;
+  run.call(&Kernels::run_network, {weights.data(), chosen.data(), mean.data(), std.data(), rows.data(),
+                                   shifts.data(), factors.data(), s.count, s.draws, s.features, s.inputs});
+  run.keep(Floats(shifts.begin(), shifts.end()), Floats(factors.begin(), factors.end()));
+}
+
 // One worker's failure must free those at a barrier, and reach the caller.
 void check_failing_worker() {
   std::snprintf(context, sizeof context, "run_team");
@@ -323,7 +371,7 @@ int main(int count, char** arguments) {
   using namespace vadfast;
   if (count > 1) return commit_fault(arguments[1]), 0;
   for (const Build& build : usable_builds()) std::printf("build: %s\n", build.name);
-  static_assert(sizeof(Kernels) == 8 * sizeof(void (*)()), "every op needs a line below");
+  static_assert(sizeof(Kernels) == 10 * sizeof(void (*)()), "every op needs a line below");
   check("masked_gaussian", masked_gaussian, kPointwise);
   check("reparameterize", reparameterize, kPointwise);
   check("latent_adam", latent_adam, kPointwise);
@@ -332,6 +380,8 @@ int main(int count, char** arguments) {
   check("weigh_samples", weigh_samples, kModels);
   check("bank_attention", bank_attention, kBanks);
   check("condition", condition, kGaps);
+  check("train_networks", train_networks, kTrainings);
+  check("run_network", run_network, kCells);
   check_failing_worker();
   std::puts("all passed");
 }
