@@ -91,7 +91,7 @@ class Warp:
 
     @cached_property
     def least_positive(self) -> Tensor:
-        """The least x of training in the columns that are bounded at 0 and never were 0, and otherwise NaN."""
+        """The least x of training where a column is bounded at 0 and never was 0, and otherwise NaN."""
         least = self.training_range()[0]
         positive = (
             (self.bounds[0] == 0) & (self.reach[0] > self.forward(torch.zeros_like(least))) & (least > 0)

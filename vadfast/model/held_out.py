@@ -21,7 +21,7 @@ class HeldOut:
     """Hides a tenth of the observed cells in some rows of `x`, in place. Errors pool the ranks."""
 
     def __init__(self, x: Tensor, random: np.random.Generator, ranks: Ranks, copies: bool = True) -> None:
-        """With `copies`, a repeated row loses the same cells in each copy, or the others would give them away."""
+        """With `copies`, a repeated row loses the same cells in each copy, which would give them away."""
         self.x, self.ranks = x, ranks
         chosen = np.sort(random.choice(len(x), min(len(x), ranks.part(_ROWS)), replace=False))
         chosen, first = with_copies(x, chosen, random) if copies else (chosen, slice(None))

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..kernels.decoder import Decoded
 from ..kernels.philox import Stream, derive_key
 from ..regressions.block import Block
-from ..regressions.features import MOST_FEATURES, Features, find_features
+from ..regressions.features import MOST_FEATURES, Features, find_features, without_wild_cells
 from ..regressions.fitting import Sample, fit_block
 from ..regressions.stage import Regressions
 from .bank import coarseness, tag_rows
@@ -22,7 +22,7 @@ from .randomness import generator, normal, uniform
 from .start import Origin
 
 _WORK, _LEAST_ROWS = 4e8, 4096  # multiply-adds in a step of EM, which set the rows of its sample
-_DRAWS = 16
+_DRAWN_CELLS, _LEAST_DRAWS, _MOST_DRAWS = 1 << 20, 6, 64
 _BANK_CELLS, _LEAST_ENTRIES = 1 << 17, 1024  # a wide table's bank is too coarse to be worth reading whole
 _MOST_REPLAYED = 16_384
 _LEAST_NEWS = 0.25  # the share of new rows for which the networks learn anew
@@ -49,7 +49,7 @@ def fit_regressions(
     tags, held = tag_rows(values), slice(len(cells))
     shown = values[held].masked_fill(cells, math.nan)
     expectation, drawn = _latent_answers(pilot, prediction, expectation, shown, tags[held])
-    result = Regressions([], schema, pilot.ops, device)
+    result, values = Regressions([], schema, pilot.ops, device), without_wild_cells(values, warp)
     replayed = None
     if replay and origin.share >= _LEAST_NEWS:
         old = replay(min(math.ceil(len(values) * (1 / origin.share - 1)), _MOST_REPLAYED))
@@ -90,11 +90,12 @@ def _latent_answers(
     Where the bank is too coarse for a row, its posterior from training stands in for refining it anew.
     """
     warp, (rows, columns), device = pilot.warp, shown.shape, shown.device
-    streams = [Stream(derive_key(pilot.settings.seed, "held-out draws", draw)) for draw in range(_DRAWS + 1)]
+    draws = min(max(_DRAWN_CELLS // (rows * columns), _LEAST_DRAWS), _MOST_DRAWS)
+    streams = [Stream(derive_key(pilot.settings.seed, "held-out draws", draw)) for draw in range(draws + 1)]
     own = Decoded(prediction.mean, prediction.std.log(), prediction.probabilities.log())
-    each = [own] * _DRAWS
+    each = [own] * draws
     if pilot.encoder is None:
-        chances = uniform(pilot.ops, streams[-1], rows, _DRAWS, device)
+        chances = uniform(pilot.ops, streams[-1], rows, draws, device)
         pilot = replace(pilot, bank=pilot.bank.first(max(_BANK_CELLS // columns, _LEAST_ENTRIES)))
         attention = pilot.attend(encode(warp, shown), tags, chances, means=True)
         coarse = coarseness(attention)[:, None]

@@ -1,6 +1,6 @@
 """The regressions of one block of columns, and their means. Most tables are a single block."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -21,7 +21,9 @@ class Choices:
     """What held-out cells have decided for each feature. Every field is float64, with features last."""
 
     cells: Tensor  # how many decided it
-    network: Tensor  # weights in the mean, each of a step from the prediction so far towards that part's
+    ridge: Tensor  # [] of the shrunk normal, or 0 where there is none
+    shrunk: Tensor  # weights in the mean, each of a step from the prediction so far towards that part's
+    network: Tensor
     latent: Tensor
     neighbours: Tensor
     usual_std: Tensor  # the normal's, in those cells
@@ -37,11 +39,16 @@ class Choices:
 
     @classmethod
     def undecided(cls, normal: Normal, linear_range: Tensor) -> "Choices":
-        zeros = torch.zeros_like(normal.mean)
-        fitted = (len(zeros) / normal.counts.clamp(min=1)).clamp(
-            max=0.5
-        )  # the share of a residual's variance
-        return cls(zeros, zeros, zeros, zeros, zeros + 1, zeros, linear_range, zeros, (1 - fitted).rsqrt())
+        zeros = dict.fromkeys((field.name for field in fields(cls)), torch.zeros_like(normal.mean))
+        # Fitting takes up about this share of the residuals' variance.
+        fitted = (len(normal.mean) / normal.counts.clamp(min=1)).clamp(max=0.5)
+        return replace(
+            cls(**zeros),
+            ridge=torch.zeros_like(normal.ridge),
+            usual_std=torch.ones_like(fitted),
+            linear_range=linear_range,
+            widening=(1 - fitted).rsqrt(),
+        )
 
 
 class Predicted(NamedTuple):
@@ -67,16 +74,24 @@ class Block:
     def networked(self) -> list[bool]:
         return (self.choices.network > 0).tolist()
 
+    @cached_property
+    def _shrunk(self) -> Normal:
+        return self.normal.shrunk(self.choices.ridge)
+
     def means(self, ops: Ops, x: Tensor, tags: Tensor, latent: Tensor) -> Tensor:
         """[rows, features], for the gaps of `x`. `latent` has the latent model's."""
-        choices, features = self.choices, self.features
-        predicted = predict(ops, self.normal, self.networks, x, x.isnan() & (choices.network > 0))
-        trust = self.trust(predicted.linear, predicted.std)
-        mean = features.limit(predicted.linear + trust * choices.network * predicted.shift)
-        mean = mean.lerp(latent, trust * given_doubt(choices.latent, predicted.std / choices.usual_std))
+        choices, gaps = self.choices, x.isnan()
+        linear, std, shift, _ = predict(ops, self.normal, self.networks, x, gaps & (choices.network > 0))
+        trust, relative_std = self.trust(linear, std), std / choices.usual_std
+        mean = linear + trust * choices.network * shift
+        if choices.ridge > 0:
+            mean += (
+                trust * given_doubt(choices.shrunk, relative_std) * (self._shrunk.given(ops, x).mean - linear)
+            )
+        mean = self.features.limit(mean).lerp(latent, trust * given_doubt(choices.latent, relative_std))
         if len(self.neighbours.x):
             theirs, log_weight = self.neighbours.around(ops, x, tags)
-            weight = given_doubt(choices.neighbours, predicted.std / choices.usual_std)
+            weight = given_doubt(choices.neighbours, relative_std)
             mean = mean.lerp(theirs, trust * weight * (log_weight - self.neighbours.threshold).sigmoid())
         return mean
 

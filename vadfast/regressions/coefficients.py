@@ -68,5 +68,5 @@ class CoefficientDraws:
         self.factors = torch.stack(factors, dim=1)  # [features, draws] on the residuals' std
 
     def shifts(self, feature: int, completed: Tensor) -> Tensor:
-        """[rows, draws] for rows whose gaps hold their means. A row far off an exact relation meets the limit."""
+        """[rows, draws] for rows whose gaps hold their means. The limit is for one far off a relation."""
         return ((completed - self._mean) @ self._slopes[:, feature] + self._intercepts[feature]).clamp_(-8, 8)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..data.ranks import Ranks
 from ..kernels.ops import Ops
 from ..kernels.threads import in_parallel
-from .features import Features
+from .features import Features, widest
 from .normal import Normal
 
 _FOLDS = 8
@@ -34,11 +34,6 @@ class Examples(NamedTuple):
         linear, absent = self.mean[:, :, 0], self.target.isnan()
         own = [linear.masked_fill(absent, math.inf).amin(1), linear.masked_fill(absent, -math.inf).amax(1)]
         return widest(ranks.gather(torch.stack(own).cpu())).nan_to_num(0, 0, 0).to(linear.device)
-
-
-def widest(ranges: list[Tensor]) -> Tensor:
-    lows, highs = torch.stack(ranges).unbind(1)
-    return torch.stack([lows.amin(0), highs.amax(0)])
 
 
 def make_examples(

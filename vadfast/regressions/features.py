@@ -17,6 +17,7 @@ from ..data.warp import Warp
 MOST_FEATURES = 768  # in one block; the work on a row grows with the cube of its gaps
 MOST_CLASSES = 64  # a column with more is left to the latent model
 _MARGIN = 4.0  # standard deviations beyond the training range, so that one wild cell cannot rule a row
+_WILD = 100  # spreads from the centre; masking all beyond the fence cost a table of loans 3% in error
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,11 +119,30 @@ def find_features(values: Tensor, warp: Warp, schema: Schema, ranks: Ranks) -> l
         blocks[-1].append(each)
         room -= each.shape[1]
     tables = [torch.cat(block, dim=1).to(values.device) for block in blocks]
-    return [Features(*t[:3].long(), t[3], t[4], t[5:7], t[7:]) for t in tables]
+    return [Features(t[0].long(), t[1].long(), t[2].long(), t[3], t[4], t[5:7], t[7:]) for t in tables]
+
+
+def without_wild_cells(values: Tensor, warp: Warp) -> Tensor:
+    """With gaps for the numbers far beyond the warp's fence, since one would rule a least-squares fit."""
+    numbers, codes = values.tensor_split([warp.columns], dim=1)
+    wild = (warp.forward(numbers).abs() > warp.fence) & ((numbers - warp.centre).abs() > _WILD * warp.spread)
+    wild &= (numbers > warp.censored[0]) & (numbers < warp.censored[1])
+    return torch.cat([numbers.masked_fill(wild, math.nan), codes], dim=1)
+
+
+def widest(ranges: list[Tensor]) -> Tensor:
+    """Of ranges that are each [2, ...]."""
+    lows, highs = torch.stack(ranges).unbind(1)
+    return torch.stack([lows.amin(0), highs.amax(0)])
 
 
 def _numbers(values: Tensor, warp: Warp, ranks: Ranks) -> Tensor:
-    ends = warp.training_range()
+    # Where wild cells stretched the training range to the fence, the sample's own range is the real one.
+    absent = values.isnan()
+    own = [values.masked_fill(absent, math.inf).amin(0), values.masked_fill(absent, -math.inf).amax(0)]
+    ends = widest(ranks.gather(torch.stack(own).cpu())).to(values.device)
+    known = warp.training_range()
+    ends = ends.clamp(known[0], known[1]).where(warp.reach.abs() >= warp.fence, known)
     # In the warp's units first, so that squares neither overflow nor vanish.
     scaled = (values.clamp(*ends) - warp.centre) / warp.spread
     count = ranks.sum((~scaled.isnan()).sum(0))

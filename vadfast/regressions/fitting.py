@@ -11,15 +11,17 @@ from torch import Tensor
 
 from ..data.ranks import Ranks
 from ..kernels.ops import Ops
-from .block import Block, Choices
-from .coefficients import CoefficientDraws, describe_rows
-from .examples import Examples, make_examples, widest
-from .features import Features
+from .block import Block, Choices, predict
+from .calibration import calibrate
+from .coefficients import describe_rows
+from .examples import Examples, make_examples
+from .features import Features, widest
+from .held_out import Trial
 from .neighbours import Neighbours
 from .networks import Networks, idle_networks, screen, train_networks
 from .normal import LEAST_RIDGE, Normal, NormalFit
 from .residuals import collect_residuals
-from .stacking import Stacking, Trial
+from .stacking import stack
 
 _EXAMPLE_ROWS, _EXAMPLE_CELLS = 16_384, 1 << 19
 _LEAST_NETWORK_ROWS = 100
@@ -53,14 +55,14 @@ def fit_block(
     An `earlier` block is carried on. Its networks and residuals are learned anew only beside replayed rows.
     """
     x, past = features.encode(sample.values), earlier.normal if earlier else None
-    shown, trial = _hold_out(x, features, sample)
+    shown, trial = _hold_out(x, features, sample, ranks, earlier)
     fit = NormalFit(ops, shown, ranks, past)
     if fit.has_enough_rows or past:
         normal = fit.converged(
             fit.start(), past.ridge.item() if past and not fit.has_enough_rows else LEAST_RIDGE
         )
     else:
-        normal = fit.tuned(partial(_error, ops, features, trial, ranks))
+        normal = fit.tuned(partial(_error, ops, trial))
     whole = NormalFit(ops, x, ranks, past).converged(normal, normal.ridge.item(), _FINAL_STEPS)
     observed = describe_rows(whole, whole.given(ops, x).mean, ~x.isnan(), ranks)
 
@@ -87,14 +89,13 @@ def fit_block(
         choices = Choices.undecided(normal, linear_range)
         neighbours = Neighbours(shown[near], sample.tags[near], x.new_zeros(()))
 
-    stacking = Stacking(ops, features, normal, networks, choices, trial, ranks)
-    choices, neighbours = stacking.for_means(neighbours, noise)
+    predicted = predict(ops, normal, networks, trial.shown, trial.cells)
+    choices, neighbours = stack(ops, trial, normal, predicted, neighbours, choices, noise)
     weight = choices.network_in_draws[:, None]
     mean, std = examples.limit(linear + weight * shift * std), std * factor**weight
     residuals = kept.residuals if kept else collect_residuals(mean, std, examples, ranks)
     block = Block(features, normal, observed, networks, residuals, neighbours, choices)
-    coefficients = CoefficientDraws(normal, observed, random.spawn(len(sample.latent_draws)))
-    block = replace(block, choices=stacking.for_draws(block, coefficients, random))
+    block = replace(block, choices=calibrate(trial, predicted, block, random))
 
     means = block.means(ops, trial.shown, trial.tags, trial.latent_mean)
     if len(neighbours.x) and not earlier:
@@ -102,23 +103,27 @@ def fit_block(
     return replace(block, normal=whole, neighbours=neighbours), means
 
 
-def _hold_out(x: Tensor, features: Features, sample: Sample) -> tuple[Tensor, Trial]:
+def _hold_out(
+    x: Tensor, features: Features, sample: Sample, ranks: Ranks, earlier: Block | None
+) -> tuple[Tensor, Trial]:
     """Also all of `x` without the held-out cells."""
     cells, shown, held = sample.held_out[:, features.column], x.clone(), slice(len(sample.held_out))
     return shown, Trial(
+        features,
         shown[held].masked_fill_(cells, math.nan),
         x[held].masked_fill(~cells, math.nan),
         sample.tags[held],
         features.from_expectation(sample.latent_mean, sample.starts),
         features.encode(sample.latent_draws),
+        earlier.choices.cells if earlier else torch.zeros_like(features.scale),
+        ranks,
     )
 
 
-def _error(ops: Ops, features: Features, trial: Trial, ranks: Ranks, normal: Normal) -> float:
+def _error(ops: Ops, trial: Trial, normal: Normal) -> float:
     """The columns' mean RMSE on held-out cells, or NaN if there are none."""
-    squares = (features.limit(normal.given(ops, trial.shown).mean) - trial.truth).square()
-    total, count = ranks.sum(torch.stack([squares.nansum(0), (~squares.isnan()).sum(0)]))
-    return float((total / count).sqrt().nanmean())
+    mean = trial.features.limit(normal.given(ops, trial.shown).mean)
+    return float((trial.squared_error(mean) / trial.count).sqrt().nanmean())
 
 
 def _networks(

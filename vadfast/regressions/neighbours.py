@@ -43,7 +43,8 @@ class Neighbours:
     @cached_property
     def _layout(self) -> tuple[Tensor, Tensor]:
         """For each bin of all features: its feature, and its number there."""
-        return functional.pad(self._edges.isfinite(), (1, 0), value=True).nonzero().unbind(1)
+        places = functional.pad(self._edges.isfinite(), (1, 0), value=True).nonzero()
+        return places[:, 0], places[:, 1]
 
     @cached_property
     def _entries(self) -> Entries:
@@ -54,7 +55,7 @@ class Neighbours:
     def _agreement(self) -> Tensor:
         """[bins] the log likelihood ratio of a match, given two cells in that bin."""
         rows = (~self.x.isnan()).sum(0)[self._layout[0]]
-        share = (self._entries.keys.sum(0) + 0.5) / (rows + 0.5)
+        share = (self._entries.keys.sum(0) + 0.5) / (rows.float() + 0.5)
         return ((1 - _DIFFERS) / share + _DIFFERS).log().float()
 
     def around(self, ops: Ops, x: Tensor, tags: Tensor) -> tuple[Tensor, Tensor]:

@@ -69,9 +69,9 @@ def idle_networks(inputs: Tensor) -> Networks:
 def train_networks(
     ops: Ops, inputs: Tensor, examples: Examples, random: np.random.Generator, ranks: Ranks
 ) -> Networks:
-    state = _initial_state(*inputs.shape, random).to(inputs.device)
+    state = _initial_state(len(inputs), inputs.shape[1], random).to(inputs.device)
     counts = (~examples.target.isnan()).sum(1)
-    total = ranks.sum(counts).clamp(min=1)
+    total = ranks.sum(counts).clamp(min=1).double()
     lessons = Lessons(_table(examples, counts, random, ranks), counts, (_LASSO / total).float())
     steps = min(max(_EPOCHS * int(total.median()) // BATCH, _LEAST_STEPS), _MOST_STEPS)
     rates = _rates(steps).to(inputs.device)

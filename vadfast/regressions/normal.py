@@ -24,6 +24,7 @@ LEAST_RIDGE = 0.01
 _LEAST_RIDGE_PER_ROW = 1e-7
 _ROWS_PER_FEATURE = 3  # with fewer, held-out cells choose the ridge
 _MOST_STEPS, _TOLERANCE = 40, 0.05  # the latter in standard errors of a correlation
+_LEAST_TIGHTENING = 0.02  # of a typical feature's variance given the others
 _GROUP_SHARE = 0.85  # features share a regression while they have this much of its first one's rows
 
 
@@ -42,6 +43,13 @@ class Normal:
         result = ops.condition(self.precision, x - self.mean, extra)
         result.mean.add_(self.mean)
         return result
+
+    def shrunk(self, ridge: Tensor) -> "Normal":
+        """As if each feature had been seen in `ridge` more rows, in which all were independent."""
+        kept = self.counts / (self.counts + ridge)
+        covariance = self.covariance * kept.sqrt().outer(kept.sqrt())
+        covariance.diagonal().copy_(self.covariance.diagonal())
+        return Normal(self.mean, covariance, self.counts, self.ridge + ridge)
 
     def moments(self) -> Tensor:
         """[1 + features, 1 + features] the mean of (1, x)(1, x)'."""
@@ -84,7 +92,10 @@ class NormalFit:
         for _ in range(most_steps):
             last, normal = normal, self._step(normal, max(ridge, _LEAST_RIDGE_PER_ROW * self.rows))
             change = (normal.covariance - last.covariance).square().mean().sqrt()
-            if self._ranks.of_lead(change) < _TOLERANCE / math.sqrt(self.rows):
+            # A relation that is all but exact goes on tightening long after the covariance has settled.
+            tightening = (normal.precision.diagonal() / last.precision.diagonal()).log().median()
+            left = (change * math.sqrt(self.rows) / _TOLERANCE).maximum(tightening / _LEAST_TIGHTENING)
+            if self._ranks.of_lead(left) < 1:
                 break
         return normal
 

@@ -45,7 +45,7 @@ def read_block(take: Take, prefix: str, sizes: dict[str, int], schema: Schema) -
         **dict.fromkeys(("residuals.counts", "residuals.ties"), (np.int64, size)),
         **dict.fromkeys(("features.clip", "features.limits", "choices.linear_range"), (np.float64, 2, size)),
         **dict.fromkeys(("normal.covariance", "observed.mean"), (np.float64, size, size)),
-        **dict.fromkeys(("normal.ridge", "neighbours.threshold"), (np.float64,)),
+        **dict.fromkeys(("normal.ridge", "choices.ridge", "neighbours.threshold"), (np.float64,)),
         "networks.inputs": (np.int64, size, inputs),
         "networks.weights": (np.float32, size, network_size(inputs)),
         "residuals.donors": (np.float64, size, 3, sizes["donors"]),
@@ -78,8 +78,8 @@ def _check_numbers(block: Block) -> None:
             allowed |= values.isinf()
         if not (allowed | (values.isnan() & (name == "neighbours.x"))).all():
             raise ValueError(f"a block's {name} is not finite")
-    if not (block.features.scale > 0).all():
-        raise ValueError("a block's scales are not positive")
+    if (block.features.scale <= 0).any() or (block.normal.counts < 0).any() or block.choices.ridge < 0:
+        raise ValueError("a block has a scale, count or ridge that is out of range")
     if torch.linalg.cholesky_ex(block.normal.covariance).info:
         raise ValueError("a block's covariance is not positive definite")
 

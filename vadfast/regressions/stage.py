@@ -55,9 +55,10 @@ class Regressions:
             features.into_expectation(torch.cat(in_parallel(fill, parts)), expectation, self.starts)
 
     def sweep(self, values: Tensor, cells: Tensor, draws: range, seed: int, first_row: int) -> None:
-        """Completes `cells` [draws, rows, columns], which hold the latent model's draws of its own columns."""
+        """Completes `cells` [draws, rows, columns], which hold the latent model's draws of its columns."""
+        rows, columns = values.shape
         streams = [Stream(derive_key(seed, "sweep", draw), first_row) for draw in draws]
-        chances = torch.stack([uniform(self.ops, stream, *values.shape, self.device) for stream in streams])
+        chances = torch.stack([uniform(self.ops, stream, rows, columns, self.device) for stream in streams])
         for index, block in enumerate(self.blocks):
             if (block.choices.latent_draws > 0).all():
                 continue
