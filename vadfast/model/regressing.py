@@ -11,7 +11,7 @@ from torch import Tensor
 from ..kernels.decoder import Decoded
 from ..kernels.philox import Stream, derive_key
 from ..regressions.block import Block
-from ..regressions.features import MOST_FEATURES, Features, find_features, without_wild_cells
+from ..regressions.features import MOST_FEATURES, Features, find_features
 from ..regressions.fitting import Sample, fit_block
 from ..regressions.stage import Regressions
 from .bank import coarseness, tag_rows
@@ -49,7 +49,7 @@ def fit_regressions(
     tags, held = tag_rows(values), slice(len(cells))
     shown = values[held].masked_fill(cells, math.nan)
     expectation, drawn = _latent_answers(pilot, prediction, expectation, shown, tags[held])
-    result, values = Regressions([], schema, pilot.ops, device), without_wild_cells(values, warp)
+    result = Regressions([], schema, pilot.ops, device)
     replayed = None
     if replay and origin.share >= _LEAST_NEWS:
         old = replay(min(math.ceil(len(values) * (1 / origin.share - 1)), _MOST_REPLAYED))

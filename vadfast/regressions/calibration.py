@@ -9,12 +9,14 @@ from torch import Tensor
 
 from .block import Block, Choices, Predicted, rows_by_feature
 from .coefficients import CoefficientDraws
-from .held_out import LEAST_CELLS, Trial
+from .held_out import CLEARLY, LEAST_CELLS, Trial
 
 _LEVEL = 0.9
 _ENOUGH_CELLS = 100  # without ties, to leave the others out
 _BANDWIDTH = 0.02  # of the normal's std
 _PAIRINGS = 4
+_PRIOR_CELLS = 200  # that stand for a factor of 1, since a quantile of few errors is noisy
+_LEAST_MISCALIBRATION = 0.04
 
 
 def calibrate(trial: Trial, predicted: Predicted, block: Block, random: np.random.Generator) -> Choices:
@@ -39,17 +41,28 @@ def calibrate(trial: Trial, predicted: Predicted, block: Block, random: np.rando
     truth, drawn = in_cells(trial.truth), draw(1.0)
     errors, spreads = ((each - in_cells(mean)) / in_cells(std) for each in (truth, drawn))
     widening = _widening(trial, errors.abs(), spreads.abs(), in_cells(block.residuals.ties)[:, 0])
-    ours, theirs = torch.zeros_like(mean), torch.zeros_like(mean)
-    bandwidth = _BANDWIDTH * in_cells(linear_std)
-    ours.T[trial.cells.T] = _score(drawn if widening == 1 else draw(widening), truth, bandwidth)
-    theirs.T[trial.cells.T] = _score(trial.latent_draws.permute(2, 1, 0)[trial.cells.T], truth, bandwidth)
+    latent, bandwidth = trial.latent_draws.permute(2, 1, 0)[trial.cells.T], _BANDWIDTH * in_cells(linear_std)
+    ours, theirs = (trial.spread(_score(each, truth, bandwidth)) for each in (draw(widening), latent))
+    better = trial.clearly_less(theirs, ours).minimum(_calibrated(trial, latent, truth, random))
     widened = choices.widening * widening
     return replace(
         choices,
         cells=choices.cells + trial.count,
-        latent_draws=trial.averaged(choices.latent_draws, trial.clearly_less(theirs, ours)),
+        latent_draws=trial.averaged(choices.latent_draws, better),
         widening=trial.averaged(choices.widening, widened) if trial.is_update else widened,
     )
+
+
+def _calibrated(trial: Trial, drawn: Tensor, truth: Tensor, random: np.random.Generator) -> Tensor:
+    """[features] above 0 unless a column's draws are clearly too wide or too narrow.
+
+    The truth's rank among right draws is uniform, so it lies 1/4 from the middle, with a variance of 1/48.
+    """
+    within = torch.from_numpy(random.random(len(drawn))).to(drawn) * ((drawn == truth).sum(1) + 1)
+    rank = ((drawn < truth).sum(1) + within) / (drawn.shape[1] + 1)
+    count = trial.count.clamp(min=1)
+    off = trial.by_column(trial.sum(trial.spread((rank - 0.5).abs() - 0.25)) / count).abs()
+    return 4 * (1 - off / (CLEARLY / (48 * count).sqrt()).clamp(min=_LEAST_MISCALIBRATION)).clamp(min=-1)
 
 
 def _widening(trial: Trial, errors: Tensor, spreads: Tensor, ties: Tensor) -> float:
@@ -61,9 +74,7 @@ def _widening(trial: Trial, errors: Tensor, spreads: Tensor, ties: Tensor) -> fl
     if len(errors) < LEAST_CELLS:
         return 1.0
     error, spread = (float(each.kthvalue(math.ceil(_LEVEL * len(each))).values) for each in (errors, spreads))
-    # The ratio's log has a variance of about 1 / cells, and is believed as far as it exceeds that.
-    log_ratio = math.log(max(error, 1e-9) / max(spread, 1e-9))
-    return math.exp(log_ratio * max(0, 1 - 1 / max(len(errors) * log_ratio**2, 1e-9)))
+    return (max(error, 1e-9) / max(spread, 1e-9)) ** (len(errors) / (len(errors) + _PRIOR_CELLS))
 
 
 def _score(drawn: Tensor, truth: Tensor, bandwidth: Tensor) -> Tensor:

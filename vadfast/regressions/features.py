@@ -17,7 +17,7 @@ from ..data.warp import Warp
 MOST_FEATURES = 768  # in one block; the work on a row grows with the cube of its gaps
 MOST_CLASSES = 64  # a column with more is left to the latent model
 _MARGIN = 4.0  # standard deviations beyond the training range, so that one wild cell cannot rule a row
-_WILD = 100  # spreads from the centre; masking all beyond the fence cost a table of loans 3% in error
+_WILD = 100  # spreads beyond the training range; such a cell would rule a least-squares fit
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,8 @@ class Features:
     base: Tensor  # int64 the column's class that has no feature, or -1
     centre: Tensor
     scale: Tensor
-    clip: Tensor  # [2] the range of an input, in the user's units
+    credible: Tensor  # [2] in the user's units; a cell outside counts as a gap
+    clip: Tensor  # [2] the range of an input, likewise
     limits: Tensor  # [2] the range of a prediction, likewise
 
     def __len__(self) -> int:
@@ -67,6 +68,7 @@ class Features:
         cells = values.index_select(-1, self.column)
         if (self.level >= 0).any():
             cells = cells.where((self.level < 0) | cells.isnan(), cells == self.level)
+        cells.masked_fill_((cells < self.credible[0]) | (cells > self.credible[1]), math.nan)
         return cells.clamp_(*self.clip).sub_(self.centre).div_(self.scale)
 
     def decode(self, x: Tensor, feature: int | slice = slice(None)) -> Tensor:
@@ -100,7 +102,7 @@ def expectation_starts(schema: Schema, device: torch.device) -> Tensor:
 
 def find_features(values: Tensor, warp: Warp, schema: Schema, ranks: Ranks) -> list[Features]:
     """Blocks of neighbouring columns, from a sample of rows. Columns that do not vary in it are left out."""
-    parts = _numbers(values[:, : warp.columns], warp, ranks)  # [7 fields + 2, features]
+    parts = _numbers(values[:, : warp.columns], warp, ranks)  # [the fields of Features, features]
     columns = {int(part[0]): part[:, None] for part in parts.cpu().T}
     for place, count in enumerate(schema.classes, warp.columns):
         codes = values[:, place]
@@ -119,15 +121,7 @@ def find_features(values: Tensor, warp: Warp, schema: Schema, ranks: Ranks) -> l
         blocks[-1].append(each)
         room -= each.shape[1]
     tables = [torch.cat(block, dim=1).to(values.device) for block in blocks]
-    return [Features(t[0].long(), t[1].long(), t[2].long(), t[3], t[4], t[5:7], t[7:]) for t in tables]
-
-
-def without_wild_cells(values: Tensor, warp: Warp) -> Tensor:
-    """With gaps for the numbers far beyond the warp's fence, since one would rule a least-squares fit."""
-    numbers, codes = values.tensor_split([warp.columns], dim=1)
-    wild = (warp.forward(numbers).abs() > warp.fence) & ((numbers - warp.centre).abs() > _WILD * warp.spread)
-    wild &= (numbers > warp.censored[0]) & (numbers < warp.censored[1])
-    return torch.cat([numbers.masked_fill(wild, math.nan), codes], dim=1)
+    return [Features(t[0].long(), t[1].long(), t[2].long(), t[3], t[4], *t[5:].split(2)) for t in tables]
 
 
 def widest(ranges: list[Tensor]) -> Tensor:
@@ -137,12 +131,13 @@ def widest(ranges: list[Tensor]) -> Tensor:
 
 
 def _numbers(values: Tensor, warp: Warp, ranks: Ranks) -> Tensor:
-    # Where wild cells stretched the training range to the fence, the sample's own range is the real one.
-    absent = values.isnan()
-    own = [values.masked_fill(absent, math.inf).amin(0), values.masked_fill(absent, -math.inf).amax(0)]
-    ends = widest(ranks.gather(torch.stack(own).cpu())).to(values.device)
     known = warp.training_range()
-    ends = ends.clamp(known[0], known[1]).where(warp.reach.abs() >= warp.fence, known)
+    credible = known[0] - _WILD * warp.spread, known[1] + _WILD * warp.spread
+    tame = (credible[0] <= values) & (values <= credible[1])
+    own = [values.where(tame, math.inf).amin(0), values.where(tame, -math.inf).amax(0)]
+    ends = widest(ranks.gather(torch.stack(own).cpu())).to(values.device).clamp(known[0], known[1])
+    # Where wild cells stretched the training range to the fence, the sample's own range is the real one.
+    ends, values = ends.where(warp.reach.abs() >= warp.fence, known), values.where(tame, math.nan)
     # In the warp's units first, so that squares neither overflow nor vanish.
     scaled = (values.clamp(*ends) - warp.centre) / warp.spread
     count = ranks.sum((~scaled.isnan()).sum(0))
@@ -151,7 +146,9 @@ def _numbers(values: Tensor, warp: Warp, ranks: Ranks) -> Tensor:
     centre, scale = warp.centre + warp.spread * mean, warp.spread * std
     place, none = torch.arange(warp.columns).to(centre), torch.full_like(centre, -1)
     clip = ends[0] - _MARGIN * scale, ends[1] + _MARGIN * scale
-    fields = torch.stack([place, none, none, centre, scale, *clip, *map(warp.bound, warp.censored)])
+    fields = torch.stack(
+        [place, none, none, centre, scale, *credible, *clip, *map(warp.bound, warp.censored)]
+    )
     return fields[:, (warp.scale > 0) & (std > 1e-9 * mean.abs()) & (scale > 0)]
 
 
@@ -160,4 +157,4 @@ def _classes(place: int, counts: Tensor) -> Tensor:
     level = torch.tensor([each for each in range(len(counts)) if each != base])
     share = counts[level].clamp(min=1) / counts.sum()
     scale, one = (share * (1 - share)).sqrt(), torch.ones_like(share)
-    return torch.stack([place * one, level * one, base * one, share, scale, 0 * one, one, 0 * one, one])
+    return torch.stack([place * one, level * one, base * one, share, scale, *[0 * one, one] * 3])

@@ -114,7 +114,7 @@ def _hold_out(
         x[held].masked_fill(~cells, math.nan),
         sample.tags[held],
         features.from_expectation(sample.latent_mean, sample.starts),
-        features.encode(sample.latent_draws),
+        features.encode(sample.latent_draws).nan_to_num_(),
         earlier.choices.cells if earlier else torch.zeros_like(features.scale),
         ranks,
     )

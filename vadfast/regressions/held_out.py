@@ -10,7 +10,7 @@ from ..data.ranks import Ranks
 from .features import Features
 
 LEAST_CELLS = 20  # to tell two predictions apart
-_CLEARLY = 1.65  # standard errors: a one-sided test at 5%
+CLEARLY = 1.65  # standard errors: a one-sided test at 5%
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +40,12 @@ class Trial:
         """What these cells have `found`, and what the earlier ones did, each by its number of cells."""
         return earlier.lerp(found, self.count / (self.count + self.earlier_cells).clamp(min=1))
 
+    def spread(self, values: Tensor) -> Tensor:
+        """[cells], by feature and then by row, to [rows, features]."""
+        result = torch.zeros_like(self.truth)
+        result.T[self.cells.T] = values
+        return result
+
     def sum(self, values: Tensor) -> Tensor:
         """[rows, features] to [features]."""
         return self.ranks.sum(values.where(self.cells, 0).sum(0))
@@ -57,4 +63,4 @@ class Trial:
         gain = self.by_column((second - first).where(self.cells, 0))
         total, squares = self.sum(gain), self.sum(gain.square())
         z = total / (squares - total.square() / self.count.clamp(min=1)).clamp(min=1e-300).sqrt()
-        return torch.where(self.count < LEAST_CELLS, 0, z).sub_(_CLEARLY).clamp_(-4, 4)
+        return torch.where(self.count < LEAST_CELLS, 0, z).sub_(CLEARLY).clamp_(-4, 4)

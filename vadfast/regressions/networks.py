@@ -19,8 +19,9 @@ from .features import Features
 from .normal import Normal
 
 _INPUTS = 10
-_RATE, _LASSO = 0.015, 1900.0  # the second is divided by a feature's examples
+_RATE, _LASSO = 0.012, 1900.0  # the second is divided by a feature's examples
 _EPOCHS, _LEAST_STEPS, _MOST_STEPS = 24, 100, 2000
+_AMPLE_EPOCHS, _SPARE_STEPS = 100, 12_000  # where features are few, the networks share these steps
 _STEPS_APART = 4  # between averages over the ranks
 
 
@@ -73,7 +74,9 @@ def train_networks(
     counts = (~examples.target.isnan()).sum(1)
     total = ranks.sum(counts).clamp(min=1).double()
     lessons = Lessons(_table(examples, counts, random, ranks), counts, (_LASSO / total).float())
-    steps = min(max(_EPOCHS * int(total.median()) // BATCH, _LEAST_STEPS), _MOST_STEPS)
+    epoch = float(total.median()) / BATCH
+    wanted = max(_EPOCHS * epoch, min(_AMPLE_EPOCHS * epoch, _SPARE_STEPS / len(inputs)), _LEAST_STEPS)
+    steps = min(int(wanted), _MOST_STEPS)
     rates = _rates(steps).to(inputs.device)
     apart = steps if ranks.count == 1 else _STEPS_APART
     for done in range(0, steps, apart):

@@ -18,7 +18,9 @@ from .examples import Examples
 MOST_DONORS = 1024
 _LEAST_DONORS = 20  # a feature with fewer gets normal residuals
 _TIED = 0.02  # the chance that two donors have one value
-_WINDOW, _TIED_WINDOW = 128, 24
+_WINDOW, _TIED_WINDOW = 128, 64
+_RUN = 24  # donors with like predictions, among which thinning is even
+_CORE = 2.0  # stds; scaling a residual beyond this too put spambase's energy distance up by 15%
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,11 +52,12 @@ class Residuals:
         donor = first + (chance * window).long().clamp_(max=window - 1)
         value = values[donor]
         residual = (value - means[donor]) / stds[donor]
-        if not ties:  # or the window's own chance error would be in every draw
-            residual -= (self._running[feature, first + window] - self._running[feature, first]) / window
-        drawn = mean + std * residual
+        core = residual.clamp(-_CORE, _CORE)
+        drawn = mean + std * core + stds[donor] * (residual - core)
         if ties:
             drawn = value.where((drawn - value).abs() < std / 2, drawn)
+        else:  # or the window's own chance error would be in every draw
+            drawn -= std * (self._running[feature, first + window] - self._running[feature, first]) / window
         return drawn.clamp(low, high)
 
 
@@ -82,7 +85,7 @@ def _thinned(cells: np.ndarray) -> np.ndarray:
     cells, count = cells[:, cells[0].argsort(kind="stable")], cells.shape[1]
     if count <= MOST_DONORS:
         return cells
-    run = np.arange(count) * (MOST_DONORS // _TIED_WINDOW) // count
+    run = np.arange(count) * (MOST_DONORS // _RUN) // count
     order = np.lexsort((cells[2], run))
     return cells[:, np.sort(order[((np.arange(MOST_DONORS) + 0.5) * count / MOST_DONORS).astype(int)])]
 

@@ -19,6 +19,7 @@ from .normal import Normal
 from .residuals import Residuals
 
 Take = Callable[..., Tensor]  # of a name, a NumPy type and a shape, which it checks
+_RANGES = ("features.credible", "features.clip", "features.limits")
 
 
 def block_tensors(block: Block) -> dict[str, Tensor]:
@@ -43,7 +44,7 @@ def read_block(take: Take, prefix: str, sizes: dict[str, int], schema: Schema) -
     layouts: dict[str, tuple[Any, ...]] = {
         **dict.fromkeys(("features.column", "features.level", "features.base"), (np.int64, size)),
         **dict.fromkeys(("residuals.counts", "residuals.ties"), (np.int64, size)),
-        **dict.fromkeys(("features.clip", "features.limits", "choices.linear_range"), (np.float64, 2, size)),
+        **dict.fromkeys((*_RANGES, "choices.linear_range"), (np.float64, 2, size)),
         **dict.fromkeys(("normal.covariance", "observed.mean"), (np.float64, size, size)),
         **dict.fromkeys(("normal.ridge", "choices.ridge", "neighbours.threshold"), (np.float64,)),
         "networks.inputs": (np.int64, size, inputs),
@@ -74,7 +75,7 @@ def read_block(take: Take, prefix: str, sizes: dict[str, int], schema: Schema) -
 def _check_numbers(block: Block) -> None:
     for name, values in block_tensors(block).items():
         allowed = values.isfinite()
-        if name in ("features.clip", "features.limits"):
+        if name in _RANGES:
             allowed |= values.isinf()
         if not (allowed | (values.isnan() & (name == "neighbours.x"))).all():
             raise ValueError(f"a block's {name} is not finite")
