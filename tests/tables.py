@@ -21,3 +21,9 @@ def hide(table, rate=0.25, seed=1):
 def rmse(filled, truth, partial):
     """Over the hidden cells. NaN if any is unfilled, which fails every `<`."""
     return np.sqrt(np.mean((np.asarray(filled) - truth)[np.isnan(partial)] ** 2))
+
+
+def coverage(draws, truth, partial):
+    """The share of hidden cells that lie in the central 90% of their draws."""
+    low, high = np.quantile(draws, [0.05, 0.95], axis=0, method="weibull")
+    return ((low <= truth) & (truth <= high))[np.isnan(partial)].mean()

@@ -195,6 +195,7 @@ def test_names_need_not_be_text(names):
     assert result.notna().all(axis=None)
 
 
+@pytest.mark.filterwarnings("ignore:X has values far outside")
 def test_a_huge_integer_is_returned_unchanged(model, convert):
     X = PEOPLE[:2].assign(count=pd.array([2**53 + 1, None], "Int64"))
     for result in (model.impute(convert(X)), *model.draw(convert(X), n=1)):

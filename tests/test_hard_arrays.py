@@ -98,7 +98,8 @@ def test_one_wild_cell_spoils_nothing_else(skewed):
 def test_a_wild_cell_in_a_new_row_gives_finite_values():
     model = vadfast.fit(PARTIAL, **QUICK)
     row = np.array([[1e300, np.nan, -1e38, np.nan, 0.0, np.nan]])
-    assert np.abs(model.impute(row)[np.isnan(row)]).max() < 100
+    with pytest.warns(UserWarning, match="far outside the training range in 0, 2"):
+        assert np.abs(model.impute(row)[np.isnan(row)]).max() < 100
     assert model.log_likelihood(row)[0] < -1e6
 
 

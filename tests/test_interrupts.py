@@ -47,8 +47,8 @@ def fit():
     return vadfast.fit(TABLE, **TINY, batch_size=96)  # whose last batch is too short for several threads
 
 
-def before_each_call(monkeypatch, action):
-    for op in TILE_OPS:
+def before_each_call(monkeypatch, action, ops=TILE_OPS):
+    for op in ops:
 
         def watched(op=op, kernel=getattr(cpu._module, op), **arguments):  # noqa: B008
             action(op, arguments)
@@ -120,8 +120,8 @@ def test_an_interrupted_method_makes_no_more_calls_and_leaves_the_model_usable(n
         if len(calls) == 2:
             _thread.interrupt_main()
 
-    monkeypatch.setattr(interrupts, "WORK_PER_CALL", 1e6)
-    before_each_call(monkeypatch, interrupt_the_second)
+    monkeypatch.setattr(interrupts, "WORK_PER_CALL", 1e4)
+    before_each_call(monkeypatch, interrupt_the_second, {*TILE_OPS, "condition"})
     with pytest.raises(KeyboardInterrupt):
         METHODS[name](model)
     assert len(calls) == 2

@@ -132,17 +132,17 @@ def without_shortcut(model):
 def test_the_shortcut_is_as_accurate_and_depends_on_the_row_alone(quick):
     truth = correlated(rows=1000, seed=3)
     partial = hide(truth, seed=4)
-    filled, usual = quick.impute(partial), without_shortcut(quick).impute(partial)
+    filled, usual = quick.reconstruct(partial), without_shortcut(quick).reconstruct(partial)
     assert (filled != usual).any(1).mean() > 0.7
     assert rmse(filled, truth, partial) < 1.1 * rmse(usual, truth, partial)
     np.testing.assert_allclose(
-        np.vstack([quick.impute(row[None]) for row in partial[:20]]), filled[:20], atol=1e-5
+        np.vstack([quick.reconstruct(row[None]) for row in partial[:20]]), filled[:20], atol=1e-5
     )
 
 
 def test_rows_unlike_the_checked_ones_go_the_usual_way(quick):
     odd = np.array([[np.nan] * 6, [3, -3, 3, -3, 3, np.nan]])
-    np.testing.assert_array_equal(quick.impute(odd), without_shortcut(quick).impute(odd))
+    np.testing.assert_array_equal(quick.reconstruct(odd), without_shortcut(quick).reconstruct(odd))
 
 
 def test_a_shortcut_that_is_worse_is_not_kept(quick, monkeypatch):
@@ -161,7 +161,8 @@ def test_no_shortcut_is_tried_where_its_network_would_be_wide(quick):
 
 def test_the_shortcut_is_saved_and_checked(quick, tmp_path):
     quick.save(tmp_path / "model")
-    np.testing.assert_array_equal(vadfast.load(tmp_path / "model").impute(X[:200]), quick.impute(X[:200]))
+    loaded = vadfast.load(tmp_path / "model")
+    np.testing.assert_array_equal(loaded.reconstruct(X[:200]), quick.reconstruct(X[:200]))
     arrays, info = storage.read(tmp_path / "model")
     for change in ({"members": 9}, {"steps": 10**9}, {"rate": float("nan")}, {"entries": -1}, {"other": 1}):
         storage.write(tmp_path / "altered", arrays, info | {"shortcut": info["shortcut"] | change})

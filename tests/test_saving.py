@@ -70,6 +70,34 @@ def test_format_2_opens():
     assert model.history["held_out_error_rate"][2] < model.history["column_mode_error_rate"][2]
 
 
+def test_format_4_opens():
+    model = vadfast.load(FIXTURES / "v4-regressions.safetensors")
+    with np.load(FIXTURES / "v4-results.npz") as results:
+        assert_allclose(model.impute(results["X"]), results["filled"], atol=2e-3, equal_nan=False)
+        close = np.isclose(model.draw(results["X"], n=3), results["drawn"], atol=2e-3)
+    assert close.mean() > 0.97  # rounding can pick the next donor
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("features.column", 9, "names no column"),
+        ("features.level", 7, "do not match"),
+        ("features.scale", 0, "out of range"),
+        ("normal.covariance", -1, "not positive definite"),
+        ("networks.inputs", 99, "names no feature"),
+        ("networks.weights", np.nan, "not finite"),
+        ("residuals.counts", 10**6, "donors that it does not have"),
+    ],
+)
+def test_regressions_that_no_fit_could_make_are_refused(name, value, message, tmp_path):
+    arrays, info = storage.read(FIXTURES / "v4-regressions.safetensors")
+    arrays[f"block.0.{name}"].flat[0] = value
+    storage.write(tmp_path / "model", arrays, info)
+    with pytest.raises(ValueError, match=f"damaged.*{message}"):
+        vadfast.load(tmp_path / "model")
+
+
 @pytest.mark.parametrize(
     "change",
     [

@@ -25,6 +25,7 @@ _LEAST_RIDGE_PER_ROW = 1e-7
 _ROWS_PER_FEATURE = 3  # with fewer, held-out cells choose the ridge
 _MOST_STEPS, _TOLERANCE = 40, 0.05  # the latter in standard errors of a correlation
 _LEAST_TIGHTENING = 0.02  # of a typical feature's variance given the others
+_RARE_RIDGE, _MEDIAN_ROWS = 0.25, 1024  # the first lowers the error on caravan by 1 to 23%, by the mask
 _GROUP_SHARE = 0.85  # features share a regression while they have this much of its first one's rows
 
 
@@ -67,6 +68,7 @@ class NormalFit:
         self.counts, self.rows = ranks.sum(seen.sum(0)) + past, ranks.total(len(x))
         self._order = self.counts.argsort(descending=True, stable=True)
         self._past = past[self._order].tolist()
+        self._rarity = functional.pad(0 * past if earlier else _rarity(x, ranks)[self._order], (1, 0))
         places = torch.arange(1, features + 1, dtype=torch.int16, device=x.device)
         length = (seen[:, self._order] * places).amax(1).long()  # [rows] up to the last observed feature
         reaching = ranks.sum(length.bincount(minlength=features + 1)).flip(0).cumsum(0).flip(0)[1:]
@@ -126,7 +128,8 @@ class NormalFit:
         moments = torch.ones_like(gram)
         for group, gram in zip(self._groups, reversed(grams), strict=True):
             known, new = slice(1 + group.start), slice(1 + group.start, 1 + group.stop)
-            slopes, noise = _regression(gram + self._past[group.stop - 1] * past, known, new, ridge)
+            gram = gram + self._past[group.stop - 1] * past + self._rarity.diag()
+            slopes, noise = _regression(gram, known, new, ridge)
             moments[known, new] = moments[known, known] @ slopes
             moments[new, known] = moments[known, new].T
             moments[new, new] = slopes.T @ moments[known, new] + noise
@@ -134,6 +137,16 @@ class NormalFit:
         moments = self._ranks.of_lead((moments + moments.T)[back][:, back] / 2)
         mean = moments[0, 1:].clone()
         return Normal(mean, moments[1:, 1:] - mean.outer(mean), self.counts, mean.new_tensor(ridge))
+
+
+def _rarity(x: Tensor, ranks: Ranks) -> Tensor:
+    """[features] an added ridge: a share 1 / k of one more unusual cell, where only k differ from the rest.
+
+    Such cells lie dozens of stds out, so a slope that rests on two of them can throw a fill as far.
+    """
+    usual = ranks.sum((x == x[:_MEDIAN_ROWS].nanmedian(0).values).sum(0))
+    unusual = (ranks.sum((~x.isnan()).sum(0)) - usual).clamp(min=1).double()
+    return _RARE_RIDGE * (usual - 1).clamp(min=0) / unusual.square()
 
 
 def _regression(gram: Tensor, known: slice, new: slice, ridge: float) -> tuple[Tensor, Tensor]:
