@@ -112,19 +112,25 @@ def test_a_call_does_not_grow_with_the_table():
 
 @pytest.mark.parametrize("name", METHODS)
 def test_an_interrupted_method_makes_no_more_calls_and_leaves_the_model_usable(name, monkeypatch):
-    model, calls = fit(), []
+    model, calls, counting = fit(), [], threading.Lock()
     expected = METHODS[name](copy.deepcopy(model))
 
     def interrupt_the_second(op, arguments):
-        calls.append(op)
-        if len(calls) == 2:
+        with counting:
+            calls.append(threading.get_ident())
+            place = len(calls)
+        if place == 2:
             _thread.interrupt_main()
+        if place >= 2 and threading.current_thread() is not threading.main_thread():
+            with pytest.raises(Stopped):
+                until_stopped()
 
     monkeypatch.setattr(interrupts, "WORK_PER_CALL", 1e4)
     before_each_call(monkeypatch, interrupt_the_second, {*TILE_OPS, "condition"})
     with pytest.raises(KeyboardInterrupt):
         METHODS[name](model)
-    assert len(calls) == 2
+    assert 1 <= len(calls[1:]) == len(set(calls[1:]))  # no thread began another call
+    monkeypatch.undo()
     assert_equal(METHODS[name](model), expected)
 
 

@@ -95,19 +95,23 @@ def _initial_state(count: int, inputs: int, random: np.random.Generator) -> Tens
 
 
 def _table(examples: Examples, counts: Tensor, random: np.random.Generator, ranks: Ranks) -> Tensor:
-    """`Lessons.examples`, shuffled, and with each feature's errors scaled to a mean square of 1."""
+    """`Lessons.examples`, shuffled.
+
+    Errors are in the normal's stds, or the few rows that it is unsure of would set the shift of all. Each
+    feature's are then scaled to a mean square of 1.
+    """
     (count, rows, inputs), device = examples.mean.shape, examples.mean.device
-    unit = examples.mean_squared_error(examples.mean[:, :, 0], ranks).sqrt().clamp(min=1e-9)
-    unit = unit.maximum(examples.std[:, :, 0].mean(1) / 10)
+    errors = (examples.target - examples.mean[:, :, 0]) / examples.std[:, :, 0].clamp(min=1e-9)
+    unit = (ranks.sum(errors.square().nansum(1)) / ranks.sum(counts).clamp(min=1)).sqrt().clamp(min=0.1)
     table = torch.empty(count, int(counts.max()) + BATCH, 2 * inputs + 2, dtype=torch.float32, device=device)
     shuffled = torch.from_numpy(random.permutation(rows)).to(device)
     places = torch.arange(table.shape[1], device=device)
 
     def fill(feature: int) -> None:
-        target, mean, std = examples.target[feature], examples.mean[feature], examples.std[feature]
-        seen = shuffled[~target[shuffled].isnan()]
+        error, mean, std = errors[feature], examples.mean[feature], examples.std[feature]
+        seen = shuffled[~error[shuffled].isnan()]
         if len(seen):
-            wanted = torch.stack([target - mean[:, 0], std[:, 0]], dim=1) / unit[feature]
+            wanted = torch.stack([error, torch.ones_like(error)], dim=1) / unit[feature]
             whole = torch.cat([design(mean.float(), std.float()), wanted.float()], dim=1)
             torch.index_select(whole, 0, seen[places % len(seen)], out=table[feature])
 

@@ -23,6 +23,7 @@ from ..kernels.ops import Ops
 LEAST_RIDGE = 0.01
 _LEAST_RIDGE_PER_ROW = 1e-7
 _ROWS_PER_FEATURE = 3  # with fewer, held-out cells choose the ridge
+_SAME_ERROR = 1.002  # on a tie, the lesser ridge wins: it may matter to columns with no held-out cells
 _MOST_STEPS, _TOLERANCE = 40, 0.05  # the latter in standard errors of a correlation
 _LEAST_TIGHTENING = 0.02  # of a typical feature's variance given the others
 _RARE_RIDGE, _MEDIAN_ROWS = 0.25, 1024  # the first lowers the error on caravan by 1 to 23%, by the mask
@@ -102,15 +103,15 @@ class NormalFit:
         return normal
 
     def tuned(self, error: Callable[[Normal], float]) -> Normal:
-        """Lowers the ridge for as long as the held-out `error` falls. Each fit starts from the last."""
+        """Lowers the ridge until the held-out `error` rises. Each fit starts from the last."""
         ridge = len(self.counts) / 2
         best = self.converged(self.start(), ridge, 5)
         least = error(best)
         while (ridge := ridge / 4) > LEAST_RIDGE:
             tried = self.converged(best, ridge, 3)
-            if not (found := error(tried)) < least:
+            if not (found := error(tried)) < _SAME_ERROR * least:
                 break
-            best, least = tried, found
+            best, least = tried, min(least, found)
         return best
 
     def _step(self, normal: Normal, ridge: float) -> Normal:

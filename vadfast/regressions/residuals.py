@@ -19,8 +19,9 @@ MOST_DONORS = 1024
 _LEAST_DONORS = 20  # a feature with fewer gets normal residuals
 _TIED = 0.02  # the chance that two donors have one value
 _WINDOW, _TIED_WINDOW = 128, 64
+_NEAR, _NEAR_MASS = 0.5, 2.0  # stds; without the second, a mostly-zero column got 2 points too few zeros
 _RUN = 24  # donors with like predictions, among which thinning is even
-_CORE = 2.0  # stds; scaling a residual beyond this too put spambase's energy distance up by 15%
+_CORE = 2.0  # stds; scaling up a residual beyond this too put spambase's energy distance up by 15%
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,9 +54,10 @@ class Residuals:
         value = values[donor]
         residual = (value - means[donor]) / stds[donor]
         core = residual.clamp(-_CORE, _CORE)
-        drawn = mean + std * core + stds[donor] * (residual - core)
+        drawn = mean + std * core + stds[donor].minimum(std) * (residual - core)
         if ties:
-            drawn = value.where((drawn - value).abs() < std / 2, drawn)
+            near = torch.where((value == low) | (value == high), _NEAR_MASS, _NEAR)
+            drawn = value.where((drawn - value).abs() < near * std, drawn)
         else:  # or the window's own chance error would be in every draw
             drawn -= std * (self._running[feature, first + window] - self._running[feature, first]) / window
         return drawn.clamp(low, high)

@@ -51,7 +51,8 @@ def stack(
     latent = _weights(trial, mean, trial.latent_mean - mean, noise, old.latent)
     mean = mean.lerp(trial.latent_mean, given_doubt(latent, std / usual))
     weights, neighbours = _neighbours(ops, trial, neighbours, mean, noise, old.neighbours)
-    curved = trial.clearly_less((mean - trial.truth).square(), 0.9 * (plain - trial.truth).square())
+    whole, straight = (((each - trial.truth) / std).square() for each in (mean, plain))
+    curved = trial.clearly_less(whole, 0.9 * straight)
     return replace(
         old,
         ridge=noise.new_tensor(ridge),

@@ -78,7 +78,8 @@ class Sweep:
             shift, factor = block.networks(self._ops, feature, self._mean, self._std, rows)
             weight = choices.network_in_draws[feature]
             trust = block.trust(mean, linear_std, slice(feature, feature + 1))
-            mean, std = mean + trust * weight * shift * linear_std, std * factor**weight
+            mean = mean + trust * weight * shift * linear_std
+            std = std * factor ** (weight * trust.masked_fill(factor > 1, 1))  # widening needs no trust
         mean = mean + std * self._coefficients.shifts(feature, self._completed[rows])
         return mean, std * self._coefficients.factors[feature]
 
