@@ -84,8 +84,8 @@ def test_new_rows_far_from_training_get_the_line_and_a_warning():
     def fahrenheit(value):
         return model.impute(pd.DataFrame({"celsius": [value], "fahrenheit": [np.nan]}))["fahrenheit"][0]
 
-    assert fahrenheit(120.0) == pytest.approx(248, abs=0.5)
-    for value in (-40.0, 300.0, 1000.0):
+    assert [fahrenheit(-40.0), fahrenheit(120.0)] == pytest.approx([-40, 248], abs=0.5)
+    for value in (-100.0, 300.0, 1000.0):
         with pytest.warns(UserWarning, match="far outside the training range in 'celsius'"):
             fahrenheit(value)
 

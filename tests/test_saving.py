@@ -71,6 +71,7 @@ def test_format_2_opens():
 
 
 def test_format_4_opens():
+    """The file's weights were set so that every part of the regressions counts."""
     model = vadfast.load(FIXTURES / "v4-regressions.safetensors")
     with np.load(FIXTURES / "v4-results.npz") as results:
         assert_allclose(model.impute(results["X"]), results["filled"], atol=2e-3, equal_nan=False)

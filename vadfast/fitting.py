@@ -19,6 +19,7 @@ from .data.warp_fit import fit_warp
 from .interface import Model
 from .kernels.backends import select
 from .kernels.ops import Ops
+from .kernels.randomness import generator
 from .kernels.threads import serial_torch
 from .model.checkpoint import Checkpoint, checked_path, identity
 from .model.decoders import input_size
@@ -28,7 +29,6 @@ from .model.history import make_history
 from .model.limits import check_room
 from .model.lookups import find_lookups
 from .model.means import rows_of
-from .model.randomness import generator
 from .model.regressing import fit_regressions
 from .model.settings import Settings
 from .model.shortcut import is_worth_trying

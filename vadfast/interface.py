@@ -19,13 +19,13 @@ from .data.rows import LEAST_CHUNK_ROWS, Filling, GapCounts, Rows
 from .data.table import Array
 from .data.training_data import TrainingData, training_data
 from .kernels.backends import select
+from .kernels.randomness import generator
 from .kernels.threads import serial_torch
 from .model import saving, storage
 from .model.chain_inference import Sampling, empty_results, rows_at_once
 from .model.decoders import ModuleDecoder, own_module
 from .model.ensemble import Ensemble
 from .model.extrapolation import RangeCheck
-from .model.randomness import generator
 from .model.settings import whole_number
 from .model.updating import carry_on
 from .runtime import choose_device, plain_torch, progress_bar

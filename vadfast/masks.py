@@ -14,7 +14,7 @@ import numpy as np
 from .data.inputs import training_table
 from .data.notices import PassthroughWarning
 from .data.table import is_frame
-from .model.randomness import generator
+from .kernels.randomness import generator
 from .model.settings import whole_number
 
 __all__ = ["at_random", "by_columns", "by_group", "by_value"]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import masks
-from ..model.randomness import generator
+from ..kernels.randomness import generator
 from .job import Job, digest
 from .synthetic import multimodal
 

@@ -12,8 +12,8 @@ import torch
 
 from ..fitting import fit
 from ..interface import Model
+from ..kernels.randomness import generator
 from ..loading import load
-from ..model.randomness import generator
 from .datasets import Dataset
 from .job import Job, Record
 

@@ -13,8 +13,8 @@ from ..kernels.latents import Latents
 from ..kernels.likelihood import one_hot, score
 from ..kernels.ops import Ops
 from ..kernels.philox import Stream, derive_key
+from ..kernels.randomness import generator, uniform
 from ..kernels.steps import Problem
-from .randomness import generator, uniform
 from .settings import Settings
 
 _MOST_KEY_CELLS = 3_000_000  # a wide table gets a small bank: there it only finds starting points

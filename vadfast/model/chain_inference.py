@@ -11,13 +11,13 @@ from ..kernels.backends import select_steps
 from ..kernels.decoder import Decoder
 from ..kernels.latents import LatentRule, Latents
 from ..kernels.philox import Stream, derive_key
+from ..kernels.randomness import normal
 from ..kernels.steps import Problem
 from .decoders import Whitened
 from .diagnostics import effective_size, split_r_hat
 from .member import Member, climb
 from .metropolis import Target, sample, thinning
 from .mixture import Mixture, fit_gaussian, fit_mixture
-from .randomness import normal
 from .settings import whole_number
 
 _CHUNK_BYTES = {"cpu": 1 << 28, "cuda": 1 << 31}

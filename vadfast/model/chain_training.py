@@ -13,10 +13,10 @@ from torch import Tensor
 from ..kernels.decoder import Decoder
 from ..kernels.latents import POINT, STILL, LatentRule, Latents
 from ..kernels.philox import Stream, derive_key
+from ..kernels.randomness import normal
 from ..kernels.steps import DecoderAdam, Problem, Steps, Weighed
 from .member import settle
 from .metropolis import Chains, Target, best_log_scale
-from .randomness import normal
 from .settings import Settings
 from .wrapped_steps import WrappedSteps
 

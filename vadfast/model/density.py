@@ -9,10 +9,10 @@ from torch import Tensor
 from ..kernels.backends import select_steps
 from ..kernels.latents import LatentRule, Latents
 from ..kernels.likelihood import score
+from ..kernels.randomness import normal
 from ..kernels.steps import Problem
 from .member import Member, climb
 from .proposal import Proposal, starts
-from .randomness import normal
 
 _CHAINS = 4
 _SAMPLES = 48  # from each part of the proposal

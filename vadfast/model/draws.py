@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ..kernels.decoder import Decoded
 from ..kernels.philox import Stream, derive_key
+from ..kernels.randomness import normal, uniform
 from .bank import coarseness, resample
 from .cells import with_drawn_classes, with_noise
 from .member import Member
-from .randomness import normal, uniform
 
 _SAMPLES = 4
 

@@ -14,13 +14,13 @@ from ..data.ranks import Ranks
 from ..kernels.backends import select_steps
 from ..kernels.ops import Ops
 from ..kernels.philox import Stream, derive_key
+from ..kernels.randomness import generator
 from ..kernels.steps import DecoderAdam, Problem, Steps
 from .cells import Prediction
 from .chain_training import MetropolisSteps
 from .decoders import take_leads
 from .encoder import EncoderSteps
 from .means import predict_cells
-from .randomness import generator
 from .recall import RecallingSteps
 from .row_order import epoch_order
 from .settings import Settings

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..data.ranks import Ranks
 from ..data.table import Table
-from .randomness import generator
+from ..kernels.randomness import generator
 from .settings import Settings
 
 _WORK, _LEAST_SAMPLE, _MOST_SAMPLE = 5e7, 256, 32_768  # cells compared; rows

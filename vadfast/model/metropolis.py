@@ -10,7 +10,7 @@ from ..kernels.decoder import Decoder
 from ..kernels.likelihood import score
 from ..kernels.ops import Ops
 from ..kernels.philox import Stream
-from .randomness import normal
+from ..kernels.randomness import normal
 
 _BEST_ACCEPTANCE = 0.25  # near the best rate for a Gaussian with three or more latents
 _NUDGE = 0.01  # of the finite differences, in the prior's stds

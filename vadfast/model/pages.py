@@ -18,9 +18,9 @@ from ..data.memory import CPU, check_disk, is_roomy, large_zeros
 from ..data.training_data import TrainingData
 from ..data.warp import Warp
 from ..kernels.latents import Latents
+from ..kernels.randomness import generator
 from ..kernels.steps import Problem
 from .cells import encode
-from .randomness import generator
 from .settings import Settings
 
 _PAGE_BYTES = 1 << 28  # of cells and one member's posteriors

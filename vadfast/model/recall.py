@@ -13,10 +13,10 @@ from torch import Tensor
 from ..kernels.decoder import Decoded
 from ..kernels.latents import POINT, STILL, LatentRule, Latents
 from ..kernels.philox import Stream, derive_key
+from ..kernels.randomness import normal, uniform
 from ..kernels.steps import DecoderAdam, Problem, Steps
 from .cells import with_drawn_classes, with_noise
 from .member import Member
-from .randomness import normal, uniform
 from .wrapped_steps import WrappedSteps
 
 _ROWS = 128  # recalled in a step, or as many as the batch has

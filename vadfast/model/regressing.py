@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..kernels.decoder import Decoded
 from ..kernels.philox import Stream, derive_key
+from ..kernels.randomness import generator, normal, uniform
 from ..regressions.block import Block
 from ..regressions.features import MOST_FEATURES, Features, find_features
 from ..regressions.fitting import Sample, fit_block
@@ -18,7 +19,6 @@ from .bank import coarseness, tag_rows
 from .cells import Prediction, encode, expected, with_drawn_classes
 from .means import in_user_units
 from .member import Member
-from .randomness import generator, normal, uniform
 from .start import Origin
 
 _WORK, _LEAST_ROWS = 4e8, 4096  # multiply-adds in a step of EM, which set the rows of its sample

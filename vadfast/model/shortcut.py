@@ -18,6 +18,7 @@ from ..data.schema import Schema
 from ..kernels.backends import select_steps
 from ..kernels.latents import POINT, STILL, LatentRule, Latents
 from ..kernels.philox import Stream
+from ..kernels.randomness import generator
 from ..kernels.steps import DecoderAdam, Problem
 from ..kernels.threads import in_parallel
 from .bank import coarseness
@@ -26,7 +27,6 @@ from .decoders import Columns
 from .encoder import Encoder, empty_encoder, new_encoder
 from .means import ensemble_expectations, ensemble_means, in_user_units, rows_of
 from .member import Member, falling
-from .randomness import generator
 from .settings import Settings, whole_number
 
 LEAST_ROWS = 65_536

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..data.memory import CPU, large_zeros
 from ..kernels.decoder import Decoder
 from ..kernels.latents import Latents
+from ..kernels.randomness import generator
 from ..kernels.threads import in_parallel
 from .bank import Bank, mixed
 from .decoders import Columns, Linear, adopt_module, new_mlp
@@ -22,7 +23,6 @@ from .held_out import HeldOut
 from .linear_view import LinearView
 from .member import Member
 from .pages import Page, Pages
-from .randomness import generator
 from .settings import Settings
 from .training_set import TrainingSet
 

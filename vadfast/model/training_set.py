@@ -7,9 +7,9 @@ from ..data.memory import large_zeros
 from ..data.ranks import Ranks
 from ..data.training_data import TrainingData
 from ..data.warp import Warp
+from ..kernels.randomness import generator
 from ..kernels.threads import in_parallel
 from .cells import encode
-from .randomness import generator
 from .row_order import Placement
 
 

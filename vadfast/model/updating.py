@@ -16,6 +16,7 @@ from ..data.table import NOTHING_OBSERVED, Table
 from ..data.training_data import TrainingData
 from ..kernels.latents import Latents
 from ..kernels.philox import derive_key
+from ..kernels.randomness import generator
 from .bank import Bank, bank_size, mixed, tag_rows
 from .decoders import copy_decoder
 from .ensemble import Ensemble
@@ -25,7 +26,6 @@ from .history import CURVES, make_history
 from .means import rows_of
 from .member import Member
 from .pages import Page
-from .randomness import generator
 from .regressing import fit_regressions
 from .shortcut import LEAST_CHECKED_ROWS, is_worth_trying
 from .start import MemberStart, Origin

@@ -9,8 +9,8 @@ from torch import Tensor
 from ..data.schema import Schema
 from ..kernels.ops import Ops
 from ..kernels.philox import Stream, derive_key
+from ..kernels.randomness import generator, uniform
 from ..kernels.threads import in_parallel
-from ..model.randomness import generator, uniform
 from .block import Block
 from .coefficients import CoefficientDraws
 from .features import expectation_starts

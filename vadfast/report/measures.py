@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..data.rows import Rows
-from ..model.randomness import generator
+from ..kernels.randomness import generator
 
 # (rows with NaN in the cells to fill, the same rows as they stand, draws) -> [draws, rows, modelled]
 Draw = Callable[[np.ndarray, np.ndarray, int], np.ndarray]

@@ -11,11 +11,11 @@ from ..data.training_data import most_rows
 from ..data.warp import Warp
 from ..kernels.latents import Latents
 from ..kernels.philox import derive_key
+from ..kernels.randomness import generator as random_for
 from ..kernels.steps import Problem
 from ..model.bank import choose_rows, draw_bank, tag_rows
 from ..model.ensemble import Ensemble
 from ..model.member import Member
-from ..model.randomness import generator as random_for
 from ..model.training import Progress
 from .features import Features
 from .network import Network, adopt, new_perceptron

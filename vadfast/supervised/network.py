@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..kernels.randomness import generator
 from ..model.decoders import check_widths
-from ..model.randomness import generator
 from .features import Features
 from .outcomes import Outcome
 from .recipe import Recipe

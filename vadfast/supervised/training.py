@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..kernels.philox import derive_key
+from ..kernels.randomness import generator
 from ..kernels.reference import adam_update
-from ..model.randomness import generator
 from ..model.schedule import Schedule
 from ..model.training import Progress
 from .objectives import Objective, Task

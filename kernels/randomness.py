@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.latents import Latents
-from ..kernels.ops import Ops
-from ..kernels.philox import Stream, derive_key
+from .latents import Latents
+from .ops import Ops
+from .philox import Stream, derive_key
 
 
 def generator(seed: int, purpose: str, member: int = 0) -> np.random.Generator:
