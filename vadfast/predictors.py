@@ -27,9 +27,10 @@ from .estimator_base import TableEstimator, gap_marker, in_memory, off_device, r
 from .estimator_state import from_json, to_json
 from .fitting import fit
 from .interface import Model
+from .kernels import randomness
 from .kernels.backends import check_backend, select
 from .kernels.threads import serial_torch
-from .model import randomness, storage
+from .model import storage
 from .model.decoders import own_module
 from .model.ensemble import Ensemble
 from .model.saving import pack, reading, unpack
