@@ -19,6 +19,7 @@ BETAS, EPSILON = (0.9, 0.99), 1e-8  # Adam's
 MOST_LOG_FACTOR = 3.0
 # The std is fitted to the mean absolute error, which is 0.8 stds for a normal. One error has a limited say.
 MEAN_SURPRISE, MOST_SURPRISE, SPREAD_WEIGHT = 0.8, 4.0, 0.3
+LEAST_ERROR = 0.05  # stds; exact examples would push the factor past its limit, and the weights on for ever
 
 
 class Lessons(NamedTuple):
@@ -80,7 +81,7 @@ def _gradient(parts: list[tuple[Tensor, Tensor]], batch: Tensor) -> Tensor:
     *activations, outputs = _forward(parts, batch[:, :, :-2])
     error = std * outputs[:, :, 0] - residual
     spread = std * outputs[:, :, 1].clamp(-MOST_LOG_FACTOR, MOST_LOG_FACTOR).exp()
-    surprise = (error / spread.clamp_(min=1e-9)).abs_().clamp_(max=MOST_SURPRISE)
+    surprise = (error.abs().maximum(LEAST_ERROR * std) / spread.clamp_(min=1e-9)).clamp_(max=MOST_SURPRISE)
     back = torch.stack([error * std, SPREAD_WEIGHT * (MEAN_SURPRISE - surprise)], dim=2) / BATCH
     gradients = [back.mT @ activations[2], back.sum(1)]
     for layer in (1, 0):

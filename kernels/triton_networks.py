@@ -13,7 +13,7 @@ UNITS, BATCH = tl.constexpr(networks.UNITS), tl.constexpr(networks.BATCH)
 BETA_1, BETA_2 = map(tl.constexpr, networks.BETAS)
 EPSILON, MOST_LOG_FACTOR = tl.constexpr(networks.EPSILON), tl.constexpr(networks.MOST_LOG_FACTOR)
 MEAN_SURPRISE, MOST_SURPRISE = tl.constexpr(networks.MEAN_SURPRISE), tl.constexpr(networks.MOST_SURPRISE)
-SPREAD_WEIGHT = tl.constexpr(networks.SPREAD_WEIGHT)
+SPREAD_WEIGHT, LEAST_ERROR = tl.constexpr(networks.SPREAD_WEIGHT), tl.constexpr(networks.LEAST_ERROR)
 MOST_MEAN = tl.constexpr(1e30)  # finite in float32, and squashed to the same 4 as anything larger
 
 
@@ -68,7 +68,8 @@ def train_networks(
             shift, factor = _outputs(h2, w_shift[0], b_shift[0], w_log[0], b_log[0])
 
             error = std * shift - residual
-            surprise = tl.minimum(tl.abs(error) / tl.maximum(std * factor, 1e-9), MOST_SURPRISE)
+            size = tl.maximum(tl.abs(error), LEAST_ERROR * std)
+            surprise = tl.minimum(size / tl.maximum(std * factor, 1e-9), MOST_SURPRISE)
             d_shift, d_log = error * std / BATCH, (MEAN_SURPRISE - surprise) * (SPREAD_WEIGHT / BATCH)
             d_h2 = tl.where(h2 > 0, d_shift * w_shift[0] + d_log * w_log[0], 0.0)
             d_h1 = tl.where(h1 > 0, tl.dot(d_h2, tl.trans(w2[0]), input_precision="ieee"), 0.0)

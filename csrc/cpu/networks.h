@@ -11,6 +11,7 @@ namespace {
 // As in kernels/networks.py.
 constexpr int kUnits = 32, kNetworkBatch = 128;
 constexpr float kMostLogFactor = 3, kMostSurprise = 4, kMeanSurprise = 0.8f, kSpreadWeight = 0.3f;
+constexpr float kLeastError = 0.05f;
 constexpr float kMostMean = 1e30f;  // squashed to the same 4 as any double that float32 cannot hold
 
 constexpr int kUnitVectors = kUnits / kLanes;
@@ -119,7 +120,8 @@ class NetworkTrainer {
       }
       const Vec error = std * load(pass_.outputs[0] + r) - residual;
       const Vec spread = larger(splat(1e-9f), std * factor_of(load(pass_.outputs[1] + r)));
-      const Vec surprise = smaller(splat(kMostSurprise), larger(error, -error) / spread);
+      const Vec size = larger(std * kLeastError, larger(error, -error));
+      const Vec surprise = smaller(splat(kMostSurprise), size / spread);
       store(pass_.outputs[0] + r, error * std * (1.0f / kNetworkBatch));
       store(pass_.outputs[1] + r, (kMeanSurprise - surprise) * (kSpreadWeight / kNetworkBatch));
     }

@@ -52,7 +52,7 @@ def loss_of(module, batch):
     error = std * shift - residual
     log_factor = log_factor + (log_factor.clamp(-3, 3) - log_factor).detach()
     spread = std * log_factor.exp()
-    distance = error.abs().minimum(4 * spread).detach()
+    distance = error.abs().maximum(0.05 * std).minimum(4 * spread).detach()
     return (error.square() / 2 + 0.3 * (0.8 * log_factor + distance / spread)).mean()
 
 

@@ -57,7 +57,9 @@ def fit_regressions(
         replayed = old.masked_fill(
             values.isnan()[torch.arange(len(old), device=device) % len(values)], math.nan
         )
-    sample = Sample(values, cells, tags, expectation.clone(), drawn, result.starts, training.rows, replayed)
+    sample = Sample(
+        values, cells, tags, expectation.clone(), drawn, result.starts, training.rows, origin.share, replayed
+    )
     blocks: list[tuple[Features, Block | None]]
     if earlier:
         blocks = [(block.features, block) for block in earlier.blocks]

@@ -29,6 +29,7 @@ class Choices:
     usual_std: Tensor  # the normal's, in those cells
     curved: Tensor  # above 0 where the linear prediction alone was clearly worse
     linear_range: Tensor  # [2] of the linear predictions of observed cells
+    most_std: Tensor  # the normal's, in the examples that the networks learned from
     latent_draws: Tensor  # above 0 where the latent model's draws were clearly better
     widening: Tensor  # makes up for residuals that were fitted, and so are too small
 
@@ -37,17 +38,19 @@ class Choices:
         """Shrinking a correction lowers a fill's error, but would weaken the interactions in the draws."""
         return (3 * self.network).clamp(max=1)
 
+    def familiarity(self, std: Tensor, features: slice = slice(None)) -> Tensor:
+        """Falls from 1 to 0 where the normal is less sure than in any example that a network saw."""
+        return (3 - 2 * std / self.most_std[features].clamp(min=1e-12)).clamp_(0, 1)
+
     @classmethod
     def undecided(cls, normal: Normal, linear_range: Tensor) -> "Choices":
         zeros = dict.fromkeys((field.name for field in fields(cls)), torch.zeros_like(normal.mean))
-        # Fitting takes up about this share of the residuals' variance.
-        fitted = (len(normal.mean) / normal.counts.clamp(min=1)).clamp(max=0.5)
         return replace(
             cls(**zeros),
             ridge=torch.zeros_like(normal.ridge),
-            usual_std=torch.ones_like(fitted),
+            usual_std=torch.ones_like(normal.mean),
             linear_range=linear_range,
-            widening=(1 - fitted).rsqrt(),
+            widening=normal.optimism,
         )
 
 
@@ -83,7 +86,7 @@ class Block:
         choices, gaps = self.choices, x.isnan()
         linear, std, shift, _ = predict(ops, self.normal, self.networks, x, gaps & (choices.network > 0))
         trust, relative_std = self.trust(linear, std), std / choices.usual_std
-        mean = linear + trust * choices.network * shift
+        mean = linear + trust * choices.familiarity(std) * choices.network * shift
         if choices.ridge > 0:
             mean += (
                 trust * given_doubt(choices.shrunk, relative_std) * (self._shrunk.given(ops, x).mean - linear)

@@ -21,7 +21,7 @@ _LEAST_MISCALIBRATION = 0.04
 
 def calibrate(trial: Trial, predicted: Predicted, block: Block, random: np.random.Generator) -> Choices:
     choices, (linear, linear_std, shift, factor) = block.choices, predicted
-    weight, draws = choices.network_in_draws, len(trial.latent_draws)
+    weight, draws = choices.network_in_draws * choices.familiarity(linear_std), len(trial.latent_draws)
     mean, std = linear + weight * shift, linear_std * factor**weight * choices.widening
     coefficients = CoefficientDraws(block.normal, block.observed, random.spawn(draws))
     chances = torch.from_numpy(random.random((len(mean), draws))).to(mean)
@@ -32,7 +32,8 @@ def calibrate(trial: Trial, predicted: Predicted, block: Block, random: np.rando
         for feature, rows in enumerate(rows_by_feature(trial.cells)):
             spread, support = widening * std[rows, feature, None], block.features.support[:, feature]
             centre = mean[rows, feature, None] + spread * coefficients.shifts(feature, linear[rows])
-            drawn.append(block.residuals.draw(feature, centre, spread, chances[rows], support))
+            unsure = linear_std[rows, feature, None]
+            drawn.append(block.residuals.draw(feature, centre, spread, unsure, chances[rows], support))
         return torch.cat(drawn)
 
     def in_cells(values: Tensor) -> Tensor:
@@ -40,7 +41,7 @@ def calibrate(trial: Trial, predicted: Predicted, block: Block, random: np.rando
 
     truth, drawn = in_cells(trial.truth), draw(1.0)
     errors, spreads = ((each - in_cells(mean)) / in_cells(std) for each in (truth, drawn))
-    widening = _widening(trial, errors.abs(), spreads.abs(), in_cells(block.residuals.ties)[:, 0])
+    widening = _widening(trial, errors.abs(), spreads.abs(), in_cells(block.residuals.feature_ties)[:, 0])
     latent, bandwidth = trial.latent_draws.permute(2, 1, 0)[trial.cells.T], _BANDWIDTH * in_cells(linear_std)
     ours, theirs = (trial.spread(_score(each, truth, bandwidth)) for each in (draw(widening), latent))
     better = trial.clearly_less(theirs, ours).minimum(_calibrated(trial, latent, truth, random))
@@ -67,7 +68,7 @@ def _calibrated(trial: Trial, drawn: Tensor, truth: Tensor, random: np.random.Ge
 
 def _widening(trial: Trial, errors: Tensor, spreads: Tensor, ties: Tensor) -> float:
     """One factor for all columns, since each has few cells. Columns with few ties tell it best."""
-    cells = ties < (1 if trial.ranks.total(int((ties == 0).sum())) >= _ENOUGH_CELLS else 2)
+    cells = ties < (1 if trial.ranks.total(int((ties < 1).sum())) >= _ENOUGH_CELLS else 2)
     errors, spreads = (
         torch.cat(trial.ranks.gather(each[cells].flatten().cpu().sort().values)) for each in (errors, spreads)
     )

@@ -14,6 +14,9 @@ from .features import Features, widest
 from .normal import Normal
 
 _FOLDS = 8
+_TOGETHER = 0.5  # the correlation of two columns' gaps
+_PATTERN_ROWS = 2048
+_RARE_CELLS = 10  # a network learns nothing of so few
 
 
 class Examples(NamedTuple):
@@ -35,14 +38,25 @@ class Examples(NamedTuple):
         own = [linear.masked_fill(absent, math.inf).amin(1), linear.masked_fill(absent, -math.inf).amax(1)]
         return widest(ranks.gather(torch.stack(own).cpu())).nan_to_num(0, 0, 0).to(linear.device)
 
+    def most_std(self, ranks: Ranks) -> Tensor:
+        """[features] the normal's largest std, but for a few cells."""
+        std = self.std[:, :, 0].masked_fill(self.target.isnan(), 0)
+        own = std.topk(min(ranks.part(_RARE_CELLS), std.shape[1])).values[:, -1]
+        return torch.stack(ranks.gather(own.cpu())).amax(0).to(std.device)
+
 
 def make_examples(
     ops: Ops, features: Features, normal: Normal, x: Tensor, inputs: Tensor, random: np.random.Generator
 ) -> Examples:
-    """Each cell is hidden once, with a few others. A fill made with it in view would give it away."""
+    """Each cell is hidden once, with a few others. A fill made with it in view would give it away.
+
+    Columns that go missing together are hidden together in every other row, as they will be in use.
+    """
     columns = len(features.spans)
     order = random.permuted(np.broadcast_to(np.arange(columns) % _FOLDS, (len(x), columns)), axis=1)
-    folds = torch.from_numpy(order).to(x.device)[:, features.owner]
+    folds = torch.from_numpy(order).to(x.device)
+    folds[::2] = folds[::2, _first_missing_with(x[:_PATTERN_ROWS, [span.start for span in features.spans]])]
+    folds = folds[:, features.owner]
     mean, std = x.new_zeros(2, len(features), len(x), inputs.shape[1])
 
     def hide(fold: int) -> None:
@@ -54,3 +68,10 @@ def make_examples(
 
     in_parallel(hide, range(min(_FOLDS, columns)))
     return Examples(x.T, mean, std, features.support.T)
+
+
+def _first_missing_with(x: Tensor) -> Tensor:
+    """[columns] the first column whose gaps go with this one's, which may be itself."""
+    gaps = x.isnan().float()
+    gaps = torch.nn.functional.normalize(gaps - gaps.mean(0), dim=0)
+    return (gaps.T @ gaps > _TOGETHER).fill_diagonal_(True).byte().argmax(1)

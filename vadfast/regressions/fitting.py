@@ -39,6 +39,7 @@ class Sample(NamedTuple):
     latent_draws: Tensor  # [draws, held-out rows, columns]
     starts: Tensor  # [columns] where each begins in an expectation
     table_rows: int
+    share: float  # in an update, the new rows' share of all
     replayed: Tensor | None  # rows like those behind an earlier block
 
 
@@ -54,16 +55,19 @@ def fit_block(
 
     An `earlier` block is carried on. Its networks and residuals are learned anew only beside replayed rows.
     """
-    x, past = features.encode(sample.values), earlier.normal if earlier else None
+    x, past, weight = features.encode(sample.values), None, 1.0
+    if earlier:  # the two samples must weigh as the rows that they were taken from do
+        weight = len(x) * (1 / sample.share - 1) / earlier.normal.rows.item()
+        past = earlier.normal.weighted(weight)
     shown, trial = _hold_out(x, features, sample, ranks, earlier)
     fit = NormalFit(ops, shown, ranks, past)
-    if fit.has_enough_rows or past:
-        normal = fit.converged(
-            fit.start(), past.ridge.item() if past and not fit.has_enough_rows else LEAST_RIDGE
-        )
+    if past:
+        normal = fit.converged(past, 0)  # whose moments have its ridge in them
+    elif fit.has_enough_rows:
+        normal = fit.converged(fit.start(), LEAST_RIDGE)
     else:
         normal = fit.tuned(partial(_error, ops, trial))
-    whole = NormalFit(ops, x, ranks, past).converged(normal, normal.ridge.item(), _FINAL_STEPS)
+    whole = NormalFit(ops, x, ranks, past).converged(normal, 0 if past else normal.ridge.item(), _FINAL_STEPS)
     observed = describe_rows(whole, whole.given(ops, x).mean, ~x.isnan(), ranks)
 
     kept = earlier if sample.replayed is None else None
@@ -79,9 +83,14 @@ def fit_block(
     noise = examples.mean_squared_error(linear + shift * std, ranks)
 
     linear_range = examples.linear_range(ranks)
-    if earlier:
-        observed = earlier.observed.joined(observed, 1 - earlier.normal.counts / whole.counts)
-        choices = replace(earlier.choices, linear_range=widest([linear_range, earlier.choices.linear_range]))
+    if earlier and past:
+        observed = earlier.observed.joined(observed, 1 - past.counts / whole.counts)
+        whole = whole.weighted(1 / max(weight, 1))  # no more rows than were really sampled
+        choices = replace(
+            earlier.choices,
+            linear_range=widest([linear_range, earlier.choices.linear_range]),
+            widening=earlier.choices.widening * whole.optimism / earlier.normal.optimism,
+        )
         neighbours = earlier.neighbours
     else:
         # Rows never leave their rank, so they cannot be another's neighbours.
@@ -89,11 +98,13 @@ def fit_block(
         choices = Choices.undecided(normal, linear_range)
         neighbours = Neighbours(shown[near], sample.tags[near], x.new_zeros(()))
 
+    if not kept:
+        choices = replace(choices, most_std=examples.most_std(ranks))
     predicted = predict(ops, normal, networks, trial.shown, trial.cells)
     choices, neighbours = stack(ops, trial, normal, predicted, neighbours, choices, noise)
-    weight = choices.network_in_draws[:, None]
-    mean, std = examples.limit(linear + weight * shift * std), std * factor**weight
-    residuals = kept.residuals if kept else collect_residuals(mean, std, examples, ranks)
+    used = (choices.network_in_draws * choices.familiarity(std.T)).T
+    mean, std = examples.limit(linear + used * shift * std), std * factor**used
+    residuals = kept.residuals if kept else collect_residuals(mean, std, examples, normal, ranks)
     block = Block(features, normal, observed, networks, residuals, neighbours, choices)
     block = replace(block, choices=calibrate(trial, predicted, block, random))
 

@@ -7,7 +7,7 @@ is regressed on just those, in one step, where plain EM would take thousands.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -35,11 +35,20 @@ class Normal:
     mean: Tensor  # [features]
     covariance: Tensor
     counts: Tensor  # [features] the rows in which each was observed
+    rows: Tensor  # [] of the sample
     ridge: Tensor  # []
 
     @cached_property
     def precision(self) -> Tensor:
         return torch.cholesky_inverse(torch.linalg.cholesky(self.covariance)).contiguous()
+
+    @property
+    def optimism(self) -> Tensor:
+        """[features] about how much smaller fitted residuals are than new ones."""
+        return (1 - (len(self.mean) / self.counts.clamp(min=1)).clamp(max=0.5)).rsqrt()
+
+    def weighted(self, weight: float) -> "Normal":
+        return replace(self, counts=weight * self.counts, rows=weight * self.rows)
 
     def given(self, ops: Ops, x: Tensor, extra: Extra = None) -> Conditional:
         result = ops.condition(self.precision, x - self.mean, extra)
@@ -51,7 +60,7 @@ class Normal:
         kept = self.counts / (self.counts + ridge)
         covariance = self.covariance * kept.sqrt().outer(kept.sqrt())
         covariance.diagonal().copy_(self.covariance.diagonal())
-        return Normal(self.mean, covariance, self.counts, self.ridge + ridge)
+        return replace(self, covariance=covariance, ridge=self.ridge + ridge)
 
     def moments(self) -> Tensor:
         """[1 + features, 1 + features] the mean of (1, x)(1, x)'."""
@@ -67,6 +76,7 @@ class NormalFit:
         seen, features = ~x.isnan(), x.shape[1]
         past = earlier.counts if earlier else x.new_zeros(features)
         self.counts, self.rows = ranks.sum(seen.sum(0)) + past, ranks.total(len(x))
+        self._all_rows = x.new_tensor(self.rows) + (earlier.rows if earlier else 0)
         self._order = self.counts.argsort(descending=True, stable=True)
         self._past = past[self._order].tolist()
         self._rarity = functional.pad(0 * past if earlier else _rarity(x, ranks)[self._order], (1, 0))
@@ -83,13 +93,11 @@ class NormalFit:
     @property
     def has_enough_rows(self) -> bool:
         """To learn a typical pair of features from, without shrinking."""
-        count = float(self.counts.median())
-        rows = self.rows + (max(self._past) if self._earlier else 0)
-        return count**2 / rows >= _ROWS_PER_FEATURE * len(self.counts)
+        return bool(self.counts.median() ** 2 / self._all_rows >= _ROWS_PER_FEATURE * len(self.counts))
 
     def start(self) -> Normal:
-        identity = torch.eye(len(self.counts)).to(self.counts)
-        return self._earlier or Normal(0 * self.counts, identity, self.counts, self.counts.new_zeros(()))
+        identity, rows = torch.eye(len(self.counts)).to(self.counts), self._all_rows
+        return self._earlier or Normal(0 * self.counts, identity, self.counts, rows, 0 * rows)
 
     def converged(self, normal: Normal, ridge: float, most_steps: int = _MOST_STEPS) -> Normal:
         for _ in range(most_steps):
@@ -137,7 +145,8 @@ class NormalFit:
         back = order.argsort()
         moments = self._ranks.of_lead((moments + moments.T)[back][:, back] / 2)
         mean = moments[0, 1:].clone()
-        return Normal(mean, moments[1:, 1:] - mean.outer(mean), self.counts, mean.new_tensor(ridge))
+        all_ridge = mean.new_tensor(ridge) + (self._earlier.ridge if self._earlier else 0)
+        return Normal(mean, moments[1:, 1:] - mean.outer(mean), self.counts, self._all_rows, all_ridge)
 
 
 def _rarity(x: Tensor, ranks: Ranks) -> Tensor:

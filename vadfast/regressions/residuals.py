@@ -2,9 +2,11 @@
 
 These are local residual draws (Schenker and Taylor, 1996), which keep a column's skew and tails. In a column
 with many ties, a draw that lands near its donor's value takes that value, as in predictive mean matching.
+
+Each feature has a pool of donors. One that other features can all but determine, as a total's parts do, has
+a second pool for the cells where they did. Residuals of the two sorts have nothing in common.
 """
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,72 +16,106 @@ from torch import Tensor
 
 from ..data.ranks import Ranks
 from .examples import Examples
+from .normal import Normal
 
 MOST_DONORS = 1024
-_LEAST_DONORS = 20  # a feature with fewer gets normal residuals
+_LEAST_DONORS = 20  # a pool with fewer gets normal residuals
 _TIED = 0.02  # the chance that two donors have one value
-_WINDOW, _TIED_WINDOW = 128, 64
+_WINDOW, _TIED_WINDOW, _WINDOWS = 128, 64, 6  # a small pool still has that many windows
 _NEAR, _NEAR_MASS = 0.5, 2.0  # stds; without the second, a mostly-zero column got 2 points too few zeros
 _RUN = 24  # donors with like predictions, among which thinning is even
 _CORE = 2.0  # stds; scaling up a residual beyond this too put spambase's energy distance up by 15%
+_DETERMINED = 0.05  # of a feature's variance is left, given all the others
 
 
 @dataclass(frozen=True, eq=False)
 class Residuals:
-    donors: Tensor  # float64 [features, 3, donors] prediction (rising), std and value, padded with zeros
-    counts: Tensor  # int64 [features]
-    ties: Tensor  # int64 [features] 0 for few, 1 for many, and 2 where there are only two values
+    split: Tensor  # [features] the normal's std below which the second pool serves, or 0 if there is none
+    donors: Tensor  # float64 [pools, 3, donors] prediction (rising), std and value, padded with zeros
+    counts: Tensor  # int64 [pools]; the second pools come after all the first ones
+    ties: Tensor  # int64 [pools] 0 for few, 1 for many, 2 for only two values, and -1 for normal scores
+
+    @property
+    def feature_ties(self) -> Tensor:
+        return self.ties[: len(self.split)]
 
     @cached_property
     def _sizes(self) -> list[tuple[int, int]]:
         return list(zip(self.counts.tolist(), self.ties.tolist(), strict=True))
 
     @cached_property
+    def _second_pools(self) -> dict[int, int]:
+        features = self.split.nonzero()[:, 0].tolist()
+        return {feature: pool for pool, feature in enumerate(features, len(self.split))}
+
+    @cached_property
     def _running(self) -> Tensor:
-        """[features, 1 + donors] the sums of the standardised residuals before each donor."""
+        """[pools, 1 + donors] the sums of the standardised residuals before each donor."""
         mean, std, value = self.donors.cpu().unbind(1)
         residuals = ((value - mean) / std).nan_to_num(0, 0, 0)
         return torch.nn.functional.pad(residuals.cumsum(1), (1, 0)).to(self.donors.device)
 
-    def draw(self, feature: int, mean: Tensor, std: Tensor, chance: Tensor, support: Tensor) -> Tensor:
+    def draw(
+        self, feature: int, mean: Tensor, std: Tensor, linear_std: Tensor, chance: Tensor, support: Tensor
+    ) -> Tensor:
         """`chance` is uniform, and `support` [2] the feature's range."""
-        (count, ties), (low, high) = self._sizes[feature], support
+        drawn = self._from_pool(feature, mean, std, chance, support)
+        if feature in self._second_pools:
+            determined = self._from_pool(self._second_pools[feature], mean, std, chance, support)
+            return determined.where(linear_std < self.split[feature], drawn)
+        return drawn
+
+    def _from_pool(self, pool: int, mean: Tensor, std: Tensor, chance: Tensor, support: Tensor) -> Tensor:
+        (count, ties), (low, high) = self._sizes[pool], support
         mean = mean.clamp(low, high)
         if ties == 2:
             return high.where(chance * (high - low) < mean - low, low)
-        means, stds, values = self.donors[feature, :, :count]
-        window = min(_TIED_WINDOW if ties else _WINDOW, count)
+        means, stds, values = self.donors[pool, :, :count]
+        window = min(_TIED_WINDOW if ties else _WINDOW, max(count // _WINDOWS, _LEAST_DONORS), count)
+        window = count if ties < 0 else window
         first = (torch.searchsorted(means, mean.contiguous()) - window // 2).clamp_(0, count - window)
         donor = first + (chance * window).long().clamp_(max=window - 1)
         value = values[donor]
         residual = (value - means[donor]) / stds[donor]
         core = residual.clamp(-_CORE, _CORE)
-        drawn = mean + std * core + stds[donor].minimum(std) * (residual - core)
-        if ties:
+        drawn = mean + std * core + (std if ties < 0 else stds[donor].minimum(std)) * (residual - core)
+        if ties > 0:
             near = torch.where((value == low) | (value == high), _NEAR_MASS, _NEAR)
-            drawn = value.where((drawn - value).abs() < near * std, drawn)
-        else:  # or the window's own chance error would be in every draw
-            drawn -= std * (self._running[feature, first + window] - self._running[feature, first]) / window
-        return drawn.clamp(low, high)
+            return value.where((drawn - value).abs() < near * std, drawn).clamp(low, high)
+        # Or the window's own chance error would be in every draw.
+        drawn -= std * (self._running[pool, first + window] - self._running[pool, first]) / window
+        limited = drawn.clamp(low, high)
+        # With few ties there is no point mass at a limit, so a draw beyond it takes its donor's value.
+        return limited if ties < 0 else drawn.where(drawn == limited, value.clamp(low, high))
 
 
-def collect_residuals(mean: Tensor, std: Tensor, examples: Examples, ranks: Ranks) -> Residuals:
+def collect_residuals(
+    mean: Tensor, std: Tensor, examples: Examples, normal: Normal, ranks: Ranks
+) -> Residuals:
     """From [features, rows] predictions of the examples."""
+    seen, variance, left = (
+        ~examples.target.isnan(),
+        normal.covariance.diagonal(),
+        1 / normal.precision.diagonal(),
+    )
+    split = (variance * left) ** 0.25  # halfway between the two stds, in logs
+    below = seen & (examples.std[:, :, 0] < split[:, None])
+    two = (left < _DETERMINED * variance) & (ranks.sum(below.sum(1)) >= _LEAST_DONORS)
     cells = torch.stack([mean, std, examples.target], dim=1).cpu().numpy()
+    owners = [*range(len(cells)), *two.nonzero()[:, 0].tolist()]
+    members = torch.cat([seen & ~(below & two[:, None]), below[two]]).cpu().numpy()
+    own = [cells[feature][:, member] for feature, member in zip(owners, members, strict=True)]
     # Sorted, the cells of different features no longer make rows.
-    own = [each[:, each[0].argsort()] for each in (each[:, ~np.isnan(each[2])] for each in cells)]
-    pooled = [np.hstack(parts) for parts in zip(*ranks.gather(own), strict=True)]
-    kept = [_thinned(each) if each.shape[1] >= _LEAST_DONORS else _normal_donors() for each in pooled]
+    own = [each[:, each[0].argsort()] for each in own]
+    pools = [np.hstack(parts) for parts in zip(*ranks.gather(own), strict=True)]
+    between = seen & (examples.target[:, :, None] != examples.support[:, None]).all(2)
+    binary = ((ranks.sum(between.sum(1)) == 0) & (ranks.sum(seen.sum(1)) > 0)).tolist()
+    ties = [2 if binary[feature] else _ties(each[2]) for feature, each in zip(owners, pools, strict=True)]
+    kept = [_thinned(each) if each.shape[1] >= _LEAST_DONORS else _normal_donors() for each in pools]
     counts = [each.shape[1] for each in kept]
     donors = np.stack([np.pad(each, ((0, 0), (0, max(counts) - each.shape[1]))) for each in kept])
-    ties = [_ties(each[2], *ends) for each, ends in zip(pooled, examples.support.tolist(), strict=True)]
-    ties = [
-        0 if tie == 1 and each.shape[1] < _LEAST_DONORS else tie
-        for tie, each in zip(ties, pooled, strict=True)
-    ]
-    return Residuals(
-        *(torch.from_numpy(np.array(each, order="C")).to(mean.device) for each in (donors, counts, ties))
-    )
+    arrays = (torch.from_numpy(np.array(each, order="C")).to(mean.device) for each in (donors, counts, ties))
+    return Residuals(split * two, *arrays)
 
 
 def _thinned(cells: np.ndarray) -> np.ndarray:
@@ -97,8 +133,8 @@ def _normal_donors() -> np.ndarray:
     return np.stack([np.zeros(_WINDOW), np.ones(_WINDOW), scores])
 
 
-def _ties(values: np.ndarray, low: float, high: float) -> int:
-    if len(values) and math.isfinite(high - low) and np.isin(values, (low, high)).all():
-        return 2
+def _ties(values: np.ndarray) -> int:
+    if len(values) < _LEAST_DONORS:
+        return -1
     counts = np.unique(values, return_counts=True)[1]
     return int((counts * (counts - 1)).sum() > _TIED * len(values) ** 2)

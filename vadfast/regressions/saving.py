@@ -31,6 +31,7 @@ def block_sizes(block: Block) -> dict[str, int]:
     return {
         "features": len(block.features),
         "inputs": block.networks.inputs.shape[1],
+        "pools": len(block.residuals.donors),
         "donors": block.residuals.donors.shape[2],
         "neighbours": len(block.neighbours.x),
     }
@@ -43,13 +44,15 @@ def read_block(take: Take, prefix: str, sizes: dict[str, int], schema: Schema) -
     # Any other array is float64 [features].
     layouts: dict[str, tuple[Any, ...]] = {
         **dict.fromkeys(("features.column", "features.level", "features.base"), (np.int64, size)),
-        **dict.fromkeys(("residuals.counts", "residuals.ties"), (np.int64, size)),
+        **dict.fromkeys(("residuals.counts", "residuals.ties"), (np.int64, sizes["pools"])),
         **dict.fromkeys((*_RANGES, "choices.linear_range"), (np.float64, 2, size)),
         **dict.fromkeys(("normal.covariance", "observed.mean"), (np.float64, size, size)),
-        **dict.fromkeys(("normal.ridge", "choices.ridge", "neighbours.threshold"), (np.float64,)),
+        **dict.fromkeys(
+            ("normal.rows", "normal.ridge", "choices.ridge", "neighbours.threshold"), (np.float64,)
+        ),
         "networks.inputs": (np.int64, size, inputs),
         "networks.weights": (np.float32, size, network_size(inputs)),
-        "residuals.donors": (np.float64, size, 3, sizes["donors"]),
+        "residuals.donors": (np.float64, sizes["pools"], 3, sizes["donors"]),
         "neighbours.x": (np.float64, rows, size),
         "neighbours.tags": (np.int32, rows),
     }
@@ -79,7 +82,9 @@ def _check_numbers(block: Block) -> None:
             allowed |= values.isinf()
         if not (allowed | (values.isnan() & (name == "neighbours.x"))).all():
             raise ValueError(f"a block's {name} is not finite")
-    if (block.features.scale <= 0).any() or (block.normal.counts < 0).any() or block.choices.ridge < 0:
+    normal = block.normal
+    empty = (block.features.scale <= 0).any() or normal.rows <= 0
+    if empty or (normal.counts < 0).any() or block.choices.ridge < 0:
         raise ValueError("a block has a scale, count or ridge that is out of range")
     if torch.linalg.cholesky_ex(block.normal.covariance).info:
         raise ValueError("a block's covariance is not positive definite")
@@ -99,5 +104,6 @@ def _check_places(block: Block, schema: Schema) -> None:
     inputs, counts = block.networks.inputs, residuals.counts
     if not ((inputs >= 0) & (inputs < len(features))).all():
         raise ValueError("a network's input names no feature")
-    if not ((counts >= 1) & (counts <= residuals.donors.shape[2])).all():
+    pools = len(features) + residuals.split.count_nonzero()
+    if pools != len(counts) or not ((counts >= 1) & (counts <= residuals.donors.shape[2])).all():
         raise ValueError("a block counts donors that it does not have")

@@ -22,7 +22,7 @@ class Sweep:
     def __init__(self, ops: Ops, block: Block, x: Tensor, coefficients: CoefficientDraws) -> None:
         self._ops, self._block, self._coefficients, normal = ops, block, coefficients, block.normal
         self._latent, gaps = block.choices.latent_draws > 0, x.isnan()
-        turn = 3 * ~self._latent + (block.features.level < 0) * (1 + (block.residuals.ties < 2))
+        turn = 3 * ~self._latent + (block.features.level < 0) * (1 + (block.residuals.feature_ties < 2))
         order = turn.argsort(stable=True)
         back, precision = order.argsort(), normal.precision[order[:, None], order]
         mean, variance, factor = ops.condition(precision, (x - normal.mean).index_select(1, order), "factor")
@@ -58,7 +58,8 @@ class Sweep:
     def _number(self, span: slice, rows: Tensor, chance: Tensor) -> Tensor:
         features, feature = self._block.features, span.start
         mean, std = self._predict(feature, rows)
-        drawn = self._block.residuals.draw(feature, mean, std, chance, features.support[:, feature])
+        linear_std, support = self._std[rows, feature, None], features.support[:, feature]
+        drawn = self._block.residuals.draw(feature, mean, std, linear_std, chance, support)
         return features.decode(drawn, feature)
 
     def _category(self, span: slice, rows: Tensor, chance: Tensor) -> Tensor:
@@ -76,8 +77,9 @@ class Sweep:
         std = linear_std * choices.widening[feature]
         if block.networked[feature]:
             shift, factor = block.networks(self._ops, feature, self._mean, self._std, rows)
-            weight = choices.network_in_draws[feature]
-            trust = block.trust(mean, linear_std, slice(feature, feature + 1))
+            own = slice(feature, feature + 1)
+            weight = choices.network_in_draws[own] * choices.familiarity(linear_std, own)
+            trust = block.trust(mean, linear_std, own)
             mean = mean + trust * weight * shift * linear_std
             std = std * factor ** (weight * trust.masked_fill(factor > 1, 1))  # widening needs no trust
         mean = mean + std * self._coefficients.shifts(feature, self._completed[rows])
