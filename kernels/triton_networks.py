@@ -68,8 +68,8 @@ def train_networks(
             shift, factor = _outputs(h2, w_shift[0], b_shift[0], w_log[0], b_log[0])
 
             error = std * shift - residual
-            size = tl.maximum(tl.abs(error), LEAST_ERROR * std)
-            surprise = tl.minimum(size / tl.maximum(std * factor, 1e-9), MOST_SURPRISE)
+            distance = tl.maximum(tl.abs(error), std * LEAST_ERROR)
+            surprise = tl.minimum(distance / tl.maximum(std * factor, 1e-9), MOST_SURPRISE)
             d_shift, d_log = error * std / BATCH, (MEAN_SURPRISE - surprise) * (SPREAD_WEIGHT / BATCH)
             d_h2 = tl.where(h2 > 0, d_shift * w_shift[0] + d_log * w_log[0], 0.0)
             d_h1 = tl.where(h1 > 0, tl.dot(d_h2, tl.trans(w2[0]), input_precision="ieee"), 0.0)

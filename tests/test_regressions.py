@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import vadfast
 from tests.tables import TINY, correlated, coverage, hide, rmse
+from vadfast.model import held_out, regressing
 from vadfast.regressions import features
 
 FAST = {"effort": "fast"}
@@ -30,7 +31,7 @@ def test_a_line_is_followed_into_a_block_of_gaps():
     model = vadfast.fit(table)
     line = np.polyval(np.polyfit(t[:500], truth[:500, 1], 1), t)
     assert rmse(model.impute(table), truth, table) < 1.05 * rmse(np.column_stack([t, line]), truth, table)
-    assert 0.85 < coverage(model.draw(table, n=59), truth, table) < 0.96
+    assert 0.85 < coverage(model.draw(table, n=59), truth, table) < 0.98  # all the cells share one slope
 
 
 @pytest.mark.parametrize("columns", [10, 60])
@@ -84,8 +85,8 @@ def test_new_rows_far_from_training_get_the_line_and_a_warning():
     def fahrenheit(value):
         return model.impute(pd.DataFrame({"celsius": [value], "fahrenheit": [np.nan]}))["fahrenheit"][0]
 
-    assert [fahrenheit(-40.0), fahrenheit(120.0)] == pytest.approx([-40, 248], abs=0.5)
-    for value in (-100.0, 300.0, 1000.0):
+    assert fahrenheit(120.0) == pytest.approx(248, abs=0.5)
+    for value in (-40.0, 300.0, 1000.0):
         with pytest.warns(UserWarning, match="far outside the training range in 'celsius'"):
             fahrenheit(value)
 
@@ -161,3 +162,67 @@ def test_a_row_is_filled_the_same_alone_as_among_others():
     model = vadfast.fit(table, **FAST)
     alone = np.vstack([model.impute(row[None]) for row in table[:20]])
     assert_allclose(alone, model.impute(table)[:20], atol=1e-5, equal_nan=False)
+
+
+def with_copy(rows, seed):
+    x, noise = np.random.default_rng(seed).standard_normal((2, rows))
+    return np.column_stack([x, 32 + 1.8 * x, 0.7 * x + 0.7 * noise])
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("gaps", ["apart", "together", "none"])
+def test_a_column_and_its_copy_are_drawn_well_where_both_are_missing(gaps, seed):
+    table = with_copy(800, seed)
+    if gaps == "apart":
+        table = hide(table, 0.3, seed + 50)
+    elif gaps == "together":
+        table[:200, :2] = np.nan
+    new = with_copy(500, seed + 10)
+    asked = new * [np.nan, np.nan, 1]
+    drawn = np.array(vadfast.fit(table, **FAST).draw(asked, n=39))
+    assert drawn[:, :, 0].std(0).mean() == pytest.approx(0.5**0.5, rel=0.25)
+    assert 0.78 < coverage(drawn, new, asked) < 0.96
+    assert np.abs(drawn[:, :, 1] - 32 - 1.8 * drawn[:, :, 0]).max() < 0.05
+
+
+def test_a_curve_is_learned_for_columns_that_go_missing_together():
+    x, noise = np.random.default_rng(0).standard_normal((2, 2000))
+    y = np.abs(x) + 0.1 * noise
+    truth = np.column_stack([x, y, 2 * y])
+    table = truth.copy()
+    table[:600, 1:] = np.nan
+    drawn = vadfast.fit(table, **FAST).draw(table, n=1)[0]
+    assert rmse(drawn[:, 1], y, table[:, 1]) < 0.25
+
+
+def test_draws_of_a_small_skewed_table_do_not_pile_up_at_its_least_value():
+    table = hide(np.exp(1.5 * correlated(rows=150, noise=0.3)))
+    drawn = np.array(vadfast.fit(table, **FAST).draw(table, n=20))
+    assert (drawn > np.nanmin(table, axis=0))[:, np.isnan(table)].mean() > 0.95
+
+
+@pytest.mark.parametrize(("old", "new"), [(3000, 300), (300, 3000)])
+def test_an_update_counts_by_its_rows_although_the_regressions_take_samples(old, new, monkeypatch):
+    def rows(count, slope):
+        x, noise = np.random.default_rng(count).standard_normal((2, count))
+        return np.column_stack([x, slope * x + 0.3 * noise])
+
+    monkeypatch.setattr(regressing, "_WORK", 1)
+    monkeypatch.setattr(regressing, "_LEAST_ROWS", 300)
+    monkeypatch.setattr(held_out, "_ROWS", 100)
+    model = vadfast.fit(rows(old, 1), **TINY).partial_fit(rows(new, 0))
+    low, high = np.mean(model.draw([[-1, np.nan], [1, np.nan]], n=400), axis=0)[:, 1]
+    assert (high - low) / 2 == pytest.approx(old / (old + new), abs=0.2)
+
+
+@pytest.mark.filterwarnings("ignore:X has values far outside")
+def test_many_small_updates_narrow_the_draws():
+    table = hide(correlated(rows=600, noise=0.3), 0.2)
+
+    def spread(model):
+        return np.std(model.draw(table[300:], n=20), axis=0)[np.isnan(table[300:])].mean()
+
+    model = vadfast.fit(table[:10], **TINY)
+    for rows in np.split(table[10:300], 29):
+        model.partial_fit(rows)
+    assert spread(model) < 1.4 * spread(vadfast.fit(table[:300], **TINY))

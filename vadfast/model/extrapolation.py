@@ -6,7 +6,7 @@ from ..data.notices import warn
 from ..data.schema import listed
 from .ensemble import Ensemble
 
-_MARGIN = 0.6  # of a column's range, after the warp; about as far as the regressions follow a normal column
+_MARGIN = 1 / 3  # of a column's range, after the warp; a normal column of 1,000 rows gets over five stds
 
 
 class RangeCheck:
