@@ -1,6 +1,6 @@
 """All of a trained supervised model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -30,6 +30,9 @@ class Predictor:
 
 def encoded(values: Tensor, warp: Warp, generator: Ensemble | None, recipe: Recipe) -> Tensor:
     """float64 rows in the user's units, as the kernels take them, with what needs no sampling filled in."""
-    if generator is not None:
-        values = generator.fill(values) if recipe.method == "impute" else generator.lookups.fill(values)
+    if generator is not None and recipe.method == "impute":
+        # Without the regressions, so that the three ways of training share one generator.
+        values = replace(generator, regressions=replace(generator.regressions, blocks=[])).fill(values)
+    elif generator is not None:
+        values = generator.lookups.fill(values)
     return encode(warp, values)
