@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parent
 NVCC = (
     None if os.environ.get("VADFAST_BUILD_CUDA") == "0" else shutil.which(os.environ.get("CUDACXX", "nvcc"))
 )
+KERNELS = [f"vadfast.{name}" for name in find_packages(include=["kernels", "kernels.*"])]
 
 
 class CMakeBuild(build_ext):
@@ -38,7 +39,7 @@ class CMakeBuild(build_ext):
 
 
 setup(
-    packages=sorted({*find_packages(include=["vadfast", "vadfast.*"]), "vadfast.kernels"}),
+    packages=sorted({*find_packages(include=["vadfast", "vadfast.*"]), *KERNELS}),
     package_dir={"vadfast.kernels": "kernels"},
     package_data={"vadfast": ["py.typed"]},
     ext_modules=[Extension(f"vadfast.kernels.{name}", []) for name in ["_cpu"] + ["_cuda"] * bool(NVCC)],

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 import vadfast
+from vadfast.inference.means import WEIGHED_SAMPLES, latent_chains
 from vadfast.model.bank import queries
-from vadfast.model.cells import encode
-from vadfast.model.means import WEIGHED_SAMPLES, latent_chains
+from vadfast.model.likelihoods import encode
 from vadfast.model.member import evenly
 
 from .eager import log_likelihood
@@ -15,13 +15,13 @@ from .eager import log_likelihood
 class EagerInference:
     """Starts from the bank, climbs, then weighs samples.
 
-    It is spared the checks and the warp, and every row takes the mean number of steps that vadfast's rows
+    It is spared the checks and the transform, and each row takes the mean number of steps that vadfast's rows
     took, so that the posteriors stay in dense tensors.
     """
 
     def __init__(self, model: vadfast.Model, table: Tensor) -> None:
         (self.member,) = model._ensemble.members
-        self.x, self.chains = encode(self.member.warp, table.double()), latent_chains(self.member)
+        self.x, self.chains = encode(self.member.transform, table.double()), latent_chains(self.member)
         picked = self._pick(self.x[:512])
         problem = self.member.refine(
             self.x[:512].repeat_interleave(self.chains, 0), picked, self.member.shared_stream("infer")

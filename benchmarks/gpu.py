@@ -18,7 +18,7 @@ import vadfast
 from vadfast.kernels.backends import select
 from vadfast.kernels.latents import LatentRule, Latents
 from vadfast.kernels.philox import Stream
-from vadfast.model.schedule import Schedule
+from vadfast.training.schedule import Schedule
 
 from .eager import Trainer
 from .shapes import SHAPES, benchmark_call, make_table
@@ -111,7 +111,7 @@ def error(run: Run) -> Iterator[Figure]:
     def decoded(backend: str) -> Tensor:
         model = benchmark_call(x, SHAPE, run.epochs, run.batch_size, backend=backend)
         (member,), z = model._ensemble.members, model.posteriors.mean[0, scored]
-        return member.warp.inverse(member.decoder(z).mean)
+        return member.transform.inverse(member.decoder(z).mean)
 
     first = decoded("auto")
     ours = hidden_error(first)
@@ -129,7 +129,7 @@ def _eager_fit(run: Run, x: Tensor) -> Tensor:
     """From vadfast's start and on its schedule. From a random start, eager torch learns to ignore z."""
     start = benchmark_call(x, SHAPE, 1, run.batch_size, learning_rate=1e-12, latent_learning_rate=1e-12)
     (member,), posteriors = start._ensemble.members, start.posteriors
-    trainer = Trainer(member.warp.encode(x.double()), SHAPE.latents, SHAPE.hidden, run.batch_size)
+    trainer = Trainer(member.transform.encode(x.double()), SHAPE.latents, SHAPE.hidden, run.batch_size)
     trainer.table[:, 0] = torch.stack([posteriors.mean[0], posteriors.std[0].log()], dim=1)
     network = trainer.decoder
     parameters = [*network.body.parameters(), *network.head.parameters(), network.raw_std]
@@ -137,7 +137,7 @@ def _eager_fit(run: Run, x: Tensor) -> Tensor:
     schedule = Schedule(run.epochs, math.ceil(len(x) / run.batch_size), fixed=True)
     for epoch in range(run.epochs):
         _epoch(trainer, schedule.factors(epoch).tolist())
-    return member.warp.inverse(network(trainer.table[:_SCORED_ROWS, 0, 0])[0].detach())
+    return member.transform.inverse(network(trainer.table[:_SCORED_ROWS, 0, 0])[0].detach())
 
 
 def defaults(run: Run) -> Iterator[Figure]:

@@ -17,7 +17,7 @@ import torch
 
 import vadfast
 from vadfast.experiments.synthetic import multimodal
-from vadfast.model.learner import Learner
+from vadfast.training.trainer import Trainer
 
 from .imputers import forgetful_forest
 from .shapes import SHAPES, benchmark_call, make_table
@@ -66,7 +66,7 @@ def filling(rows: int, folder: Path) -> None:
 
 def passes(rows: int, folder: Path) -> None:
     """The benchmark call with two epochs. The small table is timed before and after the large one."""
-    shape, run_epoch, spent = SHAPES["narrow"], Learner.run_epoch, [0.0]
+    shape, run_epoch, spent = SHAPES["narrow"], Trainer.run_epoch, [0.0]
 
     def timed_epoch(*arguments) -> None:
         spent[0] -= time.perf_counter()
@@ -75,7 +75,7 @@ def passes(rows: int, folder: Path) -> None:
 
     def rates(x: torch.Tensor) -> tuple[float, float]:
         spent[0], start = 0.0, time.perf_counter()
-        with patch.object(Learner, "run_epoch", timed_epoch):
+        with patch.object(Trainer, "run_epoch", timed_epoch):
             model = benchmark_call(x, shape, epochs=2)
         assert model.posteriors.mean.shape[1] == len(x)
         return 2 * len(x) / (time.perf_counter() - start), 2 * len(x) / spent[0]

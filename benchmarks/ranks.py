@@ -18,10 +18,10 @@ def main() -> None:
     truth = make_table(SHAPES["narrow"], "cpu", _ROWS + _NEW_ROWS, missing=0).double().numpy()
     partial, rank, ranks = hide(truth), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     table, parts = partial[truth[:_ROWS, 0].argsort()], np.arange(1, ranks + 1).cumsum()
-    shard = np.split(table, _ROWS * parts[:-1] // parts[-1])[rank]
-    for name, X in {f"{ranks} ranks": shard, "one process": table}.items():
+    partition = np.split(table, _ROWS * parts[:-1] // parts[-1])[rank]
+    for name, X in {f"{ranks} ranks": partition, "one process": table}.items():
         start = time.perf_counter()
-        model = vadfast.fit(X, distributed=X is shard, progress=False)
+        model = vadfast.fit(X, distributed=X is partition, progress=False)
         seconds = time.perf_counter() - start
         if rank:
             return

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from vadfast.kernels.backends import UnavailableError, select, select_steps
-from vadfast.kernels.bank import Entries
 from vadfast.kernels.decoder import Mlp
 from vadfast.kernels.latents import LatentRule, Latents
-from vadfast.kernels.networks import BATCH, Lessons, network_size
 from vadfast.kernels.philox import Stream
+from vadfast.kernels.reference.bank import Entries
+from vadfast.kernels.reference.networks import BATCH, Lessons, network_size
 from vadfast.kernels.steps import DecoderAdam, Problem
 
 from . import eager

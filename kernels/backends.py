@@ -12,10 +12,10 @@ from .steps import Steps
 
 # Each module is imported on first use.
 _CLASSES = {
-    "reference": ("reference", "ReferenceOps"),
-    "cpu": ("cpu", "CpuOps"),
-    "triton": ("triton_ops", "TritonOps"),
-    "cuda": ("cuda", "CudaOps"),
+    "reference": ("reference.ops", "ReferenceOps"),
+    "cpu": ("native.cpu", "CpuOps"),
+    "triton": ("triton.ops", "TritonOps"),
+    "cuda": ("native.cuda", "CudaOps"),
 }
 NAMES = tuple(_CLASSES)
 # Triton comes first because it also has the bank kernel.
@@ -50,12 +50,12 @@ def select(name: str, device: torch.device) -> Ops:
 def select_steps(ops: Ops, decoder: Decoder) -> Steps:
     """The tile kernels where they cover this backend and decoder, otherwise the general path."""
     if ops.name == "cpu" and isinstance(decoder, Mlp):
-        from .cpu import CpuOps, CpuSteps
+        from .native.cpu import CpuOps, CpuSteps
 
         assert isinstance(ops, CpuOps)
         return CpuSteps(ops)
     if ops.name == "triton" and isinstance(decoder, Mlp):
-        from .triton_steps import TritonSteps, fits
+        from .triton.steps import TritonSteps, fits
 
         if fits(decoder):
             _check_tiles(ops, decoder.weights.device)
@@ -66,7 +66,9 @@ def select_steps(ops: Ops, decoder: Decoder) -> Steps:
 @functools.cache
 def _check_tiles(ops: Ops, device: torch.device) -> None:
     """On first use, so that those who call only the public ops never wait for the tile kernels to compile."""
-    from . import selfcheck, triton_ops, triton_steps
+    from . import selfcheck
+    from .triton import ops as triton_ops
+    from .triton import steps as triton_steps
 
     if not triton_ops.INTERPRETED:  # where it would take many seconds, and there is no hardware to doubt
         selfcheck.check_steps(triton_steps.TritonSteps(ops, most_programs=2), device)

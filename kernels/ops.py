@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .bank import Attention, Entries, bank_attention
-from .conditional import Conditional, Extra, condition
 from .latents import LatentRule, Latents
-from .networks import Lessons, run_network, train_networks
 from .philox import Stream
+from .reference.bank import Attention, Entries, bank_attention
+from .reference.conditional import Conditional, Extra, condition
+from .reference.networks import Lessons, run_network, train_networks
 
 
 class Likelihood(NamedTuple):

@@ -10,15 +10,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .bank import Entries
-from .conditional import Extra
 from .decoder import Mlp
 from .latents import LatentRule, Latents
-from .networks import BATCH as NETWORK_BATCH
-from .networks import Lessons, network_size
 from .ops import Ops
 from .philox import Stream
-from .reference import ReferenceOps
+from .reference.bank import Entries
+from .reference.conditional import Extra
+from .reference.networks import BATCH as NETWORK_BATCH
+from .reference.networks import Lessons, network_size
+from .reference.ops import ReferenceOps
 from .steps import DecoderAdam, Problem, Steps
 
 CPU = torch.device("cpu")

@@ -15,11 +15,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from vadfast.kernels import triton_ops, triton_steps
-from vadfast.kernels.cpu import CpuOps, CpuSteps
 from vadfast.kernels.latents import Latents
+from vadfast.kernels.native.cpu import CpuOps, CpuSteps
 from vadfast.kernels.steps import DecoderAdam
 from vadfast.kernels.threads import limit_native_threads
+from vadfast.kernels.triton import ops as triton_ops
+from vadfast.kernels.triton import steps as triton_steps
 
 CARD, HOST = torch.device("cuda", 0), torch.device("cpu")
 # These take tensors of both devices.

@@ -12,13 +12,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 import vadfast
 from tests.conftest import GPU, device_for
 from tests.tables import correlated, hide, rmse
-from vadfast.data import memory, training_data
-from vadfast.data.rows import Rows
+from vadfast.data import memory
 from vadfast.data.schema import Schema
+from vadfast.inference import amortised as shortcut
 from vadfast.kernels.backends import select
 from vadfast.kernels.latents import Latents
 from vadfast.kernels.philox import Stream
-from vadfast.model import learner, pages, shortcut
+from vadfast.sources import training_data
+from vadfast.sources.rows import Rows
+from vadfast.training import shards, trainer
 
 TRUTH = correlated(rows=96, columns=4, noise=0.3)
 TRUTH[:, 0] = TRUTH[:, 0].clip(min=0)  # a point mass
@@ -137,7 +139,7 @@ def test_chains():
     assert_as_on_the_cpu(job)
 
 
-def test_a_frame_with_a_lookup_and_its_report():
+def test_a_frame_with_a_dependency_and_its_report():
     frame = pd.DataFrame(X, columns=[*"abcd"])
     frame["d"] = frame["d"].astype("category")
     frame["label"] = pd.Series(hide(TRUTH, seed=2)[:, 3]).map({0: "low", 1: "middle", 2: "high"})
@@ -145,7 +147,7 @@ def test_a_frame_with_a_lookup_and_its_report():
 
     def job(device):
         model = vadfast.fit(frame, device=device, **MLP | {"kinds": None})
-        assert len(model._ensemble.lookups.rules)
+        assert len(model._ensemble.dependencies.rules)
         assert "<svg" in model.report(frame)._repr_html_().replace("&lt;", "<")
         tables = {"impute": model.impute(frame), "draw": model.draw(frame, n=1)[0], "sample": model.sample(9)}
         return {name: table.drop(columns="label").to_numpy(float) for name, table in tables.items()}
@@ -171,19 +173,19 @@ def test_a_saved_model_moves_between_devices(tmp_path):
 
 def test_a_checkpoint_resumes(tmp_path, monkeypatch):
     with a_gpu() as gpu:
-        unbroken, run_epoch = vadfast.fit(X, device=gpu, **MLP), learner.Learner.run_epoch
+        unbroken, run_epoch = vadfast.fit(X, device=gpu, **MLP), trainer.Trainer.run_epoch
 
         def first_only(self, *args):
             if self.rows_done:
                 raise KeyboardInterrupt
             run_epoch(self, *args)
 
-        monkeypatch.setattr("vadfast.model.checkpoint._WORK_PER_SAVE", 0)
-        monkeypatch.setattr(learner.Learner, "run_epoch", first_only)
+        monkeypatch.setattr("vadfast.training.checkpoint._WORK_PER_SAVE", 0)
+        monkeypatch.setattr(trainer.Trainer, "run_epoch", first_only)
         with pytest.raises(KeyboardInterrupt):
             vadfast.fit(X, device=gpu, checkpoint=tmp_path / "checkpoint", **MLP)
         epochs = []
-        monkeypatch.setattr(learner.Learner, "run_epoch", lambda *args: epochs.append(run_epoch(*args)))
+        monkeypatch.setattr(trainer.Trainer, "run_epoch", lambda *args: epochs.append(run_epoch(*args)))
         resumed = vadfast.fit(X, device=gpu, checkpoint=tmp_path / "checkpoint", **MLP)
         assert len(epochs) == 2  # the second, of two members
         assert_array_equal(resumed.impute(X), unbroken.impute(X))
@@ -191,12 +193,12 @@ def test_a_checkpoint_resumes(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("home", ["card", "host"])
 @pytest.mark.parametrize("container", ["tensor", "array"])
-def test_pages(home, container, monkeypatch):
+def test_shards(home, container, monkeypatch):
     monkeypatch.setattr(training_data, "most_rows", lambda columns: 40)
-    monkeypatch.setattr(pages, "_PAGE_BYTES", 2000)
-    monkeypatch.setattr(pages, "_LEAST_BATCHES", 1)
+    monkeypatch.setattr(shards, "_SHARD_BYTES", 2000)
+    monkeypatch.setattr(shards, "_LEAST_BATCHES", 1)
     if home == "host":
-        monkeypatch.setattr(pages, "is_roomy", lambda nbytes, device: device == memory.CPU)
+        monkeypatch.setattr(shards, "is_roomy", lambda nbytes, device: device == memory.CPU)
 
     def job(device):
         x = torch.tensor(X, device=device) if container == "tensor" else X
@@ -209,8 +211,10 @@ def test_pages(home, container, monkeypatch):
 def test_a_sampled_table_with_a_shortcut(monkeypatch):
     truth = correlated(rows=2500)
     monkeypatch.setattr(training_data, "most_rows", lambda columns: 2000)
-    monkeypatch.setattr("vadfast.model.row_order._LEAST_ROWS", 1000)
-    monkeypatch.setattr("vadfast.model.start.Origin.most_epochs", lambda self, weights: 20)
+    monkeypatch.setattr("vadfast.training.row_order._LEAST_ROWS", 1000)
+    monkeypatch.setattr(
+        "vadfast.training.initialisation.initial_model.Initialiser.most_epochs", lambda self, weights: 20
+    )
     for name, value in {"LEAST_ROWS": 2000, "_WIDTHS": (16,), "_LESSONS": 4, "_AS_GOOD": 1.3}.items():
         monkeypatch.setattr(shortcut, name, value)
     with a_gpu() as gpu:

@@ -11,8 +11,9 @@ from numpy.testing import assert_equal
 
 import vadfast
 from tests.tables import TINY, correlated, hide
-from vadfast.kernels import cpu, interrupts
+from vadfast.kernels import interrupts
 from vadfast.kernels.interrupts import Stopped, stop_if_asked, stopped_by
+from vadfast.kernels.native import cpu
 from vadfast.kernels.threads import in_parallel, serial_torch
 
 TABLE = hide(correlated(rows=600, noise=0.02))

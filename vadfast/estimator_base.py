@@ -12,14 +12,14 @@ import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, validate_data
 
-from .data import cells
-from .data.inputs import open_input
-from .data.libraries import open_frame
+from .checks import whole_number
+from .data.frames import cells
+from .data.frames.libraries import open_frame
 from .data.schema import label_key
 from .data.stream import Stream
 from .data.table import is_frame, is_gap
-from .model.settings import whole_number
 from .runtime import choose_device
+from .sources.inputs import open_input
 
 
 class TableEstimator(BaseEstimator):

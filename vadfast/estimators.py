@@ -11,8 +11,8 @@ from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils._set_output import _get_output_config
 from sklearn.utils.validation import check_is_fitted
 
-from .data import cells
-from .data.libraries import PandasFrame, open_frame
+from .data.frames import cells
+from .data.frames.libraries import PandasFrame, open_frame
 from .data.notices import warn
 from .data.schema import Column, Name, listed
 from .data.table import is_frame

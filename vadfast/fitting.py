@@ -9,33 +9,33 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .data.agreement import check_same_options, with_shared_schema
 from .data.notices import warn
 from .data.ranks import ALONE, TorchRanks
 from .data.schema import Schema
-from .data.training_data import training_data
-from .data.warp import Warp
-from .data.warp_fit import fit_warp
+from .data.transform import Transform
+from .data.transform_fit import choose_transform
+from .inference.amortised import is_worth_trying
+from .inference.ensemble import Ensemble
+from .inference.means import rows_of
 from .interface import Model
 from .kernels.backends import select
 from .kernels.ops import Ops
 from .kernels.randomness import generator
 from .kernels.threads import serial_torch
-from .model.checkpoint import Checkpoint, checked_path, identity
 from .model.decoders import input_size
-from .model.ensemble import Ensemble
-from .model.finishing import make_members, make_shortcut, trained_posteriors
-from .model.history import make_history
-from .model.limits import check_room
-from .model.lookups import find_lookups
-from .model.means import rows_of
-from .model.regressing import fit_regressions
+from .model.dependencies import find_dependencies
 from .model.settings import Settings
-from .model.shortcut import is_worth_trying
-from .model.start import Start
-from .model.training import Progress, train
-from .model.training_set import TrainingSet
-from .runtime import choose_device, plain_torch, progress_bar
+from .runtime import Progress, choose_device, plain_torch, progress_bar
+from .sources.schema_merge import check_same_options, with_shared_schema
+from .sources.training_data import training_data
+from .training.checkpoint import Checkpoint, checked_path, identity
+from .training.finalisation import make_members, make_shortcut, trained_posteriors
+from .training.history import make_history
+from .training.initialisation.initial_model import InitialModel
+from .training.limits import check_room
+from .training.loop import train
+from .training.regressions import fit_regressions
+from .training.training_set import TrainingSet
 
 
 def fit(
@@ -103,7 +103,7 @@ def fit(
         inference: How training finds the rows' posteriors: by gradient ascent ("adam"), by "metropolis"
             chains, or from an "encoder", which makes the model a VAE.
         checkpoint: A file that training is saved to as it goes, and that the same call resumes from.
-        distributed: X is this rank's shard, and all the ranks of `torch.distributed` train one model.
+        distributed: X is this rank's partition, and all the ranks of `torch.distributed` train one model.
     """
     settings = Settings(
         preset=preset,
@@ -157,38 +157,51 @@ def fit(
         check_room(table, settings, where, own_decoder=decoder is not None)
         with serial_torch(ops.name == "cpu" and decoder is None):
             random = generator(settings.seed, "warp")
-            warp, grain = fit_warp(table, settings.scale, settings.prior, bounds, random, ranks)
-            _warn_of_empty_columns(warp, table.schema)
-            saved = Checkpoint(path, identity(data, warp, settings, decoder, ranks), ranks) if path else None
-            training, grain = TrainingSet(data, warp.to(where), settings.seed, ranks), grain.to(where)
-            ensemble, posteriors = _train(Start(training, grain, settings, decoder), ops, show, saved)
+            transform, quantisation = choose_transform(
+                table, settings.scale, settings.prior, bounds, random, ranks
+            )
+            _warn_of_empty_columns(transform, table.schema)
+            saved = (
+                Checkpoint(path, identity(data, transform, settings, decoder, ranks), ranks) if path else None
+            )
+            training, quantisation = (
+                TrainingSet(data, transform.to(where), settings.seed, ranks),
+                quantisation.to(where),
+            )
+            ensemble, posteriors = _train(
+                InitialModel(training, quantisation, settings, decoder), ops, show, saved
+            )
         return Model(ensemble, progress=progress)._trained_on(X, mask, data, posteriors)
 
 
 def _train(
-    start: Start, ops: Ops, show: Progress, checkpoint: Checkpoint | None
+    start: InitialModel, ops: Ops, show: Progress, checkpoint: Checkpoint | None
 ) -> tuple[Ensemble, Tensor | None]:
     """Also the posteriors, unless only a sample of the rows was trained on."""
     run, training, held_out = train(start, ops, show, checkpoint), start.training, start.held_out
-    table, warp, ranks = training.data.table, training.warp, training.ranks
+    table, transform, ranks = training.data.table, training.transform, training.ranks
     members, truth = make_members(run, start, ops), training.read(held_out.rows.cpu().numpy())
     regressions, expectation = fit_regressions(members[0], run.prediction, start)
-    sharpness = warp.centre.new_ones(2, warp.columns)
-    lookups = find_lookups(table, warp.bounds, run.settings, ranks)
+    sharpness = transform.centre.new_ones(2, transform.columns)
+    dependencies = find_dependencies(table, transform.bounds, run.settings, ranks)
     history = make_history(
-        run, held_out, truth, rows_of(members[0], expectation), warp, table.schema, lookups
+        run, held_out, truth, rows_of(members[0], expectation), transform, table.schema, dependencies
     )
     large = is_worth_trying(run.settings, training.rows, table.schema)
     shortcut = make_shortcut(run, start, members, truth) if large else None
-    whole = training.data.positions is None or start.pages is not None
+    whole = training.data.positions is None or start.shards is not None
     return (
-        Ensemble(members, table.schema, history, sharpness, lookups, regressions, training.rows, shortcut),
-        trained_posteriors(run, start, start.pages) if whole else None,
+        Ensemble(
+            members, table.schema, history, sharpness, dependencies, regressions, training.rows, shortcut
+        ),
+        trained_posteriors(run, start, start.shards) if whole else None,
     )
 
 
-def _warn_of_empty_columns(warp: Warp, schema: Schema) -> None:
-    empty = [schema.columns[schema.numeric[c]].name for c in warp.centre.isnan().nonzero()[:, 0].tolist()]
+def _warn_of_empty_columns(transform: Transform, schema: Schema) -> None:
+    empty = [
+        schema.columns[schema.numeric[c]].name for c in transform.centre.isnan().nonzero()[:, 0].tolist()
+    ]
     if empty:
         which = f"column{'s' * (len(empty) > 1)} {', '.join(map(repr, empty))}"
         warn(f"X has no observed cell in {which}, so the model leaves gaps there missing")

@@ -12,23 +12,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .data.inputs import blank_table, copy_if_empty
+from .checks import whole_number
 from .data.memory import large_zeros
 from .data.notices import warn
-from .data.rows import LEAST_CHUNK_ROWS, Filling, GapCounts, Rows
 from .data.table import Array
-from .data.training_data import TrainingData, training_data
+from .inference.ensemble import Ensemble
+from .inference.extrapolation import RangeCheck
+from .inference.mcmc.posterior import Sampling, empty_results, rows_at_once
 from .kernels.backends import select
 from .kernels.randomness import generator
 from .kernels.threads import serial_torch
-from .model import saving, storage
-from .model.chain_inference import Sampling, empty_results, rows_at_once
 from .model.decoders import ModuleDecoder, own_module
-from .model.ensemble import Ensemble
-from .model.extrapolation import RangeCheck
-from .model.settings import whole_number
-from .model.updating import carry_on
+from .persistence import ensemble as saving
+from .persistence import storage
 from .runtime import choose_device, plain_torch, progress_bar
+from .sources.inputs import blank_table, copy_if_empty
+from .sources.rows import LEAST_CHUNK_ROWS, Filling, GapCounts, Rows
+from .sources.training_data import TrainingData, training_data
+from .training.incremental import carry_on
 
 if TYPE_CHECKING:
     from .report import Report

@@ -8,7 +8,8 @@ from torch import nn
 
 from .interface import Model
 from .kernels.backends import select
-from .model import saving, storage
+from .persistence import ensemble as saving
+from .persistence import storage
 from .runtime import choose_device, plain_torch
 
 

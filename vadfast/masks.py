@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from .data.inputs import training_table
+from .checks import whole_number
 from .data.notices import PassthroughWarning
 from .data.table import is_frame
 from .kernels.randomness import generator
-from .model.settings import whole_number
+from .sources.inputs import training_table
 
 __all__ = ["at_random", "by_columns", "by_group", "by_value"]
 
@@ -118,7 +118,7 @@ class _Cells:
 
 
 def _observed_in_frame(X: Any) -> np.ndarray:
-    from .data.frame import Source
+    from .data.frames.frame import Source
 
     source = Source(X, None)
     return ~np.stack([source.check_gaps(place) for place in range(len(source.names))], axis=1)

@@ -15,27 +15,27 @@ from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils.validation import check_is_fitted
 from torch import nn
 
-from .data.inputs import new_table, training_table
+from .checks import whole_number
+from .data.frames.libraries import open_frame
 from .data.labels import as_classes, as_numbers, check_class_types, read_labels
-from .data.libraries import open_frame
 from .data.notices import PassthroughWarning, warn
-from .data.rows import LEAST_CHUNK_ROWS
 from .data.schema import Schema, listed
 from .data.table import Table, is_frame
-from .data.warp_fit import fit_warp
+from .data.transform_fit import choose_transform
 from .estimator_base import TableEstimator, gap_marker, in_memory, off_device, renamed, seed_from
 from .estimator_state import from_json, to_json
 from .fitting import fit
+from .inference.ensemble import Ensemble
 from .interface import Model
 from .kernels import randomness
 from .kernels.backends import check_backend, select
 from .kernels.threads import serial_torch
-from .model import storage
 from .model.decoders import own_module
-from .model.ensemble import Ensemble
-from .model.saving import pack, reading, unpack
-from .model.settings import whole_number
+from .persistence import storage
+from .persistence.ensemble import pack, reading, unpack
 from .runtime import choose_device, plain_torch, progress_bar
+from .sources.inputs import new_table, training_table
+from .sources.rows import LEAST_CHUNK_ROWS
 from .supervised import prediction, saving
 from .supervised.fitting import fit_predictor
 from .supervised.network import Perceptron
@@ -140,20 +140,22 @@ class _Supervised(TableEstimator):
             if recipe.method in BASELINES:
                 check_backend(self.backend)  # its name alone, since a baseline calls no kernel
                 generator, table = None, training_table(data, ~gaps, options["kinds"])
-                warp, _ = fit_warp(table, "column", True, None, randomness.generator(recipe.seed, "warp"))
-                warp = warp.to(choose_device(device, self.backend, table.device))
+                transform, _ = choose_transform(
+                    table, "column", True, None, randomness.generator(recipe.seed, "warp")
+                )
+                transform = transform.to(choose_device(device, self.backend, table.device))
             else:
                 generator = self._generator(data, gaps, options, recipe)
-                table, warp = self._table(X, data, gaps, generator.schema), generator.warp
+                table, transform = self._table(X, data, gaps, generator.schema), generator.transform
                 self._warn_of_unused(generator.schema)
-            chunks = (values.to(warp.centre.device) for _, values in table.chunks(LEAST_CHUNK_ROWS))
-            y = torch.from_numpy(target).to(warp.centre.device)
+            chunks = (values.to(transform.centre.device) for _, values in table.chunks(LEAST_CHUNK_ROWS))
+            y = torch.from_numpy(target).to(transform.centre.device)
             with (
                 _threads(generator, self.predictor is None),
                 progress_bar("predictor", self.progress) as show,
             ):
                 self._fitted = fit_predictor(
-                    chunks, y, outcome, table.schema, warp, generator, self.predictor, recipe, show
+                    chunks, y, outcome, table.schema, transform, generator, self.predictor, recipe, show
                 )
         return self
 

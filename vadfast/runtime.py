@@ -11,6 +11,8 @@ from .kernels.threads import fork_safe
 
 _QUIET_SECONDS = 2
 
+Progress = Callable[[float], None]  # takes the share of the work that is done
+
 
 def choose_device(device: str | torch.device, backend: str, data: torch.device) -> torch.device:
     """By default the model goes where the data is, unless the backend runs only elsewhere."""
@@ -46,7 +48,7 @@ def plain_torch() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def progress_bar(label: str, wanted: bool | None) -> Iterator[Callable[[float], None]]:
+def progress_bar(label: str, wanted: bool | None) -> Iterator[Progress]:
     """Yields a function of the share done. With None, only long work in a terminal or notebook shows."""
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     if not (watched if wanted is None else wanted):

@@ -10,7 +10,8 @@ import numpy as np
 
 import vadfast
 from tests.tables import correlated, hide
-from vadfast.model import checkpoint, training
+from vadfast.training import checkpoint
+from vadfast.training import loop as training
 
 X, OPTIONS = hide(correlated(rows=300, noise=0.5)), {"hidden": (16,), "effort": "fast"}
 RUN = training._Course._run

@@ -13,20 +13,21 @@ import torch.distributed as dist
 
 import vadfast
 from tests.tables import TINY, correlated, hide
-from vadfast.data import training_data
-from vadfast.model import checkpoint, learner, training
+from vadfast.sources import training_data
+from vadfast.training import checkpoint, trainer
+from vadfast.training import loop as training
 
 OPTIONS = {"members": 1, "hidden": (32, 32), "latent_dim": 3, "epochs": 12}
 
 
 def curved(rows, seed):
-    """Sorted by its first column, so that shards differ."""
+    """Sorted by its first column, so that partitions differ."""
     x = correlated(rows, seed=seed, noise=0.2)
     x[:, 3:] += np.sin(2 * x[:, :3])
     return x[x[:, 0].argsort()]
 
 
-def shard(table, cut):
+def partition(table, cut):
     return table[cut:] if os.environ["RANK"] == "1" else table[:cut]
 
 
@@ -43,16 +44,16 @@ def frame():
 
 
 def fits(folder):
-    results = {"curved": vadfast.fit(shard(hide(curved(4000, 0)), 1000), distributed=True, **OPTIONS)}
+    results = {"curved": vadfast.fit(partition(hide(curved(4000, 0)), 1000), distributed=True, **OPTIONS)}
     results["frame"] = vadfast.fit(
-        shard(frame(), 60), distributed=True, effort="fast", hidden=(8,), members=1
+        partition(frame(), 60), distributed=True, effort="fast", hidden=(8,), members=1
     )
-    results["one row"] = vadfast.fit(shard(hide(correlated()), 399), distributed=True, **TINY)
+    results["one row"] = vadfast.fit(partition(hide(correlated()), 399), distributed=True, **TINY)
     rank, take_leads = dist.get_rank(), training.take_leads
     # Here the ranks would start from other weights, and end with them unless the lead's were sent again.
     training.take_leads = lambda decoder, ranks: None
     torch.manual_seed(rank)
-    few = shard(hide(correlated()), 150)
+    few = partition(hide(correlated()), 150)
     results["module"] = vadfast.fit(few, distributed=True, decoder=torch.nn.Linear(2, 6), epochs=2)
     results["paper"] = vadfast.fit(few, distributed=True, preset="paper", **TINY)
     training.take_leads = take_leads
@@ -70,14 +71,16 @@ def fits(folder):
         except ValueError as error:
             results[name] = str(error)
 
-    training_data.most_rows, run_epoch = lambda columns: 100, learner.Learner.run_epoch
+    training_data.most_rows, run_epoch = lambda columns: 100, trainer.Trainer.run_epoch
 
     def counted(self, *args):
         run_epoch(self, *args)
         results["visits"] = self.rows_done
 
-    learner.Learner.run_epoch = counted
-    results["paged"] = vadfast.fit(shard(hide(correlated()), 80), distributed=True, batch_size=400, **TINY)
+    trainer.Trainer.run_epoch = counted
+    results["paged"] = vadfast.fit(
+        partition(hide(correlated()), 80), distributed=True, batch_size=400, **TINY
+    )
     (folder / f"rank{dist.get_rank()}").write_bytes(pickle.dumps(results))
 
 
@@ -95,8 +98,8 @@ def dies(folder):
 
 
 def resumes(folder):
-    run_epoch, done = learner.Learner.run_epoch, []
-    learner.Learner.run_epoch = lambda self, *args: done.append(run_epoch(self, *args))
+    run_epoch, done = trainer.Trainer.run_epoch, []
+    trainer.Trainer.run_epoch = lambda self, *args: done.append(run_epoch(self, *args))
     _fit(folder / "state").save(folder / f"resumed{dist.get_rank()}")
     assert len(done) == 2 * 4
     _fit(None).save(folder / f"unbroken{dist.get_rank()}")
@@ -104,7 +107,7 @@ def resumes(folder):
 
 def _fit(path):
     return vadfast.fit(
-        shard(hide(correlated()), 150), distributed=True, checkpoint=path, **TINY | {"epochs": 6}
+        partition(hide(correlated()), 150), distributed=True, checkpoint=path, **TINY | {"epochs": 6}
     )
 
 

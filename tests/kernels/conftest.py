@@ -9,7 +9,7 @@ from tests.conftest import GPU, device_for
 from tests.kernels.host.build import CudaOnHostOps, SixteenLaneOps
 from tests.kernels.target import Target
 from vadfast.kernels.backends import NAMES, select
-from vadfast.kernels.cpu import CpuOps, instruction_sets
+from vadfast.kernels.native.cpu import CpuOps, instruction_sets
 
 OTHER_CPU_BUILDS = {f"cpu-{name}": name for name in instruction_sets()[1:]}
 # Where AVX-512 itself does not run, its code path does, without its instructions.
@@ -58,7 +58,7 @@ def triton_target():
     if GPU:
         yield target
     else:
-        from tests.kernels.strict_interpreter import strict_interpreter
+        from tests.kernels.triton.strict_interpreter import strict_interpreter
 
         with strict_interpreter():
             yield target

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from vadfast.kernels.backends import select_steps
-from vadfast.kernels.bank import Entries
 from vadfast.kernels.decoder import Mlp
 from vadfast.kernels.latents import Latents
-from vadfast.kernels.networks import Lessons
-from vadfast.kernels.reference import ReferenceOps
+from vadfast.kernels.reference.bank import Entries
+from vadfast.kernels.reference.networks import Lessons
+from vadfast.kernels.reference.ops import ReferenceOps
 from vadfast.kernels.steps import DecoderAdam, Problem, Steps
 
 MARGIN = 64  # elements, which keeps the alignment

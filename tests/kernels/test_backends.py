@@ -10,7 +10,7 @@ import torch
 from vadfast.kernels import backends, masked_gaussian
 from vadfast.kernels.backends import UnavailableError, select, select_steps
 from vadfast.kernels.decoder import Mlp
-from vadfast.kernels.reference import ReferenceOps
+from vadfast.kernels.reference.ops import ReferenceOps
 from vadfast.kernels.selfcheck import check_against_reference, check_steps
 from vadfast.kernels.steps import Steps
 
@@ -64,12 +64,14 @@ def test_auto_warns_and_says_why_when_it_falls_back(uninstall):
 
 def test_auto_tries_both_gpu_backends(uninstall):
     uninstall("_cuda")
-    uninstall("triton_ops")
+    uninstall("triton.ops")
     with pytest.warns(RuntimeWarning, match="triton backend is not installed.*cuda backend is not installed"):
         assert select("auto", GPU).name == "reference"
 
 
-@pytest.mark.parametrize(("name", "module"), [("cpu", "cpu"), ("triton", "triton_ops"), ("cuda", "_cuda")])
+@pytest.mark.parametrize(
+    ("name", "module"), [("cpu", "native.cpu"), ("triton", "triton.ops"), ("cuda", "_cuda")]
+)
 def test_a_named_backend_that_is_missing_raises(uninstall, name, module):
     uninstall(module)
     with pytest.raises(UnavailableError, match=f"the {name} backend is not installed"):
@@ -84,13 +86,13 @@ def test_a_named_backend_on_the_wrong_device_raises(name, device):
 
 def test_triton_takes_cpu_tensors_only_in_its_interpreter(uncached, monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr("vadfast.kernels.triton_ops.INTERPRETED", False)
+    monkeypatch.setattr("vadfast.kernels.triton.ops.INTERPRETED", False)
     with pytest.raises(UnavailableError, match="does not run on device 'cpu'"):
         select("triton", CPU)
 
 
 def test_a_wrong_gpu_backend_raises_on_every_attempt_and_auto_does_not_hide_it(uncached, monkeypatch):
-    monkeypatch.setattr("vadfast.kernels.cuda.CudaOps", Faulty)
+    monkeypatch.setattr("vadfast.kernels.native.cuda.CudaOps", Faulty)
     monkeypatch.setitem(backends._PREFERRED, "cpu", ("cuda", "cpu"))
     for name in ("cuda", "cuda", "auto"):
         with pytest.raises(RuntimeError, match="failed its self-check"):
@@ -190,8 +192,8 @@ def test_the_check_of_the_steps_catches_products_in_tf32(monkeypatch):
 
 def test_wrong_tile_kernels_raise_on_every_attempt(monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr("vadfast.kernels.triton_ops.INTERPRETED", False)
-    monkeypatch.setattr("vadfast.kernels.triton_steps._launch", lambda *_, **__: None)
+    monkeypatch.setattr("vadfast.kernels.triton.ops.INTERPRETED", False)
+    monkeypatch.setattr("vadfast.kernels.triton.steps._launch", lambda *_, **__: None)
     ops, tensors = Faulty(), dict.fromkeys(("floor", "limits", "weights"), torch.ones(2))
     ops.name = "triton"
     for _ in range(2):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from vadfast.kernels.cuda import CudaOps
+from vadfast.kernels.native.cuda import CudaOps
 
 ROOT = Path(__file__).parents[2]
 either_card = pytest.mark.parametrize("capability", [80, 90])
@@ -27,7 +27,9 @@ def compile_triton(capability, group, cache):
     """Each kernel's report, after the checks that all must pass."""
     pytest.importorskip("triton")
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
-    done = run(sys.executable, "-m", "tests.kernels.compile_triton", str(capability), group, env=environment)
+    done = run(
+        sys.executable, "-m", "tests.kernels.triton.compile_triton", str(capability), group, env=environment
+    )
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     for kernel in kernels:
         assert kernel["cubin"], kernel

@@ -106,7 +106,7 @@ def test_condition(bank_target, offset, monkeypatch):
             lambda op, **given: run(op, **given | {"factor": factor, "ends": first + given["ends"]}),
         )
     else:
-        from vadfast.kernels import triton_ops
+        from vadfast.kernels.triton import ops as triton_ops
 
         def launch(kernel, programs, warps, *given, run=triton_ops._launch):
             at = kernel.arg_names.index("factor")

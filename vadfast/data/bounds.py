@@ -49,7 +49,7 @@ def _set(result: np.ndarray, places: int | slice, pair: Any) -> None:
 def _seconds(pair: Any, column: Column) -> tuple[float, float]:
     import pyarrow as pa  # only frames have dates, and arrays should not pay for the import
 
-    from .cells import to_numbers
+    from .frames.cells import to_numbers
 
     try:
         ends = (pa.array(np.array([end]) if isinstance(end, np.generic) else [end]) for end in pair)

@@ -1,4 +1,4 @@
-"""The processes that train one model, each on its own shard of the rows, and what passes between them."""
+"""The processes that train one model, each on its own partition of the rows, and what passes between them."""
 
 import atexit
 import contextlib
@@ -63,7 +63,7 @@ class TorchRanks(Ranks):
         self._gpu: torch.device | None = None
 
     def join(self, rows: int, device: torch.device) -> None:
-        """Before all else, with the shard's rows and the device that trains on them."""
+        """Before all else, with the partition's rows and the device that trains on them."""
         self._gpu = device if device.type == "cuda" else None
         sizes = self.gather(rows)
         self.lead, self.share = sizes.index(max(sizes)), rows / sum(sizes)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from .frame import Source
+    from .frames.frame import Source
 
 BATCH_CELLS = 1 << 20
 # Each column of a batch has a fixed cost, so a wide table gets more cells.
@@ -33,13 +33,13 @@ class Stream(ABC):
             start += len(batch)
 
     def sources(self) -> Iterator["Source"]:
-        from .frame import Source
+        from .frames.frame import Source
 
         return (Source(batch, None, rows) for rows, batch in self.numbered())
 
     def whole(self) -> "Source":
         import pyarrow as pa
 
-        from .frame import Source
+        from .frames.frame import Source
 
         return Source(pa.concat_tables(self.batches()), None)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..data.atomic import replacing
+from ..io.atomic import replacing
 
 Record = dict[str, Any]  # of JSON values
 

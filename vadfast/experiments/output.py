@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from matplotlib.figure import Figure
 
-from ..data.atomic import replacing
+from ..io.atomic import replacing
 from .job import Job, Record
 
 

@@ -1,1 +1,1 @@
-"""Training and inference. Everything here sees only tensors."""
+"""The parts of a fitted latent model. Everything here sees only tensors."""

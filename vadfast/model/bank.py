@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.bank import Attention, Entries
 from ..kernels.decoder import Decoded, Decoder
 from ..kernels.latents import Latents
 from ..kernels.likelihood import one_hot, score
 from ..kernels.ops import Ops
 from ..kernels.philox import Stream, derive_key
 from ..kernels.randomness import generator, uniform
+from ..kernels.reference.bank import Attention, Entries
 from ..kernels.steps import Problem
 from .settings import Settings
 
@@ -28,7 +28,7 @@ class Bank:
     z: Tensor  # [entries, latents]
     log_std: Tensor  # [entries, latents] of the q that each came from
     log_weight: Tensor  # [entries] each one's share of the mixture, over an equal share
-    tags: Tensor  # int32 [entries] of the row that each came from
+    hashes: Tensor  # int32 [entries] of the row that each came from
 
     def parts(self) -> list[Tensor]:
         return [getattr(self, field.name) for field in fields(self)]
@@ -57,7 +57,7 @@ def bank_size(rows: int, decoder: Decoder, settings: Settings) -> int:
     return max(entries, _LEAST_ENTRIES)
 
 
-def tag_rows(x: Tensor) -> Tensor:
+def hash_rows(x: Tensor) -> Tensor:
     """A 31-bit hash of each float64 row, by which a training row knows its own entries."""
     bits = (x + 0.0).nan_to_num_(math.inf).view(torch.int64)  # one pattern for gaps, and one for zeros
     odd = torch.arange(1, 2 * x.shape[1], 2, device=x.device) * 0x2545F4914F6CDD1D  # products wrap
@@ -78,7 +78,7 @@ def choose_rows(
 
 
 def draw_bank(
-    ops: Ops, problem: Problem, owners: Tensor, tags: Tensor, settings: Settings, member: int
+    ops: Ops, problem: Problem, owners: Tensor, hashes: Tensor, settings: Settings, member: int
 ) -> Bank:
     latents = Latents(problem.latents.mean[owners], problem.latents.log_std[owners])
     copies = replace(
@@ -95,7 +95,7 @@ def draw_bank(
     )
     narrow = settings.prior and problem.x.shape[1] <= _MOST_REWEIGHTED_COLUMNS
     log_weight = _reweight(ops, problem, z, owners) if narrow else z.new_zeros(len(z))
-    return Bank(z.contiguous(), latents.log_std.contiguous(), log_weight, tags)
+    return Bank(z.contiguous(), latents.log_std.contiguous(), log_weight, hashes)
 
 
 def _reweight(ops: Ops, problem: Problem, z: Tensor, owners: Tensor) -> Tensor:
@@ -106,18 +106,18 @@ def _reweight(ops: Ops, problem: Problem, z: Tensor, owners: Tensor) -> Tensor:
     decoder = problem.decoder
     rows, owner, share = owners.unique(return_inverse=True, return_counts=True)
     entry_keys = keys(decoder(z), z.new_zeros(len(z)), decoder)
-    asked, row_tags = queries(problem.x[rows], decoder), torch.arange(len(rows), device=z.device).int()
+    asked, row_hashes = queries(problem.x[rows], decoder), torch.arange(len(rows), device=z.device).int()
 
-    def attend(keys: Tensor, key_tags: Tensor, queries: Tensor, query_tags: Tensor) -> Attention:
-        entries = Entries(keys, z.new_empty(len(keys), 0), key_tags)
-        return ops.bank_attention(entries, queries, query_tags, z.new_empty(len(queries), 0))
+    def attend(keys: Tensor, key_hashes: Tensor, queries: Tensor, query_hashes: Tensor) -> Attention:
+        entries = Entries(keys, z.new_empty(len(keys), 0), key_hashes)
+        return ops.bank_attention(entries, queries, query_hashes, z.new_empty(len(queries), 0))
 
-    attention = attend(entry_keys, owner.int(), asked, row_tags)
-    kept = coarseness(attention)  # a row that the others explain poorly keeps its own entries
+    attention = attend(entry_keys, owner.int(), asked, row_hashes)
+    kept = refinement_weight(attention)  # a row that the others explain poorly keeps its own entries
     # The same scores, summed over rows instead. The last feature carries each row's share over its total.
     asked[:, -1] = ((share * (1 - kept)).log() - attention.log_mass).where(kept < 1, -1e30)
     entry_keys[:, -1] = 1
-    received = attend(asked, row_tags, entry_keys, owner.int()).log_mass.exp()
+    received = attend(asked, row_hashes, entry_keys, owner.int()).log_mass.exp()
     return (received + kept[owner]).clamp(1e-4, len(z)).log()
 
 
@@ -160,7 +160,7 @@ def keys(decoded: Decoded, log_weight: Tensor, decoder: Decoder) -> Tensor:
     return torch.cat([*gaussian, *map(torch.special.log_ndtr, beyond), log_prob, log_weight[:, None]], dim=1)
 
 
-def coarseness(attention: Attention) -> Tensor:
+def refinement_weight(attention: Attention) -> Tensor:
     """[rows] how far to trust refinement over the bank: 0 from an effective 30 entries up, and 1 at one."""
     share = attention.concentration / (attention.concentration + 0.1)
     low, high = 0.25, 1 / 1.1

@@ -11,9 +11,9 @@ from ..kernels.decoder import Mlp
 from ..kernels.latents import LatentRule, Latents
 from ..kernels.likelihood import one_hot
 from ..kernels.steps import DecoderAdam, Problem, Steps
+from ..training.steps.wrapped import WrappedSteps
 from .decoders import Columns, Linear, start_weights
 from .settings import Settings
-from .wrapped_steps import WrappedSteps
 
 _LEAST_STD = 1e-3
 _BEYOND = 0.5  # how far past its limit a censored cell is shown

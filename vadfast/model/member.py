@@ -7,19 +7,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..data.warp import Warp
+from ..data.transform import Transform
 from ..kernels.backends import select_steps
-from ..kernels.bank import Attention, Entries
 from ..kernels.decoder import Decoded, Decoder
 from ..kernels.latents import LatentRule, Latents
 from ..kernels.ops import Ops
 from ..kernels.philox import Stream, derive_key
+from ..kernels.reference.bank import Attention, Entries
 from ..kernels.steps import Problem, Steps
 from ..kernels.threads import serial_torch
 from .bank import Bank, keys, queries
-from .cells import Prediction, expected
 from .decoders import whiten
 from .encoder import Encoder
+from .likelihoods import Prediction, expected
 from .settings import Settings
 
 _MOST_ROUNDS = 50
@@ -31,7 +31,7 @@ class Member:
     index: int
     decoder: Decoder
     bank: Bank
-    warp: Warp
+    transform: Transform
     settings: Settings
     ops: Ops
     encoder: Encoder | None = None
@@ -66,11 +66,11 @@ class Member:
     @cached_property
     def origin(self) -> Tensor:
         """Expectations are averaged about this and in `unit`s, where float32 holds them."""
-        return functional.pad(self.warp.centre, (0, self.decoder.logits))
+        return functional.pad(self.transform.centre, (0, self.decoder.logits))
 
     @cached_property
     def unit(self) -> Tensor:
-        return functional.pad(self.warp.scale / self.warp.gain, (0, self.decoder.logits), value=1)
+        return functional.pad(self.transform.scale / self.transform.gain, (0, self.decoder.logits), value=1)
 
     @cached_property
     def keys(self) -> Tensor:
@@ -79,7 +79,7 @@ class Member:
     @cached_property
     def values(self) -> Tensor:
         """The entries' expectations."""
-        expectations = expected(self.warp, self.decoder, Prediction.of(self.decoded))
+        expectations = expected(self.transform, self.decoder, Prediction.of(self.decoded))
         return ((expectations - self.origin) / self.unit).nan_to_num_(0, 0, 0).float()
 
     def shared_stream(self, purpose: str) -> Stream:
@@ -87,17 +87,24 @@ class Member:
         return Stream(derive_key(self.settings.seed, purpose, self.index), row_stride=0)
 
     def attend(
-        self, x: Tensor, tags: Tensor, uniforms: Tensor, means: bool = False, heat: Tensor | None = None
+        self,
+        x: Tensor,
+        hashes: Tensor,
+        uniforms: Tensor,
+        means: bool = False,
+        temperature: Tensor | None = None,
     ) -> Attention:
-        """`heat` [rows] divides the log-likelihoods, which spreads the weight over more entries."""
+        """`temperature` [rows] divides the log-likelihoods, which spreads the weight over more entries."""
         asked = queries(x, self.decoder)
-        entries = Entries(self.keys, self.values if means else x.new_empty(len(self.keys), 0), self.bank.tags)
+        entries = Entries(
+            self.keys, self.values if means else x.new_empty(len(self.keys), 0), self.bank.hashes
+        )
         return self.ops.bank_attention(
-            entries, asked if heat is None else asked / heat[:, None], tags, uniforms
+            entries, asked if temperature is None else asked / temperature[:, None], hashes, uniforms
         )
 
-    def pick_evenly(self, x: Tensor, tags: Tensor, picks: int, heat: Tensor | None = None) -> Tensor:
-        return self.attend(x, tags, evenly(x, picks), heat=heat).picked
+    def pick_evenly(self, x: Tensor, hashes: Tensor, picks: int, temperature: Tensor | None = None) -> Tensor:
+        return self.attend(x, hashes, evenly(x, picks), temperature=temperature).picked
 
     def refine(self, x: Tensor, entries: Tensor, stream: Stream, rows: Tensor | None = None) -> Problem:
         """Posteriors for `rows` of x, each started from one entry."""

@@ -1,10 +1,10 @@
 """`fit`'s options: checked, then completed from the preset, the effort and the table's shape."""
 
 import math
-import numbers
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from ..checks import positive, whole_number
 from ..data.table import CONTAINERS
 from ..kernels.latents import MAX_LATENTS, LatentRule
 
@@ -172,24 +172,7 @@ _COUNTS = {
 }
 
 
-def whole_number(name: str, value: object, least: int, most: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be a whole number, not {value!r}")
-    if not least <= int(value) <= most:
-        span = f"at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise ValueError(f"{name} must be {span}, not {value}")
-    return int(value)
-
-
 def checked_widths(hidden: object) -> tuple[int, ...]:
     if not isinstance(hidden, tuple | list) or len(hidden) > MAX_LAYERS:
         raise TypeError(f"hidden must be a tuple of up to {MAX_LAYERS} widths, such as (64, 64)")
     return tuple(whole_number("a width in hidden", width, 1, MAX_WIDTH) for width in hidden)
-
-
-def positive(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {value!r}")
-    if not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be positive and finite, not {value}")
-    return float(value)

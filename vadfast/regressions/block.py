@@ -81,7 +81,7 @@ class Block:
     def _shrunk(self) -> Normal:
         return self.normal.shrunk(self.choices.ridge)
 
-    def means(self, ops: Ops, x: Tensor, tags: Tensor, latent: Tensor) -> Tensor:
+    def means(self, ops: Ops, x: Tensor, hashes: Tensor, latent: Tensor) -> Tensor:
         """[rows, features], for the gaps of `x`. `latent` has the latent model's."""
         choices, gaps = self.choices, x.isnan()
         linear, std, shift, _ = predict(ops, self.normal, self.networks, x, gaps & (choices.network > 0))
@@ -93,7 +93,7 @@ class Block:
             )
         mean = self.features.limit(mean).lerp(latent, trust * given_doubt(choices.latent, relative_std))
         if len(self.neighbours.x):
-            theirs, log_weight = self.neighbours.around(ops, x, tags)
+            theirs, log_weight = self.neighbours.around(ops, x, hashes)
             weight = given_doubt(choices.neighbours, relative_std)
             mean = mean.lerp(theirs, trust * weight * (log_weight - self.neighbours.threshold).sigmoid())
         return mean

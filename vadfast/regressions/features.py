@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..data.ranks import Ranks
 from ..data.schema import Schema
-from ..data.warp import Warp
+from ..data.transform import Transform
 
 MOST_FEATURES = 768  # in one block; the work on a row grows with the cube of its gaps
 MOST_CLASSES = 64  # a column with more is left to the latent model
@@ -100,11 +100,11 @@ def expectation_starts(schema: Schema, device: torch.device) -> Tensor:
     return sizes.cumsum(0)[:-1]
 
 
-def find_features(values: Tensor, warp: Warp, schema: Schema, ranks: Ranks) -> list[Features]:
+def find_features(values: Tensor, transform: Transform, schema: Schema, ranks: Ranks) -> list[Features]:
     """Blocks of neighbouring columns, from a sample of rows. Columns that do not vary in it are left out."""
-    parts = _numbers(values[:, : warp.columns], warp, ranks)  # [the fields of Features, features]
+    parts = _numbers(values[:, : transform.columns], transform, ranks)  # [the fields of Features, features]
     columns = {int(part[0]): part[:, None] for part in parts.cpu().T}
-    for place, count in enumerate(schema.classes, warp.columns):
+    for place, count in enumerate(schema.classes, transform.columns):
         codes = values[:, place]
         counts = ranks.sum(codes[~codes.isnan()].long().bincount(minlength=count)).cpu().double()
         if count <= MOST_CLASSES and (counts > 0).sum() > 1:
@@ -130,26 +130,26 @@ def widest(ranges: list[Tensor]) -> Tensor:
     return torch.stack([lows.amin(0), highs.amax(0)])
 
 
-def _numbers(values: Tensor, warp: Warp, ranks: Ranks) -> Tensor:
-    known = warp.training_range()
-    credible = known[0] - _WILD * warp.spread, known[1] + _WILD * warp.spread
+def _numbers(values: Tensor, transform: Transform, ranks: Ranks) -> Tensor:
+    known = transform.training_range()
+    credible = known[0] - _WILD * transform.spread, known[1] + _WILD * transform.spread
     tame = (credible[0] <= values) & (values <= credible[1])
     own = [values.where(tame, math.inf).amin(0), values.where(tame, -math.inf).amax(0)]
     ends = widest(ranks.gather(torch.stack(own).cpu())).to(values.device).clamp(known[0], known[1])
-    # Where wild cells stretched the training range to the fence, the sample's own range is the real one.
-    ends, values = ends.where(warp.reach.abs() >= warp.fence, known), values.where(tame, math.nan)
-    # In the warp's units first, so that squares neither overflow nor vanish.
-    scaled = (values.clamp(*ends) - warp.centre) / warp.spread
+    # Where wild cells stretched the training range to the clip, the sample's own range is the real one.
+    ends, values = ends.where(transform.reach.abs() >= transform.clip, known), values.where(tame, math.nan)
+    # In the transform's units first, so that squares neither overflow nor vanish.
+    scaled = (values.clamp(*ends) - transform.centre) / transform.spread
     count = ranks.sum((~scaled.isnan()).sum(0))
     mean = ranks.sum(scaled.nansum(0)) / count
     std = (ranks.sum((scaled - mean).square_().nansum(0)) / count).sqrt()
-    centre, scale = warp.centre + warp.spread * mean, warp.spread * std
-    place, none = torch.arange(warp.columns).to(centre), torch.full_like(centre, -1)
+    centre, scale = transform.centre + transform.spread * mean, transform.spread * std
+    place, none = torch.arange(transform.columns).to(centre), torch.full_like(centre, -1)
     clip = ends[0] - _MARGIN * scale, ends[1] + _MARGIN * scale
     fields = torch.stack(
-        [place, none, none, centre, scale, *credible, *clip, *map(warp.bound, warp.censored)]
+        [place, none, none, centre, scale, *credible, *clip, *map(transform.bound, transform.censored)]
     )
-    return fields[:, (warp.scale > 0) & (std > 1e-9 * mean.abs()) & (scale > 0)]
+    return fields[:, (transform.scale > 0) & (std > 1e-9 * mean.abs()) & (scale > 0)]
 
 
 def _classes(place: int, counts: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ class Sample(NamedTuple):
 
     values: Tensor  # [rows, columns]
     held_out: Tensor  # bool [held-out rows, columns]
-    tags: Tensor  # [rows]
+    hashes: Tensor  # [rows]
     latent_mean: Tensor  # the latent model's expectations of the held-out rows
     latent_draws: Tensor  # [draws, held-out rows, columns]
     starts: Tensor  # [columns] where each begins in an expectation
@@ -96,7 +96,7 @@ def fit_block(
         # Rows never leave their rank, so they cannot be another's neighbours.
         near = slice(None if ranks.count == 1 and sample.table_rows <= _MOST_NEIGHBOURS else 0)
         choices = Choices.undecided(normal, linear_range)
-        neighbours = Neighbours(shown[near], sample.tags[near], x.new_zeros(()))
+        neighbours = Neighbours(shown[near], sample.hashes[near], x.new_zeros(()))
 
     if not kept:
         choices = replace(choices, most_std=examples.most_std(ranks))
@@ -108,7 +108,7 @@ def fit_block(
     block = Block(features, normal, observed, networks, residuals, neighbours, choices)
     block = replace(block, choices=calibrate(trial, predicted, block, random))
 
-    means = block.means(ops, trial.shown, trial.tags, trial.latent_mean)
+    means = block.means(ops, trial.shown, trial.hashes, trial.latent_mean)
     if len(neighbours.x) and not earlier:
         neighbours = replace(neighbours, x=x)
     return replace(block, normal=whole, neighbours=neighbours), means
@@ -123,7 +123,7 @@ def _hold_out(
         features,
         shown[held].masked_fill_(cells, math.nan),
         x[held].masked_fill(~cells, math.nan),
-        sample.tags[held],
+        sample.hashes[held],
         features.from_expectation(sample.latent_mean, sample.starts),
         features.encode(sample.latent_draws).nan_to_num_(),
         earlier.choices.cells if earlier else torch.zeros_like(features.scale),

@@ -18,7 +18,7 @@ class Trial:
     features: Features
     shown: Tensor  # [rows, features] without the held-out cells
     truth: Tensor  # NaN but in the held-out cells
-    tags: Tensor
+    hashes: Tensor
     latent_mean: Tensor
     latent_draws: Tensor  # [draws, rows, features]
     earlier_cells: Tensor  # [features] how many were held out before an update

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..kernels.bank import Entries
 from ..kernels.ops import Ops
+from ..kernels.reference.bank import Entries
 
 _MOST_BINS, _ALL_BINS = 32, 1024  # for a feature, and for all
 _DIFFERS = 0.5  # the chance that a true match has drawn a cell afresh
@@ -24,7 +24,7 @@ _TEMPERATURE = 1.5  # columns are related, so their evidence does not simply add
 @dataclass(frozen=True, eq=False)
 class Neighbours:
     x: Tensor  # float64 [rows, features] with NaN in the gaps; there may be no rows
-    tags: Tensor  # int32 [rows]; a row is not its own neighbour
+    hashes: Tensor  # int32 [rows]; a row is not its own neighbour
     threshold: Tensor  # [] the log weight at which neighbours count as much as the other predictions
 
     @cached_property
@@ -49,7 +49,7 @@ class Neighbours:
     @cached_property
     def _entries(self) -> Entries:
         values = torch.cat([self.x.nan_to_num(), ~self.x.isnan()], dim=1)
-        return Entries(self._one_hot(self.x).float(), values.float(), self.tags)
+        return Entries(self._one_hot(self.x).float(), values.float(), self.hashes)
 
     @cached_property
     def _agreement(self) -> Tensor:
@@ -58,11 +58,11 @@ class Neighbours:
         share = (self._entries.keys.sum(0) + 0.5) / (rows.float() + 0.5)
         return ((1 - _DIFFERS) / share + _DIFFERS).log().float()
 
-    def around(self, ops: Ops, x: Tensor, tags: Tensor) -> tuple[Tensor, Tensor]:
+    def around(self, ops: Ops, x: Tensor, hashes: Tensor) -> tuple[Tensor, Tensor]:
         """The neighbours' weighted mean of each feature, and the log of the weight behind it."""
         scores = self._agreement.where(self._one_hot(x), math.log(_DIFFERS))
         queries = scores.mul_(~x.isnan()[:, self._layout[0]]).div_(_TEMPERATURE).contiguous()
-        found = ops.bank_attention(self._entries, queries, tags, queries.new_empty(len(x), 0))
+        found = ops.bank_attention(self._entries, queries, hashes, queries.new_empty(len(x), 0))
         total, share = found.mean.double().chunk(2, dim=1)
         return total / share.clamp(min=1e-30), found.log_mass[:, None] + share.log()
 

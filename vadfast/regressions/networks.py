@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..data.ranks import Ranks
-from ..kernels.networks import BATCH, BETAS, Lessons, design, layers, network_size
 from ..kernels.ops import Ops
+from ..kernels.reference.networks import BATCH, BETAS, Lessons, design, layers, network_size
 from ..kernels.threads import in_parallel
 from .examples import Examples
 from .features import Features

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..data.ranks import Ranks
-from ..kernels.conditional import Conditional, Extra
 from ..kernels.ops import Ops
+from ..kernels.reference.conditional import Conditional, Extra
 
 # A ridge is a number of made-up rows in which the features are independent. Shrinking a slope would bias
 # analyses of the draws, so the usual one only keeps an exact relation invertible.

@@ -71,12 +71,12 @@ def _neighbours(
     """Their weights, and the neighbours with their best threshold, or with no rows if they gain little."""
     if not len(neighbours.x):
         return torch.zeros_like(noise), neighbours
-    theirs, log_weight = neighbours.around(ops, trial.shown, trial.tags)
+    theirs, log_weight = neighbours.around(ops, trial.shown, trial.hashes)
     thresholds = [neighbours.threshold.item()] if trial.is_update else _THRESHOLDS
     steps = {threshold: (theirs - mean) * (log_weight - threshold).sigmoid() for threshold in thresholds}
     gain, threshold, weights = _best(trial, mean, steps, noise, old)
     rows = slice(None if trial.is_update or gain > _LEAST_GAIN else 0)
-    return weights, Neighbours(neighbours.x[rows], neighbours.tags[rows], noise.new_tensor(threshold))
+    return weights, Neighbours(neighbours.x[rows], neighbours.hashes[rows], noise.new_tensor(threshold))
 
 
 def _best(

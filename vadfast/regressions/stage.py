@@ -41,7 +41,7 @@ class Regressions:
     def starts(self) -> Tensor:
         return expectation_starts(self.schema, self.device)
 
-    def blend(self, values: Tensor, tags: Tensor, expectation: Tensor) -> None:
+    def blend(self, values: Tensor, hashes: Tensor, expectation: Tensor) -> None:
         """Turns the latent model's `expectation` of the rows into the whole model's, in their gaps."""
         for block in self.blocks:
             features = block.features
@@ -49,7 +49,7 @@ class Regressions:
             def fill(rows: slice, block: Block = block) -> Tensor:
                 latent = block.features.from_expectation(expectation[rows], self.starts)
                 latent = latent.masked_fill_(block.choices.latent == 0, 0)
-                return block.means(self.ops, block.features.encode(values[rows]), tags[rows], latent)
+                return block.means(self.ops, block.features.encode(values[rows]), hashes[rows], latent)
 
             parts = _parts(len(values), _MEAN_CELLS[self.device.type] // len(features))
             features.into_expectation(torch.cat(in_parallel(fill, parts)), expectation, self.starts)

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from ..data.rows import Rows
 from ..data.schema import Column
+from ..sources.rows import Rows
 from . import charts, measures
 from .axes import column_ticks, extent
 from .markup import Markup, count, figure, join, legend, percent, tag

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ..data.rows import Rows
 from ..kernels.randomness import generator
+from ..sources.rows import Rows
 
 # (rows with NaN in the cells to fill, the same rows as they stand, draws) -> [draws, rows, modelled]
 Draw = Callable[[np.ndarray, np.ndarray, int], np.ndarray]

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.atomic import replacing
-from ..data.rows import Rows
+from ..io.atomic import replacing
+from ..sources.rows import Rows
 from . import measures, sections
 from .distributions import distributions
 from .markup import Markup, join, tag

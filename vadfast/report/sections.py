@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..data.rows import Rows
 from ..data.schema import Column
+from ..sources.rows import Rows
 from . import charts, measures
 from .axes import time_unit
 from .markup import Markup, count, facts, figure, grid, join, number, percent, short, tag

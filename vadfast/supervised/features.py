@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ..data.warp import Warp
+from ..data.transform import Transform
 from ..kernels.likelihood import one_hot
 
 _MOST_STDS = 10  # across a column's range, so that a rare value does not become a vast input
@@ -18,40 +18,44 @@ _MOST_STDS = 10  # across a column's range, so that a rare value does not become
 class Features:
     """Rows are as the kernels take them."""
 
-    warp: Warp
+    transform: Transform
     classes: tuple[int, ...]
     centre: Tensor  # [numeric columns]
     gain: Tensor  # 0 for a constant or empty column
 
     @classmethod
-    def fit(cls, warp: Warp, classes: tuple[int, ...], x: Tensor) -> Self:
-        numbers = x[:, : warp.columns].clamp(*warp.limits)
+    def fit(cls, transform: Transform, classes: tuple[int, ...], x: Tensor) -> Self:
+        numbers = x[:, : transform.columns].clamp(*transform.limits)
         centre = numbers.nanmean(0).nan_to_num()
         filled = numbers.where(~numbers.isnan(), centre)
         std = (numbers - centre).square().nanmean(0).sqrt()
         spread = std.maximum((filled.amax(0) - filled.amin(0)) / _MOST_STDS)
-        return cls(warp, classes, centre, spread.reciprocal().where(spread > 1e-6, 0))
+        return cls(transform, classes, centre, spread.reciprocal().where(spread > 1e-6, 0))
 
     @property
     def width(self) -> int:
-        return self.warp.columns + sum(self.classes)
+        return self.transform.columns + sum(self.classes)
 
     @cached_property
     def span(self) -> Tensor:
         """[2, numeric columns] the least and the most that the generator may draw, in its own units."""
-        ends = self.warp.limits.new_tensor([[-math.inf], [math.inf]])
-        return self.warp.forward(self.warp.inverse(ends.expand(2, self.warp.columns))).nan_to_num(0).float()
+        ends = self.transform.limits.new_tensor([[-math.inf], [math.inf]])
+        return (
+            self.transform.forward(self.transform.inverse(ends.expand(2, self.transform.columns)))
+            .nan_to_num(0)
+            .float()
+        )
 
     def gaps(self, x: Tensor) -> Tensor:
         """bool [rows, width], true for each feature of a missing cell that could matter."""
-        numbers, codes = x.isnan().tensor_split([self.warp.columns], dim=1)
+        numbers, codes = x.isnan().tensor_split([self.transform.columns], dim=1)
         repeats = torch.tensor(self.classes, dtype=torch.int64, device=x.device)
         return torch.cat([numbers & (self.gain > 0), codes.repeat_interleave(repeats, dim=1)], dim=1)
 
     def __call__(self, x: Tensor) -> Tensor:
         """[..., columns] to [..., width], with zeros in the gaps. A censored cell lies at its limit."""
-        numbers, codes = x.tensor_split([self.warp.columns], dim=-1)
-        numbers = (numbers.clamp(*self.warp.limits) - self.centre).nan_to_num() * self.gain
+        numbers, codes = x.tensor_split([self.transform.columns], dim=-1)
+        numbers = (numbers.clamp(*self.transform.limits) - self.centre).nan_to_num() * self.gain
         if not self.classes:
             return numbers
         flags = one_hot(codes.detach().flatten(0, -2), self.classes).unflatten(0, codes.shape[:-1])

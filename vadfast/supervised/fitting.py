@@ -7,16 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from ..data.schema import Schema
-from ..data.training_data import most_rows
-from ..data.warp import Warp
+from ..data.transform import Transform
+from ..inference.ensemble import Ensemble
 from ..kernels.latents import Latents
 from ..kernels.philox import derive_key
 from ..kernels.randomness import generator as random_for
 from ..kernels.steps import Problem
-from ..model.bank import choose_rows, draw_bank, tag_rows
-from ..model.ensemble import Ensemble
+from ..model.bank import choose_rows, draw_bank, hash_rows
 from ..model.member import Member
-from ..model.training import Progress
+from ..runtime import Progress
+from ..sources.training_data import most_rows
 from .features import Features
 from .network import Network, adopt, new_perceptron
 from .objectives import Filled, Joint, Objective, Separate, Task
@@ -35,17 +35,17 @@ def fit_predictor(
     y: Tensor,
     outcome: Outcome,
     schema: Schema,
-    warp: Warp,
+    transform: Transform,
     generator: Ensemble | None,
     module: nn.Module | None,
     recipe: Recipe,
     progress: Progress,
 ) -> Predictor:
     """`chunks` are float64 rows in the user's units. Joint training changes the generator's weights."""
-    parts = [(encoded(values, warp, generator, recipe), tag_rows(values)) for values in chunks]
-    x, tags = map(torch.cat, zip(*parts, strict=True))
+    parts = [(encoded(values, transform, generator, recipe), hash_rows(values)) for values in chunks]
+    x, hashes = map(torch.cat, zip(*parts, strict=True))
     del parts
-    labelled, features = ~y.isnan(), Features.fit(warp, schema.classes, x)
+    labelled, features = ~y.isnan(), Features.fit(transform, schema.classes, x)
     body = (
         new_perceptron(features, outcome, recipe, y[labelled])
         if module is None
@@ -53,7 +53,7 @@ def fit_predictor(
     )
     network = Network(body, features, recipe.method)
     rows = _training_rows(labelled, x.shape[1], recipe)
-    task = Task(x[rows], tags[rows], y[rows], network, outcome)
+    task = Task(x[rows], hashes[rows], y[rows], network, outcome)
     objective: Objective
     if generator is None or not recipe.samples_gaps:
         objective = Filled(task)
@@ -94,5 +94,5 @@ def _renewed(member: Member, proposals: Proposals, task: Task) -> Member:
     latents = Latents(proposal.mean[0], proposal.log_std[0])
     problem = Problem(member.decoder, task.x[rows], latents, 2, member.shared_stream("renewal"))
     return replace(
-        member, bank=draw_bank(member.ops, problem, places, task.tags[owners], settings, member.index)
+        member, bank=draw_bank(member.ops, problem, places, task.hashes[owners], settings, member.index)
     )

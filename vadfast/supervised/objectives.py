@@ -22,7 +22,7 @@ _PROPOSED_PER_KEPT = 4
 @dataclass(frozen=True, eq=False)
 class Task:
     x: Tensor  # [rows, columns] as the kernels take them
-    tags: Tensor  # [rows] by which a row knows its own entries in a bank
+    hashes: Tensor  # [rows] by which a row knows its own entries in a bank
     y: Tensor  # float64 [rows], NaN where there is no label
     network: Network
     outcome: Outcome
@@ -75,10 +75,10 @@ class Separate(Objective):
         self.members, self.samples, self._members = len(members), samples, members
         self._open = task.network.features.gaps(task.x).any(1)
         self._place = self._open.cumsum(0) - 1  # in the pools
-        x, tags = task.x[self._open], task.tags[self._open]
+        x, hashes = task.x[self._open], task.hashes[self._open]
         room = _POOL_CELLS // (max(len(x), 1) * len(members) * members[0].decoder.latent_dim)
         kept = max(min(max(2 * samples, 32 // len(members)), room), 1)
-        self._pools = [_pool(member, x, tags, kept, noise) for member in members] if len(x) else []
+        self._pools = [_pool(member, x, hashes, kept, noise) for member in members] if len(x) else []
 
     def __call__(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
         task, is_open = self.task, self._open[rows]
@@ -95,9 +95,9 @@ class Separate(Objective):
         return result
 
 
-def _pool(member: Member, x: Tensor, tags: Tensor, kept: int, noise: Noise) -> Tensor:
+def _pool(member: Member, x: Tensor, hashes: Tensor, kept: int, noise: Noise) -> Tensor:
     """[kept, rows, latents] by systematic resampling."""
-    proposals, proposed = proposals_for(member, x, tags), _PROPOSED_PER_KEPT * kept
+    proposals, proposed = proposals_for(member, x, hashes), _PROPOSED_PER_KEPT * kept
     pool = x.new_empty(kept, len(x), member.decoder.latent_dim)
     step = max(1, _CHUNK_CELLS // (proposed * max(member.decoder.outputs, 128)))
     for rows in torch.arange(len(x), device=x.device).split(step):
@@ -121,7 +121,7 @@ class Joint(Objective):
     def __init__(self, task: Task, members: list[Member], samples: int) -> None:
         super().__init__(task)
         self.members, self.samples, self._members = len(members), samples, members
-        self.proposals = [proposals_for(member, task.x, task.tags) for member in members]
+        self.proposals = [proposals_for(member, task.x, task.hashes) for member in members]
         self._weights = [member.decoder.weights.detach().requires_grad_() for member in members]
 
     def parameters(self, member: int) -> list[Tensor]:

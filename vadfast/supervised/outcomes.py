@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..kernels.reference import HALF_LOG_2PI
-from ..model.settings import whole_number
+from ..checks import whole_number
+from ..kernels.reference.ops import HALF_LOG_2PI
 
 _LEAST_STD = 1e-3  # of the labels' own
 

@@ -11,7 +11,7 @@ from torch.quasirandom import SobolEngine
 
 from ..kernels.philox import derive_key
 from ..kernels.threads import in_parallel
-from ..model.bank import tag_rows
+from ..model.bank import hash_rows
 from ..model.member import Member
 from .outcomes import Numbers, Outcome
 from .predictor import Predictor, encoded
@@ -31,7 +31,7 @@ Summary = Callable[[list[Source]], Tensor]  # to [rows, anything]
 def predict(predictor: Predictor, values: Tensor, samples: int, summary: Summary) -> Tensor:
     """`values` is float64 rows in the user's units. The generator's members share the `samples`."""
     network, generator = predictor.network, predictor.generator
-    x = encoded(values, network.features.warp, generator, predictor.recipe)
+    x = encoded(values, network.features.transform, generator, predictor.recipe)
     is_open = network.features.gaps(x).any(1) & predictor.recipe.samples_gaps
     results, tile = [], _TILE[x.device.type]
 
@@ -42,9 +42,9 @@ def predict(predictor: Predictor, values: Tensor, samples: int, summary: Summary
     if len(whole := (~is_open).nonzero()[:, 0]):
         results.append(_by_tiles(once, whole, tile // 16))
     if generator is not None and is_open.any():
-        gappy, tags, members = x[is_open], tag_rows(values[is_open]), generator.members
+        gappy, hashes, members = x[is_open], hash_rows(values[is_open]), generator.members
         share = math.ceil(samples / len(members))
-        samplers = [_Sampler(predictor, member, gappy, tags, share) for member in members]
+        samplers = [_Sampler(predictor, member, gappy, hashes, share) for member in members]
         results.append(
             _by_tiles(
                 lambda rows: summary([partial(sampler.blocks, rows) for sampler in samplers]),
@@ -64,9 +64,9 @@ def _by_tiles(work: Callable[[Tensor], Tensor], rows: Tensor, size: int) -> Tens
 class _Sampler:
     """Every row sees the same noise, a scrambled Sobol sequence, which covers its space evenly."""
 
-    def __init__(self, predictor: Predictor, member: Member, x: Tensor, tags: Tensor, samples: int) -> None:
+    def __init__(self, predictor: Predictor, member: Member, x: Tensor, hashes: Tensor, samples: int) -> None:
         self._network, self._member, self._x, self._samples = predictor.network, member, x, samples
-        self._proposals: Proposals = proposals_for(member, x, tags)
+        self._proposals: Proposals = proposals_for(member, x, hashes)
         self._key = derive_key(predictor.recipe.seed, "prediction", member.index)
         self._engine = SobolEngine(min(noise_width(member), SobolEngine.MAXDIM), True, self._key)
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..data.schema import Schema
-from ..data.warp import Warp
-from ..model.cells import encode
-from ..model.ensemble import Ensemble
+from ..data.transform import Transform
+from ..inference.ensemble import Ensemble
+from ..model.likelihoods import encode
 from .network import Network
 from .outcomes import Outcome
 from .recipe import Recipe
@@ -28,11 +28,11 @@ class Predictor:
         return self.network.fill.device
 
 
-def encoded(values: Tensor, warp: Warp, generator: Ensemble | None, recipe: Recipe) -> Tensor:
+def encoded(values: Tensor, transform: Transform, generator: Ensemble | None, recipe: Recipe) -> Tensor:
     """float64 rows in the user's units, as the kernels take them, with what needs no sampling filled in."""
     if generator is not None and recipe.method == "impute":
         # Without the regressions, so that the three ways of training share one generator.
         values = replace(generator, regressions=replace(generator.regressions, blocks=[])).fill(values)
     elif generator is not None:
-        values = generator.lookups.fill(values)
-    return encode(warp, values)
+        values = generator.dependencies.fill(values)
+    return encode(transform, values)

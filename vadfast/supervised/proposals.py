@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from ..inference.proposal import Proposal, starts
 from ..kernels.backends import select_steps
 from ..kernels.latents import LatentRule
 from ..kernels.steps import Problem
 from ..model.encoder import Encoder
 from ..model.member import Member
-from ..model.proposal import Proposal, starts
 
 _CHAINS = 2
 _SAMPLES, _WIDE_SAMPLES = 8, 4  # a step; more make a posterior wider, as a proposal should be
@@ -21,9 +21,9 @@ _PRIOR_SHARE = 0.1
 class RowProposals:
     """A mixture of the prior and a few posteriors, which climb from the bank's best entries."""
 
-    def __init__(self, member: Member, x: Tensor, tags: Tensor) -> None:
+    def __init__(self, member: Member, x: Tensor, hashes: Tensor) -> None:
         chains, samples = (1, _WIDE_SAMPLES) if member.wide else (_CHAINS, _SAMPLES)
-        decoder, (copies, latents) = member.generator, starts(member, x, tags, chains)
+        decoder, (copies, latents) = member.generator, starts(member, x, hashes, chains)
         self.parameters: list[Tensor] = []
         self._problem = Problem(decoder, copies, latents, samples, member.shared_stream("proposal"))
         self._steps, self._chains = select_steps(member.ops, decoder), len(copies) // len(x)
@@ -63,8 +63,8 @@ class EncoderProposals:
 Proposals = RowProposals | EncoderProposals
 
 
-def proposals_for(member: Member, x: Tensor, tags: Tensor) -> Proposals:
+def proposals_for(member: Member, x: Tensor, hashes: Tensor) -> Proposals:
     # With no prior, the latents are whitened, and are no longer those of the encoder.
     if member.encoder is not None and member.settings.prior:
         return EncoderProposals(member.encoder, x)
-    return RowProposals(member, x, tags)
+    return RowProposals(member, x, hashes)

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..model.settings import MAX_SAMPLES, checked_widths, positive, whole_number
+from ..checks import positive, whole_number
+from ..model.settings import MAX_SAMPLES, checked_widths
 
 GENERATORS = {"vad": "adam", "miwae": "encoder"}  # and the `inference` that `fit` makes each with
 BASELINES = ("zero", "learnable", "channels")

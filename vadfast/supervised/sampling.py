@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..inference.proposal import Proposal
 from ..kernels.decoder import Decoded
 from ..kernels.likelihood import score
-from ..model.cells import with_drawn_classes, with_noise
+from ..model.likelihoods import with_drawn_classes, with_noise
 from ..model.member import Member
-from ..model.proposal import Proposal
 from .features import Features
 
 

@@ -9,9 +9,9 @@ from torch import nn
 
 from ..data.schema import Schema
 from ..kernels.backends import select
-from ..model import saving
 from ..model.decoders import own_module
-from ..model.storage import Arrays
+from ..persistence import ensemble as saving
+from ..persistence.storage import Arrays
 from ..runtime import choose_device
 from .features import Features
 from .network import Network, Perceptron, adopt, layer_shapes
@@ -23,7 +23,7 @@ from .recipe import BASELINES, Recipe
 def pack(predictor: Predictor) -> tuple[Arrays, dict[str, Any]]:
     network, features = predictor.network, predictor.network.features
     if predictor.generator is None:
-        arrays = saving.to_arrays(saving.warp_tensors(features.warp))
+        arrays = saving.to_arrays(saving.transform_tensors(features.transform))
         info = {"schema": predictor.schema.to_json()}
     else:
         arrays, info = saving.pack(predictor.generator)
@@ -65,7 +65,7 @@ def unpack(
         generator = saving.unpack(arrays, info, decoder, select(backend, device), device)
     with saving.reading():
         scaling = (take(f"predictor.{name}", np.float32, columns) for name in ("centre", "gain"))
-        features = Features(take.warp(columns), schema.classes, *scaling)
+        features = Features(take.transform(columns), schema.classes, *scaling)
         if module is None:
             shapes = list(enumerate(layer_shapes(features, outcome, recipe)))
             body: nn.Module = Perceptron(

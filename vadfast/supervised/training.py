@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..kernels.philox import derive_key
 from ..kernels.randomness import generator
-from ..kernels.reference import adam_update
-from ..model.schedule import Schedule
-from ..model.training import Progress
+from ..kernels.reference.ops import adam_update
+from ..runtime import Progress
+from ..training.schedule import Schedule
 from .objectives import Objective, Task
 from .outcomes import Classes
 from .recipe import Recipe
@@ -39,24 +39,24 @@ def train(objective: Objective, recipe: Recipe, progress: Progress) -> list[floa
     else:
         rounds, steps = recipe.epochs, math.ceil(len(rows) / size)
     schedule, batches = Schedule(rounds, steps, fixed=True), _batches(rows, size, random)
-    learner = _Learner(objective, recipe.learning_rate, min(_DECAY_ROWS / len(rows), _MOST_DECAY), steps)
+    trainer = _Learner(objective, recipe.learning_rate, min(_DECAY_ROWS / len(rows), _MOST_DECAY), steps)
     losses: list[float] = []
     best: list[Tensor] = []
     for done in range(rounds + 1):
         if len(held_out):
-            learner.swap()
+            trainer.swap()
             losses.append(_held_out_loss(objective, held_out, recipe.seed))
             if losses[-1] <= min(losses):
-                best = [weights.clone() for weights in learner.weights]
-            learner.swap()
-        if not (all(weights.isfinite().all() for weights in learner.weights) and math.isfinite(sum(losses))):
+                best = [weights.clone() for weights in trainer.weights]
+            trainer.swap()
+        if not (all(weights.isfinite().all() for weights in trainer.weights) and math.isfinite(sum(losses))):
             raise ValueError(f"training diverged. Lower learning_rate (now {recipe.learning_rate:g})")
         progress(done / rounds)
         if done == rounds or (losses and done - losses.index(min(losses)) >= _PATIENCE):
             break
         for batch, factor in zip(islice(batches, steps), schedule.factors(done).tolist(), strict=True):
-            learner.step(batch, factor, noise)
-    for weights, kept in zip(learner.weights, best, strict=False):
+            trainer.step(batch, factor, noise)
+    for weights, kept in zip(trainer.weights, best, strict=False):
         weights.copy_(kept)
     return losses
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from vadfast.kernels.cpu import CpuOps
-from vadfast.kernels.cuda import CudaOps
+from vadfast.kernels.native.cpu import CpuOps
+from vadfast.kernels.native.cuda import CudaOps
 
 HERE = Path(__file__).parent
 CSRC = HERE.parents[2] / "csrc"

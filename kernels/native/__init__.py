@@ -1,0 +1,1 @@
+"""The backends that are built from `csrc/`."""

@@ -1,0 +1,217 @@
+"""The threaded SIMD kernels of csrc/cpu."""
+
+import importlib
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..interrupts import per_call, pieces, stop_if_asked
+from ..latents import LatentRule
+from ..reference.bank import Attention, Entries
+from ..reference.conditional import Conditional, Extra
+from ..reference.networks import BATCH, Lessons
+from ..steps import DecoderAdam, Problem, Steps, Weighed
+from ..threads import native_threads
+from .base import NativeOps
+
+_module = importlib.import_module(".._cpu", __package__)
+
+# Starting a thread takes about as long as this many rows of a pointwise op.
+_ROWS_PER_THREAD = 1024
+# A thread's share of a batch, in rows x samples, below which barriers cost more than it saves.
+_TILE_ROWS_PER_THREAD = 32
+# Rows x samples in a full tile, and rows in the widest panel. Cutting finer would leave lanes idle.
+_TILE_ROWS, _PANEL_ROWS = 128, 32
+# What an entry's exponential costs, in multiply-adds.
+_SOFTMAX_WORK = 16
+# The multiply-adds that pay for starting a thread.
+_WORK_PER_THREAD = 1 << 20
+
+
+def instruction_sets() -> list[str]:
+    """The builds that this processor runs, best first."""
+    return _module.instruction_sets()
+
+
+class CpuOps(NativeOps):
+    name = "cpu"
+
+    def __init__(self, instruction_set: str | None = None) -> None:
+        usable = instruction_sets()
+        self.instruction_set = instruction_set or os.environ.get("VADFAST_CPU") or usable[0]
+        if self.instruction_set not in usable:
+            raise ValueError(
+                f"VADFAST_CPU is {self.instruction_set!r}, but this processor runs only {usable}"
+            )
+
+    def runs_on(self, device: torch.device) -> bool:
+        return device.type == "cpu"
+
+    def parts(self, batch: int) -> int:
+        return _threads(batch // _ROWS_PER_THREAD)
+
+    def launch(self, op: str, device: torch.device, **arguments: Any) -> None:
+        if op == "masked_gaussian":
+            threads = arguments["parts"]
+        else:
+            threads = self.parts(len(arguments["latents" if arguments["rows"] is None else "rows"]))
+        self.call(op, threads=threads, **arguments)
+
+    def bank_attention(self, entries: Entries, queries: Tensor, tags: Tensor, uniforms: Tensor) -> Attention:
+        rows = len(queries)
+        result = Attention(
+            queries.new_empty(rows, entries.values.shape[1]),
+            queries.new_empty(rows),
+            queries.new_empty(rows),
+            queries.new_empty(uniforms.shape, dtype=torch.int64),
+        )
+        threads = _threads(rows // 64)
+        work = len(entries.keys) * (queries.shape[1] + entries.values.shape[1] + _SOFTMAX_WORK)
+        by_row = {"queries": queries, "query_tags": tags, "uniforms": uniforms, **result._asdict()}
+        for part in pieces(rows, work / threads, _TILE_ROWS * threads):
+            self.call(
+                "bank_attention",
+                threads=threads,
+                keys=entries.keys,
+                values=entries.values,
+                entry_tags=entries.tags,
+                **_cut(by_row, part),
+            )
+        return result
+
+    def condition(self, precision: Tensor, x: Tensor, extra: Extra = None) -> Conditional:
+        (rows, features), counts = x.shape, x.isnan().sum(1)
+        most = int(counts.max()) if rows else 0
+        work = most**3 + (most + 1) * features
+        threads = _threads(min(rows // 8, rows * work // _WORK_PER_THREAD))
+        mean, variance = x.new_empty(x.shape), x.new_empty(x.shape)
+        upper = x.new_zeros(threads, features, features) if extra == "covariance" else None
+        factor = x.new_zeros(int(counts.sum()), features) if extra == "factor" else None
+        by_row = {"x": x, "ends": counts.cumsum(0), "mean": mean, "variance": variance}
+        shared = {"precision": precision, "covariance": upper, "factor": factor, "most_gaps": most}
+        for part in pieces(rows, 4 * work / threads, 8 * threads):
+            self.call("condition", threads=threads, **shared, **_cut(by_row, part))
+        if upper is None:
+            return Conditional(mean, variance, factor)
+        total = upper.sum(0)
+        return Conditional(mean, variance, total + total.triu(1).T)
+
+    def train_networks(self, state: Tensor, lessons: Lessons, rates: Tensor, steps_done: int) -> None:
+        work = 3 * BATCH * state[:, 0].numel()
+        threads = _threads(min(len(state), len(rates) * work // _WORK_PER_THREAD))
+        for part in pieces(len(rates), work / threads):
+            steps = {"rates": rates[part], "steps_done": steps_done + part.start}
+            self.call("train_networks", threads=threads, state=state, **lessons._asdict(), **steps)
+
+    def run_network(self, weights: Tensor, inputs: Tensor, mean: Tensor, std: Tensor, rows: Tensor) -> Tensor:
+        outputs = mean.new_empty(2, len(rows), mean.shape[2])
+        work = mean.shape[2] * len(weights)
+        threads = _threads(len(rows) * work // (8 * _WORK_PER_THREAD))
+        shared = {"weights": weights, "inputs": inputs, "mean": mean, "std": std}
+        by_row = {"rows": rows, "shifts": outputs[0], "factors": outputs[1]}
+        for part in pieces(len(rows), max(1, work) / threads):
+            self.call("run_network", threads=threads, **shared, **_cut(by_row, part))
+        return outputs
+
+    def call(self, op: str, **arguments: object) -> None:
+        stop_if_asked()
+        getattr(_module, op)(instruction_set=self.instruction_set, **arguments)
+
+
+class CpuSteps(Steps):
+    """The tile kernels, for an `Mlp`. Where their work is cut into calls has no say in the results."""
+
+    ops: CpuOps
+    side_by_side = True
+
+    def train_step(
+        self,
+        problem: Problem,
+        rows: Tensor,
+        batch_size: int,
+        schedule: Tensor,
+        rule: LatentRule,
+        optimizer: DecoderAdam | None,
+        row_weights: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        if len(schedule) * batch_size < len(rows):
+            raise ValueError("the schedule needs one factor for each batch")
+        gradient, bound = torch.empty_like(problem.decoder.weights), problem.x.new_empty(len(rows))
+        threads = _tile_threads(problem, min(batch_size, len(rows)))
+        for part in pieces(len(rows), 3 * _forward_work(problem) / threads, batch_size):
+            factors = schedule[part.start // batch_size : part.stop // batch_size]
+            self.ops.call(
+                "train_step",
+                threads=threads,
+                **vars(problem),
+                rows=rows[part],
+                bound=bound[part],
+                batch_size=batch_size,
+                schedule=factors,
+                rule=rule,
+                row_weights=row_weights,
+                gradient=gradient,
+                moments=optimizer.moments if optimizer else None,
+                decoder_rule=optimizer.rule if optimizer else rule,
+                decoder_steps=optimizer.steps if optimizer else 0,
+            )
+            if optimizer:
+                optimizer.steps += len(factors)
+        return bound, gradient
+
+    def infer_steps(self, problem: Problem, rows: Tensor, schedule: Tensor, rule: LatentRule) -> Tensor:
+        passes = 2 * len(schedule)
+        if len(schedule) == 1 or per_call(passes * _forward_work(problem) * _tile_rows(problem)):
+            bound = problem.x.new_empty(len(rows))
+            by_row = {"rows": rows, "bound": bound}
+            self._over_rows("infer_steps", problem, passes, by_row, schedule=schedule, rule=rule)
+            return bound
+        # Even one tile's steps are too long for a call. The bounds are summed in the kernel's own order.
+        total = problem.x.new_zeros(len(rows))
+        for factor in schedule.split(1):
+            total += self.infer_steps(problem, rows, factor, rule)
+        return total / len(schedule)
+
+    def weigh_samples(self, problem: Problem, rows: Tensor, cells: bool) -> Weighed:
+        x, decoder, count = problem.x, problem.decoder, len(rows)
+        outputs: dict[str, Any] = {
+            "concentration": x.new_empty(count),
+            "eps_moments": x.new_empty(count, 2, decoder.latent_dim),
+            "cells": x.new_empty(count, 2, decoder.columns) if cells else None,
+            "probabilities": x.new_empty(count, decoder.logits) if cells else None,
+        }
+        bound = x.new_empty(count)
+        self._over_rows("weigh_samples", problem, 1, {"rows": rows, "bound": bound, **outputs})
+        return Weighed(bound, **outputs)
+
+    def _over_rows(
+        self, op: str, problem: Problem, passes: int, by_row: dict[str, Any], **arguments: object
+    ) -> None:
+        """For an op that takes each row by itself, `passes` times through the decoder or back."""
+        count = len(by_row["rows"])
+        threads = _tile_threads(problem, count)
+        for part in pieces(count, passes * _forward_work(problem) / threads, _tile_rows(problem) * threads):
+            self.ops.call(op, threads=threads, **vars(problem), **_cut(by_row, part), **arguments)
+
+
+def _cut(by_row: dict[str, Any], part: slice) -> dict[str, Any]:
+    return {name: None if each is None else each[part] for name, each in by_row.items()}
+
+
+def _forward_work(problem: Problem) -> int:
+    return problem.samples * problem.decoder.work
+
+
+def _tile_rows(problem: Problem) -> int:
+    return max(1, _TILE_ROWS // _PANEL_ROWS // problem.samples) * _PANEL_ROWS
+
+
+def _tile_threads(problem: Problem, at_once: int) -> int:
+    # A thread needs a panel of rows to itself, however many samples each has.
+    return _threads(min(at_once // 16, at_once * problem.samples // _TILE_ROWS_PER_THREAD))
+
+
+def _threads(useful: int) -> int:
+    return max(1, min(native_threads(), useful))

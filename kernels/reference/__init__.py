@@ -1,0 +1,1 @@
+"""The ops in pure torch, which define what every backend computes."""

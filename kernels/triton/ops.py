@@ -1,0 +1,251 @@
+"""The ops in Triton: outputs, tiles and grids for the kernels in the modules beside this one."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from ..interrupts import stop_if_asked
+from ..latents import LatentRule, Latents
+from ..ops import Likelihood, Ops
+from ..philox import Stream
+from ..reference.bank import Attention, Entries
+from ..reference.conditional import Conditional, Extra
+from ..reference.networks import Lessons
+from . import bank as triton_bank
+from . import condition as triton_condition
+from . import networks as triton_networks
+from . import pointwise as triton_kernels
+
+# Triton decides this as each kernel is defined, from TRITON_INTERPRET.
+INTERPRETED = not isinstance(triton_kernels.masked_gaussian, triton.runtime.JITFunction)
+
+# A thread takes four elements of a tile: one 16-byte access, or one Philox block. Given more, Triton lays
+# out the mask's bytes differently from the floats, and converts between them through shared memory.
+CELLS_PER_TILE, LATENTS_PER_TILE = 1024, 512
+ELEMENTS_PER_WARP = 4 * 32
+
+# The bank's tile of scores, and the most features, value columns and picks that a program holds at once.
+BANK_ROWS, BANK_CHUNK, BANK_WARPS = 32, 32, 8
+BANK_DEPTH, BANK_STRIP, BANK_PICKS = 32, 64, 128
+
+# The elements in a tile of `condition`, and the most in one launch's scratch or temporary factor (256 MiB).
+CONDITION_TILE, CONDITION_WARPS, CONDITION_CELLS = 1024, 8, 1 << 25
+
+# The examples that a network learns from at once, and the widest design whose weights stay in registers.
+TRAIN_ROWS, TRAIN_DESIGN, TRAIN_WARPS = 32, 32, 8
+# The cells and the inputs that a program of `run_network` takes at once.
+RUN_ROWS, RUN_STRIP, RUN_WARPS = 64, 16, 8
+
+
+class TritonOps(Ops):
+    name = "triton"
+
+    def runs_on(self, device: torch.device) -> bool:
+        return torch.cuda.is_available() if device.type == "cuda" else device.type == "cpu" and INTERPRETED
+
+    def masked_gaussian(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        rows: Tensor | None,
+        mean: Tensor,
+        log_std: Tensor,
+        weights: Tensor | None,
+    ) -> Likelihood:
+        samples, batch, columns = mean.shape
+        per_cell = log_std.ndim == 3
+        tiles, tile_rows, width = _tiling(batch, columns, CELLS_PER_TILE)
+        strips, parts = triton.cdiv(columns, width), self.parts(tiles * samples)
+        log_lik, d_mean, d_log_std = mean.new_empty(strips, samples, batch), None, None
+        if weights is not None:
+            d_mean = mean.new_empty(mean.shape)
+            d_log_std = mean.new_empty(mean.shape if per_cell else (parts, columns))
+        _launch(
+            triton_kernels.masked_gaussian,
+            parts * strips,
+            CELLS_PER_TILE // ELEMENTS_PER_WARP,
+            *(x, mask, rows, mean, log_std, weights, log_lik, d_mean, d_log_std),
+            *(batch, samples, per_cell, columns, tile_rows, width),
+        )
+        if d_log_std is not None and not per_cell:
+            d_log_std = d_log_std.sum(0)
+        return Likelihood(log_lik[0] if strips == 1 else log_lik.sum(0), d_mean, d_log_std)
+
+    def parts(self, jobs: int) -> int:
+        """How many programs share a strip of columns, each summing its own per-column gradient."""
+        # Enough to fill a card, and several waves once the partial sums are cheap beside the batch.
+        # The card has no say, so the order of the sum is the same on all of them.
+        return max(min(jobs, 1024), min(jobs // 8, 8192))
+
+    def reparameterize(
+        self, latents: Latents, rows: Tensor | None, samples: int, stream: Stream
+    ) -> tuple[Tensor, Tensor]:
+        table = latents.table
+        batch, size = len(table if rows is None else rows), table.shape[-1]
+        tiles, tile_rows, width = _tiling(batch, size, LATENTS_PER_TILE)
+        z, log_ratio = table.new_empty(samples, batch, size), table.new_empty(samples, batch)
+        _launch(
+            triton_kernels.reparameterize,
+            tiles * samples,
+            LATENTS_PER_TILE // ELEMENTS_PER_WARP,
+            *(table, latents.steps, rows, z, log_ratio, batch, samples),
+            *_stream_arguments(stream),
+            *(size, tile_rows, width),
+        )
+        return z, log_ratio
+
+    def latent_adam(
+        self,
+        latents: Latents,
+        rows: Tensor | None,
+        dz: Tensor,
+        weights: Tensor | None,
+        stream: Stream,
+        rule: LatentRule,
+    ) -> None:
+        samples, batch, size = dz.shape
+        tiles, tile_rows, width = _tiling(batch, size, LATENTS_PER_TILE)
+        _launch(
+            triton_kernels.latent_adam,
+            tiles,
+            LATENTS_PER_TILE // ELEMENTS_PER_WARP,
+            *(latents.table, latents.steps, rows, dz, weights, batch, samples),
+            *_stream_arguments(stream),
+            *_rule_arguments(rule),
+            *(size, tile_rows, width),
+        )
+
+    def bank_attention(self, entries: Entries, queries: Tensor, tags: Tensor, uniforms: Tensor) -> Attention:
+        (rows, features), (count, width), picks = queries.shape, entries.values.shape, uniforms.shape[1]
+        mean, scales = queries.new_empty(rows, width), queries.new_empty(rows, 2)
+        log_mass, concentration = queries.new_empty(rows), queries.new_empty(rows)
+        picked = queries.new_empty(rows, picks, dtype=torch.int64)
+        tiles, scored = triton.cdiv(rows, BANK_ROWS), (queries, tags, entries.keys, entries.tags)
+        _launch(
+            triton_bank.attend,
+            tiles,
+            BANK_WARPS,
+            *scored,
+            *((entries.values, mean) if width else (None, None)),
+            *(log_mass, concentration, scales, rows, count, features, width),
+            *(BANK_ROWS, BANK_CHUNK, _side(features, BANK_DEPTH), _side(width, BANK_STRIP)),
+        )
+        run = _side(picks, BANK_PICKS)
+        _launch(
+            triton_bank.pick,
+            tiles * triton.cdiv(picks, run),
+            BANK_WARPS,
+            *scored,
+            *(scales, uniforms, picked, rows, count, picks, features),
+            *(BANK_ROWS, BANK_CHUNK, _side(features, BANK_DEPTH), run),
+        )
+        return Attention(mean, log_mass, concentration, picked)
+
+    def condition(self, precision: Tensor, x: Tensor, extra: Extra = None) -> Conditional:
+        features, gaps = x.shape[1], x.isnan()
+        cells, counts = gaps.flatten().nonzero().flatten(), gaps.sum(1)
+        ends, mean, variance = counts.cumsum(0), x.clone(), x.new_zeros(x.shape)
+        wanted = (
+            None if extra is None else x.new_zeros(len(cells) if extra == "factor" else features, features)
+        )
+        for alike, size, side in _by_gaps(counts):
+            cells_each = size * (features if extra == "covariance" else size)
+            for rows in alike.split(max(1, CONDITION_CELLS // cells_each)):
+                stop_if_asked()
+                # With no factor asked for, any tensor stands in, so that one binary serves every `extra`.
+                factor, factor_ends = mean if wanted is None else wanted, ends[rows]
+                if extra == "covariance":
+                    factor_ends = counts[rows].cumsum(0)
+                    factor = x.new_zeros(int(factor_ends[-1]), features)
+                tile_rows, strip = _condition_tiling(side)
+                _launch(
+                    triton_condition.condition,
+                    triton.cdiv(len(rows), tile_rows),
+                    CONDITION_WARPS,
+                    *(precision, x, cells, counts, ends, mean, variance),
+                    *(rows, x.new_empty(len(rows), size, size), factor, factor_ends),
+                    *(len(rows), features, size, int(extra is not None), tile_rows, strip, side),
+                )
+                if wanted is not None and extra == "covariance":
+                    wanted.addmm_(factor.T, factor)
+        return Conditional(mean, variance, wanted)
+
+    def train_networks(self, state: Tensor, lessons: Lessons, rates: Tensor, steps_done: int) -> None:
+        rows, design = lessons.examples.shape[1], lessons.examples.shape[2] - 2
+        if design > TRAIN_DESIGN:  # wider than any that `fit` makes
+            return super().train_networks(state, lessons, rates, steps_done)
+        stop_if_asked()
+        _launch(
+            triton_networks.train_networks,
+            len(state) if len(rates) else 0,
+            TRAIN_WARPS,
+            *(state, *lessons, rates, rows, design, len(rates), steps_done, TRAIN_ROWS, TRAIN_DESIGN),
+        )
+
+    def run_network(self, weights: Tensor, inputs: Tensor, mean: Tensor, std: Tensor, rows: Tensor) -> Tensor:
+        _, features, draws = mean.shape
+        outputs, cells = mean.new_empty(2, len(rows), draws), len(rows) * draws
+        stop_if_asked()
+        _launch(
+            triton_networks.run_network,
+            triton.cdiv(cells, RUN_ROWS),
+            RUN_WARPS,
+            *(weights, inputs, mean, std, rows, outputs),
+            *(cells, draws, features, len(inputs), RUN_ROWS, RUN_STRIP),
+        )
+        return outputs
+
+
+def _by_gaps(counts: Tensor) -> Iterator[tuple[Tensor, int, int]]:
+    """The rows with up to 4 gaps, then 16, 64 and so on, with the most that they have and that limit.
+
+    A row's own count picks its binary, so its neighbours neither change its bits nor widen its tile.
+    """
+    most, below, side = int(counts.max()) if len(counts) else 0, 0, 4
+    while below < most:
+        rows = ((counts > below) & (counts <= side)).nonzero().flatten()
+        if len(rows):
+            yield rows, int(counts[rows].max()), side
+        below, side = side, 4 * side
+
+
+def _condition_tiling(side: int) -> tuple[int, int]:
+    """How many rows' squares a tile takes, and how many lines of each."""
+    return max(1, CONDITION_TILE // side**2), max(1, min(side, CONDITION_TILE // side))
+
+
+def _side(length: int, most: int) -> int:
+    """A power of two that covers `length`, from the 16 that tl.dot needs up to `most`."""
+    return min(triton.next_power_of_2(max(length, 16)), most)
+
+
+def _tiling(batch: int, row_length: int, tile_size: int) -> tuple[int, int, int]:
+    """How many tiles cover the batch, and a tile's rows and width. Narrow rows share a warp."""
+    width = min(max(triton.next_power_of_2(row_length), 4), tile_size)
+    return triton.cdiv(batch, tile_size // width), tile_size // width, width
+
+
+def _stream_arguments(stream: Stream) -> tuple[int, int, int]:
+    signed_key = stream.key - (stream.key >> 63 << 64)  # the same 64 bits
+    return signed_key, stream.first_row, stream.row_stride
+
+
+def _rule_arguments(rule: LatentRule) -> tuple[float, ...]:
+    """The fields of `triton_kernels.Rule`."""
+    return (
+        *(int(rule.prior), int(rule.learn_std), int(rule.adam), float(rule.rate)),
+        *(float(1 - beta) for beta in rule.betas),
+        *(math.log(beta) if beta > 0 else -math.inf for beta in rule.betas),
+        *(float(rule.epsilon), float(rule.clip)),
+    )
+
+
+def _launch(kernel: Any, programs: int, warps: int, first: Tensor, *others: object, **options: int) -> None:
+    if programs:
+        # Triton launches on the current device, whatever the tensors'.
+        with torch.cuda.device_of(first):
+            kernel[(programs,)](first, *others, num_warps=warps, **options)

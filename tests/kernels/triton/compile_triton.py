@@ -1,0 +1,216 @@
+"""Compiles every launch variant of the Triton kernels with no GPU, and prints a JSON line on each.
+
+Run as a module in a process of its own, without TRITON_INTERPRET. The real launchers are called on CPU
+tensors, so the signatures and specialisations are those of a real launch; only the launch is left out.
+Its arguments are a compute capability, such as 90, and then `ops` or `tiles`.
+"""
+
+import itertools
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tests.kernels.problems import (
+    PROBLEMS,
+    bank_problem,
+    condition_problem,
+    network_problem,
+    training_problem,
+)
+from tests.kernels.step_problems import STEP_OPS, step_problem
+from tests.kernels.target import call
+from vadfast.kernels import backends
+from vadfast.kernels.latents import LatentRule
+from vadfast.kernels.philox import Stream
+from vadfast.kernels.triton import bank as triton_bank
+from vadfast.kernels.triton import condition as triton_condition
+from vadfast.kernels.triton import networks as triton_networks
+from vadfast.kernels.triton import pointwise as triton_kernels
+from vadfast.kernels.triton import tiles as triton_tiles
+from vadfast.kernels.triton.ops import TritonOps
+
+# Each op's options that select a different kernel.
+SWITCHES = {
+    "masked_gaussian": ("per_cell", "mask", "gather", "gradients"),
+    "reparameterize": ("gather",),
+    "latent_adam": ("gather", "weights"),
+}
+NARROW = {"masked_gaussian": 32, "reparameterize": 16, "latent_adam": 16}
+OTHER_WIDTHS = (1, 50, 4096)
+# Features, value width and picks: no values, values in registers, and every tile at its largest.
+BANK_SHAPES = ((15, 0, 1), (32, 16, 20), (3001, 1003, 100))
+# The fewest and the most gaps that each binary of `condition` serves, up to 768 features.
+GAP_RANGES = ((1, 4), (5, 16), (17, 64), (65, 256), (257, 768))
+# One binary must serve each list.
+NETWORK_PROBLEMS = {
+    "train_networks": [training_problem(1, [1], 1, 0), training_problem(16, [16, 0], 16, 2**40)],
+    "run_network": [network_problem(1, 1, 1, 1), network_problem(48, 32, 16, 16)],
+}
+TILE_KERNELS = ("step_tiles", "update_decoder", "weigh_tiles")
+BENCHMARK = {"noise": "column", "activation": "relu", "samples": 1, "classes": (), "row_weights": None}
+TILE_MODELS = {
+    "default": {"latents": 12, "hidden": (64,) * 3, "columns": 20, "noise": "cell"},
+    "narrow": BENCHMARK
+    | {"latents": 16, "hidden": (64, 64), "columns": 32, "batch": 1024, "batch_size": 1024},
+    "paper": BENCHMARK | {"latents": 50, "hidden": (100, 100), "columns": 300},
+    "least": {
+        "latents": 1,
+        "hidden": (),
+        "columns": 1,
+        "samples": 1,
+        "batch": 1,
+        "noise": "fixed",
+        "moments": None,
+    },
+    "only classes": {"columns": 0, "samples": 64, "skip": False, "stream": Stream(2**64 - 1, 2**40, 0)},
+    "most weights": {"latents": 48, "hidden": (288,) * 3, "columns": 490, "noise": "cell", "samples": 16},
+    "most features": {"hidden": (8,), "columns": 2020},
+}
+
+
+class AbsentGpu:
+    """As much of Triton's driver as compiling asks for."""
+
+    def __init__(self, capability):
+        self.target = GPUTarget("cuda", capability, 32)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+class CompileOnly:
+    def __init__(self, kernel):
+        self.kernel, self.compiled, self.launches = kernel, None, []
+
+    def __getitem__(self, grid):
+        def launch(*arguments, **options):
+            self.compiled = self.kernel.warmup(*arguments, grid=grid, **options)
+            self.launches.append(self.compiled)
+
+        return launch
+
+
+def compile_for(op, problem):
+    call(TritonOps(), op, problem)
+    return getattr(triton_kernels, op).compiled
+
+
+def report(op, width, options):
+    kernel = compile_for(op, PROBLEMS[op](2, 3, width, **options))
+    # Sizes of 1 and multiples of 16 are what Triton would specialise on, and large integers change type.
+    other = PROBLEMS[op](1, 16, width, **options)
+    changes = {"stream": Stream(2**64 - 1, 2**40, 0), "rule": LatentRule(1, False, False, False, clip=1)}
+    other |= {name: value for name, value in changes.items() if name in other}
+    return {"op": op, "width": width, "options": options} | describe(kernel, compile_for(op, other))
+
+
+def report_bank(features, width, picks):
+    def compile_both(rows, entries, picks):
+        call(TritonOps(), "bank_attention", bank_problem(rows, entries, features, width, picks))
+        return triton_bank.attend.compiled, triton_bank.pick.compiled
+
+    for kernel, again in zip(compile_both(3, 5, picks), compile_both(16, 1, picks + 12), strict=True):
+        yield {"op": kernel.name, "width": features} | describe(kernel, again)
+
+
+def report_condition(fewest, most):
+    launches = triton_condition.condition.launches = []
+    call(TritonOps(), "condition", condition_problem(fewest, [fewest], None))
+    call(TritonOps(), "condition", condition_problem(most, [most] * 16, "factor"))
+    odd = condition_problem(most + 1, [most] * 3, "covariance")
+    call(TritonOps(), "condition", odd | {"x": odd["x"][1:]})  # not aligned to 16 bytes
+    first, *others = launches
+    line = describe(first, next((other for other in others if other is not first), first))
+    return {"op": "condition", "width": most} | line | resources(first)
+
+
+def report_networks(op):
+    setattr(triton_networks, op, kernel := CompileOnly(getattr(triton_networks, op)))
+    for problem in NETWORK_PROBLEMS[op]:
+        call(TritonOps(), op, problem)
+        call(TritonOps(), op, {name: misaligned(value) for name, value in problem.items()})
+    first, *others = kernel.launches
+    line = describe(first, next((other for other in others if other is not first), first))
+    return {"op": op} | line | resources(first)
+
+
+def misaligned(value):
+    """As a network's row of the weights may be, or a feature's share of the rows."""
+    if not torch.is_tensor(value):
+        return value
+    return value.new_empty(value.numel() + 1)[1:].view_as(value).copy_(value)
+
+
+def describe(kernel, again):
+    ptx = kernel.asm["ptx"]
+    return {
+        "cubin": kernel.asm["cubin"][:4] == b"\x7fELF",
+        "target": next(line.split()[1] for line in ptx.splitlines() if line.startswith(".target")),
+        "vector_loads": "ld.global.v4" in ptx or "cp.async.cg" in ptx,  # both move 16 bytes
+        "tf32": ".tf32" in ptx,
+        "atomics": bool(re.search(r"\b(atom\.|red\.global)", ptx)),
+        "float64": "xf64" in kernel.asm["ttir"],
+        "shared_bytes": kernel.metadata.shared,
+        "reused": again is kernel,
+    }
+
+
+def resources(kernel):
+    """From the machine code. The stack holds the spilled registers, and 32 bytes for sine and cosine."""
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    products = len(re.findall(r"\b(mma\.sync|wgmma\.mma_async)", kernel.asm["ptx"]))
+    return {"registers": registers, "stack_bytes": stack, "tensor_core_instructions": products}
+
+
+def compile_tiles():
+    backends._check_tiles = lambda ops, device: None  # nothing runs, so nothing could pass
+    for name in TILE_KERNELS:
+        setattr(triton_tiles, name, CompileOnly(getattr(triton_tiles, name)))
+    for options, op in itertools.product(TILE_MODELS.values(), STEP_OPS):
+        own = {name: value for name, value in options.items() if op == "train_step" or value is not None}
+        call(TritonOps(), op, step_problem(op, **own))
+    for name in TILE_KERNELS:
+        first, *others = getattr(triton_tiles, name).launches
+        assert len(others) + 1 >= len(TILE_MODELS), "a model took the general path"
+        line = describe(first, next((other for other in others if other is not first), first))
+        print(json.dumps({"op": name} | line | resources(first)))
+
+
+def compile_ops():
+    for op, names in SWITCHES.items():
+        setattr(triton_kernels, op, CompileOnly(getattr(triton_kernels, op)))
+        for values in itertools.product((False, True), repeat=len(names)):
+            print(json.dumps(report(op, NARROW[op], dict(zip(names, values, strict=True)))))
+        for width in OTHER_WIDTHS:
+            print(json.dumps(report(op, width, {})))
+    triton_bank.attend, triton_bank.pick = CompileOnly(triton_bank.attend), CompileOnly(triton_bank.pick)
+    for shape in BANK_SHAPES:
+        for line in report_bank(*shape):
+            print(json.dumps(line))
+    triton_condition.condition = CompileOnly(triton_condition.condition)
+    for gaps in GAP_RANGES:
+        print(json.dumps(report_condition(*gaps)))
+    for op in NETWORK_PROBLEMS:
+        print(json.dumps(report_networks(op)))
+
+
+if __name__ == "__main__":
+    triton.runtime.driver.set_active(AbsentGpu(int(sys.argv[1])))
+    {"ops": compile_ops, "tiles": compile_tiles}[sys.argv[2]]()

@@ -1,0 +1,116 @@
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import vadfast
+from tests.tables import TINY, correlated, hide, rmse
+
+SMALL = {"effort": "fast", "members": 1, "hidden": (32, 32), "latent_dim": 2, "epochs": 30}
+
+
+def arc(rows, low, high, seed):
+    """Part of a closed curve, of which no part predicts another."""
+    random = np.random.default_rng(seed)
+    angle = random.uniform(low, high, (rows, 1))
+    waves = np.hstack([np.cos(angle), np.sin(angle), np.cos(2 * angle), np.sin(2 * angle), np.cos(3 * angle)])
+    return waves + 0.05 * random.standard_normal(waves.shape)
+
+
+def error(model, truth):
+    partial = hide(truth, 0.15, seed=9)
+    return rmse(model.impute(partial), truth, partial)
+
+
+def test_new_rows_are_learned_and_old_ones_are_not_forgotten():
+    old, new = arc(300, 0, 4, seed=2), arc(300, 4, 6, seed=3)
+    first, second = hide(arc(800, 0, 4, seed=0), 0.15), hide(arc(800, 4, 6, seed=1), 0.15)
+    model, partial = vadfast.fit(first, **SMALL), hide(old, 0.15, seed=9)
+    before = rmse(model.reconstruct(partial), old, partial), error(model, new)
+    assert model.partial_fit(second) is model
+    assert rmse(model.reconstruct(partial), old, partial) < before[0] + 0.1
+    # More of the curve leaves more doubt about an old row, even in a fit to all the rows.
+    assert error(model, old) < 1.1 * error(vadfast.fit(np.vstack([first, second]), **SMALL), old)
+    assert error(model, new) < 0.7 * before[1]
+    assert model.posteriors.mean.shape == (1, 800, 2)
+
+
+def test_many_small_updates_do_no_harm():
+    model, truth = (
+        vadfast.fit(hide(correlated(rows=300)), **SMALL | {"hidden": (16,)}),
+        correlated(200, seed=5),
+    )
+    before = error(model, truth), model.log_likelihood(truth).mean()
+    for rows in np.split(hide(correlated(rows=45, seed=6)), 15):
+        model.partial_fit(rows)
+    assert error(model, truth) < 1.05 * before[0]
+    assert model.log_likelihood(truth).mean() > before[1] - 0.3
+
+
+def test_what_cannot_be_learned_is_named():
+    X = correlated(rows=60)
+    model = vadfast.fit(np.column_stack([X[:, :5], np.ones(60)]), **TINY)
+    with pytest.warns(UserWarning, match="empty or constant in fit: 5"):
+        model.partial_fit(X)
+    with pytest.raises(ValueError, match="no observed cell"):
+        model.partial_fit(X, np.zeros(X.shape, bool))
+
+
+def test_a_few_rows_count_little_beside_many(tmp_path):
+    truth = correlated(rows=2000)
+    vadfast.fit(hide(truth), **SMALL | {"epochs": 5}).save(tmp_path / "model")
+    model = vadfast.load(tmp_path / "model")
+    before = error(model, truth[:500])
+    model.partial_fit(np.random.default_rng(0).standard_normal((3, 6)))
+    assert error(model, truth[:500]) < 1.1 * before
+    assert np.isfinite(model.history["held_out_rmse"]).all()
+    assert model._ensemble.rows == 2003
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"preset": "paper"}, {"inference": "metropolis"}, {"hidden": None}],
+    ids=str,
+)
+def test_every_sort_of_model_moves_repeatably(options):
+    X, results = hide(correlated(rows=120)), []
+    own = {"decoder": torch.nn.Linear(2, 6)} if "hidden" in options else {}
+    for _ in range(2):
+        model = vadfast.fit(X[:60], **TINY | options | own)
+        old, before = vadfast.Model(model._ensemble), model.impute(X[:20])
+        results.append(model.partial_fit(X[60:]).impute(X[:20]))
+        np.testing.assert_array_equal(vadfast.Model(old._ensemble).impute(X[:20]), before)
+    assert np.array_equal(*results)
+    assert np.abs(results[0] - before).max() > 1e-4
+
+
+def test_a_frames_kinds_stay_and_a_broken_dependency_goes():
+    group = np.arange(300) % 3
+    table = pd.DataFrame(
+        {"x": group + 0.1 * np.cos(np.arange(300)), "a": [*"abc"] * 100, "b": [*"pqr"] * 100}
+    )
+    model = vadfast.fit(table, **TINY)
+    rules = len(model._ensemble.dependencies.rules)
+    with pytest.warns(UserWarning, match="categories that training did not: 'z'"):
+        model.partial_fit(pd.DataFrame({"b": ["q", "z"], "a": ["a", "c"], "x": [np.nan, 2.0]}))
+    assert len(model._ensemble.dependencies.rules) == rules - 2  # from "a" to "p", and from "q" to "b"
+    assert model.schema == {"x": "number", "a": "category", "b": "category"}
+
+
+def test_a_refusal_leaves_the_model_as_it_was():
+    X = hide(correlated(rows=100))
+    model = vadfast.fit(X, **TINY)
+    before = model.impute(X)
+    with pytest.raises(ValueError, match="5 columns"):
+        model.partial_fit(X[:, :5])
+    np.testing.assert_array_equal(model.impute(X), before)
+    with pytest.raises(ValueError, match="cannot carry an encoder on"):
+        vadfast.fit(X, inference="encoder", **TINY).partial_fit(X)
+
+
+@pytest.mark.parametrize("name", ["v1-default", "v2-mixed"])
+def test_a_model_of_an_earlier_format_carries_on(name):
+    model = vadfast.load(Path(__file__).parents[1] / "fixtures" / f"{name}.safetensors")
+    assert model.partial_fit(model.sample(30)).posteriors.mean.shape[1] == 30

@@ -1,0 +1,55 @@
+"""The command line's table of what was filled in each column, and how well."""
+
+import math
+from collections.abc import Iterator
+
+from ..data.schema import CATEGORICAL
+from ..interface import Model
+from ..training.history import CATEGORICAL_ERRORS, NUMERIC_ERRORS
+
+_MOST_LINES = 100
+_SPANS = {"days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
+
+
+def column_lines(
+    model: Model, names: list[str], gap_counts: list[int], left: list[int] | None = None
+) -> Iterator[str]:
+    """`left` counts the gaps that remain after filling."""
+    known = {str(name).strip(): (place, kind) for place, (name, kind) in enumerate(model.schema.items())}
+    rows = []
+    for index, (name, gaps) in enumerate(zip(names, gap_counts, strict=True)):
+        place, kind = known.get(name.strip()) or known.get(str(index), (0, "passthrough"))
+        counts = [gaps] if left is None else [gaps - left[index], left[index]]
+        if gaps or len(names) <= _MOST_LINES:
+            shown = name if name.isprintable() else repr(name)
+            rows.append([shown, kind, *(f"{count:,}" for count in counts), *_errors(model, place, kind)])
+    heads = [
+        "column",
+        "kind",
+        *(["gaps"] if left is None else ["filled", "left"]),
+        "expected error",
+        "of mean or mode",
+    ]
+    rows = [heads, *rows[:_MOST_LINES]]
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (f"{cell:{'<' if i < 2 else '>'}{widths[i]}}" for i, cell in enumerate(row))
+        yield "  ".join(cells).rstrip()
+    if unlisted := len(names) + 1 - len(rows):
+        yield f"and {unlisted:,} more columns"
+
+
+def _errors(model: Model, place: int, kind: str) -> list[str]:
+    if kind == "passthrough":
+        return ["", ""]
+    rate = kind in CATEGORICAL
+    keys = CATEGORICAL_ERRORS if rate else NUMERIC_ERRORS
+    errors = [float(model.history[key][place]) for key in keys]
+    if math.isnan(errors[0]):
+        return ["unknown", ""]
+    if rate:
+        return [f"{error:.0%} wrong" for error in errors]
+    if kind == "date":
+        unit = next((unit for unit, seconds in _SPANS.items() if max(errors) >= seconds), "seconds")
+        return [f"{error / _SPANS[unit]:,.1f} {unit}" for error in errors]
+    return [f"{error:,.0f}" if 100 <= error < 1e9 else f"{error:.3g}" for error in errors]

@@ -1,0 +1,238 @@
+"""Chooses each column's transform, point masses and bounds from the training table."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..kernels.threads import in_parallel
+from .bounds import read_bounds
+from .notices import warn
+from .ranks import ALONE, Ranks
+from .schema import Name
+from .table import NOTHING_OBSERVED, Table
+from .transform import LARGEST, SLIVER, Transform
+
+_SAMPLE_ROWS = 8192
+_CLIP = 8.0
+# An end of a column is a point mass if it has this share and count, and twice its neighbour's.
+_MASS_SHARE, _MASS_COUNT = 0.05, 5
+_MOST_LEVELS, _CELLS_PER_LEVEL = 12, 10
+# The S_U curves tried: centres as places among the quantiles, and scales over their central spread.
+_CENTRES = np.array([0, 0.1, 0.25, 0.5, 0.75, 0.9, 1])
+_SCALES = np.array([0.15, 0.3, 0.6, 1.2])
+# The model holds cells as float32 multiples of their column's spread, and results as float64.
+_MOST_SPREADS, _WIDEST_RANGE = 1e30, 1e308
+
+
+class _Column(NamedTuple):
+    centre: float
+    scale: float
+    gain: float = 1.0
+    offset: float = 0.0
+    curved: float = 0.0
+    low_mass: float = -math.inf
+    high_mass: float = math.inf
+    quantisation: float = 0.0
+
+
+def choose_transform(
+    table: Table, scale: str, robust: bool, bounds: Any, random: np.random.Generator, ranks: Ranks = ALONE
+) -> tuple[Transform, Tensor]:
+    """The numeric columns' transform, and each one's grain: the spread, in the model's units, that ties hide.
+
+    `robust` turns on the natural bounds and, for scale="column", the curves, point masses and clip.
+    """
+    given = read_bounds(bounds, table.schema)
+    numeric = slice(len(table.schema.numeric))
+    lows, highs = zip(*ranks.gather(_extremes(table, numeric)), strict=True)
+    lowest, highest = np.min(lows, axis=0), np.max(highs, axis=0)
+    if np.isinf(lowest).all() and not table.schema.categorical:
+        raise ValueError(NOTHING_OBSERVED)
+    shaped = robust and scale == "column"
+    columns = [_Column(low if np.isfinite(low) else math.nan, 0.0) for low in lowest]
+    samples = _sample_columns(table, lowest < highest, random, ranks)
+    for c, values in samples.items():
+        # The sample may have missed the extremes, and with them all that varies.
+        values = np.append(values, [end for end in (lowest[c], highest[c]) if end not in values])
+        values = _without_wild_cells(values) if shaped else values
+        _check_range(values, table.schema.columns[table.schema.numeric[c]].name, scale)
+        columns[c] = _shape(values) if shaped else _standardise(values)
+
+    fields = torch.tensor(columns, dtype=torch.float64).reshape(-1, len(_Column._fields))
+    centre, unit, gain, offset, curved, low, high, quantisation = fields.T
+    varies = unit > 0
+    spread = unit / gain
+    if scale == "none":
+        _warn_of_small_values(spread)
+        centre, unit = centre.where(~varies, 0), varies.double()
+    elif scale == "shared" and varies.any():
+        unit = varies * unit.max() * (unit / unit.max())[varies].square().mean().sqrt()
+    natural = np.where([robust & (lowest >= 0), np.zeros_like(lowest, bool)], 0.0, [[-np.inf], [np.inf]])
+    # Few whole values, each seen often enough, are a scale such as 1 to 5, which ends where they do.
+    whole = np.array([table.schema.columns[place].kind == "integer" for place in table.schema.numeric], bool)
+    levels = np.minimum(
+        _MOST_LEVELS, np.array([len(samples.get(c, ())) for c in range(len(whole))]) / _CELLS_PER_LEVEL
+    )
+    natural = np.where(
+        robust & whole & (lowest < highest) & (highest < lowest + levels), [lowest, highest], natural
+    )
+    natural[0, given[1] < natural[0]], natural[1, given[0] > natural[1]] = -np.inf, np.inf
+    clip = torch.full_like(centre, _CLIP if shaped else math.inf)
+    limits = torch.from_numpy(np.where(np.isnan(given), natural, given))
+    transform = Transform(
+        centre,
+        unit,
+        spread,
+        gain,
+        offset,
+        curved,
+        torch.zeros_like(limits),
+        torch.stack([low, high]),
+        limits,
+        clip,
+    )
+    transform.reach[:] = (
+        transform.forward(torch.from_numpy(np.stack([lowest, highest]))).nan_to_num().clamp(-clip, clip)
+    )
+    # On a flat curve, a wild cell can lie inside the clip and yet beyond what the inverse may give.
+    most = (gain * (_WIDEST_RANGE / unit).clamp(max=_MOST_SPREADS).asinh()).where(curved > 0, math.inf)
+    transform.reach.clamp_(offset - most, offset + most)
+    return transform, quantisation.float()
+
+
+def _check_range(values: np.ndarray, name: Name, scale: str) -> None:
+    """Refuses a column that cannot be filled at all, and warns of one that may be filled poorly."""
+    low, high = float(values.min()), float(values.max())
+    sizes = np.unique(np.abs(values))[1:]  # one small value alone has no detail to lose
+    below_leap = sizes[:-1][(sizes[1:] > LARGEST) & (sizes[1:] / _MOST_SPREADS > sizes[:-1])]
+    if high - low > _WIDEST_RANGE:
+        fault = "so its fills could overflow; rescale it"
+    elif len(below_leap):
+        fault = f"and its vast values swamp those within {below_leap[0]:.3g} of 0"
+    elif scale == "none" and max(-low, high) > LARGEST:
+        fault = "which is too large to learn well unscaled; pass scale='column'"
+    else:
+        return
+    message = (
+        f"column {name!r} runs from {low:.3g} to {high:.3g}, {fault}. "
+        "If such a value marks a gap, make it NaN, or mask it, instead"
+    )
+    if high - low > _WIDEST_RANGE:
+        raise ValueError(message)
+    warn(message)
+
+
+def _sample_columns(
+    table: Table, wanted: np.ndarray, random: np.random.Generator, ranks: Ranks
+) -> dict[int, np.ndarray]:
+    """Observed values of each wanted column. Ranks pool theirs sorted, as quantiles, which make no rows."""
+    rows = np.sort(random.choice(table.rows, min(table.rows, ranks.part(_SAMPLE_ROWS)), replace=False))
+    sample = table.read(rows, slice(len(wanted))).T.contiguous().cpu().numpy()  # [columns, sampled rows]
+    counts = ranks.sum(torch.from_numpy((~np.isnan(sample)).sum(1)))
+    found = {}
+    for c in np.flatnonzero(wanted).tolist():
+        sparse = counts[c] < 200 and len(rows) < table.rows
+        values = table.read(slice(None), slice(c, c + 1)).cpu().numpy().ravel() if sparse else sample[c]
+        values = values[~np.isnan(values)]
+        found[c] = values if ranks.count == 1 else np.sort(values)
+    partitions = ranks.gather(found)
+    return {c: np.concatenate([partition[c] for partition in partitions]) for c in found}
+
+
+def _warn_of_small_values(spread: Tensor) -> None:
+    if len(spread) and 0 < spread.max() < 0.01:
+        message = (
+            f"no column of X varies by more than {spread.max():.1g}, which is too little to learn unscaled"
+        )
+        warn(f"{message}; pass scale='column' or 'shared'")
+
+
+def _extremes(table: Table, columns: slice) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's least and greatest observed value: inf and -inf where it has none."""
+
+    def of_chunk(rows: slice) -> Tensor:
+        x = table.read(rows, columns)
+        return torch.stack([x.nan_to_num(math.inf).amin(0), x.nan_to_num_(-math.inf).amax(0)])
+
+    lows, highs = torch.stack(in_parallel(of_chunk, table.slices()), dim=1).cpu().numpy()
+    return lows.min(0), highs.max(0)
+
+
+def _standardise(values: np.ndarray) -> _Column:
+    low, span = values.min(), np.ptp(values)
+    unit = (values - low) / span  # so that squares neither overflow nor vanish
+    return _Column(low + span * unit.mean(), span * unit.std())
+
+
+def _shape(values: np.ndarray) -> _Column:
+    """Fit the curve that takes the column's quantiles nearest to the normal's. Extremes have no say."""
+    distinct, counts = np.unique(values, return_counts=True)
+    n, last = counts.sum(), len(distinct) - 1
+    if last == 0:
+        return _Column(distinct[0], 0.0)
+    after = np.cumsum(counts) / n
+    before = after - counts / n
+    if last == 1 and n >= 2 * _MASS_COUNT:
+        # Two values: a probit, with a sliver between its two limits.
+        threshold = _normal_scores(after[:1])[0]
+        return _Column(distinct[0], distinct[1] - distinct[0], SLIVER, threshold - SLIVER / 2, 0.0, *distinct)
+    low, high = (
+        counts[end] >= max(_MASS_SHARE * n, _MASS_COUNT, 2 * counts[neighbour] + 1)
+        for end, neighbour in ((0, 1), (last, last - 1))
+    )
+    # A point mass stands at the rank where it ends, since the model puts it all beyond that limit.
+    rank = (before + after) / 2
+    rank[0], rank[last] = after[0] if low else rank[0], before[last] if high else rank[last]
+    start, stop = after[0] if low else 0, before[last] if high else 1
+    margin = min(max(0.01 * (stop - start), 1.5 / n), 0.3 * (stop - start))
+    places = np.searchsorted(after, np.linspace(start + margin, stop - margin, 50)).clip(max=last)
+    places = np.concatenate([[0][: int(low)], places, [last][: int(high)]]).astype(int)
+    if places[0] == places[-1]:
+        places = np.clip(places[0] + np.array([-1, 0, 1]), 0, last)
+    centre, scale, gain, offset, curved = _best_curve(distinct[places], _normal_scores(rank[places]), n)
+
+    # A run of ties stands for values spread evenly over its ranks.
+    tied = counts > 1
+    tied[0], tied[last] = tied[0] and not low, tied[last] and not high
+    edges = _normal_scores(np.stack([before[tied], after[tied]]).clip(0.02, 0.98))
+    quantisation = math.sqrt((counts[tied] / n * (edges[1] - edges[0]) ** 2).sum() / 12)
+    masses = distinct[0] if low else -math.inf, distinct[last] if high else math.inf
+    return _Column(centre, scale, gain, offset, curved, *masses, quantisation)
+
+
+def _without_wild_cells(values: np.ndarray) -> np.ndarray:
+    """Drops up to a twentieth of the cells at each end, where they lie a million spreads from the rest.
+
+    With more of them than quantiles ignore, they would set the scale, and the real values would be one point.
+    """
+    low, high = np.quantile(values, [0.05, 0.95], method="nearest").tolist()  # these overflow quietly
+    margin = 1e6 * (high - low or abs(low) or 1e3)
+    wild = (values < low - margin) | (values > high + margin)
+    # A mostly constant column has no spread to judge by, so there only one repeated value counts as wild.
+    return values if low == high and len(np.unique(values[wild])) > 1 else values[~wild]
+
+
+def _best_curve(points: np.ndarray, scores: np.ndarray, n: int) -> tuple[float, float, float, float, float]:
+    at = points[np.round(_CENTRES * (len(points) - 1)).astype(int)]
+    spread, span = at[-2] - at[1], at[-1] - at[0]
+    if spread * _SCALES[0] <= span / _MOST_SPREADS:  # 0, or too small to measure the ends in
+        spread = span
+    centres = np.append(np.repeat(at, len(_SCALES)), at[3])  # the last candidate is the straight line
+    scales = spread * np.append(np.tile(_SCALES, len(at)), 1)
+    curves = (points - centres[:, None]) / scales[:, None]  # [candidates, points]
+    curves[:-1] = np.arcsinh(curves[:-1])
+    centred = curves - curves.mean(1, keepdims=True)
+    gains = centred @ scores / np.square(centred).sum(1)
+    errors = np.square(gains[:, None] * centred - (scores - scores.mean())).mean(1)
+    # A curve bends linear relations, so it must gain more than chance would give it.
+    errors[-1] -= 0.005 + 3 / n
+    best = errors.argmin()
+    offset = scores.mean() - gains[best] * curves[best].mean()
+    return centres[best], scales[best], gains[best], offset, float(best < len(errors) - 1)
+
+
+def _normal_scores(ranks: np.ndarray) -> np.ndarray:
+    return torch.special.ndtri(torch.from_numpy(ranks)).numpy()

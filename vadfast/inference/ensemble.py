@@ -1,0 +1,167 @@
+"""All of a trained model, and its answers for a chunk of rows. Rows are float64, in the user's units."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data.schema import Schema
+from ..data.transform import Transform
+from ..model.bank import hash_rows
+from ..model.dependencies import Dependencies
+from ..model.likelihoods import encode
+from ..model.member import Member
+from ..regressions.stage import Regressions
+from .amortised import Shortcut
+from .calibration import sharpen
+from .density import log_density
+from .draws import draw_cells, sample_rows
+from .mcmc.posterior import Sampling, sampled_posterior
+from .means import ensemble_expectations, ensemble_means, latent_means, rows_of
+
+_DRAWN_CELLS = 1 << 23  # held at once
+
+
+@dataclass(frozen=True, eq=False)
+class Ensemble:
+    members: list[Member]
+    schema: Schema
+    history: dict[str, Any]
+    sharpness: Tensor
+    dependencies: Dependencies
+    regressions: Regressions
+    rows: int  # that the model has learned from
+    shortcut: Shortcut | None = None
+
+    @property
+    def transform(self) -> Transform:
+        return self.members[0].transform
+
+    @property
+    def device(self) -> torch.device:
+        return self.sharpness.device
+
+    def fill(self, values: Tensor) -> Tensor:
+        known = self.dependencies.fill(values)
+        busy = known.isnan().any(1)
+        if not busy.any():
+            return known
+        rows, hashes, first = known[busy], hash_rows(values[busy]), self.members[0]
+        latent = (rows.isnan() & self.regressions.latent_means).any(1)
+        expectation = first.origin.repeat(len(rows), 1)
+        if latent.any():
+            expectation[latent] = self._expectations(encode(self.transform, rows[latent]), hashes[latent])
+        self.regressions.blend(rows, hashes, expectation)
+        return known.index_put((busy,), self._allowed(rows_of(first, expectation)).where(rows.isnan(), rows))
+
+    def reconstruct(self, values: Tensor) -> Tensor:
+        expectation = self._expectations(encode(self.transform, values), hash_rows(values))
+        return self._checked(rows_of(self.members[0], expectation))
+
+    def draws(
+        self, values: Tensor, n: int, seed: int, first_row: int, whole: Tensor | None = None
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Each draw's number and rows.
+
+        Where cells were hidden on purpose, the rows as they were `whole` close their own bank entries.
+        """
+        known, hashes = self.dependencies.fill(values), hash_rows(values if whole is None else whole)
+        latent = (known.isnan() & self.regressions.latent_draws).any()
+        at_once = max(_DRAWN_CELLS // known.numel(), len(self.members))
+        for draws in (range(first, min(first + at_once, n)) for first in range(0, n, at_once)):
+            if latent:
+                cells = self._latent_draws(known, hashes, draws, seed, first_row)
+            else:
+                cells = known.nan_to_num().repeat(len(draws), 1, 1)
+            self.regressions.sweep(known, cells, draws, seed, first_row)
+            for draw, drawn in zip(draws, cells, strict=True):
+                yield draw, self.dependencies.agree(self._allowed(drawn), known)
+
+    def replay(self, rows: int, seed: int) -> Tensor:
+        """Rows like those of training, with the regressions' relations in them."""
+        empty = self.sharpness.new_full((rows, len(self.schema.modelled)), torch.nan)
+        cells = sample_rows(self.members, rows, seed, 0)[None]
+        self.regressions.sweep(empty, cells, range(1), seed, 0)
+        return self._allowed(cells[0])
+
+    def sample(self, rows: int, seed: int, first_row: int) -> Tensor:
+        drawn = self._allowed(sample_rows(self.members, rows, seed, first_row))
+        return self.dependencies.agree(drawn, torch.full_like(drawn, torch.nan))
+
+    def posterior(self, values: Tensor, steps: int) -> Tensor:
+        """[2, members, rows, latents] means and stds."""
+        x, hashes = encode(self.transform, values), hash_rows(values)
+        return _finite(
+            torch.stack([torch.stack(latent_means(m, x, hashes, steps)) for m in self.members], dim=1)
+        )
+
+    def sampled_posterior(self, values: Tensor, sampling: Sampling) -> dict[str, Tensor]:
+        """[members, rows, ...] by name, from Metropolis-Hastings."""
+        x, hashes = encode(self.transform, values), hash_rows(values)
+        each = [sampled_posterior(member, x, hashes, sampling) for member in self.members]
+        for results in each:
+            _finite(results["mean"])
+        return {name: torch.stack([results[name] for results in each]) for name in each[0]}
+
+    def log_likelihood(self, values: Tensor) -> Tensor:
+        x, exact, hashes = (
+            encode(self.transform, values),
+            encode(self.transform, values, clipped=False),
+            hash_rows(values),
+        )
+        each = torch.stack([log_density(member, x, exact, hashes) for member in self.members]).double()
+        top = each.amax(0)
+        log_slope = self.transform.log_slope(values[:, : self.transform.columns])
+        return _finite(top + (each - top).exp().mean(0).log() + log_slope)
+
+    def _expectations(self, x: Tensor, hashes: Tensor) -> Tensor:
+        if self.shortcut:
+            return self.shortcut.expectations(x, hashes)
+        return ensemble_expectations(self.members, x, hashes)
+
+    def _latent_draws(self, known: Tensor, hashes: Tensor, draws: range, seed: int, first_row: int) -> Tensor:
+        """[draws, rows, columns], with the members taking turns."""
+        x, residual_std, turn = encode(self.transform, known), self._residual_std(), len(self.members)
+        mean = ensemble_means(self.members, x, hashes) if (self.sharpness[0] < 1).any() else None
+        cells = known.new_empty(len(draws), *known.shape)
+        for first in draws[:turn]:
+            own = range(first, draws.stop, turn)
+            each = draw_cells(self.members[first % turn], x, hashes, own, seed, first_row, residual_std)
+            for draw, drawn in zip(own, each, strict=True):
+                sharpened = drawn if mean is None else sharpen(drawn, mean, self.sharpness, self.transform)
+                cells[draw - draws.start] = sharpened
+        return cells
+
+    def _allowed(self, cells: Tensor) -> Tensor:
+        """As `_checked`. Where training saw only values above 0, the least of them takes the place of a 0."""
+        if not self.regressions.blocks:
+            return self._checked(cells)
+        transform, numeric = self.transform, slice(self.transform.columns)
+        cells[:, numeric] = transform.bound(cells[:, numeric])
+        cells, least = self._checked(cells), transform.least_positive
+        if (at_zero := (cells[:, numeric] == 0) & ~least.isnan()).any():
+            cells[:, numeric] = least.where(at_zero, cells[:, numeric])
+            return self.schema.snap(cells)
+        return cells
+
+    def _residual_std(self) -> Tensor:
+        """Each numeric column's held-out error or, where it had no cell to spare, its whole spread."""
+        errors = torch.tensor(self.history["held_out_rmse"][self.schema.numeric], device=self.device)
+        return errors.where(~errors.isnan(), self.transform.spread)
+
+    def _checked(self, cells: Tensor) -> Tensor:
+        """With integers made whole. Only a column that was empty in training may come back missing."""
+        numbers, codes = cells.tensor_split([self.transform.columns], dim=1)
+        _finite(numbers[:, ~self.transform.centre.isnan()])
+        _finite(codes)
+        return self.schema.snap(cells)
+
+
+def _finite(values: Tensor) -> Tensor:
+    if not values.isfinite().all():
+        raise ValueError(
+            "inference diverged: X has values far from the training data's. Check its units and order"
+        )
+    return values

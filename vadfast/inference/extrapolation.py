@@ -1,0 +1,42 @@
+"""Warns when gaps are filled from values unlike any in training."""
+
+from torch import Tensor
+
+from ..data.notices import warn
+from ..data.schema import listed
+from .ensemble import Ensemble
+
+_MARGIN = 1 / 3  # of a column's range, after the transform; a normal column of 1,000 rows gets over five stds
+
+
+class RangeCheck:
+    """For the chunks of one call. It names each column once."""
+
+    def __init__(self, ensemble: Ensemble) -> None:
+        self._transform, self._schema = ensemble.transform, ensemble.schema
+        self._wanted = ensemble.members[0].settings.prior  # the paper's recipe has nothing added
+        self._named: set[int] = set()
+
+    def __call__(self, values: Tensor) -> Tensor:
+        """Gives the rows back, on the model's device."""
+        values = values.to(self._transform.centre.device)
+        numbers = values[values.isnan().any(1), : self._transform.columns]
+        if self._wanted and numbers.numel():
+            self._check(numbers)
+        return values
+
+    def _check(self, numbers: Tensor) -> None:
+        transform, (low, high) = self._transform, self._transform.reach
+        # A gap counts as the centre. Wild cells of training lay beyond the clip, and tell of no range.
+        numbers = numbers.where(~numbers.isnan(), transform.centre)
+        least, most = (
+            transform.forward(end).clamp(-transform.clip, transform.clip) for end in numbers.aminmax(dim=0)
+        )
+        far = (low - least).maximum(most - high) > _MARGIN * (high - low)
+        if new := sorted(set(far.nonzero()[:, 0].tolist()) - self._named):
+            self._named.update(new)
+            names = [self._schema.columns[self._schema.numeric[column]].name for column in new]
+            warn(
+                f"X has values far outside the training range in {listed(names)}, so the gaps in those rows "
+                "may be filled badly. Check the units, or fit on such rows too"
+            )

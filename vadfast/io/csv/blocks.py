@@ -1,0 +1,96 @@
+"""Reads a text a block of whole rows at a time, and keeps blocks for later passes."""
+
+import codecs
+import contextlib
+import io
+import pickle
+import tempfile
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, TextIO, cast
+
+from ...data.stream import batch_rows
+from .grid import Grid, find_grid
+from .layout import Layout
+
+_ENCODING_CURE = "Pass its --encoding, such as cp1252 (Excel's CSV) or utf-16 (Excel's Unicode text)"
+_CELL_LETTERS = 8  # a typical cell's
+_LONGEST_ROW = 2_000_000  # DuckDB's limit
+_SPOOL_BYTES = 1 << 25
+
+
+@contextlib.contextmanager
+def opened_text(path: Path, encoding: str) -> Iterator[TextIO]:
+    try:
+        file = path.open(encoding=_with_byte_order(path, encoding), newline="")
+    except LookupError as error:
+        raise ValueError(f"--encoding {encoding} is not a known text encoding") from error
+    with file:
+        try:
+            yield file
+        except UnicodeDecodeError as error:
+            position = cast(BinaryIO, file.buffer).tell() - len(error.object) + error.start
+            raise not_text(
+                encoding, f"byte {error.object[error.start]:#04x} at position {position}"
+            ) from error
+
+
+def _with_byte_order(path: Path, encoding: str) -> str:
+    """With no mark, `bytes.decode` takes these as little-endian, but a stream refuses them."""
+    name = codecs.lookup(encoding).name
+    with path.open("rb") as file:
+        marked = file.read(4).startswith((codecs.BOM_LE, codecs.BOM_BE, codecs.BOM_UTF32_BE))
+    return f"{name}-le" if name in ("utf-16", "utf-32") and not marked else encoding
+
+
+def not_text(encoding: str, sign: str) -> ValueError:
+    return ValueError(f"it is not {encoding} text ({sign}). {_ENCODING_CURE}")
+
+
+def grids(file: TextIO, head: str, layout: Layout) -> Iterator[Grid]:
+    """The table, of which `head` has been read from `file` already."""
+    size, line = _CELL_LETTERS * layout.width * batch_rows(layout.width), layout.first_line
+    top = io.StringIO(head, newline="")
+
+    def read_lines() -> bytes:
+        start = top.read(size)
+        return (start + file.read(size - len(start)) + (top.readline() or file.readline())).encode()
+
+    text = read_lines()
+    while True:
+        more = read_lines()
+        grid = find_grid(text, layout, line, goes_on=bool(more))
+        if grid.text:
+            yield grid
+        if not more:
+            return
+        line, rest = grid.line(len(grid.text)), text[len(grid.text) :]
+        if len(rest.rstrip(b"\r\n")) > _LONGEST_ROW:
+            raise ValueError(f"the row at line {line} is over 2 MB long, or has a stray quote")
+        text = rest + more
+
+
+class Spool:
+    """A list that is written once, and moves to a temporary file when it grows large."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_SPOOL_BYTES)  # noqa: SIM115, as it lives as long as the list
+        self._starts: list[int] = []
+        weakref.finalize(self, self._file.close)
+
+    def append(self, item: Any) -> None:
+        self._starts.append(self._file.tell())
+        try:
+            pickle.dump(item, self._file, pickle.HIGHEST_PROTOCOL)
+            self._file.flush()
+        except OSError as error:
+            raise OSError(
+                f"cannot keep a working copy of the text in {tempfile.gettempdir()}: {error.strerror}. "
+                "Set TMPDIR to a folder on a larger disk"
+            ) from error
+
+    def __iter__(self) -> Iterator[Any]:
+        for start in self._starts:
+            self._file.seek(start)
+            yield pickle.load(self._file)

@@ -1,0 +1,1 @@
+"""The model file: writing it, and reading every version of it."""

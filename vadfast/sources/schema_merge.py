@@ -1,0 +1,73 @@
+"""What ranks must agree on before they train: the options, and one schema for all their partitions."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from ..data.ranks import Ranks
+from ..data.schema import CATEGORICAL, Column, Label, Schema, categorical_column, label_key, listed
+from .training_data import TrainingData
+
+
+def check_same_options(options: Mapping[str, object], ranks: Ranks) -> None:
+    spelled = ranks.gather({name: repr(value) for name, value in options.items()})
+    if differ := [name for name in options if len({each[name] for each in spelled}) > 1]:
+        raise ValueError(f"every rank must pass the same options, but they differ in {', '.join(differ)}")
+
+
+def with_shared_schema(
+    data: TrainingData, read: Callable[[Schema], TrainingData], ranks: Ranks
+) -> TrainingData:
+    """`read` gives the partition again, under another schema."""
+    if (schema := merge_schemas(ranks.gather(data.table.schema))) != data.table.schema:
+        data = read(schema)
+    # Labels are left over only where a partition has too many of them for its column to be modelled unasked.
+    if names := list(dict.fromkeys(name for each in ranks.gather(list(data.table.unseen)) for name in each)):
+        raise ValueError(
+            f"some ranks take {listed(names)} for categories, and some pass them through; use kinds="
+        )
+    return data
+
+
+def merge_schemas(schemas: list[Schema]) -> Schema:
+    names = [list(schema.kinds) for schema in schemas]
+    for rank, own in enumerate(names):
+        if own != names[0]:
+            raise ValueError(
+                f"every rank's X must have the same columns in the same order, but rank 0 has "
+                f"{len(names[0])} ({listed(names[0])}) and rank {rank} has {len(own)} ({listed(own)})"
+            )
+    columns = zip(*(schema.columns for schema in schemas), strict=True)
+    return Schema(tuple(map(_merged, columns)), schemas[0].named)
+
+
+def _merged(columns: tuple[Column, ...]) -> Column:
+    """A partition that passes a column through has no say, as it may only lack observed cells there."""
+    modelled = [column for column in columns if column.kind != "passthrough"] or [columns[0]]
+    first, kinds = modelled[0], {column.kind for column in modelled}
+    if kinds == {"integer", "number"}:
+        return next(column for column in modelled if column.kind == "number")
+    if len(kinds) > 1:
+        raise ValueError(
+            f"the ranks take column {first.name!r} for different kinds, {listed(sorted(kinds))}; "
+            "give it one type in every rank's X, or set it with kinds="
+        )
+    if first.kind == "date":
+        micros = math.gcd(*(round(column.step * 1e6) for column in modelled))
+        return replace(first, step=min(micros / 1e6 or math.inf, *(column.step for column in modelled)))
+    if first.kind not in CATEGORICAL:
+        return first
+    labels, levels = (
+        _union([label for column in modelled for label in getattr(column, field)])
+        for field in ("categories", "levels")
+    )
+    return categorical_column(replace(first, levels=levels), len(labels), lambda: labels)[0]
+
+
+def _union(labels: list[Label]) -> tuple[Label, ...]:
+    """In one type: a gap makes floats of a partition's whole numbers."""
+    found = {label_key(label): label for label in labels}
+    types = set(map(type, found.values()))
+    if len(types) > 1:
+        return tuple(found) if str in types else tuple(map(float, found.values()))
+    return tuple(found.values())

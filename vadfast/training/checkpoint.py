@@ -1,0 +1,143 @@
+"""Training's state in a file, from which a rerun goes on as if it had never stopped."""
+
+import hashlib
+import json
+import math
+import os
+import time
+import zipfile
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..data.ranks import Ranks
+from ..data.transform import Transform
+from ..io.atomic import replacing
+from ..io.outputs import check_outputs, check_outside
+from ..model.settings import Settings
+from ..sources.training_data import TrainingData
+
+_FORMAT = 1
+_HEADER = "vadfast-checkpoint.json"
+_WORK_PER_SAVE = 20  # training goes on for this many times as long as the last save took
+_BLOCK = 1 << 22  # elements
+
+State = dict[str, Any]  # of JSON values; its "place" says how far training is, and only grows
+
+
+class Checkpoint:
+    """A zip file of a header and raw tensors, which is written and read a block at a time.
+
+    Ranks cannot all replace their files at one instant. So each keeps two, and writes to them in turn.
+
+    Attributes:
+        state: What was saved, or None if training has yet to begin.
+    """
+
+    def __init__(self, path: Path, identity: State, ranks: Ranks) -> None:
+        self._identity, self._ranks = json.loads(json.dumps(identity)), ranks
+        self._paths = [path] if ranks.count == 1 else [Path(f"{path}.{ranks.index}{s}") for s in "ab"]
+        self._read(Path(f"{path}.0a") if ranks.count == 1 else path)  # refuses that of other ranks
+        own = {tuple(state["place"]): (each, state) for each in self._paths if (state := self._read(each))}
+        places = ranks.gather(set(own))
+        self.state: State | None = None
+        if common := set.intersection(*places):
+            newest, self.state = own[max(common)]
+            self._paths.sort(key=lambda each: each == newest)
+        elif max(map(len, places)) > 1:
+            raise ValueError(
+                f"some ranks' files of the checkpoint {path} are lost; delete the rest to start anew"
+            )
+        self._next_save = 0.0
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        try:
+            with zipfile.ZipFile(self._paths[-1]) as archive:
+                for name, tensor in tensors.items():
+                    if archive.getinfo(name).file_size != tensor.nbytes:
+                        raise ValueError(f"{name} has another size")
+                    with archive.open(name) as file:
+                        for block in _blocks(tensor):
+                            block.copy_(
+                                torch.frombuffer(bytearray(file.read(block.nbytes)), dtype=block.dtype)
+                            )
+        except (zipfile.BadZipFile, KeyError, ValueError, EOFError) as error:
+            raise ValueError(f"the checkpoint {self._paths[-1]} is damaged ({error}); delete it") from error
+
+    def due(self) -> bool:
+        return all(self._ranks.gather(time.monotonic() >= self._next_save))
+
+    def save(self, state: State, tensors: dict[str, Tensor]) -> None:
+        began, path = time.monotonic(), self._paths[0]
+        # Under one name, so that kills leave one partial file at most.
+        with (
+            replacing(path, f".{path.name}.partial") as temporary,
+            zipfile.ZipFile(temporary, "w") as archive,
+        ):
+            archive.writestr(_HEADER, json.dumps({"identity": self._identity, "state": state}))
+            for name, tensor in tensors.items():
+                with archive.open(name, "w", force_zip64=True) as file:
+                    for block in _blocks(tensor):
+                        file.write(block.cpu().numpy().data)
+        self._paths.reverse()
+        self._next_save = time.monotonic() + _WORK_PER_SAVE * (time.monotonic() - began)
+
+    def _read(self, path: Path) -> State | None:
+        if not path.exists():
+            return None
+        try:
+            with zipfile.ZipFile(path) as archive:
+                header = json.loads(archive.read(_HEADER))
+            differ = [name for name, own in self._identity.items() if header["identity"].get(name) != own]
+        except (zipfile.BadZipFile, KeyError, ValueError, EOFError, NotImplementedError) as error:
+            raise ValueError(
+                f"{path} is damaged, or is not a checkpoint; delete it, or name another"
+            ) from error
+        if differ:
+            raise ValueError(
+                f"the checkpoint {path} is from a run that differs in its {' and '.join(differ)}; "
+                "delete it to start anew, or name another"
+            )
+        return header["state"]
+
+
+def checked_path(path: object, X: object) -> Path:
+    """Before any slow work."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"checkpoint must be the path of a file, not {path!r}")
+    check_outputs([Path(path)])
+    if isinstance(X, str | os.PathLike):
+        check_outside([Path(path)], Path(X))
+    return Path(path)
+
+
+def identity(
+    data: TrainingData, transform: Transform, settings: Settings, module: nn.Module | None, ranks: Ranks
+) -> State:
+    """All that decides a run, by the names that a refusal gives. The backend and threads may change."""
+    cells, weights = hashlib.sha256(), hashlib.sha256(repr(module).encode())
+    for _, values in data.chunks():
+        cells.update(values.nan_to_num(math.inf).cpu().numpy().tobytes())  # one pattern for all gaps
+    # A rerun's module starts from other random weights. Those that are trained come from the file anyway.
+    for value in (*module.parameters(), *module.buffers()) if module is not None else ():
+        weights.update(
+            str(value.shape).encode() if value.requires_grad else value.double().cpu().numpy().tobytes()
+        )
+    schema = data.table.schema
+    options = {name: value for name, value in asdict(settings).items() if name != "container"}
+    return options | {
+        "format": _FORMAT,
+        "data": cells.hexdigest(),
+        "columns": [(column.name, column.kind, column.categories) for column in schema.columns],
+        "bounds": transform.bounds.tolist(),
+        "decoder": weights.hexdigest(),
+        "number of ranks": ranks.count,
+    }
+
+
+def _blocks(tensor: Tensor) -> Iterator[Tensor]:
+    return (block for block in tensor.view(-1).split(_BLOCK) if len(block))

@@ -1,0 +1,52 @@
+"""`model.history`: the training curves, and each column's error on held-out cells."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.schema import Schema
+from ..data.transform import Transform
+from ..model.dependencies import Dependencies
+from .loop import Run
+from .validation.held_out import HeldOut
+
+CURVES = ("loss", "held_out_epoch", "held_out_loss")
+# Each has an entry for every column of the table, which is NaN where it does not apply.
+NUMERIC_ERRORS = ("held_out_rmse", "column_mean_rmse")
+CATEGORICAL_ERRORS = ("held_out_error_rate", "column_mode_error_rate")
+
+
+def make_history(
+    run: Run,
+    held_out: HeldOut,
+    truth: Tensor,
+    filled: Tensor,
+    transform: Transform,
+    schema: Schema,
+    dependencies: Dependencies,
+) -> dict[str, Any]:
+    """`truth` is the held-out rows in the user's units, and `filled` the model's guess at them."""
+    shown = truth.masked_fill(held_out.cells, torch.nan)
+    total = held_out.ranks.sum
+    plain = total(shown.nansum(0)) / total((~shown.isnan()).sum(0))
+    for c, count in enumerate(schema.classes, transform.columns):
+        plain[c] = total(shown[:, c][~shown[:, c].isnan()].long().bincount(minlength=count)).argmax()
+    known = dependencies.fill(shown)
+    ours = filled.where(known.isnan(), known)
+
+    history: dict[str, Any] = dict(
+        zip(CURVES, (run.loss, list(run.checks), list(run.checks.values())), strict=True)
+    )
+    constant = (transform.scale == 0) & ~transform.centre.isnan()
+    for guess, rmse_name, rate_name in zip((ours, plain), NUMERIC_ERRORS, CATEGORICAL_ERRORS, strict=True):
+        rmse = held_out.rmse(guess - truth)[: transform.columns].masked_fill(constant, 0)
+        rate = held_out.rmse((guess != truth).double())[transform.columns :].square()
+        for name, places, errors in (
+            (rmse_name, schema.numeric, rmse),
+            (rate_name, schema.categorical, rate),
+        ):
+            history[name] = np.full(len(schema.columns), np.nan)
+            history[name][places] = errors.cpu().numpy()
+    return history

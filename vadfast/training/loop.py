@@ -1,0 +1,164 @@
+"""The training loop (the paper's Algorithm 2), for both presets and all members in step."""
+
+import math
+import threading
+from dataclasses import asdict, dataclass, replace
+from statistics import fmean
+
+from torch import Tensor
+
+from ..kernels.ops import Ops
+from ..kernels.threads import in_parallel, native_threads
+from ..model.decoders import take_leads
+from ..model.likelihoods import Prediction
+from ..model.member import settle
+from ..model.settings import Settings
+from ..runtime import Progress
+from .checkpoint import Checkpoint, State
+from .initialisation.initial_model import Initialiser
+from .schedule import Schedule
+from .trainer import Trainer
+
+_LEAST_CELLS = 20  # held out, to stop by
+_UNCHECKED_STEPS = 30  # a table too small for that stays near its linear start
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run."""
+
+    settings: Settings  # with every choice made
+    trainers: list[Trainer]
+    checks: dict[int, float]  # the held-out cells' loss, by epochs done
+    prediction: Prediction  # of the held-out rows
+
+    @property
+    def loss(self) -> list[float]:
+        return [fmean(each) for each in zip(*(trainer.losses for trainer in self.trainers), strict=True)]
+
+
+def train(origin: Initialiser, ops: Ops, progress: Progress, checkpoint: Checkpoint | None = None) -> Run:
+    """The first member, the pilot, goes without the held-out cells.
+
+    If those stop gaining within the budget, training begins again, for as many epochs as did them good.
+    """
+    course = _Course(origin, ops, checkpoint.state if checkpoint else None)
+    if checkpoint and checkpoint.state:
+        checkpoint.restore(course.tensors())
+    while not course.finished:
+        course.advance(progress, singly=checkpoint is not None)
+        if checkpoint and (checkpoint.due() or course.finished):
+            checkpoint.save(course.state(), course.tensors())
+
+    trainers, ranks = course.trainers, origin.held_out.ranks
+    for trainer in trainers:
+        trainer.check_result()
+        take_leads(trainer.problem.decoder, ranks)
+    prediction = trainers[0].predict(origin.held_out.rows)
+    return Run(replace(course.settings, members=len(trainers)), trainers, course.checks, prediction)
+
+
+def give_back(run: Run, origin: Initialiser) -> None:
+    """Show the pilot's posteriors their held-out cells. Its bank must be drawn before this.
+
+    A row that is surprised by a cell can climb to where the decoder's noise is vast, and an entry from there
+    would attract every row that the others explain poorly.
+    """
+    held_out, pilot = origin.held_out, run.trainers[0]
+    held_out.give_back()
+    if held_out.cells.any():
+        problem = replace(pilot.problem, samples=min(run.settings.samples, 2))
+        settle(pilot.steps, problem, run.settings, held_out.rows[held_out.cells.any(1)])
+
+
+class _Course:
+    """Where training stands. It begins at the origin, or where a saved `state` left off."""
+
+    def __init__(self, origin: Initialiser, ops: Ops, state: State | None) -> None:
+        self._origin, self._ops, self._held_out = origin, ops, origin.held_out
+        self.checks: dict[int, float] = {}
+        saved = state and state["settings"] | {"container": origin.settings.container}
+        self._begin(Settings(**saved) if saved else origin.settings)
+        settings, batches = self.settings, self.trainers[0].batches
+        if state:
+            self._again, self._done = state["place"]
+            self._pause, self.checks = state["pause"], dict(state["checks"])
+            self._schedule = Schedule.from_state(state["schedule"])
+            for trainer, own in zip(self.trainers, state["learners"], strict=True):
+                trainer.state = own
+            return
+        budget = settings.epochs or origin.most_epochs(len(self.trainers[0].problem.decoder.weights) + 1)
+        self._follow(Schedule(budget, batches, fixed=settings.epochs is not None), again=False)
+        if settings.prior and settings.epochs is None and self._held_out.count < _LEAST_CELLS:
+            self._shorten(math.ceil(_UNCHECKED_STEPS / batches))
+
+    @property
+    def finished(self) -> bool:
+        return self._done >= self._schedule.epochs
+
+    def state(self) -> State:
+        return {
+            "place": (self._again, self._done),
+            "pause": self._pause,
+            "checks": list(self.checks.items()),
+            "settings": asdict(self.settings),
+            "schedule": self._schedule.state(),
+            "learners": [trainer.state for trainer in self.trainers],
+        }
+
+    def tensors(self) -> dict[str, Tensor]:
+        trainers = enumerate(self.trainers)
+        return {f"{i}.{name}": value for i, trainer in trainers for name, value in trainer.tensors().items()}
+
+    def advance(self, progress: Progress, singly: bool) -> None:
+        """To the next pause, or by a single epoch."""
+        schedule, epochs = self._schedule, range(self._done, self._done + 1 if singly else self._pause)
+        self._run(epochs, progress)
+        self._done = done = epochs.stop
+        if done < self._pause:
+            return
+        if schedule.checks(done) and not self.settings.prior:  # the paper stops on its own objective
+            schedule.scores[done] = self.trainers[0].losses[-1]
+            if schedule.stalled(noise=math.inf):
+                schedule.fall_from(done)
+        elif schedule.checks(done):
+            self.checks[done] = schedule.scores[done] = self._held_out_loss()
+            if schedule.stalled(noise=0.03 + 1.5 / math.sqrt(self._held_out.count)):
+                self.trainers[0].check_result()
+                return self._shorten(schedule.best_length())
+        self._pause = schedule.next_pause(done)
+
+    def _begin(self, settings: Settings) -> None:
+        self.settings = settings
+        self.trainers: list[Trainer] = []  # so that the old ones' memory is free first
+        for index, start in enumerate(self._origin.members(settings.member_count)):
+            self.trainers.append(Trainer(index, start, settings, self._ops, self._held_out.ranks))
+
+    def _follow(self, schedule: Schedule, again: bool) -> None:
+        self._schedule, self._again, self._done, self._pause = schedule, again, 0, schedule.next_pause(0)
+
+    def _shorten(self, epochs: int) -> None:
+        self._begin(self.settings.for_shorter_run(spare=(self._schedule.epochs - self._done) / epochs))
+        self._follow(Schedule(epochs, self.trainers[0].batches, fixed=True), again=True)
+
+    def _held_out_loss(self) -> float:
+        pilot = self.trainers[0]
+        return self._held_out.log_loss(pilot.predict(self._held_out.rows), pilot.problem.decoder)
+
+    def _run(self, epochs: range, progress: Progress) -> None:
+        """On the CPU's tile kernels, members run side by side, which needs fewer barriers."""
+        trainers, schedule, showing = self.trainers, self._schedule, threading.Lock()
+        side_by_side = trainers[0].steps.side_by_side and self._held_out.ranks.count == 1
+        workers = math.gcd(len(trainers), native_threads()) if side_by_side else 1
+
+        def tick() -> None:
+            with showing:
+                progress(fmean(each.rows_done / each.rows for each in trainers) / schedule.epochs)
+
+        def run(worker: int) -> None:
+            for trainer in trainers[worker::workers]:
+                for epoch in epochs:
+                    trainer.run_epoch(schedule.factors(epoch), tick)
+                trainer.read_losses()
+
+        in_parallel(run, range(workers))

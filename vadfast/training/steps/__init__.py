@@ -1,0 +1,1 @@
+"""Other ways to train, each built on the usual step."""

@@ -1,0 +1,1 @@
+"""The held-out cells, which judge training."""
