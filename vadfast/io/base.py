@@ -20,12 +20,15 @@ class Part:
 
 class File(Stream):
     path: Path
+    rows: int
+    schema: pa.Schema
 
     @abstractmethod
     def parts(self) -> Iterator[Part]:
         """The whole file in order, anew at each call."""
 
     def batches(self) -> Iterator[pa.Table]:
+        """All rows in order, anew at each call. Every batch has some rows, and `schema`."""
         return (part.table for part in self.parts() if len(part.table))
 
     def values(self, part: Part, filled: pa.Table) -> pa.Table:

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from ..data.frames.cells import value_type
 from ..data.frames.libraries import open_frame, retyped
-from ..data.stream import Stream, batch_rows
+from ..data.stream import batch_rows
 
 _BUFFER_BYTES = 1 << 16  # for each column; without a buffer, Arrow reads whole row groups
 _BATCH_BYTES = 1 << 25  # bounds a batch of long texts or lists
@@ -29,7 +29,7 @@ class _Piece:
     partitions: dict[str, str | None]
 
 
-class Parquet(Stream):
+class Parquet:
     def __init__(self, path: Path) -> None:
         paths = _listing(path) if path.is_dir() else [path]
         if not paths:

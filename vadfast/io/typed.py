@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..data.frames.cells import family
-from ..data.stream import Stream, batch_rows
+from ..data.stream import batch_rows
 from .base import File, Part
 from .options import Options
 from .parquet import Parquet
@@ -50,7 +50,7 @@ class TypedFile(File):
         return pa.table(columns, batch.column_names, metadata=batch.schema.metadata)
 
 
-class _Array(Stream):
+class _Array:
     def __init__(self, path: Path, options: Options) -> None:
         self._path = path
         array = self._mapped()
