@@ -1,7 +1,11 @@
-"""Warnings about a user's table, with classes that callers can filter by."""
+"""Warnings about a user's table, and the words in which messages name the user's arguments."""
 
+import contextlib
 import sys
 import warnings
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import NamedTuple
 
 
 class PassthroughWarning(UserWarning):
@@ -10,6 +14,37 @@ class PassthroughWarning(UserWarning):
 
 class UnseenCategoryWarning(UserWarning):
     """New rows hold a category that training did not."""
+
+
+class Terms(NamedTuple):
+    """The parts of a message that depend on whether the user called Python or the command line."""
+
+    table: str
+    kinds: str
+    kinds_usage: str
+    mark_gap: str
+    mask_hint: str
+
+
+_MASK_HINT = ". If you gave a mask, it must be true where a cell is observed"
+_PYTHON = Terms("X", "kinds", "kinds=", "make it NaN, or mask it,", _MASK_HINT)
+_COMMAND_LINE = Terms("the table", "--kind", "--kind NAME=KIND", "pass it to --na", "")
+_TERMS = ContextVar("terms", default=_PYTHON)
+terms = _TERMS.get
+
+
+@contextlib.contextmanager
+def command_line_terms() -> Iterator[None]:
+    """Inside this block, messages name the command's flags in place of the library's arguments."""
+    token = _TERMS.set(_COMMAND_LINE)
+    try:
+        yield
+    finally:
+        _TERMS.reset(token)
+
+
+def nothing_observed() -> ValueError:
+    return ValueError(f"{terms().table} has no observed cell{terms().mask_hint}")
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

@@ -10,6 +10,8 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from .notices import terms
+
 NUMERIC = ("number", "integer", "date")
 CATEGORICAL = ("category", "boolean")
 KINDS = (*NUMERIC, *CATEGORICAL, "passthrough")
@@ -81,13 +83,15 @@ class Schema:
 
     def place(self, key: Any, argument: str) -> int:
         """Where the column is that the user's `argument` names."""
-        name, count = plain_name(key), len(self.columns)
+        name, count, table = plain_name(key), len(self.columns), terms().table
         if not self.named:
             if isinstance(name, int) and -count <= name < count:
                 return name % count
-            raise ValueError(f"{argument} names column {key!r}, but X has columns 0 to {count - 1}")
+            raise ValueError(f"{argument} names column {key!r}, but {table} has columns 0 to {count - 1}")
         if name not in self._places:
-            raise ValueError(f"{argument} names column {key!r}, but X has only {listed(list(self._places))}")
+            raise ValueError(
+                f"{argument} names column {key!r}, but {table} has only {listed(list(self._places))}"
+            )
         return self._places[name]
 
     @cached_property
@@ -132,7 +136,8 @@ def categorical_column(
         return replace(column, categories=found), ""
     if stray := [label for label in found if label_key(label) not in ("0", "1")]:
         raise ValueError(
-            f"kinds makes column {column.name!r} 'boolean', but it holds {listed(stray, 3)}; use 'category'"
+            f"{terms().kinds} makes column {column.name!r} 'boolean', but it holds {listed(stray, 3)}; "
+            "use 'category'"
         )
     return replace(column, categories=(False, True)), ""
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .memory import check_disk, check_fits, is_roomy, large_zeros
+from .notices import terms
 from .schema import MOST_COLUMNS, Label, Name, Schema
 from .stream import batch_rows
 
@@ -180,11 +181,11 @@ def is_frame(data: Any) -> bool:
 
 def check_shape(shape: tuple[int, ...]) -> None:
     if 0 in shape:
-        raise ValueError(f"X has shape {shape}; pass at least one row and one column")
+        raise ValueError(f"{terms().table} has shape {shape}; pass at least one row and one column")
     if shape[1] > MOST_COLUMNS:
         raise ValueError(
-            f"X has {shape[1]:,} columns, and the limit is {MOST_COLUMNS:,}. Transpose it if its columns are "
-            "the cases; otherwise model groups of related columns apart"
+            f"{terms().table} has {shape[1]:,} columns, and the limit is {MOST_COLUMNS:,}. Transpose it if "
+            "its columns are the cases; otherwise model groups of related columns apart"
         )
 
 
@@ -197,7 +198,7 @@ def refuse_cell(value: float, row: int, column: Name) -> NoReturn:
     place = f"row {row}, column {column!r}"
     if np.isnan(value):
         raise ValueError(f"X is NaN at {place}, where mask is true. Is the mask flipped? {_FLIPPED}")
-    raise ValueError(f"X is {value} at {place}; make it NaN, or mask it, if it is missing")
+    raise ValueError(f"{terms().table} is {value} at {place}; {terms().mark_gap} if it is missing")
 
 
 def _numbers(name: str, data: Any) -> Array:

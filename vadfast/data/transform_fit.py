@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ..kernels.threads import in_parallel
 from .bounds import read_bounds
-from .notices import warn
+from .notices import nothing_observed, terms, warn
 from .ranks import ALONE, Ranks
 from .schema import Name
-from .table import NOTHING_OBSERVED, Table
+from .table import Table
 from .transform import LARGEST, SLIVER, Transform
 
 _SAMPLE_ROWS = 8192
@@ -50,7 +50,7 @@ def choose_transform(
     lows, highs = zip(*ranks.gather(_extremes(table, numeric)), strict=True)
     lowest, highest = np.min(lows, axis=0), np.max(highs, axis=0)
     if np.isinf(lowest).all() and not table.schema.categorical:
-        raise ValueError(NOTHING_OBSERVED)
+        raise nothing_observed()
     shaped = robust and scale == "column"
     columns = [_Column(low if np.isfinite(low) else math.nan, 0.0) for low in lowest]
     samples = _sample_columns(table, lowest < highest, random, ranks)
@@ -118,7 +118,7 @@ def _check_range(values: np.ndarray, name: Name, scale: str) -> None:
         return
     message = (
         f"column {name!r} runs from {low:.3g} to {high:.3g}, {fault}. "
-        "If such a value marks a gap, make it NaN, or mask it, instead"
+        f"If such a value marks a gap, {terms().mark_gap} instead"
     )
     if high - low > _WIDEST_RANGE:
         raise ValueError(message)

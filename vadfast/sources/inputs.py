@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 
 from ..data import coded
-from ..data.notices import PassthroughWarning, UnseenCategoryWarning, warn
+from ..data.notices import PassthroughWarning, UnseenCategoryWarning, nothing_observed, terms, warn
 from ..data.schema import KINDS, Column, Label, Name, Schema, listed
 from ..data.stream import Stream, batch_rows
-from ..data.table import FRAME_CONTAINERS, NOTHING_OBSERVED, Table, check_shape, is_frame
+from ..data.table import FRAME_CONTAINERS, Table, check_shape, is_frame
 
 if TYPE_CHECKING:
     from ..data.frames.frame import Source
@@ -127,7 +127,7 @@ def given_kinds(opened: Opened, kinds: Any, schema: Schema | None) -> list[str |
     for name, kind in (kinds or {}).items():
         if not isinstance(kind, str) or kind not in KINDS:
             raise ValueError(f"kinds makes column {name!r} {kind!r}; choose from {listed(list(KINDS))}")
-        given[bare.place(name, "kinds")] = kind
+        given[bare.place(name, terms().kinds)] = kind
     return given
 
 
@@ -135,8 +135,8 @@ def warn_of_unseen(unseen: Mapping[Name, list[Label]]) -> None:
     if unseen:
         which = "; ".join(f"{listed(labels, 5)} in column {name!r}" for name, labels in unseen.items())
         warn(
-            f"X has categories that training did not: {which}. The model treats those cells as missing, "
-            "and impute and draw keep them as they are",
+            f"{terms().table} has categories that training did not: {which}. The model treats those cells "
+            "as missing, and impute and draw keep them as they are",
             UnseenCategoryWarning,
         )
 
@@ -184,16 +184,19 @@ def _infer(
 ) -> Schema:
     found = [describe(place, kind) for place, kind in enumerate(given)]
     schema = Schema(tuple(column for column, _ in found), named)
+    cure = f"{terms().kinds_usage} overrides this"
     if not schema.modelled:
         if all(reason == "no observed cell" for _, reason in found):
-            raise ValueError(NOTHING_OBSERVED)
-        why = ", ".join(f"{column.name!r} ({reason or 'set by kinds'})" for column, reason in found)
+            raise nothing_observed()
+        why = ", ".join(
+            f"{column.name!r} ({reason or 'set by ' + terms().kinds})" for column, reason in found
+        )
         raise ValueError(
-            f"X has no column to model, since all are passed through: {why}. kinds= overrides this"
+            f"{terms().table} has no column to model, since all are passed through: {why}. {cure}"
         )
     if why := ", ".join(f"{column.name!r} ({reason})" for column, reason in found if reason):
         warn(
-            f"these columns are passed through, neither modelled nor filled: {why}. kinds= overrides this",
+            f"these columns are passed through, neither modelled nor filled: {why}. {cure}",
             PassthroughWarning,
         )
     return schema
@@ -213,12 +216,14 @@ def _match(names: list[Name], schema: Schema) -> list[int]:
     }
     if lacking := [name for name in wanted if name not in places]:
         raise ValueError(
-            f"X lacks column{'s' * (len(lacking) > 1)} {listed(lacking)}, which the model was fitted on; "
-            "to have a column imputed, add it with every cell missing"
+            f"{terms().table} lacks column{'s' * (len(lacking) > 1)} {listed(lacking)}, which the model was "
+            "fitted on; to have a column imputed, add it with every cell missing"
         )
     return [places[name] for name in wanted]
 
 
 def _check_width(columns: int, schema: Schema) -> None:
     if columns != len(schema.columns):
-        raise ValueError(f"X has {columns} columns, but the model was fitted on {len(schema.columns)}")
+        raise ValueError(
+            f"{terms().table} has {columns} columns, but the model was fitted on {len(schema.columns)}"
+        )

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..notices import terms
 from ..schema import CATEGORICAL, Column, Name, categorical_column
 from . import cells, dates
 
@@ -24,7 +25,9 @@ def describe(
     if kind is None:
         kind, reason = _infer(name, array, positions)
     elif kind != "passthrough" and cells.family(array.type) == "other":
-        raise TypeError(f"kinds makes column {name!r} {kind!r}, but its type can only be 'passthrough'")
+        raise TypeError(
+            f"{terms().kinds} makes column {name!r} {kind!r}, but its type can only be 'passthrough'"
+        )
     column = Column(name, kind, storage=str(array.type), dtype=dtype)
     if kind in CATEGORICAL:
         found = cells.distinct(array)
@@ -34,7 +37,8 @@ def describe(
     elif kind == "date":
         if cells.family(array.type) not in cells.TEMPORAL:
             raise TypeError(
-                f"kinds makes column {name!r} 'date', but it holds {array.type}; convert it to dates first"
+                f"{terms().kinds} makes column {name!r} 'date', but it holds {array.type}; "
+                "convert it to dates first"
             )
         column = replace(column, step=dates.find_step(cells.plain(array)))
     elif kind != "passthrough" and pa.types.is_null(array.type):
