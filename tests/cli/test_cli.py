@@ -57,7 +57,7 @@ def run(*words):
 
 @pytest.fixture(autouse=True)
 def short_fits(monkeypatch):
-    monkeypatch.setattr(cli, "fit", short_fit)
+    monkeypatch.setattr("vadfast.cli.commands.fit_model", short_fit)
 
 
 def short_fit(table, **options):
@@ -75,7 +75,7 @@ def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     data = write_csv(folder / "in.csv", [HEADER, *make_rows()])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cli, "fit", short_fit)
+        patch.setattr("vadfast.cli.commands.fit_model", short_fit)
         assert run("fit", data, "-o", folder / "model", "--na", "-200", "--kind", "grade=category") == 0
     return folder / "model"
 
@@ -178,7 +178,7 @@ def test_npy_with_a_marker_and_a_model_from_an_array(data):
     ],
 )
 def test_a_mistake_gets_one_line_before_any_fit(data, capsys, monkeypatch, words, message):
-    monkeypatch.setattr(cli, "fit", None)
+    monkeypatch.setattr("vadfast.cli.commands.fit_model", None)
     write_csv(data, [["a", "b"], ["x", "2024-01-31"]])
     assert run(*words.split()) == 1
     (line,) = capsys.readouterr().err.splitlines()

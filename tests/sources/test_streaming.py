@@ -390,7 +390,9 @@ def test_the_command_streams_draws_from_a_folder(people, tmp_path, monkeypatch, 
 
 
 def test_the_command_fits_and_fills_a_long_text_in_place(tmp_path, monkeypatch):
-    monkeypatch.setattr(cli, "fit", lambda X, **options: vadfast.fit(X, **options | TINY))
+    monkeypatch.setattr(
+        "vadfast.cli.commands.fit_model", lambda X, **options: vadfast.fit(X, **options | TINY)
+    )
     frame, path = pd.DataFrame(hide(correlated(300, 2)), columns=["a", "b"]).round(2), tmp_path / "in.csv"
     frame.to_csv(path, index=False, na_rep="NA")
     assert run("impute", path, "-o", path, "--report", tmp_path / "report.html") == 0

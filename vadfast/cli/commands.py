@@ -1,0 +1,123 @@
+"""What each command does, in a function of the command's name."""
+
+import contextlib
+import resource
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+import torch
+
+from .. import experiments
+from .. import io as files
+from ..fitting import fit as fit_model
+from ..interface import Model, fill_files
+from ..io.outputs import check_outputs, check_outside, saving
+from ..loading import load_generator
+from ..report import Report
+from ..report.markup import count
+from ..runtime import choose_device, progress_bar
+from .doctor import diagnosis
+from .parser import VERSION, printable
+from .summary import column_lines
+
+_OTHER_FILES = 128
+
+
+def impute(args: Namespace) -> None:
+    if args.model and (args.kind or args.effort or args.checkpoint):
+        raise ValueError("--kind, --effort and --checkpoint belong to a fit, so they cannot go with --model")
+    files.suffix_of(args.output)
+    digits = max(2, len(str(args.draws)))
+    numbered = (f"{args.output.stem}-{draw + 1:0{digits}}" for draw in range(args.draws or 0))
+    outputs = [args.output.with_stem(stem) for stem in numbered] or [args.output]
+    check_outputs(outputs, spared=[args.model])
+    check_outputs([args.report], spared=[args.model, args.input, *outputs])
+    check_outputs([args.checkpoint], spared=[args.input, args.report, *outputs])
+    check_outside([*outputs, args.report, args.checkpoint], args.input)
+    _allow_open_files(2 * len(outputs))
+    model = load_generator(args.model, device=args.device) if args.model else None
+    source = _read(args, model)
+    files.check_holds(args.output, source)
+    model = model or _fitted(source, args)
+    report = model.report(source) if args.report else None  # while the input is as it was
+    counts = fill_files(model, source, outputs, args.seed if args.draws else None)
+    _save(report, args.report)
+    gaps, left = sum(counts.before), sum(counts.after)
+    wrote = f"{outputs[0]}" + f" to {outputs[-1].name}" * (len(outputs) > 1)
+    last = f"Filled {gaps - left:,} of {gaps:,} gaps in {count(source.rows, 'row')}, and wrote {wrote}"
+    lines = column_lines(model, source.schema.names, counts.before, counts.after)
+    print(*lines, printable(last), sep="\n", file=sys.stderr)
+
+
+def fit(args: Namespace) -> None:
+    check_outputs([args.output], spared=[args.input])
+    check_outputs([args.report], spared=[args.input, args.output])
+    check_outputs([args.checkpoint], spared=[args.input, args.report, args.output])
+    check_outside([args.output, args.report, args.checkpoint], args.input)
+    source = _read(args, None)
+    model = _fitted(source, args)
+    _save(model, args.output)
+    _save(model.report(source) if args.report else None, args.report)
+    last = f"Fitted {count(source.rows, 'row')}, and wrote {args.output}"
+    lines = column_lines(model, source.schema.names, source.gap_counts())
+    print(*lines, printable(last), sep="\n", file=sys.stderr)
+
+
+def doctor(args: Namespace) -> None:
+    print(VERSION)
+    for line in diagnosis():
+        print(printable(line), flush=True)
+
+
+def reproduce(args: Namespace) -> None:
+    if args.quick and args.full:
+        raise ValueError("--quick and --full cannot go together")
+    choose_device(args.device, "auto", torch.device("cpu"))
+    output = args.output or Path("reproduction-quick" if args.quick else "reproduction")
+    job = experiments.Job(output, args.data, args.quick, args.seed, args.full, args.epochs, args.device)
+    experiments.run(args.name, job)
+    print(printable(f"Wrote the tables, plots and CSV files to {output}"), file=sys.stderr)
+
+
+def _read(args: Namespace, model: Model | None) -> files.File:
+    options = files.Options(
+        na=args.na,
+        not_na=args.not_na,
+        kinds=dict(args.kind),
+        schema=model.schema if model else None,
+        encoding=args.encoding,
+        delimiter=args.delimiter,
+        decimal=args.decimal,
+        date_formats=args.date_formats,
+        skip=args.skip,
+        header=not args.no_header,
+    )
+    with progress_bar("read", None) as show:
+        return files.read(args.input, options, show)
+
+
+def _fitted(source: files.File, args: Namespace) -> Model:
+    effort = args.effort or "balanced"
+    return fit_model(
+        source,
+        kinds=dict(args.kind),
+        effort=effort,
+        seed=args.seed,
+        device=args.device,
+        checkpoint=args.checkpoint,
+    )
+
+
+def _save(result: Model | Report | None, path: Path) -> None:
+    if result:
+        with saving(path):
+            result.save(path)
+
+
+def _allow_open_files(wanted: int) -> None:
+    """All draws are written at once, and some systems start a process with room for only 256 files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < wanted + _OTHER_FILES:
+        with contextlib.suppress(ValueError):  # past the hard limit, opening a file will say so
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted + _OTHER_FILES, hard))
