@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -173,6 +174,10 @@ def test_npy_with_a_marker_and_a_model_from_an_array(data):
         ("impute in.csv -o out.csv --model m --checkpoint c", "cannot go with --model"),
         ("impute in.csv -o out.csv --checkpoint out.csv", "for something else"),
         ("fit in.csv -o model --checkpoint in.csv", "for something else"),
+        ("fit in.csv -o model --report model", "for something else"),
+        ("impute in.csv -o m.csv --model m.csv", "for something else"),
+        ("impute in.csv -o out.csv --draws 2 --report out-02.csv", "for something else"),
+        ("fit . -o model", "would become a part of"),
         ("fit in.csv -o in.csv", "for something else"),
         ("fit in.csv -o .", "it is a folder"),
     ],
@@ -194,9 +199,40 @@ def test_a_checkpoint_belongs_to_one_fit(data, capsys):
     assert "checkpoint saved is from a run that differs in its seed" in capsys.readouterr().err
 
 
-def test_the_librarys_errors_name_flags(data, capsys):
-    assert run("fit", data, "-o", "model", "--na", "-200", "--kind", "nope=number") == 1
-    assert "error: --kind names column 'nope', but the table has only" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("columns", "flags", "message"),
+    [
+        ({"a": [1.5, 2.5]}, "--kind nope=number", "--kind names column 'nope', but the table has only"),
+        ({"a": [1.5, 2.5]}, "--kind a=date", "--kind makes column 'a' 'date', but it holds double"),
+        ({"a": [1.5, 2.5]}, "--kind a=boolean", "--kind makes column 'a' 'boolean', but it holds 1.5"),
+        ({"a": [[1], [2]]}, "--kind a=number", "--kind makes column 'a' 'number', but its type can only"),
+        ({"a": [1.5, 2.5]}, "--kind a=passthrough", "'a' (set by --kind). --kind NAME=KIND overrides this"),
+        ({"a": [[1], [2]]}, "", "error: the table has no column to model"),
+        ({"a": [np.nan, np.nan]}, "", "error: the table has no observed cell\n"),
+        ({"a": [np.nan, np.nan]}, "--kind a=number", "error: the table has no observed cell\n"),
+        ({"a": np.empty(0)}, "", "error: the table has shape (0, 1)"),
+        ({"a": [1.5, np.inf]}, "", "the table is inf at row 1, column 'a'; pass it to --na if it is missing"),
+    ],
+)
+def test_the_librarys_errors_name_flags(data, capsys, columns, flags, message):
+    pq.write_table(pa.table(columns), "in.parquet")
+    assert run("fit", "in.parquet", "-o", "model", *flags.split()) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_a_table_that_does_not_suit_the_model_is_not_called_x(data, model, capsys):
+    write_csv(data, [["a", "b"], ["1", "2"]])
+    assert run("impute", data, "-o", "out.csv", "--model", model) == 1
+    assert "error: the table lacks columns" in capsys.readouterr().err
+    short_fit(np.random.default_rng(0).normal(size=(40, 3))).save("model")
+    assert run("impute", data, "-o", "out.csv", "--model", "model") == 1
+    assert "error: the table has 2 columns, but the model was fitted on 3" in capsys.readouterr().err
+
+
+def test_a_name_that_looks_like_an_argument_is_printed_as_it_is(data, capsys):
+    write_csv(data, [["kinds=", "kinds="], ["1", "2"]])
+    assert run("fit", data, "-o", "model") == 1
+    assert "2 columns are named 'kinds='" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
-from vadfast import io as files
+from vadfast.io import readers, writers
+from vadfast.io.options import ReadOptions
 
 CLEAN = "city,size,count\nKöln,1.5,10\nParis,,20\n,3.25,\n"
 VALUES = {"city": ["Köln", "Paris", None], "size": [1.5, None, 3.25], "count": [10, 20, None]}
@@ -18,7 +19,7 @@ FILLED = "city,size,count\nKöln,1.5,10\nParis,2.5,20\nKöln,3.25,15\n"
 
 
 def opened(path, **options):
-    source = files.read(path, files.Options(**options))
+    source = readers.read(path, ReadOptions(**options))
     source.table = pa.concat_tables(source.batches())
     return source
 
@@ -36,13 +37,13 @@ def read(tmp_path):
 @pytest.fixture
 def fill(tmp_path):
     def fill(source, fills, name="out.csv"):
-        with files.writing(tmp_path / name, source) as write:
-            for part in source.parts():
-                table = part.table
+        with writers.writing(tmp_path / name, source) as write:
+            for block in source.blocks():
+                table = block.table
                 for column, value in fills.items():
                     values = pc.fill_null(table[column], value)
                     table = table.set_column(table.column_names.index(column), column, values)
-                write(part, table)
+                write(block, table)
         return (tmp_path / name).read_bytes()
 
     return fill
@@ -336,7 +337,7 @@ def test_formats_convert(read, fill, tmp_path):
     assert parquet.table.to_pydict() == VALUES
     assert fill(parquet, FILLS).decode() == FILLED
     with pytest.raises(ValueError, match="'city' is not numbers"):
-        files.check_holds(tmp_path / "out.npy", source)
+        writers.check_holds(".npy", source.schema)
 
 
 def test_parquet_keeps_its_types_and_unfilled_markers(fill, tmp_path):
@@ -356,13 +357,13 @@ def test_parquet_keeps_its_types_and_unfilled_markers(fill, tmp_path):
     assert result.schema.types[:3] == table.schema.types[:3]
     assert result.schema.metadata == {b"by": b"us"}
     with pytest.raises(ValueError, match=r"'tags'.*only a \.parquet"):
-        files.check_holds(tmp_path / "out.csv", source)
+        writers.check_holds(".csv", source.schema)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", ">f8", "int16"])
 def test_npy_keeps_its_type(fill, tmp_path, dtype):
     np.save(tmp_path / "in.npy", np.array([[1, -200], [3, 4]], dtype))
-    source = files.read(tmp_path / "in.npy", files.Options(na=["-200"]))
+    source = readers.read(tmp_path / "in.npy", ReadOptions(na=["-200"]))
     fill(source, {"1": np.dtype(dtype).type(2)}, "out.npy")
     result = np.load(tmp_path / "out.npy")
     assert (result.tolist(), result.dtype.name) == ([[1, 2], [3, 4]], np.dtype(dtype).name)

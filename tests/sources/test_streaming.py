@@ -14,9 +14,10 @@ import torch
 import vadfast
 from tests.tables import TINY, correlated, hide
 from vadfast import cli
-from vadfast import io as files
 from vadfast.data import memory, stream
-from vadfast.io.csv import blocks, survey
+from vadfast.io import readers, writers
+from vadfast.io.csv import blocks, scan
+from vadfast.io.options import ReadOptions
 from vadfast.sources import training_data
 from vadfast.sources.inputs import training_table
 
@@ -118,7 +119,7 @@ def parquet(path, table, **options):
 
 
 def read_back(path, **options):
-    return pa.concat_tables(files.read(path, files.Options(**options)).batches())
+    return pa.concat_tables(readers.read(path, ReadOptions(**options)).batches())
 
 
 def test_a_files_sample_has_the_rare_cells(tmp_path):
@@ -299,12 +300,12 @@ def test_results_beyond_memory(people, tmp_path, monkeypatch):
 
 def test_a_late_gap_widens_a_npy_file(tmp_path):
     values = [*range(299), None]
-    source = files.read(
-        parquet(tmp_path / "in.parquet", {"x": pa.array(values, pa.int16())}), files.Options()
+    source = readers.read(
+        parquet(tmp_path / "in.parquet", {"x": pa.array(values, pa.int16())}), ReadOptions()
     )
-    with files.writing(tmp_path / "out.npy", source) as write:
-        for part in source.parts():
-            write(part, part.table)
+    with writers.writing(tmp_path / "out.npy", source) as write:
+        for block in source.blocks():
+            write(block, block.table)
     np.testing.assert_array_equal(np.load(tmp_path / "out.npy")[:, 0], np.array(values, float))
 
 
@@ -312,14 +313,14 @@ def outcome(path, fills, **options):
     """All that a user can see of a text file: its values, what is written, the warnings and the error."""
     with warnings.catch_warnings(record=True, action="always") as caught:
         try:
-            source = files.read(path, files.Options(**options))
+            source = readers.read(path, ReadOptions(**options))
         except ValueError as error:
             return str(error)
-    with files.writing(path.with_stem("out"), source) as write:
-        for part in source.parts():
-            table = part.table
+    with writers.writing(path.with_stem("out"), source) as write:
+        for block in source.blocks():
+            table = block.table
             write(
-                part, pa.table({name: table[name].fill_null(fills.get(name)) for name in table.column_names})
+                block, pa.table({name: table[name].fill_null(fills.get(name)) for name in table.column_names})
             )
     values = pa.concat_tables(source.batches())
     return values, path.with_stem("out").read_bytes(), [str(each.message) for each in caught]
@@ -368,7 +369,7 @@ def test_a_cell_outside_the_sample_counts_as_it_would_inside(tmp_path, monkeypat
     path.write_text("a;b\nx;-99.9\n" + f"x;{usual}\n" * 200 + f"x;{late}\nx;{usual}\n")
     monkeypatch.setattr(blocks, "_CELL_LETTERS", 4)
     whole = outcome(path, {}, na=["-99.9"])
-    monkeypatch.setattr(survey, "sample_cells", lambda columns: 10)
+    monkeypatch.setattr(scan, "sample_cells", lambda columns: 10)
     assert outcome(path, {}, na=["-99.9"]) == whole
 
 

@@ -9,10 +9,13 @@ from pathlib import Path
 import torch
 
 from .. import experiments
-from .. import io as files
 from ..fitting import fit as fit_model
 from ..interface import Model, fill_files
-from ..io.outputs import check_outputs, check_outside, saving
+from ..io.base import File, suffix_of
+from ..io.options import ReadOptions
+from ..io.outputs import check_outputs, saving
+from ..io.readers import read
+from ..io.writers import check_holds
 from ..loading import load_generator
 from ..report import Report
 from ..report.markup import count
@@ -27,40 +30,33 @@ _OTHER_FILES = 128
 def impute(args: Namespace) -> None:
     if args.model and (args.kind or args.effort or args.checkpoint):
         raise ValueError("--kind, --effort and --checkpoint belong to a fit, so they cannot go with --model")
-    files.suffix_of(args.output)
-    digits = max(2, len(str(args.draws)))
+    suffix, digits = suffix_of(args.output), max(2, len(str(args.draws)))
     numbered = (f"{args.output.stem}-{draw + 1:0{digits}}" for draw in range(args.draws or 0))
     outputs = [args.output.with_stem(stem) for stem in numbered] or [args.output]
-    check_outputs(outputs, spared=[args.model])
-    check_outputs([args.report], spared=[args.model, args.input, *outputs])
-    check_outputs([args.checkpoint], spared=[args.input, args.report, *outputs])
-    check_outside([*outputs, args.report, args.checkpoint], args.input)
+    _check_paths(args, outputs)
     _allow_open_files(2 * len(outputs))
     model = load_generator(args.model, device=args.device) if args.model else None
     source = _read(args, model)
-    files.check_holds(args.output, source)
+    check_holds(suffix, source.schema)
     model = model or _fitted(source, args)
     report = model.report(source) if args.report else None  # while the input is as it was
     counts = fill_files(model, source, outputs, args.seed if args.draws else None)
     _save(report, args.report)
-    gaps, left = sum(counts.before), sum(counts.after)
+    filled = [before - after for before, after in zip(counts.before, counts.after, strict=True)]
     wrote = f"{outputs[0]}" + f" to {outputs[-1].name}" * (len(outputs) > 1)
-    last = f"Filled {gaps - left:,} of {gaps:,} gaps in {count(source.rows, 'row')}, and wrote {wrote}"
-    lines = column_lines(model, source.schema.names, counts.before, counts.after)
-    print(*lines, printable(last), sep="\n", file=sys.stderr)
+    last = f"Filled {sum(filled):,} of {sum(counts.before):,} gaps in {count(source.rows, 'row')}"
+    lines = column_lines(model, source.schema.names, {"filled": filled, "left": counts.after})
+    print(*lines, printable(f"{last}, and wrote {wrote}"), sep="\n", file=sys.stderr)
 
 
 def fit(args: Namespace) -> None:
-    check_outputs([args.output], spared=[args.input])
-    check_outputs([args.report], spared=[args.input, args.output])
-    check_outputs([args.checkpoint], spared=[args.input, args.report, args.output])
-    check_outside([args.output, args.report, args.checkpoint], args.input)
+    _check_paths(args, [], args.output)
     source = _read(args, None)
     model = _fitted(source, args)
     _save(model, args.output)
     _save(model.report(source) if args.report else None, args.report)
     last = f"Fitted {count(source.rows, 'row')}, and wrote {args.output}"
-    lines = column_lines(model, source.schema.names, source.gap_counts())
+    lines = column_lines(model, source.schema.names, {"gaps": source.gap_counts()})
     print(*lines, printable(last), sep="\n", file=sys.stderr)
 
 
@@ -80,8 +76,19 @@ def reproduce(args: Namespace) -> None:
     print(printable(f"Wrote the tables, plots and CSV files to {output}"), file=sys.stderr)
 
 
-def _read(args: Namespace, model: Model | None) -> files.File:
-    options = files.Options(
+def _check_paths(args: Namespace, tables: list[Path], model: Path | None = None) -> None:
+    """A file may serve one purpose only, except that a filled table may replace the input."""
+    others = [path for path in (model, args.report, args.checkpoint) if path]
+    check_outputs([*tables, *others], args.input)
+    used = {args.model.resolve()} if args.model else set()
+    for path in (*tables, *others):
+        if path.resolve() in used or (path in others and path.resolve() == args.input.resolve()):
+            raise ValueError(f"cannot write {path}: the command uses that file for something else")
+        used.add(path.resolve())
+
+
+def _read(args: Namespace, model: Model | None) -> File:
+    options = ReadOptions(
         na=args.na,
         not_na=args.not_na,
         kinds=dict(args.kind),
@@ -94,18 +101,13 @@ def _read(args: Namespace, model: Model | None) -> files.File:
         header=not args.no_header,
     )
     with progress_bar("read", None) as show:
-        return files.read(args.input, options, show)
+        return read(args.input, options, show)
 
 
-def _fitted(source: files.File, args: Namespace) -> Model:
-    effort = args.effort or "balanced"
+def _fitted(source: File, args: Namespace) -> Model:
+    kinds, effort = dict(args.kind), args.effort or "balanced"
     return fit_model(
-        source,
-        kinds=dict(args.kind),
-        effort=effort,
-        seed=args.seed,
-        device=args.device,
-        checkpoint=args.checkpoint,
+        source, kinds=kinds, effort=effort, seed=args.seed, device=args.device, checkpoint=args.checkpoint
     )
 
 

@@ -2,22 +2,13 @@
 
 import contextlib
 import io
-import re
 import sys
 import warnings
 from collections.abc import Sequence
 
+from ..data.notices import command_line_terms
 from . import commands
 from .parser import parse, printable
-
-# The library's messages name its arguments.
-_IN_FLAGS = {
-    r"\bkinds=": "--kind NAME=KIND",
-    r"^kinds\b|(?<=set by )kinds": "--kind",
-    r"(?:^|(?<=, but )|(?<=: ))X(?= (?:has|is|lacks) )": "the table",
-    r"\. If you gave a mask.*": "",
-    r"make it NaN, or mask it,": "pass it to --na",
-}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,10 +25,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, stderr = parse(sys.argv[1:] if argv is None else argv), sys.stderr
 
     def say(label: str, message: object) -> None:
-        print(f"vadfast: {label}: {_plain(str(message))}", file=stderr)
+        print(f"vadfast: {label}: {printable(str(message))}", file=stderr)
 
+    shown = io.StringIO() if args.quiet else stderr
     try:
-        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO() if args.quiet else stderr):
+        with command_line_terms(), warnings.catch_warnings(), contextlib.redirect_stderr(shown):
             warnings.simplefilter("default", UserWarning)
             warnings.showwarning = lambda message, *_, **__: say("warning", message)
             getattr(commands, args.command)(args)
@@ -51,9 +43,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         say("error", str(error) or "out of memory")
         return 1
     return 0
-
-
-def _plain(message: str) -> str:
-    for pattern, flag in _IN_FLAGS.items():
-        message = re.sub(pattern, flag, message)
-    return printable(message)

@@ -11,26 +11,15 @@ _MOST_LINES = 100
 _SPANS = {"days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
 
 
-def column_lines(
-    model: Model, names: list[str], gap_counts: list[int], left: list[int] | None = None
-) -> Iterator[str]:
-    """`left` counts the gaps that remain after filling."""
+def column_lines(model: Model, names: list[str], counts: dict[str, list[int]]) -> Iterator[str]:
+    """`counts` has numbers of gaps for each of the file's columns, under their headings."""
     known = {str(name).strip(): (place, kind) for place, (name, kind) in enumerate(model.schema.items())}
-    rows = []
-    for index, (name, gaps) in enumerate(zip(names, gap_counts, strict=True)):
+    rows = [["column", "kind", *counts, "expected error", "of mean or mode"]]
+    for index, (name, *gaps) in enumerate(zip(names, *counts.values(), strict=True)):
         place, kind = known.get(name.strip()) or known.get(str(index), (0, "passthrough"))
-        counts = [gaps] if left is None else [gaps - left[index], left[index]]
-        if gaps or len(names) <= _MOST_LINES:
+        if (any(gaps) or len(names) <= _MOST_LINES) and len(rows) <= _MOST_LINES:
             shown = name if name.isprintable() else repr(name)
-            rows.append([shown, kind, *(f"{count:,}" for count in counts), *_errors(model, place, kind)])
-    heads = [
-        "column",
-        "kind",
-        *(["gaps"] if left is None else ["filled", "left"]),
-        "expected error",
-        "of mean or mode",
-    ]
-    rows = [heads, *rows[:_MOST_LINES]]
+            rows.append([shown, kind, *(f"{count:,}" for count in gaps), *_errors(model, place, kind)])
     widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
     for row in rows:
         cells = (f"{cell:{'<' if i < 2 else '>'}{widths[i]}}" for i, cell in enumerate(row))

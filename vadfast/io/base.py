@@ -1,4 +1,4 @@
-"""What every format gives: its rows in parts, each with what it takes to write it back."""
+"""What every format gives: its rows in blocks, each with what it takes to write it back."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -11,11 +11,17 @@ import pyarrow.compute as pc
 
 from ..data.stream import Stream
 
+TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
+_SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".npy")
+
 
 @dataclass(frozen=True)
-class Part:
-    table: pa.Table  # null in the gaps; a part of a text file may have no rows
+class Block:
+    table: pa.Table  # null in the gaps; a block of a text file may have no rows
     original: Any  # the same cells as the file has them
+
+
+Part = Block  # its former name
 
 
 class File(Stream):
@@ -24,23 +30,33 @@ class File(Stream):
     schema: pa.Schema
 
     @abstractmethod
-    def parts(self) -> Iterator[Part]:
+    def blocks(self) -> Iterator[Block]:
         """The whole file in order, anew at each call."""
+
+    def parts(self) -> Iterator[Block]:
+        """The former name of `blocks`."""
+        return self.blocks()
 
     def batches(self) -> Iterator[pa.Table]:
         """All rows in order, anew at each call. Every batch has some rows, and `schema`."""
-        return (part.table for part in self.parts() if len(part.table))
+        return (block.table for block in self.blocks() if len(block.table))
 
-    def values(self, part: Part, filled: pa.Table) -> pa.Table:
+    def values(self, block: Block, filled: pa.Table) -> pa.Table:
         """What goes into a file whose cells have types."""
         return filled
 
-    def cells(self, part: Part, filled: pa.Table) -> pa.Table:
+    def cells(self, block: Block, filled: pa.Table) -> pa.Table:
         """What goes into a text file of another format."""
-        return self.values(part, filled)
+        return self.values(block, filled)
 
     def gap_counts(self) -> list[int]:
         return [sum(counts) for counts in zip(*map(gap_counts, self.batches()), strict=True)]
+
+
+def suffix_of(path: Path) -> str:
+    if path.suffix.lower() not in _SUFFIXES:
+        raise ValueError(f"{path}: the name must end in one of {', '.join(_SUFFIXES)}")
+    return path.suffix.lower()
 
 
 def gap_counts(table: pa.Table) -> list[int]:

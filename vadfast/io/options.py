@@ -3,11 +3,10 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 
 @dataclass(frozen=True)
-class Options:
+class ReadOptions:
     """Each is the flag of the same name. None leaves the matter to the file."""
 
     na: Sequence[str] = ()
@@ -21,15 +20,12 @@ class Options:
     skip: int | None = None
     header: bool = True
 
-    def kind(self, name: str, place: int) -> str | None:
-        """None if it is for the cells to say. A model fitted on an array knows its columns by place."""
+    def kinds_of(self, names: Sequence[str]) -> list[str | None]:
+        """None where the cells are to decide. A model fitted on an array knows its columns by place."""
         if self.schema is None:
-            return self.kinds.get(name)
-        return self._model_kinds.get(name) or self.schema.get(place, "passthrough")
-
-    @cached_property
-    def _model_kinds(self) -> dict[str, str]:
-        return {str(name).strip(): kind for name, kind in (self.schema or {}).items()}
+            return [self.kinds.get(name) for name in names]
+        known = {str(name).strip(): kind for name, kind in self.schema.items()}
+        return [known.get(name) or self.schema.get(place, "passthrough") for place, name in enumerate(names)]
 
     def names(self, width: int) -> list[str]:
         """For a file that has none: the model's, or the columns' numbers."""

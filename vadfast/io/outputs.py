@@ -1,21 +1,21 @@
-"""Checks where results are to go, and names the file when writing it fails."""
+"""Checks where a result is to go, and writes it so that the old file stays whole until the new one is."""
 
 import contextlib
 import os
+import shutil
+import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
-
-from .atomic import replacing
 
 
 class WriteError(OSError):
     """Names its file already."""
 
 
-def check_outputs(paths: Sequence[Path | None], spared: Sequence[Path | None] = ()) -> None:
-    """Before any slow work. `spared` are files of another sort, which a slip must not overwrite."""
-    for path in filter(None, paths):
+def check_outputs(paths: Sequence[Path], source: Path | None = None) -> None:
+    """To be called before any slow work. No path may lie inside `source`, the folder that is read."""
+    for path in paths:
         target = path.resolve()
         if not target.parent.is_dir():
             raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
@@ -23,19 +23,38 @@ def check_outputs(paths: Sequence[Path | None], spared: Sequence[Path | None] = 
             raise ValueError(f"cannot write {path}: it is a folder or a device; name a file")
         if not os.access(target.parent, os.W_OK):
             raise ValueError(f"cannot write {path}: its folder is read-only")
-        if target in [other.resolve() for other in spared if other]:
-            raise ValueError(f"cannot write {path}: the command uses that file for something else")
-
-
-def check_outside(paths: Sequence[Path | None], source: Path) -> None:
-    for path in filter(None, paths):
-        if source.resolve() in path.resolve().parents:
+        if source and source.resolve() in target.parents:
             raise ValueError(f"cannot write {path}: it would become a part of {source}; put it elsewhere")
+
+
+check_outside = check_outputs  # its former name, when given a source
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str], name: str | None = None) -> Iterator[Path]:
+    """Yields an empty file beside `path`, which takes its place if the block ends well.
+
+    With a `name` for it, one that a killed process left behind is overwritten.
+    """
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}")
+    temporary = target.with_name(name or f".vadfast-{uuid.uuid4().hex}")
+    temporary.unlink(missing_ok=True)
+    try:
+        with temporary.open("xb") as file:
+            if target.is_file():
+                shutil.copymode(target, temporary)
+            yield temporary
+            os.fsync(file.fileno())
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
 def saving(path: Path) -> Iterator[None]:
-    """The system's own error names no file, or the temporary one."""
+    """Names `path` in an error. The system's own message names no file, or the temporary one."""
     try:
         yield
     except WriteError:

@@ -10,6 +10,9 @@ TEXT = pa.large_string()
 # Latin, Greek and Cyrillic. The class of all letters takes milliseconds to compile, on every call.
 LETTER = "[A-Za-z\u00b5\u00c0-\u04ff]"
 
+matches = pc.match_substring_regex
+replaced = pc.replace_substring_regex
+
 
 def by_distinct(convert: Callable[[pa.Array], pa.Array], cells: pa.Array) -> pa.Array:
     """`convert(cells)`, with the work done once for each distinct value."""
@@ -17,12 +20,9 @@ def by_distinct(convert: Callable[[pa.Array], pa.Array], cells: pa.Array) -> pa.
     return convert(encoded.dictionary).take(encoded.indices)
 
 
-def matches(cells: pa.Array, pattern: str) -> pa.Array:
-    return pc.match_substring_regex(cells, pattern)
-
-
-def replaced(cells: pa.Array, pattern: str, replacement: str) -> pa.Array:
-    return pc.replace_substring_regex(cells, pattern, replacement)
+def extracted(cells: pa.Array, pattern: str) -> pa.Array:
+    """The first match in each cell, or null."""
+    return pc.extract_regex(cells, f"(?P<match>{pattern})").flatten()[0]
 
 
 def among(cells: pa.Array, values: Iterable[Any]) -> pa.Array:

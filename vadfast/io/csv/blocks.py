@@ -2,7 +2,6 @@
 
 import codecs
 import contextlib
-import io
 import pickle
 import tempfile
 import weakref
@@ -28,12 +27,14 @@ def opened_text(path: Path, encoding: str) -> Iterator[TextIO]:
         raise ValueError(f"--encoding {encoding} is not a known text encoding") from error
     with file:
         try:
+            if "\0" in file.read(4):
+                raise _not_text(encoding, "it starts with zero bytes")
+            file.seek(0)
             yield file
         except UnicodeDecodeError as error:
             position = cast(BinaryIO, file.buffer).tell() - len(error.object) + error.start
-            raise not_text(
-                encoding, f"byte {error.object[error.start]:#04x} at position {position}"
-            ) from error
+            sign = f"byte {error.object[error.start]:#04x} at position {position}"
+            raise _not_text(encoding, sign) from error
 
 
 def _with_byte_order(path: Path, encoding: str) -> str:
@@ -44,27 +45,22 @@ def _with_byte_order(path: Path, encoding: str) -> str:
     return f"{name}-le" if name in ("utf-16", "utf-32") and not marked else encoding
 
 
-def not_text(encoding: str, sign: str) -> ValueError:
+def _not_text(encoding: str, sign: str) -> ValueError:
     return ValueError(f"it is not {encoding} text ({sign}). {_ENCODING_CURE}")
 
 
-def grids(file: TextIO, head: str, layout: Layout) -> Iterator[Grid]:
-    """The table, of which `head` has been read from `file` already."""
+def read_grids(file: TextIO, layout: Layout) -> Iterator[Grid]:
+    """The table below the title, a block at a time."""
     size, line = _CELL_LETTERS * layout.width * batch_rows(layout.width), layout.first_line
-    top = io.StringIO(head, newline="")
-
-    def read_lines() -> bytes:
-        start = top.read(size)
-        return (start + file.read(size - len(start)) + (top.readline() or file.readline())).encode()
-
-    text = read_lines()
-    while True:
-        more = read_lines()
+    file.seek(0)
+    file.read(len(layout.title))
+    chunks = iter(lambda: (file.read(size) + file.readline()).encode(), b"")
+    text = next(chunks)
+    while text:
+        more = next(chunks, b"")
         grid = find_grid(text, layout, line, goes_on=bool(more))
         if grid.text:
             yield grid
-        if not more:
-            return
         line, rest = grid.line(len(grid.text)), text[len(grid.text) :]
         if len(rest.rstrip(b"\r\n")) > _LONGEST_ROW:
             raise ValueError(f"the row at line {line} is over 2 MB long, or has a stray quote")

@@ -1,4 +1,4 @@
-"""Decides what each column of text holds. A `Column` then converts any batch of its cells."""
+"""Decides what each column of text holds. A `CsvColumn` then converts any batch of its cells."""
 
 import shlex
 import unicodedata
@@ -10,23 +10,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...data.notices import warn
-from ..options import Options
+from ..options import ReadOptions
 from ..strings import among, by_distinct, matches, share, without
-from .dates import Dates, looks_dated
-from .numbers import MARKS, Numbers, are_codes, evident_mark, fits, looks_numeric
+from .dates import DateFormat, looks_dated
+from .grid import unquoted
+from .numbers import MARKS, NumberFormat, are_codes, evident_mark, fits, looks_numeric
 from .sql import select
-from .words import Booleans, Words, are_booleans
+from .words import BooleanFormat, TextFormat, are_booleans
 
 # Text is matched in exactly this case, which spares Na the element and Nan the name.
 _GAPS = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "null", "NULL", "\\N", ".", "?")
-_FEW_STRAYS = 3
+_FEW_MISFITS = 3
 _FEW_LABELS = 100
 
-Spelling = Numbers | Dates | Booleans | Words
+Format = NumberFormat | DateFormat | BooleanFormat | TextFormat
 
 
 class CellError(ValueError):
-    """A cell that needs the user's word. The file that it is in knows its line."""
+    """A cell that cannot be read without a flag. `DelimitedFile` adds its row and line to the message."""
 
     def __init__(self, column: str, value: str, problem: str) -> None:
         super().__init__(problem)
@@ -34,54 +35,48 @@ class CellError(ValueError):
 
 
 @dataclass(frozen=True)
-class Column:
+class CsvColumn:
     name: str
-    spelling: Spelling
-    options: Options
+    format: Format
+    options: ReadOptions
 
     def parse(self, cells: pa.Array) -> pa.Array:
-        """The values of tidied cells, null in the gaps."""
+        """The values of normalised cells, null in the gaps."""
         return by_distinct(self._parse, cells)
 
-    def spell(self, values: pa.Array) -> pa.Array:
-        return by_distinct(self.spelling.spell, values)
-
     def _parse(self, cells: pa.Array) -> pa.Array:
-        observed = without(cells, are_gaps(cells, self.options, isinstance(self.spelling, Words)))
-        values = self.spelling.parse(observed)
-        strays = observed.filter(values.is_null()).drop_null()
-        if len(strays):
-            raise self._stray(strays[0].as_py())
-        if isinstance(self.spelling, Numbers):
+        observed = without(cells, are_gaps(cells, self.options, isinstance(self.format, TextFormat)))
+        values = self.format.parse(observed)
+        misfits = observed.filter(values.is_null()).drop_null()
+        if len(misfits):
+            raise self._misfit(misfits[0].as_py())
+        if isinstance(self.format, NumberFormat):
             values = without(values, among(values.cast(pa.float64(), safe=False), self.options.na_numbers()))
         return values
 
-    def _stray(self, value: str) -> CellError:
+    def _misfit(self, value: str) -> CellError:
         cure = f"--na {shlex.quote(value)} if it marks a gap"
-        if isinstance(self.spelling, Dates):
-            form = f"a date of the form {self.spelling.day}" if self.spelling.day else "a time of day"
+        if isinstance(self.format, DateFormat):
+            form = f"a date of the form {self.format.day}" if self.format.day else "a time of day"
             problem, cure = f"is not {form}", f"--date-format, or {cure}"
-        elif isinstance(self.spelling, Numbers):
+        elif isinstance(self.format, NumberFormat):
             problem = "is not a number like the column's others"
         else:
             problem = "is neither true nor false"
-        return CellError(
-            self.name, value, f"{problem}. Correct it, or pass {cure}{_or_as_text(self.name, self.options)}"
-        )
+        cure += _or_as_text(self.name, self.options)
+        return CellError(self.name, value, f"{problem}. Correct it, or pass {cure}")
 
 
-def tidied(cells: pa.Array) -> pa.Array:
-    """Without padding, and with one form of each accented letter."""
-    cells = pc.utf8_trim_whitespace(cells)
+def normalised(raw: pa.Array) -> pa.Array:
+    """Without quotes or padding, and with one form of each accented letter."""
+    cells = pc.utf8_trim_whitespace(unquoted(raw))
+    if not pc.string_is_ascii(cells).false_count:
+        return cells
     # Arrow's own utf8_normalize takes the letters apart instead, at least up to version 25.
-    return (
-        by_distinct(partial(select, "nfc_normalize(x)"), cells)
-        if pc.string_is_ascii(cells).false_count
-        else cells
-    )
+    return by_distinct(partial(select, "nfc_normalize(x)"), cells)
 
 
-def are_gaps(cells: pa.Array, options: Options, in_text: bool) -> pa.Array:
+def are_gaps(cells: pa.Array, options: ReadOptions, in_text: bool) -> pa.Array:
     if in_text:
         usual = among(cells, [gap for gap in _GAPS if gap not in options.not_na])
     else:
@@ -92,12 +87,12 @@ def are_gaps(cells: pa.Array, options: Options, in_text: bool) -> pa.Array:
     return pc.or_(usual, among(cells, [*map(str.strip, options.na), *spellings]))
 
 
-def learn_columns(table: Mapping[str, pa.Array], options: Options, delimiter: str) -> list[Column]:
-    """From tidied cells. Where a column can be read two ways, the file's other columns may settle it."""
+def infer_columns(table: Mapping[str, pa.Array], options: ReadOptions, delimiter: str) -> list[CsvColumn]:
+    """From normalised cells. Where a column can be read two ways, the file's other columns may settle it."""
     observed = {
         name: cells.filter(pc.invert(are_gaps(cells, options, False))) for name, cells in table.items()
     }
-    kinds = {name: options.kind(name, place) for place, name in enumerate(table)}
+    kinds = dict(zip(table, options.kinds_of(list(table)), strict=True))
     dates = {name: _date_readings(name, cells, kinds[name], options) for name, cells in observed.items()}
     marks = {
         name: options.decimal or evident_mark(cells.unique())
@@ -109,36 +104,35 @@ def learn_columns(table: Mapping[str, pa.Array], options: Options, delimiter: st
     if len(file_marks) > 1:
         warn(f"column {file_marks[',']!r} is read with decimal commas, but {file_marks['.']!r} with points")
 
-    def spelling(name: str) -> Spelling:
+    def format_of(name: str) -> Format:
         cells, kind = observed[name], kinds[name]
         if dates[name]:
             return _only_reading(name, cells, dates[name], file_days).styled(cells)
         if name in marks:
             mark = marks[name] or _only_mark(name, cells.unique(), file_marks, delimiter)
-            return Numbers.learn(
-                cells.unique(), mark, kind != "number" and len(cells) > 0, options.na_numbers()
-            )
+            may_be_whole = kind != "number" and len(cells) > 0
+            return NumberFormat.infer(cells.unique(), mark, may_be_whole, options.na_numbers())
         if kind == "date":
-            return Dates()
+            return DateFormat()
         if kind == "boolean" or (kind is None and are_booleans(cells)):
-            return Booleans.learn(cells)
+            return BooleanFormat.infer(cells)
         if kind is None:
             _warn_if_nearly_values(name, cells)
         if kind != "passthrough":
             _warn_of_lookalikes(name, cells.unique())
             if "NA" not in (*options.na, *options.not_na):
                 _check_na_is_no_code(name, table[name], cells)
-        return Words()
+        return TextFormat()
 
-    return [Column(name, spelling(name), options) for name in table]
+    return [CsvColumn(name, format_of(name), options) for name in table]
 
 
 def _mostly(cells: pa.Array, alike: pa.Array) -> bool:
     """Whether the cells that are not `alike` are slips, rather than signs of a column of text."""
     if share(alike) >= 0.9:
         return True
-    strays, others = len(cells.filter(pc.invert(alike)).unique()), len(cells.filter(alike).unique())
-    return 0 < strays <= _FEW_STRAYS and (share(alike) > 0.5 or others > _FEW_STRAYS * strays)
+    misfits, others = len(cells.filter(pc.invert(alike)).unique()), len(cells.filter(alike).unique())
+    return 0 < misfits <= _FEW_MISFITS and (share(alike) > 0.5 or others > _FEW_MISFITS * misfits)
 
 
 def _are_numbers(cells: pa.Array, kind: str | None) -> bool:
@@ -154,12 +148,12 @@ def _warn_if_nearly_values(name: str, cells: pa.Array) -> None:
     labels = cells.unique()
     for what, test in (("numbers", looks_numeric), ("dates", looks_dated)):
         alike = test(labels)
-        strays = labels.filter(pc.invert(alike))
-        if what == "numbers" and not len(strays) and len(pc.utf8_length(labels).unique()) > 1:
-            strays = labels.filter(are_codes(labels))  # of one width, they are plainly codes
-        if len(strays) and (share(alike) > 0.5 or share(among(cells, labels.filter(alike))) >= 0.5):
-            stray = strays[0].as_py()
-            return warn(f"column {name!r} mixes {what} with text such as {stray!r}, so it is read as text")
+        misfits = labels.filter(pc.invert(alike))
+        if what == "numbers" and not len(misfits) and len(pc.utf8_length(labels).unique()) > 1:
+            misfits = labels.filter(are_codes(labels))  # of one width, they are plainly codes
+        if len(misfits) and (share(alike) > 0.5 or share(among(cells, labels.filter(alike))) >= 0.5):
+            misfit = misfits[0].as_py()
+            return warn(f"column {name!r} mixes {what} with text such as {misfit!r}, so it is read as text")
 
 
 def _only_mark(name: str, cells: pa.Array, file_marks: Collection[str], delimiter: str) -> str:
@@ -178,22 +172,22 @@ def _only_mark(name: str, cells: pa.Array, file_marks: Collection[str], delimite
     raise CellError(name, value, problem)
 
 
-def _date_readings(name: str, cells: pa.Array, kind: str | None, options: Options) -> list[Dates]:
+def _date_readings(name: str, cells: pa.Array, kind: str | None, options: ReadOptions) -> list[DateFormat]:
     if kind not in (None, "date") or len(cells) == 0:
         return []
     dated = kind == "date" or _mostly(cells, by_distinct(looks_dated, cells))
     if options.date_formats:
-        given = Dates.readings(cells, options.date_formats)[:1]
+        given = DateFormat.readings(cells, options.date_formats)[:1]
         if given and (dated or _mostly(cells, given[0].parse(cells).is_valid())):
             return given
-    readings = Dates.readings(cells) if dated else []
+    readings = DateFormat.readings(cells) if dated else []
     if dated and not readings:
         problem = f"is not a date in a known form. Pass --date-format{_or_as_text(name, options)}"
         raise CellError(name, cells[0].as_py(), problem)
     return readings
 
 
-def _only_reading(name: str, cells: pa.Array, readings: list[Dates], file_days: set[str]) -> Dates:
+def _only_reading(name: str, cells: pa.Array, readings: list[DateFormat], file_days: set[str]) -> DateFormat:
     first, *others = [reading for reading in readings if reading.day in file_days] or readings
     for other in others:
         differ = cells.filter(pc.not_equal(*(each.parse(cells).cast(pa.string()) for each in (first, other))))
@@ -217,7 +211,7 @@ def _warn_of_lookalikes(name: str, labels: pa.Array) -> None:
             return warn(f"column {name!r} has both {other!r} and {label!r}, which count as different values")
 
 
-def _or_as_text(name: str, options: Options) -> str:
+def _or_as_text(name: str, options: ReadOptions) -> str:
     if options.schema is not None:  # a model's kinds are fixed
         return ""
     return f", or --kind {shlex.quote(f'{name}=category')} to read the column as text"

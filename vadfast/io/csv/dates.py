@@ -1,4 +1,4 @@
-"""How a column spells dates and times: a format for the day, and one for each form of clock after it."""
+"""The format of a column of dates and times: one for the day, and one for each form of clock after it."""
 
 import re
 from collections.abc import Sequence
@@ -9,12 +9,12 @@ from typing import Self
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..strings import LETTER, TEXT, commonest, matches, ranked, replaced, share, without
+from ..strings import LETTER, TEXT, commonest, extracted, matches, ranked, replaced, share, without
 from .sql import select
 
 _CLOCK = r"\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AaPp][Mm])?"
 _ZONE = r"Z|UTC|[-+]\d\d(?::?\d\d)?"
-_TAIL = rf"(?P<tail>(?:^|[T ]|, ){_CLOCK}(?: ?(?:{_ZONE}))?)$"
+_TAIL = rf"(?:^|[T ]|, ){_CLOCK}(?: ?(?:{_ZONE}))?$"
 _DAY = (
     r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d|\d\d[-.]\d\d[-.]\d\d"
     rf"|\d\d?[- ]{LETTER}{{3,9}}[- ]\d\d(?:\d\d)?|{LETTER}{{3,9}} \d\d?,? \d{{4}}"
@@ -43,16 +43,16 @@ def looks_dated(cells: pa.Array) -> pa.Array:
 
 
 @dataclass(frozen=True)
-class Dates:
+class DateFormat:
     day: str = "%Y-%m-%d"
     tails: tuple[str, ...] = ("",)  # commonest first
-    spelling: str | None = None
+    written: str | None = None  # the format of a filled cell
     offset: timedelta = timedelta()
 
     @classmethod
     def readings(cls, cells: pa.Array, formats: Sequence[str] = _DAY_FORMATS) -> list[Self]:
         """Those of `formats` that read the most cells."""
-        tails = pc.extract_regex(cells, _TAIL).flatten()[0].fill_null("")
+        tails = extracted(cells, _TAIL).fill_null("")
         shapes = tuple(dict.fromkeys(map(_clock_format, ranked(replaced(tails, r"\d", "0")))))
         readings = [cls(day, ("",) if _has_clock(day) else shapes) for day in formats]
         distinct = cells.unique()
@@ -63,18 +63,18 @@ class Dates:
 
     def styled(self, cells: pa.Array) -> Self:
         """With the padding and the time zone that most cells have."""
-        spelling, offset = self.day + self.tails[0], timedelta()
-        if "%z" in spelling:
-            zone = commonest(pc.extract_regex(cells, f"(?P<zone>{_ZONE})$").flatten()[0], "Z")
+        written, offset = self.day + self.tails[0], timedelta()
+        if "%z" in written:
+            zone = commonest(extracted(cells, f"(?:{_ZONE})$"), "Z")
             digits = zone.replace(":", "").ljust(5, "0") if zone[0] in "+-" else "Z"
             offset = datetime.strptime(digits, "%z").utcoffset() or offset
-            spelling = spelling.replace("%z", zone)
+            written = written.replace("%z", zone)
         sample = cells.unique()[:_SAMPLE]
         styles = [
-            replace(self, spelling=re.sub(unpadded, r"%-\1", spelling), offset=offset)
+            replace(self, written=re.sub(unpadded, r"%-\1", written), offset=offset)
             for unpadded in ("%(^)", "%([dm])", "%([HI])", "%([dmHI])")
         ]
-        return max(styles, key=lambda style: share(pc.equal(style.spell(self.parse(sample)), sample)))
+        return max(styles, key=lambda style: share(pc.equal(style.render(self.parse(sample)), sample)))
 
     def parse(self, cells: pa.Array) -> pa.Array:
         stamps, formats = self._stamps(cells), self.day + "".join(self.tails)
@@ -84,13 +84,13 @@ class Dates:
             return stamps.cast(pa.time64("us"))
         return stamps.cast(pa.timestamp("us", "UTC" if "%z" in formats else None))
 
-    def spell(self, values: pa.Array) -> pa.Array:
-        if self.spelling is None:
+    def render(self, values: pa.Array) -> pa.Array:
+        if self.written is None:
             return values.cast(TEXT)
         if pa.types.is_time(values.type):
             values = values.cast(pa.time64("us"), safe=False).cast(pa.int64())
         local = pc.add(values.cast(pa.timestamp("us"), safe=False), self.offset)
-        return select("strftime(x, $format)", local, format=self.spelling)
+        return select("strftime(x, $format)", local, format=self.written)
 
     def _stamps(self, cells: pa.Array) -> pa.Array:
         formats = [self.day + tail for tail in self.tails if self.day + tail] or ["%H:%M"]

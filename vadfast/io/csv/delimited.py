@@ -8,129 +8,116 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...data.notices import warn
-from ..base import File, Part
-from ..options import Options
-from ..strings import TEXT, share, without
-from .blocks import Spool, grids, not_text, opened_text
-from .columns import CellError, are_gaps, learn_columns, tidied
+from ..base import Block, File
+from ..options import ReadOptions
+from ..strings import TEXT, by_distinct, share, without
+from .blocks import Spool, opened_text, read_grids
+from .columns import CellError, are_gaps, infer_columns, normalised
 from .dates import looks_dated
-from .grid import Grid, dressed, unquoted
-from .layout import BOM, find_layout, read_head
+from .grid import Grid, quoted, unquoted
+from .layout import BOM, find_layout
 from .numbers import looks_numeric
-from .survey import Survey
+from .scan import Scan
 
 
 class DelimitedFile(File):
     """Finds the cells in one pass and converts them in a second. It keeps both, since they are slow."""
 
-    def __init__(self, path: Path, options: Options, show: Callable[[float], None]) -> None:
+    def __init__(self, path: Path, options: ReadOptions, show: Callable[[float], None]) -> None:
         self.path, self.encoding = path, options.encoding
-        self._blocks, self._tables = Spool(), Spool()
-        survey = self._survey(options, lambda done: show(done / 2))
-        self._rows = survey.data_rows()
-        self.rows = len(self._rows)
-
-        typed = [sample.typed(self._rows) for sample in survey.samples]
-        cells = [tidied(unquoted(column)) for column in typed]
+        self._grids, self._tables = Spool(), Spool()
+        header, samples = self._scan(options, show)
+        cells = [normalised(raw) for raw in samples]
         if options.header and options.skip is None:
-            _check_is_header(survey.header, cells, options, self._layout.first_line)
-        self._places = _named_columns(survey.header, cells, options)
-        self._examples = {name: (cells[place], typed[place]) for name, place in self._places.items()}
+            _check_is_header(header, cells, options, self.layout.first_line)
+        self._places = _named_columns(header, cells, options)
         try:
-            samples = {name: cells[place] for name, place in self._places.items()}
-            self._columns = learn_columns(samples, options, self._layout.delimiter)
-            self._convert(lambda done: show((1 + done) / 2))
-            self._usual = {
-                each.name: typed[self._places[each.name]].filter(each.parse(samples[each.name]).is_valid())[
-                    :1000
-                ]
-                for each in self._columns
-            }
+            named = {name: cells[place] for name, place in self._places.items()}
+            self._columns = infer_columns(named, options, self.layout.delimiter)
+            self._convert(show)
         except CellError as error:
-            raise ValueError(
-                f"column {error.column!r}, {self._place_of(error)}: {error.value!r} {error}"
-            ) from None
-
-    @property
-    def title(self) -> str:
-        return self._layout.title
+            where = f"column {error.column!r}, {self._row_of(error)}"
+            raise ValueError(f"{where}: {error.value!r} {error}") from None
+        self._examples = {}
+        for column, place in zip(self._columns, self._places.values(), strict=True):
+            observed = samples[place].filter(column.parse(cells[place]).is_valid())
+            self._examples[column.name] = cells[place], samples[place], observed[:1000]
 
     def batches(self) -> Iterator[pa.Table]:
         return (table for table in self._tables if len(table))
 
-    def parts(self) -> Iterator[Part]:
-        return map(Part, self._tables, self._grids())
+    def blocks(self) -> Iterator[Block]:
+        return map(Block, self._tables, (grid for _, grid in self._data_grids()))
 
-    def text(self, part: Part, filled: pa.Table) -> str:
-        """The part's own text, with its gaps filled."""
-        fills = ((self._places[name], self._typed(name, fill)) for name, fill in self._fills(part, filled))
-        return part.original.spliced(fills).decode()
+    def text(self, block: Block, filled: pa.Table) -> str:
+        """The block's own text, with its gaps filled."""
+        fills = {}
+        for name, fill in self._fills(block, filled):
+            # A value that the column already has is copied as it was typed. A new one follows the majority.
+            cells, raw, observed = self._examples[name]
+            new = quoted(fill, self.layout.delimiter, like=observed)
+            fills[self._places[name]] = pc.coalesce(raw.take(pc.index_in(fill, cells)), new)
+        return block.original.spliced(fills).decode()
 
-    def cells(self, part: Part, filled: pa.Table) -> pa.Table:
-        columns = {name: unquoted(part.original.typed(place)) for name, place in self._places.items()}
-        return pa.table(
-            columns | {name: pc.coalesce(fill, columns[name]) for name, fill in self._fills(part, filled)}
-        )
+    def cells(self, block: Block, filled: pa.Table) -> pa.Table:
+        columns = {name: unquoted(block.original.raw(place)) for name, place in self._places.items()}
+        fills = {name: pc.coalesce(fill, columns[name]) for name, fill in self._fills(block, filled)}
+        return pa.table(columns | fills)
 
-    def _survey(self, options: Options, show: Callable[[float], None]) -> Survey:
-        size, done = max(self.path.stat().st_size, 1), 0
+    def _scan(self, options: ReadOptions, show: Callable[[float], None]) -> tuple[list[str], list[pa.Array]]:
+        """The first pass. Returns the first row, and a sample of each column's raw cells."""
+        size, done, header = max(self.path.stat().st_size, 1), 0, list[str]()
         with opened_text(self.path, options.encoding) as file:
-            head = read_head(file, options)
-            if "\0" in head[:4]:
-                raise not_text(options.encoding, "it starts with zero bytes")
-            self._layout = layout = find_layout(head, options)
+            self.layout = layout = find_layout(file, options)
             if options.skip is None and layout.title.strip(f"{BOM} \r\n{layout.delimiter}"):
                 warn(f"line {layout.first_line} is taken for the table's first; pass --skip if it is not")
             if layout.width == 1 and options.delimiter is None:
                 warn("the file is read as one column; pass --delimiter if it has more")
-            survey = Survey(layout.width, options)
-            for grid in grids(file, head[len(layout.title) :], layout):
-                survey.see(grid)
-                self._blocks.append(grid)
+            scan = Scan(layout.width, options)
+            for grid in read_grids(file, layout):
+                if not header and len(grid.edges):
+                    header = normalised(grid.raw_row(0)).to_pylist()
+                    grid = grid.keep(slice(1 if options.header else 0, None))
+                scan.add(grid)
+                self._grids.append(grid)
                 done += len(grid.text)
-                show(min(done / size, 1))
-        return survey
+                show(min(done / size, 1) / 2)
+        self.rows = scan.data_rows()
+        return header, [sample.raw(self.rows) for sample in scan.samples]
 
-    def _grids(self) -> Iterator[Grid]:
-        """The blocks, with only their rows of data."""
-        seen = 0
-        for grid in self._blocks:
-            yield grid.keep(slice(max(self._rows.start - seen, 0), max(self._rows.stop - seen, 0)))
-            seen += len(grid.edges)
-
-    def _tidied(self, grid: Grid, name: str) -> pa.Array:
-        return tidied(unquoted(grid.typed(self._places[name])))
+    def _data_grids(self) -> Iterator[tuple[int, Grid]]:
+        """Each grid with only its rows of data, after the number of rows above it."""
+        start = 0
+        for grid in self._grids:
+            yield start, grid.keep(slice(max(self.rows - start, 0)))
+            start += len(grid.edges)
 
     def _convert(self, show: Callable[[float], None]) -> None:
-        done = 0
-        for grid in self._grids():
-            table = pa.table({each.name: each.parse(self._tidied(grid, each.name)) for each in self._columns})
+        """The second pass."""
+        for start, grid in self._data_grids():
+            table = pa.table({each.name: each.parse(self._cells(grid, each.name)) for each in self._columns})
             self._tables.append(table)
-            self.schema, done = table.schema, done + len(table)
-            show(done / self.rows)
+            self.schema = table.schema
+            show((1 + min((start + len(table)) / self.rows, 1)) / 2)
 
-    def _place_of(self, error: CellError) -> str:
-        grids, seen = self._grids(), 1
-        while (row := pc.index(self._tidied(grid := next(grids), error.column), error.value).as_py()) < 0:
-            seen += len(grid.edges)
-        return f"row {seen + row} (line {grid.line_of(row)})"
+    def _cells(self, grid: Grid, name: str) -> pa.Array:
+        return normalised(grid.raw(self._places[name]))
 
-    def _fills(self, part: Part, filled: pa.Table) -> Iterator[tuple[str, pa.Array]]:
-        """The new cells of each column that has some, and null for the others."""
+    def _row_of(self, error: CellError) -> str:
+        for start, grid in self._data_grids():
+            if (row := pc.index(self._cells(grid, error.column), error.value).as_py()) >= 0:
+                return f"row {start + row + 1} (line {grid.line_of(row)})"
+        raise error
+
+    def _fills(self, block: Block, filled: pa.Table) -> Iterator[tuple[str, pa.Array]]:
+        """The new cells of each column that has some, with null in its other rows."""
         for column in self._columns:
-            values = without(filled[column.name], part.table[column.name].is_valid()).combine_chunks()
+            values = without(filled[column.name], block.table[column.name].is_valid()).combine_chunks()
             if values.null_count < len(values):
-                yield column.name, column.spell(values)
-
-    def _typed(self, name: str, fill: pa.Array) -> pa.Array:
-        """A value that the column already has is copied as it was typed. A new one follows the majority."""
-        cells, typed = self._examples[name]
-        return pc.coalesce(
-            typed.take(pc.index_in(fill, cells)), dressed(fill, self._layout.delimiter, self._usual[name])
-        )
+                yield column.name, by_distinct(column.format.render, values)
 
 
-def _check_is_header(header: list[str], cells: list[pa.Array], options: Options, line: int) -> None:
+def _check_is_header(header: list[str], cells: list[pa.Array], options: ReadOptions, line: int) -> None:
     """A header has a word above some column of numbers or dates. A row of data has none."""
 
     def are_values(cells: pa.Array) -> pa.Array:
@@ -151,7 +138,7 @@ def _check_is_header(header: list[str], cells: list[pa.Array], options: Options,
         )
 
 
-def _named_columns(header: list[str], cells: list[pa.Array], options: Options) -> dict[str, int]:
+def _named_columns(header: list[str], cells: list[pa.Array], options: ReadOptions) -> dict[str, int]:
     """Each column's place by its name. One with no name and no cell is padding."""
     if not options.header:
         return {name: place for place, name in enumerate(options.names(len(header)))}

@@ -6,7 +6,7 @@ and empty rows need no rules of their own.
 
 import re
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..strings import TEXT, commonest, join, matches, share
+from ..strings import TEXT, commonest, extracted, join, matches, share
 from .layout import Layout
 from .sql import query
 
@@ -48,14 +48,17 @@ class Grid:
     def line_of(self, row: int) -> int:
         return self.line(self.edges[row, 0])
 
-    def typed(self, column: int) -> pa.Array:
+    def raw(self, column: int) -> pa.Array:
         """A column's cells with their quotes."""
         return self._cut(self.edges[:, column : column + 2] - [0, 1])
 
-    def spliced(self, fills: Iterable[tuple[int, pa.Array]]) -> bytes:
-        """The text with cells replaced. `fills` has a column's number and its cells, null where they stay."""
+    def raw_row(self, row: int) -> pa.Array:
+        return self._cut(np.stack([self.edges[row, :-1], self.edges[row, 1:] - 1], axis=1))
+
+    def spliced(self, fills: Mapping[int, pa.Array]) -> bytes:
+        """The text with cells replaced. `fills` has the new cells by column, null where the old ones stay."""
         spans, cells = [np.array([[len(self.text)] * 2])], [pa.array([""], TEXT)]
-        for column, fill in fills:
+        for column, fill in fills.items():
             spans.append(self.edges[np.asarray(fill.is_valid()), column : column + 2] - [0, 1])
             cells.append(fill.drop_null())
         bounds = np.concatenate(spans)
@@ -87,10 +90,10 @@ def find_grid(text: bytes, layout: Layout, first_line: int, goes_on: bool) -> Gr
     grid = Grid(text, edges.astype(np.int32 if len(text) < 2**30 else np.int64), first_line)
     for start in edges[ragged, 0]:
         line = re.compile(rb"[^\r\n]*").match(text, start)
-        if line and (typed := line[0].decode(errors="replace")).strip(f" \t{delimiter}"):
+        if line and (found := line[0].decode(errors="replace")).strip(f" \t{delimiter}"):
             raise ValueError(
                 f"line {grid.line(start)} does not have the {width} cells, split by {delimiter!r}, of "
-                f"line {layout.first_line}, or has a stray quote: {typed[:60]!r}. Correct it, or pass "
+                f"line {layout.first_line}, or has a stray quote: {found[:60]!r}. Correct it, or pass "
                 "--skip or --delimiter if the header was misread"
             )
     return grid.keep(~ragged)
@@ -119,10 +122,10 @@ def _locate(text: bytes, columns: list[pa.Array], delimiter: str) -> tuple[np.nd
         start, position = position, position + np.asarray(pc.binary_length(cells))
         if has_quotes:
             padded = (at(start) == _SPACE) & (delimiter != " ")  # one space may precede a quote
-            quoted = at(start + padded) == _QUOTE
-            position += quoted * (padded + 2 + np.asarray(pc.count_substring(cells, '"')))
-            ragged |= quoted & (at(position - 1) != _QUOTE)
-            while (spaces := quoted & (at(position) == _SPACE) & (delimiter != " ")).any():
+            in_quotes = at(start + padded) == _QUOTE
+            position += in_quotes * (padded + 2 + np.asarray(pc.count_substring(cells, '"')))
+            ragged |= in_quotes & (at(position - 1) != _QUOTE)
+            while (spaces := in_quotes & (at(position) == _SPACE) & (delimiter != " ")).any():
                 position += spaces
         last = len(edges) == len(columns)
         ragged |= ~np.isin(at(position), (_CR, _LF) if last else ord(delimiter))
@@ -133,22 +136,22 @@ def _locate(text: bytes, columns: list[pa.Array], delimiter: str) -> tuple[np.nd
     return np.stack(edges, axis=1), ragged
 
 
-def unquoted(typed: pa.Array) -> pa.Array:
-    quoted = pc.or_(pc.starts_with(typed, '"'), pc.starts_with(typed, ' "'))
-    if not quoted.true_count:
-        return typed
-    inner = pc.utf8_slice_codeunits(pc.ascii_trim(typed, " "), 1, -1)
-    return pc.if_else(quoted, pc.replace_substring(inner, '""', '"'), typed)
+def unquoted(raw: pa.Array) -> pa.Array:
+    in_quotes = pc.or_(pc.starts_with(raw, '"'), pc.starts_with(raw, ' "'))
+    if not in_quotes.true_count:
+        return raw
+    inner = pc.utf8_slice_codeunits(pc.ascii_trim(raw, " "), 1, -1)
+    return pc.if_else(in_quotes, pc.replace_substring(inner, '""', '"'), raw)
 
 
-def dressed(cells: pa.Array, delimiter: str, like: pa.Array | None = None) -> pa.Array:
+def quoted(cells: pa.Array, delimiter: str, like: pa.Array | None = None) -> pa.Array:
     """Cells as they go into a file: quoted where they must be, or padded and quoted as most of `like` are."""
     padding, quote = "", pc.or_(matches(cells, r'["\r\n]'), pc.match_substring(cells, delimiter))
     if like is not None:
-        padding = commonest(pc.struct_field(pc.extract_regex(like, "^(?P<padding> *)"), 0), "")
+        padding = commonest(extracted(like, "^ *"), "")
         quote = pc.or_(quote, share(matches(like, '^ ?"')) > 0.5)
-    quoted = join(padding[:1], '"', pc.replace_substring(cells, '"', '""'), '"')
-    return pc.if_else(quote, quoted, join(padding, cells))
+    in_quotes = join(padding[:1], '"', pc.replace_substring(cells, '"', '""'), '"')
+    return pc.if_else(quote, in_quotes, join(padding, cells))
 
 
 def concatenated(cells: pa.Array) -> bytes:

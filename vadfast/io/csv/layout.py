@@ -8,16 +8,15 @@ import csv
 import itertools
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TextIO
 
-from ..options import Options
+from ..options import ReadOptions
 
 BOM = "\ufeff"
 # Commas come last, because they also turn up in names and numbers.
 _DELIMITERS = "\t;|,"
 _HEAD_LINES = 200
-_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 
 
 @dataclass(frozen=True)
@@ -33,17 +32,12 @@ class Layout:
         return 1 + len(self.title.removeprefix(BOM).encode().splitlines())
 
 
-def read_head(file: TextIO, options: Options) -> str:
-    """The lines that `find_layout` looks at."""
-    return "".join(itertools.islice(file, (options.skip or 0) + _HEAD_LINES))
-
-
-def find_layout(text: str, options: Options) -> Layout:
-    """The layout that explains the most lines at the top of the text."""
-    bom = BOM * text.startswith(BOM)
-    lines = (line[0] for line in _LINE.finditer(text, len(bom)))
-    above = bom + "".join(itertools.islice(lines, options.skip or 0))
-    head = list(itertools.islice(lines, _HEAD_LINES))
+def find_layout(file: Iterable[str], options: ReadOptions) -> Layout:
+    """The layout that explains the most lines at the top of the file."""
+    skip = options.skip or 0
+    first, *rest = list(itertools.islice(file, skip + _HEAD_LINES)) or [""]
+    lines = [first.removeprefix(BOM), *rest]
+    above, head = BOM * first.startswith(BOM) + "".join(lines[:skip]), lines[skip:]
     titled = options.skip is None and options.header
     layouts = [_layout(above, head, each, titled) for each in options.delimiter or _DELIMITERS]
     return max(layouts, key=lambda layout: layout.fitting_rows)

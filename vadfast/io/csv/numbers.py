@@ -1,4 +1,4 @@
-"""How a column spells numbers: decimal mark, thousands, currency or unit, and precision."""
+"""The format of a column of numbers: decimal mark, thousands, currency or unit, and precision."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -6,7 +6,7 @@ from typing import Self
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..strings import LETTER, among, commonest, join, matches, replaced, share, without
+from ..strings import LETTER, among, commonest, extracted, join, matches, replaced, share, without
 from .sql import select
 
 MARKS = ".,"
@@ -58,7 +58,7 @@ def are_codes(cells: pa.Array) -> pa.Array:
 
 
 @dataclass(frozen=True)
-class Numbers:
+class NumberFormat:
     mark: str = "."
     prefix: str = ""
     suffix: str = ""
@@ -70,18 +70,17 @@ class Numbers:
     spread: float | None = None
 
     @classmethod
-    def learn(cls, cells: pa.Array, mark: str, may_be_whole: bool, gaps: list[float]) -> Self:
+    def infer(cls, cells: pa.Array, mark: str, may_be_whole: bool, gaps: list[float]) -> Self:
         _, prefix, _, _, _, suffix = _parts(cells, mark)
         plain = cls(mark, commonest(prefix, ""), commonest(suffix, ""))
         values = plain.parse(cells)
         observed = pc.and_not(values.is_valid(), among(values, gaps))
         _, _, _, digits, exponent, _ = _parts(cells.filter(observed), mark)
         places = pc.min_max(pc.binary_length(replaced(digits, f"^[^{mark}]*[{mark}]?", ""))).as_py()
-        groups = pc.extract_regex(digits, rf"(?P<group>[^\d{mark}])").flatten()[0]
         exponents = share(pc.not_equal(exponent, ""))
         return replace(
             plain,
-            group=commonest(groups, ""),
+            group=commonest(extracted(digits, rf"[^\d{mark}]"), ""),
             whole=may_be_whole and not exponents and share(matches(digits, f"[{mark}]|.{{19}}")) == 0,
             scientific=exponents > 0.5,
             least_places=places["min"] or 0,
@@ -104,7 +103,7 @@ class Numbers:
         readable = pc.and_(same_unit, matches(text, r"^-?\d{1,18}$" if self.whole else r"^-?[\d.]"))
         return without(text, pc.invert(readable)).cast(type)
 
-    def spell(self, values: pa.Array) -> pa.Array:
+    def render(self, values: pa.Array) -> pa.Array:
         """With the column's decimals, or more where those are coarser than a hundredth of its spread."""
         if pa.types.is_integer(values.type):
             text = select("printf('%,d', x)", values)

@@ -1,4 +1,4 @@
-"""How a column spells booleans and text."""
+"""The formats of columns of booleans and of text."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -18,12 +18,12 @@ def are_booleans(cells: pa.Array) -> bool:
 
 
 @dataclass(frozen=True)
-class Booleans:
+class BooleanFormat:
     true: str = "true"
     false: str = "false"
 
     @classmethod
-    def learn(cls, cells: pa.Array) -> Self:
+    def infer(cls, cells: pa.Array) -> Self:
         values = cls().parse(cells)
         true, false = commonest(cells.filter(values)), commonest(cells.filter(pc.invert(values)))
         return cls(true or _opposite(false or "false"), false or _opposite(true or "true"))
@@ -32,15 +32,15 @@ class Booleans:
         words = pc.utf8_lower(cells)
         return without(among(words, _PAIRS.keys()), pc.invert(among(words, _OPPOSITES.keys())))
 
-    def spell(self, values: pa.Array) -> pa.Array:
+    def render(self, values: pa.Array) -> pa.Array:
         return pc.if_else(values, self.true, self.false).cast(TEXT)
 
 
-class Words:
+class TextFormat:
     def parse(self, cells: pa.Array) -> pa.Array:
         return cells
 
-    def spell(self, values: pa.Array) -> pa.Array:
+    def render(self, values: pa.Array) -> pa.Array:
         return pc.utf8_trim_whitespace(values.cast(TEXT))  # padding is the column's to give
 
 
