@@ -19,7 +19,7 @@ from vadfast.kernels.backends import select
 from vadfast.kernels.latents import Latents
 from vadfast.kernels.philox import Stream
 from vadfast.sources import training_data
-from vadfast.sources.rows import Rows
+from vadfast.sources.inputs import open_source
 from vadfast.training import shards, trainer
 
 TRUTH = correlated(rows=96, columns=4, noise=0.3)
@@ -105,7 +105,7 @@ def test_a_model(options, container):
 @pytest.mark.parametrize(("columns", "rows"), [(2, 1 << 18), (64, 1 << 17)])
 def test_chunks_are_sized_for_the_models_device_and_not_the_tables(columns, rows):
     table, schema = np.broadcast_to(0.0, (1 << 20, columns)), Schema.of_numbers(columns)
-    chunk, _ = next(Rows(table, None, schema, torch.device("cuda", 0)).chunks())
+    chunk, _ = next(open_source(table).read_as(schema).chunks(worker=torch.device("cuda", 0)))
     assert chunk == slice(0, rows)
 
 

@@ -1,7 +1,7 @@
 """The trained model as users see it: their tables in, their tables out."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .checks import whole_number
 from .data.memory import large_zeros
 from .data.notices import warn
-from .data.table import Array
+from .data.table import LEAST_CHUNK_ROWS, Array, Filling, Source
 from .inference.ensemble import Ensemble
 from .inference.extrapolation import RangeCheck
 from .inference.mcmc.posterior import Sampling, empty_results, rows_at_once
@@ -26,13 +26,13 @@ from .model.decoders import ModuleDecoder, own_module
 from .persistence import ensemble as saving
 from .persistence import storage
 from .runtime import choose_device, plain_torch, progress_bar
-from .sources.inputs import blank_table, copy_if_empty
-from .sources.rows import LEAST_CHUNK_ROWS, Filling, GapCounts, Rows
+from .sources.inputs import new_rows, open_source
 from .sources.training_data import TrainingData, training_data
 from .training.incremental import carry_on
 
 if TYPE_CHECKING:
     from .report import Report
+    from .sources.file import GapCounts
 
 _MOST_R_HAT = 1.2  # above this, chains have plainly not mixed
 
@@ -116,15 +116,15 @@ class Model:
         """
         if not isinstance(out, str | os.PathLike | None):
             raise TypeError(f"out must be the path of a file, not {type(out).__name__}")
-        if out is None and (empty := copy_if_empty(X, self._ensemble.schema)) is not None:
-            return empty
-        with self._reading(X, mask, "impute") as rows:
-            return rows.filled(self._means())[0] if out is None else rows.save(Path(out), self._means())
+        if out is None:
+            # A partition of a Dask frame may have no rows.
+            return self._fill(X, mask, "impute", self._means(), allow_empty=True)[0]
+        self._fill(X, mask, "impute", self._means(), [Path(out)])
+        return None
 
     def reconstruct(self, X: Any, mask: Any = None) -> Any:
         """The decoder's value for every cell, observed or not."""
-        with self._reading(X, mask, "reconstruct") as rows:
-            return rows.filled(self._means(every_cell=True))[0]
+        return self._fill(X, mask, "reconstruct", self._means(every_cell=True))[0]
 
     def draw(self, X: Any, mask: Any = None, *, n: int = 20, seed: int = 0, row_offset: int = 0) -> list[Any]:
         """`n` copies of X with the gaps drawn from their posterior: multiple imputation.
@@ -132,9 +132,7 @@ class Model:
         Noise is keyed by `row_offset` plus a row's position. Give each chunk of a table the position of its
         first row, and the chunks get the draws that the whole table would.
         """
-        draws = self._draws(n, seed, row_offset)
-        with self._reading(X, mask, "draw") as rows:
-            return rows.filled(draws)
+        return self._fill(X, mask, "draw", self._draws(n, seed, row_offset))
 
     def infer(
         self,
@@ -170,45 +168,40 @@ class Model:
         if given:
             raise ValueError(f"method='adam' takes no {' or '.join(given)}; pass method='metropolis'")
         ensemble, steps = self._ensemble, 0 if steps is None else whole_number("steps", steps, 0, 10**6)
-        with self._reading(X, mask, "infer") as rows:
-            result = large_zeros(
-                (2, len(ensemble.members), rows.rows, self._first.decoder.latent_dim), rows.device
-            )
-            for chunk, values in rows.chunks():
-                result[:, :, chunk] = ensemble.posterior(values.to(ensemble.device), steps)
-            return Posterior(*map(rows.like, result))
+        with self._reading(X, mask, "infer") as (source, show):
+            shape = (2, len(ensemble.members), source.rows, self._first.decoder.latent_dim)
+            result = large_zeros(shape, source.device)
+            for rows, values in self._chunks(source, show):
+                result[:, :, rows] = ensemble.posterior(values, steps)
+            return Posterior(*map(source.like, result))
 
     def log_likelihood(self, X: Any, mask: Any = None) -> Any:
         """The log density of each row's observed cells in X's own units, as float64 `[rows]`.
 
         It is importance-sampled, and so a little low on average.
         """
-        with self._reading(X, mask, "log_likelihood", on_kernels=False) as rows:
-            result = large_zeros((rows.rows,), rows.device, np.float64)
-            for chunk, values in rows.chunks():
-                result[chunk] = self._ensemble.log_likelihood(values.to(self._ensemble.device))
-            return rows.like(result)
+        with self._reading(X, mask, "log_likelihood", on_kernels=False) as (source, show):
+            result = large_zeros((source.rows,), source.device, np.float64)
+            for rows, values in self._chunks(source, show):
+                result[rows] = self._ensemble.log_likelihood(values)
+            return source.like(result)
 
     def sample(self, n: int, *, seed: int = 0) -> Any:
         """`n` new rows, in the container and types that the model was fitted on."""
-        n, seed = whole_number("n", n, 1), whole_number("seed", seed, 0)
+        n, seed, ensemble = whole_number("n", n, 1), whole_number("seed", seed, 0), self._ensemble
+        filling = Filling(
+            lambda gaps, row: [(0, ensemble.sample(len(gaps), seed, row))], ensemble.device, every_cell=True
+        )
         with plain_torch():
-            table = blank_table(
-                n, self._ensemble.schema, self._first.settings.container, self._ensemble.device
-            )
-            result = table.copy()
-            for rows in table.slices(LEAST_CHUNK_ROWS, worker=self._ensemble.device):
-                table.write(result, rows, self._ensemble.sample(rows.stop - rows.start, seed, rows.start))
-            return table.finish(result, every_cell=True)
+            return new_rows(n, ensemble.schema, self._first.settings.container, filling)
 
     def report(self, X: Any, mask: Any = None) -> "Report":
         """An HTML page on X's gaps and their filling. A notebook shows it, and `.save(path)` writes it."""
         from .report import make_report
 
         with plain_torch(), self._on_kernels():
-            return make_report(
-                Rows(X, mask, self._ensemble.schema), self.history, self._draw_rows, self._about()
-            )
+            source = open_source(X, mask).read_as(self._ensemble.schema)
+            return make_report(source, self.history, self._draw_rows, self._about())
 
     def partial_fit(self, X: Any, mask: Any = None) -> Self:
         """Train on with new rows, which count as much as those that the model has seen. Returns the model.
@@ -269,16 +262,42 @@ class Model:
         return serial_torch(self.backend == "cpu" and not isinstance(self._first.decoder, ModuleDecoder))
 
     @contextmanager
-    def _reading(self, X: Any, mask: Any, label: str, on_kernels: bool = True) -> Iterator[Rows]:
+    def _reading(
+        self, X: Any, mask: Any, label: str, on_kernels: bool = True, allow_empty: bool = False
+    ) -> Iterator[tuple[Source, Callable[[int], None]]]:
+        """X under the model's schema, and a function that shows how many of its rows are done."""
         threads = self._on_kernels() if on_kernels else nullcontext()
         with plain_torch(), threads, progress_bar(label, self._progress) as show:
-            yield Rows(X, mask, self._ensemble.schema, self._ensemble.device, show)
+            source = open_source(X, mask, allow_empty).read_as(self._ensemble.schema)
+            yield source, lambda done: show(done / source.rows)
+
+    def _chunks(
+        self, source: Source, show: Callable[[int], None], step: int | None = None
+    ) -> Iterator[tuple[slice, Tensor]]:
+        for rows, values in source.chunks(LEAST_CHUNK_ROWS, self._ensemble.device, step):
+            yield rows, values.to(self._ensemble.device)
+            show(rows.stop)
+
+    def _fill(
+        self,
+        X: Any,
+        mask: Any,
+        label: str,
+        filling: Filling,
+        paths: Sequence[Path] = (),
+        allow_empty: bool = False,
+    ) -> Any:
+        """Returns the filled copies of X, or writes them to `paths`."""
+        with self._reading(X, mask, label, allow_empty=allow_empty) as (source, show):
+            filling = filling._replace(show=show)
+            return source.save(paths, filling) if paths else list(source.filled(filling))
 
     def _means(self, every_cell: bool = False) -> Filling:
         ensemble = self._ensemble
         means, checked = ensemble.reconstruct if every_cell else ensemble.fill, RangeCheck(ensemble)
         return Filling(
             lambda values, _: [(0, means(checked(values)))],
+            ensemble.device,
             every_cell=every_cell,
             large_chunks=ensemble.shortcut is not None,
         )
@@ -287,21 +306,23 @@ class Model:
         n, seed = whole_number("n", n, 1), whole_number("seed", seed, 0)
         row_offset, ensemble = whole_number("row_offset", row_offset, 0, 2**47), self._ensemble
         checked = RangeCheck(ensemble)
-        return Filling(lambda values, row: ensemble.draws(checked(values), n, seed, row_offset + row), n)
+        return Filling(
+            lambda values, row: ensemble.draws(checked(values), n, seed, row_offset + row), ensemble.device, n
+        )
 
     def _infer_by_chains(self, X: Any, mask: Any, sampling: Sampling) -> Posterior:
         ensemble = self._ensemble
-        with self._reading(X, mask, "infer", on_kernels=False) as rows:
-            results = empty_results(ensemble.members, rows.rows, sampling, rows.device)
-            for chunk, values in rows.chunks(rows_at_once(self._first.decoder, sampling)):
-                for name, part in ensemble.sampled_posterior(values.to(ensemble.device), sampling).items():
-                    results[name][:, chunk] = part
+        with self._reading(X, mask, "infer", on_kernels=False) as (source, show):
+            results = empty_results(ensemble.members, source.rows, sampling, source.device)
+            for rows, values in self._chunks(source, show, rows_at_once(self._first.decoder, sampling)):
+                for name, part in ensemble.sampled_posterior(values, sampling).items():
+                    results[name][:, rows] = part
             if unmixed := int((~(results["r_hat"].amax((0, 2)) <= _MOST_R_HAT)).sum()):
                 warn(
-                    f"the chains have not mixed in {unmixed} of {rows.rows} rows (r_hat > {_MOST_R_HAT}). "
+                    f"the chains have not mixed in {unmixed} of {source.rows} rows (r_hat > {_MOST_R_HAT}). "
                     f"Raise draws (now {sampling.draws}); if r_hat stays high, they are in separate modes"
                 )
-            return Posterior(**{name: rows.like(result) for name, result in results.items()})
+            return Posterior(**{name: source.like(result) for name, result in results.items()})
 
     def _draw_rows(self, values: Tensor, whole: Tensor, n: int) -> Tensor:
         """[n, rows, columns] on the CPU."""
@@ -311,11 +332,10 @@ class Model:
         return drawn
 
 
-def fill_files(model: Model, source: Any, paths: Sequence[Path], seed: int | None) -> GapCounts:
+def fill_files(model: Model, file: Any, paths: Sequence[Path], seed: int | None) -> "GapCounts":
     """For the command line: the means of an opened file, or with a `seed` one draw for each path."""
     filling = model._means() if seed is None else model._draws(len(paths), seed)
-    with model._reading(source, None, "impute" if seed is None else "draw") as rows:
-        return rows.save_files(paths, filling)
+    return model._fill(file, None, "impute" if seed is None else "draw", filling, paths)
 
 
 def _unpickle(

@@ -13,9 +13,9 @@ import numpy as np
 
 from .checks import whole_number
 from .data.notices import PassthroughWarning
-from .data.table import is_frame
 from .kernels.randomness import generator
-from .sources.inputs import training_table
+from .sources.inputs import open_source
+from .sources.schema_inference import with_inferred_schema
 
 __all__ = ["at_random", "by_columns", "by_group", "by_value"]
 
@@ -87,10 +87,10 @@ class _Cells:
             np.random.default_rng(seed) if own else generator(whole_number("seed", seed, 0), "masks")
         )
         with warnings.catch_warnings(action="ignore", category=PassthroughWarning):
-            table = training_table(X, None, None)
+            table = with_inferred_schema(open_source(X).whole())
         self.rows, self._schema, self.places = table.rows, table.schema, sorted(table.schema.modelled)
         self.values = table.read(slice(None)).cpu().numpy()[:, np.argsort(table.schema.modelled)]
-        self._observed = _observed_in_frame(X) if is_frame(X) else ~np.isnan(self.values)
+        self._observed = ~np.stack([table.gaps(place) for place in range(len(table.names))], axis=1)
 
     def find(self, columns: Iterable[Any]) -> np.ndarray:
         if isinstance(columns, str) or not np.iterable(columns):
@@ -115,13 +115,6 @@ class _Cells:
     def without(self, hidden: np.ndarray) -> np.ndarray:
         self._observed[:, self.places] &= ~hidden
         return self._observed
-
-
-def _observed_in_frame(X: Any) -> np.ndarray:
-    from .data.frames.frame import Source
-
-    source = Source(X, None)
-    return ~np.stack([source.check_gaps(place) for place in range(len(source.names))], axis=1)
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:

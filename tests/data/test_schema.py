@@ -18,7 +18,9 @@ import torch
 from vadfast.data.bounds import read_bounds
 from vadfast.data.notices import PassthroughWarning, UnseenCategoryWarning
 from vadfast.data.schema import Schema
-from vadfast.sources.inputs import blank_table, new_table, training_table
+from vadfast.data.table import Filling
+from vadfast.sources.inputs import new_rows, open_source
+from vadfast.sources.schema_inference import with_inferred_schema
 
 ALL = slice(None)
 DAY = 86400
@@ -96,6 +98,14 @@ CASES = [
 each_library = pytest.mark.parametrize("make", [in_pandas, in_polars, in_arrow])
 
 
+def training_table(X, mask, kinds):
+    return with_inferred_schema(open_source(X, mask), kinds)
+
+
+def new_table(X, mask, schema):
+    return open_source(X, mask).read_as(schema)
+
+
 def schema_of(X, kinds=None):
     """As a loaded model has it."""
     schema = training_table(X, None, kinds).schema
@@ -104,11 +114,17 @@ def schema_of(X, kinds=None):
     return loaded
 
 
+def filling_with(value, schema, every_cell):
+    value = torch.as_tensor(value, dtype=torch.float64)
+    return Filling(lambda cells, _: [(0, schema.snap(value.expand_as(cells)))], every_cell=every_cell)
+
+
 def filled(table, value, every_cell=False):
-    result, cells = table.copy(), table.read(ALL)
-    values = table.schema.snap(torch.as_tensor(value, dtype=torch.float64).expand_as(cells))
-    table.write(result, ALL, values, None if every_cell else cells.isnan())
-    return table.finish(result, every_cell)
+    return next(table.filled(filling_with(value, table.schema, every_cell)))
+
+
+def made_like(table, rows, value):
+    return new_rows(rows, table.schema, table.container, filling_with(value, table.schema, True))
 
 
 def cells(frame):
@@ -129,16 +145,23 @@ def test_every_type_is_read_filled_and_made_anew(make, values, dtype, kind):
     table = new_table(X, None, schema)
     numbers = table.read(ALL)
     assert numbers.isnan()[:, 0].tolist() == [False, True, False]
-    blank = blank_table(3, schema, table.container, table.device)
     for result, expected in (
         (filled(table, numbers[2]), [first, last, last]),
         (filled(table, numbers[0], every_cell=True), [first] * 3),
         (filled(new_table(X, [[0], [0], [1]], schema), numbers[2]), [last] * 3),
-        (filled(blank, numbers[[0, 2, 2]], every_cell=True), [first, last, last]),
+        (made_like(table, 3, numbers[[0, 2, 2]]), [first, last, last]),
     ):
         assert cells(result) == expected
         assert dtype_of(result) == dtype_of(X)
     assert pd.isna(cells(X)[1])
+
+
+@pytest.mark.parametrize(("make", "values", "dtype", "kind"), CASES)
+def test_a_frame_with_no_rows_comes_back_as_it_is(make, values, dtype, kind):
+    X = make(values, dtype)
+    for empty in (X[:0], X.from_batches([], X.schema) if make is in_arrow else make([], dtype)):
+        result = filled(open_source(empty, allow_empty=True).read_as(schema_of(X)), 0)
+        assert (len(result), dtype_of(result)) == (0, dtype_of(empty))
 
 
 @pytest.mark.parametrize(("fitted_in", "values", "dtype", "kind"), CASES)
@@ -279,7 +302,7 @@ def test_what_is_passed_through(name, values, reason):
     assert [each.filename for each in caught] == [__file__]
     pd.testing.assert_frame_equal(filled(table, 0.5, every_cell=True), X)
     assert schema_of(X, table.schema.kinds) == table.schema
-    assert filled(blank_table(2, table.schema, "pandas", table.device), 0.5, True)[name].isna().all()
+    assert made_like(table, 2, 0.5)[name].isna().all()
     with pytest.raises(ValueError, match=f"no column to model.*{reason}|X has {reason}"):
         training_table(X[[name]], None, None)
 
@@ -291,7 +314,7 @@ def test_polars_types_that_are_passed_through():
         table = training_table(X, None, None)
     assert table.schema.modelled == [0]
     polars.testing.assert_frame_equal(filled(table, 0.5, every_cell=True), X)
-    assert filled(blank_table(2, table.schema, "polars", table.device), 0.5, True).columns == X.columns
+    assert made_like(table, 2, 0.5).columns == X.columns
 
 
 @pytest.mark.parametrize(
@@ -345,8 +368,7 @@ def test_arrays_with_kinds(make):
     result = filled(table, [0.25, 2.6, 1])
     assert type(result) is type(X)
     np.testing.assert_equal(np.asarray(result), [[9, 0.25, np.nan, 3], [7, 1.5, 3, 4]])
-    blank = blank_table(1, schema, table.container, table.device)
-    np.testing.assert_equal(np.asarray(filled(blank, [0.25, 2.6, 0], True)), [[5, 0.25, np.nan, 3]])
+    np.testing.assert_equal(np.asarray(made_like(table, 1, [0.25, 2.6, 0])), [[5, 0.25, np.nan, 3]])
 
 
 def test_na_in_an_object_array_is_a_gap():
@@ -394,8 +416,8 @@ def test_a_damaged_schema_is_refused(change):
 
 def test_arrays_import_no_library_of_frames():
     script = (
-        "import sys, vadfast.sources.inputs as inputs;"
-        "inputs.training_table([[1, 2], [3, 4]], None, {0: 'category'});"
+        "import sys, vadfast;"
+        "vadfast.fit([[1, 2], [3, 4]], kinds={0: 'category'}, epochs=1).impute([[1, None]]);"
         "assert not {'duckdb', 'narwhals', 'pandas', 'polars', 'pyarrow'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

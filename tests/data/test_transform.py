@@ -3,8 +3,8 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from vadfast.data.table import Table
 from vadfast.data.transform_fit import choose_transform
+from vadfast.sources.array import ArrayTable
 
 RANDOM = np.random.default_rng(0)
 NORMAL = RANDOM.standard_normal(3000)
@@ -20,7 +20,7 @@ COLUMNS = {
 
 
 def transform_of(column):
-    return choose_transform(Table(column[:, None]), "column", True, None, np.random.default_rng(0))[0]
+    return choose_transform(ArrayTable(column[:, None]), "column", True, None, np.random.default_rng(0))[0]
 
 
 @pytest.mark.parametrize("name", COLUMNS)
@@ -41,14 +41,15 @@ def test_the_mean_is_that_of_the_inverse(name):
 
 
 def test_only_columns_that_need_it_are_curved_or_censored():
-    warps = {name: transform_of(column) for name, column in COLUMNS.items()}
-    assert [name for name, transform in warps.items() if not transform.curved] == [
+    transforms = {name: transform_of(column) for name, column in COLUMNS.items()}
+    assert [name for name, transform in transforms.items() if not transform.curved] == [
         "normal",
         "capped",
         "two values",
     ]
     masses = {
-        name: transform.censored[transform.censored.isfinite()].tolist() for name, transform in warps.items()
+        name: transform.censored[transform.censored.isfinite()].tolist()
+        for name, transform in transforms.items()
     }
     assert {name: each for name, each in masses.items() if each} == {
         "mostly zero": [0],

@@ -19,7 +19,8 @@ from vadfast.io import readers, writers
 from vadfast.io.csv import blocks, scan
 from vadfast.io.options import ReadOptions
 from vadfast.sources import training_data
-from vadfast.sources.inputs import training_table
+from vadfast.sources.inputs import open_source
+from vadfast.sources.schema_inference import with_inferred_schema
 
 ROWS, SAMPLE, BATCH = 1000, 100, 128
 
@@ -33,6 +34,10 @@ def small_sizes(monkeypatch):
 
 def sampled(X, mask=None, kinds=None, schema=None):
     return training_data.training_data(X, mask, kinds, np.random.default_rng(0), schema)
+
+
+def whole_table(X, kinds=None):
+    return with_inferred_schema(open_source(X).whole(), kinds)
 
 
 def rare_facts():
@@ -72,7 +77,7 @@ def assert_stands_for(data, whole):
 @pytest.mark.parametrize("convert", [pd.DataFrame, pl.from_pandas, pa.table])
 def test_a_frames_sample_has_the_rare_cells(convert):
     frame = convert(rare_facts())
-    assert_stands_for(sampled(frame), training_table(frame, None, None))
+    assert_stands_for(sampled(frame), whole_table(frame))
 
 
 @pytest.mark.parametrize("convert", [np.array, torch.tensor, np.ma.masked_invalid])
@@ -81,7 +86,7 @@ def test_an_arrays_sample_has_the_rare_cells(convert):
         city=lambda frame: frame.city.map({"Bonn": 0, "Oslo": 1, "Paris": 2}), day=np.inf
     )
     array, kinds = convert(array.to_numpy(float)), {3: "category", 4: "passthrough"}
-    whole = training_table(array, None, kinds)
+    whole = whole_table(array, kinds)
     assert_stands_for(sampled(array, kinds=kinds), whole)
     assert_stands_for(sampled(array, schema=whole.schema), whole)
 
@@ -124,9 +129,7 @@ def read_back(path, **options):
 
 def test_a_files_sample_has_the_rare_cells(tmp_path):
     table = pa.table(rare_facts())
-    assert_stands_for(
-        sampled(str(parquet(tmp_path / "in.parquet", table))), training_table(table, None, None)
-    )
+    assert_stands_for(sampled(str(parquet(tmp_path / "in.parquet", table))), whole_table(table))
 
 
 def test_a_file_of_unusual_types_is_sampled_and_filled(tmp_path):

@@ -49,7 +49,7 @@ def nothing_observed() -> ValueError:
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Points at the user's line, however deep in the package the cause was found."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "vadfast":
+    frame, level, inside = sys._getframe(), 1, ("vadfast", "contextlib")
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in inside:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)

@@ -94,6 +94,36 @@ class Schema:
             )
         return self._places[name]
 
+    def match(self, names: Sequence[Name], named: bool = True) -> dict[int, Column]:
+        """The modelled columns in order, keyed by their places in a frame, or in an array if not `named`."""
+        columns = [self.columns[place] for place in self.modelled]
+        if named and self.named:
+            return dict(zip(self._find(names, [column.name for column in columns]), columns, strict=True))
+        if len(names) != len(self.columns):
+            raise ValueError(
+                f"{terms().table} has {len(names)} columns, but the model was fitted on {len(self.columns)}"
+            )
+        for column in columns:
+            if not named and (column.kind == "date" or any(isinstance(c, str) for c in column.categories)):
+                raise TypeError(
+                    f"X is an array, but column {column.name!r} is not numbers; pass a data frame"
+                )
+        return dict(zip(self.modelled, columns, strict=True))
+
+    def _find(self, names: Sequence[Name], wanted: list[Name]) -> list[int]:
+        places = {name: place for place, name in enumerate(names)}
+        # In a file, the name 0 becomes text, and a name loses its padding.
+        spare = {str(name).strip(): places[name] for name in places.keys() - self._places.keys()}
+        for name in wanted:
+            if name not in places and (key := str(name).strip()) in spare:
+                places[name] = spare.pop(key)
+        if lacking := [name for name in wanted if name not in places]:
+            raise ValueError(
+                f"{terms().table} lacks column{'s' * (len(lacking) > 1)} {listed(lacking)}, which the model "
+                "was fitted on; to have a column imputed, add it with every cell missing"
+            )
+        return [places[name] for name in wanted]
+
     @cached_property
     def _places(self) -> dict[Name, int]:
         return {column.name: place for place, column in enumerate(self.columns)}

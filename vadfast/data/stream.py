@@ -1,13 +1,7 @@
-"""A table that is read a batch at a time, and never held whole."""
+"""The size of the batches in which a large table is read."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    import pyarrow as pa
-
-    from .frames.frame import Source
+from abc import ABC
+from typing import Any
 
 BATCH_CELLS = 1 << 20
 # Each column of a batch has a fixed cost, so a wide table gets more cells.
@@ -19,27 +13,6 @@ def batch_rows(columns: int) -> int:
 
 
 class Stream(ABC):
-    rows: int
-    schema: "pa.Schema"
+    """An old name, kept until io.File and estimator_base no longer import it."""
 
-    @abstractmethod
-    def batches(self) -> Iterator["pa.Table"]:
-        """All rows in order, anew at each call. Every batch has some rows, and `schema`."""
-
-    def numbered(self) -> Iterator[tuple[range, "pa.Table"]]:
-        start = 0
-        for batch in self.batches():
-            yield range(start, start + len(batch)), batch
-            start += len(batch)
-
-    def sources(self) -> Iterator["Source"]:
-        from .frames.frame import Source
-
-        return (Source(batch, None, rows) for rows, batch in self.numbered())
-
-    def whole(self) -> "Source":
-        import pyarrow as pa
-
-        from .frames.frame import Source
-
-        return Source(pa.concat_tables(self.batches()), None)
+    batches: Any

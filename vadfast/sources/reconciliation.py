@@ -1,47 +1,46 @@
-"""Makes the filled batches of a stream agree with each other, and with the table filled whole."""
+"""Makes the types of a file's filled batches agree with each other, and with the table filled whole."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from ..data.frames import cells
-from ..data.frames.frame import suits
 from ..data.frames.libraries import Frame
 from ..data.schema import CATEGORICAL, Column, Schema, find
-from ..data.stream import Stream
+from ..io.base import File
+from .frame import FrameTable
 
 
 class Reconciled:
     """How a column is filled depends on whether it has any gap or any value, and on how it spells labels.
 
-    One batch cannot tell. So the stream is read once beforehand, if it has a column where that matters.
+    One batch cannot tell. So the batches are read once beforehand, if there is a column where that matters.
 
     Attributes:
-        schema: The model's, with the stream's spellings and types. Batches are to be read under it.
+        schema: The model's, with the file's spellings and types. Batches are to be read under it.
     """
 
-    def __init__(self, stream: Stream, schema: Schema, places: list[int], every_cell: bool) -> None:
-        """`places` says where the stream has each modelled column."""
-        self._types = {place: stream.schema.types[place] for place in places}
-        columns, owners = list(schema.columns), dict(zip(places, schema.modelled, strict=True))
+    def __init__(self, file: File, batches: Iterable[FrameTable], schema: Schema, every_cell: bool) -> None:
+        columns = schema.match(file.schema.names)
+        self._types = {place: file.schema.field(place).type for place in columns}
         doubtful = {
-            place: columns[owners[place]]
-            for place, type in self._types.items()
-            if _in_doubt(type, columns[owners[place]])
+            place: columns[place] for place, type in self._types.items() if _in_doubt(type, columns[place])
         }
-        gaps, labels = _look(stream, doubtful) if doubtful else ({}, {})
+        gaps, labels = _survey(batches if doubtful else (), doubtful)
+        respelled = {}
         for place, column in doubtful.items():
-            if gaps[place] == stream.rows and not suits(self._types[place], column):
-                self._types[place] = _filled_type(cells.blank(1, column), column)
+            if gaps[place] == file.rows and not cells.suits(self._types[place], column):
+                self._types[place] = cells.new(np.zeros(1), column).type
             elif gaps[place] or every_cell:
-                self._types[place] = _filled_type(pa.nulls(1, self._types[place]), column)
-            if place in labels and len(labels[place]):
+                self._types[place] = _filled_type(self._types[place], column)
+            if len(labels.get(place, ())):
                 _, spelled = cells.with_labels(labels[place], column.categories)
-                columns[owners[place]] = replace(
+                respelled[column] = replace(
                     column, categories=cells.labels_of(spelled), storage=str(spelled.type)
                 )
-        self.schema = replace(schema, columns=tuple(columns))
+        self.schema = replace(schema, columns=tuple(respelled.get(each, each) for each in schema.columns))
 
     def conform(self, batch: pa.Table, filled: pa.Table) -> pa.Table:
         return Frame(batch).replace({place: _as(filled[place], type) for place, type in self._types.items()})
@@ -52,26 +51,24 @@ def _spells_labels(type: pa.DataType, column: Column) -> bool:
 
 
 def _in_doubt(type: pa.DataType, column: Column) -> bool:
-    return (
-        _spells_labels(type, column)
-        or not suits(type, column)
-        or _filled_type(pa.nulls(1, type), column) != type
-    )
+    return _spells_labels(type, column) or not cells.suits(type, column) or _filled_type(type, column) != type
 
 
-def _filled_type(gap: pa.Array, column: Column) -> pa.DataType:
-    if pa.types.is_string_view(gap.type):  # it holds any value, but few of Arrow's functions take it
-        return gap.type
-    return cells.fill(gap, np.arange(1), np.zeros(1), column).type
+def _filled_type(type: pa.DataType, column: Column) -> pa.DataType:
+    if pa.types.is_string_view(type):  # it holds any value, but few of Arrow's functions take it
+        return type
+    return cells.fill(pa.nulls(1, type), np.arange(1), np.zeros(1), column).type
 
 
-def _look(stream: Stream, columns: dict[int, Column]) -> tuple[dict[int, int], dict[int, pa.Array]]:
+def _survey(
+    batches: Iterable[FrameTable], columns: dict[int, Column]
+) -> tuple[dict[int, int], dict[int, pa.Array]]:
     """Each column's number of gaps and, if it is text, its spellings of the model's labels."""
     gaps, labels = dict.fromkeys(columns, 0), dict[int, pa.Array]()
-    for rows, batch in stream.numbered():
+    for batch in batches:
         for place, column in columns.items():
-            array = Frame(batch).read(place)
-            cells.to_numbers(array, column, stream.schema.names[place], rows)  # refuses the wrong type
+            array = batch.array(place)
+            cells.to_numbers(array, column, batch.names[place], batch.positions)  # refuses the wrong type
             gaps[place] += array.null_count
             if _spells_labels(array.type, column):
                 own = cells.distinct(pa.concat_arrays([labels.get(place, array[:0]), array]))

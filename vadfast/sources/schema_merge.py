@@ -22,7 +22,9 @@ def with_shared_schema(
     if (schema := merge_schemas(ranks.gather(data.table.schema))) != data.table.schema:
         data = read(schema)
     # Labels are left over only where a partition has too many of them for its column to be modelled unasked.
-    if names := list(dict.fromkeys(name for each in ranks.gather(list(data.table.unseen)) for name in each)):
+    if names := list(
+        dict.fromkeys(name for each in ranks.gather(list(data.table.unseen())) for name in each)
+    ):
         raise ValueError(
             f"some ranks take {listed(names)} for categories, and some pass them through; use kinds="
         )
@@ -42,7 +44,7 @@ def merge_schemas(schemas: list[Schema]) -> Schema:
 
 
 def _merged(columns: tuple[Column, ...]) -> Column:
-    """A partition that passes a column through has no say, as it may only lack observed cells there."""
+    """A partition that passes a column through is ignored, as it may only lack observed cells there."""
     modelled = [column for column in columns if column.kind != "passthrough"] or [columns[0]]
     first, kinds = modelled[0], {column.kind for column in modelled}
     if kinds == {"integer", "number"}:

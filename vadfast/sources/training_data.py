@@ -1,21 +1,18 @@
-"""What `fit` trains on: a table that fits in memory, and a way through all the rows of one that does not."""
+"""What `fit` trains on: a table in memory, which for a large X is a subsample, and a way through all of X."""
 
 import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from ..data.schema import CATEGORICAL, Schema
-from ..data.stream import Stream, batch_rows
-from ..data.table import Table
-from .inputs import Opened, batches_of, fitted_table, given_kinds, open_input, read_as
-from .subsample import Sampler
-
-if TYPE_CHECKING:
-    from ..data.frames.frame import Source
+from ..data.schema import Schema
+from ..data.subsample import Sampler
+from ..data.table import Source, Table
+from .inputs import open_source
+from .schema_inference import given_kinds, with_inferred_schema
 
 
 def most_rows(columns: int) -> int:
@@ -24,27 +21,29 @@ def most_rows(columns: int) -> int:
 
 @dataclass(frozen=True)
 class TrainingData:
-    """
+    """X as training reads it.
+
     Attributes:
-        table: The whole input if it has at most `most_rows`, else a sample of about that many, in its order.
-        rows: Of the whole input.
-        positions: The sample's rows in the input, sorted. None if `table` is whole.
+        table: All of X if it has at most `most_rows`, and otherwise a subsample of about that many.
+        rows: How many X has.
+        positions: The subsample's rows in X, sorted. It is None if `table` is all of X.
     """
 
+    source: Source
     table: Table
     rows: int
     positions: np.ndarray | None
-    _tables: Callable[[], Iterator[Table]] = field(repr=False)
 
     def chunks(self) -> Iterator[tuple[slice, Tensor]]:
-        """Every row of the input, as `Table.chunks` gives them under `table.schema`."""
-        for table in self._tables():
-            start = table.first_row
-            for rows, values in table.chunks():
-                yield slice(start + rows.start, start + rows.stop), values
+        """Every row of X, under the table's schema."""
+        if self.positions is None:
+            yield from self.table.chunks()
+        else:
+            for batch in self.source.batches():
+                yield from batch.under(self.table.schema).chunks()
 
     def glimpse(self) -> tuple[int, int]:
-        """Enough to tell that the input has been replaced: its length, and a checksum of its first rows."""
+        """Enough to tell that X has been replaced: its length, and a checksum of its first rows."""
         _, values = next(self.chunks())
         return self.rows, zlib.crc32(values.nan_to_num(np.inf).cpu().numpy().tobytes())
 
@@ -53,38 +52,17 @@ def training_data(
     X: Any, mask: Any, kinds: Any, random: np.random.Generator, schema: Schema | None = None
 ) -> TrainingData:
     """With a `schema`, X is read as the model that has it reads new rows, and `kinds` is not used."""
-    opened = open_input(X, mask)
-    sample, positions = working_sample(opened, kinds, random, schema)
-    table = fitted_table(sample, kinds) if schema is None else read_as(sample, schema)
-    if positions is None:
-        return TrainingData(table, table.rows, None, lambda: iter([table]))
-    return TrainingData(table, opened.rows, positions, lambda: batches_of(opened, table.schema))
-
-
-def working_sample(
-    opened: Opened, kinds: Any, random: np.random.Generator, schema: Schema | None
-) -> tuple["Table | Source", np.ndarray | None]:
-    given = given_kinds(opened, kinds, schema)
-    if opened.rows <= most_rows(len(given)):
-        return opened.whole() if isinstance(opened, Stream) else opened, None
-    sampler = Sampler(opened.rows, len(given), most_rows(len(given)), random)
-    if isinstance(opened, Table):
-        return _sample_array(opened, given, sampler), sampler.positions()
-    from .frame_subsample import sample_frame, sample_stream
-
-    if isinstance(opened, Stream):
-        return sample_stream(opened, given, sampler), sampler.positions()
-    return sample_frame(opened, given, sampler), sampler.positions()
-
-
-def _sample_array(table: Table, kinds: list[str | None], sampler: Sampler) -> Table:
-    places = [place for place, kind in enumerate(kinds) if kind != "passthrough"]
-    for rows in table.slices(batch_rows(len(kinds))):
-        columns = table.read_places(rows, places if len(places) < len(kinds) else slice(None)).T.contiguous()
-        for place, values in zip(places, columns.cpu().numpy(), strict=True):
-            forced = sampler.forced[place]
-            forced.count(rows.start, ~np.isnan(values))
-            forced.numbers(rows.start, values)
-            if kinds[place] in CATEGORICAL and forced.wants_categories:
-                forced.categories(rows.start, values)
-    return table.take(sampler.positions())
+    source = open_source(X, mask)
+    if schema is None:
+        given = given_kinds(source, kinds)
+    else:
+        given = ["passthrough"] * len(source.names)
+        for place, column in schema.match(source.names, source.named).items():
+            given[place] = column.kind
+    if source.rows <= (size := most_rows(len(given))):
+        table, positions = source.whole(), None
+    else:
+        table = source.subsample(Sampler(source.rows, given, size, random))
+        positions = np.asarray(table.positions)
+    table = with_inferred_schema(table, kinds) if schema is None else table.read_as(schema)
+    return TrainingData(source, table, source.rows, positions)

@@ -136,6 +136,16 @@ def blank(rows: int, column: Column) -> pa.Array:
     return pa.DictionaryArray.from_arrays(pa.nulls(rows, type.index_type), levels, ordered=type.ordered)
 
 
+def new(values: np.ndarray, column: Column) -> pa.Array:
+    """The model's values alone, in the training column's type."""
+    return fill(blank(len(values), column), np.arange(len(values)), values, column)
+
+
+def suits(type: pa.DataType, column: Column) -> bool:
+    """Whether a column of nothing but gaps has a type for its values, and not one that a library guessed."""
+    return family(type) == family(parse_type(column.storage or "double"))
+
+
 def _put(array: pa.Array, rows: np.ndarray, values: pa.Array) -> pa.Array:
     if len(rows) == len(array):
         return values

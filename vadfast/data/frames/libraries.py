@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..schema import Column, Name, label_key, listed, plain_name
-from .cells import family, plain
+from ..schema import Column, Name, Schema, label_key, listed, plain_name
+from .cells import blank, family, new, plain
 
 
 class Frame:
@@ -30,7 +30,9 @@ class Frame:
         array = self._to_arrow(place, hidden)
         if family(array.type) == "other":
             return array
-        parts = [_without_nan(part) for part in getattr(array, "chunks", [array])]
+        parts = [
+            _without_nan(part) for part in getattr(array, "chunks", [array]) or [pa.nulls(0, array.type)]
+        ]
         if pa.types.is_string(array.type) and len(parts) > 1 and array.nbytes >= 2**31:
             parts = [part.cast(pa.large_string()) for part in parts]
         return _hide(parts[0] if len(parts) == 1 else pa.concat_arrays(parts), hidden)
@@ -269,6 +271,15 @@ def open_frame(argument: str, data: Any) -> tuple[Frame, list[Name]]:
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(f"{argument} has more than one column named {listed(repeated)}; rename or drop them")
     return list(FRAMES.values())[found.index(True)](data), names
+
+
+def new_frame(values: np.ndarray, schema: Schema, container: str) -> Any:
+    """`[rows, modelled]` values as a frame like the one that the model was fitted on."""
+    frame, modelled, columns = FRAMES[container](), dict(zip(schema.modelled, values.T, strict=True)), {}
+    for place, column in enumerate(schema.columns):
+        array = new(modelled[place], column) if place in modelled else blank(len(values), column)
+        columns[column.name] = frame.make(array, column)
+    return frame.build(columns)
 
 
 def retyped(schema: pa.Schema, fields: list[pa.Field]) -> pa.Schema:

@@ -1,4 +1,8 @@
-"""The few rows that make what is inferred from a sample true of the whole table."""
+"""Picks the subsample of a large table.
+
+Besides a random sample, it has forced rows: those with each column's extremes, categories and first fraction,
+and the cells of a sparse column. With them, the schema and range of the subsample are those of the table.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -11,10 +15,10 @@ _ENOUGH_CELLS = 256
 
 
 class ForcedRows:
-    """Sees one column a stretch at a time, in order. `start` is the row at which a stretch begins."""
+    """Sees one column a batch at a time, in order. `start` is the row at which a batch begins."""
 
-    def __init__(self, enough: int) -> None:
-        self._enough, self._observed = enough, 0
+    def __init__(self, kind: str | None, enough: int) -> None:
+        self.kind, self._enough, self._observed = kind, enough, 0
         self._early: list[int] = []
         self._low, self._high = np.inf, -np.inf
         self._facts: dict[Hashable, int] = {}
@@ -46,7 +50,7 @@ class ForcedRows:
     def categories(
         self, start: int, codes: np.ndarray, labels: Callable[[np.ndarray], Sequence[Any]] = list
     ) -> None:
-        """`codes` are floats, with NaN in the gaps. `labels` makes them comparable between stretches."""
+        """`codes` are floats, with NaN in the gaps. `labels` makes them comparable between batches."""
         rows = np.flatnonzero(~np.isnan(codes))
         found, firsts = np.unique(codes[rows], return_index=True)
         earliest = firsts.argsort()[: MOST_CATEGORIES + 1]
@@ -61,17 +65,27 @@ class ForcedRows:
 
 
 class Sampler:
-    """Picks `size` rows at random, and the witnesses of each column."""
+    """Picks `size` rows at random, and adds the forced rows of each column that may be modelled.
 
-    def __init__(self, rows: int, columns: int, size: int, random: np.random.Generator) -> None:
-        self.even = np.sort(random.choice(rows, size, replace=False, shuffle=False))
+    Attributes:
+        forced: By the column's place. A source shows each its column before it asks for `picks`.
+    """
+
+    def __init__(
+        self, rows: int, kinds: Sequence[str | None], size: int, random: np.random.Generator
+    ) -> None:
+        self._even, self._share = (
+            np.sort(random.choice(rows, size, replace=False, shuffle=False)),
+            size / rows,
+        )
         # However many columns are sparse, their cells add at most half as many rows again.
-        self.forced = [ForcedRows(min(_ENOUGH_CELLS, size // 2 // columns)) for _ in range(columns)]
-        self._share = size / rows
+        enough = min(_ENOUGH_CELLS, size // 2 // len(kinds))
+        self.forced = {
+            place: ForcedRows(kind, enough) for place, kind in enumerate(kinds) if kind != "passthrough"
+        }
 
-    def forced_rows(self) -> np.ndarray:
-        """The rows that have been found so far. A later stretch may replace some, but adds no earlier one."""
-        return np.unique(np.array([row for each in self.forced for row in each.rows(self._share)], int))
-
-    def positions(self) -> np.ndarray:
-        return np.union1d(self.even, self.forced_rows())
+    def picks(self, among: range | np.ndarray) -> np.ndarray:
+        """The sorted picks from a batch of rows. A later batch may replace some of them, but adds none."""
+        forced = np.array([row for each in self.forced.values() for row in each.rows(self._share)], int)
+        picks = np.concatenate([self._even, forced])
+        return np.unique(picks[(among[0] <= picks) & (picks <= among[-1])])

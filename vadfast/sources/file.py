@@ -1,0 +1,131 @@
+"""A file, which is read a batch at a time and is held whole only if it is small."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from ..data.frames.libraries import Frame, opaque
+from ..data.memory import check_fits
+from ..data.schema import MOST_CATEGORIES, Label, Name, Schema
+from ..data.subsample import Sampler
+from ..data.table import Filling, Source, warn_of_unseen
+from ..io.base import Block, File, gap_counts
+from ..io.outputs import check_outputs, check_outside
+from ..io.writers import writing
+from .frame import FrameTable
+from .reconciliation import Reconciled
+
+_SMALLER = "Write it to a file with impute(X, out=path) or the command line, or pass fewer rows at a time"
+
+
+class GapCounts(NamedTuple):
+    """The number of gaps in each column, before and after filling."""
+
+    before: list[int]
+    after: list[int]
+
+
+class FileSource(Source):
+    """Its batches are Arrow tables."""
+
+    schema: Schema
+
+    def __init__(self, file: File) -> None:
+        self._file, self.rows, self.names = file, file.rows, file.schema.names
+        self._unseen: dict[Name, list[Label]] = {}
+        self._warned = False
+
+    def batches(self) -> Iterator[FrameTable]:
+        start = 0
+        for batch in self._file.batches():
+            yield FrameTable(batch, None, range(start, start + len(batch)))
+            start += len(batch)
+
+    def whole(self) -> FrameTable:
+        return FrameTable(pa.concat_tables(self._file.batches()))
+
+    def subsample(self, sampler: Sampler) -> FrameTable:
+        """In one pass, which keeps each row that the sampler wants by the time its batch has been seen."""
+        kept, parts = [], []
+        for batch in self.batches():
+            batch.scan(sampler)
+            kept.append(sampler.picks(batch.positions))
+            parts.append(Frame(_without_nested(batch.frame.native)).take(kept[-1] - batch.positions[0]))
+        positions, sample = sampler.picks(range(self.rows)), pa.concat_tables(parts)
+        parts.clear()
+        # Some forced rows have been replaced since they were kept.
+        sample = Frame(sample).take(np.concatenate(kept).searchsorted(positions)).combine_chunks()
+        pa.default_memory_pool().release_unused()  # training allocates elsewhere, and could not reuse it
+        return FrameTable(sample, None, positions)
+
+    def read_as(self, schema: Schema) -> Self:
+        schema.match(self.names)
+        source = type(self)(self._file)
+        source.schema = schema
+        return source
+
+    def chunks(
+        self, least_rows: int = 1, worker: torch.device | None = None, step: int | None = None
+    ) -> Iterator[tuple[slice, Tensor]]:
+        for batch in self.batches():
+            yield from self._noted(batch, self.schema).chunks(least_rows, worker, step)
+        self._warn()
+
+    def filled(self, filling: Filling) -> list[pa.Table]:
+        batches = []
+        for block, tables in self._filled_blocks(filling):
+            batches.append(list(tables))
+            if len(batches) == 1:
+                nbytes = batches[0][0].nbytes * filling.n * self.rows // max(len(block.table), 1)
+                check_fits(nbytes, "the result", _SMALLER)
+        # Only whether a column may hold gaps can differ. The batches become chunks, and are not copied.
+        return [pa.concat_tables(each, promote_options="default") for each in zip(*batches, strict=True)]
+
+    def save(self, paths: Sequence[Path], filling: Filling) -> GapCounts:
+        """The gaps that are left are counted in the first file."""
+        check_outputs(paths)
+        check_outside(paths, self._file.path)
+        counts = np.zeros((2, len(self.names)), np.int64)
+        with contextlib.ExitStack() as stack:
+            writers = [stack.enter_context(writing(path, self._file)) for path in paths]
+            for block, tables in self._filled_blocks(filling):
+                for write, table in zip(writers, tables, strict=True):
+                    write(block, table)
+                    if write is writers[0]:
+                        counts += gap_counts(block.table), gap_counts(table)
+        return GapCounts(*counts.tolist())
+
+    def _filled_blocks(self, filling: Filling) -> Iterator[tuple[Block, Iterator[pa.Table]]]:
+        types = Reconciled(self._file, self.batches(), self.schema, filling.every_cell)
+        start = 0
+        for block in self._file.blocks():
+            batch = FrameTable(block.table, None, range(start, start + len(block.table)))
+            results = self._noted(batch, types.schema).filled(filling)
+            yield block, map(partial(types.conform, block.table), results)
+            start += batch.rows
+        self._warn()
+
+    def _noted(self, batch: FrameTable, schema: Schema) -> FrameTable:
+        """The batch under the schema. Its unseen categories are kept for one warning after the last batch."""
+        table = batch.under(schema)
+        for name, labels in table.unseen().items():
+            self._unseen[name] = list(dict.fromkeys(self._unseen.get(name, []) + labels))[:MOST_CATEGORIES]
+        return table
+
+    def _warn(self) -> None:
+        if not self._warned:  # a report makes several passes
+            self._warned = True
+            warn_of_unseen(self._unseen)
+
+
+def _without_nested(batch: pa.Table) -> pa.Table:
+    """Lists and structs are never modelled, and may be most of a file."""
+    nested = [place for place, type in enumerate(batch.schema.types) if pa.types.is_nested(type)]
+    return Frame(batch).replace(dict.fromkeys(nested, opaque(len(batch))))

@@ -1,0 +1,163 @@
+"""A pandas, Polars or Arrow data frame, which is converted a column at a time."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from ..data.frames import cells, dates
+from ..data.frames.kinds import describe
+from ..data.frames.libraries import open_frame
+from ..data.memory import check_fits
+from ..data.schema import CATEGORICAL, NUMERIC, Column, Label, Name, Schema
+from ..data.subsample import ForcedRows, Sampler
+from ..data.table import Array, Filling, Table, is_frame, refuse_cell
+from .array import check_mask, put
+
+
+class FrameTable(Table):
+    """Under a schema, it holds the modelled columns as one float64 array."""
+
+    schema: Schema
+    _values: np.ndarray  # [rows, modelled]
+    _modelled: list[tuple[int, Column]]  # each one's place in the frame, and the schema's entry for it
+
+    def __init__(self, X: Any, mask: Any = None, positions: range | np.ndarray | None = None) -> None:
+        self.frame, self.names = open_frame("X", X)
+        self.rows, self.container, self._hidden = len(X), self.frame.container, None
+        self.positions = range(self.rows) if positions is None else positions
+        if mask is not None:
+            mask = mask_array(mask, self.names) if is_frame(mask) else mask
+            hidden = torch.as_tensor(check_mask(mask, (self.rows, len(self.names))) == 0)
+            self._hidden = np.asfortranarray(hidden.cpu().numpy())
+        self._arrays: dict[int, pa.Array] = {}
+
+    def take(self, rows: range | np.ndarray) -> Self:
+        index = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
+        mask = None if self._hidden is None else ~self._hidden[index]
+        return type(self)(self.frame.take(index), mask, rows)
+
+    def subsample(self, sampler: Sampler) -> Self:
+        self.scan(sampler)
+        return self.take(sampler.picks(range(self.rows)))
+
+    def scan(self, sampler: Sampler) -> None:
+        """Shows every column to the sampler, and keeps none."""
+        for place, forced in sampler.forced.items():
+            hidden = None if self._hidden is None else self._hidden[:, place]
+            _scan_column(forced, self.positions[0], self.frame.read(place, hidden), hidden)
+
+    def array(self, place: int) -> pa.Array:
+        """A column with null in its gaps. Each is converted once, and only if it is asked for."""
+        if place not in self._arrays:
+            hidden = None if self._hidden is None else self._hidden[:, place]
+            self._arrays[place] = self.frame.read(place, hidden)
+        return self._arrays[place]
+
+    def gaps(self, place: int) -> np.ndarray:
+        gaps = self.array(place).is_null().to_numpy(zero_copy_only=False)
+        if self._hidden is not None and (wrong := gaps & ~self._hidden[:, place]).any():
+            refuse_cell(np.nan, self.positions[int(wrong.argmax())], self.names[place])
+        return gaps
+
+    def describe(self, place: int, kind: str | None) -> tuple[Column, str]:
+        array = self.array(place)
+        column, reason = describe(self.names[place], array, self.frame.dtype(place), kind, self.positions)
+        if column.kind != "passthrough" or array.null_count == len(array):
+            self.gaps(place)  # a flipped mask would otherwise be reported as columns with nothing observed
+        return column, reason
+
+    def under(self, schema: Schema) -> Self:
+        table = copy.copy(self)
+        table.schema, table._modelled = schema, list(schema.match(self.names).items())
+        table._values = np.empty((self.rows, table.columns), order="F")
+        for numbers, (place, column) in zip(table._values.T, table._modelled, strict=True):
+            self.gaps(place)  # refuses a gap that the mask calls observed
+            numbers[:] = cells.to_numbers(self.array(place), column, self.names[place], self.positions)
+            if len(infinite := np.flatnonzero(np.isinf(numbers))):
+                refuse_cell(numbers[infinite[0]], self.positions[infinite[0]], self.names[place])
+        return table
+
+    def unseen(self) -> dict[Name, list[Label]]:
+        unseen = {}
+        for numbers, (place, column) in zip(self._values.T, self._modelled, strict=True):
+            if column.kind in CATEGORICAL and (rows := np.isnan(numbers) & ~self.gaps(place)).any():
+                found = cells.distinct(self.array(place).filter(rows))
+                unseen[self.names[place]] = list(cells.labels_of(found))
+        return unseen
+
+    def read(self, rows: slice | np.ndarray, columns: slice = slice(None)) -> Tensor:
+        return torch.from_numpy(np.array(self._values[rows, columns], order="C"))
+
+    def save(self, paths: Sequence[Path], filling: Filling) -> NoReturn:
+        raise TypeError(
+            "out= is for an array or a path. For a data frame, leave it out and write the "
+            "result, as with to_parquet"
+        )
+
+    def _copies(self, n: int) -> list[Array]:
+        check_fits(n * self._values.nbytes, "the result", "Pass fewer rows at a time, or ask for fewer draws")
+        return [np.array(self._values, order="F") for _ in range(n)]
+
+    _write = staticmethod(put)
+
+    def _finish(self, result: Array, every_cell: bool) -> Any:
+        columns = {}
+        for numbers, (place, column) in zip(np.asarray(result).T, self._modelled, strict=True):
+            rows = np.arange(self.rows) if every_cell else np.flatnonzero(self.gaps(place))
+            array, values = self.array(place), numbers[rows]
+            if np.isnan(values).all() and (not len(rows) or (self._hidden is None and not every_cell)):
+                continue
+            no_levels = pa.types.is_dictionary(array.type) and not len(array.dictionary)
+            if array.null_count == self.rows and (no_levels or not cells.suits(array.type, column)):
+                columns[place] = self.frame.make(cells.new(values, column), column)
+            else:
+                columns[place] = self.frame.restore(place, cells.fill(array, rows, values, column), rows)
+        return self.frame.replace(columns)
+
+
+def mask_array(mask: Any, names: Sequence[Name] = ()) -> np.ndarray:
+    """A frame of flags as an array. It is in the order of `names` if it has just those columns."""
+    frame, own = open_frame("mask", mask)
+    places = {name: place for place, name in enumerate(own)}
+    order = names if set(names) == set(own) else own
+    columns = [cells.plain(frame.read(places[name])).to_numpy(zero_copy_only=False) for name in order]
+    return np.array(columns).T
+
+
+def _scan_column(forced: ForcedRows, start: int, array: pa.Array, hidden: np.ndarray | None) -> None:
+    """A bad cell's row is forced too, so that the subsample refuses it as the whole table would."""
+    family, kind = cells.family(array.type), forced.kind
+    if family == "other":
+        return
+    observed = array.is_valid().to_numpy(zero_copy_only=False)
+    forced.count(start, observed)
+    if hidden is not None:
+        forced.first("flipped", start, lambda: ~(observed | hidden))
+    if not observed.any():
+        return
+    labelled = pa.types.is_dictionary(array.type) or family in ("text", "boolean")
+    if forced.wants_categories and (kind in CATEGORICAL or (kind is None and labelled)):
+        encoded = cells.encoded(array)
+        forced.categories(
+            start,
+            cells.as_floats(encoded.indices),
+            lambda codes: cells.labels_of(encoded.dictionary.take(codes.astype(int))),
+        )
+    if family in cells.TEMPORAL:
+        array = cells.plain(array)
+        forced.numbers(start, dates.to_seconds(array, array.type))
+        step = dates.find_step(array)
+        forced.first(step, start, lambda: dates.need_step(array, step))
+    elif family != "text":
+        forced.numbers(start, cells.as_floats(cells.plain(array)))
+    elif kind in NUMERIC:
+        words = cells.words(array := cells.plain(array))
+        forced.first("word", start, lambda: words)
+        if not words.any():
+            forced.numbers(start, cells.as_floats(array))

@@ -1,0 +1,46 @@
+"""Decides the schema of a training table, from its cells and the `kinds` argument."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..data.notices import PassthroughWarning, nothing_observed, terms, warn
+from ..data.schema import KINDS, Column, Schema, listed
+from ..data.table import Source, Table
+
+
+def with_inferred_schema(table: Table, kinds: Any = None) -> Table:
+    """Infers the kinds of a frame's columns, while an array's are numbers. `kinds` overrides both."""
+    if kinds is None and not table.named:
+        return table
+    found = [table.describe(place, kind) for place, kind in enumerate(given_kinds(table, kinds))]
+    schema = Schema(tuple(column for column, _ in found), table.named)
+    cure = f"{terms().kinds_usage} overrides this"
+    if not schema.modelled:
+        if all(reason == "no observed cell" for _, reason in found):
+            raise nothing_observed()
+        why = ", ".join(
+            f"{column.name!r} ({reason or 'set by ' + terms().kinds})" for column, reason in found
+        )
+        raise ValueError(
+            f"{terms().table} has no column to model, since all are passed through: {why}. {cure}"
+        )
+    if why := ", ".join(f"{column.name!r} ({reason})" for column, reason in found if reason):
+        warn(
+            f"these columns are passed through, neither modelled nor filled: {why}. {cure}",
+            PassthroughWarning,
+        )
+    return table.under(schema)
+
+
+def given_kinds(source: Source, kinds: Any) -> list[str | None]:
+    """Reads the `kinds` argument. Each column of X gets its kind, or None if that is to be inferred."""
+    names = source.names
+    if not isinstance(kinds, Mapping | None):
+        raise TypeError(f"kinds must be a dict from columns to kinds, such as {{{names[0]!r}: 'category'}}")
+    given: list[str | None] = [None] * len(names)
+    bare = Schema(tuple(Column(name, "number") for name in names if kinds), source.named)
+    for name, kind in (kinds or {}).items():
+        if not isinstance(kind, str) or kind not in KINDS:
+            raise ValueError(f"kinds makes column {name!r} {kind!r}; choose from {listed(list(KINDS))}")
+        given[bare.place(name, terms().kinds)] = kind
+    return given
