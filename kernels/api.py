@@ -31,6 +31,12 @@ def masked_gaussian(
     has that shape or `[columns]` (zeros by default). The result is differentiable in those two.
 
     `check_rows=False` skips the check of the indices, which on a GPU waits for the device.
+
+    >>> import torch
+    >>> from vadfast.kernels import masked_gaussian
+    >>> x = torch.tensor([[0.0, torch.nan], [0.0, 1.0]])
+    >>> masked_gaussian(x, mean=torch.zeros(1, 2, 2))  # The gap adds nothing to the first row.
+    tensor([[-0.9189, -2.3379]])
     """
     ops, arguments = _likelihood_arguments(x, mask, rows, mean, log_std, backend, check_rows)
     return _MaskedGaussian.apply(ops, *arguments)
@@ -51,6 +57,13 @@ def masked_gaussian_grad(
     """`masked_gaussian`, and the gradients of `sum(weights * result)` by `mean` and `log_std`, in one pass.
 
     `weights` is `[K, batch]`, ones by default.
+
+    >>> import torch
+    >>> from vadfast.kernels import masked_gaussian_grad
+    >>> x = torch.tensor([[2.0, torch.nan]])
+    >>> log_lik, d_mean, d_log_std = masked_gaussian_grad(x, mean=torch.zeros(1, 1, 2))
+    >>> d_mean.tolist(), d_log_std.tolist()  # The gap has no gradient.
+    ([[[2.0, 0.0]]], [3.0, 0.0])
     """
     ops, arguments = _likelihood_arguments(x, mask, rows, mean, log_std, backend, check_rows)
     weights = mean.new_ones(mean.shape[:2]) if weights is None else weights
@@ -73,6 +86,13 @@ def reparameterize(
     """Draw `z = mean + std * eps` as `[samples, batch, latents]`, with `log N(z; 0, I) - log q(z)` beside it.
 
     eps is a function of the seed, the row and how often `latent_adam` has updated that row.
+
+    >>> import torch
+    >>> from vadfast.kernels import Latents, reparameterize
+    >>> latents = Latents(torch.zeros(100, 2), log_std=-1.0)
+    >>> z, log_ratio = reparameterize(latents, rows=torch.tensor([5, 7, 9]), samples=4)
+    >>> z.shape, log_ratio.shape
+    (torch.Size([4, 3, 2]), torch.Size([4, 3]))
     """
     ops = _latent_ops(latents, backend)
     if operator.index(samples) < 1:
@@ -100,6 +120,15 @@ def latent_adam(
     `dz` is the gradient of `-sum(weights * log_lik)` by the `z` that `reparameterize` gave for these rows and
     this seed. `weights` are the `[K, batch]` importance weights, ones by default. With `prior`, the loss
     gains `log q(z) - log N(z; 0, I)`.
+
+    >>> import torch
+    >>> from vadfast.kernels import Latents, latent_adam, reparameterize
+    >>> latents, rows = Latents(torch.zeros(3, 1), log_std=-3.0), torch.tensor([0, 2])
+    >>> z, _ = reparameterize(latents, rows)
+    >>> dz = z - 5  # The gradient of (z - 5)² / 2.
+    >>> latent_adam(latents, dz, rows, learning_rate=0.1, prior=False)
+    >>> latents.mean.flatten()
+    tensor([0.1000, 0.0000, 0.1000])
     """
     ops = _latent_ops(latents, backend)
     table = latents.table

@@ -14,6 +14,13 @@ class Latents:
     """One Gaussian N(mean, exp(log_std)²) per row, and Adam's state for it.
 
     `mean` is `[rows, latents]`, and `log_std` a number or a tensor that broadcasts to it. Both are copied.
+
+    >>> import torch
+    >>> from vadfast.kernels import Latents
+    >>> latents = Latents(torch.zeros(100, 2), log_std=-1.0)
+    >>> latents.mean[0] = 3.0
+    >>> len(latents), latents.mean[0].tolist(), latents.log_std[0].tolist()
+    (100, [3.0, 3.0], [-1.0, -1.0])
     """
 
     def __init__(self, mean: Tensor, log_std: Tensor | float) -> None:
