@@ -169,6 +169,15 @@ def test_polars_output_takes_the_types_that_only_pandas_has():
     assert result["period", "interval"].equals(pl.from_pandas(X[["period", "interval"]]))
 
 
+def test_a_path_is_read_as_its_frame(people, fitted, tmp_path):
+    X = people[1].reset_index(drop=True)
+    X.to_parquet(tmp_path / "people.parquet")
+    assert fitted.transform(tmp_path / "people.parquet").tolist() == fitted.transform(X).tolist()
+    X[:0].to_parquet(tmp_path / "empty.parquet")
+    with pytest.raises(ValueError, match="at least one row"):
+        VADImputer().fit(tmp_path / "empty.parquet")
+
+
 def test_a_frame_of_numbers_gives_a_float_array(people):
     X = people[1][["height", "shoe", "ducks"]]
     result = VADImputer(**TINY).fit_transform(X)

@@ -1,8 +1,10 @@
-"""What the scikit-learn estimators share: how they read a table and a `random_state`."""
+"""What the scikit-learn estimators share: their common options, and how they read a table."""
 
 import itertools
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import narwhals as nw
@@ -16,16 +18,20 @@ from .checks import whole_number
 from .data.frames import cells
 from .data.frames.libraries import open_frame
 from .data.schema import label_key
-from .data.stream import Stream
-from .data.table import is_frame, is_gap
+from .data.table import check_shape, is_frame, is_gap
+from .io import read_parquet
 from .runtime import choose_device
-from .sources.inputs import open_input
 
 
+# scikit-learn reads the options from `__init__`, which the dataclass writes, and has its own repr.
+@dataclass(kw_only=True, eq=False, repr=False)
 class TableEstimator(BaseEstimator):
-    missing_values: Any
-    device: str | torch.device
-    backend: str
+    missing_values: Any = np.nan
+    random_state: int | np.random.RandomState | None = 0
+    kinds: Mapping[Any, str] | None = None
+    device: str | torch.device = "auto"
+    backend: str = "auto"
+    progress: bool | None = None
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -37,30 +43,40 @@ class TableEstimator(BaseEstimator):
             return self.feature_names_in_.tolist()
         return [f"x{place}" for place in range(self.n_features_in_)]
 
-    def _device_for(self, X: Any) -> str | torch.device:
-        """For "auto", a tensor's own, which `_read` loses."""
-        return choose_device(self.device, self.backend, X.device) if torch.is_tensor(X) else self.device
-
-    def _for_table(self, options: dict[str, Any], X: Any, table: Any) -> dict[str, Any]:
-        """`fit`'s options, with X's columns called what they are in the `table` that `_read` made of it."""
-        options = dict(options)
-        if is_frame(table) and not hasattr(self, "feature_names_in_"):
+    def _read_for_fit(self, X: Any, own_options: Mapping[str, Any]) -> tuple[Any, np.ndarray, dict[str, Any]]:
+        """The table and gaps of `_read`, and the options with which `vadfast.fit` takes that table."""
+        table, gaps = self._read(X, reset=True)
+        check_shape(gaps.shape)
+        options = {
+            **own_options,
+            "seed": _seed_from(self.random_state),
+            "kinds": self.kinds,
+            # A tensor has become an array, so "auto" would no longer find its device.
+            "device": choose_device(self.device, self.backend, X.device)
+            if torch.is_tensor(X)
+            else self.device,
+            "backend": self.backend,
+            "progress": self.progress,
+        }
+        if is_frame(table) and not hasattr(self, "feature_names_in_"):  # `_read` has made up names
             keys = X.columns if is_frame(X) else range(-self.n_features_in_, self.n_features_in_)
             names = dict(zip(keys, itertools.cycle(self._names())))
             for option in ("kinds", "bounds"):
                 if isinstance(options.get(option), Mapping):
                     options[option] = {names.get(key, key): each for key, each in options[option].items()}
-        return options
+        return table, gaps, options
 
-    def _read(self, X: Any, reset: bool) -> tuple[Any, np.ndarray]:
+    def _read(self, X: Any, reset: bool = False) -> tuple[Any, np.ndarray]:
         """X as a numeric array or as a frame with the estimator's names for its columns, and its gaps."""
         X, marker = off_device(X), gap_marker(self.missing_values)
+        if isinstance(X, str | os.PathLike):
+            file = read_parquet(Path(X))
+            X = pa.concat_tables([*file.batches()] or [file.schema.empty_table()])
         if is_frame(X):
             _, own = open_frame("X", X)
             validate_data(self, X, reset=reset, skip_check_array=True)
-            if own != (names := self._names()):
-                X = renamed(X, names)
-            return X, _frame_gaps(X, marker)
+            table = X if own == self._names() else renamed(X, self._names())
+            return table, _frame_gaps(table, marker)
         array = check_array(X, dtype=None, ensure_all_finite=False, estimator=self, input_name="X")
         validate_data(self, array, reset=reset, skip_check_array=True)
         masked = np.ma.getmaskarray(X) if np.ma.isMaskedArray(X) else np.zeros(array.shape, bool)
@@ -77,13 +93,6 @@ class TableEstimator(BaseEstimator):
         return table, _frame_gaps(table, None)
 
 
-def in_memory(X: Any) -> Any:
-    """A path or a tensor, which `fit` takes but scikit-learn may not, as an Arrow table or an array."""
-    if isinstance(X, str | os.PathLike) and isinstance(stream := open_input(X, None), Stream):
-        return pa.concat_tables(stream.batches())
-    return off_device(X)
-
-
 def off_device(values: Any) -> Any:
     """A dense tensor as an array, and anything else as it is."""
     if not isinstance(values, torch.Tensor) or values.layout != torch.strided:
@@ -91,7 +100,7 @@ def off_device(values: Any) -> Any:
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
 
 
-def seed_from(random_state: Any) -> int:
+def _seed_from(random_state: Any) -> int:
     if random_state is None:
         return int(np.random.default_rng().integers(2**31))
     if isinstance(random_state, np.random.RandomState):
@@ -100,7 +109,7 @@ def seed_from(random_state: Any) -> int:
 
 
 def gap_marker(missing_values: Any) -> str | float | None:
-    """None if it is one of the values that are gaps anyway."""
+    """`missing_values` as a plain number or text, or None if it is a value that is a gap anyway."""
     try:
         marker = pa.scalar(missing_values, from_pandas=True).as_py()
     except (pa.ArrowException, OverflowError):

@@ -1,12 +1,12 @@
 """`VADImputer`, the scikit-learn transformer."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Self
 
 import narwhals as nw
 import numpy as np
 import pyarrow as pa
-import torch
 from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils._set_output import _get_output_config
 from sklearn.utils.validation import check_is_fitted
@@ -16,16 +16,18 @@ from .data.frames.libraries import PandasFrame, open_frame
 from .data.notices import warn
 from .data.schema import Column, Name, listed
 from .data.table import is_frame
-from .estimator_base import TableEstimator, seed_from
+from .estimator_base import TableEstimator
 from .fitting import fit
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class VADImputer(OneToOneFeatureMixin, TransformerMixin, TableEstimator):
     """Fills gaps with a Variational Auto-Decoder, as a scikit-learn transformer.
 
-    It takes arrays and frames, with categories as they are. The result is a float array, or an object array
-    if X has text or dates; with `set_output` it is a frame with X's index and dtypes. A column with no
-    observed cell is filled with 0. Options not listed here are those of `vadfast.fit`.
+    It takes the tables that `vadfast.fit` does, with categories as they are. The result is a float array, or
+    an object array if X has text or dates. After `set_output` it is a frame with X's index and dtypes. A
+    column with no observed cell is filled with 0. The options that are not listed here are those of
+    `vadfast.fit`.
 
     Args:
         missing_values: A number or text that marks a gap, as NaN, None and NA always do.
@@ -36,72 +38,51 @@ class VADImputer(OneToOneFeatureMixin, TransformerMixin, TableEstimator):
         model_: The fitted `vadfast.Model`.
         n_features_in_: The number of columns.
         feature_names_in_: Their names, if X was a frame whose names are text.
+
+    Examples:
+        >>> import numpy as np
+        >>> from sklearn.linear_model import Ridge
+        >>> from sklearn.pipeline import make_pipeline
+        >>> from vadfast import VADImputer
+        >>> X = [[1.0, 2.1], [2.0, np.nan], [np.nan, 6.2], [4.0, 7.9]]
+        >>> pipeline = make_pipeline(VADImputer(epochs=5), Ridge()).fit(X, [10, 20, 30, 40])
+        >>> pipeline.predict([[3.0, np.nan]]).shape
+        (1,)
     """
 
-    inference = "adam"  # for one that was pickled before it had this option
-
-    def __init__(
-        self,
-        *,
-        missing_values: Any = np.nan,
-        add_indicator: bool = False,
-        random_state: int | np.random.RandomState | None = 0,
-        preset: str = "default",
-        effort: str = "balanced",
-        device: str | torch.device = "auto",
-        backend: str = "auto",
-        progress: bool | None = None,
-        latent_dim: int | None = None,
-        hidden: tuple[int, ...] | None = None,
-        activation: str | None = None,
-        members: int | None = None,
-        noise: str | None = None,
-        posterior_std: float | None = None,
-        scale: str | None = None,
-        kinds: Mapping[Any, str] | None = None,
-        bounds: tuple[Any, Any] | Mapping[Any, tuple[Any, Any]] | None = None,
-        epochs: int | None = None,
-        batch_size: int | None = None,
-        importance_samples: int | None = None,
-        learning_rate: float | None = None,
-        latent_learning_rate: float | None = None,
-        latent_optimizer: str = "adam",
-        inference: str = "adam",
-    ) -> None:
-        self.missing_values = missing_values
-        self.add_indicator = add_indicator
-        self.random_state = random_state
-        self.preset = preset
-        self.effort = effort
-        self.device = device
-        self.backend = backend
-        self.progress = progress
-        self.latent_dim = latent_dim
-        self.hidden = hidden
-        self.activation = activation
-        self.members = members
-        self.noise = noise
-        self.posterior_std = posterior_std
-        self.scale = scale
-        self.kinds = kinds
-        self.bounds = bounds
-        self.epochs = epochs
-        self.batch_size = batch_size
-        self.importance_samples = importance_samples
-        self.learning_rate = learning_rate
-        self.latent_learning_rate = latent_learning_rate
-        self.latent_optimizer = latent_optimizer
-        self.inference = inference
+    add_indicator: bool = False
+    preset: str = "default"
+    effort: str = "balanced"
+    latent_dim: int | None = None
+    hidden: tuple[int, ...] | None = None
+    activation: str | None = None
+    members: int | None = None
+    noise: str | None = None
+    posterior_std: float | None = None
+    scale: str | None = None
+    bounds: tuple[Any, Any] | Mapping[Any, tuple[Any, Any]] | None = None
+    epochs: int | None = None
+    batch_size: int | None = None
+    importance_samples: int | None = None
+    learning_rate: float | None = None
+    latent_learning_rate: float | None = None
+    latent_optimizer: str = "adam"
+    inference: str = "adam"
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Train on X. `y` is not used."""
+        """Train on X, and return the imputer. `y` is not used.
+
+        Examples:
+            >>> from vadfast import VADImputer
+            >>> imputer = VADImputer(epochs=5).fit([[1.5, "a"], [2.5, None], [None, "b"], [1.0, "a"]])
+            >>> imputer.model_.schema
+            {'x0': 'number', 'x1': 'category'}
+        """
         if not isinstance(self.add_indicator, bool | np.bool_):
             raise TypeError(f"add_indicator must be True or False, not {self.add_indicator!r}")
-        options = self.get_params(deep=False) | {"device": self._device_for(X)}
+        table, gaps, options = self._read_for_fit(X, self.get_params(deep=False))
         del options["missing_values"], options["add_indicator"], options["random_state"]
-        table, gaps = self._read(X, reset=True)
         names = super().get_feature_names_out() if is_frame(table) else np.arange(self.n_features_in_)
-        options = self._for_table(options, X, table)
         flagged = np.flatnonzero(gaps.any(0) & self.add_indicator)
         if len(empty := np.flatnonzero(gaps.all(0))):
             which = f"column{'s' * (len(empty) > 1)} {listed(names[empty].tolist())}"
@@ -110,14 +91,23 @@ class VADImputer(OneToOneFeatureMixin, TransformerMixin, TableEstimator):
             gaps[:, empty] = False
             if untyped and isinstance(self.kinds, Mapping | None):  # later rows may hold anything there
                 options["kinds"] = {**dict.fromkeys(untyped, "category"), **(options["kinds"] or {})}
-        self.model_ = fit(table, ~gaps, seed=seed_from(self.random_state), **options)
+        self.model_ = fit(table, ~gaps, **options)
         self._flagged = flagged
         return self
 
     def transform(self, X: Any) -> Any:
-        """X with its gaps filled, then the flags if `add_indicator` is set."""
+        """X with its gaps filled, then the flags if `add_indicator` is set.
+
+        Examples:
+            >>> import numpy as np
+            >>> from vadfast import VADImputer
+            >>> X = [[1.0, 2.1], [2.0, np.nan], [3.0, 6.2], [4.0, 7.9]]
+            >>> filled = VADImputer(epochs=5, add_indicator=True).fit(X).transform(X)
+            >>> bool(np.isnan(filled).any()), filled[:, 2].tolist()
+            (False, [0.0, 1.0, 0.0, 0.0])
+        """
         check_is_fitted(self, "model_")
-        table, gaps = self._read(X, reset=False)
+        table, gaps = self._read(X)
         filled, flags = self.model_.impute(table, ~gaps), gaps[:, self._flagged]
         if not is_frame(filled):
             return np.hstack([filled, flags]) if flags.size else filled
@@ -133,7 +123,15 @@ class VADImputer(OneToOneFeatureMixin, TransformerMixin, TableEstimator):
         return frame.to_polars() if library == "polars" else frame.to_pandas()
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
-        """The names of X's columns, then `missingindicator_<name>` for each column of flags."""
+        """The names of X's columns, then `missingindicator_<name>` for each column of flags.
+
+        Examples:
+            >>> import numpy as np
+            >>> from vadfast import VADImputer
+            >>> X = [[1.0, 2.1], [2.0, np.nan], [3.0, 6.2], [4.0, 7.9]]
+            >>> VADImputer(epochs=5, add_indicator=True).fit(X).get_feature_names_out().tolist()
+            ['x0', 'x1', 'missingindicator_x1']
+        """
         check_is_fitted(self, "model_")
         names = super().get_feature_names_out(input_features)
         return np.array([*names, *(f"missingindicator_{name}" for name in names[self._flagged])], object)
@@ -166,6 +164,7 @@ def _with_zeros(table: Any, places: np.ndarray) -> tuple[Any, list[Name]]:
 
 
 def _to_array(frame: nw.DataFrame[Any]) -> np.ndarray:
+    """Floats if every column holds numbers or booleans, and otherwise objects."""
     types = frame.schema.dtypes()
     if all(each.is_numeric() or each == nw.Boolean for each in types):
         narrow = nw.Float32 in types and all(each in (nw.Float32, nw.Boolean) for each in types)

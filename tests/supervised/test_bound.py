@@ -123,14 +123,14 @@ def test_the_quantiles_converge_too(known):
     assert np.abs(found - stats.norm(*known.conditional()).ppf(levels[:, None]).T).max() < 0.05
 
 
-def test_quantiles_are_those_of_the_mixture_even_if_blocks_are_drawn_again(monkeypatch):
+def test_quantiles_are_those_of_the_mixture_even_if_batches_are_drawn_again(monkeypatch):
     means, weights = torch.tensor([-3.0, 0.0, 5.0]), torch.tensor([0.2, 0.1, 0.7])
     out = torch.stack([means, torch.zeros(3)], dim=1)[:, None]  # [samples, rows, outputs]
-    blocks = list(zip((weights.log() + 500)[:, None].split(1), out.split(1), strict=True))
+    batches = list(zip((weights.log() + 500)[:, None].split(1), out.split(1), strict=True))
     parts = stats.norm(10 + 2 * means.numpy(), 2 * (math.log(2) + 1e-3))
     truth = [optimize.brentq(lambda y, p=p: parts.cdf(y) @ weights.numpy() - p, -50, 50) for p in (0.1, 0.6)]
-    monkeypatch.setattr(prediction, "_KEPT_BLOCKS", 2)
-    found = prediction.quantiles(Numbers(10, 2), torch.tensor([0.1, 0.6]).double(), [partial(iter, blocks)])
+    monkeypatch.setattr(prediction, "_KEPT_BATCHES", 2)
+    found = prediction.quantiles(Numbers(10, 2), [partial(iter, batches)], [0.1, 0.6])
     assert found[0].tolist() == pytest.approx(truth, abs=1e-3)
 
 

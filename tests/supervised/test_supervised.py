@@ -15,11 +15,12 @@ from torch import nn
 
 import vadfast
 from tests.tables import QUICK, TINY, correlated, hide
-from vadfast import VADClassifier, VADRegressor
+from vadfast import VADClassifier, VADRegressor, predictors
 from vadfast.experiments import supervised
 from vadfast.experiments.job import Job
 from vadfast.experiments.toys import TOYS, toy
 from vadfast.kernels.backends import UnavailableError
+from vadfast.sources import training_data
 from vadfast.supervised import fitting
 
 SMALL = {"hidden": (16,), "epochs": 10, "learning_rate": 0.03, "prediction_samples": 32}
@@ -226,12 +227,23 @@ def test_a_classs_only_row_is_never_held_out():
 
 
 def test_a_large_table_gives_a_sample_with_all_its_labels(generator, monkeypatch):
-    tasks = []
-    monkeypatch.setattr(fitting, "most_rows", lambda columns: 50)
+    tasks, subsamples, read = [], [], training_data.training_data
+
+    def noted(*arguments):
+        data = read(*arguments)
+        subsamples.append(data.positions)
+        return data
+
+    monkeypatch.setattr(training_data, "most_rows", lambda columns: 50)
+    monkeypatch.setattr(predictors, "training_data", noted)
     monkeypatch.setattr(fitting, "train", lambda objective, *_: tasks.append(objective.task))
-    for epochs in (None, 1):
-        VADRegressor(generator=generator, training="joint", epochs=epochs).fit(X, [*[None] * 270, *Y[270:]])
-    assert [(len(task.y), int(task.y.isfinite().sum())) for task in tasks] == [(50, 30), (300, 30)]
+    few, every = [*[None] * 270, *Y[270:]], np.arange(300)
+    for epochs, y in [(None, few), (1, few), (None, every)]:
+        VADRegressor(generator=generator, training="joint", epochs=epochs).fit(X, y)
+    size = len(subsamples[0])  # 50, and the forced rows
+    assert 50 <= size < 100
+    assert [(len(task.y), int(task.y.isfinite().sum())) for task in tasks[:2]] == [(size, 30), (300, 30)]
+    assert_array_equal(tasks[2].y.sort().values, subsamples[2])
 
 
 def test_a_large_k_is_trained_a_few_rows_at_a_time(generator):

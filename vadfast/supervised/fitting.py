@@ -1,13 +1,12 @@
 """Trains a predictor on a table, beside a fitted generator or as a baseline."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..data.schema import Schema
-from ..data.transform import Transform
+from ..data.transform_fit import choose_transform
 from ..inference.ensemble import Ensemble
 from ..kernels.latents import Latents
 from ..kernels.philox import derive_key
@@ -16,7 +15,7 @@ from ..kernels.steps import Problem
 from ..model.bank import choose_rows, draw_bank, hash_rows
 from ..model.member import Member
 from ..runtime import Progress
-from ..sources.training_data import most_rows
+from ..sources.training_data import TrainingData
 from .features import Features
 from .network import Network, adopt, new_perceptron
 from .objectives import Filled, Joint, Objective, Separate, Task
@@ -31,28 +30,33 @@ _RENEWAL_STEPS = 4
 
 
 def fit_predictor(
-    chunks: Iterable[Tensor],
+    data: TrainingData,
     y: Tensor,
     outcome: Outcome,
-    schema: Schema,
-    transform: Transform,
     generator: Ensemble | None,
     module: nn.Module | None,
     recipe: Recipe,
     progress: Progress,
 ) -> Predictor:
-    """`chunks` are float64 rows in the user's units. Joint training changes the generator's weights."""
-    parts = [(encoded(values, transform, generator, recipe), hash_rows(values)) for values in chunks]
+    """Trains on the device of `y`, which is NaN where a row has no label.
+
+    Joint training changes the generator's weights.
+    """
+    if generator is None:
+        transform = choose_transform(data.table, "column", True, None, random_for(recipe.seed, "warp"))[0]
+    else:
+        transform = generator.transform
+    transform, schema, labelled = transform.to(y.device), data.table.schema, ~y.isnan()
+    chunks = (values.to(y.device) for _, values in data.chunks())
+    parts = ((encoded(values, transform, generator, recipe), hash_rows(values)) for values in chunks)
     x, hashes = map(torch.cat, zip(*parts, strict=True))
-    del parts
-    labelled, features = ~y.isnan(), Features.fit(transform, schema.classes, x)
-    body = (
-        new_perceptron(features, outcome, recipe, y[labelled])
-        if module is None
-        else adopt(module, features, outcome, recipe)
-    )
+    features = Features.fit(transform, schema.classes, x)
+    if module is None:
+        body: nn.Module = new_perceptron(features, outcome, recipe, y[labelled])
+    else:
+        body = adopt(module, features, outcome, recipe)
     network = Network(body, features, recipe.method)
-    rows = _training_rows(labelled, x.shape[1], recipe)
+    rows = torch.from_numpy(_training_rows(data, labelled.cpu().numpy(), recipe)).to(y.device)
     task = Task(x[rows], hashes[rows], y[rows], network, outcome)
     objective: Objective
     if generator is None or not recipe.samples_gaps:
@@ -65,21 +69,22 @@ def fit_predictor(
     losses = train(objective, recipe, progress)
     if generator is not None and isinstance(objective, Joint):
         members = [_renewed(*each, task) for each in zip(generator.members, objective.proposals, strict=True)]
-        # The narrowing of draws and the shortcut were fitted to the old decoders.
-        unsharpened = torch.ones_like(generator.sharpness)
-        generator = replace(generator, members=members, sharpness=unsharpened, shortcut=None)
+        # The variance calibration and the amortised inference were fitted to the old decoders.
+        uncalibrated = torch.ones_like(generator.sharpness)
+        generator = replace(generator, members=members, sharpness=uncalibrated, shortcut=None)
     return Predictor(recipe, schema, network.requires_grad_(False), outcome, generator, losses)
 
 
-def _training_rows(labelled: Tensor, columns: int, recipe: Recipe) -> Tensor:
-    """Each row's proposals take time and memory, so a large table gives a sample, labelled rows first."""
-    rows = (labelled | (recipe.method == "joint")).nonzero()[:, 0]
-    if not recipe.samples_gaps or recipe.epochs is not None or len(rows) <= most_rows(columns):
+def _training_rows(data: TrainingData, labelled: np.ndarray, recipe: Recipe) -> np.ndarray:
+    """Each row's proposals take time and memory, so a large table gives only as many as its subsample has.
+
+    Labelled rows come first. Among rows that are alike in that, those of the subsample do.
+    """
+    rows = np.flatnonzero(labelled | (recipe.method == "joint"))
+    if data.positions is None or recipe.epochs is not None or not recipe.samples_gaps:
         return rows
-    rows = rows[
-        torch.from_numpy(random_for(recipe.seed, "predictor's sample").permutation(len(rows))).to(rows)
-    ]
-    return rows[(~labelled[rows]).byte().argsort(stable=True)[: most_rows(columns)]]
+    rows = random_for(recipe.seed, "predictor's sample").permutation(rows)
+    return rows[np.lexsort((~np.isin(rows, data.positions), ~labelled[rows]))[: len(data.positions)]]
 
 
 def _renewed(member: Member, proposals: Proposals, task: Task) -> Member:

@@ -4,7 +4,10 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import islice
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
@@ -15,44 +18,45 @@ from ..model.bank import hash_rows
 from ..model.member import Member
 from .outcomes import Numbers, Outcome
 from .predictor import Predictor, encoded
-from .proposals import Proposals, proposals_for
+from .proposals import proposals_for
 from .sampling import Noise, complete, noise_width, propose
 
 _TILE = {"cpu": 1 << 12, "cuda": 1 << 18}  # rows x samples
-_BLOCK = 256  # samples
-_KEPT_BLOCKS = 256  # of one member, for the passes that a quantile takes; more are drawn again
+_SAMPLES_AT_ONCE = 256
+_KEPT_BATCHES = 256  # of one member's samples, for the passes that a quantile takes; more are drawn again
 _HALVINGS = 32
 
-Block = tuple[Tensor, Tensor]  # log weights [samples, rows], and the network's [samples, rows, outputs]
-Source = Callable[[], Iterable[Block]]  # one member's samples for some rows, the same at every call
-Summary = Callable[[list[Source]], Tensor]  # to [rows, anything]
+# A batch of samples: log weights [samples, rows], and the network's outputs [samples, rows, outputs].
+WeightedOutputs = tuple[Tensor, Tensor]
+# One member's predictive distribution for some rows. Every call gives the same batches.
+Predictive = Callable[[], Iterable[WeightedOutputs]]
+# From the outcome and each member's distribution to [rows, anything].
+Summary = Callable[[Any, list[Predictive]], Tensor]
 
 
-def predict(predictor: Predictor, values: Tensor, samples: int, summary: Summary) -> Tensor:
+def predict(predictor: Predictor, values: Tensor, samples: int, summary: Summary) -> np.ndarray:
     """`values` is float64 rows in the user's units. The generator's members share the `samples`."""
-    network, generator = predictor.network, predictor.generator
+    network, generator, values = predictor.network, predictor.generator, values.to(predictor.device)
     x = encoded(values, network.features.transform, generator, predictor.recipe)
     is_open = network.features.gaps(x).any(1) & predictor.recipe.samples_gaps
     results, tile = [], _TILE[x.device.type]
 
-    def once(rows: Tensor) -> Tensor:
-        block = x.new_zeros(1, len(rows)), network(x[rows])[None]
-        return summary([lambda: [block]])
+    def whole(rows: Tensor) -> Tensor:
+        only_sample = x.new_zeros(1, len(rows)), network(x[rows])[None]
+        return summary(predictor.outcome, [lambda: [only_sample]])
 
-    if len(whole := (~is_open).nonzero()[:, 0]):
-        results.append(_by_tiles(once, whole, tile // 16))
+    def sampled(rows: Tensor) -> Tensor:
+        return summary(predictor.outcome, [partial(sampler, rows) for sampler in samplers])
+
+    if not is_open.all():
+        results.append(_by_tiles(whole, (~is_open).nonzero()[:, 0], tile // 16))
     if generator is not None and is_open.any():
-        gappy, hashes, members = x[is_open], hash_rows(values[is_open]), generator.members
-        share = math.ceil(samples / len(members))
-        samplers = [_Sampler(predictor, member, gappy, hashes, share) for member in members]
-        results.append(
-            _by_tiles(
-                lambda rows: summary([partial(sampler.blocks, rows) for sampler in samplers]),
-                torch.arange(len(gappy), device=x.device),
-                tile // min(max(share, 16), _BLOCK),
-            )
-        )
-    return torch.cat(results)[is_open.byte().argsort(stable=True).argsort()]
+        gappy, hashes = x[is_open], hash_rows(values[is_open])
+        share = math.ceil(samples / len(generator.members))
+        samplers = [_sampler(predictor, member, gappy, hashes, share) for member in generator.members]
+        size = tile // min(max(share, 16), _SAMPLES_AT_ONCE)
+        results.append(_by_tiles(sampled, torch.arange(len(gappy), device=x.device), size))
+    return torch.cat(results)[is_open.byte().argsort(stable=True).argsort()].cpu().numpy()
 
 
 def _by_tiles(work: Callable[[Tensor], Tensor], rows: Tensor, size: int) -> Tensor:
@@ -61,81 +65,75 @@ def _by_tiles(work: Callable[[Tensor], Tensor], rows: Tensor, size: int) -> Tens
     return torch.cat(in_parallel(work, padded.split(size)))[: len(rows)]
 
 
-class _Sampler:
+def _sampler(
+    predictor: Predictor, member: Member, x: Tensor, hashes: Tensor, samples: int
+) -> Callable[[Tensor], Iterator[WeightedOutputs]]:
     """Every row sees the same noise, a scrambled Sobol sequence, which covers its space evenly."""
+    network, proposals = predictor.network, proposals_for(member, x, hashes)
+    key = derive_key(predictor.recipe.seed, "prediction", member.index)
+    sobol = SobolEngine(min(noise_width(member), SobolEngine.MAXDIM), True, key)
 
-    def __init__(self, predictor: Predictor, member: Member, x: Tensor, hashes: Tensor, samples: int) -> None:
-        self._network, self._member, self._x, self._samples = predictor.network, member, x, samples
-        self._proposals: Proposals = proposals_for(member, x, hashes)
-        self._key = derive_key(predictor.recipe.seed, "prediction", member.index)
-        self._engine = SobolEngine(min(noise_width(member), SobolEngine.MAXDIM), True, self._key)
-
-    def blocks(self, rows: Tensor) -> Iterator[Block]:
-        member, x, proposal = self._member, self._x[rows], self._proposals(rows)
-        engine, spare = copy.deepcopy(self._engine), Noise(self._key, x.device)
-        for first in range(0, self._samples, _BLOCK):
-            count = min(_BLOCK, self._samples - first)
+    def batches(rows: Tensor) -> Iterator[WeightedOutputs]:
+        own, proposal, engine, spare = x[rows], proposals(rows), copy.deepcopy(sobol), Noise(key, x.device)
+        for first in range(0, samples, _SAMPLES_AT_ONCE):
+            count = min(_SAMPLES_AT_ONCE, samples - first)
             even = torch.special.ndtri(engine.draw(count, dtype=torch.float64).clamp(1e-7, 1 - 1e-7)).to(x)
             rest = spare.normal(count, noise_width(member) - even.shape[1])  # past Sobol's last dimension
             noise = torch.cat([even, rest], dim=1)[:, None]
-            _, decoded, log_weight = propose(member, proposal, x, noise)
-            yield log_weight, self._network(complete(member, self._network.features, x, decoded, noise))
+            _, decoded, log_weight = propose(member, proposal, own, noise)
+            yield log_weight, network(complete(member, network.features, own, decoded, noise))
+
+    return batches
 
 
-def average(sources: list[Source], of: Callable[[Tensor], Tensor]) -> Tensor:
+def _average(members: list[Predictive], of: Callable[[Tensor], Tensor]) -> Tensor:
     """float64 [rows, n], the weighted mean of `of(outputs)` [samples, rows, n]. Members count alike."""
-    return torch.stack([_weighted_mean(source(), of) for source in sources]).mean(0)
+    return torch.stack([_weighted_mean(member(), of) for member in members]).mean(0)
 
 
-def _weighted_mean(blocks: Iterable[Block], of: Callable[[Tensor], Tensor]) -> Tensor:
-    mean = log_mass = None
-    for log_weight, out in blocks:
-        own_mass = log_weight.double().logsumexp(0)
-        own = ((log_weight - own_mass).exp()[..., None] * of(out)).sum(0)
-        if mean is None or log_mass is None:
-            mean, log_mass = own, own_mass
-        else:
-            log_mass = log_mass.logaddexp(own_mass)
-            mean = mean.lerp(own, (own_mass - log_mass).exp()[:, None])
-    assert mean is not None
+def _weighted_mean(batches: Iterable[WeightedOutputs], of: Callable[[Tensor], Tensor]) -> Tensor:
+    """A running mean, in which each batch counts by its share of all the weight so far."""
+    weighted = ((log_weight.double(), of(out)) for log_weight, out in batches)
+    means = ((w.logsumexp(0), (w.softmax(0)[..., None] * values).sum(0)) for w, values in weighted)
+    log_mass, mean = next(means)  # [rows] and [rows, n]
+    for own_mass, own in means:
+        log_mass = log_mass.logaddexp(own_mass)
+        mean = mean.lerp(own, (own_mass - log_mass).exp()[:, None])
     return mean
 
 
-def probabilities(outcome: Outcome, sources: list[Source]) -> Tensor:
-    return average(sources, outcome.moments).clamp(0, 1)  # rounding can pass 1
+def probabilities(outcome: Outcome, members: list[Predictive]) -> Tensor:
+    return _average(members, outcome.moments).clamp(0, 1)  # rounding can pass 1
 
 
-def mean_and_std(outcome: Numbers, sources: list[Source]) -> Tensor:
+def mean_and_std(outcome: Numbers, members: list[Predictive]) -> Tensor:
     """[rows, 2] in the label's units."""
-    mean, std = _standardised(outcome, sources)
+    mean, std = _standardised(outcome, members)
     return torch.cat([outcome.centre + outcome.scale * mean, outcome.scale * std], dim=1)
 
 
-def quantiles(outcome: Numbers, levels: Tensor, sources: list[Source]) -> Tensor:
+def quantiles(outcome: Numbers, members: list[Predictive], levels: list[float]) -> Tensor:
     """[rows, levels] of the mixture of Gaussians, by bisection."""
-    sources = [_kept(source) for source in sources]
+    members = [_cached(member) for member in members]
 
     def below(point: Tensor, out: Tensor) -> Tensor:
         mean, std = outcome.gaussian(out)
         return torch.special.ndtr((point - mean[..., None]) / std[..., None])
 
-    point, std = _standardised(outcome, sources)
-    step = std / levels.minimum(1 - levels).min().sqrt()  # by Chebyshev's inequality, none is further
+    point, std = _standardised(outcome, members)
+    wanted = point.new_tensor(levels)
+    step = std / wanted.minimum(1 - wanted).min().sqrt()  # by Chebyshev's inequality, none is further
     for _ in range(_HALVINGS):
         step = step / 2
-        point = point + step * (levels - average(sources, partial(below, point))).sign()
+        point = point + step * (wanted - _average(members, partial(below, point))).sign()
     return outcome.centre + outcome.scale * point
 
 
-def _standardised(outcome: Numbers, sources: list[Source]) -> tuple[Tensor, Tensor]:
-    mean, square = average(sources, outcome.moments).split(1, dim=1)
+def _standardised(outcome: Numbers, members: list[Predictive]) -> tuple[Tensor, Tensor]:
+    mean, square = _average(members, outcome.moments).split(1, dim=1)
     return mean, (square - mean.square()).clamp(min=0).sqrt()
 
 
-def _kept(source: Source) -> Source:
-    blocks: list[Block] = []
-    for block in source():
-        if len(blocks) == _KEPT_BLOCKS:
-            return source
-        blocks.append(block)
-    return lambda: blocks
+def _cached(member: Predictive) -> Predictive:
+    batches = list(islice(member(), _KEPT_BATCHES + 1))
+    return member if len(batches) > _KEPT_BATCHES else lambda: batches

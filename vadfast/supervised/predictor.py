@@ -1,15 +1,18 @@
 """All of a trained supervised model."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..data.schema import Schema
 from ..data.transform import Transform
 from ..inference.ensemble import Ensemble
+from ..kernels.threads import serial_torch
+from ..model.decoders import own_module
 from ..model.likelihoods import encode
-from .network import Network
+from .network import Network, Perceptron
 from .outcomes import Outcome
 from .recipe import Recipe
 
@@ -26,6 +29,17 @@ class Predictor:
     @property
     def device(self) -> torch.device:
         return self.network.fill.device
+
+    @property
+    def module(self) -> nn.Module | None:
+        """The trained copy of the user's own network, if there is one."""
+        return None if isinstance(self.network.body, Perceptron) else self.network.body
+
+
+def threads_for(generator: Ensemble | None, module: nn.Module | None) -> AbstractContextManager[None]:
+    """The built-in networks' ops are too small to share among threads, so whole tiles are shared instead."""
+    own_decoder = generator and own_module(generator.members[0].decoder)
+    return serial_torch(module is None and own_decoder is None)
 
 
 def encoded(values: Tensor, transform: Transform, generator: Ensemble | None, recipe: Recipe) -> Tensor:

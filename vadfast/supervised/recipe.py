@@ -10,7 +10,7 @@ BASELINES = ("zero", "learnable", "channels")
 TRAININGS = ("joint", "separate", "impute")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Recipe:
     method: str  # one of TRAININGS where there is a generator, else one of BASELINES
     seed: int
@@ -23,16 +23,12 @@ class Recipe:
     def __post_init__(self) -> None:
         if self.method not in TRAININGS + BASELINES:
             raise ValueError(f"there is no method {self.method!r}")
-        checked = {
-            "seed": whole_number("seed", self.seed, 0),
-            "hidden": checked_widths(self.hidden),
-            "epochs": None if self.epochs is None else whole_number("epochs", self.epochs, 1),
-            "batch_size": whole_number("batch_size", self.batch_size, 1),
-            "learning_rate": positive("learning_rate", self.learning_rate),
-            "importance_samples": whole_number("importance_samples", self.importance_samples, 1, MAX_SAMPLES),
-        }
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+        self.seed = whole_number("seed", self.seed, 0)
+        self.hidden = checked_widths(self.hidden)
+        self.epochs = None if self.epochs is None else whole_number("epochs", self.epochs, 1)
+        self.batch_size = whole_number("batch_size", self.batch_size, 1)
+        self.learning_rate = positive("learning_rate", self.learning_rate)
+        self.importance_samples = whole_number("importance_samples", self.importance_samples, 1, MAX_SAMPLES)
 
     @property
     def samples_gaps(self) -> bool:

@@ -12,14 +12,15 @@ from ..kernels.backends import select
 from ..model.decoders import own_module
 from ..persistence import ensemble as saving
 from ..persistence.storage import Arrays
-from ..runtime import choose_device
+from ..runtime import choose_device, plain_torch
 from .features import Features
 from .network import Network, Perceptron, adopt, layer_shapes
-from .outcomes import Classes, Numbers, Outcome
+from .outcomes import Classes, Numbers
 from .predictor import Predictor
 from .recipe import BASELINES, Recipe
 
 
+@plain_torch()
 def pack(predictor: Predictor) -> tuple[Arrays, dict[str, Any]]:
     network, features = predictor.network, predictor.network.features
     if predictor.generator is None:
@@ -32,25 +33,31 @@ def pack(predictor: Predictor) -> tuple[Arrays, dict[str, Any]]:
         "predictor": {
             "recipe": asdict(predictor.recipe),
             "outcome": asdict(predictor.outcome),
-            "own_network": not isinstance(network.body, Perceptron),
+            "own_network": predictor.module is not None,
             "held_out_loss": predictor.held_out_loss,
         }
     }
 
 
+@plain_torch()
 def unpack(
     arrays: Arrays,
     info: dict[str, Any],
     decoder: nn.Module | None,
     module: nn.Module | None,
     backend: str,
-    device: torch.device,
+    device: str | torch.device,
 ) -> Predictor:
+    """`decoder` and `module` are instances of the user's own decoder and predictor, if the model has them."""
+    device = choose_device(device, backend, torch.device("cpu"))
     take = saving.Reader(arrays, device)
     with saving.reading():
         about, schema = info["predictor"], Schema.from_json(info["schema"])
         recipe, columns = Recipe(**about["recipe"]), len(schema.numeric)
-        outcome = _read_outcome(about["outcome"])
+        saved = about["outcome"]
+        outcome = (
+            Classes(**saved) if "outputs" in saved else Numbers(float(saved["centre"]), float(saved["scale"]))
+        )
         losses = [float(loss) for loss in about["held_out_loss"]]
         if about["own_network"] and module is None:
             raise saving.ModuleError(
@@ -73,18 +80,11 @@ def unpack(
                 [take(f"predictor.body.biases.{i}", np.float32, shape[0]) for i, shape in shapes],
             )
         else:
-            body = adopt(
-                saving.filled(module, arrays, "predictor.body.", "predictor"), features, outcome, recipe
-            )
+            trained = saving.filled(module, arrays, "predictor.body.", "predictor")
+            body = adopt(trained, features, outcome, recipe)
         network = Network(body, features, recipe.method).requires_grad_(False)
         network.fill.copy_(take("predictor.fill", np.float32, len(network.fill)))
     return Predictor(recipe, schema, network, outcome, generator, losses)
-
-
-def _read_outcome(fields: dict[str, Any]) -> Outcome:
-    if "outputs" in fields:
-        return Classes(**fields)
-    return Numbers(float(fields["centre"]), float(fields["scale"]))
 
 
 class Pickled(NamedTuple):
@@ -99,15 +99,9 @@ class Pickled(NamedTuple):
 
     @classmethod
     def of(cls, predictor: Predictor) -> Self:
-        first, body = predictor.generator and predictor.generator.members[0], predictor.network.body
-        return cls(
-            *pack(predictor),
-            own_module(first.decoder) if first else None,
-            None if isinstance(body, Perceptron) else body,
-            first.ops.name if first else "auto",
-            str(predictor.device),
-        )
+        first = predictor.generator and predictor.generator.members[0]
+        decoder, backend = (own_module(first.decoder), first.ops.name) if first else (None, "auto")
+        return cls(*pack(predictor), decoder, predictor.module, backend, str(predictor.device))
 
     def open(self) -> Predictor:
-        device = choose_device(self.device, self.backend, torch.device("cpu"))
-        return unpack(self.arrays, self.info, self.decoder, self.module, self.backend, device)
+        return unpack(*self)
