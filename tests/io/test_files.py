@@ -1,7 +1,12 @@
 """The file layer alone: the tests choose the filled values, so no model is fitted."""
 
+import csv
+import io
 import resource
+import subprocess
+import sys
 from datetime import UTC, date, datetime, time
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -121,6 +126,25 @@ def test_awkward_text_is_kept_and_quoted(read, fill):
     assert filled == text.replace("+1,", "+1,2").replace(",,3", '"x, ""y""\n\nz","new, ""one""",3')
 
 
+@pytest.mark.parametrize("delimiter", ",;\t |^]\\")
+def test_cells_are_found_as_the_csv_module_wrote_them(read, fill, delimiter):
+    random = np.random.default_rng(0)
+    letters = ["a", "ö", '"', " ", "\r", "\n", delimiter]
+    rows = [[f"a{''.join(random.choice(letters, 3))}b" for _ in range(3)] for _ in range(200)]
+    text = io.StringIO()
+    for row in [["x", "y", "z"], *rows]:
+        quoting = random.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL]).item()
+        csv.writer(text, delimiter=delimiter, quoting=quoting).writerow(row)
+    source = read(text.getvalue(), delimiter=delimiter, kinds=dict.fromkeys("xyz", "passthrough"))
+    assert [list(row.values()) for row in source.table.to_pylist()] == rows
+    assert fill(source, {}).decode() == text.getvalue()
+
+
+def test_a_stray_carriage_return_is_a_blank_line(read, fill):
+    text = "a,b\r\n1,2\r\n\r,3\r\n"
+    assert fill(read(text), {"a": 5}).decode() == text.replace(",3", "5,3")
+
+
 def test_blank_lines_in_one_column_are_gaps(read, fill):
     with pytest.warns(UserWarning, match="one column|empty row"):
         source = read("x\r\n1\r\n\r\n3\r\n\r\n")
@@ -143,6 +167,7 @@ def test_a_row_of_totals_is_not_data(read, fill):
         ("a,b,c\nx\np,q,r\ns,t,u\n", "line 2 does not"),
         ("a,b\n" + "1,2\n" * 3000 + "3\n", "line 3002 does not"),
         ('a,b\n1,"x\n2,y\n3,z\n', "line 2 .* stray quote"),
+        ('a,b\n1,2\n3,"x""', "line 3 .* stray quote"),
         ('a,b\n1,"x"y\n2,z\n', "line 2 .* stray quote"),
         ("a,b,a\n1,2,3\n", "2 columns are named 'a'"),
         ("1,2.5,x\n3,4.5,y\n", "line 1 looks like data.*--no-header.*--skip 0"),
@@ -358,6 +383,30 @@ def test_parquet_keeps_its_types_and_unfilled_markers(fill, tmp_path):
     assert result.schema.metadata == {b"by": b"us"}
     with pytest.raises(ValueError, match=r"'tags'.*only a \.parquet"):
         writers.check_holds(".csv", source.schema)
+
+
+def test_a_folder_keeps_codes_and_takes_no_type_from_an_empty_column(tmp_path):
+    days = {"_id=3000000000/zip=01234": pa.nulls(1, pa.float64()), "_id=1/zip=1234": [date(2024, 1, 31)]}
+    for folder, day in days.items():
+        (tmp_path / folder).mkdir(parents=True)
+        pq.write_table(pa.table({"day": day}), tmp_path / folder / "a=b.parquet")
+    assert opened(tmp_path).table.to_pylist() == [
+        {"day": date(2024, 1, 31), "_id": 1, "zip": "1234"},
+        {"day": None, "_id": 3_000_000_000, "zip": "01234"},
+    ]
+
+
+def test_a_large_row_group_is_not_held_whole(tmp_path):
+    table = pa.table({"x": np.random.default_rng(0).random(1 << 23)})
+    pq.write_table(table, tmp_path / "in.parquet", row_group_size=len(table), use_dictionary=False)
+    before = pa.total_allocated_bytes()
+    batches = readers.read_parquet(tmp_path / "in.parquet").batches()
+    assert max(pa.total_allocated_bytes() - before for _ in batches) < table.nbytes / 2
+
+
+def test_writing_an_array_does_not_wait_for_arrow():
+    script = "import sys, vadfast.io.npy, vadfast.io.outputs; sys.exit('pyarrow' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2]).returncode == 0
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", ">f8", "int16"])

@@ -4,6 +4,7 @@ import contextlib
 import resource
 import sys
 from argparse import Namespace
+from dataclasses import fields
 from pathlib import Path
 
 import torch
@@ -88,18 +89,8 @@ def _check_paths(args: Namespace, tables: list[Path], model: Path | None = None)
 
 
 def _read(args: Namespace, model: Model | None) -> File:
-    options = ReadOptions(
-        na=args.na,
-        not_na=args.not_na,
-        kinds=dict(args.kind),
-        schema=model.schema if model else None,
-        encoding=args.encoding,
-        delimiter=args.delimiter,
-        decimal=args.decimal,
-        date_formats=args.date_formats,
-        skip=args.skip,
-        header=not args.no_header,
-    )
+    flags = {field.name: getattr(args, field.name) for field in fields(ReadOptions) if field.name in args}
+    options = ReadOptions(**flags, kinds=dict(args.kind), schema=model.schema if model else None)
     with progress_bar("read", None) as show:
         return read(args.input, options, show)
 

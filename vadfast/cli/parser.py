@@ -70,7 +70,8 @@ def _add_table_flags(parser: argparse.ArgumentParser, output: str, output_help: 
     repeatable("--date-format", dest="date_formats", metavar="FORMAT", help="such as %%d/%%m/%%Y; repeatable")
     repeatable("--not-na", metavar="VALUE", help="real text, not a gap; repeatable")
     add("--skip", type=_at_least(0), metavar="N", help="the number of lines above the header")
-    add("--no-header", action="store_true", help="the first row is data; columns are named 0, 1, ...")
+    no_header = "the first row is data; columns are named 0, 1, ..."
+    add("--no-header", dest="header", action="store_false", help=no_header)
 
 
 def _add_experiment_flags(parser: argparse.ArgumentParser) -> None:

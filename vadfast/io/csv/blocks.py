@@ -15,7 +15,7 @@ from .layout import Layout
 
 _ENCODING_CURE = "Pass its --encoding, such as cp1252 (Excel's CSV) or utf-16 (Excel's Unicode text)"
 _CELL_LETTERS = 8  # a typical cell's
-_LONGEST_ROW = 2_000_000  # DuckDB's limit
+_LONGEST_ROW = 2_000_000  # bytes; bounds the text that an open quote holds back
 _SPOOL_BYTES = 1 << 25
 
 
@@ -62,7 +62,7 @@ def read_grids(file: TextIO, layout: Layout) -> Iterator[Grid]:
         if grid.text:
             yield grid
         line, rest = grid.line(len(grid.text)), text[len(grid.text) :]
-        if len(rest.rstrip(b"\r\n")) > _LONGEST_ROW:
+        if len(rest) > _LONGEST_ROW:
             raise ValueError(f"the row at line {line} is over 2 MB long, or has a stray quote")
         text = rest + more
 

@@ -5,10 +5,8 @@ and empty rows need no rules of their own.
 """
 
 import re
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -16,14 +14,9 @@ import pyarrow.compute as pc
 
 from ..strings import TEXT, commonest, extracted, join, matches, share
 from .layout import Layout
-from .sql import query
 
-# Lenient, since strict mode refuses mixed line ends. `_locate` checks every cell afterwards.
-_READ = """FROM read_csv(
-    $path, columns = $columns, delim = $delimiter, quote = '"', escape = '"', comment = '', header = false,
-    auto_detect = false, strict_mode = false, null_padding = true, parallel = false, hive_partitioning = false
-)"""
-_QUOTE, _SPACE, _CR, _LF = b'" \r\n'
+_CR, _LF = b"\r\n"
+_LINE = re.compile(rb"[^\r\n]*")
 
 
 @dataclass(frozen=True)
@@ -77,63 +70,44 @@ class Grid:
 def find_grid(text: bytes, layout: Layout, first_line: int, goes_on: bool) -> Grid:
     """If the file `goes_on`, the last row is left out of the grid's text: it may end in an open quote."""
     delimiter, width = layout.delimiter, layout.width
-    # DuckDB reads a copy, so that the user's path is never taken for a pattern or an address.
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "table")
-        # It takes the first line end that it sees for the file's, even one in quotes, so a row goes in front.
-        path.write_bytes((delimiter.join(['""'] * width) + layout.line_end).encode() + text)
-        types = {f"c{index}": "VARCHAR" for index in range(width)}
-        columns = query(_READ, path=str(path), columns=types, delimiter=delimiter)
-    edges, ragged = _locate(text, [column[1:].fill_null("") for column in columns], delimiter)
+    starts, firsts, widths = _split(text, delimiter)
     if goes_on:
-        text, edges, ragged = text[: edges[-1, 0] if len(edges) else 0], edges[:-1], ragged[:-1]
+        text, firsts, widths = text[: starts[firsts[-1]]], firsts[:-1], widths[:-1]
+    edges = starts[firsts[widths == width, None] + np.arange(width + 1)]
     grid = Grid(text, edges.astype(np.int32 if len(text) < 2**30 else np.int64), first_line)
-    for start in edges[ragged, 0]:
-        line = re.compile(rb"[^\r\n]*").match(text, start)
-        if line and (found := line[0].decode(errors="replace")).strip(f" \t{delimiter}"):
+    for start in starts[firsts[widths != width]]:
+        line = _LINE.match(text, start)
+        if line and (found := line[0].decode()).strip(f" \t{delimiter}"):  # a blank line is no row
             raise ValueError(
                 f"line {grid.line(start)} does not have the {width} cells, split by {delimiter!r}, of "
                 f"line {layout.first_line}, or has a stray quote: {found[:60]!r}. Correct it, or pass "
                 "--skip or --delimiter if the header was misread"
             )
-    return grid.keep(~ragged)
+    return grid
 
 
-def _locate(text: bytes, columns: list[pa.Array], delimiter: str) -> tuple[np.ndarray, np.ndarray]:
-    """The edges, found by stepping along each row by its cells' lengths, and the ragged rows."""
-    data = np.frombuffer(text + b"\n\n", np.uint8)
+def _split(text: bytes, delimiter: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Where each cell starts, and each row's first cell and number of cells, which is 0 for a stray quote."""
+    text += b"\n"
+    data = np.frombuffer(text, np.uint8)
+    # A quote opens a cell only at its start or after one space, so the one in 5" disk is plain text.
+    other, padding = rf"[^{re.escape(delimiter)}\r\n]", "" if delimiter == " " else " *"
+    in_quotes = rf'("(?:(?<!{other}")|(?<= ")(?<!{other} "))(?:[^"]++|"")*+(?:"{padding})?)'
+    lengths = np.fromiter(map(len, re.split(in_quotes.encode(), text)), int)  # outside quotes, inside, ...
+    outside = np.repeat(np.arange(len(lengths)) % 2 == 0, lengths)
+    ends_row = outside & ((data == _CR) | (data == _LF))
+    ends_row[-1] = True
+    ends_cell = ends_row | (outside & (data == ord(delimiter)))
 
-    def at(positions: np.ndarray) -> np.ndarray:
-        return data.take(positions, mode="clip")
-
-    # DuckDB skips empty lines, except in a single column, where they are gaps.
-    single, breaks = len(columns) == 1, (data == _CR) | (data == _LF)
-    goes_on = (data[:-1] == _CR) & (data[1:] == _LF) if single else breaks[1:]
-    starts = np.append(0, np.flatnonzero(breaks[:-1] & ~goes_on) + 1)
-    starts = starts[starts < len(text)]
-    inner_break, has_quotes = r"\r\n?|\n" if single else r"[\r\n]+", b'"' in text
-    lines = np.ones(len(columns[0]), np.int64)
-    for cells in columns if has_quotes else ():
-        lines += np.asarray(pc.count_substring_regex(cells, inner_break))
-    position = starts.take(np.cumsum(lines) - lines, mode="clip")
-
-    edges, ragged = [position], np.zeros(len(position), bool)
-    for cells in columns:
-        start, position = position, position + np.asarray(pc.binary_length(cells))
-        if has_quotes:
-            padded = (at(start) == _SPACE) & (delimiter != " ")  # one space may precede a quote
-            in_quotes = at(start + padded) == _QUOTE
-            position += in_quotes * (padded + 2 + np.asarray(pc.count_substring(cells, '"')))
-            ragged |= in_quotes & (at(position - 1) != _QUOTE)
-            while (spaces := in_quotes & (at(position) == _SPACE) & (delimiter != " ")).any():
-                position += spaces
-        last = len(edges) == len(columns)
-        ragged |= ~np.isin(at(position), (_CR, _LF) if last else ord(delimiter))
-        position = position + 1
-        edges.append(position)
-    if np.sum(lines) != len(starts) and not ragged.any():
-        raise ValueError("some of its lines could not be read; check its quotes and line ends")
-    return np.stack(edges, axis=1), ragged
+    starts = np.append(0, np.flatnonzero(ends_cell) + 1)  # [cells + 1]
+    bounds = np.append(0, np.flatnonzero(ends_row[starts[1:] - 1]) + 1)  # [rows + 1]
+    firsts, widths, row_starts = bounds[:-1], np.diff(bounds), starts[bounds[:-1]]
+    closes = lengths.cumsum()[1::2]
+    strays = closes[~np.append(ends_cell, False)[closes]]  # text follows the quote, or it is never closed
+    widths[row_starts.searchsorted(strays) - 1] = 0
+    # No row starts in the middle of a CRLF, or at the line end that was added.
+    real = ((data[row_starts - 1] != _CR) | (data[row_starts] != _LF)) & (row_starts < len(text) - 1)
+    return starts, firsts[real], widths[real]
 
 
 def unquoted(raw: pa.Array) -> pa.Array:

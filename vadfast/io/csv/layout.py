@@ -25,7 +25,6 @@ class Layout:
     width: int
     title: str  # all the text above the table, with the byte-order mark
     fitting_rows: int
-    line_end: str  # of the table's first line
 
     @property
     def first_line(self) -> int:
@@ -72,5 +71,4 @@ def _layout(above: str, head: list[str], delimiter: str, titled: bool) -> Layout
     if first > min(rows) and re.fullmatch(r"-?\d+,\d+\s*", head[first]) and delimiter == ",":
         first, width = min(rows), 1  # no title, but the name of a single column with decimal commas
     fitting = sum(len(row) == width for line, row in rows.items() if line >= first) if width > 1 else 0
-    line_end = head[first][len(head[first].rstrip("\r\n")) :] or "\n"
-    return Layout(delimiter, width, above + "".join(head[:first]), fitting, line_end)
+    return Layout(delimiter, width, above + "".join(head[:first]), fitting)

@@ -14,21 +14,15 @@ def _database() -> Any:
     return duckdb.connect(config=dict.fromkeys(offline, False))
 
 
-def query(sql: str, cells: pa.Array | None = None, **parameters: object) -> list[pa.Array]:
-    """The columns of a query's result. It sees `cells` as the column `x` of the table `cells`."""
+def select(expression: str, cells: pa.Array, **parameters: object) -> pa.Array:
+    """An expression of `x`, for each of `cells`."""
     import duckdb
 
     with _database().cursor() as cursor:
         cursor.execute("SET enable_progress_bar = false; SET arrow_large_buffer_size = true")
-        if cells is not None:
-            cursor.register("cells", pa.table({"x": cells}))
+        cursor.register("cells", pa.table({"x": cells}))
         try:
-            result = pa.table(cursor.sql(sql, params=parameters))
+            result = pa.table(cursor.sql(f"SELECT {expression} FROM cells", params=parameters))
         except duckdb.Error as error:
             raise ValueError(str(error).partition("\n")[0]) from error
-    return [column.combine_chunks() for column in result.columns]
-
-
-def select(expression: str, cells: pa.Array, **parameters: object) -> pa.Array:
-    """An expression of `x`, for each of `cells`."""
-    return query(f"SELECT {expression} FROM cells", cells, **parameters)[0]
+    return result[0].combine_chunks()
