@@ -9,24 +9,26 @@ from tqdm import tqdm
 
 from .kernels.threads import fork_safe
 
+_CPU = torch.device("cpu")
 _QUIET_SECONDS = 2
 
 Progress = Callable[[float], None]  # takes the share of the work that is done
 
 
-def choose_device(device: str | torch.device, backend: str, data: torch.device) -> torch.device:
+def choose_device(
+    device: str | torch.device, backend: str = "auto", data: torch.device = _CPU
+) -> torch.device:
     """By default the model goes where the data is, unless the backend runs only elsewhere."""
-    if device == "auto":
-        on_gpu = backend in ("triton", "cuda") or (data.type == "cuda" and backend != "cpu")
-        device = (
-            "cpu" if not (on_gpu and torch.cuda.is_available()) else data if data.type == "cuda" else "cuda"
-        )
+    if device == "auto" and data.type == "cuda" and backend != "cpu":
+        device = data
+    elif device == "auto":
+        device = "cuda" if backend in ("triton", "cuda") and torch.cuda.is_available() else "cpu"
     try:
         chosen = torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {device!r}") from error
     if chosen.type == "cpu":
-        return torch.device("cpu")
+        return _CPU
     if chosen.type != "cuda" or (chosen.index or 0) >= torch.cuda.device_count():
         raise ValueError(
             f"device {str(chosen)!r} is not available; torch sees {torch.cuda.device_count()} CUDA GPUs"

@@ -7,8 +7,6 @@ from argparse import Namespace
 from dataclasses import fields
 from pathlib import Path
 
-import torch
-
 from .. import experiments
 from ..fitting import fit as fit_model
 from ..interface import Model, fill_files
@@ -70,7 +68,7 @@ def doctor(args: Namespace) -> None:
 def reproduce(args: Namespace) -> None:
     if args.quick and args.full:
         raise ValueError("--quick and --full cannot go together")
-    choose_device(args.device, "auto", torch.device("cpu"))
+    choose_device(args.device)  # refuses a wrong one before any work
     output = args.output or Path("reproduction-quick" if args.quick else "reproduction")
     job = experiments.Job(output, args.data, args.quick, args.seed, args.full, args.epochs, args.device)
     experiments.run(args.name, job)

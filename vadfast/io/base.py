@@ -1,6 +1,6 @@
 """What every format gives: its rows in blocks, each with what it takes to write it back."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +8,6 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-
-from ..data.stream import Stream
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
 _SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".npy")
@@ -21,10 +19,9 @@ class Block:
     original: Any  # the same cells as the file has them
 
 
-Part = Block  # its former name
+class File(ABC):
+    """A table on disk, which is read a block at a time and never held whole."""
 
-
-class File(Stream):
     path: Path
     rows: int
     schema: pa.Schema
@@ -32,10 +29,6 @@ class File(Stream):
     @abstractmethod
     def blocks(self) -> Iterator[Block]:
         """The whole file in order, anew at each call."""
-
-    def parts(self) -> Iterator[Block]:
-        """The former name of `blocks`."""
-        return self.blocks()
 
     def batches(self) -> Iterator[pa.Table]:
         """All rows in order, anew at each call. Every batch has some rows, and `schema`."""

@@ -20,7 +20,7 @@ from .words import BooleanFormat, TextFormat, are_booleans
 
 # Text is matched in exactly this case, which spares Na the element and Nan the name.
 _GAPS = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "null", "NULL", "\\N", ".", "?")
-_FEW_MISFITS = 3
+_FEW_INVALID = 3
 _FEW_LABELS = 100
 
 Format = NumberFormat | DateFormat | BooleanFormat | TextFormat
@@ -47,14 +47,14 @@ class CsvColumn:
     def _parse(self, cells: pa.Array) -> pa.Array:
         observed = without(cells, are_gaps(cells, self.options, isinstance(self.format, TextFormat)))
         values = self.format.parse(observed)
-        misfits = observed.filter(values.is_null()).drop_null()
-        if len(misfits):
-            raise self._misfit(misfits[0].as_py())
+        invalid = observed.filter(values.is_null()).drop_null()
+        if len(invalid):
+            raise self._error(invalid[0].as_py())
         if isinstance(self.format, NumberFormat):
             values = without(values, among(values.cast(pa.float64(), safe=False), self.options.na_numbers()))
         return values
 
-    def _misfit(self, value: str) -> CellError:
+    def _error(self, value: str) -> CellError:
         cure = f"--na {shlex.quote(value)} if it marks a gap"
         if isinstance(self.format, DateFormat):
             form = f"a date of the form {self.format.day}" if self.format.day else "a time of day"
@@ -131,8 +131,8 @@ def _mostly(cells: pa.Array, alike: pa.Array) -> bool:
     """Whether the cells that are not `alike` are slips, rather than signs of a column of text."""
     if share(alike) >= 0.9:
         return True
-    misfits, others = len(cells.filter(pc.invert(alike)).unique()), len(cells.filter(alike).unique())
-    return 0 < misfits <= _FEW_MISFITS and (share(alike) > 0.5 or others > _FEW_MISFITS * misfits)
+    invalid, others = len(cells.filter(pc.invert(alike)).unique()), len(cells.filter(alike).unique())
+    return 0 < invalid <= _FEW_INVALID and (share(alike) > 0.5 or others > _FEW_INVALID * invalid)
 
 
 def _are_numbers(cells: pa.Array, kind: str | None) -> bool:
@@ -148,12 +148,12 @@ def _warn_if_nearly_values(name: str, cells: pa.Array) -> None:
     labels = cells.unique()
     for what, test in (("numbers", looks_numeric), ("dates", looks_dated)):
         alike = test(labels)
-        misfits = labels.filter(pc.invert(alike))
-        if what == "numbers" and not len(misfits) and len(pc.utf8_length(labels).unique()) > 1:
-            misfits = labels.filter(are_codes(labels))  # of one width, they are plainly codes
-        if len(misfits) and (share(alike) > 0.5 or share(among(cells, labels.filter(alike))) >= 0.5):
-            misfit = misfits[0].as_py()
-            return warn(f"column {name!r} mixes {what} with text such as {misfit!r}, so it is read as text")
+        invalid = labels.filter(pc.invert(alike))
+        if what == "numbers" and not len(invalid) and len(pc.utf8_length(labels).unique()) > 1:
+            invalid = labels.filter(are_codes(labels))  # of one width, they are plainly codes
+        if len(invalid) and (share(alike) > 0.5 or share(among(cells, labels.filter(alike))) >= 0.5):
+            example = invalid[0].as_py()
+            return warn(f"column {name!r} mixes {what} with text such as {example!r}, so it is read as text")
 
 
 def _only_mark(name: str, cells: pa.Array, file_marks: Collection[str], delimiter: str) -> str:

@@ -31,7 +31,7 @@ class Grid:
     edges: np.ndarray
     first_line: int
 
-    def keep(self, rows: slice | np.ndarray) -> "Grid":
+    def keep(self, rows: slice) -> "Grid":
         """Without the other rows. They stay in the text."""
         return replace(self, edges=self.edges[rows])
 

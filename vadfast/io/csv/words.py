@@ -41,7 +41,7 @@ class TextFormat:
         return cells
 
     def render(self, values: pa.Array) -> pa.Array:
-        return pc.utf8_trim_whitespace(values.cast(TEXT))  # padding is the column's to give
+        return pc.utf8_trim_whitespace(values.cast(TEXT))  # `quoted` adds the column's own padding
 
 
 def _opposite(word: str) -> str:
