@@ -19,7 +19,7 @@ from .data.frames import cells
 from .data.frames.libraries import open_frame
 from .data.schema import label_key
 from .data.table import check_shape, is_frame, is_gap
-from .io import read_parquet
+from .io.readers import read_parquet
 from .runtime import choose_device
 
 

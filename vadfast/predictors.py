@@ -18,7 +18,7 @@ from .data.frames.libraries import open_frame
 from .data.labels import as_classes, as_numbers, check_class_types, read_labels
 from .data.notices import PassthroughWarning, warn
 from .data.schema import Schema, listed
-from .data.table import is_frame
+from .data.table import LEAST_CHUNK_ROWS, is_frame
 from .estimator_base import off_device, renamed
 from .estimator_state import SavableEstimator, restore_one_of
 from .fitting import fit
@@ -29,7 +29,7 @@ from .kernels.backends import check_backend, select
 from .model.decoders import own_module
 from .persistence.ensemble import pack, unpack
 from .runtime import choose_device, plain_torch, progress_bar
-from .sources.rows import Rows
+from .sources.inputs import open_source
 from .sources.training_data import training_data
 from .supervised import prediction
 from .supervised.fitting import fit_predictor
@@ -38,18 +38,8 @@ from .supervised.predictor import threads_for
 from .supervised.recipe import BASELINES, GENERATORS, TRAININGS, Recipe
 
 _MOST_SAMPLES = 2**30  # the length of a Sobol sequence
-_SET_BY_ESTIMATOR = (
-    "X",
-    "mask",
-    "seed",
-    "inference",
-    "distributed",
-    "device",
-    "backend",
-    "progress",
-    "kinds",
-)
-_GENERATOR_OPTIONS = [name for name in inspect.signature(fit).parameters if name not in _SET_BY_ESTIMATOR]
+_SET_HERE = ("X", "mask", "seed", "inference", "distributed", "device", "backend", "progress", "kinds")
+_GENERATOR_OPTIONS = [name for name in inspect.signature(fit).parameters if name not in _SET_HERE]
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -203,8 +193,10 @@ class _Supervised(SavableEstimator):
         table, gaps = self._read(X)
         threads = threads_for(fitted.generator, fitted.module)
         with plain_torch(), threads, progress_bar("predict", self.progress) as show:
-            rows = Rows(self._named_for(fitted.schema, X, table), ~gaps, fitted.schema, fitted.device, show)
-            parts = [prediction.predict(fitted, values, samples, summary) for _, values in rows.chunks()]
+            source, parts = open_source(self._named_for(fitted.schema, X, table), ~gaps), []
+            for rows, values in source.read_as(fitted.schema).chunks(LEAST_CHUNK_ROWS, fitted.device):
+                parts.append(prediction.predict(fitted, values, samples, summary))
+                show(rows.stop / source.rows)
         result = np.concatenate(parts)
         if not np.isfinite(result).all():
             raise ValueError("a prediction is not finite: X has values far from the training data's")
