@@ -91,6 +91,12 @@ def test_a_frames_mask_suits_fit_and_spares_identifiers(library):
         assert vadfast.fit(table, mask, **TINY).schema["kind"] == "category"
 
 
+def test_a_file_gets_the_mask_of_its_table(tmp_path):
+    table = pd.DataFrame(hide(X[:200]), columns=list("abcdef"))
+    table.to_parquet(tmp_path / "in.parquet")
+    assert np.array_equal(masks.by_value(tmp_path / "in.parquet", 0.3), masks.by_value(table, 0.3))
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from .checks import whole_number
 from .data.memory import large_zeros
 from .data.notices import warn
-from .data.table import LEAST_CHUNK_ROWS, Array, Filling, Source
+from .data.table import LEAST_CHUNK_ROWS, Array, Chunks, Filling, Source
 from .inference.ensemble import Ensemble
 from .inference.extrapolation import RangeCheck
 from .inference.mcmc.posterior import Sampling, empty_results, rows_at_once
 from .kernels.backends import select
 from .kernels.randomness import generator
 from .kernels.threads import serial_torch
-from .model.decoders import ModuleDecoder, own_module
+from .model.decoders import own_module
 from .persistence import ensemble as saving
 from .persistence import storage
 from .runtime import choose_device, plain_torch, progress_bar
@@ -35,16 +35,19 @@ if TYPE_CHECKING:
     from .sources.file import GapCounts
 
 _MOST_R_HAT = 1.2  # above this, chains have plainly not mixed
+_Show = Callable[[int], None]
 
 
 @dataclass(frozen=True, eq=False)
 class Posterior:
-    """The mean and std of each row's latents, `[members, rows, latents]`. Members' axes are unrelated.
+    """The posterior of each row's latents, as `Model.infer` returns it.
 
-    The other fields come from `infer(method="metropolis")`, and are otherwise None. Those of the mixture
-    also need `components`.
+    Each member of the ensemble has its own latent space, so their axes are unrelated. Every field after
+    `std` is None unless `method="metropolis"`, and those of the mixture also need `components`.
 
     Attributes:
+        mean: `[members, rows, latents]`.
+        std: `[members, rows, latents]`.
         covariance: `[members, rows, latents, latents]`.
         acceptance_rate: `[members, rows]`, after burn-in.
         r_hat: Split R-hat, `[members, rows, latents]`. It is near 1 where the chains agree.
@@ -52,6 +55,14 @@ class Posterior:
         mixture_weights: `[members, rows, components]`, the heaviest first.
         mixture_means: `[members, rows, components, latents]`.
         mixture_covariances: `[members, rows, components, latents, latents]`.
+
+    Example:
+        >>> import numpy as np, vadfast
+        >>> X = np.random.default_rng(0).normal(size=(100, 3))
+        >>> X[0, 1] = np.nan
+        >>> posterior = vadfast.fit(X, epochs=5, members=1, latent_dim=2).infer(X)
+        >>> posterior.mean.shape, posterior.std.shape, posterior.r_hat
+        ((1, 100, 2), (1, 100, 2), None)
     """
 
     mean: Array
@@ -67,13 +78,23 @@ class Posterior:
 
 
 class Model:
-    """Made by `fit` and `load`.
+    """A trained model, as `fit` and `load` return it.
 
-    Methods take `X` and `mask` as `fit` does, and answer in X's container, types and device. For the
-    path of a Parquet file or folder, that is an Arrow table or a NumPy array.
+    Its methods take `X` and `mask` as `fit` does, and their results have X's container, types and device.
+    If X is the path of a Parquet file or folder, the result is an Arrow table or a NumPy array.
 
     Attributes:
         history: The loss of each epoch, and each column's error on held-out cells.
+
+    Example:
+        >>> import numpy as np, vadfast
+        >>> X = np.random.default_rng(0).normal(size=(100, 3))
+        >>> X[0, 1] = np.nan
+        >>> model = vadfast.fit(X, epochs=5)
+        >>> model.impute(X).shape
+        (100, 3)
+        >>> len(model.history["loss"])
+        5
     """
 
     def __init__(
@@ -85,9 +106,16 @@ class Model:
 
     @cached_property
     def posteriors(self) -> Posterior | None:
-        """Those of the rows last trained on, or None in a loaded model.
+        """The posteriors of the rows that were last trained on, or None in a loaded model.
 
-        Where only a sample of X was trained on, they are inferred from X when first asked for.
+        If training used only a subsample of X, they are inferred from X when they are first asked for.
+
+        Example:
+            >>> import numpy as np, vadfast
+            >>> X = np.random.default_rng(0).normal(size=(100, 3))
+            >>> X[0, 1] = np.nan
+            >>> vadfast.fit(X, epochs=5, members=1, latent_dim=2).posteriors.mean.shape
+            (1, 100, 2)
         """
         X, mask, glimpse = self._untrained
         with plain_torch():
@@ -97,40 +125,82 @@ class Model:
 
     @property
     def schema(self) -> dict[Any, str]:
-        """Each column's kind, in the form that `fit` takes as `kinds`."""
+        """Each column's kind, in the form that `fit` takes as `kinds`.
+
+        Example:
+            >>> import vadfast
+            >>> X = [[0.5, 1], [1.5, 2], [2.5, 1]]
+            >>> vadfast.fit(X, kinds={1: "category"}, epochs=5).schema
+            {0: 'number', 1: 'category'}
+        """
         return self._ensemble.schema.kinds
 
     @property
     def backend(self) -> str:
-        """The name of the kernels that the model runs on."""
+        """The name of the kernels that the model runs on.
+
+        Example:
+            >>> import vadfast
+            >>> vadfast.fit([[0.5, 1], [1.5, 2], [2.5, 4]], backend="reference", epochs=5).backend
+            'reference'
+        """
         return self._first.ops.name
 
     def impute(self, X: Any, mask: Any = None, *, out: str | os.PathLike[str] | None = None) -> Any:
-        """X with each gap filled by its posterior mean, or its likeliest category.
+        """Returns X with each gap filled by its posterior mean, or by its likeliest category.
 
-        A row's result depends on no other row.
+        Observed cells come back unchanged, and a row's result depends on no other row.
 
         Args:
             out: A file to write the result to, atomically and a batch at a time, in place of returning it.
                 For an array it is a .npy file. For a path it may also be .parquet, .csv, .tsv or .txt.
+
+        Example:
+            >>> import numpy as np, vadfast
+            >>> X = np.random.default_rng(0).normal(size=(100, 3))
+            >>> X[0, 1] = np.nan
+            >>> model = vadfast.fit(X, epochs=5)
+            >>> filled = model.impute(X)
+            >>> int(np.isnan(filled).sum()), np.array_equal(filled[1:], X[1:])
+            (0, True)
         """
         if not isinstance(out, str | os.PathLike | None):
             raise TypeError(f"out must be the path of a file, not {type(out).__name__}")
         if out is None:
-            # A partition of a Dask frame may have no rows.
-            return self._fill(X, mask, "impute", self._means(), allow_empty=True)[0]
+            return self._fill(X, mask, "impute", self._means())[0]
         self._fill(X, mask, "impute", self._means(), [Path(out)])
         return None
 
     def reconstruct(self, X: Any, mask: Any = None) -> Any:
-        """The decoder's value for every cell, observed or not."""
+        """Returns X with the model's value in every modelled cell, whether it is observed or not.
+
+        Example:
+            >>> import numpy as np, vadfast
+            >>> X = np.random.default_rng(0).normal(size=(100, 3))
+            >>> X[0, 1] = np.nan
+            >>> model = vadfast.fit(X, epochs=5)
+            >>> residuals = X - model.reconstruct(X)
+            >>> residuals.shape
+            (100, 3)
+        """
         return self._fill(X, mask, "reconstruct", self._means(every_cell=True))[0]
 
     def draw(self, X: Any, mask: Any = None, *, n: int = 20, seed: int = 0, row_offset: int = 0) -> list[Any]:
-        """`n` copies of X with the gaps drawn from their posterior: multiple imputation.
+        """Returns `n` copies of X with the gaps drawn from their posterior, for multiple imputation.
 
-        Noise is keyed by `row_offset` plus a row's position. Give each chunk of a table the position of its
-        first row, and the chunks get the draws that the whole table would.
+        A row's noise is keyed by `seed`, and by `row_offset` plus its position. If each chunk of a table is
+        given the position of its first row, the chunks get the draws that the whole table would.
+
+        Example:
+            >>> import numpy as np, vadfast
+            >>> X = np.random.default_rng(0).normal(size=(100, 3))
+            >>> X[0, 1] = np.nan
+            >>> model = vadfast.fit(X, epochs=5)
+            >>> tables = model.draw(X, n=3)
+            >>> len({table[0, 1] for table in tables})  # the gap
+            3
+            >>> len({table[0, 0] for table in tables})  # an observed cell
+            1
         """
         return self._fill(X, mask, "draw", self._draws(n, seed, row_offset))
 
@@ -146,24 +216,32 @@ class Model:
         components: int | None = None,
         seed: int | None = None,
     ) -> Posterior:
-        """The posterior of each row's latents, with the decoder frozen.
+        """Returns the posterior of each row's latents, with the decoder frozen.
 
         Args:
-            method: "adam" climbs to a diagonal Gaussian. "metropolis" samples the posterior itself, far more
+            method: "adam" optimises a diagonal Gaussian. "metropolis" samples the posterior itself, far more
                 slowly, and warns if its chains have not mixed. Only it takes the last four options.
-            steps: Further steps for "adam", which by itself stops as soon as it is near the top.
-            chains: How many for each row and member; 4 by default.
-            draws: How many each chain keeps, after burn-in and thinning; 500 by default.
-            components: Also fit a mixture of this many Gaussians to each row's draws.
-            seed: Of the chains' noise; 0 by default.
+            steps: Further steps for "adam", which otherwise stops as soon as it is near the optimum.
+            chains: The number of chains for each row and member, 4 by default.
+            draws: How many each chain keeps after burn-in and thinning, 500 by default.
+            components: If given, a mixture of this many Gaussians is fitted to each row's draws.
+            seed: The seed of the chains' noise, 0 by default.
+
+        Example:
+            >>> import numpy as np, vadfast
+            >>> X = np.random.default_rng(0).normal(size=(100, 3))
+            >>> X[0, 1] = np.nan
+            >>> model = vadfast.fit(X, epochs=5, members=1, latent_dim=2)
+            >>> model.infer(X[:10]).mean.shape  # members, rows, latents
+            (1, 10, 2)
         """
         if not isinstance(method, str) or method not in ("adam", "metropolis"):
             raise ValueError(f"method must be 'adam' or 'metropolis', not {method!r}")
         options = {"chains": chains, "draws": draws, "components": components, "seed": seed}
         given = {name: value for name, value in options.items() if value is not None}
-        if method == "metropolis" and steps is not None:
-            raise ValueError("method='metropolis' takes no steps; pass draws")
         if method == "metropolis":
+            if steps is not None:
+                raise ValueError("method='metropolis' takes no steps; pass draws")
             return self._infer_by_chains(X, mask, Sampling(**given))
         if given:
             raise ValueError(f"method='adam' takes no {' or '.join(given)}; pass method='metropolis'")
@@ -176,9 +254,18 @@ class Model:
             return Posterior(*map(source.like, result))
 
     def log_likelihood(self, X: Any, mask: Any = None) -> Any:
-        """The log density of each row's observed cells in X's own units, as float64 `[rows]`.
+        """Returns the log density of each row's observed cells in X's own units, as float64 `[rows]`.
 
-        It is importance-sampled, and so a little low on average.
+        It is estimated by importance sampling, and so is a little low on average.
+
+        Example:
+            >>> import numpy as np, vadfast
+            >>> X = np.random.default_rng(0).normal(size=(100, 3))
+            >>> X[0, 1] = np.nan
+            >>> model = vadfast.fit(X, epochs=5)
+            >>> usual, outlier = model.log_likelihood([[0, 0, 0], [6, -6, 6]])
+            >>> bool(outlier < usual)
+            True
         """
         with self._reading(X, mask, "log_likelihood", on_kernels=False) as (source, show):
             result = large_zeros((source.rows,), source.device, np.float64)
@@ -187,16 +274,31 @@ class Model:
             return source.like(result)
 
     def sample(self, n: int, *, seed: int = 0) -> Any:
-        """`n` new rows, in the container and types that the model was fitted on."""
+        """Returns `n` new rows, in the container and types that the model was fitted on.
+
+        Example:
+            >>> import numpy as np, vadfast
+            >>> X = np.random.default_rng(0).normal(size=(100, 3))
+            >>> X[0, 1] = np.nan
+            >>> model = vadfast.fit(X, epochs=5)
+            >>> model.sample(5).shape
+            (5, 3)
+        """
         n, seed, ensemble = whole_number("n", n, 1), whole_number("seed", seed, 0), self._ensemble
-        filling = Filling(
-            lambda gaps, row: [(0, ensemble.sample(len(gaps), seed, row))], ensemble.device, every_cell=True
-        )
+        filling = Filling(lambda gaps, row: [(0, ensemble.sample(len(gaps), seed, row))], every_cell=True)
         with plain_torch():
-            return new_rows(n, ensemble.schema, self._first.settings.container, filling)
+            return new_rows(n, ensemble.schema, self._first.settings.container, ensemble.device, filling)
 
     def report(self, X: Any, mask: Any = None) -> "Report":
-        """An HTML page on X's gaps and their filling. A notebook shows it, and `.save(path)` writes it."""
+        """Returns an HTML page on X's gaps and how well the model fills them. A notebook displays it.
+
+        Example:
+            >>> import numpy as np, vadfast
+            >>> X = np.random.default_rng(0).normal(size=(100, 3))
+            >>> X[0, 1] = np.nan
+            >>> model = vadfast.fit(X, epochs=5)
+            >>> model.report(X).save("report.html")
+        """
         from .report import make_report
 
         with plain_torch(), self._on_kernels():
@@ -204,9 +306,18 @@ class Model:
             return make_report(source, self.history, self._draw_rows, self._about())
 
     def partial_fit(self, X: Any, mask: Any = None) -> Self:
-        """Train on with new rows, which count as much as those that the model has seen. Returns the model.
+        """Continues training with new rows, and returns the model.
 
-        Kinds, categories, scales and bounds stay those of `fit`. If this raises, the model is as it was.
+        Each new row counts as much as one that the model has seen. Kinds, categories, scales and bounds
+        stay those of `fit`. If this raises, the model is left as it was.
+
+        Example:
+            >>> import numpy as np, vadfast
+            >>> X = np.random.default_rng(0).normal(size=(100, 3))
+            >>> X[0, 1] = np.nan
+            >>> model = vadfast.fit(X[:80], epochs=5)
+            >>> model.partial_fit(X[80:]) is model
+            True
         """
         with plain_torch(), self._on_kernels(), progress_bar("partial_fit", self._progress) as show:
             data = self._read(X, mask)
@@ -215,7 +326,19 @@ class Model:
         return self._trained_on(X, mask, data, posteriors)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file, atomically. It describes the training rows: guard it as you do them."""
+        """Writes the model to one safetensors file, atomically.
+
+        The file describes the training rows, so guard it as you guard them.
+
+        Example:
+            >>> import numpy as np, vadfast
+            >>> X = np.random.default_rng(0).normal(size=(100, 3))
+            >>> X[0, 1] = np.nan
+            >>> model = vadfast.fit(X, epochs=5)
+            >>> model.save("model.safetensors")
+            >>> np.array_equal(vadfast.load("model.safetensors").impute(X), model.impute(X))
+            True
+        """
         with plain_torch():
             storage.write(path, *saving.pack(self._ensemble))
 
@@ -257,58 +380,44 @@ class Model:
             f"{len(self._ensemble.members)} member(s), preset {settings.preset!r}, backend {self.backend!r}"
         )
 
-    def _on_kernels(self) -> AbstractContextManager[None]:
+    def _on_kernels(self, wanted: bool = True) -> AbstractContextManager[None]:
         """For work that is nearly all in the CPU's tile kernels, where the model has them."""
-        return serial_torch(self.backend == "cpu" and not isinstance(self._first.decoder, ModuleDecoder))
+        return serial_torch(wanted and self.backend == "cpu" and own_module(self._first.decoder) is None)
 
     @contextmanager
     def _reading(
-        self, X: Any, mask: Any, label: str, on_kernels: bool = True, allow_empty: bool = False
-    ) -> Iterator[tuple[Source, Callable[[int], None]]]:
+        self, X: Any, mask: Any, label: str, on_kernels: bool = True
+    ) -> Iterator[tuple[Source, _Show]]:
         """X under the model's schema, and a function that shows how many of its rows are done."""
-        threads = self._on_kernels() if on_kernels else nullcontext()
-        with plain_torch(), threads, progress_bar(label, self._progress) as show:
-            source = open_source(X, mask, allow_empty).read_as(self._ensemble.schema)
+        with plain_torch(), self._on_kernels(on_kernels), progress_bar(label, self._progress) as show:
+            # A partition of a Dask frame may have no rows, and `impute` is mapped over them all.
+            source = open_source(X, mask, allow_empty=label == "impute").read_as(self._ensemble.schema)
             yield source, lambda done: show(done / source.rows)
 
-    def _chunks(
-        self, source: Source, show: Callable[[int], None], step: int | None = None
-    ) -> Iterator[tuple[slice, Tensor]]:
+    def _chunks(self, source: Source, show: _Show, step: int | None = None) -> Chunks:
         for rows, values in source.chunks(LEAST_CHUNK_ROWS, self._ensemble.device, step):
             yield rows, values.to(self._ensemble.device)
             show(rows.stop)
 
-    def _fill(
-        self,
-        X: Any,
-        mask: Any,
-        label: str,
-        filling: Filling,
-        paths: Sequence[Path] = (),
-        allow_empty: bool = False,
-    ) -> Any:
+    def _fill(self, X: Any, mask: Any, label: str, filling: Filling, paths: Sequence[Path] = ()) -> Any:
         """Returns the filled copies of X, or writes them to `paths`."""
-        with self._reading(X, mask, label, allow_empty=allow_empty) as (source, show):
-            filling = filling._replace(show=show)
+        with self._reading(X, mask, label) as (source, show):
+            filling = filling._replace(worker=self._ensemble.device, show=show)
             return source.save(paths, filling) if paths else list(source.filled(filling))
 
     def _means(self, every_cell: bool = False) -> Filling:
         ensemble = self._ensemble
         means, checked = ensemble.reconstruct if every_cell else ensemble.fill, RangeCheck(ensemble)
+        large = ensemble.shortcut is not None
         return Filling(
-            lambda values, _: [(0, means(checked(values)))],
-            ensemble.device,
-            every_cell=every_cell,
-            large_chunks=ensemble.shortcut is not None,
+            lambda values, _: [(0, means(checked(values)))], every_cell=every_cell, large_chunks=large
         )
 
     def _draws(self, n: int, seed: int, row_offset: int = 0) -> Filling:
         n, seed = whole_number("n", n, 1), whole_number("seed", seed, 0)
         row_offset, ensemble = whole_number("row_offset", row_offset, 0, 2**47), self._ensemble
         checked = RangeCheck(ensemble)
-        return Filling(
-            lambda values, row: ensemble.draws(checked(values), n, seed, row_offset + row), ensemble.device, n
-        )
+        return Filling(lambda values, row: ensemble.draws(checked(values), n, seed, row_offset + row), n)
 
     def _infer_by_chains(self, X: Any, mask: Any, sampling: Sampling) -> Posterior:
         ensemble = self._ensemble

@@ -25,9 +25,17 @@ Seed = int | np.random.Generator
 def at_random(
     X: Any, ratio: float, *, groups: Iterable[Hashable] | None = None, seed: Seed = 0
 ) -> np.ndarray:
-    """Hides each cell with chance `ratio`: missing completely at random.
+    """Hides each cell with probability `ratio`, so that it is missing completely at random.
 
-    With `groups`, a label for each column, a row's cells that share a label go together.
+    `groups` gives each column a label. The cells of a row that share a label are then hidden together.
+
+    Example:
+        >>> import numpy as np
+        >>> from vadfast import masks
+        >>> X = np.random.default_rng(0).normal(size=(2000, 4))
+        >>> mask = masks.at_random(X, 0.3)
+        >>> print(f"{mask.mean():.1f} of the cells stay observed")
+        0.7 of the cells stay observed
     """
     cells = _Cells(X, ratio, seed)
     group = np.arange(len(cells.places)) if groups is None else cells.number(groups)
@@ -35,9 +43,17 @@ def at_random(
 
 
 def by_columns(X: Any, ratio: float, *, columns: Iterable[Any] | None = None, seed: Seed = 0) -> np.ndarray:
-    """Missing at random: `columns` stay whole, and a random mix of their ranks sets each other cell's chance.
+    """Hides cells at random given other columns, which stay whole.
 
-    `ratio` is the share hidden in the other columns. By default a random third of the columns stay whole.
+    A random mix of the ranks in `columns` sets each other cell's probability, and `ratio` is the share of
+    those cells that is hidden. By default a random third of the columns stay whole.
+
+    Example:
+        >>> import numpy as np
+        >>> from vadfast import masks
+        >>> X = np.random.default_rng(0).normal(size=(2000, 4))
+        >>> masks.by_columns(X, 0.3, columns=[0]).mean(axis=0).round(1).tolist()
+        [1.0, 0.7, 0.7, 0.7]
     """
     cells = _Cells(X, ratio, seed)
     count = len(cells.places)
@@ -51,14 +67,32 @@ def by_columns(X: Any, ratio: float, *, columns: Iterable[Any] | None = None, se
 
 
 def by_value(X: Any, ratio: float, *, seed: Seed = 0) -> np.ndarray:
-    """Missing not at random: the higher a cell's rank in its own column, the likelier it is hidden."""
+    """Hides cells not at random: the higher a cell's rank in its column, the likelier it is hidden.
+
+    Example:
+        >>> import numpy as np
+        >>> from vadfast import masks
+        >>> X = np.random.default_rng(0).normal(size=(2000, 4))
+        >>> mask = masks.by_value(X, 0.3)
+        >>> bool(X[~mask].mean() > X[mask].mean())
+        True
+    """
     cells = _Cells(X, ratio, seed)
     return cells.without(cells.favouring(cells.values))
 
 
 def by_group(X: Any, ratio: float, *, groups: Iterable[Hashable], seed: Seed = 0) -> np.ndarray:
-    """With chance `ratio`, a row loses some of its groups of columns, but never all. `groups` labels each
-    column, and every such subset of them is equally likely.
+    """Hides some of a row's groups of columns, but never all of them, with probability `ratio`.
+
+    `groups` gives each column a label. Every such subset of the groups is equally likely.
+
+    Example:
+        >>> import numpy as np
+        >>> from vadfast import masks
+        >>> X = np.random.default_rng(0).normal(size=(2000, 4))
+        >>> mask = masks.by_group(X, 0.5, groups=["text", "text", "audio", "audio"])
+        >>> np.unique(mask, axis=0).astype(int).tolist()
+        [[0, 0, 1, 1], [1, 1, 0, 0], [1, 1, 1, 1]]
     """
     cells = _Cells(X, ratio, seed)
     group = cells.number(groups)

@@ -124,7 +124,9 @@ def filled(table, value, every_cell=False):
 
 
 def made_like(table, rows, value):
-    return new_rows(rows, table.schema, table.container, filling_with(value, table.schema, True))
+    return new_rows(
+        rows, table.schema, table.container, table.device, filling_with(value, table.schema, True)
+    )
 
 
 def cells(frame):

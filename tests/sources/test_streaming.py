@@ -262,6 +262,17 @@ def test_unseen_categories_in_many_batches_get_one_warning(people, tmp_path):
     assert len(caught) == 1
 
 
+def test_an_unseen_category_in_a_saved_array_is_kept_with_one_warning(tmp_path):
+    x = np.column_stack([correlated(300, 1), np.tile([1, 2, np.nan], 100)])
+    model = vadfast.fit(x, kinds={1: "category"}, **TINY)
+    x[[0, 299], 1] = 7, 8
+    with pytest.warns(UserWarning, match="7, 8 in column 1") as caught:
+        model.impute(x, out=tmp_path / "x.npy")
+    assert len(caught) == 1
+    filled = np.load(tmp_path / "x.npy")[:, 1]
+    assert (filled[0], set(filled[1:-1]), filled[-1]) == (7, {1, 2}, 8)
+
+
 def test_a_late_error_names_its_row_and_leaves_the_old_file(people, tmp_path):
     table, model = people
     path = parquet(tmp_path / "in.parquet", table.set_column(0, "size", [[0.0] * 299 + [np.inf]]))

@@ -7,21 +7,23 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor
 
+# psutil reports the host's memory, even inside a container.
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _ROOMY = 0.5  # the share of memory that a job's large arrays may take before they go elsewhere
 CPU = torch.device("cpu")
 
 
 def memory_of(device: torch.device) -> int:
-    """In bytes: all of it rather than what is free, so that a job meets the same answer each time."""
+    """In bytes. It is all the memory, free or not, so that a job gets the same answer each time."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     limits = [path.read_text().strip() for path in map(Path, _CONTAINER_LIMITS) if os.access(path, os.R_OK)]
-    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min([installed, *(int(limit) for limit in limits if limit.isdecimal())])
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdecimal())])
 
 
 def is_roomy(nbytes: int, device: torch.device) -> bool:
@@ -46,18 +48,24 @@ def check_disk(nbytes: int) -> None:
 def large_zeros(
     shape: tuple[int, ...], device: torch.device, dtype: type = np.float32, on_disk: bool = False
 ) -> Tensor:
-    """On the CPU, one that would crowd memory is mapped from a file with no name, which goes when it does."""
+    """On the CPU, a tensor that would crowd memory is mapped from a temporary file."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
     if device.type != "cpu":
         return torch.zeros(shape, dtype=getattr(torch, np.dtype(dtype).name), device=device)
     if not nbytes or (not on_disk and is_roomy(nbytes, device)):
         # NumPy asks the system for huge pages, which spares a page walk for each gathered row.
         return torch.from_numpy(np.zeros(shape, dtype))
+    return torch.from_numpy(mapped_zeros(shape, dtype))
+
+
+def mapped_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """An array that is mapped from a file with no name, so the file goes when the array does."""
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
     check_disk(nbytes)
     with tempfile.TemporaryFile() as file:
         if hasattr(os, "posix_fallocate"):  # a disk that fills under a mapped file kills the process
             os.posix_fallocate(file.fileno(), 0, nbytes)
-        return torch.from_numpy(np.memmap(file, dtype, "w+", shape=shape))
+        return np.memmap(file, dtype, "w+", shape=shape)
 
 
 def _size(nbytes: int) -> str:

@@ -19,7 +19,7 @@ class Ranks:
 
     Attributes:
         share: This rank's part of all the rows.
-        lead: The rank with the most rows, which settles what the others need not help with.
+        lead: The rank with the most rows, which decides what the others need not help with.
     """
 
     index, count, lead, share = 0, 1, 0, 1.0
@@ -69,22 +69,21 @@ class TorchRanks(Ranks):
         self.lead, self.share = sizes.index(max(sizes)), rows / sum(sizes)
 
     def sum(self, values: Tensor) -> Tensor:
-        with self._talking():
-            stays = (
-                values.is_cuda or "cpu:" in dist.get_backend_config()
-            )  # a caller's group may be NCCL alone
+        with self._communicating():
+            # A caller's group may have only NCCL, which cannot send from the CPU.
+            stays = values.is_cuda or "cpu:" in dist.get_backend_config()
             sent = values.to(values.device if stays else "cuda", copy=True).contiguous()
             dist.all_reduce(sent)
         return sent.to(values.device)
 
     def gather(self, value: Value) -> list[Value]:
         values: list[Any] = [None] * self.count
-        with self._talking():
+        with self._communicating():
             dist.all_gather_object(values, value)
         return values
 
     @contextlib.contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _communicating(self) -> Iterator[None]:
         try:
             with torch.cuda.device(self._gpu) if self._gpu else contextlib.nullcontext():
                 yield

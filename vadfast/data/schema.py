@@ -83,15 +83,12 @@ class Schema:
 
     def place(self, key: Any, argument: str) -> int:
         """Where the column is that the user's `argument` names."""
-        name, count, table = plain_name(key), len(self.columns), terms().table
-        if not self.named:
-            if isinstance(name, int) and -count <= name < count:
-                return name % count
-            raise ValueError(f"{argument} names column {key!r}, but {table} has columns 0 to {count - 1}")
+        name, count = plain_name(key), len(self.columns)
+        if not self.named and isinstance(name, int) and name < 0:
+            name += count
         if name not in self._places:
-            raise ValueError(
-                f"{argument} names column {key!r}, but {table} has only {listed(list(self._places))}"
-            )
+            known = f"only {listed(list(self._places))}" if self.named else f"columns 0 to {count - 1}"
+            raise ValueError(f"{argument} names column {key!r}, but {terms().table} has {known}")
         return self._places[name]
 
     def match(self, names: Sequence[Name], named: bool = True) -> dict[int, Column]:
@@ -129,14 +126,9 @@ class Schema:
         return {column.name: place for place, column in enumerate(self.columns)}
 
     def to_json(self) -> dict[str, Any]:
-        columns = [
-            {
-                field: list(value) if isinstance(value, tuple) else value
-                for field, value in asdict(column).items()
-                if value or field == "name"
-            }
-            for column in self.columns
-        ]
+        """Fields that have their default are left out."""
+        fields = map(asdict, self.columns)
+        columns = [{key: value for key, value in each.items() if value or key == "name"} for each in fields]
         return {"named": self.named, "columns": columns}
 
     @classmethod

@@ -19,6 +19,8 @@ from .stream import batch_rows
 from .subsample import Sampler
 
 Array = np.ndarray | Tensor
+Worker = torch.device | None  # the device that will work on the rows, by default the table's own
+Chunks = Iterator[tuple[slice, Tensor]]
 FRAME_CONTAINERS = ("pandas", "polars", "pyarrow")
 CONTAINERS = (
     *(f"{library}.float{bits}" for library in ("numpy", "torch") for bits in (16, 32, 64)),
@@ -42,10 +44,10 @@ class Filling(NamedTuple):
 
     # From a chunk and the position of its first row, it gives each copy's index and values.
     cells: Callable[[Tensor, int], Iterable[tuple[int, Tensor]]]
-    worker: torch.device = CPU  # the model's device, for which the chunks are sized
     n: int = 1
     every_cell: bool = False  # or only the gaps
     large_chunks: bool = False  # for rows that cost so little that a call's fixed cost would show
+    worker: torch.device = CPU  # the model's device, for which the chunks are sized
     show: Callable[[int], None] = lambda rows: None  # it is told how many rows are done
 
 
@@ -75,9 +77,7 @@ class Source(Protocol):
     def read_as(self, schema: Schema) -> Self:
         """The source as a model with this schema reads it, which warns once of any unseen categories."""
 
-    def chunks(
-        self, least_rows: int = 1, worker: torch.device | None = None, step: int | None = None
-    ) -> Iterator[tuple[slice, Tensor]]:
+    def chunks(self, least_rows: int = 1, worker: Worker = None, step: int | None = None) -> Chunks:
         """Each chunk's rows in X, and its values as `Table.read` gives them. `Table.slices` sizes it."""
 
     def filled(self, filling: Filling) -> Iterable[Any]:
@@ -146,20 +146,15 @@ class Table(Source, Protocol):
         warn_of_unseen(table.unseen())
         return table
 
-    def slices(
-        self, least_rows: int = 1, step: int | None = None, worker: torch.device | None = None
-    ) -> list[slice]:
-        """Of `step` rows, or sized for the device that will work on them, by default the table's own."""
-        on_gpu = (worker or self.device).type == "cuda"
-        usual = (
-            min(_GPU_CHUNK_CELLS // self.columns, _GPU_CHUNK_ROWS) if on_gpu else _CHUNK_CELLS // self.columns
-        )
+    def slices(self, least_rows: int = 1, step: int | None = None, worker: Worker = None) -> list[slice]:
+        """Of `step` rows, or else of a size that suits the worker."""
+        usual = _CHUNK_CELLS // self.columns
+        if (worker or self.device).type == "cuda":
+            usual = min(_GPU_CHUNK_CELLS // self.columns, _GPU_CHUNK_ROWS)
         step = step or max(least_rows, usual)
         return [slice(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
 
-    def chunks(
-        self, least_rows: int = 1, worker: torch.device | None = None, step: int | None = None
-    ) -> Iterator[tuple[slice, Tensor]]:
+    def chunks(self, least_rows: int = 1, worker: Worker = None, step: int | None = None) -> Chunks:
         # A batch counts its rows as X does, and a subsample counts its own from 0.
         first = self.positions.start if isinstance(self.positions, range) else 0
         for rows in self.slices(least_rows, step, worker):

@@ -77,9 +77,8 @@ class Transform:
         if self.curved.any():
             grown = ((inner - self.offset) / self.gain * self.curved).exp_()
             shrunk = grown.reciprocal()
-            curve = 0.5 * (
-                grown - shrunk + (grown + shrunk) * (y - inner) / self.gain
-            )  # sinh, then its tangent
+            # This is sinh within the reach, and its tangent beyond.
+            curve = 0.5 * (grown - shrunk + (grown + shrunk) * (y - inner) / self.gain)
             ratio = curve.where(self.curved > 0, ratio)
         return self.bound(ratio.mul_(self.scale).add_(self.centre).clamp_(self.censored[0], self.censored[1]))
 
@@ -93,10 +92,8 @@ class Transform:
     def least_positive(self) -> Tensor:
         """The least x of training where a column is bounded at 0 and never was 0, and otherwise NaN."""
         least = self.training_range()[0]
-        positive = (
-            (self.bounds[0] == 0) & (self.reach[0] > self.forward(torch.zeros_like(least))) & (least > 0)
-        )
-        return self.bound(least).where(positive, torch.nan)
+        never_zero = (self.reach[0] > self.forward(torch.zeros_like(least))) & (least > 0)
+        return self.bound(least).where((self.bounds[0] == 0) & never_zero, torch.nan)
 
     def draw(self, y: Tensor) -> Tensor:
         """As `inverse`, but a two-valued column gets one of its values even from the sliver between them."""

@@ -11,12 +11,13 @@ from ..kernels.threads import in_parallel
 from .bounds import read_bounds
 from .notices import nothing_observed, terms, warn
 from .ranks import ALONE, Ranks
-from .schema import Name
+from .schema import Name, Schema
 from .table import Table
 from .transform import LARGEST, SLIVER, Transform
 
 _SAMPLE_ROWS = 8192
 _CLIP = 8.0
+_UNBOUNDED = np.array([[-np.inf], [np.inf]])
 # An end of a column is a point mass if it has this share and count, and twice its neighbour's.
 _MASS_SHARE, _MASS_COUNT = 0.05, 5
 _MOST_LEVELS, _CELLS_PER_LEVEL = 12, 10
@@ -41,9 +42,10 @@ class _Column(NamedTuple):
 def choose_transform(
     table: Table, scale: str, robust: bool, bounds: Any, random: np.random.Generator, ranks: Ranks = ALONE
 ) -> tuple[Transform, Tensor]:
-    """The numeric columns' transform, and each one's grain: the spread, in the model's units, that ties hide.
+    """The numeric columns' transform, and the std of each one's quantisation noise, in the model's units.
 
-    `robust` turns on the natural bounds and, for scale="column", the curves, point masses and clip.
+    That noise is the spread that ties hide. `robust` turns on the natural bounds and, for scale="column",
+    the curves, point masses and clip.
     """
     given = read_bounds(bounds, table.schema)
     numeric = slice(len(table.schema.numeric))
@@ -70,37 +72,33 @@ def choose_transform(
         centre, unit = centre.where(~varies, 0), varies.double()
     elif scale == "shared" and varies.any():
         unit = varies * unit.max() * (unit / unit.max())[varies].square().mean().sqrt()
-    natural = np.where([robust & (lowest >= 0), np.zeros_like(lowest, bool)], 0.0, [[-np.inf], [np.inf]])
-    # Few whole values, each seen often enough, are a scale such as 1 to 5, which ends where they do.
-    whole = np.array([table.schema.columns[place].kind == "integer" for place in table.schema.numeric], bool)
-    levels = np.minimum(
-        _MOST_LEVELS, np.array([len(samples.get(c, ())) for c in range(len(whole))]) / _CELLS_PER_LEVEL
-    )
-    natural = np.where(
-        robust & whole & (lowest < highest) & (highest < lowest + levels), [lowest, highest], natural
-    )
-    natural[0, given[1] < natural[0]], natural[1, given[0] > natural[1]] = -np.inf, np.inf
-    clip = torch.full_like(centre, _CLIP if shaped else math.inf)
+    natural = _natural_bounds(lowest, highest, samples, table.schema) if robust else _UNBOUNDED
+    # A natural bound gives way to a given one that contradicts it.
+    natural = np.where([given[1] < natural[0], given[0] > natural[1]], _UNBOUNDED, natural)
     limits = torch.from_numpy(np.where(np.isnan(given), natural, given))
-    transform = Transform(
-        centre,
-        unit,
-        spread,
-        gain,
-        offset,
-        curved,
-        torch.zeros_like(limits),
-        torch.stack([low, high]),
-        limits,
-        clip,
-    )
-    transform.reach[:] = (
+    clip = torch.full_like(centre, _CLIP if shaped else math.inf)
+    reach, censored = torch.zeros_like(limits), torch.stack([low, high])
+    transform = Transform(centre, unit, spread, gain, offset, curved, reach, censored, limits, clip)
+    reach[:] = (
         transform.forward(torch.from_numpy(np.stack([lowest, highest]))).nan_to_num().clamp(-clip, clip)
     )
     # On a flat curve, a wild cell can lie inside the clip and yet beyond what the inverse may give.
     most = (gain * (_WIDEST_RANGE / unit).clamp(max=_MOST_SPREADS).asinh()).where(curved > 0, math.inf)
-    transform.reach.clamp_(offset - most, offset + most)
+    reach.clamp_(offset - most, offset + most)
     return transform, quantisation.float()
+
+
+def _natural_bounds(
+    lowest: np.ndarray, highest: np.ndarray, samples: dict[int, np.ndarray], schema: Schema
+) -> np.ndarray:
+    """[2, columns]. A column that is never negative stays so, and a scale such as 1 to 5 keeps its ends."""
+    bounds = np.stack([np.where(lowest >= 0, 0.0, -np.inf), np.full_like(highest, np.inf)])
+    for c, values in samples.items():
+        # A scale has few whole values, each of which is seen often.
+        levels = min(_MOST_LEVELS, len(values) / _CELLS_PER_LEVEL)
+        if schema.columns[schema.numeric[c]].kind == "integer" and highest[c] < lowest[c] + levels:
+            bounds[:, c] = lowest[c], highest[c]
+    return bounds
 
 
 def _check_range(values: np.ndarray, name: Name, scale: str) -> None:
@@ -144,10 +142,10 @@ def _sample_columns(
 
 def _warn_of_small_values(spread: Tensor) -> None:
     if len(spread) and 0 < spread.max() < 0.01:
-        message = (
-            f"no column of X varies by more than {spread.max():.1g}, which is too little to learn unscaled"
+        warn(
+            f"no column of X varies by more than {spread.max():.1g}, which is too little to learn unscaled; "
+            "pass scale='column' or 'shared'"
         )
-        warn(f"{message}; pass scale='column' or 'shared'")
 
 
 def _extremes(table: Table, columns: slice) -> tuple[np.ndarray, np.ndarray]:
@@ -168,7 +166,7 @@ def _standardise(values: np.ndarray) -> _Column:
 
 
 def _shape(values: np.ndarray) -> _Column:
-    """Fit the curve that takes the column's quantiles nearest to the normal's. Extremes have no say."""
+    """Fit the curve that takes the column's quantiles nearest to the normal's. Extremes are left out."""
     distinct, counts = np.unique(values, return_counts=True)
     n, last = counts.sum(), len(distinct) - 1
     if last == 0:

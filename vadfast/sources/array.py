@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.memory import CPU, check_disk, check_fits, is_roomy, large_zeros
+from ..data.memory import CPU, check_disk, check_fits, is_roomy, mapped_zeros
 from ..data.schema import CATEGORICAL, Column, Label, Name, Schema, categorical_column
 from ..data.stream import batch_rows
 from ..data.subsample import Sampler
-from ..data.table import CONTAINERS, MASK_SENSE, Array, Filling, Table, check_shape, is_frame, refuse_cell
+from ..data.table import CONTAINERS, MASK_SENSE, Array, Filling, Table, check_shape, refuse_cell
 
 _OR_FRAME = "or a data frame if it has text or dates"
 
@@ -166,13 +166,7 @@ class ArrayTable(Table):
             return [np.array(values, dtype, order="C") for _ in range(n)]
         # Results that would crowd memory are mapped from temporary files.
         check_disk(n * nbytes)
-        results: list[Array] = []
-        for _ in range(n):
-            result = large_zeros((nbytes,), CPU, np.uint8, on_disk=True).numpy()
-            result = result.view(dtype).reshape(values.shape)
-            result[:] = values
-            results.append(result)
-        return results
+        return [_copy_on_disk(values, dtype) for _ in range(n)]
 
     def _write(self, target: Array, rows: slice, values: Tensor, where: Tensor | None) -> None:
         if not self._is_all_numeric():
@@ -210,6 +204,12 @@ def put(target: Array, rows: slice, values: Tensor, where: Tensor | None) -> Non
         np.copyto(target[rows], values.clamp(-most, most).cpu().numpy(), where=cells)
 
 
+def _copy_on_disk(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    result = np.asarray(mapped_zeros(values.shape, dtype))
+    result[:] = values
+    return result
+
+
 def _as_labels(values: Tensor) -> list[Label]:
     whole = bool(((values == values.round()) & (values.abs() <= 2**53)).all())
     return (values.long() if whole else values).tolist()
@@ -229,10 +229,6 @@ def _numbers(name: str, data: Any) -> Array:
         )
     if type(data).__name__ == "Series":
         raise TypeError(f"{name} is a Series; pass a data frame, such as {name}.to_frame()")
-    if is_frame(data):
-        raise TypeError(
-            f"{name} is a data frame; pass an array, such as {name}.to_numpy(float, na_value=np.nan)"
-        )
     array = data.detach() if isinstance(data, Tensor) else _to_numpy(name, data)
     if array.is_complex() if isinstance(array, Tensor) else array.dtype.kind == "c":
         raise TypeError(f"{name} is complex; pass real numbers, with the two parts as separate columns")

@@ -8,14 +8,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
-import torch
-from torch import Tensor
 
 from ..data.frames.libraries import Frame, opaque
 from ..data.memory import check_fits
 from ..data.schema import MOST_CATEGORIES, Label, Name, Schema
 from ..data.subsample import Sampler
-from ..data.table import Filling, Source, warn_of_unseen
+from ..data.table import Chunks, Filling, Source, Worker, warn_of_unseen
 from ..io.base import Block, File, gap_counts
 from ..io.outputs import check_outputs, check_outside
 from ..io.writers import writing
@@ -71,9 +69,7 @@ class FileSource(Source):
         source.schema = schema
         return source
 
-    def chunks(
-        self, least_rows: int = 1, worker: torch.device | None = None, step: int | None = None
-    ) -> Iterator[tuple[slice, Tensor]]:
+    def chunks(self, least_rows: int = 1, worker: Worker = None, step: int | None = None) -> Chunks:
         for batch in self.batches():
             yield from self._noted(batch, self.schema).chunks(least_rows, worker, step)
         self._warn()

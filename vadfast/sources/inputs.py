@@ -38,20 +38,20 @@ def open_source(X: Any, mask: Any = None, allow_empty: bool = False) -> Source:
     return source
 
 
-def new_rows(rows: int, schema: Schema, container: str, filling: Filling) -> Any:
+def new_rows(rows: int, schema: Schema, container: str, device: torch.device, filling: Filling) -> Any:
     """A table in one of CONTAINERS, made by filling one that is all gaps."""
     if container in FRAME_CONTAINERS:
         from ..data.frames.libraries import new_frame
 
-        numbers = new_rows(rows, Schema.of_numbers(len(schema.modelled)), "numpy.float64", filling)
+        numbers = new_rows(rows, Schema.of_numbers(len(schema.modelled)), "numpy.float64", device, filling)
         return new_frame(numbers, schema, container)
     (library, dtype), shape = container.split("."), (rows, len(schema.columns))
     # The gaps take no memory until they are copied.
     if library == "numpy":
         blank = ArrayTable(np.broadcast_to(np.full((), np.nan, dtype), shape))
     else:
-        blank = ArrayTable(torch.tensor(np.nan).to(filling.worker, getattr(torch, dtype)).expand(shape))
-    return next(blank.under(schema).filled(filling))
+        blank = ArrayTable(torch.tensor(np.nan).to(device, getattr(torch, dtype)).expand(shape))
+    return next(blank.under(schema).filled(filling._replace(worker=device)))
 
 
 # Old names, kept until the estimators no longer import them.

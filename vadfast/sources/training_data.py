@@ -1,16 +1,14 @@
 """What `fit` trains on: a table in memory, which for a large X is a subsample, and a way through all of X."""
 
 import zlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from ..data.schema import Schema
 from ..data.subsample import Sampler
-from ..data.table import Source, Table
+from ..data.table import Chunks, Source, Table
 from .inputs import open_source
 from .schema_inference import given_kinds, with_inferred_schema
 
@@ -34,7 +32,7 @@ class TrainingData:
     rows: int
     positions: np.ndarray | None
 
-    def chunks(self) -> Iterator[tuple[slice, Tensor]]:
+    def chunks(self) -> Chunks:
         """Every row of X, under the table's schema."""
         if self.positions is None:
             yield from self.table.chunks()
