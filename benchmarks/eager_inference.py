@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 import vadfast
-from vadfast.inference.means import WEIGHED_SAMPLES, latent_chains
-from vadfast.model.bank import queries
+from vadfast.inference.latents import WEIGHED_SAMPLES, count_starts, from_entries
 from vadfast.model.likelihoods import encode
 from vadfast.model.member import evenly
 
@@ -13,7 +12,7 @@ from .eager import log_likelihood
 
 
 class EagerInference:
-    """Starts from the bank, climbs, then weighs samples.
+    """Starts from the bank, optimises, then weighs samples.
 
     It is spared the checks and the transform, and each row takes the mean number of steps that vadfast's rows
     took, so that the posteriors stay in dense tensors.
@@ -21,10 +20,13 @@ class EagerInference:
 
     def __init__(self, model: vadfast.Model, table: Tensor) -> None:
         (self.member,) = model._ensemble.members
-        self.x, self.chains = encode(self.member.transform, table.double()), latent_chains(self.member)
+        self.x, self.starts = encode(self.member.transform, table.double()), count_starts(self.member)
         picked = self._pick(self.x[:512])
-        problem = self.member.refine(
-            self.x[:512].repeat_interleave(self.chains, 0), picked, self.member.shared_stream("infer")
+        problem = from_entries(
+            self.member,
+            self.x[:512].repeat_interleave(self.starts, 0),
+            picked,
+            self.member.shared_stream("infer"),
         )
         self.steps = int(problem.latents.steps.float().mean())
 
@@ -33,12 +35,12 @@ class EagerInference:
         return torch.cat([self._infer(x) for x in self.x.split(batch_size)])
 
     def _pick(self, x: Tensor) -> Tensor:
-        weights = (queries(x, self.member.decoder) @ self.member.keys.T).softmax(1).cumsum_(1)
-        return torch.searchsorted(weights, evenly(x, self.chains)).flatten()
+        weights = (self.member.likelihood.queries(x) @ self.member.keys.T).softmax(1).cumsum_(1)
+        return torch.searchsorted(weights, evenly(x, self.starts)).flatten()
 
     def _infer(self, x: Tensor) -> Tensor:
         bank, decoder, picked = self.member.bank, self.member.decoder, self._pick(x)
-        x = x.repeat_interleave(self.chains, 0)
+        x = x.repeat_interleave(self.starts, 0)
         x, seen = x.nan_to_num(), (~x.isnan()).float()
         mean, log_std = bank.z[picked], bank.log_std[picked]
         optimizer = torch.optim.Adam([mean, log_std], 0.05, betas=(0.7, 0.9), fused=True)
@@ -50,7 +52,7 @@ class EagerInference:
             log_std.grad = mean.grad * eps * std
             optimizer.step()
         eps = torch.randn(WEIGHED_SAMPLES, 1, mean.shape[1], device=x.device)
-        z = torch.addcmul(mean, log_std.exp(), eps)  # [samples, rows x chains, latents]
+        z = torch.addcmul(mean, log_std.exp(), eps)  # [samples, rows x starts, latents]
         log_weight = log_likelihood(x, seen, *decoder(z)[:2]) + (0.5 * (eps**2 - z**2) + log_std).sum(-1)
-        means = (log_weight.softmax(0)[..., None] * z).sum(0).unflatten(0, (-1, self.chains))
-        return ((0.5 * log_weight.logsumexp(0)).view(-1, self.chains, 1).softmax(1) * means).sum(1)
+        means = (log_weight.softmax(0)[..., None] * z).sum(0).unflatten(0, (-1, self.starts))
+        return ((0.5 * log_weight.logsumexp(0)).view(-1, self.starts, 1).softmax(1) * means).sum(1)

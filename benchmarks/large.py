@@ -54,11 +54,13 @@ def filling(rows: int, folder: Path) -> None:
     model.impute(source, out=folder / "filled.parquet")
     rate = rows // 10 / (time.perf_counter() - start)
     print(f"filling: {rate:,.0f} rows/s")
-    if shortcut := model._ensemble.shortcut:
+    if amortised := model._ensemble.amortised:
         # Forward and back to z at each step, then the result and its fit. The start is one more network.
-        route, decoder = shortcut.route, len(shortcut.members[0].decoder.weights)
+        route, decoder = amortised.route, len(amortised.members[0].decoder.weights)
         each = (
-            (2 * route.steps + 2) * decoder + len(shortcut.starters[0].weights) + 4 * _COLUMNS * route.entries
+            (2 * route.steps + 2) * decoder
+            + len(amortised.encoders[0].weights)
+            + 4 * _COLUMNS * route.entries
         )
         share = 2 * each * route.members * rate / max(before, sgemm_rate("cpu"))
         print(f"{route}: {share:.0%} of sgemm")

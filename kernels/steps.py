@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .decoder import Decoded, Decoder
-from .latents import LatentRule, Latents
+from .latents import POINT, LatentRule, Latents
 from .likelihood import score
 from .ops import Ops
 from .philox import Stream, normals
@@ -31,6 +31,14 @@ class Problem:
     latents: Latents
     samples: int
     stream: Stream
+
+    @classmethod
+    def at_points(cls, decoder: Decoder, x: Tensor, z: Tensor) -> "Problem":
+        """With posteriors of no width, so that a step sees each row's `z` as it is."""
+        return cls(decoder, x, Latents(z, POINT), 1, Stream(0, 0, 0))
+
+    def all_rows(self) -> Tensor:
+        return torch.arange(len(self.x), device=self.x.device)
 
 
 class DecoderAdam:

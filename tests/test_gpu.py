@@ -14,7 +14,6 @@ from tests.conftest import GPU, device_for
 from tests.tables import correlated, hide, rmse
 from vadfast.data import memory
 from vadfast.data.schema import Schema
-from vadfast.inference import amortised as shortcut
 from vadfast.kernels.backends import select
 from vadfast.kernels.latents import Latents
 from vadfast.kernels.philox import Stream
@@ -208,19 +207,20 @@ def test_shards(home, container, monkeypatch):
     assert_as_on_the_cpu(job)
 
 
-def test_a_sampled_table_with_a_shortcut(monkeypatch):
+def test_a_sampled_table_with_amortised_inference(monkeypatch):
     truth = correlated(rows=2500)
     monkeypatch.setattr(training_data, "most_rows", lambda columns: 2000)
-    monkeypatch.setattr("vadfast.training.row_order._LEAST_ROWS", 1000)
+    monkeypatch.setattr("vadfast.training.training_set._LARGE_ROWS", 1000)
     monkeypatch.setattr(
         "vadfast.training.initialisation.initial_model.Initialiser.most_epochs", lambda self, weights: 20
     )
-    for name, value in {"LEAST_ROWS": 2000, "_WIDTHS": (16,), "_LESSONS": 4, "_AS_GOOD": 1.3}.items():
-        monkeypatch.setattr(shortcut, name, value)
+    for name, value in {"_LEAST_ROWS": 2000, "_EPOCHS": 4, "_AS_GOOD": 1.3}.items():
+        monkeypatch.setattr(f"vadfast.training.amortised.{name}", value)
+    monkeypatch.setattr("vadfast.inference.amortised._WIDTHS", (16,))
     with a_gpu() as gpu:
         x = torch.tensor(hide(truth), device=gpu)
         model = vadfast.fit(x, hidden=(8,), latent_dim=2, effort="fast", members=1)
-        assert model._ensemble.shortcut is not None
+        assert model._ensemble.amortised is not None
         assert rmse(model.impute(x).cpu(), truth, hide(truth)) < 0.3
         assert model.posteriors.mean.device == gpu
 

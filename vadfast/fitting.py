@@ -2,39 +2,32 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from .data.notices import warn
+from .data.notices import terms, warn
 from .data.ranks import ALONE, TorchRanks
 from .data.schema import Schema
 from .data.transform import Transform
 from .data.transform_fit import choose_transform
-from .inference.amortised import is_worth_trying
-from .inference.ensemble import Ensemble
-from .inference.means import rows_of
 from .interface import Model
 from .kernels.backends import select
-from .kernels.ops import Ops
 from .kernels.randomness import generator
 from .kernels.threads import serial_torch
 from .model.decoders import input_size
-from .model.dependencies import find_dependencies
-from .model.settings import Settings
-from .runtime import Progress, choose_device, plain_torch, progress_bar
+from .model.settings import Options
+from .runtime import choose_device, plain_torch, progress_bar
 from .sources.schema_merge import check_same_options, with_shared_schema
 from .sources.training_data import training_data
-from .training.checkpoint import Checkpoint, checked_path, identity
-from .training.finalisation import make_members, make_shortcut, trained_posteriors
-from .training.history import make_history
-from .training.initialisation.initial_model import InitialModel
+from .training.checkpoint import checked_path, open_checkpoint
+from .training.finalisation import finalise, trained_posteriors
+from .training.initialisation.initial_model import LATENT_SIZES, InitialModel
 from .training.limits import check_room
 from .training.loop import train
-from .training.regressions import fit_regressions
 from .training.training_set import TrainingSet
 
 
@@ -105,25 +98,8 @@ def fit(
         checkpoint: A file that training is saved to as it goes, and that the same call resumes from.
         distributed: X is this rank's partition, and all the ranks of `torch.distributed` train one model.
     """
-    settings = Settings(
-        preset=preset,
-        effort=effort,
-        seed=seed,
-        latent_dim=latent_dim,
-        hidden=hidden,
-        activation=activation,
-        members=members,
-        noise=noise,
-        posterior_std=posterior_std,
-        scale=scale,
-        epochs=epochs,
-        batch_size=batch_size,
-        importance_samples=importance_samples,
-        learning_rate=learning_rate,
-        latent_learning_rate=latent_learning_rate,
-        latent_optimizer=latent_optimizer,
-        inference=inference,
-    )
+    given = locals()
+    options = Options(**{field.name: given[field.name] for field in fields(Options) if field.name in given})
     if decoder is not None and not isinstance(decoder, nn.Module):
         raise TypeError(f"decoder must be an instance of torch.nn.Module, not {decoder!r}")
     if decoder is not None and (hidden is not None or activation is not None):
@@ -135,13 +111,13 @@ def fit(
     path = None if checkpoint is None else checked_path(checkpoint, X)
     with plain_torch(), progress_bar("fit", progress) as show:
         ranks = TorchRanks() if distributed else ALONE
-        read = partial(training_data, X, mask, kinds, generator(settings.seed, "working sample"))
+        read = partial(training_data, X, mask, kinds, generator(options.seed, "working sample"))
         data = read()
         where = choose_device(device, backend, data.table.device)
         if isinstance(ranks, TorchRanks):
             ranks.join(data.rows, where)
             others = {"kinds": kinds, "bounds": bounds, "decoder": decoder, "checkpoint": path is not None}
-            check_same_options(vars(settings) | others, ranks)
+            check_same_options(vars(options) | others, ranks)
             data = with_shared_schema(data, read, ranks)
         table = data.table
         if inference == "metropolis" and epochs and data.positions is not None:
@@ -150,52 +126,22 @@ def fit(
                 f"{data.rows:,}; leave epochs out, and it trains on a sample"
             )
         ops = select(backend, where)
-        settings = replace(settings, container=ranks.gather(table.container)[ranks.lead])
+        options = replace(options, container=ranks.gather(table.container)[ranks.lead])
         if decoder is not None:
-            settings = settings.with_defaults(latent_dim=latent_dim or input_size(decoder))
-        settings = settings.for_table(ranks.total(table.rows), table.columns, own_decoder=decoder is not None)
-        check_room(table, settings, where, own_decoder=decoder is not None)
+            options = options.with_defaults(latent_dim=latent_dim or input_size(decoder))
+        options = options.for_table(ranks.total(table.rows), table.columns, own_decoder=decoder is not None)
+        smallest = options.for_latents(options.latent_dim or min(table.columns, LATENT_SIZES[0]))
+        check_room(table, smallest, where, own_decoder=decoder is not None)
         with serial_torch(ops.name == "cpu" and decoder is None):
-            random = generator(settings.seed, "warp")
-            transform, quantisation = choose_transform(
-                table, settings.scale, settings.prior, bounds, random, ranks
-            )
+            robust, random = options.uses.robust_transform, generator(options.seed, "warp")
+            transform, quantisation = choose_transform(table, smallest.scale, robust, bounds, random, ranks)
             _warn_of_empty_columns(transform, table.schema)
-            saved = (
-                Checkpoint(path, identity(data, transform, settings, decoder, ranks), ranks) if path else None
-            )
-            training, quantisation = (
-                TrainingSet(data, transform.to(where), settings.seed, ranks),
-                quantisation.to(where),
-            )
-            ensemble, posteriors = _train(
-                InitialModel(training, quantisation, settings, decoder), ops, show, saved
-            )
+            saved = open_checkpoint(path, data, transform, options, decoder, ranks) if path else None
+            training = TrainingSet(data, transform.to(where), options.seed, ranks)
+            start = InitialModel(training, quantisation.to(where), options, decoder)
+            run = train(start, ops, show, saved)
+            ensemble, posteriors = finalise(run, start, ops), trained_posteriors(run, start)
         return Model(ensemble, progress=progress)._trained_on(X, mask, data, posteriors)
-
-
-def _train(
-    start: InitialModel, ops: Ops, show: Progress, checkpoint: Checkpoint | None
-) -> tuple[Ensemble, Tensor | None]:
-    """Also the posteriors, unless only a sample of the rows was trained on."""
-    run, training, held_out = train(start, ops, show, checkpoint), start.training, start.held_out
-    table, transform, ranks = training.data.table, training.transform, training.ranks
-    members, truth = make_members(run, start, ops), training.read(held_out.rows.cpu().numpy())
-    regressions, expectation = fit_regressions(members[0], run.prediction, start)
-    sharpness = transform.centre.new_ones(2, transform.columns)
-    dependencies = find_dependencies(table, transform.bounds, run.settings, ranks)
-    history = make_history(
-        run, held_out, truth, rows_of(members[0], expectation), transform, table.schema, dependencies
-    )
-    large = is_worth_trying(run.settings, training.rows, table.schema)
-    shortcut = make_shortcut(run, start, members, truth) if large else None
-    whole = training.data.positions is None or start.shards is not None
-    return (
-        Ensemble(
-            members, table.schema, history, sharpness, dependencies, regressions, training.rows, shortcut
-        ),
-        trained_posteriors(run, start, start.shards) if whole else None,
-    )
 
 
 def _warn_of_empty_columns(transform: Transform, schema: Schema) -> None:
@@ -204,4 +150,4 @@ def _warn_of_empty_columns(transform: Transform, schema: Schema) -> None:
     ]
     if empty:
         which = f"column{'s' * (len(empty) > 1)} {', '.join(map(repr, empty))}"
-        warn(f"X has no observed cell in {which}, so the model leaves gaps there missing")
+        warn(f"{terms().table} has no observed cell in {which}, so the model leaves gaps there missing")

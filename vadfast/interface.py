@@ -408,7 +408,7 @@ class Model:
     def _means(self, every_cell: bool = False) -> Filling:
         ensemble = self._ensemble
         means, checked = ensemble.reconstruct if every_cell else ensemble.fill, RangeCheck(ensemble)
-        large = ensemble.shortcut is not None
+        large = ensemble.amortised is not None
         return Filling(
             lambda values, _: [(0, means(checked(values)))], every_cell=every_cell, large_chunks=large
         )

@@ -26,7 +26,7 @@ def load(
     instance of it. The saved weights (of a decoder, the first member's) are put into that instance.
     """
     with plain_torch():
-        where = choose_device(device, "auto", torch.device("cpu"))
+        where = choose_device(device)
         arrays, info = storage.read(path)
         result: Any
         if "estimator" in info:
@@ -45,7 +45,7 @@ def load(
 def load_generator(path: str | os.PathLike[str], *, device: str | torch.device = "auto") -> Model:
     """The model of the features in any saved file: a `Model`, or an estimator's generator."""
     with plain_torch():
-        where = choose_device(device, "auto", torch.device("cpu"))
+        where = choose_device(device)
         arrays, info = storage.read(path)
         if "estimator" in info and "settings" not in info:
             raise ValueError(f"{path} holds a baseline predictor, which has no generator to fill gaps with")

@@ -161,7 +161,7 @@ class _Supervised(SavableEstimator):
             ensemble = fit(table, ~gaps, inference=GENERATORS[self.generator], **options)._ensemble
         else:
             return None
-        if self.training == "joint" and not ensemble.members[0].settings.prior:
+        if self.training == "joint" and not ensemble.members[0].settings.uses.prior:
             raise ValueError("training='joint' needs a generator with a prior; leave preset='paper' out")
         return ensemble
 

@@ -8,13 +8,7 @@ from scipy.stats import multivariate_normal
 from torch import nn
 
 import vadfast
-from tests.kernels.step_problems import step_problem
-from tests.kernels.target import in_float64
 from tests.tables import QUICK, correlated, hide
-from vadfast.kernels.decoder import Mlp
-from vadfast.kernels.likelihood import score
-from vadfast.kernels.reference.ops import HALF_LOG_2PI, ReferenceOps
-from vadfast.model.bank import keys, queries
 
 LOADINGS = np.array([[1.0, 0.0], [0.8, 0.5], [0.0, 1.2], [-0.6, 0.7], [0.5, 0.5]])
 COVARIANCE = LOADINGS @ LOADINGS.T + np.eye(5)
@@ -109,19 +103,3 @@ def test_results_come_in_the_inputs_container():
     assert isinstance(model.infer(table.float().numpy()).std, np.ndarray)
     assert torch.equal(model.sample(9, seed=1)[:4], model.sample(4, seed=1))
     assert not torch.equal(model.sample(4, seed=1), model.sample(4, seed=2))
-
-
-@pytest.mark.parametrize("noise", ["fixed", "column", "cell"])
-def test_the_banks_product_is_the_log_likelihood(noise):
-    problem = in_float64(step_problem("weigh_samples", noise=noise))
-    decoder = Mlp(**problem["layout"], **{name: problem[name] for name in ("floor", "limits", "weights")})
-    x, z = problem["x"], problem["table"][:9, 0, 0]
-    decoded = decoder(z[:, None].expand(-1, len(x), -1))
-    wanted = score(ReferenceOps(), decoder, x, torch.arange(len(x)), decoded, None).log_lik
-    product = keys(decoder(z), z.new_zeros(9), decoder) @ queries(x, decoder).T
-    torch.testing.assert_close(product - HALF_LOG_2PI * x[:, :7].isfinite().sum(1).double(), wanted)
-
-
-def test_with_column_noise_the_usual_std_is_each_columns_own():
-    member = vadfast.fit(correlated(rows=60), noise="column", epochs=2, hidden=(8,), effort="fast")._first
-    assert torch.equal(member.usual_log_std, member.decoder.column_log_std(member.decoder.weights))

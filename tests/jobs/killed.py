@@ -14,7 +14,7 @@ from vadfast.training import checkpoint
 from vadfast.training import loop as training
 
 X, OPTIONS = hide(correlated(rows=300, noise=0.5)), {"hidden": (16,), "effort": "fast"}
-RUN = training._Course._run
+RUN = training._Loop._run
 
 
 def fit_watched(watch, **options):
@@ -22,10 +22,10 @@ def fit_watched(watch, **options):
 
     def run(self, epochs, progress):
         for epoch in epochs:
-            watch((self._again, epoch))
+            watch((self._restarted, epoch))
         RUN(self, epochs, progress)
 
-    training._Course._run = run
+    training._Loop._run = run
     return vadfast.fit(X, **OPTIONS, **options)
 
 

@@ -11,8 +11,8 @@ from tests.tables import TINY, correlated, hide, rmse
 from vadfast.kernels.latents import Latents
 from vadfast.kernels.philox import Stream
 from vadfast.kernels.steps import DecoderAdam, Problem
-from vadfast.model.encoder import EncoderSteps, _ridge
 from vadfast.model.likelihoods import encode
+from vadfast.training.steps.encoder import EncoderSteps, _ridge
 
 TRUTH = correlated()
 X = hide(TRUTH)
@@ -90,4 +90,4 @@ def test_format_3_opens(name):
     folder = Path(__file__).parents[1] / "fixtures"
     results, model = np.load(folder / "v3-results.npz"), vadfast.load(folder / f"v3-{name}.safetensors")
     np.testing.assert_allclose(model.impute(results["X"]), results[name], atol=2e-3)
-    assert getattr(model._first if name == "encoder" else model._ensemble, name) is not None
+    assert (model._first.encoder if name == "encoder" else model._ensemble.amortised) is not None

@@ -11,15 +11,16 @@ import vadfast
 from tests.tables import TINY, correlated, hide, rmse
 from vadfast.data import memory
 from vadfast.data.schema import Column, Schema
-from vadfast.inference import amortised as shortcut
+from vadfast.inference import amortised
 from vadfast.persistence import storage
 from vadfast.sources import training_data
+from vadfast.training import amortised as amortisation
 from vadfast.training import shards, trainer
 
 TRUTH = correlated(rows=2003)
 TRUTH = TRUTH[TRUTH[:, 0].argsort()]
 X = hide(TRUTH)
-PAGED = {"epochs": 3, "hidden": (8,), "latent_dim": 2, "batch_size": 32}
+SHARDED = {"epochs": 3, "hidden": (8,), "latent_dim": 2, "batch_size": 32}
 
 
 @pytest.fixture
@@ -65,7 +66,7 @@ def test_posteriors_are_not_inferred_from_a_table_that_has_changed(small_sizes):
     "options", [{}, {"inference": "encoder"}, {"preset": "paper", "epochs": 30}], ids=str
 )
 def test_given_epochs_visit_every_row_that_often(small_sizes, trainers, options):
-    options = PAGED | options
+    options = SHARDED | options
     model = vadfast.fit(X, **options)
     last = trainers[-1]
     assert len(last.shards) > 2
@@ -78,14 +79,14 @@ def test_given_epochs_visit_every_row_that_often(small_sizes, trainers, options)
 def test_shards_mix_a_table_with_a_period(small_sizes, trainers):
     table = correlated(rows=6000)
     table[:, 0] += 100 * (np.arange(6000) % 12 < 6)
-    vadfast.fit(table, **PAGED | {"epochs": 1})
+    vadfast.fit(table, **SHARDED | {"epochs": 1})
     for shard in trainers[0].shards:
         assert abs((shard.x[:100, 0] > shard.x[:, 0].mean()).float().mean() - 0.5) < 0.2
 
 
 def test_where_shards_lie_changes_nothing(small_sizes, monkeypatch, tmp_path):
     def result():
-        model = vadfast.fit(X, **PAGED)
+        model = vadfast.fit(X, **SHARDED)
         return model.posteriors.mean.tobytes(), model.impute(X[:50]).tobytes()
 
     in_memory, mapped, memmap = result(), [], np.memmap
@@ -112,30 +113,30 @@ def test_a_job_that_cannot_fit_is_refused_with_the_figure(small_sizes, monkeypat
     monkeypatch.setattr(memory, "_ROOMY", 100_000 / memory.memory_of(memory.CPU))
     monkeypatch.setattr(memory.shutil, "disk_usage", lambda folder: type("Usage", (), {"free": 1000}))
     with pytest.raises(MemoryError, match=r"needs 0.\d MB beyond memory.*TMPDIR"):
-        vadfast.fit(X, **PAGED)
+        vadfast.fit(X, **SHARDED)
 
 
 @pytest.fixture(scope="module")
 def quick():
-    """A model with a shortcut."""
+    """A model with amortised inference."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shortcut, "LEAST_ROWS", 2000)
-        patch.setattr(shortcut, "_WIDTHS", (16,))
-        patch.setattr(shortcut, "_LESSONS", 8)
-        patch.setattr(shortcut, "_AS_GOOD", 1.1)
+        patch.setattr(amortisation, "_LEAST_ROWS", 2000)
+        patch.setattr(amortised, "_WIDTHS", (16,))
+        patch.setattr(amortisation, "_EPOCHS", 8)
+        patch.setattr(amortisation, "_AS_GOOD", 1.1)
         model = vadfast.fit(X, hidden=(8,), latent_dim=2, effort="fast", members=2)
-        assert model._ensemble.shortcut is not None
+        assert model._ensemble.amortised is not None
         yield model
 
 
-def without_shortcut(model):
-    return vadfast.Model(replace(model._ensemble, shortcut=None))
+def unamortised(model):
+    return vadfast.Model(replace(model._ensemble, amortised=None))
 
 
-def test_the_shortcut_is_as_accurate_and_depends_on_the_row_alone(quick):
+def test_amortised_inference_is_as_accurate_and_depends_on_the_row_alone(quick):
     truth = correlated(rows=1000, seed=3)
     partial = hide(truth, seed=4)
-    filled, usual = quick.reconstruct(partial), without_shortcut(quick).reconstruct(partial)
+    filled, usual = quick.reconstruct(partial), unamortised(quick).reconstruct(partial)
     assert (filled != usual).any(1).mean() > 0.7
     assert rmse(filled, truth, partial) < 1.1 * rmse(usual, truth, partial)
     np.testing.assert_allclose(
@@ -145,24 +146,23 @@ def test_the_shortcut_is_as_accurate_and_depends_on_the_row_alone(quick):
 
 def test_rows_unlike_the_checked_ones_go_the_usual_way(quick):
     odd = np.array([[np.nan] * 6, [3, -3, 3, -3, 3, np.nan]])
-    np.testing.assert_array_equal(quick.reconstruct(odd), without_shortcut(quick).reconstruct(odd))
+    np.testing.assert_array_equal(quick.reconstruct(odd), unamortised(quick).reconstruct(odd))
 
 
-def test_a_shortcut_that_is_worse_is_not_kept(quick, monkeypatch):
-    monkeypatch.setattr(shortcut, "_RATES", (1e-9,))
-    monkeypatch.setattr(shortcut, "_ladder", lambda members: [(1, 0, 1)])
-    monkeypatch.setattr(shortcut, "_guess", lambda member, starter, x: x.new_zeros(len(x), 2))
-    assert vadfast.fit(X, hidden=(8,), latent_dim=2, effort="fast", members=1)._ensemble.shortcut is None
-    assert vadfast.fit(X, **TINY)._ensemble.shortcut is None
+def test_amortised_inference_that_is_worse_is_not_kept(quick, monkeypatch):
+    monkeypatch.setattr(amortisation, "_ROUTES", [amortised.Route(1, 0, 1, 1e-9)])
+    monkeypatch.setattr(amortised, "_guess", lambda member, encoder, x: x.new_zeros(len(x), 2))
+    assert vadfast.fit(X, hidden=(8,), latent_dim=2, effort="fast", members=1)._ensemble.amortised is None
+    assert vadfast.fit(X, **TINY)._ensemble.amortised is None
 
 
-def test_no_shortcut_is_tried_where_its_network_would_be_wide(quick):
+def test_amortised_inference_is_not_tried_where_its_network_would_be_wide(quick):
     schema = Schema((Column("town", "category", tuple(range(5000))),), True)
-    assert shortcut.is_worth_trying(quick._first.settings, 10**6, quick._ensemble.schema)
-    assert not shortcut.is_worth_trying(quick._first.settings, 10**6, schema)
+    assert amortisation.is_worth_trying(quick._ensemble)
+    assert not amortisation.is_worth_trying(replace(quick._ensemble, schema=schema))
 
 
-def test_the_shortcut_is_saved_and_checked(quick, tmp_path):
+def test_amortised_inference_is_saved_and_checked(quick, tmp_path):
     quick.save(tmp_path / "model")
     loaded = vadfast.load(tmp_path / "model")
     np.testing.assert_array_equal(loaded.reconstruct(X[:200]), quick.reconstruct(X[:200]))
@@ -173,7 +173,7 @@ def test_the_shortcut_is_saved_and_checked(quick, tmp_path):
             vadfast.load(tmp_path / "altered")
 
 
-def test_a_few_new_rows_keep_the_shortcut(quick):
+def test_a_few_new_rows_keep_amortised_inference(quick):
     model = pickle.loads(pickle.dumps(quick)).partial_fit(X[::50])
-    assert model._ensemble.shortcut.members == model._ensemble.members
+    assert model._ensemble.amortised.members == model._ensemble.members
     assert rmse(model.impute(X), TRUTH, X) < 1.05 * rmse(quick.impute(X), TRUTH, X)

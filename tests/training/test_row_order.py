@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import vadfast
-from vadfast.training.row_order import epoch_order
+from vadfast.training.training_set import epoch_order
 
 
 @pytest.mark.parametrize(

@@ -6,15 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..kernels.backends import select_steps
-from ..kernels.latents import LatentRule, Latents
 from ..kernels.likelihood import score
 from ..kernels.randomness import normal
-from ..kernels.steps import Problem
-from ..model.member import Member, climb
-from .proposal import Proposal, starts
+from ..model.member import Member
+from .proposal import Proposal, proposal_optimiser
 
-_CHAINS = 4
+_STARTS, _STEP_SAMPLES = 4, 8
 _SAMPLES = 48  # from each part of the proposal
 _CHUNK_CELLS = 1 << 22
 
@@ -24,7 +21,9 @@ def log_density(member: Member, x: Tensor, exact: Tensor, hashes: Tensor) -> Ten
 
     The proposal is an equal mixture of refined posteriors and the prior, which keeps the weights bounded.
     """
-    decoder, fitted = member.generator, _fit_proposals(member, x, hashes)
+    optimiser = proposal_optimiser(member, x, hashes, _STARTS, _STEP_SAMPLES)
+    optimiser.converge()
+    decoder, fitted = member.generator, optimiser.problem.latents
     size = decoder.latent_dim
     parts = len(fitted) // len(x) + 1
     mixture = Proposal.around(
@@ -40,16 +39,3 @@ def log_density(member: Member, x: Tensor, exact: Tensor, hashes: Tensor) -> Ten
         log_lik = score(member.ops, decoder, exact, rows, decoder(z), None).log_lik
         results.append((log_lik + proposal.log_ratio(z)).logsumexp(0) - math.log(len(z)))
     return torch.cat(results).masked_fill(x.isnan().all(1), 0)
-
-
-def _fit_proposals(member: Member, x: Tensor, hashes: Tensor) -> Latents:
-    """Some posteriors for each row in turn. Eight samples a step make them wide enough to propose."""
-    decoder, (x, latents) = member.generator, starts(member, x, hashes, _CHAINS)
-    problem = Problem(decoder, x, latents, 8, member.shared_stream("infer"))
-    climb(
-        select_steps(member.ops, decoder),
-        problem,
-        LatentRule(0.07, betas=(0.7, 0.9)),
-        max(10, decoder.latent_dim // 2),
-    )
-    return latents

@@ -1,4 +1,4 @@
-"""Random cells: multiple imputations of given rows, and whole new rows."""
+"""The latent model's random cells: multiple imputations of given rows, and whole new rows."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,9 +9,10 @@ from torch import Tensor
 from ..kernels.decoder import Decoded
 from ..kernels.philox import Stream, derive_key
 from ..kernels.randomness import normal, uniform
-from ..model.bank import refinement_weight, resample
-from ..model.likelihoods import with_drawn_classes, with_noise
+from ..model.bank import refinement_weight
+from ..model.likelihoods import decode
 from ..model.member import Member
+from .latents import from_entries, resample, without_bank
 
 _SAMPLES = 4
 
@@ -23,55 +24,55 @@ def draw_cells(
 
     A model with fixed noise has not learned its spread, so it adds noise of `residual_std` [numeric].
     """
-    ops, (rows, columns) = member.ops, x.shape
+    transform, numeric = member.transform, slice(member.transform.columns)
 
-    def stream(purpose: str, draw: int) -> Stream:
-        return Stream(derive_key(seed, purpose, draw), first_row)
+    def streams(purpose: str) -> list[Stream]:
+        return [Stream(derive_key(seed, purpose, draw), first_row) for draw in draws]
 
-    def finish(decoded: Decoded, draw: int) -> Tensor:
-        transform, noise = member.transform, normal(ops, stream("cells", draw), rows, columns, x.device)
-        eps, for_classes = noise.tensor_split([transform.columns], dim=1)
+    each = _decoded_draws(member, x, hashes, streams("picks"), streams("refine"))
+    for decoded, stream in zip(each, streams("cells"), strict=True):
+        eps = normal(member.ops, stream, len(x), x.shape[1], x.device)
+        cells = decode(transform, member.likelihood.draw(decoded, eps))
         if member.decoder.noise == "fixed":
-            numbers = transform.bound(transform.inverse(decoded.mean) + residual_std * eps)
-        else:
-            numbers = transform.draw(with_noise(member.decoder, decoded, eps))
-        return with_drawn_classes(numbers, member.decoder, decoded.log_prob, for_classes)
+            cells[:, numeric] = transform.bound(
+                transform.inverse(decoded.mean) + residual_std * eps[:, numeric]
+            )
+        yield cells
 
-    if not member.settings.prior:
-        decoded = member.decoder(member.infer_without_bank(x).mean)
-        yield from (finish(decoded, draw) for draw in draws)
-        return
-    if member.encoder is not None:
-        for draw in draws:
-            z = resample(ops, member.encoded(x, stream("refine", draw)), torch.arange(rows, device=x.device))
-            yield finish(member.decoder(z), draw)
-        return
-    # [rows, draws, 2]: which entry, and whether to refine it
-    chance = torch.stack([uniform(ops, stream("picks", draw), rows, 2, x.device) for draw in draws], dim=1)
-    attention = member.attend(x, hashes, chance[:, :, 0].contiguous())
-    refined = chance[:, :, 1] < refinement_weight(attention)[:, None]
-    for i, draw in enumerate(draws):
-        picked, coarse = attention.picked[:, i], refined[:, i].nonzero()[:, 0]
-        decoded = Decoded._make(part[picked] for part in member.decoded)
-        if len(coarse):
-            problem = member.refine(x, picked, stream("refine", draw), coarse)
-            z = resample(ops, replace(problem, samples=_SAMPLES), coarse)
-            for part, better in zip(decoded, member.decoder(z), strict=True):
-                part[coarse] = better
-        yield finish(decoded, draw)
+
+def _decoded_draws(
+    member: Member, x: Tensor, hashes: Tensor, for_picks: list[Stream], for_latents: list[Stream]
+) -> Iterator[Decoded]:
+    """The decoder at one draw of each row's latents, for each pair of streams."""
+    ops, decoder = member.ops, member.decoder
+    if not member.settings.uses.prior:
+        problem = without_bank(member, x, member.shared_stream("infer"))
+        yield from [decoder(problem.latents.mean)] * len(for_latents)
+    elif member.encoder is not None:
+        for stream in for_latents:
+            problem = without_bank(member, x, stream)
+            yield decoder(resample(ops, problem, problem.all_rows()))
+    else:
+        # [rows, draws, 2]: which entry to take, and whether to refine it
+        chance = torch.stack([uniform(ops, stream, len(x), 2, x.device) for stream in for_picks], dim=1)
+        attention = member.attend(x, hashes, chance[:, :, 0].contiguous())
+        refined = chance[:, :, 1] < refinement_weight(attention)[:, None]
+        for picked, wanted, stream in zip(attention.picked.T, refined.T, for_latents, strict=True):
+            decoded = Decoded._make(part[picked] for part in member.decoded)
+            if len(rows := wanted.nonzero()[:, 0]):
+                problem = replace(from_entries(member, x, picked, stream, rows), samples=_SAMPLES)
+                for part, better in zip(decoded, decoder(resample(ops, problem, rows)), strict=True):
+                    part[rows] = better
+            yield decoded
 
 
 def sample_rows(members: list[Member], rows: int, seed: int, first_row: int) -> Tensor:
     """float64 [rows, columns] from the prior, with the members taking turns."""
-    first = members[0]
-    decoder, device = first.decoder, first.bank.z.device
-    stream = Stream(derive_key(seed, "sample"), first_row)
-    sizes = [decoder.latent_dim, decoder.columns, len(decoder.classes)]
-    z, y, for_classes = normal(first.ops, stream, rows, sum(sizes), device).split(sizes, dim=1)
-    log_prob = z.new_empty(rows, decoder.logits)
+    first, stream = members[0], Stream(derive_key(seed, "sample"), first_row)
+    sizes = [first.decoder.latent_dim, first.decoder.columns + len(first.decoder.classes)]
+    z, x = normal(first.ops, stream, rows, sum(sizes), first.bank.z.device).split(sizes, dim=1)
     for member in members:
         turn = slice((member.index - first_row) % len(members), None, len(members))
         if len(z[turn]):
-            decoded = member.generator(z[turn].contiguous())
-            y[turn], log_prob[turn] = with_noise(decoder, decoded, y[turn]), decoded.log_prob
-    return with_drawn_classes(first.transform.draw(y), decoder, log_prob, for_classes)
+            x[turn] = member.likelihood.draw(member.generator(z[turn].contiguous()), x[turn])
+    return decode(first.transform, x)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..data.notices import terms
 from ..data.schema import Schema
 from ..data.transform import Transform
 from ..model.bank import hash_rows
@@ -14,12 +15,12 @@ from ..model.dependencies import Dependencies
 from ..model.likelihoods import encode
 from ..model.member import Member
 from ..regressions.stage import Regressions
-from .amortised import Shortcut
-from .calibration import sharpen
+from .amortised import Amortised
 from .density import log_density
 from .draws import draw_cells, sample_rows
+from .latents import latent_moments
 from .mcmc.posterior import Sampling, sampled_posterior
-from .means import ensemble_expectations, ensemble_means, latent_means, rows_of
+from .means import expectations
 
 _DRAWN_CELLS = 1 << 23  # held at once
 
@@ -29,11 +30,10 @@ class Ensemble:
     members: list[Member]
     schema: Schema
     history: dict[str, Any]
-    sharpness: Tensor
     dependencies: Dependencies
     regressions: Regressions
     rows: int  # that the model has learned from
-    shortcut: Shortcut | None = None
+    amortised: Amortised | None = None
 
     @property
     def transform(self) -> Transform:
@@ -41,7 +41,11 @@ class Ensemble:
 
     @property
     def device(self) -> torch.device:
-        return self.sharpness.device
+        return self.transform.centre.device
+
+    def with_members(self, members: list[Member]) -> "Ensemble":
+        """With other decoders, and without what was fitted to the old ones."""
+        return Ensemble(members, self.schema, self.history, self.dependencies, self.regressions, self.rows)
 
     def fill(self, values: Tensor) -> Tensor:
         known = self.dependencies.fill(values)
@@ -54,11 +58,13 @@ class Ensemble:
         if latent.any():
             expectation[latent] = self._expectations(encode(self.transform, rows[latent]), hashes[latent])
         self.regressions.blend(rows, hashes, expectation)
-        return known.index_put((busy,), self._allowed(rows_of(first, expectation)).where(rows.isnan(), rows))
+        return known.index_put(
+            (busy,), self._allowed(first.best_guess(expectation)).where(rows.isnan(), rows)
+        )
 
     def reconstruct(self, values: Tensor) -> Tensor:
         expectation = self._expectations(encode(self.transform, values), hash_rows(values))
-        return self._checked(rows_of(self.members[0], expectation))
+        return self._checked(self.members[0].best_guess(expectation))
 
     def draws(
         self, values: Tensor, n: int, seed: int, first_row: int, whole: Tensor | None = None
@@ -81,9 +87,8 @@ class Ensemble:
 
     def replay(self, rows: int, seed: int) -> Tensor:
         """Rows like those of training, with the regressions' relations in them."""
-        empty = self.sharpness.new_full((rows, len(self.schema.modelled)), torch.nan)
         cells = sample_rows(self.members, rows, seed, 0)[None]
-        self.regressions.sweep(empty, cells, range(1), seed, 0)
+        self.regressions.sweep(torch.full_like(cells[0], torch.nan), cells, range(1), seed, 0)
         return self._allowed(cells[0])
 
     def sample(self, rows: int, seed: int, first_row: int) -> Tensor:
@@ -94,7 +99,7 @@ class Ensemble:
         """[2, members, rows, latents] means and stds."""
         x, hashes = encode(self.transform, values), hash_rows(values)
         return _finite(
-            torch.stack([torch.stack(latent_means(m, x, hashes, steps)) for m in self.members], dim=1)
+            torch.stack([torch.stack(latent_moments(m, x, hashes, steps)) for m in self.members], dim=1)
         )
 
     def sampled_posterior(self, values: Tensor, sampling: Sampling) -> dict[str, Tensor]:
@@ -117,21 +122,21 @@ class Ensemble:
         return _finite(top + (each - top).exp().mean(0).log() + log_slope)
 
     def _expectations(self, x: Tensor, hashes: Tensor) -> Tensor:
-        if self.shortcut:
-            return self.shortcut.expectations(x, hashes)
-        return ensemble_expectations(self.members, x, hashes)
+        return (
+            self.amortised.expectations(x, hashes)
+            if self.amortised
+            else expectations(self.members, x, hashes)
+        )
 
     def _latent_draws(self, known: Tensor, hashes: Tensor, draws: range, seed: int, first_row: int) -> Tensor:
         """[draws, rows, columns], with the members taking turns."""
         x, residual_std, turn = encode(self.transform, known), self._residual_std(), len(self.members)
-        mean = ensemble_means(self.members, x, hashes) if (self.sharpness[0] < 1).any() else None
         cells = known.new_empty(len(draws), *known.shape)
         for first in draws[:turn]:
             own = range(first, draws.stop, turn)
             each = draw_cells(self.members[first % turn], x, hashes, own, seed, first_row, residual_std)
             for draw, drawn in zip(own, each, strict=True):
-                sharpened = drawn if mean is None else sharpen(drawn, mean, self.sharpness, self.transform)
-                cells[draw - draws.start] = sharpened
+                cells[draw - draws.start] = drawn
         return cells
 
     def _allowed(self, cells: Tensor) -> Tensor:
@@ -162,6 +167,7 @@ class Ensemble:
 def _finite(values: Tensor) -> Tensor:
     if not values.isfinite().all():
         raise ValueError(
-            "inference diverged: X has values far from the training data's. Check its units and order"
+            f"inference diverged: {terms().table} has values far from the training data's. "
+            "Check its units and order"
         )
     return values

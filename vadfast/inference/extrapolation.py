@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..data.notices import warn
+from ..data.notices import terms, warn
 from ..data.schema import listed
 from .ensemble import Ensemble
 
@@ -14,7 +14,7 @@ class RangeCheck:
 
     def __init__(self, ensemble: Ensemble) -> None:
         self._transform, self._schema = ensemble.transform, ensemble.schema
-        self._wanted = ensemble.members[0].settings.prior  # the paper's recipe has nothing added
+        self._wanted = ensemble.members[0].settings.uses.range_warning
         self._named: set[int] = set()
 
     def __call__(self, values: Tensor) -> Tensor:
@@ -37,6 +37,6 @@ class RangeCheck:
             self._named.update(new)
             names = [self._schema.columns[self._schema.numeric[column]].name for column in new]
             warn(
-                f"X has values far outside the training range in {listed(names)}, so the gaps in those rows "
-                "may be filled badly. Check the units, or fit on such rows too"
+                f"{terms().table} has values far outside the training range in {listed(names)}, so the gaps "
+                "in those rows may be filled badly. Check the units, or fit on such rows too"
             )

@@ -5,8 +5,11 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from ..kernels.backends import select_steps
 from ..kernels.latents import Latents
+from ..kernels.steps import Problem
 from ..model.member import Member
+from .optimiser import LatentOptimiser
 
 
 class Proposal(NamedTuple):
@@ -36,13 +39,19 @@ class Proposal(NamedTuple):
         return -0.5 * z.square().sum(-1) - log_q
 
 
-def starts(member: Member, x: Tensor, hashes: Tensor, chains: int) -> tuple[Tensor, Latents]:
-    """Each row `chains` times in turn, with posteriors for `member.generator` at the bank's best entries.
+def proposal_optimiser(
+    member: Member, x: Tensor, hashes: Tensor, starts: int, samples: int
+) -> LatentOptimiser:
+    """For `starts` posteriors of each row in turn, under `member.generator`, from the bank's best entries.
 
-    A model with no prior has one start for each row, at the centre of its latents.
+    More `samples` in a step make a posterior wider, as a proposal should be. A model with no prior has one
+    start for each row, at the centre of its latents.
     """
-    if not member.settings.prior:
-        return x, Latents(x.new_zeros(len(x), member.decoder.latent_dim), -1.0)
-    picked = member.pick_evenly(x, hashes, chains).flatten()
-    log_std = member.bank.log_std[picked] if member.settings.posterior_std is None else -1.0
-    return x.repeat_interleave(chains, 0), Latents(member.bank.z[picked], log_std)
+    if member.settings.uses.prior:
+        picked = member.pick_evenly(x, hashes, starts).flatten()
+        log_std = member.bank.log_std[picked] if member.settings.posterior_std is None else -1.0
+        x, latents = x.repeat_interleave(starts, 0), Latents(member.bank.z[picked], log_std)
+    else:
+        latents = Latents(x.new_zeros(len(x), member.decoder.latent_dim), -1.0)
+    problem = Problem(member.generator, x, latents, samples, member.shared_stream("proposal"))
+    return LatentOptimiser(select_steps(member.ops, member.generator), problem)

@@ -23,10 +23,6 @@ class Columns(NamedTuple):
     limits: Tensor
     classes: tuple[int, ...]
 
-    @classmethod
-    def of(cls, decoder: Decoder) -> "Columns":
-        return cls(decoder.floor, decoder.limits, decoder.classes)
-
 
 class Linear(NamedTuple):
     """A decoder of the means, then the logits, that is linear in z."""
@@ -45,7 +41,7 @@ def empty_mlp(settings: Settings, columns: Columns) -> Mlp:
         weights=columns.floor.new_empty(0),
         hidden=settings.hidden,
         activation=settings.activation,
-        skip=settings.prior,
+        skip=settings.uses.linear_start,
     )
 
 

@@ -83,7 +83,7 @@ class Dependencies:
 def find_dependencies(table: Table, bounds: Tensor, settings: Settings, ranks: Ranks) -> Dependencies:
     """No rule gives a value outside `bounds` [2, numeric columns]. The paper's recipe has none at all."""
     found, categorical = [], len(table.schema.categorical)
-    if categorical and settings.prior:
+    if categorical and settings.uses.dependencies:
         size = min(max(int(_WORK / (table.columns * categorical)), _LEAST_SAMPLE), _MOST_SAMPLE, table.rows)
         sample = table.read(
             np.sort(generator(settings.seed, "lookups").choice(table.rows, size, replace=False))

@@ -1,6 +1,6 @@
-"""One trained member, and how it finds a row's posterior (the paper's Algorithm 1)."""
+"""One trained member of the ensemble, with what it derives from its decoder and bank."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -10,20 +10,16 @@ from torch.nn import functional
 from ..data.transform import Transform
 from ..kernels.backends import select_steps
 from ..kernels.decoder import Decoded, Decoder
-from ..kernels.latents import LatentRule, Latents
 from ..kernels.ops import Ops
 from ..kernels.philox import Stream, derive_key
 from ..kernels.reference.bank import Attention, Entries
-from ..kernels.steps import Problem, Steps
+from ..kernels.steps import Steps
 from ..kernels.threads import serial_torch
-from .bank import Bank, keys, queries
+from .bank import Bank
 from .decoders import whiten
 from .encoder import Encoder
-from .likelihoods import Prediction, expected
+from .likelihoods import Likelihood
 from .settings import Settings
-
-_MOST_ROUNDS = 50
-_ENCODER_SAMPLES = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,9 +42,13 @@ class Member:
         return select_steps(self.ops, self.decoder)
 
     @cached_property
+    def likelihood(self) -> Likelihood:
+        return Likelihood(self.decoder)
+
+    @cached_property
     def generator(self) -> Decoder:
         """The decoder of latents that are N(0, I)."""
-        return self.decoder if self.settings.prior else whiten(self.decoder, self.bank.z)
+        return self.decoder if self.settings.uses.prior else whiten(self.decoder, self.bank.z)
 
     @cached_property
     def decoded(self) -> Decoded:
@@ -59,105 +59,50 @@ class Member:
         return Decoded(mean, log_std.expand_as(mean), log_prob)
 
     @cached_property
-    def usual_log_std(self) -> Tensor:
-        # Along an expanded axis, torch's median reads past the tensor's memory.
-        return self.decoded.log_std.contiguous().median(0).values
-
-    @cached_property
     def origin(self) -> Tensor:
-        """Expectations are averaged about this and in `unit`s, where float32 holds them."""
+        """Expectations are averaged about this, so that a constant column stays exact."""
         return functional.pad(self.transform.centre, (0, self.decoder.logits))
 
     @cached_property
-    def unit(self) -> Tensor:
-        return functional.pad(self.transform.scale / self.transform.gain, (0, self.decoder.logits), value=1)
-
-    @cached_property
     def keys(self) -> Tensor:
-        return keys(self.decoded, self.bank.log_weight, self.decoder)
+        return self.likelihood.keys(self.decoded, self.bank.log_weight)
 
     @cached_property
     def values(self) -> Tensor:
-        """The entries' expectations."""
-        expectations = expected(self.transform, self.decoder, Prediction.of(self.decoded))
-        return ((expectations - self.origin) / self.unit).nan_to_num_(0, 0, 0).float()
+        """The entries' expectations, standardised so that float32 holds them."""
+        return ((self.expectation(self.decoded) - self.origin) / self._unit).nan_to_num_(0, 0, 0).float()
+
+    @cached_property
+    def _unit(self) -> Tensor:
+        return functional.pad(self.transform.scale / self.transform.gain, (0, self.decoder.logits), value=1)
+
+    def expectation(self, decoded: Decoded) -> Tensor:
+        return self.likelihood.mean(decoded, self.transform)
+
+    def in_user_units(self, values: Tensor) -> Tensor:
+        """An average of `values`, as an expectation."""
+        return self.origin + self._unit * values.double()
+
+    def best_guess(self, expectation: Tensor) -> Tensor:
+        """Rows in the user's units, within the columns' bounds."""
+        rows, numeric = self.likelihood.best_guess(expectation), slice(self.transform.columns)
+        rows[:, numeric] = self.transform.bound(rows[:, numeric])
+        return rows
 
     def shared_stream(self, purpose: str) -> Stream:
         """The same noise for every row, so that a row's result depends on that row alone."""
         return Stream(derive_key(self.settings.seed, purpose, self.index), row_stride=0)
 
-    def attend(
-        self,
-        x: Tensor,
-        hashes: Tensor,
-        uniforms: Tensor,
-        means: bool = False,
-        temperature: Tensor | None = None,
-    ) -> Attention:
-        """`temperature` [rows] divides the log-likelihoods, which spreads the weight over more entries."""
-        asked = queries(x, self.decoder)
-        entries = Entries(
-            self.keys, self.values if means else x.new_empty(len(self.keys), 0), self.bank.hashes
-        )
-        return self.ops.bank_attention(
-            entries, asked if temperature is None else asked / temperature[:, None], hashes, uniforms
-        )
+    def attend(self, x: Tensor, hashes: Tensor, uniforms: Tensor, means: bool = False) -> Attention:
+        """Each row's softmax over the bank, and the entry that each of `uniforms` [rows, picks] picks."""
+        values = self.values if means else x.new_empty(len(self.keys), 0)
+        entries = Entries(self.keys, values, self.bank.hashes)
+        return self.ops.bank_attention(entries, self.likelihood.queries(x), hashes, uniforms)
 
-    def pick_evenly(self, x: Tensor, hashes: Tensor, picks: int, temperature: Tensor | None = None) -> Tensor:
-        return self.attend(x, hashes, evenly(x, picks), temperature=temperature).picked
-
-    def refine(self, x: Tensor, entries: Tensor, stream: Stream, rows: Tensor | None = None) -> Problem:
-        """Posteriors for `rows` of x, each started from one entry."""
-        latents = Latents(self.bank.z[entries], self.bank.log_std[entries])
-        problem = Problem(self.decoder, x, latents, 1 if self.wide else min(self.settings.samples, 2), stream)
-        settle(self.steps, problem, self.settings, rows)
-        return problem
-
-    def encoded(self, x: Tensor, stream: Stream) -> Problem:
-        """The encoder's posteriors. They are only a proposal, and a rough one, so they get many samples."""
-        return Problem(self.decoder, x, self.infer_without_bank(x), _ENCODER_SAMPLES, stream)
-
-    def infer_without_bank(self, x: Tensor) -> Latents:
-        """By the encoder if there is one, else as the paper does: with no prior, from the origin."""
-        if self.encoder is not None:
-            return Latents(*self.encoder(x))
-        latents = Latents(x.new_zeros(len(x), self.decoder.latent_dim), self.bank.log_std[0])
-        problem = Problem(self.decoder, x, latents, self.settings.samples, self.shared_stream("infer"))
-        climb(self.steps, problem, self.settings.latent_rule(), 20)
-        return latents
+    def pick_evenly(self, x: Tensor, hashes: Tensor, picks: int) -> Tensor:
+        return self.attend(x, hashes, evenly(x, picks)).picked
 
 
 def evenly(x: Tensor, picks: int) -> Tensor:
     """[rows, picks] in place of uniforms, where every row must see the same."""
     return ((torch.arange(picks, dtype=x.dtype, device=x.device) + 0.5) / picks).repeat(len(x), 1)
-
-
-def settle(steps: Steps, problem: Problem, settings: Settings, rows: Tensor | None) -> None:
-    """Climb from posteriors that are already near their place."""
-    rule = settings.latent_rule()
-    if rule.adam and rule.prior:
-        # The first gradients are far larger than the last, so Adam must forget them quickly.
-        rule = replace(rule, rate=0.05, betas=(0.7, 0.9))
-    climb(steps, problem, rule, max(6, problem.decoder.latent_dim // 4), rows)
-
-
-def climb(steps: Steps, problem: Problem, rule: LatentRule, length: int, rows: Tensor | None = None) -> None:
-    """Rounds of `length` steps, which a row leaves when its own bound stops rising; then the rate falls."""
-    x = problem.x
-    rows = torch.arange(len(x), device=x.device) if rows is None else rows
-    steady = torch.ones(length, dtype=torch.float32, device="cpu")
-    active, first = rows, steps.infer_steps(problem, rows, steady, rule)
-    last = first
-    for _ in range(_MOST_ROUNDS):
-        bound = steps.infer_steps(problem, active, steady, rule)
-        # With a prior the bound is in nats, and noisy. Without, only its own progress gives a scale.
-        rising = bound - last > (0.002 * (bound - first)).clamp(min=0.5 if rule.prior else 0)
-        active, first, last = active[rising], first[rising], bound[rising]
-        if not len(active):
-            break
-    steps.infer_steps(problem, rows, falling(length), rule)
-
-
-def falling(steps: int) -> Tensor:
-    """Factors on the rate, from 1 down to nearly 0."""
-    return torch.arange(steps, 0, -1, dtype=torch.float32, device="cpu") / steps

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from ..checks import positive, whole_number
 from ..data.table import CONTAINERS
@@ -11,24 +11,40 @@ from ..kernels.latents import MAX_LATENTS, LatentRule
 MAX_LAYERS, MAX_WIDTH, MAX_MEMBERS, MAX_SAMPLES = 64, 16384, 256, 16384
 
 
+class Preset(NamedTuple):
+    """What a preset switches on. The default has all of it, and the paper's recipe has none."""
+
+    prior: bool = True  # the latents have the prior N(0, I), and so inference can use the bank
+    linear_start: bool = True  # the networks have a linear skip connection, set by factor analysis
+    robust_transform: bool = True  # columns get curves, point masses, clipping and natural bounds
+    encoder_mask: bool = True  # an encoder is told which numbers are missing
+    validation: bool = True  # held-out cells stop training, and the training loss does not
+    dependencies: bool = True  # functional dependencies are kept as rules
+    regressions: bool = True  # each column gets a regression on the others
+    amortisation: bool = True  # a large table gets amortised inference
+    range_warning: bool = True  # values far outside the training range are named in a warning
+
+
+PRESETS = {"default": Preset(), "paper": Preset._make(False for _ in Preset._fields)}
+
+
 class Effort(NamedTuple):
     members: int
     visits: float  # row visits of one member on a table of 5,000 rows; they grow with the root of the rows
     width: int
     entries: int  # in one member's bank
-    chains: int  # refined starts per row and member
 
 
 EFFORTS = {
-    "fast": Effort(members=2, visits=2.5e5, width=48, entries=8000, chains=1),
-    "balanced": Effort(members=2, visits=1e6, width=64, entries=24000, chains=2),
-    "best": Effort(members=4, visits=1.5e6, width=96, entries=32000, chains=2),
+    "fast": Effort(members=2, visits=2.5e5, width=48, entries=8000),
+    "balanced": Effort(members=2, visits=1e6, width=64, entries=24000),
+    "best": Effort(members=4, visits=1.5e6, width=96, entries=32000),
 }
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """A value of None is yet to be chosen; `epochs`, `importance_samples` and `posterior_std` can stay so."""
+class Options:
+    """What the user asked for. An option that is None is left to vadfast."""
 
     preset: str
     effort: str
@@ -36,39 +52,27 @@ class Settings:
     latent_optimizer: str
     inference: str = "adam"
     container: str = "numpy.float64"  # of the training table, for `sample`
-    latent_dim: Any = None
-    hidden: Any = None
-    activation: Any = None
-    members: Any = None
-    noise: Any = None
+    latent_dim: int | None = None
+    hidden: tuple[int, ...] | None = None
+    activation: str | None = None
+    members: int | None = None
+    noise: str | None = None
     posterior_std: float | None = None
-    scale: Any = None
+    scale: str | None = None
     epochs: int | None = None
-    batch_size: Any = None
+    batch_size: int | None = None
     importance_samples: int | None = None
-    learning_rate: Any = None
-    latent_learning_rate: Any = None
+    learning_rate: float | None = None
+    latent_learning_rate: float | None = None
 
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
-            value = getattr(self, name)
-            if not (isinstance(value, str) and value in choices) and (value is not None or name in _NEEDED):
-                raise ValueError(f"{name} must be one of {choices}, not {value!r}")
-        checked: dict[str, Any] = {"seed": whole_number("seed", self.seed, 0)}
-        for name, most in _COUNTS.items():
-            if (value := getattr(self, name)) is not None:
-                checked[name] = whole_number(name, value, 1, most)
-        for name in ("posterior_std", "learning_rate", "latent_learning_rate"):
-            if (value := getattr(self, name)) is not None:
-                checked[name] = positive(name, value)
-        if self.hidden is not None:
-            checked["hidden"] = checked_widths(self.hidden)
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+        for name, value in vars(self).items():
+            if value is not None or name in _REQUIRED:
+                object.__setattr__(self, name, _checked(name, value))
 
     @property
-    def prior(self) -> bool:
-        return self.preset == "default"
+    def uses(self) -> Preset:
+        return PRESETS[self.preset]
 
     @property
     def samples(self) -> int:
@@ -83,18 +87,16 @@ class Settings:
     def level(self) -> Effort:
         return EFFORTS[self.effort]
 
-    def with_defaults(self, **defaults: object) -> "Settings":
-        unset: dict[str, Any] = {
-            name: value for name, value in defaults.items() if getattr(self, name) is None
-        }
+    def with_defaults(self, **defaults: Any) -> Self:
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         return replace(self, **unset)
 
-    def for_table(self, rows: int, columns: int, own_decoder: bool) -> "Settings":
-        """All but the default preset's sizes, which wait for the factor analysis."""
+    def for_table(self, rows: int, columns: int, own_decoder: bool) -> Self:
+        """Chooses all but the default preset's sizes, which wait for the factor analysis."""
         adam = self.latent_optimizer == "adam"
-        # Some eight steps an epoch on a small table, and larger batches once there are hundreds.
+        # A small table gets some eight steps an epoch. Batches grow once there are hundreds.
         batch_size = min(max(rows // 128 * 16, 16), 128) if rows < 50_000 else min(rows // 25_000 * 128, 1024)
-        if not self.prior:
+        if self.preset == "paper":
             return self.with_defaults(
                 latent_dim=min(max(columns // 3, 2), 50),
                 hidden=(100, 100),
@@ -118,13 +120,34 @@ class Settings:
         )
 
     def for_latents(self, latent_dim: int) -> "Settings":
+        """Chooses the rest, after `for_table`."""
         width = self.level.width * min(max(latent_dim // 12, 1), 3)
-        sized = self.with_defaults(latent_dim=latent_dim, hidden=(width,) * 3)
+        hidden = (width,) * 3 if self.hidden is None else self.hidden
         # Adam moves every weight alike, so a wider layer's output moves further at one rate.
-        return sized.with_defaults(learning_rate=7e-3 * min(1, 64 / max(sized.hidden, default=64)) ** 0.5)
+        rate = 7e-3 * min(1, 64 / max(hidden, default=64)) ** 0.5
+        return Settings(**vars(self.with_defaults(latent_dim=latent_dim, hidden=hidden, learning_rate=rate)))
 
-    def for_shorter_run(self, spare: float) -> "Settings":
-        """Spend a budget that is `spare` times what the run needs on more members and samples.
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Options):
+    """The options with which a model is trained. Those that are not listed here may still be None."""
+
+    latent_dim: int
+    hidden: tuple[int, ...]
+    activation: str
+    noise: str
+    scale: str
+    batch_size: int
+    learning_rate: float
+    latent_learning_rate: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if unset := [name for name in Settings.__annotations__ if getattr(self, name) is None]:
+            raise ValueError(f"the settings lack {', '.join(unset)}")
+
+    def for_shorter_run(self, spare: float) -> Self:
+        """Spends a budget that is `spare` times what the run needs on more members and samples.
 
         Members show more of the model's own uncertainty. Few samples make the bound favour diagonal
         posteriors, which weakens the correlations that the model learns.
@@ -134,16 +157,16 @@ class Settings:
         return self.with_defaults(members=min(self.member_count * more, 8), importance_samples=samples)
 
     def most_epochs(self, rows: int, weights: int) -> int:
-        """The budget that stopping works within. A large decoder gets fewer visits."""
-        visits = (
-            self.level.visits * math.sqrt(rows / 5000) * min(1, 4 * self.level.width**2 * 2 / weights) ** 0.5
-        )
+        """The budget that early stopping works within. A large decoder gets fewer visits."""
+        size_factor = min(1, 8 * self.level.width**2 / weights) ** 0.5
+        visits = self.level.visits * math.sqrt(rows / 5000) * size_factor
         return min(max(round(visits / rows), 10), round(self.level.visits / 1000))
 
     def latent_rule(self) -> LatentRule:
+        """How a training step moves a row's posterior."""
         return LatentRule(
             self.latent_learning_rate,
-            prior=self.prior,
+            prior=self.uses.prior,
             learn_std=self.posterior_std is None,
             adam=self.latent_optimizer == "adam",
             betas=(0.9, 0.99),
@@ -152,9 +175,9 @@ class Settings:
         )
 
 
-_NEEDED = ("container", "preset", "effort", "latent_optimizer", "inference")
+_REQUIRED = ("container", "preset", "effort", "latent_optimizer", "inference", "seed")
 _CHOICES = {
-    "preset": ("default", "paper"),
+    "preset": tuple(PRESETS),
     "effort": tuple(EFFORTS),
     "latent_optimizer": ("adam", "sgd"),
     "inference": ("adam", "metropolis", "encoder"),
@@ -163,13 +186,24 @@ _CHOICES = {
     "noise": ("fixed", "column", "cell"),
     "scale": ("column", "shared", "none"),
 }
-_COUNTS = {
-    "latent_dim": MAX_LATENTS,
-    "members": MAX_MEMBERS,
-    "epochs": 2**31 - 1,
-    "batch_size": 2**31 - 1,
-    "importance_samples": MAX_SAMPLES,
+_RANGES = {
+    "seed": (0, math.inf),
+    "latent_dim": (1, MAX_LATENTS),
+    "members": (1, MAX_MEMBERS),
+    "epochs": (1, 2**31 - 1),
+    "batch_size": (1, 2**31 - 1),
+    "importance_samples": (1, MAX_SAMPLES),
 }
+
+
+def _checked(name: str, value: object) -> object:
+    if name in _CHOICES:
+        if not (isinstance(value, str) and value in _CHOICES[name]):
+            raise ValueError(f"{name} must be one of {_CHOICES[name]}, not {value!r}")
+        return value
+    if name in _RANGES:
+        return whole_number(name, value, *_RANGES[name])
+    return checked_widths(value) if name == "hidden" else positive(name, value)
 
 
 def checked_widths(hidden: object) -> tuple[int, ...]:

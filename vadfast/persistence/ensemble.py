@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..checks import whole_number
 from ..data.schema import Schema
 from ..data.transform import Transform
-from ..inference.amortised import Route, Shortcut, empty_starter
+from ..inference.amortised import Amortised, Route, empty_network
 from ..inference.ensemble import Ensemble
 from ..kernels.decoder import Decoder
 from ..kernels.ops import Ops
@@ -25,6 +25,7 @@ from ..model.member import Member
 from ..model.settings import Settings
 from ..regressions.stage import Regressions
 from ..training.history import CATEGORICAL_ERRORS, CURVES, NUMERIC_ERRORS
+from .legacy import CalibratedEnsemble, upgraded
 from .recorded_types import with_usable_types
 from .regressions import block_sizes, block_tensors, read_block
 from .storage import Arrays
@@ -77,12 +78,13 @@ def pack(ensemble: Ensemble) -> tuple[Arrays, dict[str, Any]]:
     first = ensemble.members[0]
     tensors = transform_tensors(first.transform) | {
         "floor": first.decoder.floor,
-        "sharpness": ensemble.sharpness,
         "lookups": ensemble.dependencies.rules,
     }
+    if isinstance(ensemble, CalibratedEnsemble):
+        tensors["sharpness"] = ensemble.calibration
     for member in ensemble.members:
         decoder = member.decoder
-        own = dict(zip(_BANK, member.bank.parts(), strict=True))
+        own = dict(zip(_BANK, member.bank, strict=True))
         if isinstance(decoder, ModuleDecoder):
             own |= {f"module.{name}": value for name, value in decoder.module.state_dict().items()}
             own["raw_std"] = decoder.raw_stds(decoder.weights)
@@ -91,8 +93,8 @@ def pack(ensemble: Ensemble) -> tuple[Arrays, dict[str, Any]]:
         if member.encoder is not None:
             own["encoder"] = member.encoder.weights
         tensors |= {f"{member.index}.{name}": value for name, value in own.items()}
-    for index, starter in enumerate(ensemble.shortcut.starters if ensemble.shortcut else ()):
-        tensors[f"{index}.starter"] = starter.weights
+    for index, encoder in enumerate(ensemble.amortised.encoders if ensemble.amortised else ()):
+        tensors[f"{index}.starter"] = encoder.weights
     for index, block in enumerate(ensemble.regressions.blocks):
         tensors |= {f"block.{index}.{name}": value for name, value in block_tensors(block).items()}
     arrays = to_arrays(tensors)
@@ -102,7 +104,7 @@ def pack(ensemble: Ensemble) -> tuple[Arrays, dict[str, Any]]:
         "schema": ensemble.schema.to_json(),
         "own_decoder": isinstance(first.decoder, ModuleDecoder),
         "rows": ensemble.rows,
-        "shortcut": ensemble.shortcut and asdict(ensemble.shortcut.route),
+        "shortcut": ensemble.amortised and asdict(ensemble.amortised.route),
         "blocks": list(map(block_sizes, ensemble.regressions.blocks)),
     }
 
@@ -127,16 +129,16 @@ def unpack(
         )
         log_weight = take(f"{index}.bank.log_weight", np.float32, entries)
         bank = Bank(z, log_std, log_weight, take(f"{index}.bank.tags", np.int32, entries))
-        encoder = empty_encoder(settings, layout) if settings.inference == "encoder" else None
+        encoder = empty_encoder(settings, decoder) if settings.inference == "encoder" else None
         if encoder is not None:
             encoder.network.weights = take(f"{index}.encoder", np.float32, encoder.network.size())
         return Member(index, decoder, bank, transform, settings, ops, encoder)
 
-    def read_shortcut(route: Route) -> Shortcut:
-        starters = [empty_starter(member) for member in members[: route.members]]
-        for index, starter in enumerate(starters):
-            starter.network.weights = take(f"{index}.starter", np.float32, starter.network.size())
-        return Shortcut(route, members, starters)
+    def read_amortised(route: Route) -> Amortised:
+        encoders = [empty_network(member) for member in members[: route.members]]
+        for index, encoder in enumerate(encoders):
+            encoder.network.weights = take(f"{index}.starter", np.float32, encoder.network.size())
+        return Amortised(route, members, encoders)
 
     with reading():
         if info["own_decoder"] and module is None:
@@ -145,8 +147,7 @@ def unpack(
             )
         if not info["own_decoder"] and module is not None:
             raise ModuleError("this model has the built-in decoder; leave decoder= out")
-        if "schema" not in info:
-            arrays, info = _from_version_1(arrays, info)
+        arrays, info = upgraded(arrays, info)
         take = Reader(arrays, device)
         settings, schema = Settings(**info["settings"]), Schema.from_json(info["schema"])
         schema = with_usable_types(schema, settings.container)
@@ -155,20 +156,30 @@ def unpack(
         layout = Columns(take("floor", np.float32, columns), transform.limits, schema.classes)
         history: dict[str, Any] = {name: arrays[f"history.{name}"].tolist() for name in CURVES}
         history |= {name: take(f"history.{name}", np.float64, width).cpu().numpy() for name in _ERRORS}
-        members = [read_member(index) for index in range(settings.members)]
+        members = [read_member(index) for index in range(info["settings"]["members"])]
         check_history(history)
         for member in members:
             check_member(member)
         dependencies = Dependencies(take("lookups", np.float64, len(arrays["lookups"]), 5))
         dependencies.check(columns, schema.classes)
-        # Versions 1 and 2 did not count the rows. Up to the bank's size, its hashes do.
-        rows = whole_number("rows", info.get("rows", len(members[0].bank.hashes.unique())), 1, 2**53)
-        shortcut = read_shortcut(Route(**info["shortcut"])) if info.get("shortcut") else None
-        sharpness = take("sharpness", np.float64, 2, columns)
-        sizes = info.get("blocks", [])  # versions 1 to 3 have none
-        blocks = [read_block(take, f"block.{index}.", each, schema) for index, each in enumerate(sizes)]
-        regressions = Regressions(blocks, schema, ops, sharpness.device)
-        return Ensemble(members, schema, history, sharpness, dependencies, regressions, rows, shortcut)
+        rows = whole_number("rows", info["rows"], 1, 2**53)
+        amortised = read_amortised(Route(**info["shortcut"])) if info["shortcut"] else None
+        blocks = [read_block(take, f"block.{i}.", sizes, schema) for i, sizes in enumerate(info["blocks"])]
+        parts = (
+            members,
+            schema,
+            history,
+            dependencies,
+            Regressions(blocks, schema, ops, device),
+            rows,
+            amortised,
+        )
+        if (
+            "sharpness" in arrays
+            and (calibration := take("sharpness", np.float64, 2, columns))[0].lt(1).any()
+        ):
+            return CalibratedEnsemble(*parts, calibration=calibration)
+        return Ensemble(*parts)
 
 
 @contextlib.contextmanager
@@ -180,15 +191,6 @@ def reading() -> Iterator[None]:
         raise
     except (KeyError, OverflowError, TypeError, ValueError) as error:
         raise ValueError(f"the saved model is damaged: {error!r}") from error
-
-
-def _from_version_1(arrays: Arrays, info: dict[str, Any]) -> tuple[Arrays, dict[str, Any]]:
-    """That version had only plain numbers."""
-    columns = len(arrays["floor"])
-    rates = {f"history.{name}": np.full(columns, np.nan) for name in CATEGORICAL_ERRORS}
-    return arrays | rates | {"lookups": np.empty((0, 5))}, info | {
-        "schema": Schema.of_numbers(columns).to_json()
-    }
 
 
 class ModuleError(ValueError):

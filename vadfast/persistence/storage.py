@@ -9,7 +9,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from ..io.atomic import replacing
+from ..io.outputs import replacing
 
 FORMAT_VERSION = 4
 _READABLE = [str(version) for version in range(1, FORMAT_VERSION + 1)]

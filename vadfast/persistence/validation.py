@@ -7,15 +7,11 @@ import numpy as np
 from ..kernels.decoder import Mlp
 from ..model.member import Member
 
-# The settings that a fit has always chosen, and that a model reads.
-_CHOSEN = ("latent_dim", "hidden", "activation", "members", "noise", "latent_learning_rate")
 # A bank is decoded whole, so a small file could ask for any amount of memory. No fit reaches either of these.
 _MOST_DECODED_CELLS, _SMALL_BANK = 1 << 29, 1024
 
 
 def check_member(member: Member) -> None:
-    if unset := [name for name in _CHOSEN if getattr(member.settings, name) is None]:
-        raise ValueError(f"the settings lack {', '.join(unset)}")
     decoder, entries = member.decoder, len(member.bank.z)
     widest = max([decoder.outputs, *(decoder.hidden if isinstance(decoder, Mlp) else ())])
     if entries > max(_SMALL_BANK, _MOST_DECODED_CELLS // widest):

@@ -12,10 +12,11 @@ from ..kernels.latents import Latents
 from ..kernels.philox import derive_key
 from ..kernels.randomness import generator as random_for
 from ..kernels.steps import Problem
-from ..model.bank import choose_rows, draw_bank, hash_rows
+from ..model.bank import hash_rows
 from ..model.member import Member
 from ..runtime import Progress
 from ..sources.training_data import TrainingData
+from ..training.bank import choose_rows, draw_bank
 from .features import Features
 from .network import Network, adopt, new_perceptron
 from .objectives import Filled, Joint, Objective, Separate, Task
@@ -69,9 +70,7 @@ def fit_predictor(
     losses = train(objective, recipe, progress)
     if generator is not None and isinstance(objective, Joint):
         members = [_renewed(*each, task) for each in zip(generator.members, objective.proposals, strict=True)]
-        # The variance calibration and the amortised inference were fitted to the old decoders.
-        uncalibrated = torch.ones_like(generator.sharpness)
-        generator = replace(generator, members=members, sharpness=uncalibrated, shortcut=None)
+        generator = generator.with_members(members)
     return Predictor(recipe, schema, network.requires_grad_(False), outcome, generator, losses)
 
 

@@ -3,48 +3,36 @@
 import torch
 from torch import Tensor
 
-from ..inference.proposal import Proposal, starts
-from ..kernels.backends import select_steps
-from ..kernels.latents import LatentRule
-from ..kernels.steps import Problem
+from ..inference.proposal import Proposal, proposal_optimiser
 from ..model.encoder import Encoder
 from ..model.member import Member
 
-_CHAINS = 2
-_SAMPLES, _WIDE_SAMPLES = 8, 4  # a step; more make a posterior wider, as a proposal should be
+_STARTS, _STEP_SAMPLES = 2, 8  # a member with many latents takes half of each
 _STEPS = 16
-_FROM_CENTRE = 4  # times as many for a model with no prior, which does not start from the bank
-_RULE = LatentRule(0.12, betas=(0.7, 0.9))  # the first gradients are far larger than the last
+_FROM_CENTRE = 4  # times as many steps for a model with no prior, which does not start from the bank
+_SPEED = 2.4  # times the usual rate, since the steps are few
 _PRIOR_SHARE = 0.1
 
 
 class RowProposals:
-    """A mixture of the prior and a few posteriors, which climb from the bank's best entries."""
+    """A mixture of the prior and a few posteriors, which are optimised from the bank's best entries."""
 
     def __init__(self, member: Member, x: Tensor, hashes: Tensor) -> None:
-        chains, samples = (1, _WIDE_SAMPLES) if member.wide else (_CHAINS, _SAMPLES)
-        decoder, (copies, latents) = member.generator, starts(member, x, hashes, chains)
+        fewer = 2 if member.wide else 1
         self.parameters: list[Tensor] = []
-        self._problem = Problem(decoder, copies, latents, samples, member.shared_stream("proposal"))
-        self._steps, self._chains = select_steps(member.ops, decoder), len(copies) // len(x)
-        steps = max(_STEPS, decoder.latent_dim) * (1 if member.settings.prior else _FROM_CENTRE)
-        self._climb(torch.arange(len(x), device=x.device), steps, 1, 0.15)
-
-    def catch_up(self, rows: Tensor, steps: int) -> None:
-        """With a decoder that has moved a little."""
-        self._climb(rows, steps, 0.3, 0.3)
-
-    def __call__(self, rows: Tensor) -> Proposal:
-        copies, latents = self._copies(rows), self._problem.latents
-        return Proposal.around(latents.mean[copies], latents.log_std[copies], _PRIOR_SHARE)
+        self._optimiser = proposal_optimiser(member, x, hashes, _STARTS // fewer, _STEP_SAMPLES // fewer)
+        self._places = self._optimiser.problem.all_rows().view(len(x), -1)  # [rows, starts]
+        steps = max(_STEPS, member.decoder.latent_dim) * (1 if member.settings.uses.prior else _FROM_CENTRE)
+        self._optimiser.run(steps, start=_SPEED, stop=0.1 * _SPEED)
 
     @torch.no_grad()
-    def _climb(self, rows: Tensor, steps: int, first: float, last: float) -> None:
-        schedule = torch.linspace(first, last, steps, dtype=torch.float32, device="cpu")
-        self._steps.infer_steps(self._problem, self._copies(rows).flatten(), schedule, _RULE)
+    def catch_up(self, rows: Tensor, steps: int) -> None:
+        """With a decoder that has moved a little."""
+        self._optimiser.run(steps, self._places[rows].flatten(), 0.3 * _SPEED, 0.3 * _SPEED)
 
-    def _copies(self, rows: Tensor) -> Tensor:
-        return rows[:, None] * self._chains + torch.arange(self._chains, device=rows.device)
+    def __call__(self, rows: Tensor) -> Proposal:
+        places, latents = self._places[rows], self._optimiser.problem.latents
+        return Proposal.around(latents.mean[places], latents.log_std[places], _PRIOR_SHARE)
 
 
 class EncoderProposals:
@@ -65,6 +53,6 @@ Proposals = RowProposals | EncoderProposals
 
 def proposals_for(member: Member, x: Tensor, hashes: Tensor) -> Proposals:
     # With no prior, the latents are whitened, and are no longer those of the encoder.
-    if member.encoder is not None and member.settings.prior:
+    if member.encoder is not None and member.settings.uses.prior:
         return EncoderProposals(member.encoder, x)
     return RowProposals(member, x, hashes)

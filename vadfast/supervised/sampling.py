@@ -12,7 +12,6 @@ from torch import Tensor
 from ..inference.proposal import Proposal
 from ..kernels.decoder import Decoded
 from ..kernels.likelihood import score
-from ..model.likelihoods import with_drawn_classes, with_noise
 from ..model.member import Member
 from .features import Features
 
@@ -42,14 +41,9 @@ def propose(
 
 def complete(member: Member, features: Features, x: Tensor, decoded: Decoded, noise: Tensor) -> Tensor:
     """[K, rows, columns]: the rows with their gaps drawn. Only the last of `noise` are used."""
-    decoder, (mean, _, log_prob) = member.decoder, decoded
-    eps, for_classes = noise[..., -x.shape[1] :].tensor_split([decoder.columns], dim=-1)
-    drawn = with_noise(decoder, decoded, eps).clamp(*features.span)
-    if decoder.classes:
-        parts = (drawn, log_prob.detach(), for_classes.expand(*mean.shape[:2], -1))
-        numbers, log_prob, for_classes = (part.flatten(0, 1) for part in parts)
-        drawn = with_drawn_classes(numbers, decoder, log_prob, for_classes).unflatten(0, mean.shape[:2])
-    return drawn.where(x.isnan(), x)
+    drawn = member.likelihood.draw(decoded, noise[..., -x.shape[1] :])
+    numbers, codes = drawn.tensor_split([member.decoder.columns], dim=-1)
+    return torch.cat([numbers.clamp(*features.span), codes], dim=-1).where(x.isnan(), x)
 
 
 class Noise:

@@ -16,9 +16,8 @@ from torch import Tensor, nn
 
 from ..data.ranks import Ranks
 from ..data.transform import Transform
-from ..io.atomic import replacing
-from ..io.outputs import check_outputs, check_outside
-from ..model.settings import Settings
+from ..io.outputs import check_outputs, replacing
+from ..model.settings import Options
 from ..sources.training_data import TrainingData
 
 _FORMAT = 1
@@ -109,16 +108,19 @@ def checked_path(path: object, X: object) -> Path:
     """Before any slow work."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"checkpoint must be the path of a file, not {path!r}")
-    check_outputs([Path(path)])
-    if isinstance(X, str | os.PathLike):
-        check_outside([Path(path)], Path(X))
+    check_outputs([Path(path)], Path(X) if isinstance(X, str | os.PathLike) else None)
     return Path(path)
 
 
-def identity(
-    data: TrainingData, transform: Transform, settings: Settings, module: nn.Module | None, ranks: Ranks
-) -> State:
-    """All that decides a run, by the names that a refusal gives. The backend and threads may change."""
+def open_checkpoint(
+    path: Path,
+    data: TrainingData,
+    transform: Transform,
+    settings: Options,
+    module: nn.Module | None,
+    ranks: Ranks,
+) -> Checkpoint:
+    """It resumes only a run that agrees in all that decides it. The backend and threads may change."""
     cells, weights = hashlib.sha256(), hashlib.sha256(repr(module).encode())
     for _, values in data.chunks():
         cells.update(values.nan_to_num(math.inf).cpu().numpy().tobytes())  # one pattern for all gaps
@@ -129,7 +131,7 @@ def identity(
         )
     schema = data.table.schema
     options = {name: value for name, value in asdict(settings).items() if name != "container"}
-    return options | {
+    identity = options | {
         "format": _FORMAT,
         "data": cells.hexdigest(),
         "columns": [(column.name, column.kind, column.categories) for column in schema.columns],
@@ -137,6 +139,7 @@ def identity(
         "decoder": weights.hexdigest(),
         "number of ranks": ranks.count,
     }
+    return Checkpoint(path, identity, ranks)
 
 
 def _blocks(tensor: Tensor) -> Iterator[Tensor]:

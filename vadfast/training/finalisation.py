@@ -1,67 +1,79 @@
-"""From a finished run to what a model keeps: its members, its shortcut and the rows' posteriors."""
+"""From a finished run to a fitted model, and to the posteriors of the rows that it trained on."""
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ..inference.amortised import Shortcut, empty_starter, find_shortcut
-from ..inference.means import trained_moments
+from ..inference.ensemble import Ensemble
+from ..inference.latents import WEIGHED_SAMPLES, moments
 from ..kernels.ops import Ops
+from ..kernels.steps import Problem
 from ..kernels.threads import in_parallel
-from ..model.bank import Bank, choose_rows, draw_bank, hash_rows
+from ..model.bank import Bank, hash_rows
+from ..model.dependencies import find_dependencies
 from ..model.member import Member
+from .amortised import fit_amortised
+from .bank import choose_rows, draw_bank
+from .history import make_history
 from .initialisation.initial_model import Initialiser
-from .loop import Run, give_back
-from .shards import Shards
+from .loop import Run
+from .regressions import fit_regressions
 from .trainer import Trainer
 
 
-def make_members(run: Run, origin: Initialiser, ops: Ops) -> list[Member]:
-    settings = run.settings
+def finalise(run: Run, origin: Initialiser, ops: Ops, old: Ensemble | None = None) -> Ensemble:
+    """In an update, `old` is the model that the run carried on."""
+    training, held_out, table = origin.training, origin.held_out, origin.training.data.table
+    members, truth = _members(run, origin, ops), training.read(held_out.rows.cpu().numpy())
+    # This comes after the bank is drawn. A row that is surprised by a cell can move to where the decoder's
+    # noise is vast, and an entry from there would attract every row that the others explain poorly.
+    run.trainers[0].reveal(training.x, held_out.rows[held_out.cells.any(1)])
+    regressions, expectation = fit_regressions(members[0], run.prediction, origin, old)
+    if old:
+        dependencies = old.dependencies.confirmed_by(table, training.ranks)
+    else:
+        dependencies = find_dependencies(table, training.transform.bounds, run.settings, training.ranks)
+    filled, rows = members[0].best_guess(expectation), training.rows + (old.rows if old else 0)
+    history = make_history(run, held_out, truth, filled, training.transform, table.schema, dependencies)
+    ensemble = Ensemble(members, table.schema, history, dependencies, regressions, rows)
+    ensemble = replace(ensemble, amortised=fit_amortised(ensemble, run, origin, truth, old))
+    return replace(old, **vars(ensemble)) if old else ensemble
+
+
+def _members(run: Run, origin: Initialiser, ops: Ops) -> list[Member]:
+    settings, training = run.settings, origin.training
 
     def own_bank(index: int) -> Bank:
         problem, weights = run.trainers[index].problem, run.trainers[index].row_weights
         owners = choose_rows(len(problem.x), problem.decoder, weights, settings, index, origin.share)
         places = torch.from_numpy(owners).to(problem.x.device)
-        return draw_bank(ops, problem, places, hash_rows(origin.training.read(owners)), settings, index)
+        return draw_bank(ops, problem, places, hash_rows(training.read(owners)), settings, index)
 
     banks = [origin.whole_bank(*each) for each in enumerate(in_parallel(own_bank, range(len(run.trainers))))]
-    give_back(run, origin)
     return [
-        Member(
-            index, trainer.problem.decoder, bank, origin.training.transform, settings, ops, trainer.encoder
-        )
+        Member(index, trainer.problem.decoder, bank, training.transform, settings, ops, trainer.encoder)
         for index, (trainer, bank) in enumerate(zip(run.trainers, banks, strict=True))
     ]
 
 
-def make_shortcut(run: Run, origin: Initialiser, members: list[Member], truth: Tensor) -> Shortcut | None:
-    """The lead finds it, on its own rows. `truth` is the held-out ones."""
-    ranks, problems, sent = origin.training.ranks, [trainer.problem for trainer in run.trainers], None
-    if ranks.index == ranks.lead:
-        found = find_shortcut(members, problems, truth, origin.held_out.cells, hash_rows(truth))
-        sent = (found.route, [each.weights.cpu() for each in found.starters]) if found else None
-    sent = ranks.gather(sent)[ranks.lead]
-    if sent is None:
+def trained_posteriors(run: Run, origin: Initialiser) -> Tensor | None:
+    """[2, members, rows, latents] means and stds of this rank's rows in order, if all were trained on."""
+    settings, training, shards = run.settings, origin.training, origin.shards
+    if training.data.positions is not None and not shards:
         return None
-    route, weights = sent
-    starters = [empty_starter(member) for member in members[: route.members]]
-    for starter, own in zip(starters, weights, strict=True):
-        starter.network.weights = own.to(truth.device)
-    return Shortcut(route, members, starters)
+    # With several samples a step, q is only a proposal, and its samples must be weighed.
+    weigh = settings.uses.prior and settings.samples > 1 and settings.posterior_std is None
 
+    def of_shard(trainer: Trainer, problem: Problem) -> Tensor:
+        problem = replace(problem, samples=WEIGHED_SAMPLES)
+        weighed = trainer.steps.weigh_samples(problem, problem.all_rows(), cells=False) if weigh else None
+        return torch.stack(moments(problem.latents, weighed), dim=1)
 
-def trained_posteriors(run: Run, origin: Initialiser, shards: Shards | None = None) -> Tensor:
-    """[2, members, rows, latents] means and stds of this rank's rows, in the input's order."""
-    settings, training = run.settings, origin.training
-    weigh = settings.prior and settings.samples > 1 and settings.posterior_std is None
     shape = (2, len(run.trainers), training.data.rows, settings.latent_dim)
     result = shards.zeros(shape) if shards else training.x.new_empty(shape)
-
-    def fill(trainer: Trainer, own: Tensor) -> None:
-        each = (torch.stack(trained_moments(trainer.steps, p, weigh), dim=1) for p, _ in trainer.problems())
-        sample = next(each)[training.placement.places()]
-        shards.in_order(sample, each, own) if shards else own.copy_(sample)
-
     for trainer, own in zip(run.trainers, result.movedim(0, 2), strict=True):
-        fill(trainer, own)
+        each = (of_shard(trainer, problem) for problem, _ in trainer.problems())
+        sample = next(each)[training.places]
+        shards.in_order(sample, each, own) if shards else own.copy_(sample)
     return result

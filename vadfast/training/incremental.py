@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -13,66 +12,43 @@ from ..data.notices import warn
 from ..data.ranks import ALONE
 from ..data.schema import listed
 from ..data.table import NOTHING_OBSERVED, Table
-from ..inference.amortised import LEAST_CHECKED_ROWS, is_worth_trying
 from ..inference.ensemble import Ensemble
-from ..inference.means import rows_of
+from ..inference.latents import find_posteriors
 from ..kernels.latents import Latents
 from ..kernels.philox import derive_key
 from ..kernels.randomness import generator
-from ..model.bank import Bank, bank_size, hash_rows, mixed
+from ..model.bank import Bank, hash_rows, merge_banks
 from ..model.decoders import copy_decoder
 from ..model.member import Member
 from ..runtime import Progress
 from ..sources.training_data import TrainingData
-from .finalisation import make_members, make_shortcut, trained_posteriors
-from .history import CURVES, make_history
+from .bank import bank_size
+from .finalisation import finalise, trained_posteriors
+from .history import CURVES
 from .initialisation.initial_model import Initialiser, InitialMember
 from .loop import train
-from .regressions import fit_regressions
 from .shards import Shard
 from .training_set import TrainingSet
 from .validation.held_out import HeldOut
 
 _BLOCK = 4096  # rows
-_SMALL_SHARE = 0.2  # of all the rows; fewer move the decoder so little that its shortcut still serves
 
 
 def carry_on(old: Ensemble, data: TrainingData, progress: Progress) -> tuple[Ensemble, Tensor | None]:
     """A new ensemble, and the new rows' posteriors if all of them were trained on. `old` is not changed."""
-    first, rows = old.members[0], old.rows + data.rows
+    first = old.members[0]
     if first.encoder is not None:
         raise ValueError("partial_fit cannot carry an encoder on; fit anew, on all the rows")
-    _check_news(old, data.table)
+    _check_new_rows(old, data.table)
     origin = _Update(old, data)
     run = replace(train(origin, first.ops, progress), settings=first.settings)
-    members, held_out = make_members(run, origin, first.ops), origin.held_out
-    truth = origin.training.read(held_out.rows.cpu().numpy())
-    dependencies = old.dependencies.confirmed_by(data.table, ALONE)
-    replay = partial(old.replay, seed=origin.settings.seed)
-    regressions, expectation = fit_regressions(members[0], run.prediction, origin, old.regressions, replay)
-    history = make_history(
-        run, held_out, truth, rows_of(first, expectation), old.transform, old.schema, dependencies
-    )
-    for name, errors in history.items():
-        if name not in CURVES:  # a few new rows have no cells to spare
-            history[name] = np.where(np.isnan(errors), old.history[name], errors)
-
-    shortcut = (
-        replace(old.shortcut, members=members) if old.shortcut and origin.share < _SMALL_SHARE else None
-    )
-    if (
-        not shortcut
-        and is_worth_trying(first.settings, rows, old.schema)
-        and len(truth) >= LEAST_CHECKED_ROWS
-    ):
-        shortcut = make_shortcut(run, origin, members, truth)
-    posteriors = trained_posteriors(run, origin) if data.positions is None else None
-    return Ensemble(
-        members, old.schema, history, old.sharpness, dependencies, regressions, rows, shortcut
-    ), posteriors
+    new = finalise(run, origin, first.ops, old)
+    for name in new.history.keys() - CURVES:  # a few new rows have no cells to spare
+        new.history[name] = np.where(np.isnan(new.history[name]), old.history[name], new.history[name])
+    return new, trained_posteriors(run, origin)
 
 
-def _check_news(old: Ensemble, table: Table) -> None:
+def _check_new_rows(old: Ensemble, table: Table) -> None:
     transform, observed = old.transform, False
     stuck = torch.zeros_like(transform.scale, dtype=torch.bool)
     for _, values in table.chunks():
@@ -94,14 +70,12 @@ class _Update(Initialiser):
         settings, self._old, self._rows = old.members[0].settings, old.members, old.rows + data.rows
         seed, self.share = derive_key(settings.seed, "update", old.rows), data.rows / self._rows
         self.training = TrainingSet(data, old.transform, seed, ALONE)
-        self.held_out = HeldOut(self.training.x.clone(), generator(seed, "held out"), ALONE, settings.prior)
+        self.held_out = HeldOut(self.training.x, generator(seed, "held out"), ALONE, settings.uses.validation)
+        rate = settings.learning_rate * math.sqrt(
+            self.share
+        )  # Adam would move as far for a few rows as for many
         self.settings = replace(
-            settings,
-            seed=seed,
-            inference="adam",
-            importance_samples=settings.samples,
-            learning_rate=settings.learning_rate
-            * math.sqrt(self.share),  # Adam would move as far for any news
+            settings, seed=seed, inference="adam", importance_samples=settings.samples, learning_rate=rate
         )
         self._x = [self.training.x if member.index else self.held_out.x for member in old.members]
         self._posteriors = list(map(self._infer, old.members))
@@ -117,20 +91,15 @@ class _Update(Initialiser):
         kept = old.bank.first(max(bank_size(self._rows, old.decoder, self.settings) - len(own.z), 1))
         entries = len(kept.z) + len(own.z)
         parts = [
-            replace(bank, log_weight=bank.log_weight.log_softmax(0) + math.log(share * entries))
+            bank._replace(log_weight=bank.log_weight.log_softmax(0) + math.log(share * entries))
             for bank, share in ((kept, 1 - self.share), (own, self.share))
         ]
-        return mixed(parts, generator(self.settings.seed, "mixed bank"))
+        return merge_banks(parts, generator(self.settings.seed, "mixed bank"))
 
     def _infer(self, member: Member) -> Tensor:
         """[rows, 2, latents] means and log stds."""
         x, found = self._x[member.index], []
         for places in np.split(np.arange(len(x)), range(_BLOCK, len(x), _BLOCK)):
-            block = x[places[0] : places[-1] + 1]
-            if member.settings.prior:
-                picked = member.pick_evenly(block, hash_rows(self.training.read(places)), 1)[:, 0]
-                latents = member.refine(block, picked, member.shared_stream("infer")).latents
-            else:
-                latents = member.infer_without_bank(block)
-            found.append(latents.table[:, 0].clone())
+            block, hashes = x[places[0] : places[-1] + 1], hash_rows(self.training.read(places))
+            found.append(find_posteriors(member, block, hashes, 1).latents.table[:, 0].clone())
         return torch.cat(found)

@@ -8,14 +8,12 @@ from ..model.decoders import Columns, empty_mlp
 from ..model.settings import Settings
 from .shards import posterior_bytes
 
-_TYPICAL_LATENTS = 12  # the fewest that the default chooses for a table of any width
 _SAMPLE_BYTES = 4096 * 48  # of each column, in the linear start's working copies
 
 
-def check_room(table: Table, settings: Settings, device: torch.device, own_decoder: bool) -> None:
+def check_room(table: Table, sized: Settings, device: torch.device, own_decoder: bool) -> None:
     """From a low estimate, so that nothing which could run is refused."""
-    schema, members = table.schema, settings.member_count
-    sized = settings.for_latents(settings.latent_dim or min(table.columns, _TYPICAL_LATENTS))
+    schema, members = table.schema, sized.member_count
     floor = torch.empty(len(schema.numeric), device="meta")
     mlp = empty_mlp(sized, Columns(floor, floor, schema.classes))
     needs = {

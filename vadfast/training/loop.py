@@ -7,11 +7,10 @@ from statistics import fmean
 
 from torch import Tensor
 
+from ..kernels.decoder import Decoded
 from ..kernels.ops import Ops
 from ..kernels.threads import in_parallel, native_threads
 from ..model.decoders import take_leads
-from ..model.likelihoods import Prediction
-from ..model.member import settle
 from ..model.settings import Settings
 from ..runtime import Progress
 from .checkpoint import Checkpoint, State
@@ -30,7 +29,7 @@ class Run:
     settings: Settings  # with every choice made
     trainers: list[Trainer]
     checks: dict[int, float]  # the held-out cells' loss, by epochs done
-    prediction: Prediction  # of the held-out rows
+    prediction: Decoded  # of the held-out rows
 
     @property
     def loss(self) -> list[float]:
@@ -38,40 +37,28 @@ class Run:
 
 
 def train(origin: Initialiser, ops: Ops, progress: Progress, checkpoint: Checkpoint | None = None) -> Run:
-    """The first member, the pilot, goes without the held-out cells.
+    """The first member trains without the held-out cells.
 
-    If those stop gaining within the budget, training begins again, for as many epochs as did them good.
+    If their loss stops improving within the budget, training restarts with the number of epochs that scored
+    best.
     """
-    course = _Course(origin, ops, checkpoint.state if checkpoint else None)
+    loop = _Loop(origin, ops, checkpoint.state if checkpoint else None)
     if checkpoint and checkpoint.state:
-        checkpoint.restore(course.tensors())
-    while not course.finished:
-        course.advance(progress, singly=checkpoint is not None)
-        if checkpoint and (checkpoint.due() or course.finished):
-            checkpoint.save(course.state(), course.tensors())
+        checkpoint.restore(loop.tensors())
+    while not loop.finished:
+        loop.advance(progress, singly=checkpoint is not None)
+        if checkpoint and (checkpoint.due() or loop.finished):
+            checkpoint.save(loop.state(), loop.tensors())
 
-    trainers, ranks = course.trainers, origin.held_out.ranks
+    trainers, ranks = loop.trainers, origin.held_out.ranks
     for trainer in trainers:
         trainer.check_result()
         take_leads(trainer.problem.decoder, ranks)
     prediction = trainers[0].predict(origin.held_out.rows)
-    return Run(replace(course.settings, members=len(trainers)), trainers, course.checks, prediction)
+    return Run(replace(loop.settings, members=len(trainers)), trainers, loop.checks, prediction)
 
 
-def give_back(run: Run, origin: Initialiser) -> None:
-    """Show the pilot's posteriors their held-out cells. Its bank must be drawn before this.
-
-    A row that is surprised by a cell can climb to where the decoder's noise is vast, and an entry from there
-    would attract every row that the others explain poorly.
-    """
-    held_out, pilot = origin.held_out, run.trainers[0]
-    held_out.give_back()
-    if held_out.cells.any():
-        problem = replace(pilot.problem, samples=min(run.settings.samples, 2))
-        settle(pilot.steps, problem, run.settings, held_out.rows[held_out.cells.any(1)])
-
-
-class _Course:
+class _Loop:
     """Where training stands. It begins at the origin, or where a saved `state` left off."""
 
     def __init__(self, origin: Initialiser, ops: Ops, state: State | None) -> None:
@@ -81,16 +68,16 @@ class _Course:
         self._begin(Settings(**saved) if saved else origin.settings)
         settings, batches = self.settings, self.trainers[0].batches
         if state:
-            self._again, self._done = state["place"]
+            self._restarted, self._done = state["place"]
             self._pause, self.checks = state["pause"], dict(state["checks"])
             self._schedule = Schedule.from_state(state["schedule"])
             for trainer, own in zip(self.trainers, state["learners"], strict=True):
                 trainer.state = own
             return
         budget = settings.epochs or origin.most_epochs(len(self.trainers[0].problem.decoder.weights) + 1)
-        self._follow(Schedule(budget, batches, fixed=settings.epochs is not None), again=False)
-        if settings.prior and settings.epochs is None and self._held_out.count < _LEAST_CELLS:
-            self._shorten(math.ceil(_UNCHECKED_STEPS / batches))
+        self._follow(Schedule(budget, batches, fixed=settings.epochs is not None), restarted=False)
+        if settings.uses.validation and settings.epochs is None and self._held_out.count < _LEAST_CELLS:
+            self._restart(math.ceil(_UNCHECKED_STEPS / batches))
 
     @property
     def finished(self) -> bool:
@@ -98,7 +85,7 @@ class _Course:
 
     def state(self) -> State:
         return {
-            "place": (self._again, self._done),
+            "place": (self._restarted, self._done),
             "pause": self._pause,
             "checks": list(self.checks.items()),
             "settings": asdict(self.settings),
@@ -117,7 +104,7 @@ class _Course:
         self._done = done = epochs.stop
         if done < self._pause:
             return
-        if schedule.checks(done) and not self.settings.prior:  # the paper stops on its own objective
+        if schedule.checks(done) and not self.settings.uses.validation:  # the paper's rule
             schedule.scores[done] = self.trainers[0].losses[-1]
             if schedule.stalled(noise=math.inf):
                 schedule.fall_from(done)
@@ -125,7 +112,7 @@ class _Course:
             self.checks[done] = schedule.scores[done] = self._held_out_loss()
             if schedule.stalled(noise=0.03 + 1.5 / math.sqrt(self._held_out.count)):
                 self.trainers[0].check_result()
-                return self._shorten(schedule.best_length())
+                return self._restart(schedule.best_length())
         self._pause = schedule.next_pause(done)
 
     def _begin(self, settings: Settings) -> None:
@@ -134,16 +121,21 @@ class _Course:
         for index, start in enumerate(self._origin.members(settings.member_count)):
             self.trainers.append(Trainer(index, start, settings, self._ops, self._held_out.ranks))
 
-    def _follow(self, schedule: Schedule, again: bool) -> None:
-        self._schedule, self._again, self._done, self._pause = schedule, again, 0, schedule.next_pause(0)
+    def _follow(self, schedule: Schedule, restarted: bool) -> None:
+        self._schedule, self._restarted, self._done, self._pause = (
+            schedule,
+            restarted,
+            0,
+            schedule.next_pause(0),
+        )
 
-    def _shorten(self, epochs: int) -> None:
+    def _restart(self, epochs: int) -> None:
         self._begin(self.settings.for_shorter_run(spare=(self._schedule.epochs - self._done) / epochs))
-        self._follow(Schedule(epochs, self.trainers[0].batches, fixed=True), again=True)
+        self._follow(Schedule(epochs, self.trainers[0].batches, fixed=True), restarted=True)
 
     def _held_out_loss(self) -> float:
-        pilot = self.trainers[0]
-        return self._held_out.log_loss(pilot.predict(self._held_out.rows), pilot.problem.decoder)
+        first = self.trainers[0]
+        return self._held_out.log_loss(first.predict(self._held_out.rows), first.problem.decoder)
 
     def _run(self, epochs: range, progress: Progress) -> None:
         """On the CPU's tile kernels, members run side by side, which needs fewer barriers."""

@@ -1,19 +1,18 @@
-"""Fits the columns' regressions after a run, and lets its held-out cells weigh them against the pilot."""
+"""Fits the columns' regressions after a run, and weighs them against it on its held-out cells."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..inference.means import in_user_units
+from ..inference.ensemble import Ensemble
 from ..kernels.decoder import Decoded
 from ..kernels.philox import Stream, derive_key
 from ..kernels.randomness import generator, normal, uniform
 from ..model.bank import hash_rows, refinement_weight
-from ..model.likelihoods import Prediction, encode, expected, with_drawn_classes
+from ..model.likelihoods import decode, encode
 from ..model.member import Member
 from ..regressions.block import Block
 from ..regressions.features import MOST_FEATURES, Features, find_features
@@ -25,38 +24,32 @@ _WORK, _LEAST_ROWS = 4e8, 4096  # multiply-adds in a step of EM, which set the r
 _DRAWN_CELLS, _LEAST_DRAWS, _MOST_DRAWS = 1 << 20, 6, 64
 _BANK_CELLS, _LEAST_ENTRIES = 1 << 17, 1024  # a wide table's bank is too coarse to be worth reading whole
 _MOST_REPLAYED = 16_384
-_LEAST_NEWS = 0.25  # the share of new rows for which the networks learn anew
+_LEAST_NEW_SHARE = 0.25  # the share of new rows for which the networks learn anew
 
 
 def fit_regressions(
-    pilot: Member,
-    prediction: Prediction,
-    origin: Initialiser,
-    earlier: Regressions | None = None,
-    replay: Callable[[int], Tensor] | None = None,
+    member: Member, prediction: Decoded, origin: Initialiser, old: Ensemble | None
 ) -> tuple[Regressions, Tensor]:
-    """Also the model's expectations of the held-out rows, from before it saw their held-out cells.
+    """Also returns the model's expectations of the held-out rows, from before it saw their held-out cells.
 
-    `prediction` is the pilot's of those rows. `replay` makes so many rows like those behind `earlier`.
+    `prediction` is that of the first member, which trained without them. An update carries `old` on.
     """
-    training, ranks, transform = origin.training, origin.training.ranks, pilot.transform
+    training, ranks, transform = origin.training, origin.training.ranks, member.transform
     schema, device, seed = training.data.table.schema, training.x.device, origin.settings.seed
-    expectation = expected(transform, pilot.decoder, prediction)
-    if not pilot.settings.prior or (earlier and not earlier.blocks):
-        return Regressions([], schema, pilot.ops, device), expectation
+    expectation = member.expectation(prediction)
+    result = Regressions([], schema, member.ops, device)
+    if not member.settings.uses.regressions or (old and not old.regressions.blocks):
+        return result, expectation
 
     values, cells = training.read(_places(origin)), origin.held_out.cells
     hashes, held = hash_rows(values), slice(len(cells))
     shown = values[held].masked_fill(cells, math.nan)
-    expectation, drawn = _latent_answers(pilot, prediction, expectation, shown, hashes[held])
-    result = Regressions([], schema, pilot.ops, device)
+    expectation, drawn = _latent_answers(member, prediction, expectation, shown, hashes[held])
     replayed = None
-    if replay and origin.share >= _LEAST_NEWS:
-        old = replay(min(math.ceil(len(values) * (1 / origin.share - 1)), _MOST_REPLAYED))
+    if old and origin.share >= _LEAST_NEW_SHARE:
+        replayed = old.replay(min(math.ceil(len(values) * (1 / origin.share - 1)), _MOST_REPLAYED), seed)
         # With the gaps of new rows, so that the networks cannot tell the two apart by those.
-        replayed = old.masked_fill(
-            values.isnan()[torch.arange(len(old), device=device) % len(values)], math.nan
-        )
+        replayed = replayed.masked_fill(values.isnan()[np.arange(len(replayed)) % len(values)], math.nan)
     sample = Sample(
         values,
         cells,
@@ -69,13 +62,13 @@ def fit_regressions(
         replayed,
     )
     blocks: list[tuple[Features, Block | None]]
-    if earlier:
-        blocks = [(block.features, block) for block in earlier.blocks]
+    if old:
+        blocks = [(block.features, block) for block in old.regressions.blocks]
     else:
         blocks = [(features, None) for features in find_features(values, transform, schema, ranks)]
     for index, (features, block) in enumerate(blocks):
         random = generator(seed, "regressions", index)
-        fitted, means = fit_block(pilot.ops, features, sample, random, ranks, block)
+        fitted, means = fit_block(member.ops, features, sample, random, ranks, block)
         features.into_expectation(means, expectation, result.starts)
         result.blocks.append(fitted)
     return result, expectation
@@ -93,34 +86,28 @@ def _places(origin: Initialiser) -> np.ndarray:
 
 
 def _latent_answers(
-    pilot: Member, prediction: Prediction, expectation: Tensor, shown: Tensor, hashes: Tensor
+    member: Member, prediction: Decoded, expectation: Tensor, shown: Tensor, hashes: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Expectations and draws of the held-out rows, much as `impute` and `draw` would give them.
 
     Where the bank is too coarse for a row, its posterior from training stands in for refining it anew.
     """
-    transform, (rows, columns), device = pilot.transform, shown.shape, shown.device
+    transform, (rows, columns), device = member.transform, shown.shape, shown.device
     draws = min(max(_DRAWN_CELLS // (rows * columns), _LEAST_DRAWS), _MOST_DRAWS)
-    streams = [Stream(derive_key(pilot.settings.seed, "held-out draws", draw)) for draw in range(draws + 1)]
-    own = Decoded(prediction.mean, prediction.std.log(), prediction.probabilities.log())
-    each = [own] * draws
-    if pilot.encoder is None:
-        chances = uniform(pilot.ops, streams[-1], rows, draws, device)
-        pilot = replace(pilot, bank=pilot.bank.first(max(_BANK_CELLS // columns, _LEAST_ENTRIES)))
-        attention = pilot.attend(encode(transform, shown), hashes, chances, means=True)
+    streams = [Stream(derive_key(member.settings.seed, "held-out draws", draw)) for draw in range(draws + 1)]
+    each = [prediction] * draws
+    if member.encoder is None:
+        chances = uniform(member.ops, streams[-1], rows, draws, device)
+        member = replace(member, bank=member.bank.first(max(_BANK_CELLS // columns, _LEAST_ENTRIES)))
+        attention = member.attend(encode(transform, shown), hashes, chances, means=True)
         coarse = refinement_weight(attention)[:, None]
-        expectation = in_user_units(pilot, attention.mean).lerp(expectation, coarse.double())
+        expectation = member.in_user_units(attention.mean).lerp(expectation, coarse.double())
         each = [
             Decoded._make(
-                part.where(coarse > 0.5, bank[picked]) for part, bank in zip(own, pilot.decoded, strict=True)
+                part.where(coarse > 0.5, bank[picked])
+                for part, bank in zip(prediction, member.decoded, strict=True)
             )
             for picked in attention.picked.T
         ]
-    drawn = []
-    for decoded, stream in zip(each, streams, strict=False):
-        eps, for_classes = normal(pilot.ops, stream, rows, columns, device).tensor_split(
-            [transform.columns], dim=1
-        )
-        numbers = transform.draw(decoded.mean + decoded.log_std.exp() * eps)
-        drawn.append(with_drawn_classes(numbers, pilot.decoder, decoded.log_prob, for_classes))
-    return expectation, torch.stack(drawn)
+    noise = (normal(member.ops, stream, rows, columns, device) for stream in streams)
+    return expectation, torch.stack([decode(transform, x) for x in map(member.likelihood.draw, each, noise)])

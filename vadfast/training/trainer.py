@@ -11,20 +11,21 @@ import torch
 from torch import Tensor
 
 from ..data.ranks import Ranks
-from ..inference.means import predict_cells
+from ..inference.latents import predict_cells
+from ..inference.optimiser import LatentOptimiser, inference_rule
 from ..kernels.backends import select_steps
+from ..kernels.decoder import Decoded
 from ..kernels.ops import Ops
 from ..kernels.philox import Stream, derive_key
 from ..kernels.randomness import generator
 from ..kernels.steps import DecoderAdam, Problem, Steps
 from ..model.decoders import take_leads
-from ..model.encoder import EncoderSteps
-from ..model.likelihoods import Prediction
 from ..model.settings import Settings
 from .initialisation.initial_model import InitialMember
-from .row_order import epoch_order
+from .steps.encoder import EncoderSteps
 from .steps.metropolis import MetropolisSteps
 from .steps.replay import ReplaySteps
+from .training_set import epoch_order
 
 # Multiply-adds of the forward pass between two reports of progress.
 _WORK_PER_CALL = {"cpu": 2e9, "cuda": 1e12}
@@ -114,11 +115,17 @@ class Trainer:
         if mean.numel() and not mean.abs().median() < 1000 * reach:
             raise _diverged(self._settings, "the decoder's values are far outside the data")
 
-    def predict(self, rows: Tensor) -> Prediction:
+    def predict(self, rows: Tensor) -> Decoded:
         """Under the rows' training posteriors."""
         problem = replace(self.problem, samples=_CHECK_SAMPLES)
-        weighed = self.steps.weigh_samples(problem, rows, cells=True) if self._settings.prior else None
-        return predict_cells(problem, rows, weighed)
+        return predict_cells(self.steps, problem, rows, self._settings.uses.prior)
+
+    def reveal(self, x: Tensor, rows: Tensor) -> None:
+        """Takes `x` in place of its own subsample, and fits the posteriors of the `rows` that differ."""
+        self.problem, self._all_shards[0] = replace(self.problem, x=x), replace(self._all_shards[0], x=x)
+        if len(rows):
+            problem = replace(self.problem, samples=min(self.problem.samples, 2))
+            LatentOptimiser(self.steps, problem, inference_rule(self._settings)).converge(rows)
 
     def tensors(self) -> dict[str, Tensor]:
         """With `state`, all that training has changed."""

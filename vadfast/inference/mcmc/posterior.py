@@ -10,12 +10,13 @@ from ...checks import whole_number
 from ...data.memory import check_fits
 from ...kernels.backends import select_steps
 from ...kernels.decoder import Decoder
-from ...kernels.latents import LatentRule, Latents
+from ...kernels.latents import Latents
 from ...kernels.philox import Stream, derive_key
 from ...kernels.randomness import normal
 from ...kernels.steps import Problem
 from ...model.decoders import Whitened
-from ...model.member import Member, climb
+from ...model.member import Member
+from ..optimiser import LatentOptimiser
 from .diagnostics import effective_size, split_r_hat
 from .metropolis import Target, sample, thinning
 from .mixture import Mixture, fit_gaussian, fit_mixture
@@ -105,9 +106,9 @@ def sampled_posterior(member: Member, x: Tensor, hashes: Tensor, sampling: Sampl
 
 
 def _centres(member: Member, target: Target, hashes: Tensor, chains: int, stream: Stream) -> Tensor:
-    """[chains, rows, latents] hilltops to start from, since a random walk seldom crosses between modes.
+    """[chains, rows, latents] modes to start from, since a random walk seldom crosses between them.
 
-    They are climbed to from bank entries, picked by their likelihood. Every other chain also tries a draw
+    They are optimised from bank entries, picked by their likelihood. Every other chain also tries a draw
     from the prior, which can find a mode that no training row is in, and keeps it unless it is far lower.
     """
     decoder, x = target.decoder, target.x
@@ -120,7 +121,7 @@ def _centres(member: Member, target: Target, hashes: Tensor, chains: int, stream
 
     latents = Latents(z.flatten(0, 1), -2.0)
     problem = Problem(decoder, x.repeat(len(z), 1), latents, 1, member.shared_stream("infer"))
-    climb(select_steps(member.ops, decoder), problem, LatentRule(0.05, betas=(0.7, 0.9)), 10)
+    LatentOptimiser(select_steps(member.ops, decoder), problem).converge()
     z = latents.mean.reshape(z.shape)
     height = target.log_density(z)
     rivals = height[chains:] > height[:chains].amax(0) - _FAR_LOWER

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,12 +15,13 @@ from ...kernels.decoder import Decoder
 from ...kernels.latents import Latents
 from ...kernels.randomness import generator
 from ...kernels.threads import in_parallel
-from ...model.bank import Bank, mixed
+from ...model.bank import Bank, merge_banks
 from ...model.decoders import Columns, Linear, adopt_module, new_mlp
-from ...model.encoder import Encoder, new_encoder
+from ...model.encoder import Encoder, empty_encoder
 from ...model.member import Member
-from ...model.settings import Settings
+from ...model.settings import Options, Settings
 from ..shards import Shard, Shards
+from ..steps.encoder import initialise_encoder
 from ..training_set import TrainingSet
 from ..validation.held_out import HeldOut
 from .factors import Factors, fit_factors
@@ -28,7 +29,7 @@ from .linear_view import LinearView
 
 _LEAST_STD = 0.01  # of a column's spread
 _LEAST_VARIANCE = 0.005  # a sample may miss the few cells in which a column varies
-_SIZES = (12, 24, 48)
+LATENT_SIZES = (12, 24, 48)
 _SAMPLE_ROWS = 4096
 _CHUNK_CELLS = 1 << 19
 _MOST_STAND_INS = 4  # a working sample gets the budget of a table up to this many times its size
@@ -49,6 +50,7 @@ class Initialiser(ABC):
     settings: Settings
     training: TrainingSet
     held_out: HeldOut
+    shards: Shards | None = None  # the rows outside the subsample, where they are trained on too
     share: float  # of the model's rows, that this process trains on
 
     @abstractmethod
@@ -69,27 +71,29 @@ class InitialModel(Initialiser):
     """The linear model that new members start from. Its `settings` have their sizes chosen."""
 
     def __init__(
-        self, training: TrainingSet, quantisation: Tensor, settings: Settings, module: nn.Module | None
+        self, training: TrainingSet, quantisation: Tensor, settings: Options, module: nn.Module | None
     ) -> None:
         ranks, limits, classes = training.ranks, training.transform.limits, training.data.table.schema.classes
-        x = training.x.clone() if settings.member_count > 1 else training.x
         self.training = training
-        self.held_out = HeldOut(x, generator(settings.seed, "held out"), ranks, settings.prior)
+        self.held_out = HeldOut(
+            training.x, generator(settings.seed, "held out"), ranks, settings.uses.validation
+        )
+        x = self.held_out.x
         self.share, random = ranks.share, generator(settings.seed, "factors")
         chosen = random.choice(len(x), min(len(x), ranks.part(_SAMPLE_ROWS)), replace=False)
         rows = torch.from_numpy(chosen).to(x.device)
         self._view = view = LinearView(x[rows], limits, classes, ranks)
         sample = view(x[rows])
         unseen = view.unseen_variance() + (0 if settings.scale == "none" else _LEAST_VARIANCE)
-        if settings.prior:
+        if settings.uses.linear_start:
             factors = _choose_factors(sample, unseen, self.held_out, view, settings.latent_dim, random)
-            settings = settings.for_latents(factors.loadings.shape[1])
             logits = view.discriminants(*factors.posterior(sample))
         else:
             factors = fit_factors(sample, 1, unseen, random, ranks).first(0)
             logits = view.discriminants(sample.new_zeros(len(rows), 1), sample.new_zeros(len(rows), 1))
         numeric = slice(view.columns)
-        self.settings, self._factors, self._module = settings, factors, module
+        self.settings = settings.for_latents(settings.latent_dim or factors.loadings.shape[1])
+        self._factors, self._module = factors, module
         self._linear = Linear(
             torch.cat([factors.loadings[numeric], logits[0][:, : factors.loadings.shape[1]]]),
             torch.cat([factors.mean[numeric], logits[1]]),
@@ -99,13 +103,8 @@ class InitialModel(Initialiser):
         # Noise can never be less than what a column's ties hide, and never reaches zero.
         unit = self._spread if settings.scale == "none" else torch.ones_like(self._spread)
         self._columns = Columns((_LEAST_STD * unit).maximum(quantisation / 2), limits, classes)
-
-    @cached_property
-    def shards(self) -> Shards | None:
-        """A given number of epochs is of passes over all rows."""
-        data = self.training.data
-        wanted = self.settings.epochs is not None and data.positions is not None
-        return Shards(data, self.training.transform, self.settings) if wanted else None
+        if settings.epochs is not None and training.data.positions is not None:  # an epoch visits every row
+            self.shards = Shards(training.data, training.transform, self.settings)
 
     def members(self, count: int) -> Iterator[InitialMember]:
         settings, x = self.settings, self.training.x
@@ -115,32 +114,25 @@ class InitialModel(Initialiser):
             (self.held_out.x, x, partial(large_zeros, device=x.device))
         ]
         parts += [(shard, shard, self.shards.zeros) for shard in self.shards.x] if self.shards else []
-        shards = [
-            [
-                Shard(whole if member else held, *each)
-                for member, each in enumerate(
-                    zip(
-                        self._latents(held, zeros, randoms),
-                        _bootstrap(held, zeros, count, bootstrap),
-                        strict=True,
-                    )
-                )
-            ]
-            for held, whole, zeros in parts
-        ]
-        for random, own in zip(randoms, zip(*shards, strict=True), strict=True):
+        shards: list[list[Shard]] = [[] for _ in randoms]
+        for held, whole, zeros in parts:
+            latents, weights = self._latents(held, zeros, randoms), _bootstrap(held, zeros, count, bootstrap)
+            for member, own in enumerate(shards):
+                own.append(Shard(whole if member else held, latents[member], weights[member]))
+        for random, own in zip(randoms, shards, strict=True):
             if self._module is None:
                 decoder: Decoder = new_mlp(settings, self._columns, self._linear, random)
             else:
                 decoder = adopt_module(self._module, settings, self._columns, (0.5 * self._spread).log())
             encoder = None
             if settings.inference == "encoder":
-                encoder = new_encoder(settings, self._columns, self.held_out.x, own[0].latents, random)
-            yield InitialMember(decoder, list(own), encoder)
+                encoder = empty_encoder(settings, decoder)
+                initialise_encoder(encoder, self.held_out.x, own[0].latents, random)
+            yield InitialMember(decoder, own, encoder)
 
     def whole_bank(self, member: int, own: Bank) -> Bank:
         ranks, random = self.training.ranks, generator(self.settings.seed, "mixed bank")
-        return own if ranks.count == 1 else mixed(ranks.gather(own.to(CPU)), random).to(own.z.device)
+        return own if ranks.count == 1 else merge_banks(ranks.gather(own.to(CPU)), random).to(own.z.device)
 
     def _latents(self, x: Tensor, zeros: Zeros, randoms: list[np.random.Generator]) -> list[Latents]:
         """For each member: the rows' posteriors under the linear model or, with no prior, nearly zero."""
@@ -148,11 +140,8 @@ class InitialModel(Initialiser):
         made = [Latents._over(zeros((len(x), 3, 2, size)), zeros((len(x),), dtype=np.int32)) for _ in randoms]
 
         def fill(rows: slice) -> None:
-            if self.settings.prior:
-                mean, log_std = self._factors.posterior(self._view(x[rows].to(device)))
-            for latents, random in zip(made, randoms, strict=True):
-                if not self.settings.prior:
-                    mean = torch.from_numpy(random.uniform(-0.01, 0.01, (len(x[rows]), size)))
+            mean, log_std = self._factors.posterior(self._view(x[rows].to(device)))
+            for latents in made:
                 latents.mean[rows], latents.log_std[rows] = (
                     mean,
                     log_std if fixed is None else math.log(fixed),
@@ -160,8 +149,13 @@ class InitialModel(Initialiser):
 
         step = max(256, _CHUNK_CELLS // self._view.features)
         chunks = [slice(start, start + step) for start in range(0, len(x), step)]
-        # Random numbers must be taken in order.
-        in_parallel(fill, chunks) if self.settings.prior else list(map(fill, chunks))
+        if self.settings.uses.linear_start:
+            in_parallel(fill, chunks)
+            return made
+        for latents, random in zip(made, randoms, strict=True):
+            latents.log_std[:] = math.log(fixed or 1)
+            for mean in latents.mean.split(step):
+                mean.copy_(torch.from_numpy(random.uniform(-0.01, 0.01, mean.shape)))
         return made
 
 
@@ -178,7 +172,7 @@ def _choose_factors(
     sizes = (
         [latent_dim]
         if latent_dim
-        else [min(max(columns, 2), _SIZES[0]), *(s for s in _SIZES[1:] if 2 * s <= columns)]
+        else [min(max(columns, 2), LATENT_SIZES[0]), *(s for s in LATENT_SIZES[1:] if 2 * s <= columns)]
     )
     full = fit_factors(sample, sizes[-1], unseen, random, held_out.ranks)
     if len(sizes) == 1 or not held_out.count:

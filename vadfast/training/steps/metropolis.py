@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from ...inference.mcmc.metropolis import Chains, Target, best_log_scale
+from ...inference.optimiser import LatentOptimiser, inference_rule
 from ...kernels.decoder import Decoder
-from ...kernels.latents import POINT, STILL, LatentRule, Latents
+from ...kernels.latents import STILL, LatentRule, Latents
 from ...kernels.philox import Stream, derive_key
 from ...kernels.randomness import normal
 from ...kernels.steps import DecoderAdam, Problem, Steps, Weighed
-from ...model.member import settle
 from ...model.settings import Settings
 from .wrapped import WrappedSteps
 
@@ -55,10 +55,10 @@ class MetropolisSteps(WrappedSteps):
             z = self._draw(problem, batch, rule)  # [draws, batch, latents]
             _fit_gaussians(problem.latents, batch, z, rule.learn_std)
             owners = batch.repeat(len(z))
-            points = replace(problem, x=problem.x[owners], latents=Latents(z.flatten(0, 1), POINT), samples=1)
+            points = Problem.at_points(problem.decoder, problem.x[owners], z.flatten(0, 1))
             log_lik, gradient = self._inner.train_step(
                 points,
-                torch.arange(len(owners), device=rows.device),
+                points.all_rows(),
                 len(owners),
                 factor,
                 STILL,
@@ -76,8 +76,10 @@ class MetropolisSteps(WrappedSteps):
         if cells:
             latents = Latents(problem.latents.mean[rows], problem.latents.log_std[rows])
             problem = replace(problem, x=problem.x[rows], latents=latents)
-            rows = torch.arange(len(rows), device=rows.device)
-            settle(self._inner, replace(problem, samples=2), self._settings, rows)
+            rows = problem.all_rows()
+            LatentOptimiser(
+                self._inner, replace(problem, samples=2), inference_rule(self._settings)
+            ).converge()
         return self._inner.weigh_samples(problem, rows, cells)
 
     def _start_chains(self, problem: Problem) -> None:

@@ -1,29 +1,27 @@
-"""Keeps a decoder true to rows that are gone, while it learns new ones.
+"""Generative replay, which keeps a decoder true to rows that are gone while it learns new ones.
 
 Cells are drawn from the old decoder at the bank's entries, and the entries stay where they are. The old
 decoder is then exactly the best one for those cells, so update upon update adds no bias of its own.
 """
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ...kernels.decoder import Decoded
-from ...kernels.latents import POINT, STILL, LatentRule, Latents
+from ...kernels.latents import STILL, LatentRule
 from ...kernels.philox import Stream, derive_key
 from ...kernels.randomness import normal, uniform
 from ...kernels.steps import DecoderAdam, Problem, Steps
-from ...model.likelihoods import with_drawn_classes, with_noise
 from ...model.member import Member
 from .wrapped import WrappedSteps
 
-_ROWS = 128  # recalled in a step, or as many as the batch has
+_ROWS = 128  # replayed in a step, or as many as the batch has
 
 
 class ReplaySteps(WrappedSteps):
-    """Each step's gradient is `share` that of the batch, and the rest that of rows recalled from `old`."""
+    """Each step's gradient is `share` that of the batch, and the rest that of rows replayed from `old`."""
 
     def __init__(self, inner: Steps, old: Member, share: float) -> None:
         super().__init__(inner)
@@ -62,12 +60,6 @@ class ReplaySteps(WrappedSteps):
         self._replayed += rows
         entries = torch.searchsorted(self._mass, uniform(self.ops, picks, rows, 1, device)[:, 0].double())
         decoded = Decoded._make(part[entries] for part in self._old.decoded)
-        eps, for_classes = normal(self.ops, cells, rows, problem.x.shape[1], device).tensor_split(
-            [decoder.columns], 1
-        )
-        y, (low, high) = with_noise(decoder, decoded, eps), decoder.limits
-        y = y.masked_fill(y <= low, -math.inf).masked_fill(y >= high, math.inf)
-        x = with_drawn_classes(
-            y.masked_fill(self._old.transform.scale == 0, math.nan), decoder, decoded.log_prob, for_classes
-        )
-        return replace(problem, x=x, latents=Latents(self._old.bank.z[entries], POINT), samples=1)
+        x = self._old.likelihood.draw(decoded, normal(self.ops, cells, rows, problem.x.shape[1], device))
+        x[:, : decoder.columns].masked_fill_(self._old.transform.scale == 0, math.nan)  # as in real rows
+        return Problem.at_points(decoder, x, self._old.bank.z[entries])

@@ -1,0 +1,123 @@
+"""Finds the posteriors of rows' latents (the paper's Algorithm 1), and what follows from them."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..kernels.decoder import Decoded
+from ..kernels.latents import Latents
+from ..kernels.likelihood import score
+from ..kernels.ops import Ops
+from ..kernels.philox import Stream, derive_key
+from ..kernels.randomness import uniform
+from ..kernels.steps import Problem, Steps, Weighed
+from ..model.member import Member
+from .optimiser import LatentOptimiser, inference_rule
+
+WEIGHED_SAMPLES = 16
+_ENCODER_SAMPLES = 256  # an encoder's posterior is only a proposal, and a rough one
+_FURTHER_SAMPLES = 8  # with a prior, many samples a step make q about as wide as the posterior
+_CHUNK_CELLS = 1 << 21
+
+
+def from_entries(
+    member: Member, x: Tensor, entries: Tensor, stream: Stream, rows: Tensor | None = None
+) -> Problem:
+    """Starts each row's posterior at an entry of the bank, and optimises those of `rows`."""
+    latents = Latents(member.bank.z[entries], member.bank.log_std[entries])
+    problem = Problem(
+        member.decoder, x, latents, 1 if member.wide else min(member.settings.samples, 2), stream
+    )
+    LatentOptimiser(member.steps, problem, inference_rule(member.settings)).converge(rows)
+    return replace(problem, samples=WEIGHED_SAMPLES)
+
+
+def without_bank(member: Member, x: Tensor, stream: Stream) -> Problem:
+    """Asks the encoder if there is one. Otherwise it optimises from the origin, as the paper does."""
+    if member.encoder is not None:
+        return Problem(member.decoder, x, Latents(*member.encoder(x)), _ENCODER_SAMPLES, stream)
+    latents = Latents(x.new_zeros(len(x), member.decoder.latent_dim), member.bank.log_std[0])
+    problem = Problem(member.decoder, x, latents, member.settings.samples, stream)
+    LatentOptimiser(member.steps, problem, inference_rule(member.settings)).converge()
+    return problem
+
+
+def uses_bank(member: Member) -> bool:
+    return member.settings.uses.prior and member.encoder is None
+
+
+def count_starts(member: Member) -> int:
+    return 4 if uses_bank(member) and not member.wide else 1
+
+
+def find_posteriors(member: Member, x: Tensor, hashes: Tensor, starts: int) -> Problem:
+    """A posterior from each of a row's `starts`, which lie together. Only the bank offers more than one."""
+    stream = member.shared_stream("infer")
+    if not uses_bank(member):
+        return without_bank(member, x, stream)
+    picked = member.pick_evenly(x, hashes, starts)
+    return from_entries(member, x.repeat_interleave(starts, 0), picked.flatten(), stream)
+
+
+def latent_moments(member: Member, x: Tensor, hashes: Tensor, steps: int) -> tuple[Tensor, Tensor]:
+    """The posterior's mean and std, each [rows, latents], after so many further `steps`."""
+    settings, starts = member.settings, count_starts(member)
+    problem = find_posteriors(member, x, hashes, starts)
+    if steps:
+        further = replace(problem, samples=_FURTHER_SAMPLES if settings.uses.prior else 1)
+        LatentOptimiser(member.steps, further, settings.latent_rule()).run(steps)
+    if not settings.uses.prior:
+        return moments(problem.latents, None)
+    weighed = member.steps.weigh_samples(problem, problem.all_rows(), cells=False)
+    # After further steps, q's own moments are better than what a few weighed samples make of them.
+    means, stds = (
+        each.unflatten(0, (-1, starts)) for each in moments(problem.latents, None if steps else weighed)
+    )
+    # The bank has already weighted the starts, and the evidence is noisy, so it gets half its power.
+    weight = (0.5 * weighed.log_evidence.view(-1, starts, 1)).softmax(1)
+    mean = (weight * means).sum(1)
+    if settings.posterior_std is not None:
+        return mean, torch.full_like(mean, settings.posterior_std)
+    return mean, (weight * (stds.square() + (means - mean[:, None]).square())).sum(1).sqrt()
+
+
+def moments(latents: Latents, weighed: Weighed | None) -> tuple[Tensor, Tensor]:
+    """The mean and std of q or, given its `weighed` samples, of the true posterior."""
+    std = latents.log_std.exp()
+    if weighed is None:
+        return latents.mean, std
+    # Few effective samples say little, so lean on q's own moments of eps, 0 and 1, by that much.
+    share, (first, second) = weighed.concentration[:, None], weighed.eps_moments.unbind(1)
+    variance = (second - first.square()).clamp(min=0) + share
+    return latents.mean + std * first * (1 - share), std * variance.sqrt()
+
+
+def predict_cells(steps: Steps, problem: Problem, rows: Tensor, prior: bool) -> Decoded:
+    """The cells' posterior predictive by importance sampling or, with no prior, at the posterior's mean."""
+    mean, log_std, log_prob = at_centre = problem.decoder(problem.latents.mean[rows])
+    if not prior:
+        return at_centre
+    weighed = steps.weigh_samples(problem, rows, cells=True)
+    assert weighed.cells is not None
+    assert weighed.probabilities is not None
+    # Where one sample has all the weight, q's centre does better than it.
+    centre = torch.stack([mean, mean.square() + log_std.exp().square()], dim=1)
+    mean, square = weighed.cells.lerp(centre, weighed.concentration[:, None, None]).unbind(1)
+    variance = (square - mean.square()).maximum(problem.decoder.floor.square())
+    probabilities = weighed.probabilities.lerp(log_prob.exp(), weighed.concentration[:, None])
+    return Decoded(mean, 0.5 * variance.log(), probabilities.log())
+
+
+def resample(ops: Ops, problem: Problem, rows: Tensor) -> Tensor:
+    """One of each row's K samples, chosen by its importance weight: nearly a draw from the true posterior."""
+    decoder, parts = problem.decoder, []
+    stream = replace(problem.stream, key=derive_key(problem.stream.key, "resampling"))
+    chance = uniform(ops, stream, len(problem.x), 1, rows.device)[:, 0]
+    for batch in rows.split(max(1, _CHUNK_CELLS // (problem.samples * max(decoder.outputs, 256)))):
+        z, log_weight = ops.reparameterize(problem.latents, batch, problem.samples, problem.stream)
+        if problem.samples > 1:
+            log_weight += score(ops, decoder, problem.x, batch, decoder(z), None).log_lik
+        chosen = (log_weight.softmax(0).cumsum(0)[:-1] < chance[batch]).sum(0)
+        parts.append(z[chosen, torch.arange(len(batch), device=batch.device)])
+    return torch.cat(parts)
