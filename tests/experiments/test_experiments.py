@@ -8,9 +8,9 @@ import pytest
 
 from tests.tables import correlated
 from vadfast.cli import main
-from vadfast.experiments import datasets, paper, published, synthetic, trials
+from vadfast.experiments import datasets, paper, published, study, synthetic
 from vadfast.experiments.job import Job
-from vadfast.experiments.variance import frechet_distance
+from vadfast.experiments.metrics import errors, frechet_distance
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +65,7 @@ def test_a_rerun_resumes_and_a_new_run_repeats(data, out, tmp_path, monkeypatch)
     first, _ = reproduce("modalities", data, out)
     fresh, _ = reproduce("modalities", data, tmp_path)
     assert [each["missing"] for each in fresh] == [each["missing"] for each in first]
-    monkeypatch.setattr(trials, "fit", None)
+    monkeypatch.setattr(study, "fit", None)
     assert reproduce("modalities", data, out)[0] == first
 
 
@@ -76,7 +76,7 @@ def test_settings_are_chosen_without_the_hidden_cells_or_the_test_rows(tmp_path)
     spoiled = datasets.Dataset("spoiled", datasets.Split(*parts, clean.split.test + 1e3), clean.hide)
     options = paper.SYNTHETIC.grid(job, "VAD")[0]
     first, second = (
-        trials.Trials(job, each, paper.SYNTHETIC)._judge(options, 0.5) for each in (clean, spoiled)
+        study.Study(job, each, paper.SYNTHETIC).validate(options, 0.5) for each in (clean, spoiled)
     )
     assert clean.digest != spoiled.digest
     assert first == second < 1
@@ -94,7 +94,7 @@ def test_both_models_get_the_same_grid(tmp_path):
 
 def test_the_three_errors():
     truth, guess = np.array([[0, 0, 0, np.nan]]), np.array([[1, 2, 4, 9]])
-    found = trials.errors(guess, truth, np.array([[True, True, False, False]]))
+    found = errors(guess, truth, np.array([[True, True, False, False]]))
     assert found == {"full": 7, "missing": 16, "partial": 2.5}
 
 

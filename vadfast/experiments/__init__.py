@@ -1,22 +1,24 @@
-"""The drivers behind `vadfast reproduce`. docs/reproduction.md is their manual."""
-
-import importlib
+"""The experiments behind `vadfast reproduce`, which docs/reproduction.md describes."""
 
 from .job import Job
 
-# Each one's module and function. They load late, as Matplotlib is slow.
-DRIVERS = {
-    "synthetic": ("paper", "synthetic"),
-    "landmarks": ("paper", "landmarks"),
-    "modalities": ("paper", "modalities"),
-    "transfer": ("paper", "transfer"),
-    "optimizers": ("paper", "optimizers"),
-    "variance": ("variance", "run"),
-    "mnist": ("paper", "mnist"),
-    "supervised": ("supervised", "run"),
-}
+# Each name but the last is a function of paper.py.
+DRIVERS = (
+    "synthetic",
+    "landmarks",
+    "modalities",
+    "transfer",
+    "optimizers",
+    "variance",
+    "mnist",
+    "supervised",
+)
 
 
 def run(name: str, job: Job) -> None:
-    for module, function in DRIVERS.values() if name == "all" else [DRIVERS[name]]:
-        getattr(importlib.import_module(f".{module}", __package__), function)(job)
+    """Run one of DRIVERS, or each in turn if `name` is "all"."""
+    from . import paper, supervised  # These import Matplotlib, which would slow every other command.
+
+    for each in DRIVERS if name == "all" else [name]:
+        driver = supervised.run if each == "supervised" else getattr(paper, each)
+        driver(job)

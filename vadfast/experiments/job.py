@@ -1,4 +1,4 @@
-"""What an experiment is asked to do, and the store of finished runs that lets it resume."""
+"""The options of `vadfast reproduce`, and the cache of finished runs that lets it resume."""
 
 import hashlib
 import json
@@ -10,29 +10,32 @@ from typing import Any
 
 from ..io.atomic import replacing
 
-Record = dict[str, Any]  # of JSON values
+Record = dict[str, Any]  # The values must be ones that JSON can hold.
 
 
 @dataclass(frozen=True)
 class Job:
+    """Where an experiment reads and writes, and how much it runs.
+
+    `quick` uses a few rows and tiny models. `full` searches the whole grid at every missing ratio.
+    `epochs` replaces each experiment's own limit.
+    """
+
     out: Path
     data: Path | None = None
     quick: bool = False
     seed: int = 0
-    full: bool = False  # every ratio, and the whole grid at each
-    epochs: int | None = None  # in place of each experiment's own cap
+    full: bool = False
+    epochs: int | None = None
     device: str = "auto"
 
-    def file(self, name: str) -> Path:
-        if self.data is None:
-            raise ValueError(f"this experiment needs {name}; pass its folder as --data")
-        if not (self.data / name).is_file():
-            raise ValueError(f"{self.data} has no file {name}; docs/reproduction.md gives its form")
-        return self.data / name
+    def cached(self, label: str, key: Record, run: Callable[[], Record]) -> Record:
+        """The result of `run`, which is called only if the output folder has no result for `key`.
 
-    def once(self, label: str, key: Record, run: Callable[[], Record]) -> Record:
-        """`run`'s result, kept under `out`. `key` must hold all that it depends on, the data included."""
-        path = self.place(key, ".json")
+        The key must hold all that the result depends on, including the data. Its hash names the file, so
+        changing what a key holds makes existing folders start again.
+        """
+        path = self.cache_path(key, ".json")
         if not path.exists():
             print(label, file=sys.stderr, flush=True)
             text = json.dumps({"key": key, "result": run()})
@@ -40,12 +43,12 @@ class Job:
                 temporary.write_text(text)
         return json.loads(path.read_text())["result"]
 
-    def place(self, key: Record, suffix: str) -> Path:
+    def cache_path(self, key: Record, suffix: str) -> Path:
         """Where a file of the run with this key belongs."""
         text = json.dumps({**key, "quick": self.quick, "seed": self.seed}, sort_keys=True)
         (self.out / "runs").mkdir(parents=True, exist_ok=True)
         return self.out / "runs" / f"{digest(text.encode())}{suffix}"
 
 
-def digest(data: bytes | memoryview) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
+def digest(*parts: bytes) -> str:
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]

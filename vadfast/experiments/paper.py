@@ -1,90 +1,124 @@
-"""The experiments of the VAD paper that sweep the missing ratio."""
+"""The experiments of the VAD paper, with one function for each name that `vadfast reproduce` takes."""
 
-from collections.abc import Iterable
+import itertools
+import math
+from dataclasses import replace
 
-from . import datasets
+import numpy as np
+from matplotlib.figure import Figure
+
+from . import datasets, published
 from .job import Job, Record
-from .sheets import digit_sheet
-from .sweeps import Sweep, report
-from .trials import FEW_RATIOS, RATIOS, Plan, Trials
+from .metrics import METRICS, frechet_distance
+from .output import DIGITS, number, table, write_digits, write_figure, write_tables
+from .study import Search, Study
+from .sweeps import Sweep, write_sweeps
 
-SYNTHETIC = Plan(epochs=25, batch_size=128, choice_ratios=(0.5,))
-MNIST = Plan(epochs=20, batch_size=256, latents=(50, 100, 200), units=(100, 200, 400))
-_LANDMARKS = Plan(epochs=150, batch_size=64)
-_MODALITIES = Plan(epochs=150, batch_size=64, judged_ratio=0.5)  # its ratio counts rows, not cells
-_SGD_RATES = (1e-1, 1e-2, 1e-3)  # the paper's two, and one more, as a row's gradient here is a plain sum
-_TABLES = {"synthetic-2": 1, "synthetic-4": 6, "synthetic-6": 7, "mnist": 8}
-_TABLES |= {"muct68": 2, "menpo": 2, "mosi": 3, "mosi-glove": 3, "mfeat": 4, "mosei": 4}
+SYNTHETIC = Search(epochs=25, batch_size=128, ratios=(0.5,))
+MNIST = Search(epochs=20, batch_size=256, latents=(50, 100, 200), units=(100, 200, 400))
+_LANDMARKS = Search(epochs=150, batch_size=64)
+_MODALITIES = Search(epochs=150, batch_size=64, held_out=0.5)  # Here the share is of rows, not of cells.
+
+_MODELS = ("VAD", "VAE")
+_STDS = (math.exp(-7), 0.03, 0.3, 1.0, 3.0)
+# The posterior's std can be learned only against a prior, which takes the default preset. The other options
+# turn the rest of that preset back into the paper's recipe.
+_LEARNED = {
+    "preset": "default",
+    "noise": "fixed",
+    "scale": "none",
+    "activation": "relu",
+    "importance_samples": 1,
+    "members": 1,
+}
+_PLOTTED = {"missing": "Missing MSE", "partial": "Partial MSE", "distance": "samples' distance"}
 
 
 def synthetic(job: Job) -> None:
-    sweeps = [
-        _compare(Trials(job, datasets.synthetic(job, modalities), SYNTHETIC), few=modalities > 2)
-        for modalities in (2, 4, 6)
-    ]
-    report(job, "synthetic", sweeps)
+    """Tables 1, 6 and 7: synthetic data of two, four and six modalities."""
+    sweeps = [_compare(Study(job, datasets.synthetic(job, k), SYNTHETIC), few=k > 2) for k in (2, 4, 6)]
+    write_sweeps(job, "synthetic", sweeps)
 
 
 def landmarks(job: Job) -> None:
-    report(job, "landmarks", [_compare(Trials(job, data, _LANDMARKS)) for data in datasets.landmarks(job)])
+    """Table 2: facial landmarks, with whole points missing."""
+    write_sweeps(job, "landmarks", [_compare(Study(job, d, _LANDMARKS)) for d in datasets.landmarks(job)])
 
 
 def modalities(job: Job) -> None:
-    report(job, "modalities", [_compare(Trials(job, data, _MODALITIES)) for data in datasets.modalities(job)])
+    """Tables 3 and 4: multimodal data, with whole modalities missing."""
+    write_sweeps(job, "modalities", [_compare(Study(job, d, _MODALITIES)) for d in datasets.modalities(job)])
 
 
 def mnist(job: Job) -> None:
-    trials = Trials(job, datasets.mnist(job), MNIST)
-    report(job, "mnist", [_compare(trials, few=True)])
-    digit_sheet(trials, _ratios(job, few=True))
+    """Table 8, and a picture of the first test digits: hidden, filled by each model, and true."""
+    study, rows = Study(job, datasets.mnist(job), MNIST), {}
+    write_sweeps(job, "mnist", [_compare(study, few=True)])
+    for ratio in _ratios(job, few=True):
+        truth, mask = (each[:DIGITS] for each in study.data.part("test", ratio, job.seed))
+        rows[f"{ratio:.0%} hidden"] = np.where(mask, truth, np.nan)
+        for name in (*_MODELS, "default"):
+            if model := study.model(study.tune(name, ratio), ratio):
+                rows[f"{name}, {ratio:.0%}"] = model.impute(truth, mask)
+    write_digits(job, "mnist-digits", rows | {"true": truth})
 
 
 def transfer(job: Job) -> None:
-    """The same trained models as in `synthetic` and `landmarks`, tested at another ratio."""
-    made = Trials(job, datasets.synthetic(job, 2), SYNTHETIC)
-    faces = [Trials(job, data, _LANDMARKS) for data in datasets.landmarks(job)]
-    sweeps = [_across(trials, 5, [(0.0, r) for r in _ratios(job)]) for trials in (made, *faces)]
-    report(job, "transfer", [*sweeps, _across(made, 9, [(r, 0.0) for r in _ratios(job)])])
+    """Tables 5 and 9: the models of `synthetic` and `landmarks`, tested at another missing ratio."""
+    studies = [Study(job, datasets.synthetic(job, 2), SYNTHETIC)]
+    studies += [Study(job, data, _LANDMARKS) for data in datasets.landmarks(job)]
+    runs = [(model, 0.0, ratio) for ratio in _ratios(job) for model in _MODELS]
+    sweeps = [Sweep(study, 5, "trained whole, tested with gaps", runs) for study in studies]
+    runs = [(model, ratio, 0.0) for ratio in _ratios(job) for model in _MODELS]
+    write_sweeps(job, "transfer", [*sweeps, Sweep(studies[0], 9, "trained with gaps, tested whole", runs)])
 
 
 def optimizers(job: Job) -> None:
-    trials, records = Trials(job, datasets.synthetic(job, 2), SYNTHETIC), []
-    for ratio in _ratios(job):
-        adam = trials.options("VAD", ratio)
-        sgd = [adam | {"latent_optimizer": "sgd", "latent_learning_rate": rate} for rate in _SGD_RATES]
-        records.append({"model": "VAD"} | trials.score(adam, ratio))
-        records.append({"model": "VAD with SGD"} | trials.score(trials.best(sgd, ratio), ratio))
-    report(job, "optimizers", [_sweep(trials, 10, "SGD against Adam", records, ("full",))])
+    """Table 10: SGD against Adam as the optimiser of the posteriors."""
+    study = Study(job, datasets.synthetic(job, 2), SYNTHETIC)
+    runs = [(model, ratio, ratio) for ratio in _ratios(job) for model in ("VAD", "VAD with SGD")]
+    write_sweeps(job, "optimizers", [Sweep(study, 10, "SGD against Adam", runs)])
 
 
-def _compare(trials: Trials, few: bool = False) -> Sweep:
-    """Ratio 0 gives the floor."""
-    ratios = dict.fromkeys(("VAD", "VAE"), (0.0, *_ratios(trials.job, few)))
-    records = [
-        {"model": model} | trials.score(trials.options(model, ratio), ratio)
-        for model, own in (ratios | {"default": _ratios(trials.job, few=True)}).items()
-        for ratio in own
+def variance(job: Job) -> None:
+    """Appendix B.2: the posteriors' standard deviation trades reconstruction against generation."""
+    study, ratio = Study(job, datasets.mnist(job), replace(MNIST, epochs=10)), 0.5
+    stds = _STDS[::3] if job.quick else _STDS
+    choices: Record = {f"{std:.1g}": {"posterior_std": std} for std in stds} | {"learned": _LEARNED}
+    records, samples, test = list[Record](), {}, study.data.split.test
+    for name, std in itertools.product(_MODELS, choices):
+        options, distance = study.search.grid(job, name)[0] | choices[std], math.nan
+        if model := study.model(options, ratio):
+            drawn = model.sample(max(len(test), DIGITS), seed=job.seed)
+            samples[f"{name}, std {std}"], distance = drawn[:DIGITS], frechet_distance(drawn, test)
+        records.append({"model": name, "std": std, **study.test(options, ratio, ratio), "distance": distance})
+
+    fields = (*METRICS, "distance")
+    rows = ([each["model"], each["std"], *(number(each[field]) for field in fields)] for each in records)
+    paragraphs = [
+        f"## mnist: the posteriors' std, at missing ratio {ratio} (the paper's appendix B.2)",
+        "The paper gives no figures. The distance is Fréchet's, squared, to the test digits, in pixels.",
+        table(["model", "std", *fields], rows),
+        f"Column means: {number(study.data.threshold)}. The CSV file has each model's options.",
     ]
-    return _sweep(trials, _TABLES[trials.data.name], "gaps in training and test", records)
+    write_tables(job, "variance", records, paragraphs)
+    figure = Figure(figsize=(11, 3.2), layout="constrained")
+    for (field, label), axes in zip(_PLOTTED.items(), figure.subplots(1, 3), strict=True):
+        for name in _MODELS:
+            axes.plot(list(choices), [r[field] for r in records if r["model"] == name], "o", label=name)
+        axes.set(xlabel="posterior std", ylabel=label)
+        axes.legend()
+    write_figure(job, "variance", figure)
+    write_digits(job, "variance-samples", samples)
 
 
-def _across(trials: Trials, table: int, ratios: Iterable[tuple[float, float]]) -> Sweep:
-    records = [
-        {"model": model} | trials.score(trials.options(model, trained), trained, tested)
-        for trained, tested in ratios
-        for model in ("VAD", "VAE")
-    ]
-    title = (
-        "trained with gaps, tested whole" if records[0]["train_ratio"] else "trained whole, tested with gaps"
-    )
-    return _sweep(trials, table, title, records, ("full",))
-
-
-def _sweep(
-    trials: Trials, table: int, title: str, records: list[Record], *segments: tuple[str, ...]
-) -> Sweep:
-    return Sweep(trials.data.name, table, title, trials.threshold(), records, *segments)
+def _compare(study: Study, few: bool = False) -> Sweep:
+    """Every model, with the same missing ratio in training and test. Ratio 0 gives the error's floor."""
+    runs = [(model, ratio, ratio) for model in _MODELS for ratio in (0.0, *_ratios(study.job, few))]
+    runs += [("default", ratio, ratio) for ratio in _ratios(study.job, few=True)]
+    return Sweep(study, published.MAIN_TABLES[study.data.name], "gaps in training and test", runs)
 
 
 def _ratios(job: Job, few: bool = False) -> tuple[float, ...]:
-    return (0.5, 0.9) if job.quick else FEW_RATIOS if few and not job.full else RATIOS
+    """The missing ratios to run. A slow experiment asks for `few`, which a full job overrides."""
+    return (0.5, 0.9) if job.quick else (0.1, 0.5, 0.9) if few and not job.full else published.RATIOS

@@ -1,6 +1,11 @@
-"""The figures that Zadeh, Lim, Liang and Morency (2019) report, at missing ratios 0.1 to 0.9."""
+"""The figures that Zadeh, Lim, Liang and Morency (2019) report.
 
-# By the number of the paper's table and its data, then by model and segment.
+They are strings, so that they print with the paper's own digits.
+"""
+
+RATIOS = tuple(tenths / 10 for tenths in range(1, 10))
+
+# The errors at each of RATIOS are listed by the paper's table and data set, and then by model and metric.
 TABLES: dict[tuple[int, str], dict[tuple[str, str], str]] = {
     (1, "synthetic-2"): {
         ("VAE", "full"): "0.0012 0.0014 0.0021 0.0044 0.0060 0.0118 0.0197 0.0447 0.1324",
@@ -76,8 +81,12 @@ TABLES: dict[tuple[int, str], dict[tuple[str, str], str]] = {
     },
 }
 
-# The VAD's and the VAE's error with no gaps, and that of column means, where the text gives them.
-LEVELS = {
+# Each data set's main table is the one with gaps in both training and test.
+MAIN_TABLES = {"synthetic-2": 1, "synthetic-4": 6, "synthetic-6": 7, "mnist": 8}
+MAIN_TABLES |= {"muct68": 2, "menpo": 2, "mosi": 3, "mosi-glove": 3, "mfeat": 4, "mosei": 4}
+
+# The paper's text gives some of these errors: the VAD's and the VAE's with no gaps, and that of column means.
+BASELINES = {
     "synthetic-2": ("0.00012", "0.00006", "0.54663"),
     "synthetic-4": ("0.00030", "0.00017", ""),
     "synthetic-6": ("0.00018", "0.00014", ""),
@@ -87,12 +96,6 @@ LEVELS = {
     "mnist": ("", "", ""),
 }
 
-# Our data sets that are not the paper's, and the one that each stands in for.
-STAND_INS = {
-    "synthetic-2": "synthetic-2",
-    "synthetic-4": "synthetic-4",
-    "synthetic-6": "synthetic-6",
-    "muct68": "menpo",
-    "mosi": "mosi-glove",
-    "mfeat": "mosei",
-}
+# Each of our data sets that is not the paper's stands in for one that is. The synthetic ones are re-created.
+STAND_INS = {"muct68": "menpo", "mosi": "mosi-glove", "mfeat": "mosei"}
+STAND_INS |= {name: name for name in BASELINES if name.startswith("synthetic")}

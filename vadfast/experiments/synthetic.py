@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-THRESHOLD = 0.54663  # the paper's error of column means, for two modalities
-_SOURCES = 5  # independent columns in each modality
+THRESHOLD = 0.54663  # This is the paper's error of column means, for two modalities.
+_SOURCES = 5  # Each modality has this many independent columns.
 _ACTIVATIONS: tuple[Callable[[np.ndarray], np.ndarray], ...] = (
     lambda v: v,
     np.tanh,
@@ -15,12 +15,13 @@ _ACTIVATIONS: tuple[Callable[[np.ndarray], np.ndarray], ...] = (
 
 
 def multimodal(rows: int, columns: int, modalities: int, seed: int) -> np.ndarray:
-    """float32 [rows, columns], centred, and scaled as a whole to a mean variance of THRESHOLD.
+    """A float32 [rows, columns] table, centred, and scaled as a whole to a mean variance of THRESHOLD.
 
     Each modality has five independent columns. Each of its others is an activation of the sum or product of
     two weighted sums: one of some of its own five, and one of up to five from the other modalities.
     """
-    shapes, values = np.random.default_rng(seed).spawn(2)  # so that the rows' number changes no column's law
+    # The columns' distributions have their own random stream, so the number of rows does not change them.
+    shapes, values = np.random.default_rng(seed).spawn(2)
     sources = np.stack([_source(rows, shapes, values) for _ in range(modalities * _SOURCES)])
     owner = np.arange(len(sources)) // _SOURCES
 
