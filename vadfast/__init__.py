@@ -1,32 +1,46 @@
-"""Learn from data with holes in it: `fit` a model, then `impute`, `draw` and `pool`."""
+"""Learn from data with holes in it: `fit` a model, then `impute`, `draw` and `pool`.
+
+`fit` trains a `Model` on an array, a data frame or a file, and `load` reads a saved one. `Model.impute` fills
+each gap with one best guess. `Model.draw` gives several plausible tables, and `pool` combines an analysis of
+each into one estimate and interval. `VADImputer`, `VADClassifier` and `VADRegressor` are scikit-learn
+estimators, and `masks` hides cells so that you can test an imputer.
+
+Examples:
+    >>> import numpy as np
+    >>> import vadfast
+    >>> X = np.random.default_rng(0).normal(size=(100, 3))
+    >>> X[::4, 0] = np.nan
+    >>> model = vadfast.fit(X, epochs=5)
+    >>> bool(np.isnan(model.impute(X)).any())
+    False
+
+    Estimate the first column's mean, with an interval that allows for its gaps:
+
+    >>> columns = [table[:, 0] for table in model.draw(X, n=5)]
+    >>> pooled = vadfast.pool([c.mean() for c in columns], [c.var(ddof=1) / len(c) for c in columns])
+    >>> pooled.low < pooled.estimate < pooled.high
+    True
+"""
 
 import importlib
 import os
 from typing import TYPE_CHECKING
 
-__all__ = [
-    "Model",
-    "Pooled",
-    "Posterior",
-    "VADClassifier",
-    "VADImputer",
-    "VADRegressor",
-    "fit",
-    "load",
-    "masks",
-    "pool",
-]
-_FIRST_PROCESS = os.getpid()  # for `fork_safe`, whose own module may load only in a forked child
+# `fork_safe` needs this, and its own module may be loaded only after the fork.
+_FIRST_PROCESS = os.getpid()
 
 if TYPE_CHECKING:
     from . import kernels as kernels
-    from . import masks
-    from .estimators import VADImputer
-    from .fitting import fit
-    from .interface import Model, Posterior
-    from .loading import load
-    from .pooling import Pooled, pool
-    from .predictors import VADClassifier, VADRegressor
+    from . import masks as masks
+    from .estimators import VADImputer as VADImputer
+    from .fitting import fit as fit
+    from .interface import Model as Model
+    from .interface import Posterior as Posterior
+    from .loading import load as load
+    from .pooling import Pooled as Pooled
+    from .pooling import pool as pool
+    from .predictors import VADClassifier as VADClassifier
+    from .predictors import VADRegressor as VADRegressor
 else:
     _MODULES = {
         "Model": "interface",
@@ -41,12 +55,17 @@ else:
         "masks": "masks",
         "pool": "pooling",
     }
+    __all__ = [name for name in _MODULES if name != "kernels"]
 
     def __getattr__(name: str) -> object:
-        """Names load on first use: torch and scikit-learn are slow, and the command must see Ctrl-C first."""
+        """Import a public name on its first use.
+
+        Torch and scikit-learn are slow to import, and the command must be able to catch Ctrl-C before then.
+        """
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        importlib.import_module(".fitting", __name__)  # threads that start at different modules can deadlock
+        # Threads that begin their imports at different modules can deadlock, so all begin at the same one.
+        importlib.import_module(".fitting", __name__)
         module = importlib.import_module(f".{_MODULES[name]}", __name__)
         globals()[name] = module if name == _MODULES[name] else getattr(module, name)
         return globals()[name]

@@ -8,27 +8,62 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class Pooled:
-    """Each field has the shape of one estimate, and its labels if it is a pandas Series."""
+    """The result of `pool`.
+
+    Each field has the shape of one table's estimate, and also its labels if that is a pandas Series.
+
+    Attributes:
+        estimate: The mean of the tables' estimates.
+        std_error: Its standard error, from the variance both within and between the tables.
+        df: The degrees of freedom of its t distribution, by Barnard and Rubin's formula.
+        low: The lower end of the confidence interval.
+        high: The upper end of the confidence interval.
+        fmi: The fraction of missing information, which is roughly the share of the variance that is due to
+            the gaps.
+
+    Examples:
+        >>> import vadfast
+        >>> pooled = vadfast.pool([1.0, 2.0, 3.0], [0.5, 1.0, 1.5])
+        >>> print(f"{pooled.estimate:.2f} +/- {pooled.std_error:.2f}, with fmi {pooled.fmi:.2f}")
+        2.00 +/- 1.53, with fmi 0.67
+    """
 
     estimate: Any
     std_error: Any
-    df: Any  # Barnard and Rubin's degrees of freedom
+    df: Any
     low: Any
     high: Any
-    fmi: Any  # the fraction of missing information
+    fmi: Any
 
 
 def pool(estimates: Any, variances: Any = None, *, df: float | None = None, level: float = 0.95) -> Pooled:
-    """Combine one analysis of each table from `Model.draw`.
+    """Combine the same analysis of each table from `Model.draw` into one result, by Rubin's rules.
 
     Args:
-        estimates: One estimate, or array of them, for each table. Or a list of fitted statsmodels results.
-        variances: Their squared standard errors, or a covariance matrix for each table.
-        df: The degrees of freedom that the analysis would have on complete data. By default the results'
-            `df_resid`, or infinite.
-        level: The coverage of the interval from `low` to `high`.
+        estimates: One estimate, or one array of estimates, for each of at least two tables. A list of
+            fitted statsmodels results can be passed instead, without `variances`.
+        variances: The squared standard errors of the estimates, or a covariance matrix for each table.
+        df: The degrees of freedom that the analysis would have on complete data. The default is the
+            `df_resid` of statsmodels results, and is otherwise infinite.
+        level: The coverage of the confidence interval.
+
+    Returns:
+        The pooled estimate, with its standard error and confidence interval.
+
+    Examples:
+        Pool the means of three imputed tables, each of which has a squared standard error of 0.04:
+
+        >>> import vadfast
+        >>> pooled = vadfast.pool([4.9, 5.0, 5.1], [0.04, 0.04, 0.04])
+        >>> print(f"{pooled.estimate:.2f}, from {pooled.low:.2f} to {pooled.high:.2f}")
+        5.00, from 4.53 to 5.47
+
+        Pool two coefficients at once:
+
+        >>> vadfast.pool([[1.0, 10.0], [2.0, 12.0]], [[0.1, 1.0], [0.1, 1.0]]).estimate.tolist()
+        [1.5, 11.0]
     """
-    from scipy.special import stdtrit  # slow to import, and needed only here
+    from scipy.special import stdtrit  # SciPy is slow to import, and is needed only here.
 
     if not 0 < level < 1:
         raise ValueError(f"level must be between 0 and 1, such as 0.95, not {level}")
@@ -53,10 +88,11 @@ def pool(estimates: Any, variances: Any = None, *, df: float | None = None, leve
     if (u < 0).any():
         raise ValueError("variances holds a negative number; pass squared standard errors")
 
+    # In Rubin's notation, q holds the estimates and u their variances, for each of m tables.
     m = len(q)
     between = (1 + 1 / m) * q.var(axis=0, ddof=1)
     total = u.mean(axis=0) + between
-    missing = between / np.where(total > 0, total, 1)  # the share of the variance that the gaps cause
+    missing = between / np.where(total > 0, total, 1)  # The gaps cause this share of the variance.
     with np.errstate(divide="ignore"):
         inverse_df = missing**2 / (m - 1)
         if df is not None and df < np.inf:
@@ -72,7 +108,7 @@ def pool(estimates: Any, variances: Any = None, *, df: float | None = None, leve
 
 
 def _by_table(name: str, values: Any) -> list[Any]:
-    if hasattr(values, "iterrows"):  # a data frame would yield its column names
+    if hasattr(values, "iterrows"):  # Iterating over a data frame would give its column names.
         values = [row for _, row in values.iterrows()]
     values = list(values) if np.iterable(values) else [values]
     if len(values) < 2:
@@ -83,7 +119,7 @@ def _by_table(name: str, values: Any) -> list[Any]:
 
 
 def _common_labels(values: list[Any]) -> Any:
-    """The index, if the estimates are Series."""
+    """The index that all the values share, or None unless the estimates are Series."""
     labels = [each.index for each in values if hasattr(each, "iloc")]
     for other in labels[1:]:
         if list(other) != list(labels[0]):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.tables import correlated
+from vadfast import masks
 from vadfast.cli import main
 from vadfast.experiments import datasets, paper, published, study, synthetic
 from vadfast.experiments.job import Job
@@ -67,6 +68,32 @@ def test_a_rerun_resumes_and_a_new_run_repeats(data, out, tmp_path, monkeypatch)
     assert [each["missing"] for each in fresh] == [each["missing"] for each in first]
     monkeypatch.setattr(study, "fit", None)
     assert reproduce("modalities", data, out)[0] == first
+
+
+def tiny_study(folder):
+    """A study of small whole numbers, whose hash is the same on every machine, and options for it."""
+    split = datasets.Split(*np.arange(360, dtype=np.float32).reshape(3, 30, 4) % 7)
+    job, data = Job(folder, quick=True), datasets.Dataset("tiny", split, masks.at_random)
+    return study.Study(job, data, paper.SYNTHETIC), paper.SYNTHETIC.grid(job, "VAD")[0]
+
+
+def test_runs_keep_the_names_that_the_release_gave_them(tmp_path):
+    tiny, options = tiny_study(tmp_path)
+    tiny.validate(options, 0.5)
+    tiny.test(options, 0.5, 0.5)
+    names = {path.stem for path in (tmp_path / "runs").iterdir()}
+    assert names == {"f914866e0a045df7", "caa476f6cf242efc", "36480827c11ee98d"}
+
+
+def test_a_run_that_diverges_is_recorded_but_another_error_is_raised(tmp_path):
+    tiny, options = tiny_study(tmp_path)
+    unstable = options | {"learning_rate": 1e9}
+    record = tiny.test(unstable, 0.5, 0.5)
+    assert record["diverged"]
+    assert math.isnan(record["full"])
+    assert tiny.validate(unstable, 0.5) == math.inf
+    with pytest.raises(ValueError, match="latent_dim"):
+        tiny.test(options | {"latent_dim": -1}, 0.5, 0.5)
 
 
 def test_settings_are_chosen_without_the_hidden_cells_or_the_test_rows(tmp_path):

@@ -9,7 +9,7 @@ import torch
 import vadfast
 from tests.tables import QUICK, TINY, correlated, hide
 from vadfast.report import make_report
-from vadfast.report.measures import COVERAGE_DRAWS, LEVELS, covered
+from vadfast.report.profile import COVERAGE_DRAWS, LEVELS, covered
 from vadfast.sources.inputs import training_table
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:these columns are passed through")

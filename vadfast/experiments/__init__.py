@@ -2,17 +2,9 @@
 
 from .job import Job
 
-# Each name but the last is a function of paper.py.
-DRIVERS = (
-    "synthetic",
-    "landmarks",
-    "modalities",
-    "transfer",
-    "optimizers",
-    "variance",
-    "mnist",
-    "supervised",
-)
+# These are functions of paper.py.
+_PAPER = ("synthetic", "landmarks", "modalities", "transfer", "optimizers", "variance", "mnist")
+DRIVERS = (*_PAPER, "supervised")
 
 
 def run(name: str, job: Job) -> None:
@@ -20,5 +12,5 @@ def run(name: str, job: Job) -> None:
     from . import paper, supervised  # These import Matplotlib, which would slow every other command.
 
     for each in DRIVERS if name == "all" else [name]:
-        driver = supervised.run if each == "supervised" else getattr(paper, each)
+        driver = getattr(paper, each) if each in _PAPER else supervised.run
         driver(job)

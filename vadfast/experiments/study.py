@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -90,9 +91,8 @@ class Study:
             shown = self.data.hide(observed, self.search.held_out, seed=generator(self.job.seed, "judging"))
             return self._evaluate(options, ratio, observed, shown)
 
-        error = self._cached(self._key("validate", options, ratio, judged=self.search.held_out), run)[
-            "missing"
-        ]
+        key = self._key("validate", options, ratio, judged=self.search.held_out)
+        error = self._cached(key, run)["missing"]
         return math.inf if math.isnan(error) else error
 
     def test(self, options: Record, ratio: float, test_ratio: float) -> Record:
@@ -114,9 +114,8 @@ class Study:
 
         def run() -> Record:
             truth, mask = self.data.part("train", ratio, job.seed)
-            model, seconds = _timed(
-                "fit", lambda: fit(truth, mask, seed=job.seed, device=job.device, **options)
-            )
+            training = partial(fit, truth, mask, seed=job.seed, device=job.device, **options)
+            model, seconds = _timed("fit", training)
             if model is None:
                 return {"diverged": True}
             model.save(job.cache_path(key, ".safetensors"))

@@ -134,7 +134,8 @@ def _table(names: tuple[str, ...], results: Results) -> str:
 
 def _grid(X: np.ndarray, coarse: bool) -> np.ndarray:
     """The [(side + 1) * side, 2] points to plot: a line of x1 with x2 missing, and then one for each x2."""
-    x1, x2 = np.linspace(*np.nanquantile(X, _PLOTTED_RANGE, axis=0), 8 if coarse else 48).T
+    low, high = np.nanquantile(X, _PLOTTED_RANGE, axis=0)
+    x1, x2 = np.linspace(low, high, 8 if coarse else 48).T
     return np.stack(np.meshgrid(x1, [np.nan, *x2]), axis=-1).reshape(-1, 2)
 
 

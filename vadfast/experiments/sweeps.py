@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from . import published
-from .job import Job
+from .job import Job, Record
 from .metrics import METRICS
 from .output import number, table, write_figure, write_tables
 from .study import Study
@@ -31,7 +31,7 @@ class Sweep:
         self.papers_data = published.STAND_INS.get(self.data.name, self.data.name)
         self.papers = published.TABLES[table, self.papers_data]
         self.metrics = [metric for metric in METRICS if ("VAD", metric) in self.papers]
-        self.records = [
+        self.records: list[Record] = [
             {"model": model} | study.test(study.tune(model, trained), trained, tested)
             for model, trained, tested in runs
         ]

@@ -8,19 +8,22 @@ import numpy as np
 from .axes import Ticks, extent, number_ticks
 from .markup import Markup, percent, short, tag
 
+PAIR = ("observed", "imputed")  # These are the rows of `shares`, and their classes in the style sheet.
 _WIDTH, _HEIGHT, _MARGIN = 260, 90, 14
 _SHADES = 4
 _LONGEST_LABEL = 18
 
 
 def bar(share: float, style: str) -> Markup:
-    """A bar for a table's cell, which it fills at 1."""
+    """A bar in a table's cell. A share of 1 fills the cell."""
     return tag("svg.cell.track", tag(f"rect.{style}", width=f"{min(share, 1):.1%}", height="100%"))
 
 
-def target(share: float, aim: float, slack: float, style: str) -> Markup:
-    """A dot at `share` on a scale from a half to 1, over a band of `slack` on both sides of `aim`."""
-    dot, low, middle, high = np.clip(2 * np.array([share, aim - slack, aim, aim + slack]) - 1, 0, 1)
+def bullet(share: float, target: float, margin: float, style: str) -> Markup:
+    """A dot at `share` on a scale from a half to 1, over a band of `margin` on both sides of `target`."""
+    dot, low, middle, high = np.clip(
+        2 * np.array([share, target - margin, target, target + margin]) - 1, 0, 1
+    )
     return tag(
         "svg.cell.track",
         tag("rect.band", x=f"{low:.1%}", width=f"{high - low:.1%}", height="100%"),
@@ -41,36 +44,32 @@ def strip(shares: np.ndarray) -> Markup:
     return tag("svg.cell.strip", *paths, viewBox=f"0 0 {len(shares)} 2", preserveAspectRatio="none")
 
 
-def histogram(edges: np.ndarray, observed: np.ndarray, imputed: np.ndarray, ticks: Ticks) -> Markup:
-    """Two sets of shares over the same bins: one filled, one in outline."""
-    ends, across, top = edges[[0, -1]], (_MARGIN, _WIDTH - _MARGIN), max(observed.max(), imputed.max())
-    x = np.interp(edges, ends, across)
-
-    def steps(style: str, shares: np.ndarray) -> Markup:
-        heights = np.interp(shares, (0, top), (_HEIGHT, 4))
-        d = "".join(f"V{y:.1f}H{right:.1f}" for y, right in zip(heights, x[1:], strict=True))
-        return tag(f"path.{style}", d=f"M{x[0]:.1f} {_HEIGHT}{d}V{_HEIGHT}")
-
-    shapes = steps("observed", observed), steps("imputed.outline", imputed), _axis(ticks, ends, across)
-    return _figure(_HEIGHT + 22, "Observed and imputed values", *shapes)
+def histogram(edges: np.ndarray, shares: np.ndarray, ticks: Ticks) -> Markup:
+    """Two histograms from [2, bins] shares. The observed one is filled, and the imputed one is an outline."""
+    ends, across, parts = edges[[0, -1]], (_MARGIN, _WIDTH - _MARGIN), []
+    x, y = np.interp(edges, ends, across), np.interp(shares, (0, shares.max()), (_HEIGHT, 4))
+    for style, tops in zip(("observed", "imputed.outline"), y, strict=True):
+        steps = "".join(map("V{:.1f}H{:.1f}".format, tops, x[1:]))
+        parts.append(tag(f"path.{style}", d=f"M{x[0]:.1f} {_HEIGHT}{steps}V{_HEIGHT}"))
+    return _figure(_HEIGHT + 22, "Observed and imputed values", *parts, _axis(ticks, ends, across))
 
 
-def paired_bars(labels: Sequence[str], observed: np.ndarray, imputed: np.ndarray) -> Markup:
-    """Two shares for each label."""
+def paired_bars(labels: Sequence[str], shares: np.ndarray) -> Markup:
+    """An observed and an imputed bar for each label, from [2, labels] shares."""
     left, pitch, parts = 12 + 6 * min(max(map(len, labels)), _LONGEST_LABEL), 22, []
-    scale = (_WIDTH - left - 32) / max(observed.max(), imputed.max())
+    scale = (_WIDTH - left - 32) / shares.max()
     for row, label in enumerate(labels):
         y = row * pitch + 2
         name = tag("text.end", short(label, _LONGEST_LABEL), tag("title", short(label)), x=left - 5, y=y + 13)
         parts.append(name)
-        for style, share, top in (("observed", observed[row], y), ("imputed", imputed[row], y + 9)):
+        for style, share, top in zip(PAIR, shares[:, row], (y, y + 9), strict=True):
             parts.append(tag(f"rect.{style}", x=left, y=top, width=share * scale, height=8))
             parts.append(tag("text.small", percent(share), x=left + share * scale + 3, y=top + 7))
     return _figure(len(labels) * pitch + 2, "Observed and imputed categories", *parts)
 
 
 def curve(epochs: np.ndarray, losses: np.ndarray, label: str) -> Markup:
-    """Loss by epoch. The first few losses may lie above the chart, since they would flatten the rest."""
+    """The loss by epoch. The first few losses may lie above the chart, since they would flatten the rest."""
     kept = np.unique(np.linspace(0, len(losses) - 1, 300).round().astype(int))
     low, high = min(losses), extent(losses)[1]
     pad = 0.05 * (high - low or abs(high) or 1)

@@ -15,7 +15,10 @@ def join(*parts: str) -> Markup:
 
 
 def tag(name: str, /, *children: str, **attributes: object) -> Markup:
-    """`name` may end in classes, as "td.number" does. An attribute's underscores become hyphens."""
+    """An element. `name` may end in classes, as "td.number" does.
+
+    Underscores in an attribute's name become hyphens.
+    """
     name, *classes = name.split(".")
     if classes:
         attributes["class"] = " ".join(classes)
@@ -26,7 +29,7 @@ def tag(name: str, /, *children: str, **attributes: object) -> Markup:
     return Markup(f"<{name}{pairs}>{join(*children)}</{name}>")
 
 
-def grid(headings: Mapping[str, str], rows: Iterable[Iterable[str]]) -> Markup:
+def table(headings: Mapping[str, str], rows: Iterable[Iterable[str]]) -> Markup:
     """A table whose rows start with their names. `headings` maps each title to its column's class."""
     styles = list(headings.values())
     head = tag("tr", *(tag(f"th.{style}", title) for title, style in headings.items()))
@@ -38,7 +41,7 @@ def grid(headings: Mapping[str, str], rows: Iterable[Iterable[str]]) -> Markup:
 
 
 def facts(**entries: str) -> Markup:
-    """Large figures, each over its keyword as a label."""
+    """A row of large figures. Each keyword is the label under its figure."""
     return tag("div.facts", *(tag("div", tag("b", v), key.replace("_", " ")) for key, v in entries.items()))
 
 
@@ -47,17 +50,18 @@ def figure(title: object, note: str, chart: Markup) -> Markup:
 
 
 def legend(**entries: str) -> Markup:
-    """Each keyword is a class that has a colour."""
+    """A colour key. Each keyword is a class to which the style sheet gives a colour."""
     return tag("p.legend", *(tag("span", tag(f"i.{style}"), text) for style, text in entries.items()))
 
 
 def short(name: object, most: int = _LONGEST_NAME) -> str:
+    """The name, cut to at most `most` characters."""
     text = str(name)
     return text if len(text) <= most else f"{text[: most - 1]}…"
 
 
 def percent(share: float) -> str:
-    """Only none is 0% and only all is 100%."""
+    """A whole percentage, which is never rounded to 0% or 100%."""
     return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 

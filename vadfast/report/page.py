@@ -1,36 +1,49 @@
 """Puts the sections together as a page."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from ..io.atomic import replacing
 from ..sources.rows import Rows
-from . import measures, sections
+from . import sections
 from .distributions import distributions
-from .markup import Markup, join, tag
+from .markup import tag
+from .profile import Draw, Profile
 from .style import STYLE
 
 _TITLE = "Imputation report"
-_START = (
-    '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
-    '<meta name="viewport" content="width=device-width, initial-scale=1">'
+_HEAD = (
+    '<head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+    f"<title>{_TITLE}</title><style>{STYLE}</style></head>"
 )
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Made by `Model.report`. A notebook shows it, and `html` is the whole page."""
+    """A page on a table's gaps and how well a model fills them, as `Model.report` returns it.
+
+    A notebook shows it in place, and `save` writes it to a file.
+
+    Attributes:
+        html: The whole page.
+
+    Examples:
+        >>> import numpy as np
+        >>> import vadfast
+        >>> X = np.random.default_rng(0).normal(size=(100, 3))
+        >>> X[::4, 0] = np.nan
+        >>> report = vadfast.fit(X, epochs=5).report(X)
+        >>> "<h2>Coverage</h2>" in report.html
+        True
+        >>> report.save("report.html")
+    """
 
     html: str
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one HTML file, atomically. It needs no network and holds no scripts."""
+        """Write the page as one HTML file, atomically. It needs no network and holds no scripts."""
         with replacing(path) as temporary:
             temporary.write_bytes(self.html.encode())
 
@@ -38,41 +51,25 @@ class Report:
         return "<vadfast report: save it as an .html file, or show it in a notebook>"
 
     def _repr_html_(self) -> str:
-        # A frame keeps the two style sheets apart. Without the base, its links would open the notebook.
+        # A frame keeps the page's style sheet apart from the notebook's. Without the base element, the
+        # page's links would open the notebook inside that frame.
         page = self.html.replace("<head>", '<head><base href="about:srcdoc">', 1)
         return str(tag("iframe", srcdoc=page, title=_TITLE, style="width:100%;height:44rem;border:0"))
 
 
-def make_report(
-    table: Rows,
-    history: Mapping[str, Any],
-    draw_rows: Callable[[Tensor, Tensor, int], Tensor],
-    about: str,
-) -> Report:
-    """`draw_rows(values, known, draws)` gives the model's draws, and `about` describes it in a line."""
-
-    def draw(values: np.ndarray, known: np.ndarray, draws: int) -> np.ndarray:
-        return draw_rows(torch.tensor(values), torch.tensor(known), draws).numpy()
-
-    gaps = measures.count_gaps(table)
-    sample = measures.take_sample(table, gaps)
+def make_report(table: Rows, history: Mapping[str, Any], draw_rows: Draw, about: str) -> Report:
+    """The report on a table. The model gives its history, its draws, and a line `about` itself."""
+    profile = Profile(table, draw_rows)
     parts = {
-        "Overview": sections.overview(table, gaps),
-        "Pattern of gaps": sections.pattern(table, gaps, sample),
+        "Overview": sections.overview(profile),
+        "Pattern of gaps": sections.pattern(profile),
         "Training": sections.training(history),
-        "Distributions": distributions(table, gaps, sample, draw),
-        "Held-out error": sections.errors(table, gaps, history),
-        "Coverage": sections.coverage(table, gaps, sample, draw),
+        "Distributions": distributions(profile),
+        "Held-out error": sections.errors(profile, history),
+        "Coverage": sections.coverage(profile),
     }
     ids = {title: title.lower().replace(" ", "-") for title in parts}
-    page = join(
-        Markup(_START),
-        tag("title", _TITLE),
-        tag("style", Markup(STYLE)),
-        Markup("</head><body>"),
-        tag("header", tag("h1", _TITLE), tag("p.note", about)),
-        tag("nav", *(tag("a", title, href=f"#{ids[title]}") for title in parts)),
-        tag("main", *(tag("section", tag("h2", title), parts[title], id=ids[title]) for title in parts)),
-        Markup("</body></html>\n"),
-    )
-    return Report(str(page))
+    header = tag("header", tag("h1", _TITLE), tag("p.note", about))
+    nav = tag("nav", *(tag("a", title, href=f"#{ids[title]}") for title in parts))
+    main = tag("main", *(tag("section", tag("h2", title), parts[title], id=ids[title]) for title in parts))
+    return Report(f'<!DOCTYPE html>\n<html lang="en">{_HEAD}<body>{header}{nav}{main}</body></html>\n')

@@ -6,24 +6,28 @@ from typing import Any
 import numpy as np
 
 from ..data.schema import Column
-from ..sources.rows import Rows
-from . import charts, measures
+from . import charts
 from .axes import time_unit
-from .markup import Markup, count, facts, figure, grid, join, number, percent, short, tag
-from .measures import COVERAGE_DRAWS, LEVELS, MOST_SHOWN, Draw, Gaps, Sample
+from .markup import Markup, count, facts, figure, join, number, percent, short, table, tag
+from .profile import COVERAGE_DRAWS, LEVELS, MOST_SHOWN, Profile
 
 _MOST_LISTED = 1000
-_CHANCE_ERRORS = 2.6  # standard errors that a calibrated column stays within, 99 times in 100
+_Z_99 = 2.6  # A calibrated column stays within this many standard errors 99 times in 100.
+# For numbers and then categories: the title, the baseline, and the keys of the two errors in the history.
+_ERRORS = (
+    ("Root mean squared error", "Filling the mean", "held_out_rmse", "column_mean_rmse"),
+    ("Wrong categories", "Filling the mode", "held_out_error_rate", "column_mode_error_rate"),
+)
 
 
-def overview(table: Rows, gaps: Gaps) -> Markup:
-    schema, total = table.schema, int(gaps.counts.sum())
-    counts = dict(zip(schema.modelled, gaps.counts, strict=True))
+def overview(profile: Profile) -> Markup:
+    schema, total = profile.schema, int(profile.gaps.sum())
+    counts = dict(zip(schema.modelled, profile.gaps, strict=True))
     rows: list[tuple[str, ...]] = []
     for place, column in enumerate(schema.columns[:_MOST_LISTED]):
         if place in counts:
             kind = f"category ({len(column.categories)})" if column.kind == "category" else column.kind
-            share = counts[place] / table.rows
+            share = counts[place] / profile.rows
             cells = f"{counts[place]:,}", percent(share), charts.bar(share, "imputed")
             rows.append((short(column.name), kind, *cells))
         else:
@@ -39,24 +43,25 @@ def overview(table: Rows, gaps: Gaps) -> Markup:
         notes.append(f"This table lists the first {_MOST_LISTED:,} columns.")
     return join(
         facts(
-            rows=f"{table.rows:,}",
+            rows=f"{profile.rows:,}",
             columns_modelled=f"{len(counts):,} of {len(schema.columns):,}",
             gaps=f"{total:,}",
-            of_cells_missing=percent(total / table.rows / len(counts)),
-            of_rows_complete=percent(gaps.complete_rows / table.rows),
+            of_cells_missing=percent(total / profile.rows / len(counts)),
+            of_rows_complete=percent(profile.complete_rows / profile.rows),
         ),
         *(tag("p", note) for note in notes),
-        grid({"Column": "name", "Kind": "text", "Gaps": "number", "Share": "number", "": "extra"}, rows),
+        table({"Column": "name", "Kind": "text", "Gaps": "number", "Share": "number", "": "extra"}, rows),
     )
 
 
-def pattern(table: Rows, gaps: Gaps, sample: Sample) -> Markup:
-    shown = gaps.shown[gaps.counts[gaps.shown] > 0]
+def pattern(profile: Profile) -> Markup:
+    shown = profile.shown[profile.gaps[profile.shown] > 0]
     if not len(shown):
         return tag("p", "No modelled column has a gap.")
-    names = [short(_column(table, index).name) for index in shown]
-    strips = (map(charts.strip, bands.T) for bands in (gaps.bands[:, shown], measures.grouped(sample, shown)))
-    sampled = f", for a sample of {sample.even.sum():,} rows" * (not sample.even.all())
+    names = [short(profile.columns[index].name) for index in shown]
+    in_order, grouped = profile.bands[:, shown], profile.sorted_bands(shown)
+    size = len(profile.uniform)
+    sampled = f", for a sample of {size:,} rows" if size < len(profile.stratified) else ""
     return join(
         tag(
             "p",
@@ -64,9 +69,9 @@ def pattern(table: Rows, gaps: Gaps, sample: Sample) -> Markup:
             "On the left, a block is a batch, wave or outage. On the right, rows with like gaps lie "
             f"together{sampled}: columns that line up go missing together, as skipped questions do.",
         ),
-        grid(
+        table(
             {"Column": "name", "Rows in the table's order": "picture", "Rows grouped by pattern": "picture"},
-            zip(names, *strips, strict=True),
+            zip(names, map(charts.strip, in_order.T), map(charts.strip, grouped.T), strict=True),
         ),
     )
 
@@ -89,39 +94,24 @@ def training(history: Mapping[str, Any]) -> Markup:
     return join(tag("p", text, held_out * (len(figures) > 1)), tag("div.figures", *figures))
 
 
-def errors(table: Rows, gaps: Gaps, history: Mapping[str, Any]) -> Markup:
-    schema, shown = table.schema, {table.schema.modelled[index] for index in gaps.shown}
-    parts, unjudged = [], []
-    for title, places, own, plain, baseline in (
-        ("Root mean squared error", schema.numeric, "held_out_rmse", "column_mean_rmse", "Filling the mean"),
-        (
-            "Wrong categories",
-            schema.categorical,
-            "held_out_error_rate",
-            "column_mode_error_rate",
-            "Filling the mode",
-        ),
-    ):
+def errors(profile: Profile, history: Mapping[str, Any]) -> Markup:
+    schema, shown = profile.schema, {profile.schema.modelled[index] for index in profile.shown}
+    parts, unscored = [], []
+    for places, (title, baseline, *keys) in zip((schema.numeric, schema.categorical), _ERRORS, strict=True):
         rows = []
         for place in sorted(shown.intersection(places)):
-            column, pair = schema.columns[place], (history[own][place], history[plain][place])
-            if np.isnan(pair).any():
-                unjudged.append(short(column.name))
+            column = schema.columns[place]
+            error, naive = (history[key][place] for key in keys)
+            if np.isnan([error, naive]).any():
+                unscored.append(short(column.name))
                 continue
-            sizes = (_size(column, each) for each in pair)
-            ratio = pair[0] / pair[1] if pair[1] else 0
-            bar = charts.bar(ratio, "model" if ratio < 1 else "warning")
-            rows.append((short(column.name), *sizes, f"{ratio:.2f}" if pair[1] else "n/a", bar))
-        headings = {
-            "Column": "name",
-            "Model": "number",
-            baseline: "number",
-            "Ratio": "number",
-            "": "extra",
-        }
-        parts += [tag("h3", title), grid(headings, rows)] if rows else []
-    if unjudged:
-        parts.append(tag("p.note", f"Too few observed cells to spare any: {', '.join(unjudged)}."))
+            ratio = error / naive if naive else 0
+            cells = _in_units(column, error), _in_units(column, naive), f"{ratio:.2f}" if naive else "n/a"
+            rows.append((short(column.name), *cells, charts.bar(ratio, "model" if ratio < 1 else "warning")))
+        headings = {"Column": "name", "Model": "number", baseline: "number", "Ratio": "number", "": "extra"}
+        parts += [tag("h3", title), table(headings, rows)] if rows else []
+    if unscored:
+        parts.append(tag("p.note", f"Too few observed cells to spare any: {', '.join(unscored)}."))
     text = (
         "The error on observed cells that were hidden from training, beside that of filling in the column's "
         "mean or its mode, the commonest category. A ratio near 0 means that the other columns all but give "
@@ -131,21 +121,18 @@ def errors(table: Rows, gaps: Gaps, history: Mapping[str, Any]) -> Markup:
     return join(tag("p", text), *parts)
 
 
-def coverage(table: Rows, gaps: Gaps, sample: Sample, draw: Draw) -> Markup:
-    hits = {}  # [levels, cells] for each column
-    for index, (truth, drawn) in enumerate(measures.hidden_and_drawn(sample, draw)):
-        if len(truth):
-            hits[index] = measures.covered(truth, drawn, categorical=index >= len(table.schema.numeric))
+def coverage(profile: Profile) -> Markup:
+    hits, size = profile.coverage(), len(profile.uniform)
     if not hits:
         return tag("p", "Too few cells vary for any to be hidden and checked.")
     overall = np.hstack(list(hits.values()))
-    in_order = sorted(set(hits).intersection(gaps.shown), key=table.schema.modelled.__getitem__)
-    rows = [_coverage_row(short(_column(table, index).name), hits[index]) for index in in_order]
+    in_order = sorted(set(hits).intersection(profile.shown), key=profile.schema.modelled.__getitem__)
+    rows = [_coverage_row(short(profile.columns[index].name), hits[index]) for index in in_order]
     headings = {"Column": "name", "Cells": "number", **{percent(level): "number" for level in LEVELS}}
     return join(
         tag(
             "p",
-            f"A tenth of the observed cells in {count(sample.even.sum(), 'row')} were hidden, and each was "
+            f"A tenth of the observed cells in {count(size, 'row')} were hidden, and each was "
             f"drawn {COVERAGE_DRAWS} times. A 90% interval of the draws should hold the true value 90% of "
             "the time. Less means that the draws are too sure of themselves, and more that they are too "
             "wide. For a category, the interval is the set of those drawn most often. Ties count in part.",
@@ -156,7 +143,7 @@ def coverage(table: Rows, gaps: Gaps, sample: Sample, draw: Draw) -> Markup:
             " since its decoder saw the hidden cells. A report on new rows has no such bias. Neither can "
             "show whether cells are missing because of their own values.",
         ),
-        grid(
+        table(
             {**headings, f"{LEVELS[2]:.0%} interval, on a scale from 50% to 100%": "extra"},
             [_coverage_row(tag("b", "All columns"), overall), *rows],
         ),
@@ -166,17 +153,13 @@ def coverage(table: Rows, gaps: Gaps, sample: Sample, draw: Draw) -> Markup:
 
 def _coverage_row(name: str, hits: np.ndarray) -> tuple[str, ...]:
     levels, shares, cells = np.array(LEVELS), hits.mean(1), hits.shape[1]
-    slack = np.maximum(_CHANCE_ERRORS * np.sqrt(levels * (1 - levels) / cells) + 0.5 / cells, 0.02)
-    styles = np.where(abs(shares - levels) > slack, "warning", "model")
+    margin = np.maximum(_Z_99 * np.sqrt(levels * (1 - levels) / cells) + 0.5 / cells, 0.02)
+    styles = np.where(abs(shares - levels) > margin, "warning", "model")
     figures = (tag(f"span.{style}", f"{share:.0%}") for share, style in zip(shares, styles, strict=True))
-    return name, f"{cells:,}", *figures, charts.target(shares[2], levels[2], slack[2], styles[2])
+    return name, f"{cells:,}", *figures, charts.bullet(shares[2], levels[2], margin[2], styles[2])
 
 
-def _column(table: Rows, index: int) -> Column:
-    return table.schema.columns[table.schema.modelled[index]]
-
-
-def _size(column: Column, error: float) -> str:
+def _in_units(column: Column, error: float) -> str:
     if column.categories:
         return percent(error)
     if column.kind != "date":

@@ -1,0 +1,124 @@
+"""The numbers behind the report: counts of a table's gaps, a sample of its rows, and draws for them."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..kernels.randomness import generator
+from ..sources.rows import Rows
+
+# It takes rows with NaN in the cells to fill, the same rows as they stand, and the number of draws.
+# It returns [draws, rows, columns].
+Draw = Callable[[Tensor, Tensor, int], Tensor]
+
+LEVELS = (0.5, 0.8, 0.9, 0.95)
+COVERAGE_DRAWS = 39  # With the true value they make 40 ranks, of which each level is a whole number.
+MOST_SHOWN = 100
+_BANDS = 100
+_DISTRIBUTION_DRAWS = 10
+_HIDDEN_SHARE = 0.1
+_SAMPLE_CELLS, _LEAST_ROWS, _MOST_ROWS = 100_000, 300, 3000
+
+
+class Profile:
+    """A summary of a table, made in two passes. The model sees only the sampled rows.
+
+    A column's index here is its place among the modelled columns.
+
+    Attributes:
+        gaps: [columns], the number of missing cells.
+        bands: [bands, columns], the share of gaps in each of up to 100 runs of consecutive rows.
+        shown: The columns that get charts, with those that have most gaps first.
+        uniform: [rows, columns], a uniform sample of the rows.
+        stratified: [rows, columns], those rows and others that hold rare gaps or rare observed cells.
+        picked: [rows, shown], the cells of `stratified` that are a uniform sample of each column's gaps, and
+            another of its observed cells.
+    """
+
+    def __init__(self, table: Rows, draw: Draw) -> None:
+        self.schema, self.rows, self._draw = table.schema, table.rows, draw
+        self.columns = [self.schema.columns[place] for place in self.schema.modelled]
+        self.gaps, self.bands, self.complete_rows = self._count(table)
+        self.shown = np.argsort(-self.gaps, kind="stable")[:MOST_SHOWN]
+        self.uniform, self.stratified, self.picked = self._sample(table)
+
+    def _count(self, table: Rows) -> tuple[np.ndarray, np.ndarray, int]:
+        bands, complete_rows = min(_BANDS, self.rows), 0
+        counts, sizes = torch.zeros(bands, len(self.columns)).double(), torch.zeros(bands).double()
+        for rows, values in table.chunks():
+            gaps, band = values.isnan().cpu(), torch.arange(rows.start, rows.stop) * bands // self.rows
+            counts.index_add_(0, band, gaps.double())
+            sizes += band.bincount(minlength=bands)
+            complete_rows += int((~gaps.any(1)).sum())
+        return counts.sum(0).long().numpy(), (counts / sizes[:, None]).numpy(), complete_rows
+
+    def _sample(self, table: Rows) -> tuple[np.ndarray, ...]:
+        size = np.clip(_SAMPLE_CELLS // len(self.columns), _LEAST_ROWS, _MOST_ROWS)
+        chance, gaps = size / self.rows, self.gaps[self.shown]
+        # A uniform sample alone would miss five gaps in a million rows, so rare cells get a higher chance.
+        if_gap, if_observed = np.maximum(chance, size / len(gaps) / np.maximum([gaps, self.rows - gaps], 1))
+        parts, random = [], generator(0, "report rows")
+        for _, chunk in table.chunks():
+            values, keys = chunk.cpu().numpy(), random.random(len(chunk))
+            picked = keys[:, None] < np.where(np.isnan(values[:, self.shown]), if_gap, if_observed)
+            parts.append((values[keys < chance], values[picked.any(1)], picked[picked.any(1)]))
+        return tuple(map(np.concatenate, zip(*parts, strict=True)))
+
+    def sorted_bands(self, columns: np.ndarray) -> np.ndarray:
+        """Like `bands` for these columns, but with the rows sorted so that similar patterns lie together."""
+        gaps = np.isnan(self.uniform[:, columns])
+        centred = gaps - gaps.mean(0)
+        # Columns that go missing together with many others are the first sort keys.
+        association = np.square(centred.T @ centred).sum(0)
+        gaps = gaps[np.lexsort(~gaps.T[np.argsort(association, kind="stable")])]
+        return np.stack([band.mean(0) for band in np.array_split(gaps, min(_BANDS, len(gaps)))])
+
+    def observed_and_drawn(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+        """For each shown column that has gaps, its observed values and the draws for its gaps."""
+        values, gaps = self.stratified, np.isnan(self.stratified[:, self.shown])
+        observed, wanted = self.picked & ~gaps, self.picked & gaps
+        rows = wanted.any(1)
+        drawn = self._draws(values[rows], values[rows], _DISTRIBUTION_DRAWS)
+        return {
+            column: (values[observed[:, i], column], drawn[:, wanted[rows, i], column].ravel())
+            for i, column in enumerate(self.shown)
+            if wanted[:, i].any()
+        }
+
+    def coverage(self) -> dict[int, np.ndarray]:
+        """Hide a tenth of the observed cells, and give each column that has some its result of `covered`."""
+        values = self.uniform
+        varies = np.fmax.reduce(values) > np.fmin.reduce(values)  # A constant is always covered.
+        hidden = generator(0, "report cells").random(values.shape) < _HIDDEN_SHARE
+        hidden &= ~np.isnan(values) & varies
+        values, hidden = values[hidden.any(1)], hidden[hidden.any(1)]
+        drawn = self._draws(np.where(hidden, np.nan, values), values, COVERAGE_DRAWS)
+        hidden &= ~np.isnan(drawn[0])  # The model does not fill a column that was empty in training.
+        return {
+            i: covered(values[cells, i], drawn[:, cells, i], categorical=i >= len(self.schema.numeric))
+            for i, cells in enumerate(hidden.T)
+            if cells.any()
+        }
+
+    def _draws(self, values: np.ndarray, known: np.ndarray, draws: int) -> np.ndarray:
+        if not len(values):
+            return np.empty((draws, *values.shape))
+        return self._draw(torch.tensor(values), torch.tensor(known), draws).numpy()
+
+
+def covered(truth: np.ndarray, drawn: np.ndarray, categorical: bool) -> np.ndarray:
+    """The [levels, cells] chance that each level's interval holds the true value. Ties are split evenly.
+
+    If the model is right, the true value is one more draw, so its rank among them all is uniform. Counting
+    ranks is therefore unbiased, where quantiles of a few draws would be too narrow. Numbers are ranked by
+    size and covered in the middle; categories are ranked by how often they occur and covered from the top.
+    """
+    scores = np.vstack([truth, drawn])
+    if categorical:
+        scores = -(scores[:, None] == scores).sum(0)
+    first, last = (scores < scores[0]).sum(0), (scores <= scores[0]).sum(0)
+    width = len(scores) * np.array(LEVELS)[:, None]
+    start = 0 if categorical else (len(scores) - width) / 2
+    return (np.minimum(last, start + width) - np.maximum(first, start)).clip(0) / (last - first)
