@@ -81,18 +81,24 @@ def test_units_do_not_matter():
     assert rmse((filled - shift) / scale, TRUTH, PARTIAL) < 1.03 * plain
 
 
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("skewed", [False, True])
-def test_one_wild_cell_spoils_nothing_else(skewed):
+def test_one_wild_cell_spoils_nothing_else(skewed, seed):
     truth = np.exp(TRUTH / 2) if skewed else TRUTH
     clean = hide(truth)
     wild = clean.copy()
     wild[0, 0] = 1e12
-    plain, spoiled = (vadfast.fit(table, **QUICK).impute(table) for table in (clean, wild))
+    plain, spoiled = (vadfast.fit(table, seed=seed, **QUICK).impute(table) for table in (clean, wild))
     assert spoiled[0, 0] == 1e12
     assert np.abs(spoiled[1:]).max() < 10
-    assert rmse(spoiled[1:, 0], truth[1:, 0], clean[1:, 0]) < 1.1 * rmse(
-        plain[1:, 0], truth[1:, 0], clean[1:, 0]
-    )
+    own, others = np.s_[1:, 0], np.s_[1:, 1:]
+
+    def error(filled, cells):
+        return rmse(filled[cells], truth[cells], clean[cells])
+
+    assert error(spoiled, others) < 1.3 * error(plain, others)
+    # The skewed column's error varies twofold between seeds even with no wild cell, so it has a fixed bound.
+    assert error(spoiled, own) < (0.45 * truth[own].std() if skewed else 1.1 * error(plain, own))
 
 
 def test_a_wild_cell_in_a_new_row_gives_finite_values():

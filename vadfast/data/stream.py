@@ -1,8 +1,5 @@
 """The size of the batches in which a large table is read."""
 
-from abc import ABC
-from typing import Any
-
 BATCH_CELLS = 1 << 20
 # Each column of a batch has a fixed cost, so a wide table gets more cells.
 LEAST_BATCH_ROWS = 2048
@@ -10,9 +7,3 @@ LEAST_BATCH_ROWS = 2048
 
 def batch_rows(columns: int) -> int:
     return max(LEAST_BATCH_ROWS, BATCH_CELLS // max(columns, 1))
-
-
-class Stream(ABC):
-    """An old name, kept until io.File and estimator_base no longer import it."""
-
-    batches: Any

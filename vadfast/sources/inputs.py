@@ -54,16 +54,6 @@ def new_rows(rows: int, schema: Schema, container: str, device: torch.device, fi
     return next(blank.under(schema).filled(filling._replace(worker=device)))
 
 
-# Old names, kept until the estimators no longer import them.
-
-
-def open_input(X: Any, mask: Any) -> Any:
-    return vars(open_source(X, mask))["_file"]
-
-
 def training_table(X: Any, mask: Any, kinds: Any) -> Table:
+    """All of X in memory, under its inferred schema."""
     return with_inferred_schema(open_source(X, mask).whole(), kinds)
-
-
-def new_table(X: Any, mask: Any, schema: Schema) -> Table:
-    return open_source(X, mask).whole().read_as(schema)
