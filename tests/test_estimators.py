@@ -47,7 +47,7 @@ def test_the_checks_that_scikit_learn_keeps_for_its_own_estimators(estimator, ch
     getattr(estimator_checks, f"check_{check}")(type(estimator).__name__, estimator)
 
 
-def test_scikit_learn_is_imported_only_for_an_estimator():
+def test_scikit_learn_is_imported_only_for_an_estimator_and_torchs_compiler_never():
     script = """if True:
         import sys, vadfast
         assert "VADImputer" in dir(vadfast) and not hasattr(vadfast, "VADNothing")
@@ -56,6 +56,8 @@ def test_scikit_learn_is_imported_only_for_an_estimator():
             assert getattr(vadfast, name).__name__ == name
         assert "sklearn" not in sys.modules
         assert vadfast.VADImputer().effort == "balanced"
+        vadfast.VADRegressor(generator="zero", hidden=(2,)).fit([[x] for x in range(10)], range(10))
+        assert "torch._dynamo" not in sys.modules and "sympy" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", script], check=True)
 

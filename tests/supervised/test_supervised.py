@@ -44,14 +44,22 @@ def test_column_names_are_checked_as_scikit_learn_does(estimator):
     estimator_checks.check_dataframe_column_names_consistency(type(estimator).__name__, estimator)
 
 
-def test_the_default_solves_the_burger():
-    """Half the rows lack x2, and are right 2 times in 3 at best; the others 97 times in 100."""
-    classifier = VADClassifier().fit(*toy("burger", 3000, seed=0))
-    test_X, test_y = toy("burger", 10_000, seed=1)
-    chance = classifier.predict_proba(test_X)[:, 1]
-    errors = np.abs(chance[np.isnan(test_X[:, 1])] - 2 / 3)
-    assert np.quantile(errors, 0.9) < 0.05
-    assert abs(np.mean((chance > 0.5) == test_y) - 0.818) < 0.015
+@pytest.mark.parametrize("seed", [0, 2, 4])
+def test_the_default_solves_the_burger(seed):
+    """Where x2 is missing the chance is 2/3, and where it is 0 the chance is nearly 0.
+
+    Single imputation confuses the two. On ten seeds its mean error is 0.050 to 0.074 and the default's is
+    0.012 to 0.033. They lose at least 0.024 and at most 0.005 of the best rule's accuracy.
+    """
+    classifier = VADClassifier().fit(*toy("burger", 3000, seed))
+    test_X, test_y = toy("burger", 4000, seed=1)
+    chance, gaps = classifier.predict_proba(test_X)[:, 1], np.isnan(test_X[:, 1])
+    errors = np.abs(chance[gaps] - 2 / 3)
+    assert errors.mean() < 0.045
+    assert np.quantile(errors, 0.9) < 0.08
+    best = gaps | (np.abs(test_X[:, 1]) > 1)
+    assert np.mean((chance > 0.5) == test_y) > np.mean(best == test_y) - 0.012
+    assert classifier.predict_proba([[x1, 0] for x1 in np.linspace(-2, 2, 50)])[:, 1].max() < 0.1
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""The predictor's network: the built-in MLP or a user's module, behind a baseline's way with gaps."""
+"""The predictor's network: the built-in MLP or a user's module, and how a baseline shows it the gaps."""
 
 import copy
 import math
@@ -19,7 +19,8 @@ class Network(nn.Module):
         super().__init__()
         self.body, self.features, self.method = body, features, method
         learns = method in ("learnable", "channels")
-        self.fill = nn.Parameter(features.centre.new_zeros(features.width * learns), learns)  # the lambda
+        # The values that a baseline learns for the gaps.
+        self.fill = nn.Parameter(features.centre.new_zeros(features.width * learns), learns)
 
     def forward(self, x: Tensor) -> Tensor:
         """Rows [..., columns] to [..., outputs]. Only a baseline's have gaps, and are 2-D."""
@@ -63,13 +64,9 @@ def new_perceptron(features: Features, outcome: Outcome, recipe: Recipe, y: Tens
     def uniform(half_width: float, *shape: int) -> Tensor:
         return torch.from_numpy(random.uniform(-half_width, half_width, shape)).to(like)
 
-    return Perceptron(
-        [
-            *(uniform(math.sqrt(3 / inputs), outputs, inputs) for outputs, inputs in inner),
-            like.new_zeros(last),
-        ],
-        [*(uniform(0.5, outputs) for outputs, _ in inner), outcome.start(y).to(like)],
-    )
+    matrices = [uniform(math.sqrt(3 / inputs), outputs, inputs) for outputs, inputs in inner]
+    biases = [uniform(0.5, outputs) for outputs, _ in inner]
+    return Perceptron([*matrices, like.new_zeros(last)], [*biases, outcome.start(y).to(like)])
 
 
 def adopt(module: nn.Module, features: Features, outcome: Outcome, recipe: Recipe) -> nn.Module:

@@ -1,18 +1,23 @@
 """The predictor's training loop, which stops on held-out labelled rows."""
 
+import copy
 import math
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
+from torch.optim.swa_utils import AveragedModel
 
 from ..kernels.philox import derive_key
 from ..kernels.randomness import generator
-from ..kernels.reference.ops import adam_update
 from ..runtime import Progress
 from ..training.schedule import Schedule
+from .network import Network
 from .objectives import Objective, Task
 from .outcomes import Classes
 from .recipe import Recipe
@@ -25,6 +30,7 @@ _STEPS = 2000  # for 10,000 rows; they grow with the root of the rows
 _LEAST_STEPS, _MOST_STEPS = 300, 30_000
 _DECAY_ROWS, _MOST_DECAY = 1000, 0.3  # weight decay is the first over the rows: a prior yields to data
 _GENERATOR_RATE = 0.15  # of the network's
+_adamw_step = partial(adamw, beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, maximize=False, fused=True)
 
 
 def train(objective: Objective, recipe: Recipe, progress: Progress) -> list[float]:
@@ -39,79 +45,66 @@ def train(objective: Objective, recipe: Recipe, progress: Progress) -> list[floa
     else:
         rounds, steps = recipe.epochs, math.ceil(len(rows) / size)
     schedule, batches = Schedule(rounds, steps, fixed=True), _batches(rows, size, random)
-    trainer = _Learner(objective, recipe.learning_rate, min(_DECAY_ROWS / len(rows), _MOST_DECAY), steps)
+    own = [each for each in task.network.parameters() if each.requires_grad]
+    generators = [each for member in range(objective.members) for each in objective.parameters(member)]
+    decay = min(_DECAY_ROWS / len(rows), _MOST_DECAY)
+    updates = [_optimiser(each, recipe.learning_rate, decay * (each.ndim > 1)) for each in own]
+    updates += [_optimiser(each, recipe.learning_rate * _GENERATOR_RATE, 0) for each in generators]
+
+    # The held-out rows judge a running mean of the network's weights, which spans about one round.
+    average = AveragedModel(task.network, avg_fn=partial(_running_mean, steps))
+    averaged = copy.copy(objective)
+    averaged.task = replace(task, network=cast(Network, average.module))
     losses: list[float] = []
     best: list[Tensor] = []
     for done in range(rounds + 1):
         if len(held_out):
-            trainer.swap()
-            losses.append(_held_out_loss(objective, held_out, recipe.seed))
+            losses.append(_held_out_loss(averaged, held_out, recipe.seed))
             if losses[-1] <= min(losses):
-                best = [weights.clone() for weights in trainer.weights]
-            trainer.swap()
-        if not (all(weights.isfinite().all() for weights in trainer.weights) and math.isfinite(sum(losses))):
+                best = [weights.clone() for weights in (*average.parameters(), *generators)]
+        if not (all(weights.isfinite().all() for weights in own + generators) and math.isfinite(sum(losses))):
             raise ValueError(f"training diverged. Lower learning_rate (now {recipe.learning_rate:g})")
         progress(done / rounds)
         if done == rounds or (losses and done - losses.index(min(losses)) >= _PATIENCE):
             break
-        for batch, factor in zip(islice(batches, steps), schedule.factors(done).tolist(), strict=True):
-            trainer.step(batch, factor, noise)
-    for weights, kept in zip(trainer.weights, best, strict=False):
+        for step, factor in enumerate(schedule.factors(done).tolist(), start=done * steps):
+            _backward(objective, next(batches), step % objective.members, noise)
+            for update in updates:
+                update(factor)
+            if len(held_out):
+                average.update_parameters(task.network)
+    for weights, kept in zip((*task.network.parameters(), *generators), best, strict=False):
         weights.copy_(kept)
     return losses
 
 
-class _Adam:
-    """For one tensor, with decoupled weight decay."""
+def _running_mean(memory: int, mean: Tensor, weights: Tensor, count: Tensor | int) -> Tensor:
+    """An exponential moving average, whose memory is shorter while `count` is small."""
+    return mean.lerp(weights, max(1 / memory, 4 / (int(count) + 4)))
 
-    def __init__(self, weights: Tensor, rate: float, decay: float = 0.0) -> None:
-        self.weights, self._rate, self._decay, self._steps = weights, rate, decay, 0
-        self._first, self._second = torch.zeros_like(weights), torch.zeros_like(weights)
 
-    def step(self, factor: float) -> None:
-        """Uses up the gradient, if there is one."""
-        weights, rate = self.weights, self._rate * factor
+@torch.enable_grad()
+def _backward(objective: Objective, batch: Tensor, member: int, noise: Noise) -> None:
+    for rows in _chunks(objective, batch):
+        loss = -objective(rows, member, noise).sum() / len(batch)
+        if loss.requires_grad:  # a user's module may be frozen
+            loss.backward()
+
+
+def _optimiser(weights: Tensor, rate: float, decay: float) -> Callable[[float], None]:
+    """A function that takes an AdamW step at a multiple of `rate` if there is a gradient, and clears it.
+
+    The class `torch.optim.AdamW` would spend two seconds on importing torch's compiler.
+    """
+    # The two moments, the maximum that only AMSGrad keeps, and the number of steps.
+    state = [torch.zeros_like(weights)], [torch.zeros_like(weights)], list[Tensor](), [weights.new_zeros(())]
+
+    def update(factor: float) -> None:
         if weights.grad is not None:
-            self._steps += 1
-            if self._decay:
-                weights.mul_(1 - rate * self._decay)
-            adam_update(
-                weights, self._first, self._second, weights.grad, self._steps, rate, (0.9, 0.999), 1e-8
-            )
+            _adamw_step([weights], [weights.grad], *state, lr=rate * factor, weight_decay=decay)
             weights.grad = None
 
-
-class _Learner:
-    """Takes the steps, and keeps a running mean of the network's weights over some `memory` of them."""
-
-    def __init__(self, objective: Objective, rate: float, decay: float, memory: int) -> None:
-        self._objective, self._memory, self._steps = objective, memory, 0
-        self._own = [each for each in objective.task.network.parameters() if each.requires_grad]
-        self._means = [weights.clone() for weights in self._own]
-        others = [each for member in range(objective.members) for each in objective.parameters(member)]
-        self.weights = self._own + others
-        self._adams = [_Adam(each, rate, decay * (each.ndim > 1)) for each in self._own]
-        self._adams += [_Adam(each, rate * _GENERATOR_RATE) for each in others]
-
-    def step(self, batch: Tensor, factor: float, noise: Noise) -> None:
-        member = self._steps % self._objective.members
-        for rows in _chunks(self._objective, batch):
-            with torch.enable_grad():
-                loss = -self._objective(rows, member, noise).sum() / len(batch)
-            if loss.requires_grad:  # a user's module may be frozen
-                loss.backward()
-        for adam in self._adams:
-            adam.step(factor)
-        self._steps += 1
-        for mean, weights in zip(self._means, self._own, strict=True):
-            mean.lerp_(weights, max(1 / self._memory, 4 / (self._steps + 3)))
-
-    def swap(self) -> None:
-        """Exchange the network's weights and their running mean."""
-        for mean, weights in zip(self._means, self._own, strict=True):
-            current = weights.clone()
-            weights.copy_(mean)
-            mean.copy_(current)
+    return update
 
 
 def _split(task: Task, recipe: Recipe, random: np.random.Generator) -> tuple[Tensor, Tensor]:
