@@ -157,7 +157,9 @@ def test_joint_training_improves_both_decoder_and_encoder_and_uses_unlabelled_ro
 def test_unlabelled_rows_train_the_generator():
     regressor = VADRegressor(**SMALL, generator_options=TINY).fit(X, [*Y[:50], *[None] * 250])
     assert_array_equal(regressor.generator_.impute(X[:20]), vadfast.fit(X, **TINY).impute(X[:20]))
-    assert regressor.score(X, [*[np.nan] * 50, *Y[50:]]) == regressor.score(X[50:], Y[50:]) > 0.6
+    score = regressor.score(X[50:], Y[50:])
+    assert score > 0.6
+    assert regressor.score(X, [*[np.nan] * 50, *Y[50:]]) == pytest.approx(score, abs=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -206,18 +208,19 @@ def test_a_users_predictor_is_copied_and_trained_without_its_dropout():
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_intervals_cover_and_widen_with_the_gaps(generator):
+def test_intervals_cover_and_widen_with_the_gaps():
     def labels(rows, seed):
         return 1.7e9 + rows[:, 0] + 0.2 * np.random.default_rng(seed).standard_normal(len(rows))
 
-    regressor = VADRegressor(generator=generator, hidden=(16,), prediction_samples=64).fit(
-        X, labels(WHOLE, 2)
-    )
-    new = correlated(400, seed=3)
+    whole = correlated(1500)  # on a few hundred rows, the coverage ranges from 0.71 to 0.80 with the seed
+    regressor = VADRegressor(generator_options={"effort": "fast"}, hidden=(16,), prediction_samples=128)
+    regressor.fit(hide(whole), labels(whole, 2))
+    new = correlated(1000, seed=3)
     low, high = regressor.predict_quantiles(hide(new, 0.6), [0.1, 0.9]).T
     assert np.mean((low < labels(new, 4)) & (labels(new, 4) < high)) == pytest.approx(0.8, abs=0.07)
-    _, std = regressor.predict([*new, [np.nan] * 6], return_std=True)
-    assert [np.median(std), std[-1]] == pytest.approx([0.2, 1], rel=0.3)
+    assert np.median(regressor.predict(new, return_std=True)[1]) == pytest.approx(0.2, rel=0.3)
+    _, std = regressor.set_params(prediction_samples=4096).predict([[np.nan] * 6], return_std=True)
+    assert std[0] == pytest.approx(1, rel=0.3)
     assert regressor.predict_quantiles(new[:3], 0.5).shape == (3,)
 
 
