@@ -47,14 +47,13 @@ class TableEstimator(BaseEstimator):
         """The table and gaps of `_read`, and the options with which `vadfast.fit` takes that table."""
         table, gaps = self._read(X, reset=True)
         check_shape(gaps.shape)
+        # A tensor has become an array, so "auto" would no longer find its device.
+        device = choose_device(self.device, self.backend, X.device) if torch.is_tensor(X) else self.device
         options = {
             **own_options,
             "seed": _seed_from(self.random_state),
             "kinds": self.kinds,
-            # A tensor has become an array, so "auto" would no longer find its device.
-            "device": choose_device(self.device, self.backend, X.device)
-            if torch.is_tensor(X)
-            else self.device,
+            "device": device,
             "backend": self.backend,
             "progress": self.progress,
         }
