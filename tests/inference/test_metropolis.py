@@ -1,7 +1,7 @@
 """Metropolis-Hastings: inference against known posteriors, its diagnostics, and training by it."""
 
 import pickle
-from dataclasses import fields, replace
+from dataclasses import fields
 
 import numpy as np
 import pandas as pd
@@ -24,7 +24,6 @@ from vadfast.kernels.decoder import Mlp
 from vadfast.kernels.latents import LatentRule, Latents
 from vadfast.kernels.philox import Stream
 from vadfast.kernels.steps import Problem
-from vadfast.training.initialisation.initial_model import InitialModel
 
 LOADINGS = np.array([[3, 2.5, 0], [2, 2.5, 0.5], [0, 1, 2], [-2, -1.5, 1], [1, 1.5, 1.5]])
 BRIEF = {"method": "metropolis", "draws": 20}
@@ -301,25 +300,6 @@ def test_training_keeps_the_gaussians_of_its_draws():
     mean, covariance = closed_form(linear_rows(300, 0))
     assert distance(model.posteriors.mean[0], mean, covariance) < 0.45
     assert 0.8 < np.mean(model.posteriors.std[0] / np.sqrt(np.einsum("nii->ni", covariance))) < 1.2
-
-
-def test_a_rows_weight_is_its_say_in_the_decoder(monkeypatch):
-    table = np.repeat([[-1.0], [1.0]], 20, axis=0)
-    start = InitialModel.members
-
-    def positive_rows_only(self, count):
-        for each in start(self, count):
-            yield each._replace(
-                shards=[replace(shard, row_weights=2.0 * (shard.x[:, 0] > 0)) for shard in each.shards]
-            )
-
-    monkeypatch.setattr(InitialModel, "members", positive_rows_only)
-    decoder = nn.Linear(1, 1)
-    decoder.weight.requires_grad_(False).zero_()
-    decoder.bias.data.zero_()
-    options = {"noise": "fixed", "scale": "none", "epochs": 30, "learning_rate": 0.1, "batch_size": 40}
-    model = vadfast.fit(table, decoder=decoder, inference="metropolis", **options)
-    assert model.reconstruct([[np.nan]])[0, 0] > 0.7
 
 
 @SHORT_CHAINS

@@ -10,7 +10,7 @@ import vadfast
 from tests.tables import QUICK, TINY, correlated, hide
 from vadfast.report import make_report
 from vadfast.report.profile import COVERAGE_DRAWS, LEVELS, covered
-from vadfast.sources.inputs import training_table
+from vadfast.sources.inputs import open_source, with_inferred_schema
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:these columns are passed through")
 
@@ -45,7 +45,7 @@ def labels(figure):
 
 def stand_in(X, history=None, calls=None):
     """The report of a model that fills gaps with observed cells of their column, at random."""
-    table, random = training_table(X, None, None), np.random.default_rng(0)
+    table, random = with_inferred_schema(open_source(X).whole()), np.random.default_rng(0)
     pools = [column[~np.isnan(column)] for column in table.read(slice(5000)).numpy().T]
 
     def draw_rows(values, known, draws):

@@ -14,7 +14,7 @@ import torch
 import vadfast
 from tests.tables import TINY, correlated, hide
 from vadfast import cli
-from vadfast.data import memory, stream
+from vadfast.data import batches, memory
 from vadfast.io import readers, writers
 from vadfast.io.csv import blocks, scan
 from vadfast.io.options import ReadOptions
@@ -28,8 +28,8 @@ ROWS, SAMPLE, BATCH = 1000, 100, 128
 @pytest.fixture(autouse=True)
 def small_sizes(monkeypatch):
     monkeypatch.setattr(training_data, "most_rows", lambda columns: SAMPLE)
-    monkeypatch.setattr(stream, "BATCH_CELLS", 1)
-    monkeypatch.setattr(stream, "LEAST_BATCH_ROWS", BATCH)
+    monkeypatch.setattr(batches, "BATCH_CELLS", 1)
+    monkeypatch.setattr(batches, "LEAST_BATCH_ROWS", BATCH)
 
 
 def sampled(X, mask=None, kinds=None, schema=None):
@@ -358,7 +358,7 @@ def test_blocks_of_one_line_are_read_as_the_whole_text(tmp_path, monkeypatch, na
     path = tmp_path / "in.csv"
     path.write_bytes(TEXTS[name].encode(encoding))
     whole = outcome(path, {"a": "new", "b": 2}, encoding=encoding)
-    monkeypatch.setattr(stream, "LEAST_BATCH_ROWS", 1)
+    monkeypatch.setattr(batches, "LEAST_BATCH_ROWS", 1)
     monkeypatch.setattr(blocks, "_CELL_LETTERS", 1)
     assert outcome(path, {"a": "new", "b": 2}, encoding=encoding) == whole
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data.schema import MOST_CATEGORIES
+from .schema import MOST_CATEGORIES
 
 _ENOUGH_CELLS = 256
 

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .batches import batch_rows
 from .memory import CPU
 from .notices import UnseenCategoryWarning, terms, warn
 from .schema import MOST_COLUMNS, Column, Label, Name, Schema, listed
-from .stream import batch_rows
 from .subsample import Sampler
 
 Array = np.ndarray | Tensor
@@ -28,7 +28,7 @@ CONTAINERS = (
     *FRAME_CONTAINERS,
 )
 MASK_SENSE = "mask is true where a cell is observed"
-NOTHING_OBSERVED = "X has no observed cell. If you gave a mask, it must be true where a cell is observed"
+
 
 # Each call to a model has a fixed cost, so its chunks have at least this many rows.
 LEAST_CHUNK_ROWS = 2048

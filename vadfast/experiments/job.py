@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..io.atomic import replacing
+from ..io.outputs import replacing
 
 Record = dict[str, Any]  # The values must be ones that JSON can hold.
 

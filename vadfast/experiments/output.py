@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from ..io.atomic import replacing
+from ..io.outputs import replacing
 from .job import Job, Record
 
 DIGITS = 14  # A picture has this many digits in each row.

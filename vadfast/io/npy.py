@@ -4,7 +4,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ..data.stream import batch_rows
+from ..data.batches import batch_rows
 
 _HEADER_BYTES = 128  # NumPy pads that of any matrix of plain numbers to this
 

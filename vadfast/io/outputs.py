@@ -27,9 +27,6 @@ def check_outputs(paths: Sequence[Path], source: Path | None = None) -> None:
             raise ValueError(f"cannot write {path}: it would become a part of {source}; put it elsewhere")
 
 
-check_outside = check_outputs  # its former name, when given a source
-
-
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str], name: str | None = None) -> Iterator[Path]:
     """Yields an empty file beside `path`, which takes its place if the block ends well.

@@ -14,9 +14,9 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ..data.batches import batch_rows
 from ..data.frames.cells import value_type
 from ..data.frames.libraries import open_frame, retyped
-from ..data.stream import batch_rows
 from .options import ReadOptions
 from .typed import TypedFile
 

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..data.batches import batch_rows
 from ..data.frames.cells import family
-from ..data.stream import batch_rows
 from .base import Block, File
 from .options import ReadOptions
 from .strings import TEXT, among, without

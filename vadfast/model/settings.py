@@ -76,7 +76,7 @@ class Options:
 
     @property
     def samples(self) -> int:
-        """K, as training starts."""
+        """K, the samples of a row's posterior in a training step."""
         return self.importance_samples or 2
 
     @property
@@ -145,16 +145,6 @@ class Settings(Options):
         super().__post_init__()
         if unset := [name for name in Settings.__annotations__ if getattr(self, name) is None]:
             raise ValueError(f"the settings lack {', '.join(unset)}")
-
-    def for_shorter_run(self, spare: float) -> Self:
-        """Spends a budget that is `spare` times what the run needs on more members and samples.
-
-        Members show more of the model's own uncertainty. Few samples make the bound favour diagonal
-        posteriors, which weakens the correlations that the model learns.
-        """
-        more = 1 if self.members or spare < 4 else 2 if spare < 24 else 4
-        samples = min(max(int(self.samples * spare / more), self.samples), 16)
-        return self.with_defaults(members=min(self.member_count * more, 8), importance_samples=samples)
 
     def most_epochs(self, rows: int, weights: int) -> int:
         """The budget that early stopping works within. A large decoder gets fewer visits."""

@@ -47,12 +47,12 @@ def _can_hold(container: str, column: Column) -> bool:
 
 
 def _fault(column: Column, library: str) -> str:
-    from ..data.frames.frame import BlankFrameTable  # arrays do not wait for Arrow
+    from ..data.frames.libraries import new_frame  # arrays do not wait for Arrow
 
-    schema = Schema((column, Column("beside", "number")), named=True)  # a table needs a modelled column
+    schema = Schema((column,), named=True)
     codes = np.arange(len(column.categories) or 2, dtype=float)
     try:
-        BlankFrameTable(len(codes), schema, library).finish(np.tile(codes[:, None], len(schema.modelled)))
+        new_frame(codes[:, None][:, : len(schema.modelled)], schema, library)
     except Exception as error:  # each library has errors of its own
         return repr(error)
     return ""

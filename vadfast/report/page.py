@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..io.atomic import replacing
-from ..sources.rows import Rows
+from ..data.table import Source
+from ..io.outputs import replacing
 from . import sections
 from .distributions import distributions
 from .markup import tag
@@ -57,7 +57,7 @@ class Report:
         return str(tag("iframe", srcdoc=page, title=_TITLE, style="width:100%;height:44rem;border:0"))
 
 
-def make_report(table: Rows, history: Mapping[str, Any], draw_rows: Draw, about: str) -> Report:
+def make_report(table: Source, history: Mapping[str, Any], draw_rows: Draw, about: str) -> Report:
     """The report on a table. The model gives its history, its draws, and a line `about` itself."""
     profile = Profile(table, draw_rows)
     parts = {

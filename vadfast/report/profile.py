@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.table import Source
 from ..kernels.randomness import generator
-from ..sources.rows import Rows
 
 # It takes rows with NaN in the cells to fill, the same rows as they stand, and the number of draws.
 # It returns [draws, rows, columns].
@@ -37,14 +37,14 @@ class Profile:
             another of its observed cells.
     """
 
-    def __init__(self, table: Rows, draw: Draw) -> None:
+    def __init__(self, table: Source, draw: Draw) -> None:
         self.schema, self.rows, self._draw = table.schema, table.rows, draw
         self.columns = [self.schema.columns[place] for place in self.schema.modelled]
         self.gaps, self.bands, self.complete_rows = self._count(table)
         self.shown = np.argsort(-self.gaps, kind="stable")[:MOST_SHOWN]
         self.uniform, self.stratified, self.picked = self._sample(table)
 
-    def _count(self, table: Rows) -> tuple[np.ndarray, np.ndarray, int]:
+    def _count(self, table: Source) -> tuple[np.ndarray, np.ndarray, int]:
         bands, complete_rows = min(_BANDS, self.rows), 0
         counts, sizes = torch.zeros(bands, len(self.columns)).double(), torch.zeros(bands).double()
         for rows, values in table.chunks():
@@ -54,7 +54,7 @@ class Profile:
             complete_rows += int((~gaps.any(1)).sum())
         return counts.sum(0).long().numpy(), (counts / sizes[:, None]).numpy(), complete_rows
 
-    def _sample(self, table: Rows) -> tuple[np.ndarray, ...]:
+    def _sample(self, table: Source) -> tuple[np.ndarray, ...]:
         size = np.clip(_SAMPLE_CELLS // len(self.columns), _LEAST_ROWS, _MOST_ROWS)
         chance, gaps = size / self.rows, self.gaps[self.shown]
         # A uniform sample alone would miss five gaps in a million rows, so rare cells get a higher chance.

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.batches import batch_rows
 from ..data.memory import CPU, check_disk, check_fits, is_roomy, mapped_zeros
 from ..data.schema import CATEGORICAL, Column, Label, Name, Schema, categorical_column
-from ..data.stream import batch_rows
 from ..data.subsample import Sampler
 from ..data.table import CONTAINERS, MASK_SENSE, Array, Filling, Table, check_shape, refuse_cell
 

@@ -15,7 +15,7 @@ from ..data.schema import MOST_CATEGORIES, Label, Name, Schema
 from ..data.subsample import Sampler
 from ..data.table import Chunks, Filling, Source, Worker, warn_of_unseen
 from ..io.base import Block, File, gap_counts
-from ..io.outputs import check_outputs, check_outside
+from ..io.outputs import check_outputs
 from ..io.writers import writing
 from .frame import FrameTable
 from .reconciliation import Reconciled
@@ -86,8 +86,7 @@ class FileSource(Source):
 
     def save(self, paths: Sequence[Path], filling: Filling) -> GapCounts:
         """The gaps that are left are counted in the first file."""
-        check_outputs(paths)
-        check_outside(paths, self._file.path)
+        check_outputs(paths, self._file.path)
         counts = np.zeros((2, len(self.names)), np.int64)
         with contextlib.ExitStack() as stack:
             writers = [stack.enter_context(writing(path, self._file)) for path in paths]

@@ -11,9 +11,8 @@ import numpy as np
 import torch
 
 from ..data.schema import Schema
-from ..data.table import FRAME_CONTAINERS, Filling, Source, Table, check_shape, is_frame
+from ..data.table import FRAME_CONTAINERS, Filling, Source, check_shape, is_frame
 from .array import ArrayTable
-from .schema_inference import with_inferred_schema
 
 
 def open_source(X: Any, mask: Any = None, allow_empty: bool = False) -> Source:
@@ -52,8 +51,3 @@ def new_rows(rows: int, schema: Schema, container: str, device: torch.device, fi
     else:
         blank = ArrayTable(torch.tensor(np.nan).to(device, getattr(torch, dtype)).expand(shape))
     return next(blank.under(schema).filled(filling._replace(worker=device)))
-
-
-def training_table(X: Any, mask: Any, kinds: Any) -> Table:
-    """All of X in memory, under its inferred schema."""
-    return with_inferred_schema(open_source(X, mask).whole(), kinds)

@@ -89,9 +89,7 @@ def _training_rows(data: TrainingData, labelled: np.ndarray, recipe: Recipe) -> 
 def _renewed(member: Member, proposals: Proposals, task: Task) -> Member:
     """With a bank for the decoder as it now is, and none of the old one's cached results."""
     settings, device = member.settings, task.x.device
-    owners = torch.from_numpy(choose_rows(len(task.x), member.decoder, None, settings, member.index)).to(
-        device
-    )
+    owners = torch.from_numpy(choose_rows(len(task.x), member.decoder, settings, member.index)).to(device)
     rows, places = owners.unique(return_inverse=True)
     proposals.catch_up(rows, _RENEWAL_STEPS)
     proposal = proposals(rows)

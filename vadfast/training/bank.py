@@ -34,16 +34,10 @@ def bank_size(rows: int, decoder: Decoder, settings: Settings) -> int:
     return max(entries, _LEAST_ENTRIES)
 
 
-def choose_rows(
-    rows: int, decoder: Decoder, row_weights: Tensor | None, settings: Settings, member: int, share: float = 1
-) -> np.ndarray:
-    """The row behind each entry of these rows' `share`, by systematic sampling on the weights."""
+def choose_rows(rows: int, decoder: Decoder, settings: Settings, member: int, share: float = 1) -> np.ndarray:
+    """The row behind each entry of these rows' `share` of the bank. All rows get about as many."""
     entries = math.ceil(bank_size(round(rows / share), decoder, settings) * share)
-    random = generator(settings.seed, "bank", member)
-    order = random.permutation(rows)
-    mass = np.cumsum(np.ones(rows) if row_weights is None else row_weights.cpu().numpy()[order], dtype=float)
-    points = (np.arange(entries) + random.random()) / entries * mass[-1]
-    return order[np.searchsorted(mass, points).clip(max=rows - 1)]
+    return generator(settings.seed, "bank", member).permutation(rows)[np.arange(entries) * rows // entries]
 
 
 def draw_bank(

@@ -45,8 +45,8 @@ def _members(run: Run, origin: Initialiser, ops: Ops) -> list[Member]:
     settings, training = run.settings, origin.training
 
     def own_bank(index: int) -> Bank:
-        problem, weights = run.trainers[index].problem, run.trainers[index].row_weights
-        owners = choose_rows(len(problem.x), problem.decoder, weights, settings, index, origin.share)
+        problem = run.trainers[index].problem
+        owners = choose_rows(len(problem.x), problem.decoder, settings, index, origin.share)
         places = torch.from_numpy(owners).to(problem.x.device)
         return draw_bank(ops, problem, places, hash_rows(training.read(owners)), settings, index)
 
@@ -73,7 +73,7 @@ def trained_posteriors(run: Run, origin: Initialiser) -> Tensor | None:
     shape = (2, len(run.trainers), training.data.rows, settings.latent_dim)
     result = shards.zeros(shape) if shards else training.x.new_empty(shape)
     for trainer, own in zip(run.trainers, result.movedim(0, 2), strict=True):
-        each = (of_shard(trainer, problem) for problem, _ in trainer.problems())
+        each = (of_shard(trainer, problem) for problem in trainer.problems())
         sample = next(each)[training.places]
         shards.in_order(sample, each, own) if shards else own.copy_(sample)
     return result

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.notices import warn
+from ..data.notices import nothing_observed, warn
 from ..data.ranks import ALONE
 from ..data.schema import listed
-from ..data.table import NOTHING_OBSERVED, Table
+from ..data.table import Table
 from ..inference.ensemble import Ensemble
 from ..inference.latents import find_posteriors
 from ..kernels.latents import Latents
@@ -58,7 +58,7 @@ def _check_new_rows(old: Ensemble, table: Table) -> None:
         )
         stuck |= (transform.scale == 0) & (~numbers.isnan() & (numbers != transform.centre)).any(0)
     if not observed:
-        raise ValueError(NOTHING_OBSERVED)
+        raise nothing_observed()
     if names := [old.schema.columns[old.schema.numeric[c]].name for c in stuck.nonzero()[:, 0].tolist()]:
         warn(f"the model cannot learn columns that were empty or constant in fit: {listed(names)}; fit anew")
 
@@ -82,7 +82,7 @@ class _Update(Initialiser):
 
     def members(self, count: int) -> Iterator[InitialMember]:
         for member, x, posterior in zip(self._old, self._x, self._posteriors, strict=True):
-            shard = Shard(x, Latents(*posterior.unbind(1)), None)
+            shard = Shard(x, Latents(*posterior.unbind(1)))
             yield InitialMember(copy_decoder(member.decoder), [shard], replayed=(member, self.share))
 
     def whole_bank(self, member: int, own: Bank) -> Bank:

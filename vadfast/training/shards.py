@@ -30,27 +30,25 @@ _BLOCK = 1 << 20  # rows
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """Some rows, with one member's posteriors for them and their say in its decoder."""
+    """Some rows, with one member's posteriors for them."""
 
     x: Tensor
     latents: Latents
-    row_weights: Tensor | None
 
     @contextlib.contextmanager
-    def beside(self, problem: Problem) -> Iterator[tuple[Problem, Tensor | None]]:
+    def beside(self, problem: Problem) -> Iterator[Problem]:
         """`problem` on these rows, on its device. What the block does to the posteriors is kept."""
         device, own = problem.x.device, self.latents
         moved = Latents._over(own.table.to(device), own.steps.to(device))
-        weights = None if self.row_weights is None else self.row_weights.to(device)
-        yield replace(problem, x=self.x.to(device), latents=moved), weights
+        yield replace(problem, x=self.x.to(device), latents=moved)
         if moved.table is not own.table:
             own.table.copy_(moved.table)
             own.steps.copy_(moved.steps)
 
 
 def posterior_bytes(settings: Settings) -> int:
-    """Of one member for one row: a mean and std with Adam's moments, a step count and a weight."""
-    return 24 * settings.latent_dim + 8
+    """Of one member for one row: a mean and std with Adam's moments, and a step count."""
+    return 24 * settings.latent_dim + 4
 
 
 class Shards:

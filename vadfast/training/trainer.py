@@ -46,7 +46,7 @@ class Trainer:
         take_leads(start.decoder, ranks)
         head, *self.shards = self._all_shards = start.shards
         self.problem = Problem(start.decoder, head.x, head.latents, settings.samples, stream)
-        self.row_weights, self.encoder = head.row_weights, start.encoder
+        self.encoder = start.encoder
         self.steps = _steps_for(start, settings, ops)
         self.losses: list[float] = []
         self.rows_done = 0
@@ -69,8 +69,8 @@ class Trainer:
         self._optimizer = DecoderAdam(start.decoder.weights, settings.learning_rate)
         self._optimizer.rule = replace(self._optimizer.rule, betas=(0.9, 0.99))
 
-    def problems(self) -> Iterator[tuple[Problem, Tensor | None]]:
-        """The working sample and then each shard, on the device, with the rows' weights."""
+    def problems(self) -> Iterator[Problem]:
+        """The working sample and then each shard, on the device."""
         for shard, first in zip(self._all_shards, self._firsts, strict=True):
             stream = replace(self.problem.stream, first_row=self.problem.stream.first_row + first)
             with shard.beside(replace(self.problem, stream=stream)) as loaded:
@@ -80,11 +80,9 @@ class Trainer:
         """On a GPU this only queues work, and its loss waits for `read_losses`."""
         size, train = self._settings.batch_size, self._alone if self._ranks.count == 1 else self._together
         total: float | Tensor = 0.0
-        for (problem, weights), own in zip(
-            self.problems(), factors.split(self._batches.tolist()), strict=True
-        ):
+        for problem, own in zip(self.problems(), factors.split(self._batches.tolist()), strict=True):
             order = epoch_order(len(problem.x), self._ranks.part(size), self._order, problem.x.device)
-            for bound in train(problem, weights, order, own):
+            for bound in train(problem, order, own):
                 if not self.rows_done:
                     self._first_loss = -_sum(bound[:size]) / min(size, len(bound))
                 total += _sum(bound)
@@ -145,16 +143,12 @@ class Trainer:
         self.losses, self.rows_done, self._first_loss, self._optimizer.steps = state[:-1]
         self._order.bit_generator.state = state[-1]
 
-    def _alone(
-        self, problem: Problem, row_weights: Tensor | None, order: Tensor, factors: Tensor
-    ) -> Iterator[Tensor]:
+    def _alone(self, problem: Problem, order: Tensor, factors: Tensor) -> Iterator[Tensor]:
         size, count = self._settings.batch_size, self._batches_per_call
         for rows, own in zip(order.split(size * count), factors.split(count), strict=True):
-            yield self.steps.train_step(problem, rows, size, own, self._rule, self._optimizer, row_weights)[0]
+            yield self.steps.train_step(problem, rows, size, own, self._rule, self._optimizer)[0]
 
-    def _together(
-        self, problem: Problem, row_weights: Tensor | None, order: Tensor, factors: Tensor
-    ) -> Iterator[Tensor]:
+    def _together(self, problem: Problem, order: Tensor, factors: Tensor) -> Iterator[Tensor]:
         """The posteriors stay here. The gradients are averaged, and every rank takes the same step."""
         weights, ends = (
             problem.decoder.weights,
@@ -166,7 +160,7 @@ class Trainer:
             message = weights.new_zeros(len(weights) + 1)  # the gradient, then its weight
             if len(rows):
                 bound, message[:-1] = self.steps.train_step(
-                    problem, rows, len(rows), factor, self._rule, None, row_weights
+                    problem, rows, len(rows), factor, self._rule, None
                 )
                 message[-1] = 1
                 yield bound

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO, cast
 
-from ...data.stream import batch_rows
+from ...data.batches import batch_rows
 from .grid import Grid, find_grid
 from .layout import Layout
 

@@ -1,4 +1,4 @@
-"""Where training starts: the sizes, and each member's decoder, posteriors and row weights."""
+"""Where training starts: the sizes, and each member's decoder and posteriors."""
 
 import math
 from abc import ABC, abstractmethod
@@ -109,16 +109,14 @@ class InitialModel(Initialiser):
     def members(self, count: int) -> Iterator[InitialMember]:
         settings, x = self.settings, self.training.x
         randoms = [generator(settings.seed, "start", member) for member in range(count)]
-        bootstrap = generator(settings.seed, "bootstrap")
         parts: list[tuple[Tensor, Tensor, Zeros]] = [
             (self.held_out.x, x, partial(large_zeros, device=x.device))
         ]
         parts += [(shard, shard, self.shards.zeros) for shard in self.shards.x] if self.shards else []
         shards: list[list[Shard]] = [[] for _ in randoms]
         for held, whole, zeros in parts:
-            latents, weights = self._latents(held, zeros, randoms), _bootstrap(held, zeros, count, bootstrap)
-            for member, own in enumerate(shards):
-                own.append(Shard(whole if member else held, latents[member], weights[member]))
+            for member, latents in enumerate(self._latents(held, zeros, randoms)):
+                shards[member].append(Shard(whole if member else held, latents))
         for random, own in zip(randoms, shards, strict=True):
             if self._module is None:
                 decoder: Decoder = new_mlp(settings, self._columns, self._linear, random)
@@ -186,14 +184,3 @@ def _choose_factors(
     return next(
         (each for each, error in zip(candidates, errors, strict=True) if error <= 1.03 * min(errors)), full
     )
-
-
-def _bootstrap(x: Tensor, zeros: Zeros, members: int, random: np.random.Generator) -> list[Tensor | None]:
-    """Bayesian-bootstrap weights, so that members differ as fits to other samples would.
-
-    Each row's weights average 1 over the members, so their average is as good as a fit to the plain data.
-    """
-    if members == 1:
-        return [None]
-    weights = random.standard_exponential((members, len(x))) + 1e-6
-    return list(zeros(weights.shape).copy_(torch.from_numpy(weights / weights.mean(0))))

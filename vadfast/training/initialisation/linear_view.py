@@ -4,9 +4,9 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ...data.ranks import Ranks
-from ...kernels.likelihood import hazard
 
 _MOST_CONTRASTS = 32  # for one column; its rarer classes wait for the decoder
 _CONTRAST_NOISE = 0.04  # so that a rare class, once standardised, does not take a factor for itself
@@ -28,22 +28,17 @@ class LinearView:
 
     def __call__(self, x: Tensor) -> Tensor:
         """[rows, features], with NaN in the gaps."""
-        numbers = x[:, : self.columns]
-        if self._limits.isfinite().any():
-            # A censored cell is the mean of a standard normal beyond its limit.
-            low, high = hazard(self._outward)
-            numbers = torch.where(numbers == -math.inf, -low, torch.where(numbers == math.inf, high, numbers))
+        numbers = x[:, : self.columns].clamp(*self._limits)  # a censored cell lies at its limit
         if not self._contrasts:
             return numbers
         codes = x[:, self.columns :].nan_to_num(-1).long().T
         return torch.cat([numbers, *(each[c] for each, c in zip(self._contrasts, codes, strict=True))], dim=1)
 
     def unseen_variance(self) -> Tensor:
-        """[features] what the view does not show. For a censored column, what its tails' means hide."""
-        outward = self._outward
-        mean = hazard(outward)
-        censored = (torch.special.ndtr(-outward) * (1 + outward * mean - mean.square())).nan_to_num().sum(0)
-        return torch.cat([censored, censored.new_full([self.features - self.columns], _CONTRAST_NOISE)])
+        """[features] added to the variances that the view shows."""
+        return functional.pad(
+            self._limits.new_zeros(self.columns), (0, self.features - self.columns), value=_CONTRAST_NOISE
+        )
 
     def discriminants(self, z: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
         """Logits linear in z, from the sample's posteriors: weights [logits, latents] and biases [logits].
@@ -62,10 +57,6 @@ class LinearView:
             weights.append(weight)
             biases.append((counts + 0.5).log() - (weight * (overall + centres / 2)).sum(1))
         return torch.cat(weights), torch.cat(biases)
-
-    @property
-    def _outward(self) -> Tensor:
-        return self._limits * self._limits.new_tensor([[-1], [1]])
 
 
 def _contrasts(counts: Tensor) -> Tensor:

@@ -51,35 +51,23 @@ class EncoderSteps(WrappedSteps):
         self._encoder = encoder
         self._optimizer = DecoderAdam(encoder.weights, encoder.settings.learning_rate)
 
-    def train_step(
-        self,
-        problem: Problem,
-        rows: Tensor,
-        batch_size: int,
-        schedule: Tensor,
-        rule: LatentRule,
-        optimizer: DecoderAdam | None,
-        row_weights: Tensor | None = None,
+    def _train_batch(
+        self, problem: Problem, rows: Tensor, factor: Tensor, rule: LatentRule, optimizer: DecoderAdam
     ) -> tuple[Tensor, Tensor]:
-        values, bounds = problem.latents.table[:, 0], []  # [table rows, 2, latents]
-        for batch, factor in zip(rows.split(batch_size), schedule.split(1), strict=True):
-            tracked = self._encoder.weights.detach().requires_grad_()
-            with torch.enable_grad():
-                encoded = torch.stack(self._encoder(problem.x[batch], tracked), dim=1)
-            values[batch] = encoded.detach()
-            reading = replace(rule, rate=_READING_RATE / float(factor), adam=False, clip=math.inf)
-            bound, gradient = self._inner.train_step(
-                problem, batch, batch_size, factor, reading, optimizer, row_weights
-            )
-            pull = (encoded.detach() - values[batch]) / (_READING_RATE * len(batch))
-            values[batch] = encoded.detach()
-            if optimizer is not None:
-                self._optimizer.rule = optimizer.rule
-                with torch.enable_grad():  # given `pull` as a cotangent, torch would first import SymPy
-                    (own,) = torch.autograd.grad((encoded * pull).sum(), tracked)
-                self._optimizer.step(self._encoder.weights, own, float(factor))
-            bounds.append(bound)
-        return torch.cat(bounds), gradient
+        values = problem.latents.table[:, 0]  # [table rows, 2, latents]
+        tracked = self._encoder.weights.detach().requires_grad_()
+        with torch.enable_grad():
+            encoded = torch.stack(self._encoder(problem.x[rows], tracked), dim=1)
+        values[rows] = encoded.detach()
+        reading = replace(rule, rate=_READING_RATE / float(factor), adam=False, clip=math.inf)
+        result = self._inner.train_step(problem, rows, len(rows), factor, reading, optimizer)
+        cotangent = (encoded.detach() - values[rows]) / (_READING_RATE * len(rows))
+        values[rows] = encoded.detach()
+        with torch.enable_grad():  # if it were passed the cotangent, torch would first import SymPy
+            (gradient,) = torch.autograd.grad((encoded * cotangent).sum(), tracked)
+        self._optimizer.rule = optimizer.rule
+        self._optimizer.step(self._encoder.weights, gradient, float(factor))
+        return result
 
     def infer_steps(self, problem: Problem, rows: Tensor, schedule: Tensor, rule: LatentRule) -> Tensor:
         """There is nothing to optimise: the rows take the encoder's posteriors."""

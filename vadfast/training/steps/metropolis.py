@@ -38,35 +38,18 @@ class MetropolisSteps(WrappedSteps):
         self.side_by_side = False  # the chains run through torch
         self._settings, self._visits = settings, 0
 
-    def train_step(
-        self,
-        problem: Problem,
-        rows: Tensor,
-        batch_size: int,
-        schedule: Tensor,
-        rule: LatentRule,
-        optimizer: DecoderAdam | None,
-        row_weights: Tensor | None = None,
+    def _train_batch(
+        self, problem: Problem, rows: Tensor, factor: Tensor, rule: LatentRule, optimizer: DecoderAdam
     ) -> tuple[Tensor, Tensor]:
         if not self._visits:
             self._start_chains(problem)
-        bounds = []
-        for batch, factor in zip(rows.split(batch_size), schedule.split(1), strict=True):
-            z = self._draw(problem, batch, rule)  # [draws, batch, latents]
-            _fit_gaussians(problem.latents, batch, z, rule.learn_std)
-            owners = batch.repeat(len(z))
-            points = Problem.at_points(problem.decoder, problem.x[owners], z.flatten(0, 1))
-            log_lik, gradient = self._inner.train_step(
-                points,
-                points.all_rows(),
-                len(owners),
-                factor,
-                STILL,
-                optimizer,
-                None if row_weights is None else row_weights[owners],
-            )
-            bounds.append(log_lik.view(len(z), -1).mean(0))
-        return torch.cat(bounds), gradient
+        z = self._draw(problem, rows, rule)  # [draws, rows, latents]
+        _fit_gaussians(problem.latents, rows, z, rule.learn_std)
+        points = Problem.at_points(problem.decoder, problem.x[rows.repeat(len(z))], z.flatten(0, 1))
+        log_lik, gradient = self._inner.train_step(
+            points, points.all_rows(), len(points.x), factor, STILL, optimizer
+        )
+        return log_lik.view(len(z), -1).mean(0), gradient
 
     def weigh_samples(self, problem: Problem, rows: Tensor, cells: bool) -> Weighed:
         """For cells, Adam first moves a copy of the Gaussians, so `eps_moments` are then the copy's.

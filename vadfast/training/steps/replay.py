@@ -29,27 +29,14 @@ class ReplaySteps(WrappedSteps):
         # On the host, since a GPU's running sum has no fixed order.
         self._mass = old.bank.log_weight.cpu().double().softmax(0).cumsum(0).to(old.bank.z.device)
 
-    def train_step(
-        self,
-        problem: Problem,
-        rows: Tensor,
-        batch_size: int,
-        schedule: Tensor,
-        rule: LatentRule,
-        optimizer: DecoderAdam | None,
-        row_weights: Tensor | None = None,
+    def _train_batch(
+        self, problem: Problem, rows: Tensor, factor: Tensor, rule: LatentRule, optimizer: DecoderAdam
     ) -> tuple[Tensor, Tensor]:
-        size, bounds = max(min(batch_size, len(rows)), _ROWS), []
-        everyone = torch.arange(size, device=rows.device)
-        for batch, factor in zip(rows.split(batch_size), schedule.split(1), strict=True):
-            bound, new = self._inner.train_step(problem, batch, batch_size, factor, rule, None, row_weights)
-            gradient = self._share * new
-            _, old = self._inner.train_step(self._replay(problem, size), everyone, size, factor, STILL, None)
-            gradient.add_(old, alpha=1 - self._share)
-            if optimizer is not None:
-                optimizer.step(problem.decoder.weights, gradient, float(factor))
-            bounds.append(bound)
-        return torch.cat(bounds), gradient
+        bound, new = self._inner.train_step(problem, rows, len(rows), factor, rule, None)
+        gradient, replayed = self._share * new, self._replay(problem, max(len(rows), _ROWS))
+        _, old = self._inner.train_step(replayed, replayed.all_rows(), len(replayed.x), factor, STILL, None)
+        optimizer.step(problem.decoder.weights, gradient.add_(old, alpha=1 - self._share), float(factor))
+        return bound, gradient
 
     def _replay(self, problem: Problem, rows: int) -> Problem:
         """Fresh rows, each with its entry as a posterior of no width."""

@@ -1,3 +1,0 @@
-"""The former place of `outputs.replacing`."""
-
-from .outputs import replacing as replacing
