@@ -63,8 +63,7 @@ class Amortised:
         taking_part = self._taking_part
 
         def of_block(block: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
-            means, log_liks = zip(*(self._expect(*each, *block) for each in taking_part), strict=True)
-            return average(self.members[0], list(means)), torch.stack(log_liks).amin(0)
+            return average(self.members[0], [self._expect(*each, *block) for each in taking_part])
 
         blocks = zip(x.split(_block(x)), hashes.split(_block(x)), strict=True)
         means, log_lik = map(torch.cat, zip(*in_parallel(of_block, blocks), strict=True))

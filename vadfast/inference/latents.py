@@ -74,12 +74,16 @@ def latent_moments(member: Member, x: Tensor, hashes: Tensor, steps: int) -> tup
     means, stds = (
         each.unflatten(0, (-1, starts)) for each in moments(problem.latents, None if steps else weighed)
     )
-    # The bank has already weighted the starts, and the evidence is noisy, so it gets half its power.
-    weight = (0.5 * weighed.log_evidence.view(-1, starts, 1)).softmax(1)
+    weight = weigh_starts(weighed.log_evidence, starts)
     mean = (weight * means).sum(1)
     if settings.posterior_std is not None:
         return mean, torch.full_like(mean, settings.posterior_std)
     return mean, (weight * (stds.square() + (means - mean[:, None]).square())).sum(1).sqrt()
+
+
+def weigh_starts(log_evidence: Tensor, starts: int) -> Tensor:
+    """[rows, starts, 1]. The bank has weighted them already, and the evidence is noisy, so it counts half."""
+    return (0.5 * log_evidence.view(-1, starts, 1)).softmax(1)
 
 
 def moments(latents: Latents, weighed: Weighed | None) -> tuple[Tensor, Tensor]:
@@ -93,20 +97,19 @@ def moments(latents: Latents, weighed: Weighed | None) -> tuple[Tensor, Tensor]:
     return latents.mean + std * first * (1 - share), std * variance.sqrt()
 
 
-def predict_cells(steps: Steps, problem: Problem, rows: Tensor, prior: bool) -> Decoded:
-    """The cells' posterior predictive by importance sampling or, with no prior, at the posterior's mean."""
-    mean, log_std, log_prob = at_centre = problem.decoder(problem.latents.mean[rows])
+def predict_cells(steps: Steps, problem: Problem, rows: Tensor, prior: bool) -> tuple[Decoded, Tensor]:
+    """The cells' posterior predictive and the rows' log evidence, by importance sampling.
+
+    With no prior, the cells are those at the posterior's mean, and the evidence is 0.
+    """
     if not prior:
-        return at_centre
-    weighed = steps.weigh_samples(problem, rows, cells=True)
-    assert weighed.cells is not None
-    assert weighed.probabilities is not None
-    # Where one sample has all the weight, q's centre does better than it.
-    centre = torch.stack([mean, mean.square() + log_std.exp().square()], dim=1)
-    mean, square = weighed.cells.lerp(centre, weighed.concentration[:, None, None]).unbind(1)
+        return problem.decoder(problem.latents.mean[rows]), problem.x.new_zeros(len(rows))
+    evidence, _, _, cells, probabilities = steps.weigh_samples(problem, rows, cells=True)
+    assert cells is not None
+    assert probabilities is not None
+    mean, square = cells.unbind(1)
     variance = (square - mean.square()).maximum(problem.decoder.floor.square())
-    probabilities = weighed.probabilities.lerp(log_prob.exp(), weighed.concentration[:, None])
-    return Decoded(mean, 0.5 * variance.log(), probabilities.log())
+    return Decoded(mean, 0.5 * variance.log(), probabilities.log()), evidence
 
 
 def resample(ops: Ops, problem: Problem, rows: Tensor) -> Tensor:

@@ -93,14 +93,23 @@ class Member:
         """The same noise for every row, so that a row's result depends on that row alone."""
         return Stream(derive_key(self.settings.seed, purpose, self.index), row_stride=0)
 
-    def attend(self, x: Tensor, hashes: Tensor, uniforms: Tensor, means: bool = False) -> Attention:
+    def attend(
+        self,
+        x: Tensor,
+        hashes: Tensor,
+        uniforms: Tensor,
+        means: bool = False,
+        temperature: Tensor | None = None,
+    ) -> Attention:
         """Each row's softmax over the bank, and the entry that each of `uniforms` [rows, picks] picks."""
-        values = self.values if means else x.new_empty(len(self.keys), 0)
-        entries = Entries(self.keys, values, self.bank.hashes)
-        return self.ops.bank_attention(entries, self.likelihood.queries(x), hashes, uniforms)
+        values, queries = self.values if means else x.new_empty(len(self.keys), 0), self.likelihood.queries(x)
+        queries = queries if temperature is None else queries / temperature[:, None]
+        return self.ops.bank_attention(
+            Entries(self.keys, values, self.bank.hashes), queries, hashes, uniforms
+        )
 
-    def pick_evenly(self, x: Tensor, hashes: Tensor, picks: int) -> Tensor:
-        return self.attend(x, hashes, evenly(x, picks)).picked
+    def pick_evenly(self, x: Tensor, hashes: Tensor, picks: int, temperature: Tensor | None = None) -> Tensor:
+        return self.attend(x, hashes, evenly(x, picks), temperature=temperature).picked
 
 
 def evenly(x: Tensor, picks: int) -> Tensor:

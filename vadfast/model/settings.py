@@ -76,7 +76,7 @@ class Options:
 
     @property
     def samples(self) -> int:
-        """K, the samples of a row's posterior in a training step."""
+        """K, the samples of a row's posterior in a training step, unless a restart raises it."""
         return self.importance_samples or 2
 
     @property
@@ -145,6 +145,13 @@ class Settings(Options):
         super().__post_init__()
         if unset := [name for name in Settings.__annotations__ if getattr(self, name) is None]:
             raise ValueError(f"the settings lack {', '.join(unset)}")
+
+    def for_shorter_run(self, spare: float) -> Self:
+        """Spends a budget that is `spare` times what the run needs on more samples in a step.
+
+        With few, the bound favours diagonal posteriors, and the model learns a curve such as a circle badly.
+        """
+        return self.with_defaults(importance_samples=min(max(int(self.samples * spare), self.samples), 16))
 
     def most_epochs(self, rows: int, weights: int) -> int:
         """The budget that early stopping works within. A large decoder gets fewer visits."""

@@ -33,13 +33,15 @@ class Choices:
     latent_draws: Tensor  # above 0 where the latent model's draws were clearly better
     widening: Tensor  # makes up for residuals that were fitted, and so are too small
 
-    @cached_property
-    def network_in_draws(self) -> Tensor:
-        """Shrinking a correction lowers a fill's error, but would weaken the interactions in the draws."""
-        return (3 * self.network).clamp(max=1)
+    def network_in_means(self, std: Tensor) -> Tensor:
+        return self.network * self._within_examples(std, slice(None))
 
-    def familiarity(self, std: Tensor, features: slice = slice(None)) -> Tensor:
-        """Falls from 1 to 0 where the normal is less sure than in any example that a network saw."""
+    def network_in_draws(self, std: Tensor, features: slice = slice(None)) -> Tensor:
+        """Shrinking a correction lowers a fill's error, but would weaken the interactions in the draws."""
+        return (3 * self.network[features]).clamp(max=1) * self._within_examples(std, features)
+
+    def _within_examples(self, std: Tensor, features: slice) -> Tensor:
+        """Falls from 1 to 0 where the normal's `std` is larger than in any example that a network saw."""
         return (3 - 2 * std / self.most_std[features].clamp(min=1e-12)).clamp_(0, 1)
 
     @classmethod
@@ -85,20 +87,19 @@ class Block:
         """[rows, features], for the gaps of `x`. `latent` has the latent model's."""
         choices, gaps = self.choices, x.isnan()
         linear, std, shift, _ = predict(ops, self.normal, self.networks, x, gaps & (choices.network > 0))
-        trust, relative_std = self.trust(linear, std), std / choices.usual_std
-        mean = linear + trust * choices.familiarity(std) * choices.network * shift
+        in_range, relative_std = self.in_range(linear, std), std / choices.usual_std
+        mean = linear + in_range * choices.network_in_means(std) * shift
         if choices.ridge > 0:
-            mean += (
-                trust * given_doubt(choices.shrunk, relative_std) * (self._shrunk.given(ops, x).mean - linear)
-            )
-        mean = self.features.limit(mean).lerp(latent, trust * given_doubt(choices.latent, relative_std))
+            step = self._shrunk.given(ops, x).mean - linear
+            mean += in_range * by_precision(choices.shrunk, relative_std) * step
+        mean = self.features.limit(mean).lerp(latent, in_range * by_precision(choices.latent, relative_std))
         if len(self.neighbours.x):
             theirs, log_weight = self.neighbours.around(ops, x, hashes)
-            weight = given_doubt(choices.neighbours, relative_std)
-            mean = mean.lerp(theirs, trust * weight * (log_weight - self.neighbours.threshold).sigmoid())
+            weight = by_precision(choices.neighbours, relative_std)
+            mean = mean.lerp(theirs, in_range * weight * (log_weight - self.neighbours.threshold).sigmoid())
         return mean
 
-    def trust(self, linear: Tensor, std: Tensor, features: slice = slice(None)) -> Tensor:
+    def in_range(self, linear: Tensor, std: Tensor, features: slice = slice(None)) -> Tensor:
         """1 among the training rows, and 0 far beyond them unless the feature is known to be curved.
 
         Held-out cells cannot tell a line from a curve that levels off where the observed rows end.
@@ -122,7 +123,7 @@ def rows_by_feature(cells: Tensor) -> tuple[Tensor, ...]:
     return cells.T.nonzero()[:, 1].contiguous().split(cells.sum(0).tolist())
 
 
-def given_doubt(weight: Tensor, relative_std: Tensor) -> Tensor:
+def by_precision(weight: Tensor, relative_std: Tensor) -> Tensor:
     """Lowers another part's weight in rows where the normal is surer than usual, as for a complete total."""
     odds = weight * relative_std.clamp(max=1).square()
     return odds / (odds + 1 - weight).clamp(min=1e-30)

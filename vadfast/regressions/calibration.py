@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .block import Block, Choices, Predicted, rows_by_feature
 from .coefficients import CoefficientDraws
-from .held_out import CLEARLY, LEAST_CELLS, Trial
+from .held_out import CLEARLY, LEAST_CELLS, Validation
 
 _LEVEL = 0.9
 _ENOUGH_CELLS = 100  # without ties, to leave the others out
@@ -19,9 +19,11 @@ _PRIOR_CELLS = 200  # that stand for a factor of 1, since a quantile of few erro
 _LEAST_MISCALIBRATION = 0.04
 
 
-def calibrate(trial: Trial, predicted: Predicted, block: Block, random: np.random.Generator) -> Choices:
+def calibrate(
+    validation: Validation, predicted: Predicted, block: Block, random: np.random.Generator
+) -> Choices:
     choices, (linear, linear_std, shift, factor) = block.choices, predicted
-    weight, draws = choices.network_in_draws * choices.familiarity(linear_std), len(trial.latent_draws)
+    weight, draws = choices.network_in_draws(linear_std), len(validation.latent_draws)
     mean, std = linear + weight * shift, linear_std * factor**weight * choices.widening
     coefficients = CoefficientDraws(block.normal, block.observed, random.spawn(draws))
     chances = torch.from_numpy(random.random((len(mean), draws))).to(mean)
@@ -29,7 +31,7 @@ def calibrate(trial: Trial, predicted: Predicted, block: Block, random: np.rando
     def draw(widening: float) -> Tensor:
         """[cells, draws], by feature and then by row."""
         drawn = []
-        for feature, rows in enumerate(rows_by_feature(trial.cells)):
+        for feature, rows in enumerate(rows_by_feature(validation.cells)):
             spread, support = widening * std[rows, feature, None], block.features.support[:, feature]
             centre = mean[rows, feature, None] + spread * coefficients.shifts(feature, linear[rows])
             unsure = linear_std[rows, feature, None]
@@ -37,40 +39,46 @@ def calibrate(trial: Trial, predicted: Predicted, block: Block, random: np.rando
         return torch.cat(drawn)
 
     def in_cells(values: Tensor) -> Tensor:
-        return values.expand_as(mean).T[trial.cells.T][:, None]
+        return values.expand_as(mean).T[validation.cells.T][:, None]
 
-    truth, drawn = in_cells(trial.truth), draw(1.0)
+    truth, drawn = in_cells(validation.truth), draw(1.0)
     errors, spreads = ((each - in_cells(mean)) / in_cells(std) for each in (truth, drawn))
-    widening = _widening(trial, errors.abs(), spreads.abs(), in_cells(block.residuals.feature_ties)[:, 0])
-    latent, bandwidth = trial.latent_draws.permute(2, 1, 0)[trial.cells.T], _BANDWIDTH * in_cells(linear_std)
-    ours, theirs = (trial.spread(_score(each, truth, bandwidth)) for each in (draw(widening), latent))
-    better = trial.clearly_less(theirs, ours).minimum(_calibrated(trial, latent, truth, random))
+    widening = _widening(
+        validation, errors.abs(), spreads.abs(), in_cells(block.residuals.feature_ties)[:, 0]
+    )
+    latent, bandwidth = (
+        validation.latent_draws.permute(2, 1, 0)[validation.cells.T],
+        _BANDWIDTH * in_cells(linear_std),
+    )
+    ours, theirs = (validation.spread(_score(each, truth, bandwidth)) for each in (draw(widening), latent))
+    better = validation.clearly_less(theirs, ours).minimum(_calibrated(validation, latent, truth, random))
     widened = choices.widening * widening
     return replace(
         choices,
-        cells=choices.cells + trial.count,
-        latent_draws=trial.averaged(choices.latent_draws, better),
-        widening=trial.averaged(choices.widening, widened) if trial.is_update else widened,
+        cells=choices.cells + validation.count,
+        latent_draws=validation.averaged(choices.latent_draws, better),
+        widening=validation.averaged(choices.widening, widened) if validation.is_update else widened,
     )
 
 
-def _calibrated(trial: Trial, drawn: Tensor, truth: Tensor, random: np.random.Generator) -> Tensor:
+def _calibrated(validation: Validation, drawn: Tensor, truth: Tensor, random: np.random.Generator) -> Tensor:
     """[features] above 0 unless a column's draws are clearly too wide or too narrow.
 
     The truth's rank among right draws is uniform, so it lies 1/4 from the middle, with a variance of 1/48.
     """
     within = torch.from_numpy(random.random(len(drawn))).to(drawn) * ((drawn == truth).sum(1) + 1)
     rank = ((drawn < truth).sum(1) + within) / (drawn.shape[1] + 1)
-    count = trial.count.clamp(min=1)
-    off = trial.by_column(trial.sum(trial.spread((rank - 0.5).abs() - 0.25)) / count).abs()
+    count = validation.count.clamp(min=1)
+    off = validation.by_column(validation.sum(validation.spread((rank - 0.5).abs() - 0.25)) / count).abs()
     return 4 * (1 - off / (CLEARLY / (48 * count).sqrt()).clamp(min=_LEAST_MISCALIBRATION)).clamp(min=-1)
 
 
-def _widening(trial: Trial, errors: Tensor, spreads: Tensor, ties: Tensor) -> float:
+def _widening(validation: Validation, errors: Tensor, spreads: Tensor, ties: Tensor) -> float:
     """One factor for all columns, since each has few cells. Columns with few ties tell it best."""
-    cells = ties < (1 if trial.ranks.total(int((ties < 1).sum())) >= _ENOUGH_CELLS else 2)
+    cells = ties < (1 if validation.ranks.total(int((ties < 1).sum())) >= _ENOUGH_CELLS else 2)
     errors, spreads = (
-        torch.cat(trial.ranks.gather(each[cells].flatten().cpu().sort().values)) for each in (errors, spreads)
+        torch.cat(validation.ranks.gather(each[cells].flatten().cpu().sort().values))
+        for each in (errors, spreads)
     )
     if len(errors) < LEAST_CELLS:
         return 1.0

@@ -16,7 +16,7 @@ from .calibration import calibrate
 from .coefficients import describe_rows
 from .examples import Examples, make_examples
 from .features import Features, widest
-from .held_out import Trial
+from .held_out import Validation
 from .neighbours import Neighbours
 from .networks import Networks, idle_networks, screen, train_networks
 from .normal import LEAST_RIDGE, Normal, NormalFit
@@ -59,24 +59,24 @@ def fit_block(
     if earlier:  # the two samples must weigh as the rows that they were taken from do
         weight = len(x) * (1 / sample.share - 1) / earlier.normal.rows.item()
         past = earlier.normal.weighted(weight)
-    shown, trial = _hold_out(x, features, sample, ranks, earlier)
+    shown, validation = _hold_out(x, features, sample, ranks, earlier)
     fit = NormalFit(ops, shown, ranks, past)
     if past:
         normal = fit.converged(past, 0)  # whose moments have its ridge in them
     elif fit.has_enough_rows:
         normal = fit.converged(fit.start(), LEAST_RIDGE)
     else:
-        normal = fit.tuned(partial(_error, ops, trial))
+        normal = fit.tuned(partial(_error, ops, validation))
     whole = NormalFit(ops, x, ranks, past).converged(normal, 0 if past else normal.ridge.item(), _FINAL_STEPS)
     observed = describe_rows(whole, whole.given(ops, x).mean, ~x.isnan(), ranks)
 
     kept = earlier if sample.replayed is None else None
     rows = ranks.part(min(_EXAMPLE_ROWS, _EXAMPLE_CELLS // len(features)))
-    taught = (
+    rows_to_learn = (
         shown[:rows] if sample.replayed is None else _mixed(shown, features.encode(sample.replayed), rows)
     )
     inputs = kept.networks.inputs if kept else ranks.of_lead(screen(normal, features))
-    examples = make_examples(ops, features, normal, taught, inputs, random)
+    examples = make_examples(ops, features, normal, rows_to_learn, inputs, random)
     networks = kept.networks if kept else _networks(ops, fit, inputs, examples, random, ranks)
     linear, std = examples.mean[:, :, 0], examples.std[:, :, 0]
     shift, factor = networks.of_examples(ops, examples)
@@ -100,15 +100,15 @@ def fit_block(
 
     if not kept:
         choices = replace(choices, most_std=examples.most_std(ranks))
-    predicted = predict(ops, normal, networks, trial.shown, trial.cells)
-    choices, neighbours = stack(ops, trial, normal, predicted, neighbours, choices, noise)
-    used = (choices.network_in_draws * choices.familiarity(std.T)).T
+    predicted = predict(ops, normal, networks, validation.shown, validation.cells)
+    choices, neighbours = stack(ops, validation, normal, predicted, neighbours, choices, noise)
+    used = choices.network_in_draws(std.T).T
     mean, std = examples.limit(linear + used * shift * std), std * factor**used
     residuals = kept.residuals if kept else collect_residuals(mean, std, examples, normal, ranks)
     block = Block(features, normal, observed, networks, residuals, neighbours, choices)
-    block = replace(block, choices=calibrate(trial, predicted, block, random))
+    block = replace(block, choices=calibrate(validation, predicted, block, random))
 
-    means = block.means(ops, trial.shown, trial.hashes, trial.latent_mean)
+    means = block.means(ops, validation.shown, validation.hashes, validation.latent_mean)
     if len(neighbours.x) and not earlier:
         neighbours = replace(neighbours, x=x)
     return replace(block, normal=whole, neighbours=neighbours), means
@@ -116,10 +116,10 @@ def fit_block(
 
 def _hold_out(
     x: Tensor, features: Features, sample: Sample, ranks: Ranks, earlier: Block | None
-) -> tuple[Tensor, Trial]:
+) -> tuple[Tensor, Validation]:
     """Also all of `x` without the held-out cells."""
     cells, shown, held = sample.held_out[:, features.column], x.clone(), slice(len(sample.held_out))
-    return shown, Trial(
+    return shown, Validation(
         features,
         shown[held].masked_fill_(cells, math.nan),
         x[held].masked_fill(~cells, math.nan),
@@ -131,10 +131,10 @@ def _hold_out(
     )
 
 
-def _error(ops: Ops, trial: Trial, normal: Normal) -> float:
+def _error(ops: Ops, validation: Validation, normal: Normal) -> float:
     """The columns' mean RMSE on held-out cells, or NaN if there are none."""
-    mean = trial.features.limit(normal.given(ops, trial.shown).mean)
-    return float((trial.squared_error(mean) / trial.count).sqrt().nanmean())
+    mean = validation.features.limit(normal.given(ops, validation.shown).mean)
+    return float((validation.squared_error(mean) / validation.count).sqrt().nanmean())
 
 
 def _networks(

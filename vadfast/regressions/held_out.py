@@ -14,7 +14,7 @@ CLEARLY = 1.65  # standard errors: a one-sided test at 5%
 
 
 @dataclass(frozen=True, eq=False)
-class Trial:
+class Validation:
     features: Features
     shown: Tensor  # [rows, features] without the held-out cells
     truth: Tensor  # NaN but in the held-out cells

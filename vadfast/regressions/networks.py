@@ -18,7 +18,7 @@ from .examples import Examples
 from .features import Features
 from .normal import Normal
 
-_INPUTS = 12
+_INPUTS = 12  # with 10, the bias of interactions in the draws was 0.27 in place of 0.23
 _RATE, _LASSO = 0.01, 1900.0  # the second is divided by a feature's examples
 _EPOCHS, _LEAST_STEPS, _MOST_STEPS = 24, 100, 2000
 _AMPLE_EPOCHS, _SPARE_STEPS = 100, 12_000  # where features are few, the networks share these steps

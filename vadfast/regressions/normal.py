@@ -97,7 +97,7 @@ class NormalFit:
 
     def start(self) -> Normal:
         identity, rows = torch.eye(len(self.counts)).to(self.counts), self._all_rows
-        return self._earlier or Normal(0 * self.counts, identity, self.counts, rows, 0 * rows)
+        return Normal(0 * self.counts, identity, self.counts, rows, 0 * rows)
 
     def converged(self, normal: Normal, ridge: float, most_steps: int = _MOST_STEPS) -> Normal:
         for _ in range(most_steps):

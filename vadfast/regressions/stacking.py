@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..kernels.ops import Ops
-from .block import Choices, Predicted, given_doubt
-from .held_out import Trial
+from .block import Choices, Predicted, by_precision
+from .held_out import Validation
 from .neighbours import Neighbours
 from .normal import Normal
 
@@ -22,7 +22,7 @@ _LEAST_GAIN = 0.015  # of the squared error, for which neighbours are kept
 
 def stack(
     ops: Ops,
-    trial: Trial,
+    validation: Validation,
     normal: Normal,
     predicted: Predicted,
     neighbours: Neighbours,
@@ -30,29 +30,31 @@ def stack(
     noise: Tensor,
 ) -> tuple[Choices, Neighbours]:
     """`noise` [features] is the mean squared error on training cells, which include the rare values."""
-    limit, (linear, std, shift, _) = trial.features.limit, predicted
-    usual = (trial.sum(std.square()) / trial.count).sqrt().where(trial.count > 0, old.usual_std)
+    limit, (linear, std, shift, _) = validation.features.limit, predicted
+    usual = (
+        (validation.sum(std.square()) / validation.count).sqrt().where(validation.count > 0, old.usual_std)
+    )
     plain = limit(linear)
-    network = _weights(trial, plain, limit(linear + shift) - plain, noise, old.network)
+    network = _weights(validation, plain, limit(linear + shift) - plain, noise, old.network)
     mean = linear + network * shift
 
     def shrinking(ridge: float) -> Tensor:
-        return normal.shrunk(noise.new_tensor(ridge)).given(ops, trial.shown).mean - linear
+        return normal.shrunk(noise.new_tensor(ridge)).given(ops, validation.shown).mean - linear
 
-    ridges = [old.ridge.item()] if trial.is_update else [each * len(noise) for each in _RIDGES]
+    ridges = [old.ridge.item()] if validation.is_update else [each * len(noise) for each in _RIDGES]
     steps = {ridge: limit(mean + shrinking(ridge)) - limit(mean) for ridge in ridges}
-    gain, ridge, shrunk = _best(trial, limit(mean), steps, noise, old.shrunk)
-    if trial.is_update or gain > _LEAST_SHRINKING_GAIN:
-        mean = mean + given_doubt(shrunk, std / usual) * shrinking(ridge)
+    gain, ridge, shrunk = _best(validation, limit(mean), steps, noise, old.shrunk)
+    if validation.is_update or gain > _LEAST_SHRINKING_GAIN:
+        mean = mean + by_precision(shrunk, std / usual) * shrinking(ridge)
     else:
         ridge = 0.0
 
     mean = limit(mean)
-    latent = _weights(trial, mean, trial.latent_mean - mean, noise, old.latent)
-    mean = mean.lerp(trial.latent_mean, given_doubt(latent, std / usual))
-    weights, neighbours = _neighbours(ops, trial, neighbours, mean, noise, old.neighbours)
-    whole, straight = (((each - trial.truth) / std).square() for each in (mean, plain))
-    curved = trial.clearly_less(whole, 0.9 * straight)
+    latent = _weights(validation, mean, validation.latent_mean - mean, noise, old.latent)
+    mean = mean.lerp(validation.latent_mean, by_precision(latent, std / usual))
+    weights, neighbours = _neighbours(ops, validation, neighbours, mean, noise, old.neighbours)
+    whole, straight = (((each - validation.truth) / std).square() for each in (mean, plain))
+    curved = validation.clearly_less(whole, 0.9 * straight)
     return replace(
         old,
         ridge=noise.new_tensor(ridge),
@@ -61,44 +63,46 @@ def stack(
         latent=latent,
         neighbours=weights,
         usual_std=usual,
-        curved=trial.averaged(old.curved, curved),
+        curved=validation.averaged(old.curved, curved),
     ), neighbours
 
 
 def _neighbours(
-    ops: Ops, trial: Trial, neighbours: Neighbours, mean: Tensor, noise: Tensor, old: Tensor
+    ops: Ops, validation: Validation, neighbours: Neighbours, mean: Tensor, noise: Tensor, old: Tensor
 ) -> tuple[Tensor, Neighbours]:
     """Their weights, and the neighbours with their best threshold, or with no rows if they gain little."""
     if not len(neighbours.x):
         return torch.zeros_like(noise), neighbours
-    theirs, log_weight = neighbours.around(ops, trial.shown, trial.hashes)
-    thresholds = [neighbours.threshold.item()] if trial.is_update else _THRESHOLDS
+    theirs, log_weight = neighbours.around(ops, validation.shown, validation.hashes)
+    thresholds = [neighbours.threshold.item()] if validation.is_update else _THRESHOLDS
     steps = {threshold: (theirs - mean) * (log_weight - threshold).sigmoid() for threshold in thresholds}
-    gain, threshold, weights = _best(trial, mean, steps, noise, old)
-    rows = slice(None if trial.is_update or gain > _LEAST_GAIN else 0)
+    gain, threshold, weights = _best(validation, mean, steps, noise, old)
+    rows = slice(None if validation.is_update or gain > _LEAST_GAIN else 0)
     return weights, Neighbours(neighbours.x[rows], neighbours.hashes[rows], noise.new_tensor(threshold))
 
 
 def _best(
-    trial: Trial, mean: Tensor, steps: dict[float, Tensor], noise: Tensor, old: Tensor
+    validation: Validation, mean: Tensor, steps: dict[float, Tensor], noise: Tensor, old: Tensor
 ) -> tuple[float, float, Tensor]:
     """The share of a column's squared error that the best step saves, with its key and its weights."""
-    before, tried = trial.features.by_column(trial.squared_error(mean)), []
+    before, tried = validation.features.by_column(validation.squared_error(mean)), []
     for key, step in steps.items():
-        weights = _weights(trial, mean, step, noise, old)
-        after = trial.features.by_column(trial.squared_error(mean + weights * step))
+        weights = _weights(validation, mean, step, noise, old)
+        after = validation.features.by_column(validation.squared_error(mean + weights * step))
         tried.append((1 - float((after / before).nanmean()), key, weights))
     return max(tried, key=lambda each: each[0])
 
 
-def _weights(trial: Trial, mean: Tensor, step: Tensor, noise: Tensor, old: Tensor) -> Tensor:
+def _weights(validation: Validation, mean: Tensor, step: Tensor, noise: Tensor, old: Tensor) -> Tensor:
     """[features] from 0 to 1: the ridge regression of each column's error on the `step`."""
-    along, size = (trial.by_column(trial.sum(step * each)) for each in (trial.truth - mean, step))
-    ridge = _PRIOR_CELLS * trial.by_column(noise).clamp(min=1e-30)
-    if trial.is_update:
-        return trial.averaged(old, ((along + ridge * old) / (size + ridge)).clamp(0, 1))
+    along, size = (
+        validation.by_column(validation.sum(step * each)) for each in (validation.truth - mean, step)
+    )
+    ridge = _PRIOR_CELLS * validation.by_column(noise).clamp(min=1e-30)
+    if validation.is_update:
+        return validation.averaged(old, ((along + ridge * old) / (size + ridge)).clamp(0, 1))
     # The columns' usual weight, in which no one of them counts for much.
     usual = (along / (size + ridge)).clamp(0, 1).sum() / (size / (size + ridge)).sum().clamp(min=1e-9)
-    prior = usual.clamp(max=1) * trial.count / (trial.count + _FEW_CELLS)
+    prior = usual.clamp(max=1) * validation.count / (validation.count + _FEW_CELLS)
     weights = ((along + ridge * prior) / (size + ridge)).clamp(0, 1)
     return weights.masked_fill(weights < _LEAST_WEIGHT, 0)

@@ -78,10 +78,10 @@ class Sweep:
         if block.networked[feature]:
             shift, factor = block.networks(self._ops, feature, self._mean, self._std, rows)
             own = slice(feature, feature + 1)
-            weight = choices.network_in_draws[own] * choices.familiarity(linear_std, own)
-            trust = block.trust(mean, linear_std, own)
-            mean = mean + trust * weight * shift * linear_std
-            std = std * factor ** (weight * trust.masked_fill(factor > 1, 1))  # widening needs no trust
+            weight = choices.network_in_draws(linear_std, own)
+            in_range = block.in_range(mean, linear_std, own)
+            mean = mean + in_range * weight * shift * linear_std
+            std = std * factor ** (weight * in_range.masked_fill(factor > 1, 1))  # widening needs no trust
         mean = mean + std * self._coefficients.shifts(feature, self._completed[rows])
         return mean, std * self._coefficients.factors[feature]
 

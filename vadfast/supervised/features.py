@@ -15,7 +15,7 @@ _MOST_STDS = 10  # across a column's range, so that a rare value does not become
 
 
 @dataclass(frozen=True, eq=False)
-class Features:
+class Inputs:
     """Rows are as the kernels take them."""
 
     transform: Transform

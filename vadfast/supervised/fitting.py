@@ -17,7 +17,7 @@ from ..model.member import Member
 from ..runtime import Progress
 from ..sources.training_data import TrainingData
 from ..training.bank import choose_rows, draw_bank
-from .features import Features
+from .features import Inputs
 from .network import Network, adopt, new_perceptron
 from .objectives import Filled, Joint, Objective, Separate, Task
 from .outcomes import Outcome
@@ -51,7 +51,7 @@ def fit_predictor(
     chunks = (values.to(y.device) for _, values in data.chunks())
     parts = ((encoded(values, transform, generator, recipe), hash_rows(values)) for values in chunks)
     x, hashes = map(torch.cat, zip(*parts, strict=True))
-    features = Features.fit(transform, schema.classes, x)
+    features = Inputs.fit(transform, schema.classes, x)
     if module is None:
         body: nn.Module = new_perceptron(features, outcome, recipe, y[labelled])
     else:

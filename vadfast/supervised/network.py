@@ -9,13 +9,13 @@ from torch.nn import functional
 
 from ..kernels.randomness import generator
 from ..model.decoders import check_widths
-from .features import Features
+from .features import Inputs
 from .outcomes import Outcome
 from .recipe import Recipe
 
 
 class Network(nn.Module):
-    def __init__(self, body: nn.Module, features: Features, method: str) -> None:
+    def __init__(self, body: nn.Module, features: Inputs, method: str) -> None:
         super().__init__()
         self.body, self.features, self.method = body, features, method
         learns = method in ("learnable", "channels")
@@ -46,17 +46,17 @@ class Perceptron(nn.Module):
         return functional.linear(h, *last)
 
 
-def input_width(features: Features, recipe: Recipe) -> int:
+def input_width(features: Inputs, recipe: Recipe) -> int:
     return features.width * (3 if recipe.method == "channels" else 1)
 
 
-def layer_shapes(features: Features, outcome: Outcome, recipe: Recipe) -> list[tuple[int, int]]:
+def layer_shapes(features: Inputs, outcome: Outcome, recipe: Recipe) -> list[tuple[int, int]]:
     """Of the perceptron's matrices: (outputs, inputs)."""
     widths = [input_width(features, recipe), *recipe.hidden, outcome.outputs]
     return list(zip(widths[1:], widths, strict=False))
 
 
-def new_perceptron(features: Features, outcome: Outcome, recipe: Recipe, y: Tensor) -> Perceptron:
+def new_perceptron(features: Inputs, outcome: Outcome, recipe: Recipe, y: Tensor) -> Perceptron:
     """Random hidden layers, under a last one that gives every row the labels' own distribution."""
     random, like = generator(recipe.seed, "predictor"), features.centre
     *inner, last = layer_shapes(features, outcome, recipe)
@@ -69,7 +69,7 @@ def new_perceptron(features: Features, outcome: Outcome, recipe: Recipe, y: Tens
     return Perceptron([*matrices, like.new_zeros(last)], [*biases, outcome.start(y).to(like)])
 
 
-def adopt(module: nn.Module, features: Features, outcome: Outcome, recipe: Recipe) -> nn.Module:
+def adopt(module: nn.Module, features: Inputs, outcome: Outcome, recipe: Recipe) -> nn.Module:
     """A copy in evaluation mode: dropout or batch statistics would tie a row's result to its batch."""
     inputs, like = input_width(features, recipe), features.centre
     body = copy.deepcopy(module).to(like.device, torch.float32).eval()

@@ -13,7 +13,7 @@ from ..inference.proposal import Proposal
 from ..kernels.decoder import Decoded
 from ..kernels.likelihood import score
 from ..model.member import Member
-from .features import Features
+from .features import Inputs
 
 
 class Samples(NamedTuple):
@@ -39,7 +39,7 @@ def propose(
     return Samples(z, decoded, proposal.log_ratio(z) + log_lik)
 
 
-def complete(member: Member, features: Features, x: Tensor, decoded: Decoded, noise: Tensor) -> Tensor:
+def complete(member: Member, features: Inputs, x: Tensor, decoded: Decoded, noise: Tensor) -> Tensor:
     """[K, rows, columns]: the rows with their gaps drawn. Only the last of `noise` are used."""
     drawn = member.likelihood.draw(decoded, noise[..., -x.shape[1] :])
     numbers, codes = drawn.tensor_split([member.decoder.columns], dim=-1)

@@ -13,7 +13,7 @@ from ..model.decoders import own_module
 from ..persistence import ensemble as saving
 from ..persistence.storage import Arrays
 from ..runtime import choose_device, plain_torch
-from .features import Features
+from .features import Inputs
 from .network import Network, Perceptron, adopt, layer_shapes
 from .outcomes import Classes, Numbers
 from .predictor import Predictor
@@ -72,7 +72,7 @@ def unpack(
         generator = saving.unpack(arrays, info, decoder, select(backend, device), device)
     with saving.reading():
         scaling = (take(f"predictor.{name}", np.float32, columns) for name in ("centre", "gain"))
-        features = Features(take.transform(columns), schema.classes, *scaling)
+        features = Inputs(take.transform(columns), schema.classes, *scaling)
         if module is None:
             shapes = list(enumerate(layer_shapes(features, outcome, recipe)))
             body: nn.Module = Perceptron(

@@ -130,7 +130,7 @@ class _Loop:
         )
 
     def _restart(self, epochs: int) -> None:
-        self._begin(self.settings)
+        self._begin(self.settings.for_shorter_run(spare=(self._schedule.epochs - self._done) / epochs))
         self._follow(Schedule(epochs, self.trainers[0].batches, fixed=True), restarted=True)
 
     def _held_out_loss(self) -> float:

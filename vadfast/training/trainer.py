@@ -116,7 +116,7 @@ class Trainer:
     def predict(self, rows: Tensor) -> Decoded:
         """Under the rows' training posteriors."""
         problem = replace(self.problem, samples=_CHECK_SAMPLES)
-        return predict_cells(self.steps, problem, rows, self._settings.uses.prior)
+        return predict_cells(self.steps, problem, rows, self._settings.uses.prior)[0]
 
     def reveal(self, x: Tensor, rows: Tensor) -> None:
         """Takes `x` in place of its own subsample, and fits the posteriors of the `rows` that differ."""
