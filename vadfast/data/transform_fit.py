@@ -20,6 +20,7 @@ _CLIP = 8.0
 _UNBOUNDED = np.array([[-np.inf], [np.inf]])
 # An end of a column is a point mass if it has this share and count, and twice its neighbour's.
 _MASS_SHARE, _MASS_COUNT = 0.05, 5
+_CURVE_PENALTY = 0.005  # in the squared error of the normal scores
 _MOST_LEVELS, _CELLS_PER_LEVEL = 12, 10
 # The S_U curves tried: centres as places among the quantiles, and scales over their central spread.
 _CENTRES = np.array([0, 0.1, 0.25, 0.5, 0.75, 0.9, 1])
@@ -226,7 +227,7 @@ def _best_curve(points: np.ndarray, scores: np.ndarray, n: int) -> tuple[float, 
     gains = centred @ scores / np.square(centred).sum(1)
     errors = np.square(gains[:, None] * centred - (scores - scores.mean())).mean(1)
     # A curve bends linear relations, so it must gain more than chance would give it.
-    errors[-1] -= 0.005 + 3 / n
+    errors[-1] -= _CURVE_PENALTY + 3 / n
     best = errors.argmin()
     offset = scores.mean() - gains[best] * curves[best].mean()
     return centres[best], scales[best], gains[best], offset, float(best < len(errors) - 1)

@@ -12,7 +12,7 @@ from ..model.member import Member, evenly
 from .latents import from_entries, predict_cells, uses_bank, weigh_starts, without_bank
 
 _RETRIES = 6
-_FAR_WORSE = 8.0  # nats
+_LONG_RISE = _FAR_WORSE = 8.0  # nats
 
 
 def expectations(members: list[Member], x: Tensor, hashes: Tensor) -> Tensor:
@@ -51,7 +51,7 @@ def _of_member(member: Member, x: Tensor, hashes: Tensor) -> tuple[Tensor, Tenso
     # A row that rose a long way from its entry may have stopped in a local optimum. It tries again from
     # entries picked at a higher temperature, and keeps the better answer.
     rise = evidence - in_bank
-    if len(rows := (rise > _FAR_WORSE + 3 * (~x.isnan()).sum(1)).nonzero()[:, 0]):
+    if len(rows := (rise > _LONG_RISE + 3 * (~x.isnan()).sum(1)).nonzero()[:, 0]):
         temperature = (rise[rows] / 3).clamp(max=1e6).log2().round().exp2()  # so coarse that rounding is lost
         retried, found = _refine(
             member, x[rows], member.pick_evenly(x[rows], hashes[rows], _RETRIES, temperature)

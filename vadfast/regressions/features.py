@@ -81,7 +81,7 @@ class Features:
         return x.clamp(*self.support)
 
     def from_expectation(self, expectation: Tensor, starts: Tensor) -> Tensor:
-        """`starts` [columns] is where each column begins in an expectation, which model/likelihoods.py defines."""
+        """`starts` [columns] is where each column begins in an expectation (see model/likelihoods.py)."""
         return (expectation[:, starts[self.column] + self.level.clamp(min=0)] - self.centre) / self.scale
 
     def into_expectation(self, x: Tensor, expectation: Tensor, starts: Tensor) -> None:

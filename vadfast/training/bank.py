@@ -21,6 +21,7 @@ from ..model.settings import Settings
 
 _MOST_KEY_CELLS = 3_000_000  # a wide table gets a small bank: there it only finds starting points
 _LEAST_ENTRIES, _MOST_ENTRIES_PER_ROW = 512, 64
+_CANDIDATES = 4  # for each entry, since with K > 1 a posterior is only a proposal
 _MOST_REWEIGHTED_COLUMNS = 12  # with more, few rows are explained by the entries of others
 
 
@@ -48,7 +49,7 @@ def draw_bank(
         problem,
         x=problem.x[owners],
         latents=latents,
-        samples=1 if problem.samples == 1 else 4,  # with K > 1, q is only a proposal
+        samples=1 if problem.samples == 1 else _CANDIDATES,
         stream=Stream(derive_key(settings.seed, "entries", member)),
     )
     z = resample(ops, copies, copies.all_rows()) if settings.uses.prior else latents.mean
