@@ -17,7 +17,7 @@ from torch import Tensor
 
 import vadfast
 from vadfast.kernels.backends import select
-from vadfast.kernels.reference.bank import Entries
+from vadfast.kernels.torch_ops.bank import Entries
 
 from .eager import DenseTrainer, Trainer
 from .eager_inference import EagerInference

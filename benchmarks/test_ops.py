@@ -9,9 +9,9 @@ from vadfast.kernels.backends import UnavailableError, select, select_steps
 from vadfast.kernels.decoder import Mlp
 from vadfast.kernels.latents import LatentRule, Latents
 from vadfast.kernels.philox import Stream
-from vadfast.kernels.reference.bank import Entries
-from vadfast.kernels.reference.networks import BATCH, Lessons, network_size
 from vadfast.kernels.steps import DecoderAdam, Problem
+from vadfast.kernels.torch_ops.bank import Entries
+from vadfast.kernels.torch_ops.networks import BATCH, NetworkData, network_size
 
 from . import eager
 from .shapes import BATCH_SIZE, SHAPES, make_table, wait
@@ -192,11 +192,11 @@ def test_train_networks(case):
     start[:, 0] = case.randn(count, network_size(11)) / 6
     examples = case.randn(count, 11 * BATCH, 24)
     examples[:, :, -1].abs_()
-    lessons = Lessons(examples, torch.full((count,), 10 * BATCH, device=device), start.new_ones(count))
+    data = NetworkData(examples, torch.full((count,), 10 * BATCH, device=device), start.new_ones(count))
     rates = start.new_full((10, 2), 0.005)
 
     def train():
-        case.ops.train_networks(state := start.clone(), lessons, rates, 0)
+        case.ops.train_networks(state := start.clone(), data, rates, 0)
         return state
 
     case.time(train)

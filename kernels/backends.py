@@ -12,7 +12,7 @@ from .steps import Steps
 
 # Each module is imported on first use.
 _CLASSES = {
-    "reference": ("reference.ops", "ReferenceOps"),
+    "reference": ("reference", "ReferenceOps"),
     "cpu": ("native.cpu", "CpuOps"),
     "triton": ("triton.ops", "TritonOps"),
     "cuda": ("native.cuda", "CudaOps"),

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from .latents import LatentRule, Latents
 from .philox import Stream
-from .reference.bank import Attention, Entries, bank_attention
-from .reference.conditional import Conditional, Extra, condition
-from .reference.networks import Lessons, run_network, train_networks
+from .torch_ops.bank import Attention, Entries, bank_attention
+from .torch_ops.conditional import Conditional, Extra, condition
+from .torch_ops.networks import NetworkData, run_network, train_networks
 
 
 class Likelihood(NamedTuple):
@@ -78,12 +78,12 @@ class Ops(ABC):
         """
         return condition(precision, x, extra)
 
-    def train_networks(self, state: Tensor, lessons: Lessons, rates: Tensor, steps_done: int) -> None:
+    def train_networks(self, state: Tensor, data: NetworkData, rates: Tensor, steps_done: int) -> None:
         """Takes a step for each of `rates` [steps, 2]: Adam's with its bias correction, and the lasso's.
 
         `state` [networks, 3, weights] has the weights and Adam's m and v, and is changed in place.
         """
-        train_networks(state, lessons, rates, steps_done)
+        train_networks(state, data, rates, steps_done)
 
     def run_network(self, weights: Tensor, inputs: Tensor, mean: Tensor, std: Tensor, rows: Tensor) -> Tensor:
         """float64 [2, rows, draws]: one network's shifts and factors, from the features `inputs` of `rows`.

@@ -14,12 +14,12 @@ from .decoder import Mlp
 from .latents import LatentRule, Latents
 from .ops import Ops
 from .philox import Stream
-from .reference.bank import Entries
-from .reference.conditional import Extra
-from .reference.networks import BATCH as NETWORK_BATCH
-from .reference.networks import Lessons, network_size
-from .reference.ops import ReferenceOps
+from .reference import ReferenceOps
 from .steps import DecoderAdam, Problem, Steps
+from .torch_ops.bank import Entries
+from .torch_ops.conditional import Extra
+from .torch_ops.networks import BATCH as NETWORK_BATCH
+from .torch_ops.networks import NetworkData, network_size
 
 CPU = torch.device("cpu")
 TOLERANCE = 1e-3  # far above float32's rounding, far below a wrong term
@@ -131,8 +131,8 @@ def _network_results(ops: Ops, device: torch.device, dtype: torch.dtype) -> Resu
     examples = 4 * uniform(2, BATCH, 2 * inputs + 2) - 2
     examples[:, :, -1].abs_()
     places = torch.arange(BATCH + NETWORK_BATCH, device=device) % BATCH
-    lessons = Lessons(examples[:, places].contiguous(), torch.tensor([0, BATCH], device=device), uniform(2))
-    ops.train_networks(state, lessons, uniform(2, 2) / 8, 3)
+    data = NetworkData(examples[:, places].contiguous(), torch.tensor([0, BATCH], device=device), uniform(2))
+    ops.train_networks(state, data, uniform(2, 2) / 8, 3)
     yield "train_networks", "state", state
 
     wide = partial(_uniform, generator, device, torch.float64)

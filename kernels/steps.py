@@ -16,7 +16,7 @@ from .latents import POINT, LatentRule, Latents
 from .likelihood import score
 from .ops import Ops
 from .philox import Stream, normals
-from .reference.ops import adam_update
+from .reference import adam_update
 
 # Rows x samples x width that the general path holds at once, outside training batches.
 _CHUNK_CELLS = {"cpu": 1 << 21, "cuda": 1 << 26}

@@ -20,6 +20,7 @@ Result = TypeVar("Result")
 _WAKE_SECONDS = 0.05  # a signal that lands on another thread does not end the main one's wait
 _native: ContextVar[int | None] = ContextVar("native threads", default=None)
 # These act on the calling thread alone. `torch.set_num_threads` would also reach threads that start later.
+# threadpoolctl cannot find the MKL that is linked into torch.
 _TORCH = ctypes.CDLL(torch._C.__file__)
 _set_openmp = getattr(_TORCH, "omp_set_num_threads", lambda count: None)
 _swap_mkl = getattr(_TORCH, "MKL_Set_Num_Threads_Local", lambda count: 0)

@@ -14,7 +14,7 @@ from .checks import whole_number
 from .estimator_base import TableEstimator, gap_marker
 from .interface import Model
 from .persistence import storage
-from .persistence.ensemble import reading
+from .persistence.arrays import reading
 from .supervised import saving
 from .supervised.outcomes import Classes
 from .supervised.predictor import Predictor

@@ -97,6 +97,14 @@ def fit(
             chains, or from an "encoder", which makes the model a VAE.
         checkpoint: A file that training is saved to as it goes, and that the same call resumes from.
         distributed: X is this rank's partition, and all the ranks of `torch.distributed` train one model.
+
+    Example:
+        >>> import numpy as np, vadfast
+        >>> X = np.random.default_rng(0).normal(size=(100, 3))
+        >>> X[::4, 1] = np.nan
+        >>> model = vadfast.fit(X, epochs=2, effort="fast")
+        >>> bool(np.isnan(model.impute(X)).any())
+        False
     """
     given = locals()
     options = Options(**{field.name: given[field.name] for field in fields(Options) if field.name in given})
@@ -145,9 +153,6 @@ def fit(
 
 
 def _warn_of_empty_columns(transform: Transform, schema: Schema) -> None:
-    empty = [
-        schema.columns[schema.numeric[c]].name for c in transform.centre.isnan().nonzero()[:, 0].tolist()
-    ]
-    if empty:
+    if empty := schema.numeric_names(transform.centre.isnan()):
         which = f"column{'s' * (len(empty) > 1)} {', '.join(map(repr, empty))}"
         warn(f"{terms().table} has no observed cell in {which}, so the model leaves gaps there missing")

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from .checks import whole_number
@@ -19,13 +18,12 @@ from .data.table import LEAST_CHUNK_ROWS, Array, Chunks, Filling, Source
 from .inference.ensemble import Ensemble
 from .inference.extrapolation import RangeCheck
 from .inference.mcmc.posterior import Sampling, empty_results, rows_at_once
-from .kernels.backends import select
 from .kernels.randomness import generator
 from .kernels.threads import serial_torch
 from .model.decoders import own_module
 from .persistence import ensemble as saving
 from .persistence import storage
-from .runtime import choose_device, plain_torch, progress_bar
+from .runtime import plain_torch, progress_bar
 from .sources.inputs import new_rows, open_source
 from .sources.training_data import TrainingData, training_data
 from .training.incremental import carry_on
@@ -339,18 +337,15 @@ class Model:
             >>> np.array_equal(vadfast.load("model.safetensors").impute(X), model.impute(X))
             True
         """
-        with plain_torch():
-            storage.write(path, *saving.pack(self._ensemble))
+        storage.write(path, *saving.pack(self._ensemble))
 
     def __repr__(self) -> str:
         return f"<vadfast.Model: {self._about()}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # As NumPy arrays, since multiprocessing would move tensors into shared memory.
-        with plain_torch():
-            packed = saving.pack(self._ensemble)
         return _unpickle, (
-            *packed,
+            *saving.pack(self._ensemble),
             own_module(self._first.decoder),
             self.backend,
             str(self._ensemble.device),
@@ -457,6 +452,4 @@ def _unpickle(
     progress: bool | None,
 ) -> Model:
     """Pickles name this function, so it keeps its name and arguments."""
-    with plain_torch():
-        where = choose_device(device, backend, torch.device("cpu"))
-        return Model(saving.unpack(arrays, info, module, select(backend, where), where), posteriors, progress)
+    return Model(saving.unpack(arrays, info, module, backend, device), posteriors, progress)

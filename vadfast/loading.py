@@ -7,12 +7,12 @@ import torch
 from torch import nn
 
 from .interface import Model
-from .kernels.backends import select
 from .persistence import ensemble as saving
 from .persistence import storage
-from .runtime import choose_device, plain_torch
+from .runtime import plain_torch
 
 
+@plain_torch()
 def load(
     path: str | os.PathLike[str],
     *,
@@ -24,29 +24,32 @@ def load(
 
     No code in the file is run. One that was fitted with a `decoder` or a `predictor` of your own needs an
     instance of it. The saved weights (of a decoder, the first member's) are put into that instance.
-    """
-    with plain_torch():
-        where = choose_device(device)
-        arrays, info = storage.read(path)
-        result: Any
-        if "estimator" in info:
-            from .predictors import restore
 
-            result = restore(arrays, info, decoder, predictor, device)
-        elif predictor is not None:
-            raise ValueError(f"{path} holds a model that has no predictor; leave predictor= out")
-        else:
-            result = Model(saving.unpack(arrays, info, decoder, select("auto", where), where))
-        if decoder is not None:
-            decoder.load_state_dict(getattr(result, "generator_", result)._first.decoder.module.state_dict())
-        return result
+    Example:
+        >>> import numpy as np, vadfast
+        >>> X = np.random.default_rng(0).normal(size=(100, 3))
+        >>> vadfast.fit(X, epochs=2, effort="fast").save("model.safetensors")
+        >>> vadfast.load("model.safetensors").impute([[0.5, np.nan, 1.0]]).shape
+        (1, 3)
+    """
+    arrays, info = storage.read(path)
+    result: Any
+    if "estimator" in info:
+        from .predictors import restore
+
+        result = restore(arrays, info, decoder, predictor, device)
+    elif predictor is not None:
+        raise ValueError(f"{path} holds a model that has no predictor; leave predictor= out")
+    else:
+        result = Model(saving.unpack(arrays, info, decoder, "auto", device))
+    if decoder is not None:
+        decoder.load_state_dict(getattr(result, "generator_", result)._first.decoder.module.state_dict())
+    return result
 
 
 def load_generator(path: str | os.PathLike[str], *, device: str | torch.device = "auto") -> Model:
     """The model of the features in any saved file: a `Model`, or an estimator's generator."""
-    with plain_torch():
-        where = choose_device(device)
-        arrays, info = storage.read(path)
-        if "estimator" in info and "settings" not in info:
-            raise ValueError(f"{path} holds a baseline predictor, which has no generator to fill gaps with")
-        return Model(saving.unpack(arrays, info, None, select("auto", where), where))
+    arrays, info = storage.read(path)
+    if "estimator" in info and "settings" not in info:
+        raise ValueError(f"{path} holds a baseline predictor, which has no generator to fill gaps with")
+    return Model(saving.unpack(arrays, info, None, "auto", device))

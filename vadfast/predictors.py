@@ -25,7 +25,7 @@ from .fitting import fit
 from .inference.ensemble import Ensemble
 from .interface import Model
 from .kernels import randomness
-from .kernels.backends import check_backend, select
+from .kernels.backends import check_backend
 from .model.decoders import own_module
 from .persistence.ensemble import pack, unpack
 from .runtime import choose_device, plain_torch, progress_bar
@@ -154,9 +154,8 @@ class _Supervised(SavableEstimator):
         if isinstance(self.generator, Model):
             theirs = self.generator._ensemble
             first, where = theirs.members[0], choose_device(self.device, self.backend, theirs.device)
-            stays = self.backend == "auto" and where == theirs.device
-            ops = first.ops if stays else select(self.backend, where)
-            ensemble = unpack(*pack(theirs), own_module(first.decoder), ops, where)
+            backend = first.ops.name if self.backend == "auto" and where == theirs.device else self.backend
+            ensemble = unpack(*pack(theirs), own_module(first.decoder), backend, where)
         elif self.generator in GENERATORS:
             ensemble = fit(table, ~gaps, inference=GENERATORS[self.generator], **options)._ensemble
         else:

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..interrupts import per_call, pieces, stop_if_asked
 from ..latents import LatentRule
-from ..reference.bank import Attention, Entries
-from ..reference.conditional import Conditional, Extra
-from ..reference.networks import BATCH, Lessons
 from ..steps import DecoderAdam, Problem, Steps, Weighed
 from ..threads import native_threads
+from ..torch_ops.bank import Attention, Entries
+from ..torch_ops.conditional import Conditional, Extra
+from ..torch_ops.networks import BATCH, NetworkData
 from .base import NativeOps
 
 _module = importlib.import_module(".._cpu", __package__)
@@ -98,12 +98,12 @@ class CpuOps(NativeOps):
         total = upper.sum(0)
         return Conditional(mean, variance, total + total.triu(1).T)
 
-    def train_networks(self, state: Tensor, lessons: Lessons, rates: Tensor, steps_done: int) -> None:
+    def train_networks(self, state: Tensor, data: NetworkData, rates: Tensor, steps_done: int) -> None:
         work = 3 * BATCH * state[:, 0].numel()
         threads = _threads(min(len(state), len(rates) * work // _WORK_PER_THREAD))
         for part in pieces(len(rates), work / threads):
             steps = {"rates": rates[part], "steps_done": steps_done + part.start}
-            self.call("train_networks", threads=threads, state=state, **lessons._asdict(), **steps)
+            self.call("train_networks", threads=threads, state=state, **data._asdict(), **steps)
 
     def run_network(self, weights: Tensor, inputs: Tensor, mean: Tensor, std: Tensor, rows: Tensor) -> Tensor:
         outputs = mean.new_empty(2, len(rows), mean.shape[2])

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..ops import Ops
-from ..reference.conditional import Conditional, Extra
-from ..reference.networks import Lessons
-from ..reference.ops import ReferenceOps
+from ..reference import ReferenceOps
+from ..torch_ops.conditional import Conditional, Extra
+from ..torch_ops.networks import NetworkData
 from .base import NativeOps
 
 
@@ -31,8 +31,8 @@ class CudaOps(NativeOps):
     def condition(self, precision: Tensor, x: Tensor, extra: Extra = None) -> Conditional:
         return _lender(x.device).condition(precision, x, extra)
 
-    def train_networks(self, state: Tensor, lessons: Lessons, rates: Tensor, steps_done: int) -> None:
-        _lender(state.device).train_networks(state, lessons, rates, steps_done)
+    def train_networks(self, state: Tensor, data: NetworkData, rates: Tensor, steps_done: int) -> None:
+        _lender(state.device).train_networks(state, data, rates, steps_done)
 
     def run_network(self, weights: Tensor, inputs: Tensor, mean: Tensor, std: Tensor, rows: Tensor) -> Tensor:
         return _lender(mean.device).run_network(weights, inputs, mean, std, rows)

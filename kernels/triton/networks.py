@@ -7,7 +7,7 @@ examples [ROWS, 1].
 import triton
 import triton.language as tl
 
-from ..reference import networks
+from ..torch_ops import networks
 
 UNITS, BATCH = tl.constexpr(networks.UNITS), tl.constexpr(networks.BATCH)
 BETA_1, BETA_2 = map(tl.constexpr, networks.BETAS)

@@ -12,9 +12,9 @@ from ..interrupts import stop_if_asked
 from ..latents import LatentRule, Latents
 from ..ops import Likelihood, Ops
 from ..philox import Stream
-from ..reference.bank import Attention, Entries
-from ..reference.conditional import Conditional, Extra
-from ..reference.networks import Lessons
+from ..torch_ops.bank import Attention, Entries
+from ..torch_ops.conditional import Conditional, Extra
+from ..torch_ops.networks import NetworkData
 from . import bank as triton_bank
 from . import condition as triton_condition
 from . import networks as triton_networks
@@ -174,16 +174,16 @@ class TritonOps(Ops):
                     wanted.addmm_(factor.T, factor)
         return Conditional(mean, variance, wanted)
 
-    def train_networks(self, state: Tensor, lessons: Lessons, rates: Tensor, steps_done: int) -> None:
-        rows, design = lessons.examples.shape[1], lessons.examples.shape[2] - 2
+    def train_networks(self, state: Tensor, data: NetworkData, rates: Tensor, steps_done: int) -> None:
+        rows, design = data.examples.shape[1], data.examples.shape[2] - 2
         if design > TRAIN_DESIGN:  # wider than any that `fit` makes
-            return super().train_networks(state, lessons, rates, steps_done)
+            return super().train_networks(state, data, rates, steps_done)
         stop_if_asked()
         _launch(
             triton_networks.train_networks,
             len(state) if len(rates) else 0,
             TRAIN_WARPS,
-            *(state, *lessons, rates, rows, design, len(rates), steps_done, TRAIN_ROWS, TRAIN_DESIGN),
+            *(state, *data, rates, rows, design, len(rates), steps_done, TRAIN_ROWS, TRAIN_DESIGN),
         )
 
     def run_network(self, weights: Tensor, inputs: Tensor, mean: Tensor, std: Tensor, rows: Tensor) -> Tensor:

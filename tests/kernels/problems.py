@@ -4,7 +4,7 @@ import torch
 
 from vadfast.kernels.latents import LatentRule
 from vadfast.kernels.philox import Stream
-from vadfast.kernels.reference.networks import BATCH, network_size
+from vadfast.kernels.torch_ops.networks import BATCH, network_size
 
 STREAM = Stream(key=0x0123456789ABCDEF)
 RULE = LatentRule(rate=0.3)

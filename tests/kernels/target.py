@@ -11,10 +11,10 @@ import torch
 from vadfast.kernels.backends import select_steps
 from vadfast.kernels.decoder import Mlp
 from vadfast.kernels.latents import Latents
-from vadfast.kernels.reference.bank import Entries
-from vadfast.kernels.reference.networks import Lessons
-from vadfast.kernels.reference.ops import ReferenceOps
+from vadfast.kernels.reference import ReferenceOps
 from vadfast.kernels.steps import DecoderAdam, Problem, Steps
+from vadfast.kernels.torch_ops.bank import Entries
+from vadfast.kernels.torch_ops.networks import NetworkData
 
 MARGIN = 64  # elements, which keeps the alignment
 POISON = 0x7FF5A5A5  # a NaN that no arithmetic gives, in float32 and, twice over, in float64
@@ -123,7 +123,7 @@ def call(ops, op, arguments):
     if op == "run_network":
         return list(ops.run_network(**arguments))
     if op == "train_networks":
-        ops.train_networks(lessons=Lessons(*map(arguments.pop, Lessons._fields)), **arguments)
+        ops.train_networks(data=NetworkData(*map(arguments.pop, NetworkData._fields)), **arguments)
         return list(arguments["state"].unbind(1))
     if op == "bank_attention":
         entries = Entries(*map(arguments.pop, ("keys", "values", "entry_tags")))

@@ -10,7 +10,7 @@ import torch
 from vadfast.kernels import backends, masked_gaussian
 from vadfast.kernels.backends import UnavailableError, select, select_steps
 from vadfast.kernels.decoder import Mlp
-from vadfast.kernels.reference.ops import ReferenceOps
+from vadfast.kernels.reference import ReferenceOps
 from vadfast.kernels.selfcheck import check_against_reference, check_steps
 from vadfast.kernels.steps import Steps
 

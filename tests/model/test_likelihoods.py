@@ -7,7 +7,7 @@ from tests.kernels.step_problems import step_problem
 from tests.kernels.target import in_float64
 from vadfast.kernels.decoder import Mlp
 from vadfast.kernels.likelihood import score
-from vadfast.kernels.reference.ops import HALF_LOG_2PI, ReferenceOps
+from vadfast.kernels.reference import HALF_LOG_2PI, ReferenceOps
 from vadfast.model.likelihoods import Likelihood
 
 

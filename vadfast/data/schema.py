@@ -74,6 +74,10 @@ class Schema:
     def _spacings(self) -> list[float]:
         return [self.columns[place].spacing for place in self.modelled]
 
+    def numeric_names(self, flags: Tensor) -> list[Name]:
+        """The names of the numeric columns whose flag is true."""
+        return [self.columns[self.numeric[index]].name for index in flags.nonzero()[:, 0].tolist()]
+
     def snap(self, values: Tensor) -> Tensor:
         """float64 `[..., modelled]`, with integers made whole and dates put on their step."""
         if not any(self._spacings):

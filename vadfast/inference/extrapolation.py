@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ..data.notices import terms, warn
-from ..data.schema import listed
+from ..data.schema import Name, listed
 from .ensemble import Ensemble
 
 _MARGIN = 1 / 3  # of a column's range, after the transform; a normal column of 1,000 rows gets over five stds
@@ -15,7 +15,7 @@ class RangeCheck:
     def __init__(self, ensemble: Ensemble) -> None:
         self._transform, self._schema = ensemble.transform, ensemble.schema
         self._wanted = ensemble.members[0].settings.uses.range_warning
-        self._named: set[int] = set()
+        self._named: set[Name] = set()
 
     def __call__(self, values: Tensor) -> Tensor:
         """Gives the rows back, on the model's device."""
@@ -33,9 +33,8 @@ class RangeCheck:
             transform.forward(end).clamp(-transform.clip, transform.clip) for end in numbers.aminmax(dim=0)
         )
         far = (low - least).maximum(most - high) > _MARGIN * (high - low)
-        if new := sorted(set(far.nonzero()[:, 0].tolist()) - self._named):
-            self._named.update(new)
-            names = [self._schema.columns[self._schema.numeric[column]].name for column in new]
+        if names := [name for name in self._schema.numeric_names(far) if name not in self._named]:
+            self._named.update(names)
             warn(
                 f"{terms().table} has values far outside the training range in {listed(names)}, so the gaps "
                 "in those rows may be filled badly. Check the units, or fit on such rows too"

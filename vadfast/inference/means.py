@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..kernels.reference.ops import HALF_LOG_2PI
+from ..kernels.reference import HALF_LOG_2PI
 from ..kernels.steps import Problem
 from ..model.bank import refinement_weight
 from ..model.member import Member, evenly

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.reference.bank import Attention
+from ..kernels.torch_ops.bank import Attention
 
 
 class Bank(NamedTuple):

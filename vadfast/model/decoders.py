@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -171,16 +171,6 @@ def whiten(decoder: Decoder, z: Tensor) -> Whitened:
     """Give a model with no prior the Gaussian that fits its training latents `z`."""
     centred = z.double() - z.double().mean(0)
     variances, axes = torch.linalg.eigh(centred.T @ centred / len(z))
-    return Whitened(
-        latent_dim=decoder.latent_dim,
-        noise=decoder.noise,
-        floor=decoder.floor,
-        limits=decoder.limits,
-        classes=decoder.classes,
-        weights=decoder.weights,
-        inner=decoder,
-        centre=z.mean(0),
-        root=(
-            axes * variances.clamp(min=0).sqrt() @ axes.T
-        ).float(),  # the symmetric root has no sign to choose
-    )
+    root = (axes * variances.clamp(min=0).sqrt() @ axes.T).float()  # symmetric, so it has no sign to choose
+    shared = {field.name: getattr(decoder, field.name) for field in fields(Decoder)}
+    return Whitened(**shared, inner=decoder, centre=z.mean(0), root=root)

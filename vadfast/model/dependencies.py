@@ -1,4 +1,4 @@
-"""Columns that another column settles: a code and its label, or an age and its band.
+"""Functional dependencies: columns that another determines, such as a code and its label.
 
 A smooth decoder learns such a relation only roughly, and would fill in contradictions. So where one holds
 without exception in training, and one of its two columns is categorical, it is kept as a table.
@@ -40,7 +40,7 @@ class Dependencies:
         return [(*pair, table.T.contiguous()) for pair, table in zip(pairs.tolist(), tables, strict=True)]
 
     def fill(self, values: Tensor) -> Tensor:
-        """float64 rows, with the gaps filled that their observed cells settle."""
+        """float64 rows, with the gaps filled that their observed cells determine."""
         values = values.clone() if self._pairs else values
         for source, target, table in self._pairs:
             values[:, target] = _look_up(values[:, source], table).where(
@@ -53,8 +53,8 @@ class Dependencies:
         free = known.isnan()
         drawn = drawn.where(free, known)
         for source, target, table in reversed(self._pairs):
-            settled = _look_up(drawn[:, source], table)
-            drawn[:, target] = settled.where(free[:, target] & ~settled.isnan(), drawn[:, target])
+            determined = _look_up(drawn[:, source], table)
+            drawn[:, target] = determined.where(free[:, target] & ~determined.isnan(), drawn[:, target])
         return drawn
 
     def confirmed_by(self, table: Table, ranks: Ranks) -> "Dependencies":
@@ -69,15 +69,6 @@ class Dependencies:
                 rule, first = rule[applies].long(), first + rules.shape[1]
                 broken[rule[self.rules[rule, 4] != values[applies, target]]] = 1
         return Dependencies(self.rules[ranks.sum(broken) == 0])
-
-    def check(self, numeric: int, classes: tuple[int, ...]) -> None:
-        """For rules from a file."""
-        places, value = self.rules[:, :2], self.rules[:, 4]
-        if not (self.rules.isfinite().all() and ((places >= 0) & (places < numeric + len(classes))).all()):
-            raise ValueError("a lookup names no column")
-        count = places.new_tensor((0,) * numeric + classes)[places[:, 1].long()]
-        if ((count > 0) & ((value < 0) | (value >= count))).any():
-            raise ValueError("a lookup names no category")
 
 
 def find_dependencies(table: Table, bounds: Tensor, settings: Settings, ranks: Ranks) -> Dependencies:

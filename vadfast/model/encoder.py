@@ -37,7 +37,7 @@ class Encoder:
 
 
 def empty_encoder(settings: Settings, decoder: Decoder) -> Encoder:
-    """An encoder whose weights are all zero."""
+    """An encoder whose weights are still to be set."""
     like, size = decoder.floor, settings.latent_dim
     network = Mlp(
         latent_dim=decoder.columns * (2 if settings.uses.encoder_mask else 1) + decoder.logits,
@@ -49,5 +49,4 @@ def empty_encoder(settings: Settings, decoder: Decoder) -> Encoder:
         activation=settings.activation,
         skip=settings.uses.linear_start,
     )
-    network.weights = like.new_zeros(network.size())
     return Encoder(network, Likelihood(decoder), settings)

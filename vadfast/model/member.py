@@ -12,9 +12,9 @@ from ..kernels.backends import select_steps
 from ..kernels.decoder import Decoded, Decoder
 from ..kernels.ops import Ops
 from ..kernels.philox import Stream, derive_key
-from ..kernels.reference.bank import Attention, Entries
 from ..kernels.steps import Steps
 from ..kernels.threads import serial_torch
+from ..kernels.torch_ops.bank import Attention, Entries
 from .bank import Bank
 from .decoders import whiten
 from .encoder import Encoder

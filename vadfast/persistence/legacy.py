@@ -11,6 +11,7 @@ from ..inference.ensemble import Ensemble
 from ..inference.means import expectations
 from ..model.likelihoods import encode
 from ..training.history import CATEGORICAL_ERRORS
+from .arrays import Reader
 from .storage import Arrays
 
 
@@ -46,3 +47,14 @@ class CalibratedEnsemble(Ensemble):
         shrinking = (1 - factor) / (1 + (departure * transform.slope(mean) / reach) ** 6)
         cells[..., numeric] -= (departure * shrinking).where(factor < 1, 0)
         return cells
+
+
+def calibrated(ensemble: Ensemble, take: Reader) -> Ensemble:
+    if "sharpness" not in take.arrays:
+        return ensemble
+    calibration = take("sharpness", np.float64, 2, ensemble.transform.columns)
+    return (
+        CalibratedEnsemble(**vars(ensemble), calibration=calibration)
+        if (calibration[0] < 1).any()
+        else ensemble
+    )

@@ -1,6 +1,5 @@
 """Blocks to named tensors and back. docs/format.md describes them."""
 
-from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
@@ -9,16 +8,11 @@ import torch
 from torch import Tensor
 
 from ..data.schema import Schema
-from ..kernels.reference.networks import network_size
-from ..regressions.block import Block, Choices
-from ..regressions.coefficients import ObservedRows
-from ..regressions.features import MOST_FEATURES, Features
-from ..regressions.neighbours import Neighbours
-from ..regressions.networks import Networks
-from ..regressions.normal import Normal
-from ..regressions.residuals import Residuals
+from ..kernels.torch_ops.networks import network_size
+from ..regressions.block import Block
+from ..regressions.features import MOST_FEATURES
+from .arrays import Reader
 
-Take = Callable[..., Tensor]  # of a name, a NumPy type and a shape, which it checks
 _RANGES = ("features.credible", "features.clip", "features.limits")
 
 
@@ -37,7 +31,7 @@ def block_sizes(block: Block) -> dict[str, int]:
     }
 
 
-def read_block(take: Take, prefix: str, sizes: dict[str, int], schema: Schema) -> Block:
+def read_block(take: Reader, prefix: str, sizes: dict[str, int], schema: Schema) -> Block:
     size, inputs, rows = sizes["features"], sizes["inputs"], sizes["neighbours"]
     if not (1 <= size <= MOST_FEATURES and inputs >= 1):
         raise ValueError(f"a block has {size} features and {inputs} inputs")
@@ -61,15 +55,7 @@ def read_block(take: Take, prefix: str, sizes: dict[str, int], schema: Schema) -
         names = [f"{name}.{field.name}" for field in fields(kind)]
         return kind(*(take(prefix + each, *layouts.get(each, (np.float64, size))) for each in names))
 
-    block = Block(
-        part("features", Features),
-        part("normal", Normal),
-        part("observed", ObservedRows),
-        part("networks", Networks),
-        part("residuals", Residuals),
-        part("neighbours", Neighbours),
-        part("choices", Choices),
-    )
+    block = Block(*(part(field.name, field.type) for field in fields(Block)))
     _check_numbers(block)
     _check_places(block, schema)
     return block

@@ -1,4 +1,4 @@
-"""Doubt about the linear regressions, so that each draw has coefficients of its own.
+"""Uncertainty about the linear regressions, so that each draw has coefficients of its own.
 
 A regression on n rows has coefficients with covariance s² (X'X)^-1. Keeping X'X for every column would take
 features³ numbers. So it is taken as n times the normal's covariance, except along one axis: the one in which

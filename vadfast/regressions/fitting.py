@@ -72,11 +72,9 @@ def fit_block(
 
     kept = earlier if sample.replayed is None else None
     rows = ranks.part(min(_EXAMPLE_ROWS, _EXAMPLE_CELLS // len(features)))
-    rows_to_learn = (
-        shown[:rows] if sample.replayed is None else _mixed(shown, features.encode(sample.replayed), rows)
-    )
+    seen = shown[:rows] if sample.replayed is None else _mixed(shown, features.encode(sample.replayed), rows)
     inputs = kept.networks.inputs if kept else ranks.of_lead(screen(normal, features))
-    examples = make_examples(ops, features, normal, rows_to_learn, inputs, random)
+    examples = make_examples(ops, features, normal, seen, inputs, random)
     networks = kept.networks if kept else _networks(ops, fit, inputs, examples, random, ranks)
     linear, std = examples.mean[:, :, 0], examples.std[:, :, 0]
     shift, factor = networks.of_examples(ops, examples)

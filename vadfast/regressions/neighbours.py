@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..kernels.ops import Ops
-from ..kernels.reference.bank import Entries
+from ..kernels.torch_ops.bank import Entries
 
 _MOST_BINS, _ALL_BINS = 32, 1024  # for a feature, and for all
 _DIFFERS = 0.5  # the chance that a true match has drawn a cell afresh

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ..data.ranks import Ranks
 from ..kernels.ops import Ops
-from ..kernels.reference.networks import BATCH, BETAS, Lessons, design, layers, network_size
 from ..kernels.threads import in_parallel
+from ..kernels.torch_ops.networks import BATCH, BETAS, NetworkData, design, layers, network_size
 from .examples import Examples
 from .features import Features
 from .normal import Normal
@@ -73,14 +73,14 @@ def train_networks(
     state = _initial_state(len(inputs), inputs.shape[1], random).to(inputs.device)
     counts = (~examples.target.isnan()).sum(1)
     total = ranks.sum(counts).clamp(min=1).double()
-    lessons = Lessons(_table(examples, counts, random, ranks), counts, (_LASSO / total).float())
+    data = NetworkData(_table(examples, counts, random, ranks), counts, (_LASSO / total).float())
     epoch = float(total.median()) / BATCH
     wanted = max(_EPOCHS * epoch, min(_AMPLE_EPOCHS * epoch, _SPARE_STEPS / len(inputs)), _LEAST_STEPS)
     steps = min(int(wanted), _MOST_STEPS)
     rates = _rates(steps).to(inputs.device)
     apart = steps if ranks.count == 1 else _STEPS_APART
     for done in range(0, steps, apart):
-        ops.train_networks(state, lessons, rates[done : done + apart], done)
+        ops.train_networks(state, data, rates[done : done + apart], done)
         if ranks.count > 1:
             state = ranks.sum(state * (counts / total).float()[:, None, None])
     return Networks(inputs, ranks.of_lead(state[:, 0].contiguous()))
@@ -95,7 +95,7 @@ def _initial_state(count: int, inputs: int, random: np.random.Generator) -> Tens
 
 
 def _table(examples: Examples, counts: Tensor, random: np.random.Generator, ranks: Ranks) -> Tensor:
-    """`Lessons.examples`, shuffled.
+    """`NetworkData.examples`, shuffled.
 
     Errors are in the normal's stds, or the few rows that it is unsure of would set the shift of all. Each
     feature's are then scaled to a mean square of 1.

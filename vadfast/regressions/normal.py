@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from ..data.ranks import Ranks
 from ..kernels.ops import Ops
-from ..kernels.reference.conditional import Conditional, Extra
+from ..kernels.torch_ops.conditional import Conditional, Extra
 
 # A ridge is a number of made-up rows in which the features are independent. Shrinking a slope would bias
 # analyses of the draws, so the usual one only keeps an exact relation invertible.

@@ -43,7 +43,13 @@ class Report:
     html: str
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the page as one HTML file, atomically. It needs no network and holds no scripts."""
+        """Write the page as one HTML file, atomically. It needs no network and holds no scripts.
+
+        Examples:
+            >>> import numpy as np, vadfast
+            >>> X = np.random.default_rng(0).normal(size=(100, 3))
+            >>> vadfast.fit(X, epochs=2, effort="fast").report(X).save("report.html")
+        """
         with replacing(path) as temporary:
             temporary.write_bytes(self.html.encode())
 

@@ -61,7 +61,7 @@ def pattern(profile: Profile) -> Markup:
     names = [short(profile.columns[index].name) for index in shown]
     in_order, grouped = profile.bands[:, shown], profile.sorted_bands(shown)
     size = len(profile.uniform)
-    sampled = f", for a sample of {size:,} rows" if size < len(profile.stratified) else ""
+    sampled = f", for a sample of {size:,} rows" if size < profile.rows else ""
     return join(
         tag(
             "p",

@@ -1,4 +1,4 @@
-"""What training climbs: the likelihood of filled rows, or the K-sample bound."""
+"""What training maximises: the likelihood of filled rows, or the K-sample bound."""
 
 import math
 from abc import ABC, abstractmethod

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..checks import whole_number
-from ..kernels.reference.ops import HALF_LOG_2PI
+from ..kernels.reference import HALF_LOG_2PI
 
 _LEAST_STD = 1e-3  # of the labels' own
 

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from ..data.schema import Schema
-from ..kernels.backends import select
 from ..model.decoders import own_module
 from ..persistence import ensemble as saving
+from ..persistence.arrays import ModuleError, Reader, check_module, reading, to_arrays, transform_arrays
 from ..persistence.storage import Arrays
 from ..runtime import choose_device, plain_torch
 from .features import Inputs
@@ -24,12 +24,12 @@ from .recipe import BASELINES, Recipe
 def pack(predictor: Predictor) -> tuple[Arrays, dict[str, Any]]:
     network, features = predictor.network, predictor.network.features
     if predictor.generator is None:
-        arrays = saving.to_arrays(saving.transform_tensors(features.transform))
+        arrays = transform_arrays(features.transform)
         info = {"schema": predictor.schema.to_json()}
     else:
         arrays, info = saving.pack(predictor.generator)
     own = {"centre": features.centre, "gain": features.gain, **network.state_dict()}
-    return arrays | saving.to_arrays({f"predictor.{name}": value for name, value in own.items()}), info | {
+    return arrays | to_arrays(own, "predictor."), info | {
         "predictor": {
             "recipe": asdict(predictor.recipe),
             "outcome": asdict(predictor.outcome),
@@ -49,9 +49,9 @@ def unpack(
     device: str | torch.device,
 ) -> Predictor:
     """`decoder` and `module` are instances of the user's own decoder and predictor, if the model has them."""
-    device = choose_device(device, backend, torch.device("cpu"))
-    take = saving.Reader(arrays, device)
-    with saving.reading():
+    device = choose_device(device, backend)
+    take = Reader(arrays, device)
+    with reading():
         about, schema = info["predictor"], Schema.from_json(info["schema"])
         recipe, columns = Recipe(**about["recipe"]), len(schema.numeric)
         saved = about["outcome"]
@@ -59,18 +59,13 @@ def unpack(
             Classes(**saved) if "outputs" in saved else Numbers(float(saved["centre"]), float(saved["scale"]))
         )
         losses = [float(loss) for loss in about["held_out_loss"]]
-        if about["own_network"] and module is None:
-            raise saving.ModuleError(
-                "this model was fitted with a predictor of your own; pass an instance as predictor="
-            )
-        if not about["own_network"] and module is not None:
-            raise saving.ModuleError("this model has the built-in predictor; leave predictor= out")
+        check_module("predictor", module, about["own_network"])
         if recipe.method in BASELINES and decoder is not None:
-            raise saving.ModuleError("this model is a baseline, which has no decoder; leave decoder= out")
+            raise ModuleError("this model is a baseline, which has no decoder; leave decoder= out")
     generator = None
     if recipe.method not in BASELINES:
-        generator = saving.unpack(arrays, info, decoder, select(backend, device), device)
-    with saving.reading():
+        generator = saving.unpack(arrays, info, decoder, backend, device)
+    with reading():
         scaling = (take(f"predictor.{name}", np.float32, columns) for name in ("centre", "gain"))
         features = Inputs(take.transform(columns), schema.classes, *scaling)
         if module is None:
@@ -80,7 +75,7 @@ def unpack(
                 [take(f"predictor.body.biases.{i}", np.float32, shape[0]) for i, shape in shapes],
             )
         else:
-            trained = saving.filled(module, arrays, "predictor.body.", "predictor")
+            trained = take.module(module, "predictor.body.", "predictor")
             body = adopt(trained, features, outcome, recipe)
         network = Network(body, features, recipe.method).requires_grad_(False)
         network.fill.copy_(take("predictor.fill", np.float32, len(network.fill)))

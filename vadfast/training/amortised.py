@@ -43,11 +43,12 @@ def fit_amortised(
     if not is_worth_trying(ensemble) or (old and len(truth) < _LEAST_CHECKED_ROWS):
         return None
     found = _first_as_good(members, run, truth, origin.held_out.cells) if ranks.index == ranks.lead else None
-    if (route := ranks.gather(found.route if found else None)[ranks.lead]) is None:
+    sent = (found.route, [encoder.weights.cpu() for encoder in found.encoders]) if found else None
+    if (sent := ranks.gather(sent)[ranks.lead]) is None:
         return None
-    encoders = found.encoders if found else [empty_network(member) for member in members[: route.members]]
-    for encoder in encoders:
-        encoder.network.weights = ranks.of_lead(encoder.weights)
+    route, encoders = sent[0], [empty_network(member) for member in members[: len(sent[1])]]
+    for encoder, weights in zip(encoders, sent[1], strict=True):
+        encoder.network.weights = weights.to(truth.device)
     return Amortised(route, members, encoders)
 
 

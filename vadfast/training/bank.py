@@ -13,8 +13,8 @@ from ..kernels.latents import Latents
 from ..kernels.ops import Ops
 from ..kernels.philox import Stream, derive_key
 from ..kernels.randomness import generator
-from ..kernels.reference.bank import Attention, Entries
 from ..kernels.steps import Problem
+from ..kernels.torch_ops.bank import Attention, Entries
 from ..model.bank import Bank, refinement_weight
 from ..model.likelihoods import Likelihood
 from ..model.settings import Settings

@@ -35,7 +35,7 @@ def finalise(run: Run, origin: Initialiser, ops: Ops, old: Ensemble | None = Non
     else:
         dependencies = find_dependencies(table, training.transform.bounds, run.settings, training.ranks)
     filled, rows = members[0].best_guess(expectation), training.rows + (old.rows if old else 0)
-    history = make_history(run, held_out, truth, filled, training.transform, table.schema, dependencies)
+    history = make_history(run, origin, truth, filled, dependencies)
     ensemble = Ensemble(members, table.schema, history, dependencies, regressions, rows)
     ensemble = replace(ensemble, amortised=fit_amortised(ensemble, run, origin, truth, old))
     return replace(old, **vars(ensemble)) if old else ensemble

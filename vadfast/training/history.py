@@ -6,11 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.schema import Schema
-from ..data.transform import Transform
 from ..model.dependencies import Dependencies
+from .initialisation.initial_model import Initialiser
 from .loop import Run
-from .validation.held_out import HeldOut
 
 CURVES = ("loss", "held_out_epoch", "held_out_loss")
 # Each has an entry for every column of the table, which is NaN where it does not apply.
@@ -19,15 +17,14 @@ CATEGORICAL_ERRORS = ("held_out_error_rate", "column_mode_error_rate")
 
 
 def make_history(
-    run: Run,
-    held_out: HeldOut,
-    truth: Tensor,
-    filled: Tensor,
-    transform: Transform,
-    schema: Schema,
-    dependencies: Dependencies,
+    run: Run, origin: Initialiser, truth: Tensor, filled: Tensor, dependencies: Dependencies
 ) -> dict[str, Any]:
     """`truth` is the held-out rows in the user's units, and `filled` the model's guess at them."""
+    held_out, transform, schema = (
+        origin.held_out,
+        origin.training.transform,
+        origin.training.data.table.schema,
+    )
     shown = truth.masked_fill(held_out.cells, torch.nan)
     total = held_out.ranks.sum
     plain = total(shown.nansum(0)) / total((~shown.isnan()).sum(0))

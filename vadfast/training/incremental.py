@@ -59,7 +59,7 @@ def _check_new_rows(old: Ensemble, table: Table) -> None:
         stuck |= (transform.scale == 0) & (~numbers.isnan() & (numbers != transform.centre)).any(0)
     if not observed:
         raise nothing_observed()
-    if names := [old.schema.columns[old.schema.numeric[c]].name for c in stuck.nonzero()[:, 0].tolist()]:
+    if names := old.schema.numeric_names(stuck):
         warn(f"the model cannot learn columns that were empty or constant in fit: {listed(names)}; fit anew")
 
 

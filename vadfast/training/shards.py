@@ -1,4 +1,4 @@
-"""The rows outside the working sample, for training that must visit every row.
+"""The rows outside the subsample, for training that must visit every row.
 
 They lie in shards of bounded size: on the device if there is room, else in the host's memory, else on disk.
 Where they lie changes no result.

@@ -34,7 +34,7 @@ _ROWS_PER_RANK = 1 << 36  # in the noise's counter
 
 
 class Trainer:
-    """`problem` has the rows of the working sample, which are all of them unless there are `shards`.
+    """`problem` has the rows of the subsample, which are all of them unless there are `shards`.
 
     Attributes:
         rows: That this rank trains on.
@@ -70,7 +70,7 @@ class Trainer:
         self._optimizer.rule = replace(self._optimizer.rule, betas=(0.9, 0.99))
 
     def problems(self) -> Iterator[Problem]:
-        """The working sample and then each shard, on the device."""
+        """The subsample and then each shard, on the device."""
         for shard, first in zip(self._all_shards, self._firsts, strict=True):
             stream = replace(self.problem.stream, first_row=self.problem.stream.first_row + first)
             with shard.beside(replace(self.problem, stream=stream)) as loaded:

@@ -12,8 +12,8 @@ from tests.kernels.target import assert_match, expected, in_float64, same_bits
 from vadfast.kernels import interrupts
 from vadfast.kernels.native import cpu
 from vadfast.kernels.native.cuda import CudaOps
-from vadfast.kernels.reference.networks import design
 from vadfast.kernels.threads import limit_native_threads
+from vadfast.kernels.torch_ops.networks import design
 
 TRAIN, RUN = "train_networks", "run_network"
 SMALL = {TRAIN: training_problem(3, [150], steps=1), RUN: network_problem(3, 9, 2)}

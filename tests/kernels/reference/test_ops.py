@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from vadfast.kernels.latents import LatentRule, Latents
 from vadfast.kernels.philox import Stream, normals
-from vadfast.kernels.reference.ops import ReferenceOps
+from vadfast.kernels.reference import ReferenceOps
 
 OPS, STREAM = ReferenceOps(), Stream(11)
 TIGHT = {"rtol": 1e-10, "atol": 1e-12}

@@ -20,7 +20,7 @@ from vadfast.kernels.backends import select_steps
 from vadfast.kernels.decoder import Mlp
 from vadfast.kernels.latents import LatentRule, Latents
 from vadfast.kernels.philox import Stream
-from vadfast.kernels.reference.ops import ReferenceOps
+from vadfast.kernels.reference import ReferenceOps
 from vadfast.kernels.selfcheck import check_steps
 from vadfast.kernels.steps import DecoderAdam, Problem, Steps
 

@@ -32,14 +32,14 @@ _LEAST_VARIANCE = 0.005  # a sample may miss the few cells in which a column var
 LATENT_SIZES = (12, 24, 48)
 _SAMPLE_ROWS = 4096
 _CHUNK_CELLS = 1 << 19
-_MOST_STAND_INS = 4  # a working sample gets the budget of a table up to this many times its size
+_MOST_STAND_INS = 4  # a subsample gets the budget of a table up to this many times its size
 
 Zeros = Callable[..., Tensor]  # of a shape and a `dtype`
 
 
 class InitialMember(NamedTuple):
     decoder: Decoder
-    shards: list[Shard]  # the working sample first
+    shards: list[Shard]  # the subsample first
     encoder: Encoder | None = None
     replayed: tuple[Member, float] | None = None  # the member that this carries on, and the new rows' share
 

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from ..latents import LatentRule, Latents
-from ..ops import Likelihood, Ops
-from ..philox import Stream, normals
+from .latents import LatentRule, Latents
+from .ops import Likelihood, Ops
+from .philox import Stream, normals
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 

@@ -17,12 +17,12 @@ from ..interrupts import stop_if_asked
 UNITS, BATCH = 32, 128
 BETAS, EPSILON = (0.9, 0.99), 1e-8  # Adam's
 MOST_LOG_FACTOR = 3.0
-# The std is fitted to the mean absolute error, which is 0.8 stds for a normal. One error has a limited say.
+# The std is fitted to the mean absolute error, which is 0.8 stds for a normal. One error has limited weight.
 MEAN_SURPRISE, MOST_SURPRISE, SPREAD_WEIGHT = 0.8, 4.0, 0.3
 LEAST_ERROR = 0.05  # stds; exact examples would push the factor past its limit, and the weights on for ever
 
 
-class Lessons(NamedTuple):
+class NetworkData(NamedTuple):
     """What the networks are trained on.
 
     An example is a design, then the prediction's error and its std. Step t takes BATCH examples from place
@@ -59,14 +59,14 @@ def run_network(weights: Tensor, inputs: Tensor, mean: Tensor, std: Tensor, rows
     return torch.stack([shift, log_factor.clamp(-MOST_LOG_FACTOR, MOST_LOG_FACTOR).exp()])
 
 
-def train_networks(state: Tensor, lessons: Lessons, rates: Tensor, steps_done: int) -> None:
-    busy = lessons.counts.nonzero()[:, 0]
+def train_networks(state: Tensor, data: NetworkData, rates: Tensor, steps_done: int) -> None:
+    busy = data.counts.nonzero()[:, 0]
     weights, m, v = (own := state[busy]).unbind(1)
-    counts, lasso = lessons.counts[busy, None], lessons.lasso[busy, None, None]
-    parts, offsets = layers(weights, lessons.examples.shape[2] - 2), torch.arange(BATCH, device=state.device)
+    counts, lasso = data.counts[busy, None], data.lasso[busy, None, None]
+    parts, offsets = layers(weights, data.examples.shape[2] - 2), torch.arange(BATCH, device=state.device)
     for step, (rate, shrinkage) in enumerate(rates.tolist(), steps_done):
         stop_if_asked()
-        gradient = _gradient(parts, lessons.examples[busy[:, None], step * BATCH % counts + offsets])
+        gradient = _gradient(parts, data.examples[busy[:, None], step * BATCH % counts + offsets])
         m.lerp_(gradient, 1 - BETAS[0])
         v.lerp_(gradient.square_(), 1 - BETAS[1])
         weights.addcdiv_(m, v.sqrt().add_(EPSILON), value=-rate)

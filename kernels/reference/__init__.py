@@ -1,1 +1,0 @@
-"""The ops in pure torch, which define what every backend computes."""
