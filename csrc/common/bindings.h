@@ -1,6 +1,6 @@
 // Reads a call's keyword arguments into the structs of ops.h. Tensors arrive as Python objects and
 // are asked for their address, so no torch header is needed and one build serves every torch.
-// Shapes are the caller's promise (kernels/native.py).
+// Shapes are the caller's promise (kernels/native/base.py).
 #pragma once
 
 #include <pybind11/pybind11.h>

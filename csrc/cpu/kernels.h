@@ -59,7 +59,7 @@ struct WeighArgs {
   float* probabilities;  // [batch, logits] weighted means, or null
 };
 
-// kernels/bank.py defines this op.
+// kernels/torch_ops/bank.py defines this op.
 struct BankArgs {
   const float* queries;       // [rows, features]
   const float* keys;          // [entries, features]
@@ -75,7 +75,7 @@ struct BankArgs {
   int features, width, picks;
 };
 
-// kernels/conditional.py defines this op.
+// kernels/torch_ops/conditional.py defines this op.
 struct ConditionArgs {
   const double* precision;  // [features, features]
   const double* x;          // [rows, features], NaN in the gaps
@@ -88,7 +88,7 @@ struct ConditionArgs {
   int features, most_gaps;  // in any row
 };
 
-// kernels/networks.py defines these two ops.
+// kernels/torch_ops/networks.py defines these two ops.
 struct TrainNetworksArgs {
   float* state;           // [networks, 3, weights] the weights, and Adam's m and v
   const float* examples;  // [networks, rows, design + 2]

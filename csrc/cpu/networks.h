@@ -8,7 +8,7 @@
 namespace vadfast {
 namespace {
 
-// As in kernels/networks.py.
+// As in kernels/torch_ops/networks.py.
 constexpr int kUnits = 32, kNetworkBatch = 128;
 constexpr float kMostLogFactor = 3, kMostSurprise = 4, kMeanSurprise = 0.8f, kSpreadWeight = 0.3f;
 constexpr float kLeastError = 0.05f;

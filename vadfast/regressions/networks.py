@@ -28,7 +28,7 @@ _STEPS_APART = 4  # between averages over the ranks
 @dataclass(frozen=True, eq=False)
 class Networks:
     inputs: Tensor  # int64 [features, inputs], each feature's own first
-    weights: Tensor  # float32 [features, weights], as kernels/networks.py lays them out
+    weights: Tensor  # float32 [features, weights], as kernels/torch_ops/networks.py lays them out
 
     def __call__(self, ops: Ops, feature: int, mean: Tensor, std: Tensor, rows: Tensor) -> Tensor:
         """As `Ops.run_network`: the shifts in the feature's stds, and the factors on those."""

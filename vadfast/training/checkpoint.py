@@ -20,7 +20,7 @@ from ..io.outputs import check_outputs, replacing
 from ..model.settings import Options
 from ..sources.training_data import TrainingData
 
-_FORMAT = 1
+_FORMAT = 2
 _HEADER = "vadfast-checkpoint.json"
 _WORK_PER_SAVE = 20  # training goes on for this many times as long as the last save took
 _BLOCK = 1 << 22  # elements
