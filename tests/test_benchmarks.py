@@ -6,7 +6,8 @@ import pytest
 import scipy.stats
 import torch
 
-from benchmarks import gpu, linear, mice, samplers, validity
+import vadfast
+from benchmarks import ablation, gpu, heuristics, linear, mice, samplers, validity
 from benchmarks.draws import continuous, covered, energy_distance
 from benchmarks.eager import Trainer
 from benchmarks.imputers import forest_imputer, forgetful_forest
@@ -196,3 +197,37 @@ def test_mice_fills_from_other_columns_whatever_their_names_and_labels():
     pd.testing.assert_frame_equal(completed.mask(partial.isna()), partial, check_exact=True)
     assert (completed[3] == truth[3]).mean() > 0.98
     assert (1000 * completed["`; 1"] - x).abs().mean() < 0.03
+
+
+@pytest.mark.parametrize("name", heuristics.HEURISTICS)
+def test_a_model_fits_and_draws_with_each_heuristic_off(name):
+    table = hide(correlated(150, 4))
+    with heuristics.without(name):
+        model = vadfast.fit(table, hidden=(8,), epochs=2, effort="fast", members=1)
+        assert np.isfinite([model.impute(table), *model.draw(table, n=1)]).all()
+
+
+def test_a_shared_training_run_gives_the_same_model():
+    table, shared = hide(correlated(150, 4)), ablation.SharedTraining()
+
+    def case():
+        return {"sum": vadfast.fit(table, hidden=(8,), epochs=2, effort="fast").impute(table).sum()}
+
+    first, again, ablated = (
+        ablation.measure(case, name, shared)["sum"] for name in ("none", "none", "networks")
+    )
+    assert first == again == case()["sum"] != ablated
+    assert shared.seconds_saved > 0
+
+
+def test_an_ablation_gives_percentages_and_points():
+    figures = [("none", 2.0, 1.0), ("networks", 2.2, 3.0)]
+    records = [{"group": "g", "case": "a", "off": o, "error": e, "coverage off": c} for o, e, c in figures]
+    assert ablation.changes(records).loc["g", "networks"].tolist() == pytest.approx([10, 2])
+
+
+@pytest.mark.parametrize(("scale", "least", "most"), [(1, 0, 1), (0.5, 20, 100)])
+def test_the_ablations_coverage_is_off_only_for_wrong_draws(scale, least, most):
+    true, *drawn = np.random.default_rng(0).standard_normal((20, 20_000))
+    assert least <= ablation.draw_figures(scale * np.array(drawn), true)["coverage off"] < most
+    assert ablation.draw_figures(np.sign(drawn), np.sign(true))["coverage off"] < 1

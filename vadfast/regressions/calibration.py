@@ -17,6 +17,7 @@ _BANDWIDTH = 0.02  # of the normal's std
 _PAIRINGS = 4
 _PRIOR_CELLS = 200  # that stand for a factor of 1, since a quantile of few errors is noisy
 _LEAST_MISCALIBRATION = 0.04
+_MOST_OUTSIDE = 0.1  # of a column's gaps
 
 
 def calibrate(
@@ -52,6 +53,7 @@ def calibrate(
     )
     ours, theirs = (validation.spread(_score(each, truth, bandwidth)) for each in (draw(widening), latent))
     better = validation.clearly_less(theirs, ours).minimum(_calibrated(validation, latent, truth, random))
+    better = better.minimum(_gaps_in_range(validation, block.in_range(linear, linear_std)))
     widened = choices.widening * widening
     return replace(
         choices,
@@ -71,6 +73,16 @@ def _calibrated(validation: Validation, drawn: Tensor, truth: Tensor, random: np
     count = validation.count.clamp(min=1)
     off = validation.by_column(validation.sum(validation.spread((rank - 0.5).abs() - 0.25)) / count).abs()
     return 4 * (1 - off / (CLEARLY / (48 * count).sqrt()).clamp(min=_LEAST_MISCALIBRATION)).clamp(min=-1)
+
+
+def _gaps_in_range(validation: Validation, in_range: Tensor) -> Tensor:
+    """[features] above 0 unless many of a column's gaps lie beyond the rows in which it was observed.
+
+    Held-out cells cannot judge draws there, and the latent model's can flatten a line's slope by a quarter.
+    """
+    gaps, total = validation.shown.isnan(), validation.ranks.sum
+    outside = total(((1 - in_range) * gaps).sum(0)) / total(gaps.sum(0)).clamp(min=1)
+    return 4 * (1 - validation.by_column(outside) / _MOST_OUTSIDE).clamp(min=-1)
 
 
 def _widening(validation: Validation, errors: Tensor, spreads: Tensor, ties: Tensor) -> float:
