@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
+import dask.array
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -109,6 +110,11 @@ def test_use_changes_neither_a_models_token_nor_its_pickle():
     assert tokenize(vadfast.fit(FRAME, **TINY, seed=1).impute) != token
     posteriors, model.posteriors = model.posteriors, None
     assert len(pickle.dumps(model)) <= size - posteriors.mean.nbytes - posteriors.std.nbytes
+
+
+def test_a_dask_array_is_read_as_an_array():
+    lazy = dask.array.from_array(ARRAY, chunks=50)
+    assert_equal(vadfast.fit(lazy, **TINY).impute(lazy), vadfast.fit(ARRAY, **TINY).impute(ARRAY))
 
 
 def test_a_dask_frame_passed_whole_is_told_the_cure():

@@ -208,6 +208,17 @@ def test_a_users_predictor_is_copied_and_trained_without_its_dropout():
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_a_users_predictor_may_hold_frozen_indices():
+    class Picking(nn.Linear):
+        def forward(self, x):
+            return super().forward(x[:, self.picked])
+
+    module = Picking(3, 2)
+    module.picked = nn.Parameter(torch.tensor([0, 2, 4]), requires_grad=False)
+    losses = VADRegressor(generator="zero", predictor=module).fit(X, Y).held_out_loss_
+    assert min(losses) < losses[0]
+
+
 def test_intervals_cover_and_widen_with_the_gaps():
     def labels(rows, seed):
         return 1.7e9 + rows[:, 0] + 0.2 * np.random.default_rng(seed).standard_normal(len(rows))

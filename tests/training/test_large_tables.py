@@ -76,6 +76,12 @@ def test_given_epochs_visit_every_row_that_often(small_sizes, trainers, options)
     assert explained(model.posteriors.mean[-1], TRUTH) > 0.9
 
 
+def test_a_subsample_that_its_forced_rows_make_whole_needs_no_shards(monkeypatch):
+    monkeypatch.setattr(training_data, "most_rows", lambda columns: 2)
+    table = np.eye(3)  # each row holds a column's greatest value
+    assert vadfast.fit(table, **TINY).posteriors.mean.shape[1] == 3
+
+
 def test_shards_mix_a_table_with_a_period(small_sizes, trainers):
     table = correlated(rows=6000)
     table[:, 0] += 100 * (np.arange(6000) % 12 < 6)

@@ -22,7 +22,7 @@ def log_density(member: Member, x: Tensor, exact: Tensor, hashes: Tensor) -> Ten
     The proposal is an equal mixture of refined posteriors and the prior, which keeps the weights bounded.
     """
     optimiser = proposal_optimiser(member, x, hashes, _STARTS, _STEP_SAMPLES)
-    optimiser.converge(patience=2)
+    optimiser.converge(length=max(12, member.decoder.latent_dim // 2))
     decoder, fitted = member.generator, optimiser.problem.latents
     size = decoder.latent_dim
     parts = len(fitted) // len(x) + 1

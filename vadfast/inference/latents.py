@@ -39,7 +39,7 @@ def without_bank(member: Member, x: Tensor, stream: Stream) -> Problem:
         return Problem(member.decoder, x, Latents(*member.encoder(x)), _ENCODER_SAMPLES, stream)
     latents = Latents(x.new_zeros(len(x), member.decoder.latent_dim), member.bank.log_std[0])
     problem = Problem(member.decoder, x, latents, member.settings.samples, stream)
-    LatentOptimiser(member.steps, problem, inference_rule(member.settings)).converge()
+    LatentOptimiser(member.steps, problem, inference_rule(member.settings)).converge(length=20)
     return problem
 
 

@@ -22,13 +22,13 @@ class LatentOptimiser:
     problem: Problem
     rule: LatentRule = FAST_ADAM
 
-    def converge(self, rows: Tensor | None = None, patience: int = 1) -> None:
-        """Takes rounds of steps, which a row leaves when its own bound stops rising. Then it anneals.
+    def converge(self, rows: Tensor | None = None, length: int | None = None) -> None:
+        """Takes rounds of `length` steps until each row's own bound stops rising, and then anneals.
 
-        More `patience` makes the rounds longer, for a closer fit.
+        The default length suits posteriors that start near their optimum.
         """
         prior, active = self.rule.prior, self._or_all(rows)
-        length = patience * (max(6, self.problem.decoder.latent_dim // 4) if prior else 20)
+        length = length or max(6, self.problem.decoder.latent_dim // 4)
         first = last = self.run(length, active, 1, 1)
         for _ in range(_MOST_ROUNDS):
             bound = self.run(length, active, 1, 1)

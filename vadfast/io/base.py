@@ -30,6 +30,9 @@ class File(ABC):
     def blocks(self) -> Iterator[Block]:
         """The whole file in order, anew at each call."""
 
+    def __fspath__(self) -> str:
+        return str(self.path)
+
     def batches(self) -> Iterator[pa.Table]:
         """All rows in order, anew at each call. Every batch has some rows, and `schema`."""
         return (block.table for block in self.blocks() if len(block.table))

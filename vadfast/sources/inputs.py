@@ -18,7 +18,7 @@ from .array import ArrayTable
 def open_source(X: Any, mask: Any = None, allow_empty: bool = False) -> Source:
     """X with its form checked, and none of its cells read. `allow_empty` lets a frame have no rows."""
     source: Source
-    if isinstance(X, str | os.PathLike) or hasattr(type(X), "blocks"):  # the command line opens its own file
+    if isinstance(X, str | os.PathLike):  # or a File, which the command line has opened with its own options
         from ..io.base import File
         from ..io.readers import read_parquet
         from .file import FileSource

@@ -61,6 +61,6 @@ def training_data(
         table, positions = source.whole(), None
     else:
         table = source.subsample(Sampler(source.rows, given, size, random))
-        positions = np.asarray(table.positions)
+        positions = np.asarray(table.positions) if table.rows < source.rows else None
     table = with_inferred_schema(table, kinds) if schema is None else table.read_as(schema)
     return TrainingData(source, table, source.rows, positions)

@@ -80,6 +80,8 @@ def train(objective: Objective, recipe: Recipe, progress: Progress) -> list[floa
 
 def _running_mean(memory: int, mean: Tensor, weights: Tensor, count: Tensor | int) -> Tensor:
     """An exponential moving average, whose memory is shorter while `count` is small."""
+    if not mean.is_floating_point():  # such as a frozen parameter that holds indices
+        return weights
     return mean.lerp(weights, max(1 / memory, 4 / (int(count) + 4)))
 
 

@@ -121,7 +121,7 @@ def _centres(member: Member, target: Target, hashes: Tensor, chains: int, stream
 
     latents = Latents(z.flatten(0, 1), -2.0)
     problem = Problem(decoder, x.repeat(len(z), 1), latents, 1, member.shared_stream("infer"))
-    LatentOptimiser(select_steps(member.ops, decoder), problem).converge(patience=2)
+    LatentOptimiser(select_steps(member.ops, decoder), problem).converge(length=12)
     z = latents.mean.reshape(z.shape)
     height = target.log_density(z)
     rivals = height[chains:] > height[:chains].amax(0) - _FAR_LOWER
