@@ -81,8 +81,8 @@ def study_figures(name: str, share: float) -> Figures:
     return {"slope off": 100 * abs(result.ratio - 1), "width": result.width}
 
 
-def hard_tables() -> dict[str, np.ndarray]:
-    random = np.random.default_rng(0)
+def hard_tables(seed: int = 0) -> dict[str, np.ndarray]:
+    random = np.random.default_rng(seed)
     angle, normal = random.uniform(0, 2 * np.pi, 1500), random.standard_normal
     original = normal((1000, 4)) @ normal((4, 4))
     return {
@@ -97,7 +97,7 @@ def cases(group: str, folder: Path | None, share: float) -> dict[str, Callable[[
     if group == "validity":
         return {name: partial(study_figures, name, share) for name in (*validity.STUDIES, "interactions")}
     if group in hard_tables():
-        found = {group: hard_tables()[group]}
+        found = {f"{group} {seed}": hard_tables(seed)[group] for seed in range(4)}
     elif group == "large":
         found = {group: make_table(SHAPES["narrow"], "cpu", 100_000, missing=0).double().numpy()}
     elif folder is None:

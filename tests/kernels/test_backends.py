@@ -55,7 +55,7 @@ def test_auto_takes_the_kernels_without_a_warning():
 
 
 def test_auto_warns_and_says_why_when_it_falls_back(uninstall):
-    uninstall("cpu")
+    uninstall("native.cpu")
     with pytest.warns(RuntimeWarning, match="slow pure-torch backend: the cpu backend is not installed"):
         assert masked_gaussian(torch.ones(2, 3), torch.ones(1, 2, 3)).isfinite().all()
     with pytest.warns(RuntimeWarning, match="no kernels for meta"):

@@ -10,7 +10,8 @@ import vadfast
 from tests.tables import QUICK, TINY, correlated, hide
 from vadfast.report import make_report
 from vadfast.report.profile import COVERAGE_DRAWS, LEVELS, covered
-from vadfast.sources.inputs import open_source, with_inferred_schema
+from vadfast.sources.inputs import open_source
+from vadfast.sources.schema_inference import with_inferred_schema
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:these columns are passed through")
 

@@ -102,13 +102,17 @@ def predict_cells(steps: Steps, problem: Problem, rows: Tensor, prior: bool) -> 
 
     With no prior, the cells are those at the posterior's mean, and the evidence is 0.
     """
+    mean, log_std, log_prob = at_centre = problem.decoder(problem.latents.mean[rows])
     if not prior:
-        return problem.decoder(problem.latents.mean[rows]), problem.x.new_zeros(len(rows))
-    evidence, _, _, cells, probabilities = steps.weigh_samples(problem, rows, cells=True)
+        return at_centre, mean.new_zeros(len(rows))
+    evidence, concentration, _, cells, probabilities = steps.weigh_samples(problem, rows, cells=True)
     assert cells is not None
     assert probabilities is not None
-    mean, square = cells.unbind(1)
+    # Where one sample has all the weight, q's centre takes its place. Saved models' fills depend on this.
+    centre = torch.stack([mean, mean.square() + log_std.exp().square()], dim=1)
+    mean, square = cells.lerp(centre, concentration[:, None, None]).unbind(1)
     variance = (square - mean.square()).maximum(problem.decoder.floor.square())
+    probabilities = probabilities.lerp(log_prob.exp(), concentration[:, None])
     return Decoded(mean, 0.5 * variance.log(), probabilities.log()), evidence
 
 
