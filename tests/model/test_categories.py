@@ -60,14 +60,20 @@ def clusters(rows, seed=0):
     return np.column_stack([centres[codes] + 0.6 * random.standard_normal((rows, 2)), codes])
 
 
+def linear(seed):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        return torch.nn.Linear(2, 6)
+
+
 @pytest.mark.parametrize(
     "options",
     [
         {"effort": "fast"},
         {"noise": "column", "epochs": 60},
-        {"decoder": torch.nn.Linear(2, 6), "epochs": 40, "learning_rate": 0.05},
+        *({"decoder": linear(seed), "epochs": 40, "learning_rate": 0.05} for seed in range(3)),
     ],
-    ids=["default", "column_noise", "own_decoder"],
+    ids=["default", "column_noise", *(f"own_decoder_{seed}" for seed in range(3))],
 )
 def test_numbers_and_classes_inform_each_other(options):
     model, new = vadfast.fit(clusters(500), kinds={2: "category"}, **options), clusters(200, seed=1)

@@ -74,10 +74,8 @@ class Sampler:
     def __init__(
         self, rows: int, kinds: Sequence[str | None], size: int, random: np.random.Generator
     ) -> None:
-        self._even, self._share = (
-            np.sort(random.choice(rows, size, replace=False, shuffle=False)),
-            size / rows,
-        )
+        self._even = np.sort(random.choice(rows, size, replace=False, shuffle=False))
+        self._share = size / rows
         # However many columns are sparse, their cells add at most half as many rows again.
         enough = min(_ENOUGH_CELLS, size // 2 // len(kinds))
         self.forced = {

@@ -49,18 +49,17 @@ class Ensemble:
 
     def fill(self, values: Tensor) -> Tensor:
         known = self.dependencies.fill(values)
-        busy = known.isnan().any(1)
-        if not busy.any():
+        incomplete = known.isnan().any(1)
+        if not incomplete.any():
             return known
-        rows, hashes, first = known[busy], hash_rows(values[busy]), self.members[0]
+        rows, hashes, first = known[incomplete], hash_rows(values[incomplete]), self.members[0]
         latent = (rows.isnan() & self.regressions.latent_means).any(1)
-        expectation = first.origin.repeat(len(rows), 1)
+        expectation = first.centre.repeat(len(rows), 1)
         if latent.any():
             expectation[latent] = self._expectations(encode(self.transform, rows[latent]), hashes[latent])
         self.regressions.blend(rows, hashes, expectation)
-        return known.index_put(
-            (busy,), self._allowed(first.best_guess(expectation)).where(rows.isnan(), rows)
-        )
+        filled = self._allowed(first.best_guess(expectation))
+        return known.index_put((incomplete,), filled.where(rows.isnan(), rows))
 
     def reconstruct(self, values: Tensor) -> Tensor:
         expectation = self._expectations(encode(self.transform, values), hash_rows(values))
@@ -71,7 +70,7 @@ class Ensemble:
     ) -> Iterator[tuple[int, Tensor]]:
         """Each draw's number and rows.
 
-        Where cells were hidden on purpose, the rows as they were `whole` close their own bank entries.
+        If cells were hidden on purpose, `whole` has the rows before that, to leave their entries out.
         """
         known, hashes = self.dependencies.fill(values), hash_rows(values if whole is None else whole)
         latent = (known.isnan() & self.regressions.latent_draws).any()
@@ -98,9 +97,8 @@ class Ensemble:
     def posterior(self, values: Tensor, steps: int) -> Tensor:
         """[2, members, rows, latents] means and stds."""
         x, hashes = encode(self.transform, values), hash_rows(values)
-        return _finite(
-            torch.stack([torch.stack(latent_moments(m, x, hashes, steps)) for m in self.members], dim=1)
-        )
+        each = [torch.stack(latent_moments(member, x, hashes, steps)) for member in self.members]
+        return _finite(torch.stack(each, dim=1))
 
     def sampled_posterior(self, values: Tensor, sampling: Sampling) -> dict[str, Tensor]:
         """[members, rows, ...] by name, from Metropolis-Hastings."""
@@ -111,22 +109,18 @@ class Ensemble:
         return {name: torch.stack([results[name] for results in each]) for name in each[0]}
 
     def log_likelihood(self, values: Tensor) -> Tensor:
-        x, exact, hashes = (
-            encode(self.transform, values),
-            encode(self.transform, values, clipped=False),
-            hash_rows(values),
-        )
+        x = encode(self.transform, values)
+        exact = encode(self.transform, values, clipped=False)
+        hashes = hash_rows(values)
         each = torch.stack([log_density(member, x, exact, hashes) for member in self.members]).double()
         top = each.amax(0)
         log_slope = self.transform.log_slope(values[:, : self.transform.columns])
         return _finite(top + (each - top).exp().mean(0).log() + log_slope)
 
     def _expectations(self, x: Tensor, hashes: Tensor) -> Tensor:
-        return (
-            self.amortised.expectations(x, hashes)
-            if self.amortised
-            else expectations(self.members, x, hashes)
-        )
+        if self.amortised:
+            return self.amortised.expectations(x, hashes)
+        return expectations(self.members, x, hashes)
 
     def _latent_draws(self, known: Tensor, hashes: Tensor, draws: range, seed: int, first_row: int) -> Tensor:
         """[draws, rows, columns], with the members taking turns."""

@@ -27,7 +27,7 @@ def average(member: Member, results: list[tuple[Tensor, Tensor]]) -> tuple[Tenso
     """
     means, evidence = map(torch.stack, zip(*results, strict=True))
     weight = (evidence - evidence.amax(0) + _FAR_WORSE).clamp(max=0).double().softmax(0)[:, :, None]
-    return member.origin + (weight * (means - member.origin)).sum(0), evidence.amin(0)
+    return member.centre + (weight * (means - member.centre)).sum(0), evidence.amin(0)
 
 
 def _of_member(member: Member, x: Tensor, hashes: Tensor) -> tuple[Tensor, Tensor]:
@@ -66,8 +66,8 @@ def _refine(member: Member, x: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
     starts, stream = picked.shape[1], member.shared_stream("infer")
     problem = from_entries(member, x.repeat_interleave(starts, 0), picked.flatten(), stream)
     means, evidence = _predict(member, problem)
-    departures = weigh_starts(evidence.double(), starts) * (means - member.origin).unflatten(0, picked.shape)
-    return member.origin + departures.sum(1), evidence.view(picked.shape).amax(1)
+    departures = weigh_starts(evidence.double(), starts) * (means - member.centre).unflatten(0, picked.shape)
+    return member.centre + departures.sum(1), evidence.view(picked.shape).amax(1)
 
 
 def _predict(member: Member, problem: Problem) -> tuple[Tensor, Tensor]:

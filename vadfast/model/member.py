@@ -59,7 +59,7 @@ class Member:
         return Decoded(mean, log_std.expand_as(mean), log_prob)
 
     @cached_property
-    def origin(self) -> Tensor:
+    def centre(self) -> Tensor:
         """Expectations are averaged about this, so that a constant column stays exact."""
         return functional.pad(self.transform.centre, (0, self.decoder.logits))
 
@@ -70,7 +70,7 @@ class Member:
     @cached_property
     def values(self) -> Tensor:
         """The entries' expectations, standardised so that float32 holds them."""
-        return ((self.expectation(self.decoded) - self.origin) / self._unit).nan_to_num_(0, 0, 0).float()
+        return ((self.expectation(self.decoded) - self.centre) / self._unit).nan_to_num_(0, 0, 0).float()
 
     @cached_property
     def _unit(self) -> Tensor:
@@ -81,7 +81,7 @@ class Member:
 
     def in_user_units(self, values: Tensor) -> Tensor:
         """An average of `values`, as an expectation."""
-        return self.origin + self._unit * values.double()
+        return self.centre + self._unit * values.double()
 
     def best_guess(self, expectation: Tensor) -> Tensor:
         """Rows in the user's units, within the columns' bounds."""

@@ -96,14 +96,11 @@ def unpack(
         dependencies = Dependencies(take("lookups", np.float64, len(arrays["lookups"]), 5))
         check_dependencies(dependencies, schema)
         blocks = [read_block(take, f"block.{i}.", sizes, schema) for i, sizes in enumerate(info["blocks"])]
-        regressions, rows = (
-            Regressions(blocks, schema, ops, device),
-            whole_number("rows", info["rows"], 1, 2**53),
-        )
+        regressions = Regressions(blocks, schema, ops, device)
+        rows = whole_number("rows", info["rows"], 1, 2**53)
         amortised = _amortised(take, Route(**info["shortcut"]), members) if info["shortcut"] else None
-        return calibrated(
-            Ensemble(members, schema, history, dependencies, regressions, rows, amortised), take
-        )
+        ensemble = Ensemble(members, schema, history, dependencies, regressions, rows, amortised)
+        return calibrated(ensemble, take)
 
 
 def _member(

@@ -47,10 +47,8 @@ def calibrate(
     widening = _widening(
         validation, errors.abs(), spreads.abs(), in_cells(block.residuals.feature_ties)[:, 0]
     )
-    latent, bandwidth = (
-        validation.latent_draws.permute(2, 1, 0)[validation.cells.T],
-        _BANDWIDTH * in_cells(linear_std),
-    )
+    latent = validation.latent_draws.permute(2, 1, 0)[validation.cells.T]
+    bandwidth = _BANDWIDTH * in_cells(linear_std)
     ours, theirs = (validation.spread(_score(each, truth, bandwidth)) for each in (draw(widening), latent))
     better = validation.clearly_less(theirs, ours).minimum(_calibrated(validation, latent, truth, random))
     better = better.minimum(_gaps_in_range(validation, block.in_range(linear, linear_std)))

@@ -93,11 +93,9 @@ def collect_residuals(
     mean: Tensor, std: Tensor, examples: Examples, normal: Normal, ranks: Ranks
 ) -> Residuals:
     """From [features, rows] predictions of the examples."""
-    seen, variance, left = (
-        ~examples.target.isnan(),
-        normal.covariance.diagonal(),
-        1 / normal.precision.diagonal(),
-    )
+    seen = ~examples.target.isnan()
+    variance = normal.covariance.diagonal()
+    left = 1 / normal.precision.diagonal()
     split = (variance * left) ** 0.25  # halfway between the two stds, in logs
     below = seen & (examples.std[:, :, 0] < split[:, None])
     two = (left < _DETERMINED * variance) & (ranks.sum(below.sum(1)) >= _LEAST_DONORS)

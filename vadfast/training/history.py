@@ -20,11 +20,9 @@ def make_history(
     run: Run, origin: Initialiser, truth: Tensor, filled: Tensor, dependencies: Dependencies
 ) -> dict[str, Any]:
     """`truth` is the held-out rows in the user's units, and `filled` the model's guess at them."""
-    held_out, transform, schema = (
-        origin.held_out,
-        origin.training.transform,
-        origin.training.data.table.schema,
-    )
+    held_out = origin.held_out
+    transform = origin.training.transform
+    schema = origin.training.data.table.schema
     shown = truth.masked_fill(held_out.cells, torch.nan)
     total = held_out.ranks.sum
     plain = total(shown.nansum(0)) / total((~shown.isnan()).sum(0))

@@ -52,10 +52,8 @@ def _check_new_rows(old: Ensemble, table: Table) -> None:
     transform, observed = old.transform, False
     stuck = torch.zeros_like(transform.scale, dtype=torch.bool)
     for _, values in table.chunks():
-        observed, numbers = (
-            observed or not values.isnan().all(),
-            values[:, : transform.columns].to(old.device),
-        )
+        observed = observed or not values.isnan().all()
+        numbers = values[:, : transform.columns].to(old.device)
         stuck |= (transform.scale == 0) & (~numbers.isnan() & (numbers != transform.centre)).any(0)
     if not observed:
         raise nothing_observed()

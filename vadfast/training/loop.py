@@ -59,7 +59,7 @@ def train(origin: Initialiser, ops: Ops, progress: Progress, checkpoint: Checkpo
 
 
 class _Loop:
-    """Where training stands. It begins at the origin, or where a saved `state` left off."""
+    """Where training stands. It begins from the initial model, or where a saved `state` left off."""
 
     def __init__(self, origin: Initialiser, ops: Ops, state: State | None) -> None:
         self._origin, self._ops, self._held_out = origin, ops, origin.held_out
@@ -71,7 +71,7 @@ class _Loop:
             self._restarted, self._done = state["place"]
             self._pause, self.checks = state["pause"], dict(state["checks"])
             self._schedule = Schedule.from_state(state["schedule"])
-            for trainer, own in zip(self.trainers, state["learners"], strict=True):
+            for trainer, own in zip(self.trainers, state["trainers"], strict=True):
                 trainer.state = own
             return
         budget = settings.epochs or origin.most_epochs(len(self.trainers[0].problem.decoder.weights) + 1)
@@ -90,7 +90,7 @@ class _Loop:
             "checks": list(self.checks.items()),
             "settings": asdict(self.settings),
             "schedule": self._schedule.state(),
-            "learners": [trainer.state for trainer in self.trainers],
+            "trainers": [trainer.state for trainer in self.trainers],
         }
 
     def tensors(self) -> dict[str, Tensor]:
@@ -122,12 +122,10 @@ class _Loop:
             self.trainers.append(Trainer(index, start, settings, self._ops, self._held_out.ranks))
 
     def _follow(self, schedule: Schedule, restarted: bool) -> None:
-        self._schedule, self._restarted, self._done, self._pause = (
-            schedule,
-            restarted,
-            0,
-            schedule.next_pause(0),
-        )
+        self._schedule = schedule
+        self._restarted = restarted
+        self._done = 0
+        self._pause = schedule.next_pause(0)
 
     def _restart(self, epochs: int) -> None:
         self._begin(self.settings.for_shorter_run(spare=(self._schedule.epochs - self._done) / epochs))

@@ -150,10 +150,8 @@ class Trainer:
 
     def _together(self, problem: Problem, order: Tensor, factors: Tensor) -> Iterator[Tensor]:
         """The posteriors stay here. The gradients are averaged, and every rank takes the same step."""
-        weights, ends = (
-            problem.decoder.weights,
-            np.linspace(0, len(order), len(factors) + 1).round().astype(int),
-        )
+        weights = problem.decoder.weights
+        ends = np.linspace(0, len(order), len(factors) + 1).round().astype(int)
         weight = self._ranks.share / self.rows  # of one row, which may stand for many outside the sample
         for step, (start, stop) in enumerate(itertools.pairwise(ends.tolist())):
             rows, factor = order[start:stop], factors[step : step + 1]

@@ -140,10 +140,8 @@ class InitialModel(Initialiser):
         def fill(rows: slice) -> None:
             mean, log_std = self._factors.posterior(self._view(x[rows].to(device)))
             for latents in made:
-                latents.mean[rows], latents.log_std[rows] = (
-                    mean,
-                    log_std if fixed is None else math.log(fixed),
-                )
+                latents.mean[rows] = mean
+                latents.log_std[rows] = log_std if fixed is None else math.log(fixed)
 
         step = max(256, _CHUNK_CELLS // self._view.features)
         chunks = [slice(start, start + step) for start in range(0, len(x), step)]
