@@ -2,12 +2,12 @@
 
 import codecs
 import contextlib
+import io
 import pickle
 import tempfile
 import weakref
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, BinaryIO, TextIO, cast
+from typing import Any, BinaryIO, TextIO
 
 from ...data.batches import batch_rows
 from .grid import Grid, find_grid
@@ -20,9 +20,9 @@ _SPOOL_BYTES = 1 << 25
 
 
 @contextlib.contextmanager
-def opened_text(path: Path, encoding: str) -> Iterator[TextIO]:
+def opened_text(data: BinaryIO, encoding: str) -> Iterator[TextIO]:
     try:
-        file = path.open(encoding=_with_byte_order(path, encoding), newline="")
+        file = io.TextIOWrapper(data, _with_byte_order(data, encoding), newline="")
     except LookupError as error:
         raise ValueError(f"--encoding {encoding} is not a known text encoding") from error
     with file:
@@ -32,16 +32,16 @@ def opened_text(path: Path, encoding: str) -> Iterator[TextIO]:
             file.seek(0)
             yield file
         except UnicodeDecodeError as error:
-            position = cast(BinaryIO, file.buffer).tell() - len(error.object) + error.start
+            position = data.tell() - len(error.object) + error.start
             sign = f"byte {error.object[error.start]:#04x} at position {position}"
             raise _not_text(encoding, sign) from error
 
 
-def _with_byte_order(path: Path, encoding: str) -> str:
+def _with_byte_order(data: BinaryIO, encoding: str) -> str:
     """With no mark, `bytes.decode` takes these as little-endian, but a stream refuses them."""
     name = codecs.lookup(encoding).name
-    with path.open("rb") as file:
-        marked = file.read(4).startswith((codecs.BOM_LE, codecs.BOM_BE, codecs.BOM_UTF32_BE))
+    marked = data.read(4).startswith((codecs.BOM_LE, codecs.BOM_BE, codecs.BOM_UTF32_BE))
+    data.seek(0)
     return f"{name}-le" if name in ("utf-16", "utf-32") and not marked else encoding
 
 

@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...data.notices import warn
 from ..base import Block, File
+from ..compression import expanded_size, open_bytes
 from ..options import ReadOptions
 from ..strings import TEXT, by_distinct, share, without
 from .blocks import Spool, opened_text, read_grids
@@ -64,10 +66,16 @@ class DelimitedFile(File):
         fills = {name: pc.coalesce(fill, columns[name]) for name, fill in self._fills(block, filled)}
         return pa.table(columns | fills)
 
+    def _open(self) -> tuple[BinaryIO, int]:
+        """The text's bytes, and how many there are."""
+        size = expanded_size(self.path)
+        return open_bytes(self.path), size
+
     def _scan(self, options: ReadOptions, show: Callable[[float], None]) -> tuple[list[str], list[pa.Array]]:
         """The first pass. Returns the first row, and a sample of each column's raw cells."""
-        size, done, header = max(self.path.stat().st_size, 1), 0, list[str]()
-        with opened_text(self.path, options.encoding) as file:
+        data, size = self._open()
+        done, header = 0, list[str]()
+        with data, opened_text(data, options.encoding) as file:
             self.layout = layout = find_layout(file, options)
             if options.skip is None and layout.title.strip(f"{BOM} \r\n{layout.delimiter}"):
                 warn(f"line {layout.first_line} is taken for the table's first; pass --skip if it is not")
@@ -81,7 +89,7 @@ class DelimitedFile(File):
                 scan.add(grid)
                 self._grids.append(grid)
                 done += len(grid.text)
-                show(min(done / size, 1) / 2)
+                show(min(done / max(size, 1), 1) / 2)
         self.rows = scan.data_rows()
         return header, [sample.raw(self.rows) for sample in scan.samples]
 
