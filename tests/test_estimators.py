@@ -19,7 +19,7 @@ from sklearn.utils import estimator_checks
 
 import vadfast
 from tests.tables import QUICK, TINY, correlated, hide, rmse
-from vadfast import VADImputer
+from vadfast import VADClassifier, VADImputer, VADRegressor
 
 ESTIMATORS = [VADImputer(**TINY, members=1, add_indicator=True)]
 
@@ -148,6 +148,78 @@ def test_any_frame_gives_any_output(people, fitted, convert, library):
     else:
         assert [result[name].to_list() for name in X] == [expected[name].to_list() for name in X]
         assert str(result["height"].dtype).lower() == "float32"
+
+
+def columns_of(result):
+    if isinstance(result, np.ndarray):
+        return result.T.tolist()
+    return [result[name].to_list() for name in result.columns]
+
+
+def as_library(library, columns):
+    return {"pandas": pd.DataFrame, "polars": pl.DataFrame, "arrow": pa.table}[library](columns)
+
+
+@pytest.mark.parametrize("source", ["pandas", "polars", "arrow"])
+def test_an_indicator_never_takes_the_name_of_another_column(source):
+    names, values = ["a", "a_", "missingindicator_a"], hide(correlated(30, 3))
+    X = as_library(source, dict(zip(names, values.T, strict=True)))
+    imputer = VADImputer(**TINY, members=1, add_indicator=True).fit(X)
+    flags = ["missingindicator_a__", "missingindicator_a_", "missingindicator_missingindicator_a"]
+    assert imputer.get_feature_names_out().tolist() == names + flags
+    expected = np.hstack([imputer.model_.impute(values), np.isnan(values)])
+    for library in ("default", "pandas", "polars"):
+        result = imputer.set_output(transform=library).transform(X)
+        assert columns_of(result) == expected.T.tolist()
+        assert library == "default" or list(result.columns) == names + flags
+
+
+def test_indicators_of_names_that_are_passed_in_are_unique():
+    imputer = VADImputer(**TINY, members=1, add_indicator=True).fit(hide(correlated(30, 3)))
+    flags = imputer.get_feature_names_out([1, "1", "missingindicator_1"])[3:].tolist()
+    assert flags == ["missingindicator_1_", "missingindicator_1__", "missingindicator_missingindicator_1"]
+
+
+@pytest.mark.filterwarnings("ignore:these columns are passed through")
+def test_an_arrow_table_keeps_its_names_whatever_pandas_noted_of_them():
+    frame = pd.DataFrame(hide(correlated(30, 2)), index=np.arange(30.0) ** 2)
+    frame[2] = pd.array([1, 2, None] * 10, "Int64")
+    X = pa.Table.from_pandas(frame)
+    imputer = VADImputer(**TINY, members=1, add_indicator=True).set_output(transform="pandas")
+    result = imputer.fit_transform(X)
+    assert list(result) == [*X.column_names, *(f"missingindicator_{place}" for place in range(3))]
+    assert result["__index_level_0__"].tolist() == frame.index.tolist()
+    assert result["2"].dtype == "Int64"
+
+
+def odd_names(source):
+    """Columns whose names Polars takes for patterns or replaces, and the same under plain names."""
+    numbers = hide(correlated(30, 3))
+    columns = [*numbers.T, ["u", None, "v"] * 10, [True, False, None] * 10, [1, None, 3, 4, 2] * 6]
+    names = ["", "column_0", "z", "^z$", "*", "^.*$"]
+    return [as_library(source, dict(zip(each, columns, strict=True))) for each in (names, "abcdef")]
+
+
+@pytest.mark.parametrize("source", ["pandas", "polars", "arrow"])
+def test_a_name_is_never_a_pattern_to_the_imputer(source):
+    X, plain = odd_names(source)
+    imputer = VADImputer(**TINY, members=1, add_indicator=True)
+    expected = columns_of(clone(imputer).fit_transform(plain))
+    imputer.fit(X)
+    for library in ("default", "pandas", "polars"):
+        result = imputer.set_output(transform=library).transform(X)
+        assert columns_of(result) == expected
+        assert library == "default" or list(result.columns)[:6] == ["", "column_0", "z", "^z$", "*", "^.*$"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "labels"), [(VADClassifier, ["p", "q", None]), (VADRegressor, [1, 5, None])]
+)
+def test_a_name_is_never_a_pattern_to_a_predictor(kind, labels):
+    X, plain = odd_names("polars")
+    estimator = kind(generator_options={**TINY, "members": 1}, hidden=(4,), epochs=1, prediction_samples=8)
+    expected = clone(estimator).fit(plain, labels * 10).predict(plain)
+    assert estimator.fit(X, pl.Series("^y$", labels * 10)).predict(X).tolist() == expected.tolist()
 
 
 @pytest.mark.filterwarnings("ignore:these columns are passed through")

@@ -1,5 +1,6 @@
 """`VADImputer`, the scikit-learn transformer."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -16,7 +17,7 @@ from .data.frames.libraries import PandasFrame, open_frame
 from .data.notices import warn
 from .data.schema import Column, Name, listed
 from .data.table import is_frame
-from .estimator_base import TableEstimator
+from .estimator_base import TableEstimator, renamed
 from .fitting import fit
 
 
@@ -114,16 +115,21 @@ class VADImputer(OneToOneFeatureMixin, TransformerMixin, TableEstimator):
         frame = nw.from_native(filled, eager_only=True)
         for name, flag in zip(self.get_feature_names_out()[self.n_features_in_ :], flags.T, strict=True):
             frame = frame.with_columns(nw.new_series(name, flag, backend=frame.implementation))
-        # scikit-learn would build the frame from an array, and lose the dtypes.
+        # scikit-learn would build the frame from an array, and lose the dtypes. It only names this one.
         library = _get_output_config("transform", self)["dense"]
+        if library == "pandas":
+            return _to_pandas(frame)
+        # Polars takes names such as "*" and "^a$" for patterns, and replaces an empty one.
+        numbered = renamed(frame.to_native(), [str(place) for place in range(frame.shape[1])])
+        frame = nw.from_native(numbered, eager_only=True)
         if library == "default":
             return _to_array(frame)
-        if library == "polars" and frame.implementation.is_pandas():
-            return PandasFrame(frame.to_native()).to_polars()
-        return frame.to_polars() if library == "polars" else frame.to_pandas()
+        return PandasFrame(numbered).to_polars() if frame.implementation.is_pandas() else frame.to_polars()
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """The names of X's columns, then `missingindicator_<name>` for each column of flags.
+
+        If X already has a column of that name, underscores are appended until the name is unique.
 
         Examples:
             >>> import numpy as np
@@ -134,12 +140,25 @@ class VADImputer(OneToOneFeatureMixin, TransformerMixin, TableEstimator):
         """
         check_is_fitted(self, "model_")
         names = super().get_feature_names_out(input_features)
-        return np.array([*names, *(f"missingindicator_{name}" for name in names[self._flagged])], object)
+        return np.array([*names, *_indicator_names(names.tolist(), self._flagged)], object)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+
+def _indicator_names(names: list[Any], flagged: np.ndarray) -> list[str]:
+    """Names for the flags that differ from X's and from each other. Only one that clashes is changed."""
+    usual = [f"missingindicator_{names[place]}" for place in flagged]
+    taken, reserved, result = set(names), set(usual), []
+    for name in usual:
+        unique = name
+        while unique in taken or (unique != name and unique in reserved):
+            unique += "_"
+        taken.add(unique)
+        result.append(unique)
+    return result
 
 
 def _with_zeros(table: Any, places: np.ndarray) -> tuple[Any, list[Name]]:
@@ -161,6 +180,18 @@ def _with_zeros(table: Any, places: np.ndarray) -> tuple[Any, list[Name]]:
             column = Column(names[place], "category", (0,))
         columns[place] = frame.restore(place, cells.fill(array, rows, np.zeros(len(rows)), column), rows)
     return frame.replace(columns), untyped
+
+
+def _to_pandas(frame: nw.DataFrame[Any]) -> Any:
+    """With every column still a column, under its own name."""
+    table = frame.to_native()
+    if not isinstance(table, pa.Table) or not (notes := table.schema.pandas_metadata):
+        return frame.to_pandas()
+    # By these notes, pandas would move columns into the index, and parse names such as "1" as numbers.
+    ranges = [each for each in notes["index_columns"] if not isinstance(each, str)]
+    columns = [each | {"name": each.get("field_name", each["name"])} for each in notes["columns"]]
+    notes |= {"index_columns": ranges, "column_indexes": [], "columns": columns}
+    return table.replace_schema_metadata({"pandas": json.dumps(notes)}).to_pandas()
 
 
 def _to_array(frame: nw.DataFrame[Any]) -> np.ndarray:
