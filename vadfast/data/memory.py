@@ -1,9 +1,11 @@
 """How much memory there is, and arrays that may be larger."""
 
+import contextlib
 import math
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,8 @@ from torch import Tensor
 # psutil reports the host's memory, even inside a container.
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _ROOMY = 0.5  # the share of memory that a job's large arrays may take before they go elsewhere
+_ZEROS_BYTES = 1 << 24
+_DISK_CURE = "Set TMPDIR to a folder on a larger disk"
 CPU = torch.device("cpu")
 
 
@@ -36,12 +40,26 @@ def check_fits(nbytes: int, what: str, cure: str, device: torch.device = CPU) ->
         raise MemoryError(f"{what} needs {_size(nbytes)} of memory, and {where} has {_size(there)}. {cure}")
 
 
+@contextlib.contextmanager
+def in_temporary_folder(what: str) -> Iterator[None]:
+    """Around the writing of a temporary file. The system's own error names neither the folder nor a cure."""
+    try:
+        yield
+    except OSError as error:
+        # `tempdir` stays None if no folder took tempfile's trial write. Its error then lists them.
+        folder = tempfile.tempdir or "any temporary folder, as all are full or read-only"
+        named = OSError(f"cannot keep {what} in {folder}: {error.strerror or error}. {_DISK_CURE}")
+        named.errno = error.errno
+        raise named from error
+
+
 def check_disk(nbytes: int) -> None:
-    folder = tempfile.gettempdir()
-    if nbytes > (free := shutil.disk_usage(folder).free):
+    with in_temporary_folder(f"{_size(nbytes)} of arrays"):
+        folder = tempfile.gettempdir()
+        free = shutil.disk_usage(folder).free
+    if nbytes > free:
         raise MemoryError(
-            f"this job needs {_size(nbytes)} beyond memory, and {folder} has {_size(free)} free. "
-            "Set TMPDIR to a folder on a larger disk"
+            f"this job needs {_size(nbytes)} beyond memory, and {folder} has {_size(free)} free. {_DISK_CURE}"
         )
 
 
@@ -62,9 +80,14 @@ def mapped_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """An array that is mapped from a file with no name, so the file goes when the array does."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
     check_disk(nbytes)
-    with tempfile.TemporaryFile() as file:
-        if hasattr(os, "posix_fallocate"):  # a disk that fills under a mapped file kills the process
+    with in_temporary_folder(f"{_size(nbytes)} of arrays"), tempfile.TemporaryFile() as file:
+        # A disk that fills under a mapped file kills the process, so every block is claimed now.
+        if hasattr(os, "posix_fallocate"):
             os.posix_fallocate(file.fileno(), 0, nbytes)
+        else:  # macOS and Windows
+            for start in range(0, nbytes, _ZEROS_BYTES):
+                file.write(bytes(min(_ZEROS_BYTES, nbytes - start)))
+            file.flush()
         return np.memmap(file, dtype, "w+", shape=shape)
 
 

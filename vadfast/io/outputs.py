@@ -1,6 +1,7 @@
 """Checks where a result is to go, and writes it so that the old file stays whole until the new one is."""
 
 import contextlib
+import errno
 import os
 import shutil
 import uuid
@@ -8,45 +9,78 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
+from ..data.temporary import removed_afterwards
+
 
 class WriteError(OSError):
     """Names its file already."""
 
 
+class _NotFoundError(WriteError, FileNotFoundError):
+    pass
+
+
+class _FolderError(WriteError, IsADirectoryError):
+    pass
+
+
+class _DeniedError(WriteError, PermissionError):
+    pass
+
+
+# Callers catch Python's own classes.
+_NAMED: dict[type, type[WriteError]] = {
+    FileNotFoundError: _NotFoundError,
+    IsADirectoryError: _FolderError,
+    PermissionError: _DeniedError,
+}
+
+
 def check_outputs(paths: Sequence[Path], source: Path | None = None) -> None:
     """To be called before any slow work. No path may lie inside `source`, the folder that is read."""
     for path in paths:
-        target = path.resolve()
+        target = _target(path)
         if not target.parent.is_dir():
             raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
-        if target.exists() and not target.is_file():
-            raise ValueError(f"cannot write {path}: it is a folder or a device; name a file")
+        if target.is_dir():
+            raise ValueError(f"cannot write {path}: it is a folder; name a file")
         if not os.access(target.parent, os.W_OK):
             raise ValueError(f"cannot write {path}: its folder is read-only")
         if source and source.resolve() in target.parents:
             raise ValueError(f"cannot write {path}: it would become a part of {source}; put it elsewhere")
 
 
+def _target(path: Path) -> Path:
+    """Where the links lead. A pipe or a device is refused, as a rename would destroy it."""
+    target = Path(os.path.realpath(path))
+    # The link of an open descriptor, such as /dev/stdout, can lead to something that has no name.
+    if (os.path.exists(path) or os.path.lexists(target)) and not (target.is_file() or target.is_dir()):
+        what = "a loop of links" if target.is_symlink() else "a pipe, a socket or a device"
+        raise ValueError(f"cannot write {path}: it is {what}; name a file")
+    return target
+
+
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str], name: str | None = None) -> Iterator[Path]:
-    """Yields an empty file beside `path`, which takes its place if the block ends well.
+    """Yields an empty file beside `path`, which takes its place if the block ends well. Errors name `path`.
 
     With a `name` for it, one that a killed process left behind is overwritten.
     """
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}")
-    temporary = target.with_name(name or f".vadfast-{uuid.uuid4().hex}")
-    temporary.unlink(missing_ok=True)
-    try:
-        with temporary.open("xb") as file:
-            if target.is_file():
-                shutil.copymode(target, temporary)
-            yield temporary
-            os.fsync(file.fileno())
-        temporary.replace(target)
-    finally:
+    with saving(Path(path)):
+        target = _target(Path(path))
+        if not target.parent.is_dir():
+            raise FileNotFoundError(errno.ENOENT, f"there is no folder {target.parent}")
+        if target.is_dir():
+            raise IsADirectoryError(errno.EISDIR, "it is a folder; name a file")
+        temporary = target.with_name(name or f".vadfast-{uuid.uuid4().hex}")
         temporary.unlink(missing_ok=True)
+        with removed_afterwards(temporary):
+            with temporary.open("xb") as file:
+                if target.is_file():
+                    shutil.copymode(target, temporary)
+                yield temporary
+                os.fsync(file.fileno())
+            temporary.replace(target)
 
 
 @contextlib.contextmanager
@@ -57,7 +91,8 @@ def saving(path: Path) -> Iterator[None]:
     except WriteError:
         raise
     except (OSError, UnicodeEncodeError) as error:
-        named = WriteError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}")
+        cause = getattr(error, "strerror", None) or error
+        named = _NAMED.get(type(error), WriteError)(f"cannot write {path}: {cause}")
         named.errno = getattr(error, "errno", None)
         raise named from error
 
@@ -65,5 +100,5 @@ def saving(path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def new_file(path: Path) -> Iterator[BinaryIO]:
     """It takes the place of `path` if the block ends well."""
-    with saving(path), replacing(path) as temporary, temporary.open("r+b") as file:
+    with replacing(path) as temporary, temporary.open("r+b") as file:
         yield file
