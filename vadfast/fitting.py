@@ -1,5 +1,6 @@
 """`fit`: a user's table in, a trained model out."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -21,9 +22,9 @@ from .kernels.threads import serial_torch
 from .model.decoders import input_size
 from .model.settings import Options
 from .runtime import choose_device, plain_torch, progress_bar
-from .sources.schema_merge import check_same_options, with_shared_schema
+from .sources.schema_merge import bounds_as_read, check_same_options, kinds_as_read, with_shared_schema
 from .sources.training_data import training_data
-from .training.checkpoint import checked_path, open_checkpoint
+from .training.checkpoint import checked_path, layout_of, open_checkpoint, reserved
 from .training.finalisation import finalise, trained_posteriors
 from .training.initialisation.initial_model import LATENT_SIZES, InitialModel
 from .training.limits import check_room
@@ -66,8 +67,8 @@ def fit(
     An option left as None is chosen from the preset, the effort and the data.
 
     Args:
-        X: A pandas, Polars or Arrow table, a `[rows, columns]` array or tensor, or the path of a Parquet
-            file or folder. It is never changed.
+        X: A pandas, Polars or Arrow table, a `[rows, columns]` array or tensor, or the path of a CSV,
+            Parquet, Excel, Stata, SPSS, SAS or .npy file, or of a Parquet folder. It is never changed.
         mask: True where a cell is observed. Without it, NaN, None and NA mark the gaps.
         preset: "default", or "paper" for the published recipe.
         effort: "fast", "balanced" or "best".
@@ -117,16 +118,19 @@ def fit(
     if inference != "adam" and (distributed or checkpoint is not None):
         raise ValueError(f"checkpoint and distributed need inference='adam', not {inference!r}")
     path = None if checkpoint is None else checked_path(checkpoint, X)
-    with plain_torch(), progress_bar("fit", progress) as show:
+    with plain_torch(), progress_bar("fit", progress) as show, contextlib.ExitStack() as held:
         ranks = TorchRanks() if distributed else ALONE
+        if path:
+            held.enter_context(reserved(path, ranks.index))
         read = partial(training_data, X, mask, kinds, generator(options.seed, "working sample"))
         data = read()
         where = choose_device(device, backend, data.table.device)
         if isinstance(ranks, TorchRanks):
             ranks.join(data.rows, where)
-            others = {"kinds": kinds, "bounds": bounds, "decoder": decoder, "checkpoint": path is not None}
-            check_same_options(vars(options) | others, ranks)
+            others = {"kinds": kinds_as_read(kinds, data.table.schema), "decoder": layout_of(decoder)}
+            check_same_options(vars(options) | others | {"checkpoint": path is not None}, ranks)
             data = with_shared_schema(data, read, ranks)
+            check_same_options({"bounds": bounds_as_read(bounds, data.table.schema)}, ranks)
         table = data.table
         if inference == "metropolis" and epochs and data.positions is not None:
             raise ValueError(

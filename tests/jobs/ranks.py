@@ -4,6 +4,7 @@ import os
 import pickle
 import signal
 import sys
+from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
@@ -58,11 +59,23 @@ def fits(folder):
     results["paper"] = vadfast.fit(few, distributed=True, preset="paper", **TINY)
     training.take_leads = take_leads
 
+    spellings = [
+        {"kinds": {0: "number", 5: "integer"}, "bounds": {1: (0, None), 2: (-9, 9)}, "effort": "fast"},
+        {
+            "kinds": OrderedDict({-1: "integer", np.int64(0): "number"}),
+            "bounds": {2: np.array([-9.0, 9.0]), 1: [0.0, np.nan]},
+            "effort": np.str_("fast"),
+        },
+    ]
+    results["spelled"] = vadfast.fit(few, distributed=True, **TINY | spellings[rank])
+
     towns = pd.DataFrame(
         {"x": np.arange(600.0), "town": [f"t{i % (150 if rank else 5)}" for i in range(600)]}
     )
     for name, X, options in (
         ("options", np.eye(3), {"seed": rank, "checkpoint": folder / "state" if rank else None}),
+        ("kinds", np.eye(3), {"kinds": {rank: "integer"}}),
+        ("bounds", np.eye(3), {"bounds": (np.full(3, -1 - 1e-10 * rank), None)}),  # NumPy prints these alike
         ("columns", np.eye(3 + rank), {}),
         ("towns", towns, {}),
     ):

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -91,6 +92,38 @@ def test_a_script_that_makes_its_decoder_anew_resumes(tmp_path):
     assert isinstance(second.sample(1), torch.Tensor)
     with pytest.raises(ValueError, match="differs in its decoder"):
         run(torch.nn.Linear(2, 6, bias=False))
+
+
+def test_equal_options_in_other_words_resume(tmp_path, epochs_run):
+    class Printed(torch.nn.Linear):
+        def extra_repr(self):
+            return repr(self.own)  # which holds an address
+
+    first, second = Printed(2, 6), Printed(2, 6)
+    first.own, second.own = object(), object()
+    common = {"epochs": 2, "effort": "fast", "checkpoint": tmp_path / "state"}
+    kinds, bounds = {0: "number", 5: "integer"}, {1: (0, None), 2: (-9, 9)}
+    vadfast.fit(X, decoder=first, kinds=kinds, bounds=bounds, **common)
+    kinds, bounds = {-1: "integer", np.int64(0): "number"}, {2: np.array([-9.0, 9]), 1: [-0.0, np.nan]}
+    vadfast.fit(X, decoder=second, kinds=kinds, bounds=bounds, **common)
+    assert len(epochs_run) == 2
+
+
+def test_a_second_fit_is_refused_before_it_reads_a_row(tmp_path, monkeypatch):
+    (tmp_path / "link").symlink_to("state")
+    save, refusals = checkpoint.Checkpoint.save, []
+
+    def intrude(self, *args):
+        with ThreadPoolExecutor(1) as pool:
+            for name in ("state", "link"):
+                refusals.append(pool.submit(vadfast.fit, None, checkpoint=tmp_path / name).exception())
+        save(self, *args)
+
+    monkeypatch.setattr(checkpoint.Checkpoint, "save", intrude)
+    vadfast.fit(X, checkpoint=tmp_path / "state", **TINY)
+    assert len(refusals) == 4
+    assert all(f"another fit is using the checkpoint {tmp_path}" in str(error) for error in refusals)
+    assert sorted(os.listdir(tmp_path)) == ["link", "state"]
 
 
 @pytest.fixture

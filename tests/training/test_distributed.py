@@ -66,6 +66,7 @@ def test_two_uneven_sorted_partitions_reach_the_error_of_one_process(ranks):
         ("paged", (80, 320)),
         ("module", (150, 250)),
         ("paper", (150, 250)),
+        ("spelled", (150, 250)),
     ],
 )
 def test_each_rank_has_the_same_model_and_its_own_posteriors(ranks, name, rows, tmp_path):
@@ -89,6 +90,8 @@ def test_kinds_categories_and_dependencies_are_those_of_all_the_partitions(ranks
 def test_ranks_that_disagree_all_say_so(ranks):
     for results in ranks:
         assert "they differ in seed, checkpoint" in results["options"]
+        assert results["kinds"].endswith("they differ in kinds")
+        assert results["bounds"].endswith("they differ in bounds")
         assert "same columns" in results["columns"]
         assert "'town' for categories, and some pass them through" in results["towns"]
 
@@ -115,6 +118,7 @@ def test_a_killed_rank_fails_the_other_and_the_job_resumes(tmp_path):
     assert codes == [0, 0], errors
     models = {(tmp_path / f"{name}{rank}").read_bytes() for name in ("resumed", "unbroken") for rank in "01"}
     assert len(models) == 1
+    assert not list(tmp_path.glob(".*"))
 
 
 def test_without_a_group_the_cure_is_named(monkeypatch):

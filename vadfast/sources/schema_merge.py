@@ -4,15 +4,25 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from ..data.bounds import read_bounds
 from ..data.ranks import Ranks
-from ..data.schema import CATEGORICAL, Column, Label, Schema, categorical_column, label_key, listed
+from ..data.schema import CATEGORICAL, Column, Label, Name, Schema, categorical_column, label_key, listed
 from .training_data import TrainingData
 
 
 def check_same_options(options: Mapping[str, object], ranks: Ranks) -> None:
-    spelled = ranks.gather({name: repr(value) for name, value in options.items()})
-    if differ := [name for name in options if len({each[name] for each in spelled}) > 1]:
+    """They are compared by value, so an option with several spellings must come as what it was read as."""
+    first, *others = ranks.gather(options)
+    if differ := [name for name in options if any(each[name] != first[name] for each in others)]:
         raise ValueError(f"every rank must pass the same options, but they differ in {', '.join(differ)}")
+
+
+def kinds_as_read(kinds: Mapping[object, str] | None, schema: Schema) -> dict[Name, str]:
+    return {schema.columns[schema.place(key, "kinds")].name: kind for key, kind in (kinds or {}).items()}
+
+
+def bounds_as_read(bounds: object, schema: Schema) -> list[float | None]:
+    return [None if math.isnan(end) else end for end in read_bounds(bounds, schema).ravel().tolist()]
 
 
 def with_shared_schema(
@@ -58,7 +68,8 @@ def _merged(columns: tuple[Column, ...]) -> Column:
         micros = math.gcd(*(round(column.step * 1e6) for column in modelled))
         return replace(first, step=min(micros / 1e6 or math.inf, *(column.step for column in modelled)))
     if first.kind not in CATEGORICAL:
-        return first
+        codes = sorted({code for column in modelled for code in column.codes})
+        return replace(first, codes=tuple(codes) if all(column.codes for column in modelled) else ())
     labels, levels = (
         _union([label for column in modelled for label in getattr(column, field)])
         for field in ("categories", "levels")

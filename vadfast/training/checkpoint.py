@@ -1,9 +1,11 @@
 """Training's state in a file, from which a rerun goes on as if it had never stopped."""
 
+import contextlib
 import hashlib
 import json
 import math
 import os
+import re
 import time
 import zipfile
 from collections.abc import Iterator
@@ -11,12 +13,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import filelock
 import torch
 from torch import Tensor, nn
 
 from ..data.ranks import Ranks
+from ..data.temporary import removed_afterwards
 from ..data.transform import Transform
-from ..io.outputs import check_outputs, replacing
+from ..io.outputs import check_outputs, replacing, saving
 from ..model.settings import Options
 from ..sources.training_data import TrainingData
 
@@ -40,6 +44,7 @@ class Checkpoint:
     def __init__(self, path: Path, identity: State, ranks: Ranks) -> None:
         self._identity, self._ranks = json.loads(json.dumps(identity)), ranks
         self._paths = [path] if ranks.count == 1 else [Path(f"{path}.{ranks.index}{s}") for s in "ab"]
+        check_outputs(self._paths)
         self._read(Path(f"{path}.0a") if ranks.count == 1 else path)  # refuses that of other ranks
         own = {tuple(state["place"]): (each, state) for each in self._paths if (state := self._read(each))}
         places = ranks.gather(set(own))
@@ -74,7 +79,7 @@ class Checkpoint:
         began, path = time.monotonic(), self._paths[0]
         # Under one name, so that kills leave one partial file at most.
         with (
-            replacing(path, f".{path.name}.partial") as temporary,
+            replacing(path, f".{path.resolve().name}.partial") as temporary,
             zipfile.ZipFile(temporary, "w") as archive,
         ):
             archive.writestr(_HEADER, json.dumps({"identity": self._identity, "state": state}))
@@ -86,7 +91,7 @@ class Checkpoint:
         self._next_save = time.monotonic() + _WORK_PER_SAVE * (time.monotonic() - began)
 
     def _read(self, path: Path) -> State | None:
-        if not path.exists():
+        if not path.is_file():
             return None
         try:
             with zipfile.ZipFile(path) as archive:
@@ -112,6 +117,30 @@ def checked_path(path: object, X: object) -> Path:
     return Path(path)
 
 
+@contextlib.contextmanager
+def reserved(path: Path, rank: int = 0) -> Iterator[None]:
+    """Keeps other fits off the checkpoint. The system frees the lock if the process is killed."""
+    # The lock needs a file of its own, as each save replaces the checkpoint. A lone fit shares rank 0's.
+    target = path.resolve()
+    lock_path = target.with_name(f".{target.name}.{rank}.lock")
+    with contextlib.ExitStack() as held:
+        with saving(path):
+            try:
+                held.enter_context(filelock.FileLock(lock_path, blocking=False))
+            except filelock.Timeout:
+                raise ValueError(
+                    f"another fit is using the checkpoint {path}; wait for it to end, or name another"
+                ) from None
+        # It goes while still locked, or it could be another fit's by then. On Windows, filelock removes it.
+        with removed_afterwards(lock_path):
+            yield
+
+
+def layout_of(module: nn.Module | None) -> str:
+    """Its `repr`, less the addresses of objects, which differ from one process to the next."""
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(module))
+
+
 def open_checkpoint(
     path: Path,
     data: TrainingData,
@@ -121,7 +150,7 @@ def open_checkpoint(
     ranks: Ranks,
 ) -> Checkpoint:
     """It resumes only a run that agrees in all that decides it. The backend and threads may change."""
-    cells, weights = hashlib.sha256(), hashlib.sha256(repr(module).encode())
+    cells, weights = hashlib.sha256(), hashlib.sha256(layout_of(module).encode())
     for _, values in data.chunks():
         cells.update(values.nan_to_num(math.inf).cpu().numpy().tobytes())  # one pattern for all gaps
     # A rerun's module starts from other random weights. Those that are trained come from the file anyway.
