@@ -5,12 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from .analyses import by_table, collect, like_an_estimate
+from .fits import complete_data_df, is_fit, read_fits
+
 
 @dataclass(frozen=True, eq=False)
 class Pooled:
     """The result of `pool`.
 
-    Each field has the shape of one table's estimate, and also its labels if that is a pandas Series.
+    Each field has the shape of one table's estimate, and is a pandas Series if the terms have names.
 
     Attributes:
         estimate: The mean of the tables' estimates.
@@ -40,11 +43,12 @@ def pool(estimates: Any, variances: Any = None, *, df: float | None = None, leve
     """Combine the same analysis of each table from `Model.draw` into one result, by Rubin's rules.
 
     Args:
-        estimates: One estimate, or one array of estimates, for each of at least two tables. A list of
-            fitted statsmodels results can be passed instead, without `variances`.
+        estimates: One estimate, or one array of estimates, for each of at least two tables. A data frame
+            has a row for each table. A list of fitted statsmodels results can be passed instead, without
+            `variances`. Of a mixed model, only the fixed effects are pooled.
         variances: The squared standard errors of the estimates, or a covariance matrix for each table.
-        df: The degrees of freedom that the analysis would have on complete data. The default is the
-            `df_resid` of statsmodels results, and is otherwise infinite.
+        df: The degrees of freedom that the analysis would have on complete data. For statsmodels results,
+            the default is the least that their rows, clusters and events allow. Otherwise it is infinite.
         level: The coverage of the confidence interval.
 
     Returns:
@@ -67,28 +71,20 @@ def pool(estimates: Any, variances: Any = None, *, df: float | None = None, leve
 
     if not 0 < level < 1:
         raise ValueError(f"level must be between 0 and 1, such as 0.95, not {level}")
-    estimates = _by_table("estimates", estimates)
-    if variances is None:
-        if not all(hasattr(each, "params") and hasattr(each, "bse") for each in estimates):
-            raise TypeError(
-                "pass variances (squared standard errors) with the estimates, or statsmodels results"
-            )
-        if df is None:
-            df = min(getattr(each, "df_resid", np.inf) for each in estimates)
-        estimates, variances = [each.params for each in estimates], [each.bse**2 for each in estimates]
     if df is not None and not df > 0:
         raise ValueError(f"df must be positive, not {df}")
-    variances = _by_table("variances", variances)
-    labels = _common_labels([*estimates, *variances])
-    q, u = _numbers("estimates", estimates), _numbers("variances", variances)
-    if q.ndim == 2 and u.shape == (*q.shape, q.shape[1]):
-        u = u.diagonal(axis1=1, axis2=2)
-    if u.shape != q.shape:
-        raise ValueError(f"variances has shape {u.shape}, but estimates has shape {q.shape}")
-    if (u < 0).any():
-        raise ValueError("variances holds a negative number; pass squared standard errors")
+    estimates = by_table("estimates", estimates)
+    if variances is not None:
+        analyses = collect(estimates, by_table("variances", variances))
+    elif all(map(is_fit, estimates)):
+        analyses = read_fits(estimates)
+        if df is None and not (df := min(map(complete_data_df, estimates))) > 0:
+            raise ValueError("the analyses have no degrees of freedom left; fit fewer terms, or pass df")
+    else:
+        raise TypeError("pass variances (squared standard errors) with the estimates, or statsmodels results")
 
     # In Rubin's notation, q holds the estimates and u their variances, for each of m tables.
+    q, u = analyses.estimates, analyses.variances
     m = len(q)
     between = (1 + 1 / m) * q.var(axis=0, ddof=1)
     total = u.mean(axis=0) + between
@@ -102,36 +98,4 @@ def pool(estimates: Any, variances: Any = None, *, df: float | None = None, leve
     half_width = np.where(freedom > 0, stdtrit(freedom, (1 + level) / 2) * std_error, np.inf)
     fmi = missing + (1 - missing) * 2 / (freedom + 3)
     results = (estimate, std_error, freedom, estimate - half_width, estimate + half_width, fmi)
-    if labels is not None:
-        return Pooled(*(type(estimates[0])(each, index=labels) for each in results))
-    return Pooled(*(each if q.ndim > 1 else float(each) for each in results))
-
-
-def _by_table(name: str, values: Any) -> list[Any]:
-    if hasattr(values, "iterrows"):  # Iterating over a data frame would give its column names.
-        values = [row for _, row in values.iterrows()]
-    values = list(values) if np.iterable(values) else [values]
-    if len(values) < 2:
-        raise ValueError(
-            f"{name} needs an entry for each of at least 2 imputed tables, but has {len(values)}"
-        )
-    return values
-
-
-def _common_labels(values: list[Any]) -> Any:
-    """The index that all the values share, or None unless the estimates are Series."""
-    labels = [each.index for each in values if hasattr(each, "iloc")]
-    for other in labels[1:]:
-        if list(other) != list(labels[0]):
-            raise ValueError(f"the analyses have different terms: {list(labels[0])} and {list(other)}")
-    return labels[0] if hasattr(values[0], "iloc") else None
-
-
-def _numbers(name: str, values: list[Any]) -> np.ndarray:
-    try:
-        array = np.stack([np.asarray(each, dtype=float) for each in values])
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must be numbers, with one shape for every table ({error})") from error
-    if not np.isfinite(array).all():
-        raise ValueError(f"{name} is not finite for table {np.argwhere(~np.isfinite(array))[0, 0]}")
-    return array
+    return Pooled(*(like_an_estimate(each, analyses.axes) for each in results))

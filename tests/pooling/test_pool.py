@@ -1,5 +1,7 @@
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
@@ -55,11 +57,52 @@ def test_statsmodels_results_keep_their_names():
         vadfast.pool([*results, regression(0, "y ~ I(x**2)")])
 
 
+@pytest.mark.parametrize("convert", [pd.DataFrame, pl.from_pandas, pa.Table.from_pandas])
+def test_a_frame_has_a_row_for_each_table(convert):
+    # It is square, so a transposed reading would not fail by its shape.
+    estimates = pd.DataFrame({"a": ESTIMATES, "*": [10, 20, 60], "c": [0, 0, 3]}, index=[7, 1, 2])
+    pooled = vadfast.pool(convert(estimates), convert(estimates * 0 + 1))
+    assert pooled.estimate.to_dict() == {"a": 2, "*": 30, "c": 1}
+    assert_allclose(pooled.std_error["a"] ** 2, 7 / 3)
+    with pytest.raises(ValueError, match="different terms"):
+        vadfast.pool(convert(estimates), convert(estimates[["c", "*", "a"]]))
+
+
+@pytest.mark.parametrize("convert", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_the_columns_of_each_tables_frame_are_checked(convert):
+    one, swapped = convert({"a": [1, 3], "b": [4, 2]}), convert({"b": [4, 2], "a": [1, 3]})
+    assert list(vadfast.pool([one, one], [one, one]).estimate) == ["a", "b"]
+    with pytest.raises(ValueError, match="different terms"):
+        vadfast.pool([one, swapped], [one, one])
+
+
+@pytest.mark.parametrize("convert", [pd.Series, pl.Series, pa.array, iter])
+def test_a_column_has_a_number_for_each_table(convert):
+    assert vadfast.pool(convert(ESTIMATES), convert(VARIANCES)).low == vadfast.pool(ESTIMATES, VARIANCES).low
+
+
+@pytest.mark.parametrize("noise", [0, 3e-16])
+def test_a_slope_of_0_with_no_error_is_refused(noise):
+    estimates = pd.DataFrame({"x": ESTIMATES, "f[T.b]": [4, noise, 5]})
+    with pytest.raises(ValueError, match=r"table 1, term 'f\[T.b\]'"):
+        vadfast.pool(estimates, estimates**2)
+
+
+def test_a_share_of_0_and_a_term_of_tiny_scale_are_pooled():
+    assert_allclose(vadfast.pool([0, 0.01, 0.02], [0, 1e-4, 2e-4]).estimate, 0.01)
+    pooled = vadfast.pool([[1, 1e-20, 0], [2, 3e-20, 0]], [[1, 1e-40, 0]] * 2)
+    assert_allclose(pooled.estimate, [1.5, 2e-20, 0])
+
+
 @pytest.mark.parametrize(
     ("arguments", "options", "error", "message"),
     [
         (([1.0], [1.0]), {}, ValueError, "at least 2"),
         ((ESTIMATES,), {}, TypeError, "pass variances"),
+        ((dict(enumerate(ESTIMATES)), VARIANCES), {}, TypeError, r"list\(estimates.values"),
+        ((ESTIMATES, dict(enumerate(VARIANCES))), {}, TypeError, r"list\(variances.values"),
+        ((set(ESTIMATES), VARIANCES), {}, TypeError, "is a set"),
+        ((pl.LazyFrame({"a": ESTIMATES}), VARIANCES), {}, TypeError, "collect"),
         ((ESTIMATES, [1.0, 1.0]), {}, ValueError, "shape"),
         ((ESTIMATES, [1.0, -1.0, 1.0]), {}, ValueError, "negative"),
         (([1.0, np.nan, 2.0], VARIANCES), {}, ValueError, "table 1"),
