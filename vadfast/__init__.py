@@ -2,8 +2,9 @@
 
 `fit` trains a `Model` on an array, a data frame or a file, and `load` reads a saved one. `Model.impute` fills
 each gap with one best guess. `Model.draw` gives several plausible tables, and `pool` combines an analysis of
-each into one estimate and interval. `VADImputer`, `VADClassifier` and `VADRegressor` are scikit-learn
-estimators, and `masks` hides cells so that you can test an imputer.
+each into one estimate and interval. `stack` joins the tables into one, for R's mice. `VADImputer`,
+`VADClassifier` and `VADRegressor` are scikit-learn estimators, and `masks` hides cells so that you can test
+an imputer.
 
 Examples:
     >>> import numpy as np
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from .loading import load as load
     from .pooling import Pooled as Pooled
     from .pooling import pool as pool
+    from .pooling.long_table import stack as stack
     from .predictors import VADClassifier as VADClassifier
     from .predictors import VADRegressor as VADRegressor
 else:
@@ -54,6 +56,7 @@ else:
         "load": "loading",
         "masks": "masks",
         "pool": "pooling",
+        "stack": "pooling.long_table",
     }
     __all__ = [name for name in _MODULES if name != "kernels"]
 

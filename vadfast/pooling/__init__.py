@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from .analyses import by_table, collect, like_an_estimate
+from .analyses import Analyses, by_table, collect, import_pandas, like_an_estimate
 from .fits import complete_data_df, is_fit, read_fits
+from .wald import WaldTest, wald_test
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,82 @@ class Pooled:
     high: Any
     fmi: Any
 
+    # What `test` needs lies in a slot, so that `vars` gives only the fields, which all have one shape.
+    __slots__ = ("__dict__", "__weakref__", "_evidence")
+
+    @property
+    def p_value(self) -> Any:
+        """The two-sided p-value for each term being zero, from its t distribution.
+
+        Examples:
+            >>> import vadfast
+            >>> print(f"{vadfast.pool([1.0, 2.0, 3.0], [0.5, 1.0, 1.5]).p_value:.3f}")
+            0.237
+        """
+        from scipy.special import stdtr
+
+        estimate, std_error, df = (
+            np.asarray(each, float) for each in (self.estimate, self.std_error, self.df)
+        )
+        with np.errstate(divide="ignore", invalid="ignore"):
+            p_value = np.where(df > 0, 2 * stdtr(df, -np.abs(estimate / std_error)), 1.0)
+        return like_an_estimate(p_value, self._axes())
+
+    def to_frame(self) -> Any:
+        """A pandas frame with a row for each term, and a column for each field and for `p_value`.
+
+        Examples:
+            >>> import pandas as pd
+            >>> import vadfast
+            >>> estimates = pd.DataFrame({"age": [0.4, 0.5, 0.6], "weight": [1.0, -1.0, 3.0]})
+            >>> pooled = vadfast.pool(estimates, [[0.01, 1.0]] * 3)
+            >>> pooled.to_frame()[["estimate", "std_error", "p_value"]].round(2)
+                    estimate  std_error  p_value
+            age          0.5       0.15     0.02
+            weight       1.0       2.52     0.72
+        """
+        pd = import_pandas("to_frame")
+        sizes = np.shape(self.estimate)
+        axes = [range(size) if axis is None else axis for axis, size in zip(self._axes(), sizes, strict=True)]
+        index = pd.MultiIndex.from_product(axes) if len(axes) > 1 else axes[0] if axes else None
+        columns = {**vars(self), "p_value": self.p_value}
+        return pd.DataFrame({name: np.ravel(values) for name, values in columns.items()}, index)
+
+    def test(self, terms: Any) -> WaldTest:
+        """Test that several terms are all zero, by the pooled Wald test that R's mice calls D1.
+
+        Args:
+            terms: The terms' names, or their positions if they have none. To test more than one, `pool`
+                must have been given statsmodels results or covariance matrices.
+
+        Returns:
+            The F `statistic`, its pair of degrees of freedom `df`, and its `p_value`.
+
+        Examples:
+            >>> import numpy as np
+            >>> import vadfast
+            >>> estimates = [[1.0, 2.0], [1.4, 2.2], [0.9, 2.7], [1.1, 1.9]]
+            >>> result = vadfast.pool(estimates, [np.eye(2) / 2] * 4).test([0, 1])
+            >>> print(f"F = {result.statistic:.2f} for {result.df[0]} terms, p = {result.p_value:.3f}")
+            F = 4.97 for 2 terms, p = 0.012
+        """
+        evidence: tuple[Analyses, float] | None = getattr(self, "_evidence", None)
+        if evidence is None:
+            raise ValueError("this Pooled does not hold the tables' estimates; call pool on them again")
+        analyses, complete_df = evidence
+        return wald_test(analyses, terms, complete_df)
+
+    def _axes(self) -> tuple[Any, ...]:
+        """The labels of each axis of a field, or None."""
+        return tuple(getattr(self.estimate, "axes", [None] * np.ndim(self.estimate)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_evidence": getattr(self, "_evidence", None)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            object.__setattr__(self, name, value)  # the class is frozen
+
 
 def pool(estimates: Any, variances: Any = None, *, df: float | None = None, level: float = 0.95) -> Pooled:
     """Combine the same analysis of each table from `Model.draw` into one result, by Rubin's rules.
@@ -67,7 +144,7 @@ def pool(estimates: Any, variances: Any = None, *, df: float | None = None, leve
         >>> vadfast.pool([[1.0, 10.0], [2.0, 12.0]], [[0.1, 1.0], [0.1, 1.0]]).estimate.tolist()
         [1.5, 11.0]
     """
-    from scipy.special import stdtrit  # SciPy is slow to import, and is needed only here.
+    from scipy.special import stdtrit  # SciPy is slow to import.
 
     if not 0 < level < 1:
         raise ValueError(f"level must be between 0 and 1, such as 0.95, not {level}")
@@ -98,4 +175,6 @@ def pool(estimates: Any, variances: Any = None, *, df: float | None = None, leve
     half_width = np.where(freedom > 0, stdtrit(freedom, (1 + level) / 2) * std_error, np.inf)
     fmi = missing + (1 - missing) * 2 / (freedom + 3)
     results = (estimate, std_error, freedom, estimate - half_width, estimate + half_width, fmi)
-    return Pooled(*(like_an_estimate(each, analyses.axes) for each in results))
+    pooled = Pooled(*(like_an_estimate(each, analyses.axes) for each in results))
+    object.__setattr__(pooled, "_evidence", (analyses, np.inf if df is None else float(df)))
+    return pooled

@@ -86,9 +86,15 @@ def like_an_estimate(values: np.ndarray, axes: tuple[Any, ...]) -> Any:
         return float(values)
     if all(axis is None for axis in axes) or importlib.util.find_spec("pandas") is None:
         return values
-    import pandas as pd
-
+    pd = import_pandas("pool")
     return pd.Series(values, *axes) if len(axes) == 1 else pd.DataFrame(values, *axes)
+
+
+def import_pandas(purpose: str) -> Any:
+    try:
+        return importlib.import_module("pandas")
+    except ImportError as error:
+        raise ImportError(f"{purpose} needs pandas; install it with `pip install pandas`") from error
 
 
 def _frame_columns(name: str, data: Any) -> tuple[list[list[Any]], list[Any]]:

@@ -33,7 +33,7 @@ def read_fits(fits: Sequence[Any]) -> Analyses:
 
 def complete_data_df(fit: Any) -> float:
     """The least of the limits that the rows, the clusters and the events set."""
-    model = getattr(fit, "model", None)
+    model: Any = getattr(fit, "model", None)
     # Cluster-robust and panel covariances set the second, to the number of clusters less 1.
     limits = [getattr(fit, "df_resid", None), getattr(fit, "df_resid_inference", None)]
     if _is_a(model, "GEE") and fit.cov_type != "naive":
@@ -55,13 +55,13 @@ def _outcomes(fit: Any) -> list[Any]:
 
 def _coefficients(fit: Any) -> tuple[Any, np.ndarray, np.ndarray | None]:
     """The estimates, their variances, and their covariance matrix in C order if the fit has one."""
-    model = getattr(fit, "model", None)
+    model: Any = getattr(fit, "model", None)
     estimates, errors = fit.params, fit.bse
     if _is_a(model, "MixedLM"):  # its other parameters are ratios to the residual variance, far from normal
         estimates, errors = estimates[: fit.k_fe], errors[: fit.k_fe]
     variances = np.square(np.asarray(errors, float))
     # PHReg and `get_robustcov_results` give bare arrays, even for a model of a data frame.
-    data = getattr(model, "data", None)
+    data: Any = getattr(model, "data", None)
     if not hasattr(estimates, "iloc") and _is_a(data, "PandasData") and variances.ndim == 1:
         names = list(data.param_names or ())[: len(variances)]
         estimates = Labelled(estimates, (names,) if len(names) == len(variances) else ())
@@ -85,7 +85,7 @@ def _covariance(fit: Any, variances: np.ndarray) -> np.ndarray | None:
 
 def _aliased_terms(fit: Any) -> list[Any]:
     """The columns of the design that are zero, or are a combination of others."""
-    model = getattr(fit, "model", None)
+    model: Any = getattr(fit, "model", None)
     design = getattr(model, "wexog", getattr(model, "exog", ()))  # the first has the rows' weights
     if np.ndim(design) != 2 or not np.size(design) or hasattr(model, "penal"):  # a penalty identifies them
         return []
