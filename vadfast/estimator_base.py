@@ -4,7 +4,6 @@ import itertools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import narwhals as nw
@@ -19,8 +18,8 @@ from .data.frames import cells
 from .data.frames.libraries import open_frame
 from .data.schema import label_key
 from .data.table import check_shape, is_frame, is_gap
-from .io.readers import read_parquet
 from .runtime import choose_device
+from .sources.file import opened
 
 
 # scikit-learn reads the options from `__init__`, which the dataclass writes, and has its own repr.
@@ -69,7 +68,7 @@ class TableEstimator(BaseEstimator):
         """X as a numeric array or as a frame with the estimator's names for its columns, and its gaps."""
         X, marker = off_device(X), gap_marker(self.missing_values)
         if isinstance(X, str | os.PathLike):
-            file = read_parquet(Path(X))
+            file = opened(X, getattr(self, "kinds", None), None)
             X = pa.concat_tables([*file.batches()] or [file.schema.empty_table()])
         if is_frame(X):
             _, own = open_frame("X", X)

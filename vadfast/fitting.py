@@ -122,7 +122,9 @@ def fit(
         ranks = TorchRanks() if distributed else ALONE
         if path:
             held.enter_context(reserved(path, ranks.index))
-        read = partial(training_data, X, mask, kinds, generator(options.seed, "working sample"))
+        read = partial(
+            training_data, X, mask, kinds, generator(options.seed, "working sample"), bounds=bounds
+        )
         data = read()
         where = choose_device(device, backend, data.table.device)
         if isinstance(ranks, TorchRanks):

@@ -79,7 +79,7 @@ class Model:
     """A trained model, as `fit` and `load` return it.
 
     Its methods take `X` and `mask` as `fit` does, and their results have X's container, types and device.
-    If X is the path of a Parquet file or folder, the result is an Arrow table or a NumPy array.
+    If X is the path of a file or folder, the result is an Arrow table or a NumPy array.
 
     Attributes:
         history: The loss of each epoch, and each column's error on held-out cells.
@@ -151,7 +151,7 @@ class Model:
 
         Args:
             out: A file to write the result to, atomically and a batch at a time, in place of returning it.
-                For an array it is a .npy file. For a path it may also be .parquet, .csv, .tsv or .txt.
+                For an array it is a .npy file. For a path, its suffix picks the format.
 
         Example:
             >>> import numpy as np, vadfast
@@ -300,7 +300,7 @@ class Model:
         from .report import make_report
 
         with plain_torch(), self._on_kernels():
-            source = open_source(X, mask).read_as(self._ensemble.schema)
+            source = self._open(X, mask)
             return make_report(source, self.history, self._draw_rows, self._about())
 
     def partial_fit(self, X: Any, mask: Any = None) -> Self:
@@ -356,6 +356,10 @@ class Model:
     def _adopt(self, ensemble: Ensemble) -> None:
         self._ensemble, self._first, self.history = ensemble, ensemble.members[0], ensemble.history
 
+    def _open(self, X: Any, mask: Any, allow_empty: bool = False) -> Source:
+        schema = self._ensemble.schema
+        return open_source(X, mask, schema=schema, allow_empty=allow_empty).read_as(schema)
+
     def _read(self, X: Any, mask: Any) -> TrainingData:
         random = generator(self._first.settings.seed, "working sample")
         return training_data(X, mask, None, random, self._ensemble.schema)
@@ -386,7 +390,7 @@ class Model:
         """X under the model's schema, and a function that shows how many of its rows are done."""
         with plain_torch(), self._on_kernels(on_kernels), progress_bar(label, self._progress) as show:
             # A partition of a Dask frame may have no rows, and `impute` is mapped over them all.
-            source = open_source(X, mask, allow_empty=label == "impute").read_as(self._ensemble.schema)
+            source = self._open(X, mask, allow_empty=label == "impute")
             yield source, lambda done: show(done / source.rows)
 
     def _chunks(self, source: Source, show: _Show, step: int | None = None) -> Chunks:

@@ -116,7 +116,10 @@ def schema_of(X, kinds=None):
 
 def filling_with(value, schema, every_cell):
     value = torch.as_tensor(value, dtype=torch.float64)
-    return Filling(lambda cells, _: [(0, schema.snap(value.expand_as(cells)))], every_cell=every_cell)
+    unbounded = torch.tensor([[-np.inf], [np.inf]]).expand(2, len(schema.numeric))
+    return Filling(
+        lambda cells, _: [(0, schema.snap(value.expand_as(cells), unbounded))], every_cell=every_cell
+    )
 
 
 def filled(table, value, every_cell=False):

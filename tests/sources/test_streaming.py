@@ -200,7 +200,6 @@ def test_a_wrong_path_is_explained(tmp_path):
         (path, None, ValueError, "at least one row"),
         (path, [[1]], ValueError, "mask cannot go with a path"),
         (tmp_path / "*.parquet", None, FileNotFoundError, "local path"),
-        (tmp_path / "notes.csv", None, ValueError, "must lead to Parquet"),
         (tmp_path, None, ValueError, "notes.csv: it is damaged, or is not"),
     ]:
         with pytest.raises(error, match=message):

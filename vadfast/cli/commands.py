@@ -10,15 +10,17 @@ from pathlib import Path
 from .. import experiments
 from ..fitting import fit as fit_model
 from ..interface import Model, fill_files
-from ..io.base import File, suffix_of
+from ..io.base import File
+from ..io.formats import numbered
 from ..io.options import ReadOptions
 from ..io.outputs import check_outputs, saving
 from ..io.readers import read
-from ..io.writers import check_holds
+from ..io.writers import check_holds, written_suffix
 from ..loading import load_generator
 from ..report import Report
 from ..report.markup import count
 from ..runtime import choose_device, progress_bar
+from ..training.checkpoint import reserved
 from .doctor import diagnosis
 from .parser import VERSION, printable
 from .summary import column_lines
@@ -29,14 +31,14 @@ _OTHER_FILES = 128
 def impute(args: Namespace) -> None:
     if args.model and (args.kind or args.effort or args.checkpoint):
         raise ValueError("--kind, --effort and --checkpoint belong to a fit, so they cannot go with --model")
-    suffix, digits = suffix_of(args.output), max(2, len(str(args.draws)))
-    numbered = (f"{args.output.stem}-{draw + 1:0{digits}}" for draw in range(args.draws or 0))
-    outputs = [args.output.with_stem(stem) for stem in numbered] or [args.output]
+    suffix, digits = written_suffix(args.output), max(2, len(str(args.draws)))
+    numbers = (f"{draw + 1:0{digits}}" for draw in range(args.draws or 0))
+    outputs = [numbered(args.output, number) for number in numbers] or [args.output]
     _check_paths(args, outputs)
     _allow_open_files(2 * len(outputs))
     model = load_generator(args.model, device=args.device) if args.model else None
     source = _read(args, model)
-    check_holds(suffix, source.schema)
+    check_holds(suffix, source)
     model = model or _fitted(source, args)
     report = model.report(source) if args.report else None  # while the input is as it was
     counts = fill_files(model, source, outputs, args.seed if args.draws else None)
@@ -84,6 +86,9 @@ def _check_paths(args: Namespace, tables: list[Path], model: Path | None = None)
         if path.resolve() in used or (path in others and path.resolve() == args.input.resolve()):
             raise ValueError(f"cannot write {path}: the command uses that file for something else")
         used.add(path.resolve())
+    if args.checkpoint:
+        with reserved(args.checkpoint):  # so that a busy one is refused before the input is read
+            pass
 
 
 def _read(args: Namespace, model: Model | None) -> File:

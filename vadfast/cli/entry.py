@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         say("error", f"{error.filename}: {error.strerror}" if error.filename else error)
         return 1
-    except (ValueError, TypeError, RuntimeError, MemoryError) as error:
+    except (ValueError, TypeError, RuntimeError, MemoryError, ImportError) as error:
         say("error", str(error) or "out of memory")
         return 1
     return 0

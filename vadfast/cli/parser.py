@@ -50,9 +50,10 @@ def printable(text: str) -> str:
 
 def _add_table_flags(parser: argparse.ArgumentParser, output: str, output_help: str) -> None:
     add, repeatable = parser.add_argument, partial(parser.add_argument, action="append", default=[])
-    formats = "a .csv, .tsv, .txt, .parquet or .npy file, or a folder of Parquet files"
+    formats = "a CSV (also .gz), Parquet, Excel, Stata, SPSS, SAS or .npy file, or a Parquet folder"
     add("input", type=Path, metavar="IN", help=formats)
     add("-o", "--output", type=Path, required=True, metavar=output, help=output_help)
+    add("--sheet", metavar="NAME", help="of a workbook (default: the first)")
     repeatable("--na", metavar="VALUE", help="also marks a gap; repeatable")
     repeatable("--kind", type=_kind, metavar="NAME=KIND", help=f"one of {', '.join(KINDS)}; repeatable")
     add("--report", type=Path, metavar="FILE", help="also write an HTML report")
@@ -72,6 +73,9 @@ def _add_table_flags(parser: argparse.ArgumentParser, output: str, output_help: 
     add("--skip", type=_at_least(0), metavar="N", help="the number of lines above the header")
     no_header = "the first row is data; columns are named 0, 1, ..."
     add("--no-header", dest="header", action="store_false", help=no_header)
+    add("--label-rows", type=_at_least(0), metavar="N", help="rows of labels or units under the header")
+    add("--summary-rows", type=_at_least(0), metavar="N", help="rows of totals or notes at the bottom")
+    add("--first-year", type=_year, metavar="YEAR", help="the earliest two-digit year (default: 1969)")
 
 
 def _add_experiment_flags(parser: argparse.ArgumentParser) -> None:
@@ -106,6 +110,12 @@ def _at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return convert
+
+
+def _year(text: str) -> int:
+    if not (text.isdecimal() and 1000 <= int(text) <= 9900):
+        raise argparse.ArgumentTypeError(f"must be a year of four digits, such as 1930, not {text!r}")
+    return int(text)
 
 
 def _kind(text: str) -> tuple[str, str]:

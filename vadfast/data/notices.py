@@ -24,11 +24,15 @@ class Terms(NamedTuple):
     kinds_usage: str
     mark_gap: str
     mask_hint: str
+    flags_hint: str
 
 
 _MASK_HINT = ". If you gave a mask, it must be true where a cell is observed"
-_PYTHON = Terms("X", "kinds", "kinds=", "make it NaN, or mask it,", _MASK_HINT)
-_COMMAND_LINE = Terms("the table", "--kind", "--kind NAME=KIND", "pass it to --na", "")
+_FLAGS_HINT = (
+    ". Flags belong to the command `vadfast`; in Python, read such a file into a data frame yourself"
+)
+_PYTHON = Terms("X", "kinds", "kinds=", "make it NaN, or mask it,", _MASK_HINT, _FLAGS_HINT)
+_COMMAND_LINE = Terms("the table", "--kind", "--kind NAME=KIND", "pass it to --na", "", "")
 _TERMS = ContextVar("terms", default=_PYTHON)
 terms = _TERMS.get
 

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from .notices import terms
@@ -27,6 +28,7 @@ class Column:
     kind: str
     categories: tuple[Label, ...] = ()  # those seen in training, in the order of their codes
     step: float = 0.0  # a date's, in seconds
+    codes: tuple[float, ...] = ()  # in rising order, the only values of an integer column that holds codes
     # The rest is what it takes to make a frame's column from nothing.
     storage: str = ""  # its Arrow type
     dtype: str = ""  # its pandas dtype
@@ -74,22 +76,40 @@ class Schema:
     def _spacings(self) -> list[float]:
         return [self.columns[place].spacing for place in self.modelled]
 
+    @cached_property
+    def _codes(self) -> dict[int, Tensor]:
+        columns = (self.columns[place] for place in self.numeric)
+        return {
+            i: torch.tensor(each.codes, dtype=torch.float64) for i, each in enumerate(columns) if each.codes
+        }
+
     def numeric_names(self, flags: Tensor) -> list[Name]:
         """The names of the numeric columns whose flag is true."""
         return [self.columns[self.numeric[index]].name for index in flags.nonzero()[:, 0].tolist()]
 
-    def snap(self, values: Tensor) -> Tensor:
-        """float64 `[..., modelled]`, with integers made whole and dates put on their step."""
+    def snap(self, values: Tensor, bounds: Tensor) -> Tensor:
+        """float64 `[..., modelled]`, with integers made whole and dates put on their step.
+
+        A column of codes gets the nearest one within `bounds`, which are `[2, numeric]`.
+        """
         if not any(self._spacings):
             return values
         spacing = values.new_tensor(self._spacings)
-        return (values / spacing).round_().mul_(spacing).add_(0.0).where(spacing > 0, values)  # -0 + 0 is 0
+        values = (values / spacing).round_().mul_(spacing).add_(0.0).where(spacing > 0, values)  # -0 + 0 is 0
+        for index, codes in self._codes.items():
+            codes, column = codes.to(values), values[..., index].contiguous()
+            if len(codes := codes[(bounds[0, index] <= codes) & (codes <= bounds[1, index])]):
+                nearest = codes[torch.searchsorted((codes[:-1] + codes[1:]) / 2, column)]
+                values[..., index] = nearest.where(~column.isnan(), column)
+        return values
 
     def place(self, key: Any, argument: str) -> int:
         """Where the column is that the user's `argument` names."""
         name, count = plain_name(key), len(self.columns)
         if not self.named and isinstance(name, int) and name < 0:
             name += count
+        if self.named and name not in self._places and str(name) in self._places:  # a file's names are text
+            name = str(name)
         if name not in self._places:
             known = f"only {listed(list(self._places))}" if self.named else f"columns 0 to {count - 1}"
             raise ValueError(f"{argument} names column {key!r}, but {terms().table} has {known}")
@@ -168,8 +188,8 @@ def categorical_column(
     return replace(column, categories=(False, True)), ""
 
 
-def _read_column(categories: Any = (), levels: Any = (), **fields: Any) -> Column:
-    column = Column(categories=tuple(categories), levels=tuple(levels), **fields)
+def _read_column(categories: Any = (), levels: Any = (), codes: Any = (), **fields: Any) -> Column:
+    column = Column(categories=tuple(categories), levels=tuple(levels), codes=tuple(codes), **fields)
     count, labels = len(column.categories), column.categories + column.levels
     if not (
         isinstance(column.name, Name)
@@ -182,6 +202,8 @@ def _read_column(categories: Any = (), levels: Any = (), **fields: Any) -> Colum
         and (count > 0) == (column.kind in CATEGORICAL)
         and (column.kind != "boolean" or column.categories == (False, True))
         and (0 < column.step < math.inf if column.kind == "date" else column.step == 0)
+        and all(isinstance(code, float) and code.is_integer() for code in codes)
+        and list(codes) == sorted(set(codes) if column.kind == "integer" else ())
     ):
         raise ValueError(f"the schema's column {column.name!r} is not valid")
     return column

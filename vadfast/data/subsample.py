@@ -12,6 +12,12 @@ import numpy as np
 from .schema import MOST_CATEGORIES
 
 _ENOUGH_CELLS = 256
+_SAS_ZERO = 2.0**-260  # 5.4e-79, which pandas.read_sas makes of a 0 in a transport file
+
+
+def have_fractions(values: np.ndarray) -> np.ndarray:
+    fractions = np.floor(values) < values
+    return fractions & (np.abs(values) != _SAS_ZERO) if values.dtype == np.float64 else fractions
 
 
 class ForcedRows:
@@ -41,7 +47,7 @@ class ForcedRows:
             self._low, self._facts["low"] = low, start + int((values == low).argmax())
         if high > self._high:
             self._high, self._facts["high"] = high, start + int((values == high).argmax())
-        self.first("fraction", start, lambda: np.floor(values) < values)
+        self.first("fraction", start, lambda: have_fractions(values))
 
     @property
     def wants_categories(self) -> bool:

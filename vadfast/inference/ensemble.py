@@ -142,7 +142,7 @@ class Ensemble:
         cells, least = self._checked(cells), transform.least_positive
         if (at_zero := (cells[:, numeric] == 0) & ~least.isnan()).any():
             cells[:, numeric] = least.where(at_zero, cells[:, numeric])
-            return self.schema.snap(cells)
+            return self.schema.snap(cells, self.transform.bounds)
         return cells
 
     def _residual_std(self) -> Tensor:
@@ -155,7 +155,7 @@ class Ensemble:
         numbers, codes = cells.tensor_split([self.transform.columns], dim=1)
         _finite(numbers[:, ~self.transform.centre.isnan()])
         _finite(codes)
-        return self.schema.snap(cells)
+        return self.schema.snap(cells, self.transform.bounds)
 
 
 def _finite(values: Tensor) -> Tensor:

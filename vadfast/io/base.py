@@ -9,9 +9,6 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
-_SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".npy")
-
 
 @dataclass(frozen=True)
 class Block:
@@ -20,7 +17,7 @@ class Block:
 
 
 class File(ABC):
-    """A table on disk, which is read a block at a time and never held whole."""
+    """A table on disk, which is read a block at a time."""
 
     path: Path
     rows: int
@@ -47,12 +44,6 @@ class File(ABC):
 
     def gap_counts(self) -> list[int]:
         return [sum(counts) for counts in zip(*map(gap_counts, self.batches()), strict=True)]
-
-
-def suffix_of(path: Path) -> str:
-    if path.suffix.lower() not in _SUFFIXES:
-        raise ValueError(f"{path}: the name must end in one of {', '.join(_SUFFIXES)}")
-    return path.suffix.lower()
 
 
 def gap_counts(table: pa.Table) -> list[int]:

@@ -19,6 +19,10 @@ class ReadOptions:
     date_formats: Sequence[str] = ()
     skip: int | None = None
     header: bool = True
+    label_rows: int | None = None
+    summary_rows: int | None = None
+    first_year: int | None = None
+    sheet: str | None = None
 
     def kinds_of(self, names: Sequence[str]) -> list[str | None]:
         """None where the cells are to decide. A model fitted on an array knows its columns by place."""

@@ -18,30 +18,41 @@ from ..data.batches import batch_rows
 from ..data.frames.cells import value_type
 from ..data.frames.libraries import open_frame, retyped
 from .options import ReadOptions
+from .parquet_writer import Storage
 from .typed import TypedFile
 
 _BUFFER_BYTES = 1 << 16  # for each column; without a buffer, Arrow reads whole row groups
 _BATCH_BYTES = 1 << 25  # bounds a batch of long texts or lists
-_NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+# How writers name the folder of the rows whose key is missing. Among words, the second set could be words.
+_NO_VALUE = {"__HIVE_DEFAULT_PARTITION__", "NULL", "null", "<NA>", "NaT", ""}
+_NO_NUMBER = {"NA", "NaN", "nan", "None"}
 
 Partition = dict[str, str | None]  # the values of a file's folders that are named key=value
 
 
 class ParquetFile(TypedFile):
     def __init__(self, path: Path, options: ReadOptions) -> None:
-        self._files = {each: _partition(each.relative_to(path)) for each in _listing(path)}
+        self._files = _with_gaps({each: _partition(each.relative_to(path)) for each in _listing(path)})
         if not self._files:
             raise ValueError(f"{path}: the folder holds no Parquet file")
-        self._rows, nbytes, schemas = {}, 0, list[pa.Schema]()
+        self._rows, nbytes, schemas = dict[Path, int](), 0, list[pa.Schema]()
+        self._int96_unit = _int96_unit(list(self._files))
         for each in self._files:
-            with _opened(each) as file:
+            with _opened(each, self._int96_unit) as file:
                 about, schema = file.metadata, file.schema_arrow
+                if not any(self._rows.values()):
+                    self.storage = Storage.of(about)
+                    keys = {
+                        key: value for key, value in (about.metadata or {}).items() if key != b"ARROW:schema"
+                    }
                 nbytes += sum(about.row_group(group).total_byte_size for group in range(about.num_row_groups))
             self._rows[each] = about.num_rows
             if schema not in schemas[-1:]:  # a folder may hold very many files
                 open_frame(str(each), schema.empty_table())  # refuses repeated names
                 schemas.append(schema)
-        super().__init__(path, options, sum(self._rows.values()), _common_schema(schemas, self._files))
+        schemas[0] = schemas[0].with_metadata(keys | (schemas[0].metadata or {}))
+        stored = _common_schema(schemas, self._files, self._int96_unit)
+        super().__init__(path, options, sum(self._rows.values()), stored)
         self._step = min(batch_rows(len(self.schema)), 1 + _BATCH_BYTES * self.rows // max(nbytes, 1))
 
     def _stored_batches(self) -> Iterator[pa.Table]:
@@ -56,7 +67,7 @@ class ParquetFile(TypedFile):
 
     def _read(self, path: Path) -> Iterator[pa.Table]:
         rows = 0
-        with _opened(path) as file:
+        with _opened(path, self._int96_unit) as file:
             for batch in file.iter_batches(self._step, use_threads=False):
                 rows += len(batch)
                 columns = [self._column(batch, field, path) for field in self._stored_schema]
@@ -81,14 +92,45 @@ class ParquetFile(TypedFile):
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+def _opened(path: Path, int96_unit: str) -> Iterator[pq.ParquetFile]:
     with path.open("rb") as file:  # Arrow would take a path for an address or a data set
         try:
-            yield pq.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+            yield pq.ParquetFile(
+                file, buffer_size=_BUFFER_BYTES, pre_buffer=False, coerce_int96_timestamp_unit=int96_unit
+            )
         except MemoryError:
             raise
         except (OSError, pa.ArrowException) as error:
             raise ValueError(f"{path}: it is damaged, or is not a .parquet table ({error})") from error
+
+
+def _int96_unit(paths: list[Path]) -> str:
+    """The unit that changes none of the timestamps that Spark, Hive or Impala stored in 96 bits.
+
+    In 64 bits, microseconds drop three digits, and nanoseconds wrap around outside the years 1677 to 2262.
+    """
+    needs_ns = needs_us = None
+    for path in paths:
+        with _opened(path, "us") as coarse:
+            leaves = [leaf.path for leaf in coarse.schema if leaf.physical_type == "INT96"]
+            if not leaves:
+                continue
+            with _opened(path, "ns") as fine:
+                batches = (each.iter_batches(columns=leaves, use_threads=False) for each in (coarse, fine))
+                for us, ns in zip(*batches, strict=True):
+                    for name in us.schema.names:
+                        if not us[name].cast(ns[name].type, safe=False).equals(ns[name]):  # both wrap alike
+                            needs_ns = name
+                        try:
+                            us[name].cast(ns[name].type)
+                        except pa.ArrowInvalid:
+                            needs_us = name
+        if needs_ns and needs_us:
+            raise ValueError(
+                f"{path}: column {needs_ns!r} has nanoseconds, and {needs_us!r} a date outside the years "
+                "1677 to 2262. No one unit holds both, so write the timestamps in microseconds"
+            )
+    return "ns" if needs_ns else "us"
 
 
 def _listing(path: Path) -> list[Path]:
@@ -105,10 +147,24 @@ def _listing(path: Path) -> list[Path]:
 
 def _partition(path: Path) -> Partition:
     pairs = (folder.split("=", 1) for folder in path.parent.parts if "=" in folder)
-    return {unquote(key): None if value == _NO_PARTITION else unquote(value) for key, value in pairs}
+    return {unquote(key): unquote(value) for key, value in pairs}
 
 
-def _common_schema(schemas: list[pa.Schema], files: dict[Path, Partition]) -> pa.Schema:
+def _with_gaps(files: dict[Path, Partition]) -> dict[Path, Partition]:
+    pairs = {(key, value or "") for partition in files.values() for key, value in partition.items()}
+    worded = {
+        key for key, value in pairs if value not in _NO_VALUE | _NO_NUMBER and not re.match(r"-?\d", value)
+    }
+    gaps = {
+        pair for pair in pairs if pair[1] in _NO_VALUE or (pair[1] in _NO_NUMBER and pair[0] not in worded)
+    }
+    return {
+        path: {key: None if (key, value) in gaps else value for key, value in partition.items()}
+        for path, partition in files.items()
+    }
+
+
+def _common_schema(schemas: list[pa.Schema], files: dict[Path, Partition], unit: str) -> pa.Schema:
     """Every column that some file has, in a type that holds the values of all, and then the partitions."""
     versions: dict[str, list[pa.Field]] = {}
     for schema in schemas:
@@ -118,7 +174,7 @@ def _common_schema(schemas: list[pa.Schema], files: dict[Path, Partition]) -> pa
     for name, found in versions.items():
         type = found[0].type
         if any(field.type != type for field in found):
-            type = _common_type(name, list(files)) or type
+            type = _common_type(name, list(files), unit) or type
         if pa.types.is_dictionary(type) and len(files) > 1:  # the files' categories add up
             type = pa.dictionary(pa.int32(), type.value_type, type.ordered)
         nullable = len(found) < len(schemas) or any(field.nullable for field in found)
@@ -131,9 +187,9 @@ def _common_schema(schemas: list[pa.Schema], files: dict[Path, Partition]) -> pa
     return schema
 
 
-def _common_type(name: str, paths: list[Path]) -> pa.DataType | None:
+def _common_type(name: str, paths: list[Path], unit: str) -> pa.DataType | None:
     """Only the files that have values in the column count, since a writer has to guess the type of gaps."""
-    types = {type: path for path in paths if (type := _type_of_values(name, path)) is not None}
+    types = {type: path for path in paths if (type := _type_of_values(name, path, unit)) is not None}
     alike = list(types)
     if len(alike) > 1 and not all(map(pa.types.is_dictionary, alike)):
         alike = [pa.large_string() if pa.types.is_string_view(each) else value_type(each) for each in alike]
@@ -145,8 +201,8 @@ def _common_type(name: str, paths: list[Path]) -> pa.DataType | None:
         raise ValueError(f"column {name!r} is {found}; write them all with one type") from error
 
 
-def _type_of_values(name: str, path: Path) -> pa.DataType | None:
-    with _opened(path) as file:
+def _type_of_values(name: str, path: Path, unit: str) -> pa.DataType | None:
+    with _opened(path, unit) as file:
         present = file.metadata.num_rows and name in file.schema_arrow.names
         batches = file.iter_batches(batch_rows(32), columns=[name], use_threads=False) if present else ()
         return next((batch[name].type for batch in batches if batch[name].null_count < len(batch)), None)

@@ -3,33 +3,43 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from .base import TEXT_SUFFIXES, File, suffix_of
+from ..data.notices import terms
+from .base import File
 from .csv.delimited import DelimitedFile
+from .excel.sheet import SheetFile
+from .formats import STATISTICAL_SUFFIXES, suffix_of
 from .options import ReadOptions
 from .parquet import ParquetFile
+from .statistical.reading import StatisticalFile
 from .typed import NpyFile
 
 
 def read(path: Path, options: ReadOptions, show: Callable[[float], None] = lambda share: None) -> File:
-    """A path from the command line. Text is checked to its end here, and `show` is told the share done."""
-    if path.is_dir() or suffix_of(path) == ".parquet":
+    """All but Parquet and .npy are checked to their end here, and `show` is told the share done."""
+    suffix = _format_of(path)
+    if options.sheet is not None and suffix != ".xlsx":
+        raise ValueError(f"{path}: --sheet is for an .xlsx file")
+    if suffix == ".parquet":
         return ParquetFile(path, options)
-    if suffix_of(path) == ".npy":
+    if suffix == ".npy":
         return NpyFile(path, options)
     try:
-        return DelimitedFile(path, options, show)
+        if suffix in STATISTICAL_SUFFIXES:
+            return StatisticalFile(path, options)
+        return (SheetFile if suffix == ".xlsx" else DelimitedFile)(path, options, show)
     except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
+        raise ValueError(f"{path}: {error}{terms().flags_hint * (' --' in str(error))}") from error
 
 
-def read_parquet(path: Path) -> File:
-    """A path that was passed to the library."""
-    cures = dict.fromkeys(TEXT_SUFFIXES, "read it into a data frame, or use the command `vadfast impute`")
-    cures[".npy"] = "pass numpy.load(path, mmap_mode='r')"
-    if not path.exists():
-        raise FileNotFoundError(
-            f"X is taken for the local path of a Parquet file or folder, but there is no {path}"
-        )
-    if not path.is_dir() and (cure := cures.get(path.suffix.lower())):
-        raise ValueError(f"X is the path {path}, but a path must lead to Parquet; {cure}")
-    return ParquetFile(path, ReadOptions())
+def _format_of(path: Path) -> str:
+    """Parquet files go by many names, such as part-0, data.pq and data.parquet.gz."""
+    if path.is_dir():
+        return ".parquet"
+    try:
+        return suffix_of(path)
+    except ValueError:
+        if path.is_file():
+            with path.open("rb") as file:
+                if file.read(4) == b"PAR1":
+                    return ".parquet"
+        raise

@@ -2,44 +2,80 @@
 
 import codecs
 import contextlib
+import gzip
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Protocol, cast
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from ..data.frames.cells import family, plain
-from .base import TEXT_SUFFIXES, Block, File, suffix_of
+from .base import Block, File
+from .compression import is_gzip
 from .csv.delimited import DelimitedFile
 from .csv.grid import concatenated, quoted
+from .excel.sheet import SheetFile
+from .excel.writing import FilledWorkbook, NewWorkbook, check_size
+from .formats import READ_ONLY_SUFFIXES, STATISTICAL_SUFFIXES, suffix_of
 from .npy import NpyWriter
 from .outputs import new_file, saving
+from .parquet import ParquetFile
+from .parquet_writer import ParquetWriter, Storage
+from .statistical.writing import StatisticalWriter, check_names
 from .strings import TEXT, join
 
 Write = Callable[[Block, pa.Table], object]
+_GZIP_LEVEL = 6  # the command gzip's; Python's own 9 is several times slower
 
 
-def check_holds(suffix: str, schema: pa.Schema) -> None:
-    """Refuses a column whose type the format cannot hold."""
+class _WholeFileWriter(Protocol):
+    def write(self, block: Block, filled: pa.Table) -> None: ...
+    def finish(self) -> None: ...
+
+
+def written_suffix(path: Path) -> str:
+    if (suffix := suffix_of(path)) in READ_ONLY_SUFFIXES:
+        raise ValueError(f"cannot write {path}: a {suffix} file can only be read. SAS imports .dta and .sav")
+    return suffix
+
+
+def check_holds(suffix: str, source: File) -> None:
+    """Refuses a table that the format cannot hold."""
+    _check_types(suffix, source.schema)
+    if suffix in STATISTICAL_SUFFIXES:
+        check_names(source.schema.names, suffix)
+    elif suffix == ".xlsx" and not isinstance(source, SheetFile):
+        check_size(source.rows, len(source.schema))
+
+
+def _check_types(suffix: str, schema: pa.Schema) -> None:
     for field in schema:
         if suffix == ".npy" and family(field.type) not in ("number", "boolean"):
             raise ValueError(f"column {field.name!r} is not numbers, so it cannot go in a .npy file")
-        if suffix in TEXT_SUFFIXES and family(field.type) == "other":
+        if suffix != ".parquet" and family(field.type) == "other":
             raise ValueError(f"column {field.name!r} holds {field.type}, which only a .parquet file can")
 
 
 @contextlib.contextmanager
 def writing(path: Path, source: File) -> Iterator[Write]:
     """Yields a function of each of the source's blocks and its filled table. Those all have one schema."""
-    suffix = suffix_of(path)
-    check_holds(suffix, source.schema)
+    suffix = written_suffix(path)
+    check_holds(suffix, source)
     with new_file(path) as file, contextlib.ExitStack() as stack:
+        if is_gzip(path):
+            file = cast(BinaryIO, stack.enter_context(gzip.GzipFile("", "wb", _GZIP_LEVEL, file, mtime=0)))
         if suffix == ".npy":
             write = _npy(file, source, stack)
         elif suffix == ".parquet":
             write = _parquet(file, source, stack)
+        elif suffix in STATISTICAL_SUFFIXES:
+            write = _whole(StatisticalWriter(Path(file.name), suffix, source), stack)
+        elif suffix == ".xlsx":
+            book = (
+                FilledWorkbook(file, source) if isinstance(source, SheetFile) else NewWorkbook(file, source)
+            )
+            write = _whole(book, stack)
         elif isinstance(source, DelimitedFile) and suffix == suffix_of(source.path):
             write = _spliced_text(file, source, stack)
         else:
@@ -47,12 +83,21 @@ def writing(path: Path, source: File) -> Iterator[Write]:
         yield saving(path)(write)  # or an error would be put down to another file that is open
 
 
+def _on_success(stack: contextlib.ExitStack, action: Callable[[], None]) -> None:
+    stack.push(lambda error, *_: None if error else action())
+
+
+def _whole(writer: _WholeFileWriter, stack: contextlib.ExitStack) -> Write:
+    _on_success(stack, writer.finish)
+    return writer.write
+
+
 def _npy(file: BinaryIO, source: File, stack: contextlib.ExitStack) -> Write:
     writer = stack.enter_context(contextlib.closing(NpyWriter(file)))
 
     def write(block: Block, filled: pa.Table) -> None:
         table = source.values(block, filled)
-        check_holds(".npy", table.schema)  # filling may have made a column text
+        _check_types(".npy", table.schema)  # filling may have made a column text
         columns = [plain(column.combine_chunks()) for column in table.columns]
         array = np.column_stack([column.to_numpy(zero_copy_only=False) for column in columns])
         writer.write(array.astype(float) if array.dtype == object else array)
@@ -61,17 +106,18 @@ def _npy(file: BinaryIO, source: File, stack: contextlib.ExitStack) -> Write:
 
 
 def _parquet(file: BinaryIO, source: File, stack: contextlib.ExitStack) -> Write:
-    writer = None
+    writer: ParquetWriter | None = None
 
     def write(block: Block, filled: pa.Table) -> None:
         nonlocal writer
         table = source.values(block, filled)
         if writer is None:
-            # Filled floats seldom repeat, and looking for repeats would be most of the cost of writing.
-            repeating = [field.name for field in table.schema if not pa.types.is_floating(field.type)]
-            writer = stack.enter_context(pq.ParquetWriter(file, table.schema, use_dictionary=repeating))
-        if len(table):
-            writer.write_table(table)
+            writer = ParquetWriter(
+                file, table.schema, source.storage if isinstance(source, ParquetFile) else Storage()
+            )
+            _on_success(stack, writer.annotate)
+            stack.callback(writer.close)
+        writer.write(table)
 
     return write
 

@@ -1,10 +1,11 @@
 """A file, which is read a batch at a time and is held whole only if it is small."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +16,9 @@ from ..data.schema import MOST_CATEGORIES, Label, Name, Schema
 from ..data.subsample import Sampler
 from ..data.table import Chunks, Filling, Source, Worker, warn_of_unseen
 from ..io.base import Block, File, gap_counts
+from ..io.options import ReadOptions
 from ..io.outputs import check_outputs
+from ..io.readers import read
 from ..io.writers import writing
 from .frame import FrameTable
 from .reconciliation import Reconciled
@@ -28,6 +31,16 @@ class GapCounts(NamedTuple):
 
     before: list[int]
     after: list[int]
+
+
+def opened(X: str | os.PathLike[str], kinds: Any, schema: Schema | None) -> File:
+    if isinstance(X, File):
+        return X
+    if not (path := Path(X)).exists():
+        raise FileNotFoundError(f"X is taken for the local path of a file or folder, but there is no {path}")
+    # What is wrong with `kinds` is reported once the columns are known.
+    given = {str(name): kind for name, kind in kinds.items()} if isinstance(kinds, Mapping) else {}
+    return read(path, ReadOptions(kinds=given, schema=schema.kinds if schema else None))
 
 
 class FileSource(Source):

@@ -66,8 +66,10 @@ class FrameTable(Table):
         return gaps
 
     def describe(self, place: int, kind: str | None) -> tuple[Column, str]:
-        array = self.array(place)
-        column, reason = describe(self.names[place], array, self.frame.dtype(place), kind, self.positions)
+        name, array, dtype = self.names[place], self.array(place), self.frame.dtype(place)
+        if kind is None and self.frame.is_index(name):
+            return describe(name, array, dtype, "passthrough", self.positions)[0], "a pandas index"
+        column, reason = describe(name, array, dtype, kind, self.positions)
         if column.kind != "passthrough" or array.null_count == len(array):
             self.gaps(place)  # a flipped mask would otherwise be reported as columns with nothing observed
         return column, reason

@@ -4,7 +4,6 @@ The modules for frames and files are imported only when one arrives, so that arr
 """
 
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,17 +14,20 @@ from ..data.table import FRAME_CONTAINERS, Filling, Source, check_shape, is_fram
 from .array import ArrayTable
 
 
-def open_source(X: Any, mask: Any = None, allow_empty: bool = False) -> Source:
-    """X with its form checked, and none of its cells read. `allow_empty` lets a frame have no rows."""
+def open_source(
+    X: Any, mask: Any = None, *, kinds: Any = None, schema: Schema | None = None, allow_empty: bool = False
+) -> Source:
+    """X with its form checked. `allow_empty` lets a frame have no rows.
+
+    A text file has no types, so it is parsed as the model's `schema` says, or else as the user's `kinds` do.
+    """
     source: Source
     if isinstance(X, str | os.PathLike):  # or a File, which the command line has opened with its own options
-        from ..io.base import File
-        from ..io.readers import read_parquet
-        from .file import FileSource
+        from .file import FileSource, opened
 
         if mask is not None:
             raise ValueError("mask cannot go with a path; in the file, make the gaps null or NaN")
-        source = FileSource(X if isinstance(X, File) else read_parquet(Path(X)))
+        source = FileSource(opened(X, kinds, schema))
     elif is_frame(X) or is_frame(mask):
         from .frame import FrameTable, mask_array
 

@@ -1,18 +1,21 @@
 """Decides the schema of a training table, from its cells and the `kinds` argument."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from ..data.notices import PassthroughWarning, nothing_observed, terms, warn
-from ..data.schema import KINDS, Column, Schema, listed
+from ..data.schema import KINDS, Column, Label, Schema, listed
 from ..data.table import Source, Table
 
 
-def with_inferred_schema(table: Table, kinds: Any = None) -> Table:
-    """Infers the kinds of a frame's columns, while an array's are numbers. `kinds` overrides both."""
+def with_inferred_schema(table: Table, kinds: Any = None, bounded: Container[Any] = ()) -> Table:
+    """Infers the kinds of a frame's columns, while an array's are numbers. `kinds` overrides both.
+
+    A column that is named in `bounded` has been given bounds, so its codes are not taken for categories.
+    """
     if kinds is None and not table.named:
         return table
-    found = [table.describe(place, kind) for place, kind in enumerate(given_kinds(table, kinds))]
+    found = [_described(table, place, kind, bounded) for place, kind in enumerate(given_kinds(table, kinds))]
     schema = Schema(tuple(column for column, _ in found), table.named)
     cure = f"{terms().kinds_usage} overrides this"
     if not schema.modelled:
@@ -29,7 +32,23 @@ def with_inferred_schema(table: Table, kinds: Any = None) -> Table:
             f"these columns are passed through, neither modelled nor filled: {why}. {cure}",
             PassthroughWarning,
         )
+    if blank := [column.name for column in schema.columns if any(map(_is_blank, column.categories))]:
+        warn(f"empty text counts as a category in {listed(blank)}; {terms().mark_gap} if it is a gap")
     return table.under(schema)
+
+
+def _described(table: Table, place: int, kind: str | None, bounded: Container[Any]) -> tuple[Column, str]:
+    column, reason = table.describe(place, kind)
+    if kind is None and column.codes and column.name not in bounded:
+        from ..data.frames.kinds import holds_labels  # only frames have codes, and arrays do not load Arrow
+
+        if holds_labels(column):
+            return table.describe(place, "category")
+    return column, reason
+
+
+def _is_blank(label: Label) -> bool:
+    return isinstance(label, str) and not label.strip()
 
 
 def given_kinds(source: Source, kinds: Any) -> list[str | None]:

@@ -56,6 +56,8 @@ def merge_schemas(schemas: list[Schema]) -> Schema:
 def _merged(columns: tuple[Column, ...]) -> Column:
     """A partition that passes a column through is ignored, as it may only lack observed cells there."""
     modelled = [column for column in columns if column.kind != "passthrough"] or [columns[0]]
+    if any(column.kind in ("integer", "number") for column in modelled):  # others may have seen only codes
+        modelled = list(map(_as_integers, modelled))
     first, kinds = modelled[0], {column.kind for column in modelled}
     if kinds == {"integer", "number"}:
         return next(column for column in modelled if column.kind == "number")
@@ -75,6 +77,16 @@ def _merged(columns: tuple[Column, ...]) -> Column:
         for field in ("categories", "levels")
     )
     return categorical_column(replace(first, levels=levels), len(labels), lambda: labels)[0]
+
+
+def _as_integers(column: Column) -> Column:
+    if column.kind != "category" or not all(
+        isinstance(each, int | float) and each % 1 == 0 for each in column.categories
+    ):
+        return column
+    return replace(
+        column, kind="integer", categories=(), levels=(), codes=tuple(sorted(map(float, column.categories)))
+    )
 
 
 def _union(labels: list[Label]) -> tuple[Label, ...]:

@@ -1,6 +1,7 @@
 """What `fit` trains on: a table in memory, which for a large X is a subsample, and a way through all of X."""
 
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,10 +48,15 @@ class TrainingData:
 
 
 def training_data(
-    X: Any, mask: Any, kinds: Any, random: np.random.Generator, schema: Schema | None = None
+    X: Any,
+    mask: Any,
+    kinds: Any,
+    random: np.random.Generator,
+    schema: Schema | None = None,
+    bounds: Any = None,
 ) -> TrainingData:
     """With a `schema`, X is read as the model that has it reads new rows, and `kinds` is not used."""
-    source = open_source(X, mask)
+    source = open_source(X, mask, kinds=kinds, schema=schema)
     if schema is None:
         given = given_kinds(source, kinds)
     else:
@@ -62,5 +68,6 @@ def training_data(
     else:
         table = source.subsample(Sampler(source.rows, given, size, random))
         positions = np.asarray(table.positions) if table.rows < source.rows else None
-    table = with_inferred_schema(table, kinds) if schema is None else table.read_as(schema)
+    bounded = () if bounds is None else bounds if isinstance(bounds, Mapping) else source.names
+    table = with_inferred_schema(table, kinds, bounded) if schema is None else table.read_as(schema)
     return TrainingData(source, table, source.rows, positions)

@@ -9,7 +9,9 @@ import pyarrow.compute as pc
 
 from ..notices import terms
 from ..schema import CATEGORICAL, Column, Name, categorical_column
+from ..subsample import have_fractions
 from . import cells, dates
+from .codes import are_unordered, find_codes
 
 _MOST_INFERRED_CATEGORIES = 100
 _ID_WORDS = {"id", "uid", "uuid", "guid"}
@@ -43,7 +45,15 @@ def describe(
         column = replace(column, step=dates.find_step(cells.plain(array)))
     elif kind != "passthrough" and pa.types.is_null(array.type):
         column = replace(column, storage="double")
+    elif kind == "integer" and cells.family(array.type) == "number":
+        column = replace(column, codes=find_codes(np.rint(_finite(array)), _words(str(name))))
     return column, reason
+
+
+def holds_labels(column: Column) -> bool:
+    """Whether a column of integers is better modelled as categories."""
+    few = len(column.codes) <= _MOST_INFERRED_CATEGORIES
+    return few and are_unordered(column.codes, _words(str(column.name)))
 
 
 def _infer(name: Name, array: pa.Array, positions: range | np.ndarray) -> tuple[str, str]:
@@ -62,15 +72,24 @@ def _infer(name: Name, array: pa.Array, positions: range | np.ndarray) -> tuple[
     return ("passthrough", "named as an identifier") if _names_identifier(str(name)) else ("integer", "")
 
 
+def _words(name: str) -> list[str]:
+    """They end at anything but a letter, and where the case changes: user_id, PassengerId, IDNumber."""
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+", name)]
+
+
 def _names_identifier(name: str) -> bool:
-    # Words end at anything but a letter, and where the case changes: user_id, PassengerId, IDNumber.
-    words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+", name)]
+    words = _words(name)
     return bool(_ID_WORDS.intersection(words[:1] + words[-1:]) or re.fullmatch(_SAVED_INDEX, name))
 
 
 def _is_whole(array: pa.Array) -> bool:
     values = array.drop_null().cast(pa.float64(), safe=False).to_numpy()
-    return bool((values == np.rint(values)).all() and np.abs(values).max() < 2.0**64)
+    return bool(not have_fractions(values).any() and np.abs(values).max() < 2.0**64)
+
+
+def _finite(array: pa.Array) -> np.ndarray:
+    values = cells.as_floats(cells.plain(array))
+    return values[np.isfinite(values)]
 
 
 def _why_not_categories(array: pa.Array, observed: int, positions: range | np.ndarray) -> str:

@@ -6,6 +6,7 @@ from collections import Counter
 from datetime import date, timedelta
 from decimal import Decimal
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
 import narwhals as nw
@@ -51,6 +52,14 @@ class Frame:
     def dtype(self, place: int) -> str:
         """What `make` must know of a column besides its Arrow type."""
         return ""
+
+    def is_index(self, name: Name) -> bool:
+        """Whether pandas wrote the column from its index, and would read it as that again."""
+        return self.container == "pyarrow" and name in self._index_names
+
+    @cached_property
+    def _index_names(self) -> list[Any]:
+        return (self.native.schema.pandas_metadata or {}).get("index_columns", [])
 
     def restore(self, place: int, array: pa.Array, rows: np.ndarray) -> Any:
         """What `read` gave, since filled in `rows`, as a column like the one that it came from."""

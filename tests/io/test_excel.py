@@ -1,0 +1,179 @@
+"""Excel workbooks."""
+
+import re
+import zipfile
+from datetime import UTC, date, datetime, time, timedelta
+
+import openpyxl
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from openpyxl.styles import Font
+
+from tests.io.filling import impute
+from vadfast.io import compression
+from vadfast.io.excel import writing
+from vadfast.io.options import ReadOptions
+from vadfast.io.readers import read
+
+SHEET = "xl/worksheets/sheet1.xml"
+HEADER = ["size", "zip", "day", "ok", "at", "note"]
+
+
+def rows():
+    data = [
+        [row + 0.25, ("10115", "20095")[row % 2], date(2024, 1, 1 + row), row % 2 == 0, time(row), "'=1+1"]
+        for row in range(20)
+    ]
+    for place in range(len(HEADER)):
+        data[place + 1][place] = None
+    data[10][0], data[11][0] = "#DIV/0!", "NA"
+    return data
+
+
+def workbook(path, lines, change=lambda book: None):
+    book = openpyxl.Workbook()
+    for line in lines:
+        book.active.append(line)
+    change(book)
+    book.save(path)
+    return path
+
+
+def parts(path):
+    with zipfile.ZipFile(path) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def rewrite(path, change):
+    old = parts(path)
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in old.items():
+            archive.writestr(name, change(data.decode()) if name == SHEET else data)
+
+
+def values(path, sheet=None):
+    book = openpyxl.load_workbook(path)
+    return [list(row) for row in (book[sheet] if sheet else book.active).values]
+
+
+def unnumbered(xml):
+    """As programs write it that leave out the rows' numbers, and use a prefix."""
+    return re.sub(r"<(/?)(?=\w)", r"<\1x:", re.sub(r'<row r="\d+"', "<row", xml)).replace(
+        "xmlns=", "xmlns:x="
+    )
+
+
+@pytest.mark.parametrize("change", [str, unnumbered, lambda xml: re.sub(r'ref="A1:\w+"', 'ref="A1"', xml)])
+def test_fills_have_the_type_and_format_of_their_column(tmp_path, change):
+    rewrite(source := workbook(tmp_path / "in.xlsx", [HEADER, *rows()]), change)
+    assert impute(source, tmp_path / "out.xlsx", "--kind", "zip=category") == 0
+    _, *after = openpyxl.load_workbook(tmp_path / "out.xlsx").active.iter_rows()
+    for column, type in zip(zip(*after, strict=True), ["n", "s", "d", "b", "d", "s"], strict=True):
+        assert {(cell.data_type, cell.number_format) for cell in column} == {(type, column[0].number_format)}
+        assert None not in [cell.value for cell in column]
+    assert date(2023, 1, 1) < after[3][2].value.date() < date(2025, 1, 1)
+
+
+def test_all_else_in_the_workbook_is_kept_byte_for_byte(tmp_path, capsys):
+    def decorate(book):
+        book.active["A3"].font = Font(bold=True)
+        book.create_sheet("Notes").append(["=Sheet!A4"])
+
+    lines = [["Sales"], [], HEADER, *rows()[:8], [], *rows()[8:], ["Total", 5]]
+    source = workbook(tmp_path / "in.xlsx", lines, decorate)
+    rewrite(source, lambda xml: xml.replace("<v>0.25</v>", "<f>0.1+0.2</f><v>0.30000000000000004</v>"))
+    before, old = parts(source), values(source)
+    assert impute(source, source) == 0
+    assert "sheet 'Sheet' is read, and not 'Notes'" in capsys.readouterr().err
+    after, new = parts(source), values(source)
+    assert b"<f>0.1+0.2</f><v>0.30000000000000004</v>" in after.pop(SHEET)
+    assert after == {name: data for name, data in before.items() if name != SHEET}
+    assert (new[:3], new[-1]) == (old[:3], old[-1])
+    for old_row, new_row in zip(old[3:-1], new[3:-1], strict=True):
+        assert None not in new_row
+        assert all(a == b or a in (None, "#DIV/0!", "NA") for a, b in zip(old_row, new_row, strict=True))
+
+
+def test_dates_counted_from_1904_are_filled_in_that_system(tmp_path):
+    epoch = openpyxl.utils.datetime.CALENDAR_MAC_1904
+    source = workbook(tmp_path / "in.xlsx", [HEADER, *rows()], lambda book: setattr(book, "epoch", epoch))
+    assert impute(source, tmp_path / "out.xlsx") == 0
+    assert values(tmp_path / "out.xlsx")[4][2].year in (2023, 2024)
+
+
+def test_a_formula_is_never_overwritten(tmp_path, capsys):
+    source = workbook(tmp_path / "in.xlsx", [HEADER, *rows()], lambda book: book.active.cell(3, 1, "=NA()"))
+    assert impute(source, tmp_path / "out.xlsx") == 0
+    assert "1 gap(s), from cell A3, hold formulas" in capsys.readouterr().err
+    assert values(tmp_path / "out.xlsx")[2][0] == "=NA()"
+
+
+def test_a_sheet_is_picked_by_name(tmp_path, capsys):
+    def add(book):
+        sheet = book.create_sheet("Data")
+        for line in [HEADER, *rows()]:
+            sheet.append(line)
+
+    source = workbook(tmp_path / "in.xlsx", [["Read me"]], add)
+    assert impute(source, tmp_path / "out.xlsx", "--sheet", "Data") == 0
+    assert None not in values(tmp_path / "out.xlsx", "Data")[2]
+    assert impute(source, tmp_path / "out.xlsx", "--sheet", "data") == 1
+    assert "no sheet 'data', only 'Sheet', 'Data'" in capsys.readouterr().err
+
+
+def test_a_number_is_never_in_doubt_as_a_text_files_would_be(tmp_path):
+    source = workbook(tmp_path / "in.xlsx", [["x", "y"], [968, "a"], [1.365, "b"]])
+    assert next(read(source, ReadOptions()).batches())["x"].to_pylist() == [968, 1.365]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda book: book.active.merge_cells("B2:B3"), "cells B2:B3 are merged"),
+        (lambda book: book.active.cell(9, 1, "ten"), r"column 'size', row 8 \(line 9\): 'ten'"),
+        (lambda book: book.active.cell(100_000, 16_000, 1), "more than 20,000,000 cells by row 100,000"),
+    ],
+)
+def test_a_sheet_that_could_be_misread_is_refused(tmp_path, change, message):
+    with pytest.raises(ValueError, match=message):
+        read(workbook(tmp_path / "in.xlsx", [HEADER, *rows()], change), ReadOptions())
+
+
+def test_a_workbook_that_expands_too_far_is_refused_unread(tmp_path, monkeypatch):
+    monkeypatch.setattr(compression, "_HARMLESS_BYTES", 10**6)
+    rewrite(source := workbook(tmp_path / "in.xlsx", [HEADER]), lambda xml: "<" * 10**7)
+    with pytest.raises(ValueError, match="200 times its size"):
+        read(source, ReadOptions())
+
+
+def test_a_new_workbook_changes_no_value_and_holds_no_formula(tmp_path):
+    columns = {
+        "=x": [0.1 + 0.2, None],
+        "text": ["=1+1", " a\x01\r\n_x0041_ "],
+        "id": [10**15 + 1, 7],
+        "day": [date(1899, 1, 1), date(2024, 2, 29)],
+        "zoned": [datetime(2020, 1, 1, tzinfo=UTC)] * 2,
+        "span": [timedelta(hours=30)] * 2,
+    }
+    pq.write_table(pa.table(columns), tmp_path / "in.parquet")
+    assert impute(tmp_path / "in.parquet", tmp_path / "out.xlsx") == 0
+    assert b"<f" not in parts(tmp_path / "out.xlsx")[SHEET]
+    header, first, second = values(tmp_path / "out.xlsx")
+    assert header == list(columns)
+    zoned = "2020-01-01 00:00:00.000000Z"
+    assert first == [0.1 + 0.2, "=1+1", str(10**15 + 1), "1899-01-01", zoned, timedelta(hours=30)]
+    assert second[2:4] == [7, datetime(2024, 2, 29)]
+    assert impute(tmp_path / "out.xlsx", tmp_path / "back.csv") == 0
+    assert pd.read_csv(tmp_path / "back.csv")["text"].tolist() == columns["text"]
+
+
+def test_a_table_that_no_sheet_holds_is_refused(tmp_path, monkeypatch, capsys):
+    (tmp_path / "in.csv").write_text(f"x,text\n1,a\n,{'b' * 40_000}\n2,a\n")
+    assert impute(tmp_path / "in.csv", tmp_path / "out.xlsx") == 1
+    assert "cell B3 would hold 40,000 characters" in capsys.readouterr().err
+    monkeypatch.setattr(writing, "MOST_ROWS", 3)
+    assert impute(tmp_path / "in.csv", tmp_path / "out.xlsx") == 1
+    assert "has 3 rows and 2 columns, and a sheet holds 2" in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["in.csv"]

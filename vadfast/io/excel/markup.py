@@ -1,0 +1,77 @@
+"""Where the rows and cells of a sheet lie in its XML. A < always opens a tag, so patterns find them."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from .cells import place_of
+
+_CLOSED = r"(?:/>|>(.*?)</(?:\w+:)?{0}>)"
+_ELEMENT = r"<(?:\w+:)?{0}\b([^>]*?)" + _CLOSED  # its attributes, and its content
+_ROW, _CELL = (re.compile(_ELEMENT.format(name), re.DOTALL) for name in ("row", "c"))
+
+
+class Cell(NamedTuple):
+    xml: str
+    attributes: str
+
+    @property
+    def style(self) -> str:
+        return _attribute(self.attributes, "s") or "0"
+
+    @property
+    def is_text(self) -> bool:
+        return _attribute(self.attributes, "t") in ("s", "str", "inlineStr")
+
+    @property
+    def has_formula(self) -> bool:
+        return bool(re.search(r"<(?:\w+:)?f\b", self.xml))
+
+
+class SheetMarkup:
+    """Rows are numbered from 1 and columns from 0. A row or cell with no number follows the one before it."""
+
+    def __init__(self, data: bytes) -> None:
+        self.text = text = data.decode()
+        opening = re.search(r"<(\w+:|)sheetData\b[^>]*>", text)
+        if not opening:
+            raise ValueError("it holds no table")
+        self.prefix, self._start, self._rows, number = opening[1], opening.end(), {}, 0
+        self._end = text.rfind(f"</{self.prefix}sheetData>")
+        for row in _ROW.finditer(text, self._start, self._end):
+            number = int(_attribute(row[1], "r") or number + 1)
+            self._rows[number] = row
+
+    def merged_among(self, rows: range) -> str | None:
+        for found in re.finditer(r"mergeCell\s+ref=.([A-Z]+(\d+):[A-Z]+(\d+))", self.text[self._end :]):
+            if int(found[2]) < rows.stop and int(found[3]) >= rows.start:
+                return found[1]
+        return None
+
+    def cells(self, row: int) -> dict[int, Cell]:
+        cells, place = {}, -1
+        for found in _CELL.finditer(self._rows[row][2] or "") if row in self._rows else ():
+            where = _attribute(found[1], "r")
+            place = place_of(where.rstrip("0123456789").upper()) if where else place + 1
+            cells[place] = Cell(found[0], found[1])
+        return cells
+
+    def spliced(self, new: Mapping[int, Mapping[int, str]]) -> Iterator[str]:
+        """The XML in pieces, with the `new` cells' XML, by row and column, in place of the old."""
+        p = self.prefix
+        yield self.text[: self._start]
+        for number in sorted(self._rows.keys() | new.keys()):
+            old = self._rows.get(number)
+            if old and number not in new:
+                yield old[0]
+                continue
+            cells = {place: each.xml for place, each in self.cells(number).items()} | dict(new[number])
+            # `spans` states which columns the row uses, and is optional.
+            attributes = re.sub(r"""\sspans=["'][^"']*.""", "", old[1]) if old else f' r="{number}"'
+            yield f"<{p}row{attributes}>{''.join(cells[place] for place in sorted(cells))}</{p}row>"
+        yield self.text[self._end :]
+
+
+def _attribute(attributes: str, name: str) -> str | None:
+    found = re.search(rf"""\s{name}\s*=\s*["']([^"']*)""", attributes)
+    return found[1] if found else None

@@ -1,0 +1,1 @@
+"""The files of Stata, SPSS and SAS, through pyreadstat. It reads and writes them whole."""

@@ -1,0 +1,146 @@
+"""A Stata, SPSS or SAS file as a table. Labelled codes are categories, and missing codes are gaps."""
+
+import mmap
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...data.batches import batch_rows
+from ...data.memory import check_fits
+from ...data.notices import terms, warn
+from ..compression import check_expansion
+from ..formats import library, suffix_of
+from ..options import ReadOptions
+from ..strings import TEXT, among, without
+from ..typed import TypedFile
+from . import dates
+
+_READERS = {".dta": "read_dta", ".sav": "read_sav", ".sas7bdat": "read_sas7bdat", ".xpt": "read_xport"}
+_CELL_BYTES = 48  # as a Python object, and then in two arrays
+_XPT_RECORD, _XPT_MEMBER = 80, b"HEADER RECORD*******MEMB"
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A column as its file has it.
+
+    Attributes:
+        stored: float64 or text. It holds SPSS's missing codes, and is null only for an empty cell or a tag.
+        type: pyreadstat's name for the type in the file.
+        tags: By row, Stata's missing values .a to .z.
+        missing: SPSS's missing codes, as ranges from `lo` to `hi`.
+    """
+
+    stored: pa.Array
+    type: str
+    format: str | None = None
+    label: str | None = None
+    value_labels: dict[Any, str] = field(default_factory=dict)
+    tags: dict[int, str] = field(default_factory=dict)
+    missing: list[dict[str, Any]] = field(default_factory=list)
+
+    def are_missing(self, cells: pa.Array) -> np.ndarray:
+        flags = np.zeros(len(cells), bool)
+        for codes in self.missing:
+            inside = pc.and_(pc.greater_equal(cells, codes["lo"]), pc.less_equal(cells, codes["hi"]))
+            flags |= np.asarray(inside.fill_null(False))
+        return flags
+
+
+class StatisticalFile(TypedFile):
+    """`about` is pyreadstat's account of the file."""
+
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        self.suffix = suffix_of(path)
+        cells, self.about = _read(path, self.suffix, options.encoding)
+        self.variables = {name: _variable(name, cells.pop(name), self.about) for name in list(cells)}
+        columns, stray_labels = {}, []
+        for (name, variable), kind in zip(
+            self.variables.items(), options.kinds_of(list(self.variables)), strict=True
+        ):
+            columns[name] = values = _values(variable, self.suffix)
+            if variable.value_labels and variable.type != "string" and not pa.types.is_temporal(values.type):
+                codes = set(values.drop_null().unique().to_pylist()) - set(options.na_numbers())
+                labelled = sorted(codes & variable.value_labels.keys())
+                # An amount may have a label or two, as for "90 or older".
+                if 2 * len(labelled) > len(codes):
+                    columns[name] = values.dictionary_encode()
+                elif labelled and kind is None:
+                    stray_labels.append(f"{name!r} ({labelled[0]} is {variable.value_labels[labelled[0]]!r})")
+        if stray_labels:
+            warn(
+                f"these columns are read as numbers, labelled codes included: {', '.join(stray_labels)}. If "
+                f"a code marks a gap, declare it missing in the file, or pass it to --na{terms().flags_hint}"
+            )
+        self._table = pa.table(columns)
+        super().__init__(path, options, len(self._table), self._table.schema)
+
+    def _stored_batches(self) -> Iterator[pa.Table]:
+        step = batch_rows(len(self.schema))
+        return (self._table.slice(start, step) for start in range(0, self.rows, step))
+
+
+def _read(path: Path, suffix: str, encoding: str) -> tuple[dict[str, list[Any]], Any]:
+    pyreadstat = library("pyreadstat", suffix)
+    read, size = getattr(pyreadstat, _READERS[suffix]), path.stat().st_size
+    options: dict[str, Any] = {"output_format": "dict", "disable_datetime_conversion": True}
+    options["encoding"] = None if encoding == ReadOptions.encoding else encoding  # else as the file says
+    if suffix in (".dta", ".sav"):  # so that a gap that is not filled can be written as it was
+        options["user_missing"] = True
+    try:
+        _, about = read(path.resolve(), metadataonly=True, **options)
+        rows = about.number_rows or 0
+        if suffix == ".sav":
+            check_expansion(size, rows * sum(about.variable_storage_width.values()), "save it uncompressed")
+        elif suffix == ".xpt":
+            _check_transport_file(path)
+        check_fits(rows * about.number_columns * _CELL_BYTES, str(path), "Convert it to Parquet")
+        return read(path.resolve(), **options)
+    except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError) as error:
+        cure = ". Pass its --encoding, such as latin1" if "encod" in f"{error!r}".lower() else ""
+        raise ValueError(f"it is damaged, or is not a {suffix} table ({error}){cure}") from error
+
+
+def _check_transport_file(path: Path) -> None:
+    """It does not state its rows, so pyreadstat would take whatever it finds for them."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        if len(data) % _XPT_RECORD:
+            raise ValueError("it is damaged, since it ends in the middle of a record")
+        if data.find(_XPT_MEMBER) != data.rfind(_XPT_MEMBER):
+            raise ValueError("it holds more than one data set; export each to a file of its own")
+
+
+def _variable(name: str, cells: list[Any], about: Any) -> Variable:
+    type, tags = about.readstat_variable_types[name], {}
+    if about.missing_user_values.get(name):
+        tags = {row: cell for row, cell in enumerate(cells) if isinstance(cell, str)}
+        cells = [None if isinstance(cell, str) else cell for cell in cells]
+    return Variable(
+        pa.array(cells, TEXT if type == "string" else pa.float64(), from_pandas=True),
+        type,
+        about.original_variable_types.get(name),
+        about.column_names_to_labels.get(name),
+        about.variable_value_labels.get(name, {}),
+        tags,
+        about.missing_ranges.get(name, []),
+    )
+
+
+def _values(variable: Variable, suffix: str) -> pa.Array:
+    cells = without(variable.stored, pa.array(variable.are_missing(variable.stored)))
+    if variable.type == "string":
+        return without(cells, among(cells, [""]))  # these formats have no other way to leave text out
+    numbers = cells.to_numpy(zero_copy_only=False)
+    if formats := dates.named_by(variable.format or "", suffix):
+        values = formats.serial.decode(numbers, formats.shows_days)
+        if values is not None:
+            return values
+    observed = numbers[~np.isnan(numbers)]
+    if len(observed) and (observed == np.rint(observed)).all() and np.abs(observed).max() <= 2**53:
+        return cells.cast(pa.int64())
+    return cells.cast(pa.float32()) if variable.type == "float" else cells
