@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
+from tests.io.texts import column, opened
 from vadfast.io import readers, writers
 from vadfast.io.options import ReadOptions
 
@@ -21,45 +21,6 @@ CLEAN = "city,size,count\nKöln,1.5,10\nParis,,20\n,3.25,\n"
 VALUES = {"city": ["Köln", "Paris", None], "size": [1.5, None, 3.25], "count": [10, 20, None]}
 FILLS = {"city": "Köln", "size": 2.5, "count": 15}
 FILLED = "city,size,count\nKöln,1.5,10\nParis,2.5,20\nKöln,3.25,15\n"
-
-
-def opened(path, **options):
-    source = readers.read(path, ReadOptions(**options))
-    source.table = pa.concat_tables(source.batches())
-    return source
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(text, name="in.csv", **options):
-        path = tmp_path / name
-        path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return opened(path, **options)
-
-    return read
-
-
-@pytest.fixture
-def fill(tmp_path):
-    def fill(source, fills, name="out.csv"):
-        with writers.writing(tmp_path / name, source) as write:
-            for block in source.blocks():
-                table = block.table
-                for column, value in fills.items():
-                    values = pc.fill_null(table[column], value)
-                    table = table.set_column(table.column_names.index(column), column, values)
-                write(block, table)
-        return (tmp_path / name).read_bytes()
-
-    return fill
-
-
-def column(*cells):
-    """A file whose column x has these cells."""
-    return "".join(
-        f"{row};{cell}\n" for row, cell in zip(["n", *range(len(cells))], ["x", *cells], strict=True)
-    )
-
 
 DIALECTS = {
     "plain": lambda text: text,
@@ -98,7 +59,7 @@ def test_a_title_is_skipped_and_kept(read, fill, title):
 
 def test_a_title_as_wide_as_the_table_needs_the_flag(read):
     text = "made,by,us\n" + CLEAN
-    with pytest.raises(ValueError, match=r"row 1 \(line 2\): 'size'"):
+    with pytest.raises(ValueError, match=r"line 2 looks like labels.*'size'.*--skip 1 if"):
         read(text)
     assert read(text, skip=1).table.to_pydict() == VALUES
 
@@ -163,7 +124,8 @@ def test_a_row_of_totals_is_not_data(read, fill):
         ("a,b,c\n1,2,3\n4,5\n6,7,8\n", "line 3 does not have the 3 cells"),
         ("a,b\n1,2\n3,4,5\n6,7\n", "line 3 does not have the 2 cells"),
         ("a,b\n1,2\n,,5\n6,7\n", "line 3 does not"),
-        ("a,b\nx,y,z\np,q,r\ns,t,u\n", "line 2 does not"),
+        ("a,b\nx,y,z\nx,q,r\ns,t,u\n", "line 2 does not"),
+        ("a,b\n1,2,\n3,4,\n5,6,\n", "line 2 does not"),
         ("a,b,c\nx\np,q,r\ns,t,u\n", "line 2 does not"),
         ("a,b\n" + "1,2\n" * 3000 + "3\n", "line 3002 does not"),
         ('a,b\n1,"x\n2,y\n3,z\n', "line 2 .* stray quote"),
@@ -210,7 +172,7 @@ def test_na_among_two_letter_codes_needs_a_flag(read):
     assert read(text, not_na=["NA"]).table["x"].to_pylist() == ["DE", "NA", "FR", None]
 
 
-@pytest.mark.parametrize("stray", ["twelve", "inf", "(3)", "3-", "<5", "5%", "-", "#DIV/0!", "--3"])
+@pytest.mark.parametrize("stray", ["twelve", "inf", "(3", "-3-", "<5", "5%", "-", "#DIV/0!", "--3"])
 def test_a_stray_among_numbers_is_named(read, stray):
     text = column("1", "2", stray, "4")
     with pytest.raises(
@@ -362,7 +324,7 @@ def test_formats_convert(read, fill, tmp_path):
     assert parquet.table.to_pydict() == VALUES
     assert fill(parquet, FILLS).decode() == FILLED
     with pytest.raises(ValueError, match="'city' is not numbers"):
-        writers.check_holds(".npy", source.schema)
+        writers.check_holds(".npy", source)
 
 
 def test_parquet_keeps_its_types_and_unfilled_markers(fill, tmp_path):
@@ -382,7 +344,7 @@ def test_parquet_keeps_its_types_and_unfilled_markers(fill, tmp_path):
     assert result.schema.types[:3] == table.schema.types[:3]
     assert result.schema.metadata == {b"by": b"us"}
     with pytest.raises(ValueError, match=r"'tags'.*only a \.parquet"):
-        writers.check_holds(".csv", source.schema)
+        writers.check_holds(".csv", source)
 
 
 def test_a_folder_keeps_codes_and_takes_no_type_from_an_empty_column(tmp_path):
@@ -400,7 +362,7 @@ def test_a_large_row_group_is_not_held_whole(tmp_path):
     table = pa.table({"x": np.random.default_rng(0).random(1 << 23)})
     pq.write_table(table, tmp_path / "in.parquet", row_group_size=len(table), use_dictionary=False)
     before = pa.total_allocated_bytes()
-    batches = readers.read_parquet(tmp_path / "in.parquet").batches()
+    batches = readers.read(tmp_path / "in.parquet", ReadOptions()).batches()
     assert max(pa.total_allocated_bytes() - before for _ in batches) < table.nbytes / 2
 
 

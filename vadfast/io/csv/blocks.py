@@ -4,18 +4,21 @@ import codecs
 import contextlib
 import io
 import pickle
+import re
 import tempfile
 import weakref
 from collections.abc import Iterator
 from typing import Any, BinaryIO, TextIO
 
+import numpy as np
+
 from ...data.batches import batch_rows
-from .grid import Grid, find_grid
+from .grid import LONGEST_ROW, Grid, split_rows, too_long
 from .layout import Layout
 
 _ENCODING_CURE = "Pass its --encoding, such as cp1252 (Excel's CSV) or utf-16 (Excel's Unicode text)"
 _CELL_LETTERS = 8  # a typical cell's
-_LONGEST_ROW = 2_000_000  # bytes; bounds the text that an open quote holds back
+_LINE = re.compile(rb"[^\r\n]*")
 _SPOOL_BYTES = 1 << 25
 
 
@@ -54,17 +57,42 @@ def read_grids(file: TextIO, layout: Layout) -> Iterator[Grid]:
     size, line = _CELL_LETTERS * layout.width * batch_rows(layout.width), layout.first_line
     file.seek(0)
     file.read(len(layout.title))
-    chunks = iter(lambda: (file.read(size) + file.readline()).encode(), b"")
+    chunks = iter(lambda: (file.read(size) + file.readline(LONGEST_ROW + 2)).encode(), b"")
     text = next(chunks)
     while text:
         more = next(chunks, b"")
-        grid = find_grid(text, layout, line, goes_on=bool(more))
+        grid = _find_grid(text, layout, line, goes_on=bool(more))
         if grid.text:
             yield grid
         line, rest = grid.line(len(grid.text)), text[len(grid.text) :]
-        if len(rest) > _LONGEST_ROW:
-            raise ValueError(f"the row at line {line} is over 2 MB long, or has a stray quote")
         text = rest + more
+
+
+def _find_grid(text: bytes, layout: Layout, first_line: int, goes_on: bool) -> Grid:
+    """If the file `goes_on`, the last row is left out of the grid's text: it may end in an open quote."""
+    delimiter, width = layout.delimiter, layout.width
+    starts, firsts, widths, stray = split_rows(text, delimiter)
+    begins = starts[firsts]
+    long = starts[firsts + widths] - 1 - begins > LONGEST_ROW
+    taken = np.ones(len(firsts), bool)
+    taken[-1] = not goes_on
+    taken[0] &= not (layout.row_names and first_line == layout.first_line)  # the layout has a short header
+    fitting = (widths == width) & ~stray
+    edges = starts[firsts[taken & fitting, None] + np.arange(width + 1)]
+    edges = edges.astype(np.int32 if len(text) < 2**30 else np.int64)
+    grid = Grid(text[: begins[-1]] if goes_on else text, edges, first_line)
+    for row in np.flatnonzero(long | (taken & ~fitting)):
+        if long[row]:
+            raise too_long(grid.line(begins[row]), stray[row])
+        line = _LINE.match(text, begins[row])
+        if line and (found := line[0].decode()).strip(f" \t{delimiter}"):  # a blank line is no row
+            like = "the rows above" if layout.row_names else f"line {layout.first_line}"
+            raise ValueError(
+                f"line {grid.line(begins[row])} does not have the {width} cells, split by {delimiter!r}, of "
+                f"{like}, or has a stray quote: {found[:60]!r}. Correct it, or pass --skip or --delimiter if "
+                "the header was misread"
+            )
+    return grid
 
 
 class Spool:

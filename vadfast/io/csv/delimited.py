@@ -1,6 +1,5 @@
 """CSV and TSV files."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -12,38 +11,52 @@ from ...data.notices import warn
 from ..base import Block, File
 from ..compression import expanded_size, open_bytes
 from ..options import ReadOptions
-from ..strings import TEXT, by_distinct, share, without
+from ..strings import TEXT, by_distinct, join, matches, together_by, without
 from .blocks import Spool, opened_text, read_grids
-from .columns import CellError, are_gaps, infer_columns, normalised
-from .dates import looks_dated
+from .columns import CellError, normalised, parsed
+from .footer import data_rows, warn_of_subtotals
 from .grid import Grid, quoted, unquoted
+from .header import check_is_header, check_no_labels, named_columns
+from .inference import infer_columns
 from .layout import BOM, find_layout
-from .numbers import looks_numeric
+from .samples import Sample, samples_of
 from .scan import Scan
+from .words import TextFormat
+
+_EXAMPLES = 1000
+_FORMULA = "^[-+=@]"
 
 
 class DelimitedFile(File):
-    """Finds the cells in one pass and converts them in a second. It keeps both, since they are slow."""
+    """Finds the cells in one pass and converts them in a second. It keeps both, since they are slow.
+
+    Attributes:
+        header_rows: The number of rows between the title and the first row of data.
+    """
 
     def __init__(self, path: Path, options: ReadOptions, show: Callable[[float], None]) -> None:
         self.path, self.encoding = path, options.encoding
+        self.header_rows = options.header + (options.label_rows or 0)
         self._grids, self._tables = Spool(), Spool()
         header, samples = self._scan(options, show)
-        cells = [normalised(raw) for raw in samples]
         if options.header and options.skip is None:
-            _check_is_header(header, cells, options, self.layout.first_line)
-        self._places = _named_columns(header, cells, options)
+            check_is_header(header, samples, options, self.layout.first_line)
+        if options.header and options.label_rows is None:
+            check_no_labels(header, samples, options, self._line_of)
+        if options.summary_rows is None:
+            warn_of_subtotals(samples, self._line_of)
+        self._places = named_columns(header, samples, options)
+        named = {name: samples[place] for name, place in self._places.items()}
+        kinds = dict(zip(named, options.kinds_of(list(named)), strict=True))
+        if self.layout.row_names:
+            first = next(iter(kinds))
+            kinds[first] = kinds[first] or "passthrough"
         try:
-            named = {name: cells[place] for name, place in self._places.items()}
-            self._columns = infer_columns(named, options, self.layout.delimiter)
-            self._convert(show)
+            self._columns = infer_columns(named, kinds, options, self.layout.delimiter)
+            self._convert(options, show)
         except CellError as error:
-            where = f"column {error.column!r}, {self._row_of(error)}"
-            raise ValueError(f"{where}: {error.value!r} {error}") from None
-        self._examples = {}
-        for column, place in zip(self._columns, self._places.values(), strict=True):
-            observed = samples[place].filter(column.parse(cells[place]).is_valid())
-            self._examples[column.name] = cells[place], samples[place], observed[:1000]
+            raise self._placed(error) from None
+        self._examples = {name: _Examples(sample) for name, sample in named.items()}
 
     def batches(self) -> Iterator[pa.Table]:
         return (table for table in self._tables if len(table))
@@ -53,45 +66,56 @@ class DelimitedFile(File):
 
     def text(self, block: Block, filled: pa.Table) -> str:
         """The block's own text, with its gaps filled."""
-        fills = {}
-        for name, fill in self._fills(block, filled):
-            # A value that the column already has is copied as it was typed. A new one follows the majority.
-            cells, raw, observed = self._examples[name]
-            new = quoted(fill, self.layout.delimiter, like=observed)
-            fills[self._places[name]] = pc.coalesce(raw.take(pc.index_in(fill, cells)), new)
+        fills = {self._places[name]: raw for name, raw in self._raw_fills(block, filled)}
         return block.original.spliced(fills).decode()
 
     def cells(self, block: Block, filled: pa.Table) -> pa.Table:
-        columns = {name: unquoted(block.original.raw(place)) for name, place in self._places.items()}
-        fills = {name: pc.coalesce(fill, columns[name]) for name, fill in self._fills(block, filled)}
-        return pa.table(columns | fills)
+        columns = dict(zip(self._places, block.original.raws(list(self._places.values())), strict=True))
+        fills = {name: pc.coalesce(raw, columns[name]) for name, raw in self._raw_fills(block, filled)}
+        return pa.table({name: unquoted(raw) for name, raw in (columns | fills).items()})
+
+    def values(self, block: Block, filled: pa.Table) -> pa.Table:
+        """Text goes as it was typed, since a space or a tab may be what keeps it from being a formula."""
+        names = [each.name for each in self._columns if isinstance(each.format, TextFormat)]
+        names = [name for name in names if filled[name].type == TEXT]
+        fills, columns = dict(self._raw_fills(block, filled, names)), {}
+        for name in names:
+            raw = without(
+                block.original.raw(self._places[name]), block.table[name].combine_chunks().is_null()
+            )
+            columns[name] = unquoted(pc.coalesce(raw, fills[name]) if name in fills else raw)
+        return pa.table([columns.get(name, filled[name]) for name in self._places], schema=filled.schema)
 
     def _open(self) -> tuple[BinaryIO, int]:
         """The text's bytes, and how many there are."""
         size = expanded_size(self.path)
         return open_bytes(self.path), size
 
-    def _scan(self, options: ReadOptions, show: Callable[[float], None]) -> tuple[list[str], list[pa.Array]]:
-        """The first pass. Returns the first row, and a sample of each column's raw cells."""
+    def _scan(self, options: ReadOptions, show: Callable[[float], None]) -> tuple[list[str], list[Sample]]:
+        """The first pass. Returns the first row, and a sample of each column."""
         data, size = self._open()
-        done, header = 0, list[str]()
         with data, opened_text(data, options.encoding) as file:
             self.layout = layout = find_layout(file, options)
             if options.skip is None and layout.title.strip(f"{BOM} \r\n{layout.delimiter}"):
                 warn(f"line {layout.first_line} is taken for the table's first; pass --skip if it is not")
             if layout.width == 1 and options.delimiter is None:
                 warn("the file is read as one column; pass --delimiter if it has more")
-            scan = Scan(layout.width, options)
+            if layout.row_names and not layout.like_r:
+                warn(
+                    f"line {layout.first_line} is one name short, so the first column is taken for row names"
+                )
+            header = ["", *normalised(layout.first_row).to_pylist()] if layout.row_names else []
+            scan, done, above = Scan(layout.width, options), 0, self.header_rows - layout.row_names
             for grid in read_grids(file, layout):
                 if not header and len(grid.edges):
                     header = normalised(grid.raw_row(0)).to_pylist()
-                    grid = grid.keep(slice(1 if options.header else 0, None))
+                grid, above = grid.keep(slice(above, None)), max(above - len(grid.edges), 0)
                 scan.add(grid)
                 self._grids.append(grid)
                 done += len(grid.text)
                 show(min(done / max(size, 1), 1) / 2)
-        self.rows = scan.data_rows()
-        return header, [sample.raw(self.rows) for sample in scan.samples]
+        self.rows = data_rows(scan, header, options, self._line_of)
+        return header, samples_of([sample.above(self.rows) for sample in scan.samples], options)
 
     def _data_grids(self) -> Iterator[tuple[int, Grid]]:
         """Each grid with only its rows of data, after the number of rows above it."""
@@ -100,59 +124,75 @@ class DelimitedFile(File):
             yield start, grid.keep(slice(max(self.rows - start, 0)))
             start += len(grid.edges)
 
-    def _convert(self, show: Callable[[float], None]) -> None:
+    def _convert(self, options: ReadOptions, show: Callable[[float], None]) -> None:
         """The second pass."""
         for start, grid in self._data_grids():
-            table = pa.table({each.name: each.parse(self._cells(grid, each.name)) for each in self._columns})
+            values = parsed(self._columns, grid.raws(list(self._places.values())), options)
+            # A slice would be stored with all of the array that it is cut from.
+            table = pa.table([pa.concat_arrays([each]) for each in values], list(self._places))
             self._tables.append(table)
             self.schema = table.schema
             show((1 + min((start + len(table)) / self.rows, 1)) / 2)
 
-    def _cells(self, grid: Grid, name: str) -> pa.Array:
-        return normalised(grid.raw(self._places[name]))
+    def _line_of(self, row: int) -> int:
+        for grid in self._grids:
+            if row < len(grid.edges):
+                return grid.line_of(row)
+            row -= len(grid.edges)
+        raise IndexError(row)
 
-    def _row_of(self, error: CellError) -> str:
+    def _placed(self, error: CellError) -> ValueError:
+        """With the cell's row, and another cure if that is the first or the last."""
         for start, grid in self._data_grids():
-            if (row := pc.index(self._cells(grid, error.column), error.value).as_py()) >= 0:
-                return f"row {start + row + 1} (line {grid.line_of(row)})"
-        raise error
+            cells = normalised(grid.raw(self._places[error.column]))
+            if (row := pc.index(cells, error.value).as_py()) >= 0:
+                cures = {
+                    0: ". If the row holds labels, pass --label-rows",
+                    self.rows - 1: ". If the row is a summary or a note, pass --summary-rows",
+                }
+                where = f"column {error.column!r}, row {start + row + 1} (line {grid.line_of(row)})"
+                return ValueError(
+                    f"{where}: {error.value!r} {error}{cures.get(start + row, '') * error.is_stray}"
+                )
+        return error
 
-    def _fills(self, block: Block, filled: pa.Table) -> Iterator[tuple[str, pa.Array]]:
+    def _fills(
+        self, block: Block, filled: pa.Table, names: list[str] | None = None
+    ) -> Iterator[tuple[str, pa.Array]]:
         """The new cells of each column that has some, with null in its other rows."""
-        for column in self._columns:
-            values = without(filled[column.name], block.table[column.name].is_valid()).combine_chunks()
-            if values.null_count < len(values):
-                yield column.name, by_distinct(column.format.render, values)
+        formats = {each.name: each.format for each in self._columns}
+        gapped = [name for name in (formats if names is None else names) if block.table[name].null_count]
+        new = {name: without(filled[name], block.table[name].is_valid()).combine_chunks() for name in gapped}
+        new = {name: values for name, values in new.items() if values.null_count < len(values)}
+        keys = [formats[name] for name in new]
+        texts = together_by(lambda format, values: by_distinct(format.render, values), keys, [*new.values()])
+        return zip(new, texts, strict=True)
+
+    def _raw_fills(
+        self, block: Block, filled: pa.Table, names: list[str] | None = None
+    ) -> Iterator[tuple[str, pa.Array]]:
+        """The same, with their quotes and padding."""
+        texts = {each.name for each in self._columns if isinstance(each.format, TextFormat)}
+        for name, fill in self._fills(block, filled, names):
+            yield name, self._examples[name].spelled(fill, self.layout.delimiter, name in texts)
 
 
-def _check_is_header(header: list[str], cells: list[pa.Array], options: ReadOptions, line: int) -> None:
-    """A header has a word above some column of numbers or dates. A row of data has none."""
+class _Examples:
+    """Cells of a column as they were typed."""
 
-    def are_values(cells: pa.Array) -> pa.Array:
-        cells = without(cells, are_gaps(cells, options, in_text=False))
-        return pc.or_(looks_numeric(cells), looks_dated(cells))
+    def __init__(self, sample: Sample) -> None:
+        self._raw, self._cells, self._observed = sample.raw, sample.cells, sample.observed
 
-    named = header[1:] if header[0] == "" else header  # after pandas' index
-    if named == [str(place) for place in range(len(named))]:  # as pandas names an array's columns
-        return
-    names = are_values(pa.array(header, TEXT))
-    if share(names) > 0 and not any(
-        is_value is False and share(are_values(column[:100])) > 0.5
-        for is_value, column in zip(names.to_pylist(), cells, strict=True)
-    ):
-        raise ValueError(
-            f"line {line} looks like data, not column names. Pass --no-header if it is data, or --skip "
-            f"{line - 1} if it is the header"
-        )
-
-
-def _named_columns(header: list[str], cells: list[pa.Array], options: ReadOptions) -> dict[str, int]:
-    """Each column's place by its name. One with no name and no cell is padding."""
-    if not options.header:
-        return {name: place for place, name in enumerate(options.names(len(header)))}
-    used = [place for place, name in enumerate(header) if name or share(pc.not_equal(cells[place], "")) > 0]
-    names = [header[place] or f"Unnamed: {place}" for place in used]  # as pandas has it
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise ValueError(f"{count} columns are named {name!r}; give each a name of its own")
-    return dict(zip(names, used, strict=True))
+    def spelled(self, fills: pa.Array, delimiter: str, are_text: bool) -> pa.Array:
+        """A value that the column already has is copied. A new one follows the majority."""
+        copies = self._raw.take(pc.index_in(fills, self._cells))
+        if copies.null_count == fills.null_count:
+            return copies
+        new = quoted(fills, delimiter, like=self._raw.filter(pa.array(self._observed))[:_EXAMPLES])
+        if are_text and len(formulas := unquoted(self._raw.filter(matches(self._cells, _FORMULA)))):
+            # It also keeps the tab or the space with which the column keeps such text from being run.
+            typed = formulas[0].as_py()
+            if guard := typed.removesuffix(typed.lstrip()):
+                guarded = quoted(join(guard, fills), delimiter)
+                new = pc.if_else(matches(fills, _FORMULA), guarded, new)
+        return pc.coalesce(copies, new)

@@ -5,18 +5,19 @@ and empty rows need no rules of their own.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..strings import TEXT, commonest, extracted, join, matches, share
-from .layout import Layout
+from ..strings import CELLS_A_CALL, TEXT, commonest, extracted, join, matches, share
 
 _CR, _LF = b"\r\n"
-_LINE = re.compile(rb"[^\r\n]*")
+_DELIMITER = np.array([0, 1])  # takes it off a cell's two edges
+LONGEST_ROW = 2_000_000  # bytes; bounds the text that an open quote holds back
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,18 @@ class Grid:
 
     def raw(self, column: int) -> pa.Array:
         """A column's cells with their quotes."""
-        return self._cut(self.edges[:, column : column + 2] - [0, 1])
+        return self._cut(self.edges[:, column : column + 2] - _DELIMITER)
+
+    def raws(self, columns: Sequence[int]) -> list[pa.Array]:
+        """`raw` of each of some columns in rising order, with short ones cut out at once."""
+        rows, raws = len(self.edges), []
+        step = max(CELLS_A_CALL // max(rows, 1), 1)
+        for start in range(0, len(columns), step):
+            group = np.array(columns[start : start + step])
+            spans = np.stack([self.edges[:, group], self.edges[:, group + 1] - 1], axis=2)
+            cells = self._cut(spans, len(group))
+            raws += [cells.slice(place * rows, rows) for place in range(len(group))]
+        return raws
 
     def raw_row(self, row: int) -> pa.Array:
         return self._cut(np.stack([self.edges[row, :-1], self.edges[row, 1:] - 1], axis=1))
@@ -52,7 +64,7 @@ class Grid:
         """The text with cells replaced. `fills` has the new cells by column, null where the old ones stay."""
         spans, cells = [np.array([[len(self.text)] * 2])], [pa.array([""], TEXT)]
         for column, fill in fills.items():
-            spans.append(self.edges[np.asarray(fill.is_valid()), column : column + 2] - [0, 1])
+            spans.append(self.edges[np.asarray(fill.is_valid()), column : column + 2] - _DELIMITER)
             cells.append(fill.drop_null())
         bounds = np.concatenate(spans)
         order = np.roll(np.arange(len(bounds)), -1)  # the end of the text stays behind an empty last cell
@@ -60,34 +72,23 @@ class Grid:
         between = self._cut(np.append(0, bounds[order])[:-1])
         return concatenated(join(between, pa.concat_arrays(cells).take(order)))
 
-    def _cut(self, spans: np.ndarray) -> pa.Array:
-        """The text between each pair of positions."""
+    def _cut(self, spans: np.ndarray, columns: int = 1) -> pa.Array:
+        """The text between each pair of positions. Those go row by row, and the result column by column."""
         offsets = np.append(0, spans).astype(np.int64, copy=False)
         pieces = pa.LargeStringArray.from_buffers(spans.size, pa.py_buffer(offsets), pa.py_buffer(self.text))
-        return pieces.take(np.arange(1, spans.size, 2))
+        return pieces.take(np.arange(1, spans.size, 2).reshape(-1, columns).T.ravel())
 
 
-def find_grid(text: bytes, layout: Layout, first_line: int, goes_on: bool) -> Grid:
-    """If the file `goes_on`, the last row is left out of the grid's text: it may end in an open quote."""
-    delimiter, width = layout.delimiter, layout.width
-    starts, firsts, widths = _split(text, delimiter)
-    if goes_on:
-        text, firsts, widths = text[: starts[firsts[-1]]], firsts[:-1], widths[:-1]
-    edges = starts[firsts[widths == width, None] + np.arange(width + 1)]
-    grid = Grid(text, edges.astype(np.int32 if len(text) < 2**30 else np.int64), first_line)
-    for start in starts[firsts[widths != width]]:
-        line = _LINE.match(text, start)
-        if line and (found := line[0].decode()).strip(f" \t{delimiter}"):  # a blank line is no row
-            raise ValueError(
-                f"line {grid.line(start)} does not have the {width} cells, split by {delimiter!r}, of "
-                f"line {layout.first_line}, or has a stray quote: {found[:60]!r}. Correct it, or pass "
-                "--skip or --delimiter if the header was misread"
-            )
-    return grid
+class Rows(NamedTuple):
+    """Rows of any widths."""
+
+    starts: np.ndarray  # of every cell in the text, and of one more
+    firsts: np.ndarray  # each row's first cell
+    widths: np.ndarray
+    stray: np.ndarray  # whether a quote is never closed, or text follows it
 
 
-def _split(text: bytes, delimiter: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Where each cell starts, and each row's first cell and number of cells, which is 0 for a stray quote."""
+def split_rows(text: bytes, delimiter: str) -> Rows:
     text += b"\n"
     data = np.frombuffer(text, np.uint8)
     # A quote opens a cell only at its start or after one space, so the one in 5" disk is plain text.
@@ -103,11 +104,12 @@ def _split(text: bytes, delimiter: str) -> tuple[np.ndarray, np.ndarray, np.ndar
     bounds = np.append(0, np.flatnonzero(ends_row[starts[1:] - 1]) + 1)  # [rows + 1]
     firsts, widths, row_starts = bounds[:-1], np.diff(bounds), starts[bounds[:-1]]
     closes = lengths.cumsum()[1::2]
-    strays = closes[~np.append(ends_cell, False)[closes]]  # text follows the quote, or it is never closed
-    widths[row_starts.searchsorted(strays) - 1] = 0
+    strays = closes[~np.append(ends_cell, False)[closes]]
+    stray = np.zeros(len(firsts), bool)
+    stray[row_starts.searchsorted(strays) - 1] = True
     # No row starts in the middle of a CRLF, or at the line end that was added.
     real = ((data[row_starts - 1] != _CR) | (data[row_starts] != _LF)) & (row_starts < len(text) - 1)
-    return starts, firsts[real], widths[real]
+    return Rows(starts, firsts[real], widths[real], stray[real])
 
 
 def unquoted(raw: pa.Array) -> pa.Array:
@@ -126,6 +128,12 @@ def quoted(cells: pa.Array, delimiter: str, like: pa.Array | None = None) -> pa.
         quote = pc.or_(quote, share(matches(like, '^ ?"')) > 0.5)
     in_quotes = join(padding[:1], '"', pc.replace_substring(cells, '"', '""'), '"')
     return pc.if_else(quote, in_quotes, join(padding, cells))
+
+
+def too_long(line: int, stray: bool = False) -> ValueError:
+    problem = f"the row at line {line} is over {LONGEST_ROW // 10**6} MB long, which is the limit for a row"
+    cure = "Shorten it, or use Parquet"
+    return ValueError(f"{problem}, or has a stray quote" if stray else f"{problem}. {cure}")
 
 
 def concatenated(cells: pa.Array) -> bytes:

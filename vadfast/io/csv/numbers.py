@@ -1,121 +1,206 @@
-"""The format of a column of numbers: decimal mark, thousands, currency or unit, and precision."""
+"""The format of a column of numbers: decimal mark, thousands, sign, currency or unit, and precision.
 
+A format is learned from the shapes of the cells, which are few and are much the same in every column.
+"""
+
+import functools
+import math
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..strings import LETTER, among, commonest, extracted, join, matches, replaced, share, without
-from .sql import select
+from ..strings import LETTER, TEXT, join, matches, replaced, shapes_of, weightiest, without
 
 MARKS = ".,"
-_SPACE = "[ \u00a0\u202f]"
-_MINUS = "\u2212"
-_SIGN = f"[-+{_MINUS}]?"
-_PREFIX = rf"(?:(?:[A-Z]{{0,2}}\p{{Sc}}|USD|EUR|GBP|CHF|JPY){_SPACE}?)?"
+_SPACES, _MINUSES = " \u00a0\u202f", "-\u2212"
+_SPACE, _SIGN = f"[{_SPACES}]", f"[{_MINUSES}+]"
+_CURRENCY = (
+    "[$\u00a2-\u00a5\u058f\u060b\u09f2\u09f3\u0e3f\u17db\u20a0-\u20c0\ufdfc\uff04\uffe0\uffe1\uffe5\uffe6]"
+)
+_PREFIX = rf"(?:[A-Z]{{0,2}}{_CURRENCY}|USD|EUR|GBP|CHF|JPY){_SPACE}*"
 # A unit has to stand apart or be a common one, since 1st and 12A are not amounts.
-_SUFFIX = rf"(?:{_SPACE}?(?:[%\p{{Sc}}]|°[CF]?)|[kcm]?[gm]|m[ls]|lbs?|{_SPACE}(?:{LETTER}|[/²³])+)?"
+_SUFFIX = rf"(?:{_SPACE}?(?:%|{_CURRENCY}|°[CF]?)|[kcm]?[gm]|m[ls]|lbs?|{_SPACE}(?:{LETTER}|[/²³])+)"
+# Accounts put a negative amount in parentheses, or its sign last, on either side of the unit.
+_OPEN, _CLOSE = rf"(?:{_SIGN}|\( ?)?", rf"(?: ?[{_MINUSES})])?"
+_SIGNS = {"": "+", "+": "+", "-": "-", "(_)": "()", "_-": "_-"}  # by what stands around the digits
+_MOST_DIGITS = 18  # of a 64-bit integer
 
 
 def _digits(mark: str) -> str:
-    group = f"[{MARKS.replace(mark, '')}'\u2019{_SPACE[1:]}"
+    group = f"[{MARKS.replace(mark, '')}'\u2019{_SPACES}]"
     whole = rf"\d+|[1-9]\d{{0,2}}(?:{group}\d{{3}})+|[1-9]\d?(?:,\d\d)+,\d{{3}}"  # the last is India's
+    if mark == ",":
+        whole = whole.rpartition("|")[0]
     return rf"(?:(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)"
 
 
 def _pattern(mark: str) -> str:
     return (
-        rf"^(?P<sign>{_SIGN})(?P<prefix>{_PREFIX})(?P<late_sign>{_SIGN})(?P<digits>{_digits(mark)})"
-        rf"(?P<exponent>(?:[eE][-+]?\d{{1,3}})?)(?P<suffix>{_SUFFIX})$"
+        rf"^(?P<before>{_OPEN}(?P<prefix>(?:{_PREFIX})?){_OPEN})(?P<digits>{_digits(mark)})"
+        rf"(?P<exponent>(?:[eE][-+]?\d{{1,3}})?)(?P<after>{_CLOSE}(?P<suffix>{_SUFFIX}?){_CLOSE})$"
     )
 
 
-def _parts(cells: pa.Array, mark: str) -> list[pa.Array]:
-    return pc.extract_regex(cells, _pattern(mark)).flatten()
-
-
 def fits(cells: pa.Array, mark: str) -> pa.Array:
-    """Which cells are numbers under this decimal mark."""
+    """Which cells are numbers under this decimal mark. 1.234 and 1,234 are numbers under both."""
     return matches(cells, _pattern(mark))
 
 
 def looks_numeric(cells: pa.Array) -> pa.Array:
     """Which cells a person would take for numbers, whether or not they can be read."""
     digits = rf"(?:{_digits('.')}|{_digits(',')})(?:[eE][-+]?\d+)?"
-    return matches(cells, rf"^[(<>~]?{_SIGN}{_PREFIX}\(?{_SIGN}{digits}{_SUFFIX}[-)]?$")
-
-
-def evident_mark(cells: pa.Array) -> str | None:
-    """The decimal mark under which more cells are numbers. 1.234 and 1,234 are numbers under both."""
-    point, comma = (share(fits(cells, mark)) for mark in MARKS)
-    return None if point == comma else "." if point > comma else ","
+    return matches(cells, rf"^[(<>~]?{_OPEN}(?:{_PREFIX})?{_OPEN}{digits}{_CLOSE}{_SUFFIX}?{_CLOSE}$")
 
 
 def are_codes(cells: pa.Array) -> pa.Array:
     """Leading zeros, or more digits than an integer holds: arithmetic would spoil them."""
-    return matches(cells, r"^(?:0\d+|\d{19,})$")
+    return matches(cells, rf"^(?:0\d+|\d{{{_MOST_DIGITS + 1},}})$")
+
+
+class _Parts(NamedTuple):
+    unit: tuple[str, str]  # before and after the digits, without spaces
+    sign: str  # one of the values of _SIGNS
+    around: tuple[str, str]  # all the text before and after the digits
+    group: str
+    places: int | None  # None with no decimal mark
+    exponent: bool
+    long: bool  # for an integer
+
+
+_COMPILED = {mark: re.compile(_pattern(mark), re.ASCII) for mark in MARKS}
+
+
+@functools.lru_cache(4096)
+def _parts(shape: str, mark: str) -> _Parts | None:
+    if not (found := _COMPILED[mark].fullmatch(shape)):
+        return None
+    before, prefix, digits, exponent, after, suffix = found.groups()
+    opening, closing = before.replace(prefix, "").replace(" ", ""), after.replace(suffix, "").replace(" ", "")
+    if not (sign := _SIGNS.get((opening + "_" * bool(closing) + closing).replace("\u2212", "-"))):
+        return None
+    whole, has_mark, decimals = digits.partition(mark)
+    groups = re.sub(r"\d", "", whole)
+    return _Parts(
+        (prefix.strip(_SPACES), suffix.strip(_SPACES)),
+        sign,
+        (before.removeprefix("+"), after),
+        groups[:1],
+        len(decimals) if has_mark else None,
+        bool(exponent),
+        len(whole) - len(groups) > _MOST_DIGITS,
+    )
 
 
 @dataclass(frozen=True)
-class NumberFormat:
-    mark: str = "."
-    prefix: str = ""
-    suffix: str = ""
+class NumberStyle:
+    """How a filled cell is written."""
+
+    positive: tuple[str, str] = ("", "")  # the text before and after the digits
+    negative: tuple[str, str] = ("-", "")
     group: str = ""
-    whole: bool = False
     scientific: bool = False
     least_places: int = 0
     most_places: int = 0
     spread: float | None = None
 
+
+@dataclass(frozen=True)
+class NumberFormat:
+    mark: str = "."
+    unit: tuple[str, str] = ("", "")
+    minus: str = "-"  # a column has one way to show it, so (3) beside -5 is something else
+    whole: bool = False
+    style: NumberStyle = NumberStyle()
+
     @classmethod
-    def infer(cls, cells: pa.Array, mark: str, may_be_whole: bool, gaps: list[float]) -> Self:
-        _, prefix, _, _, _, suffix = _parts(cells, mark)
-        plain = cls(mark, commonest(prefix, ""), commonest(suffix, ""))
-        values = plain.parse(cells)
-        observed = pc.and_not(values.is_valid(), among(values, gaps))
-        _, _, _, digits, exponent, _ = _parts(cells.filter(observed), mark)
-        places = pc.min_max(pc.binary_length(replaced(digits, f"^[^{mark}]*[{mark}]?", ""))).as_py()
-        exponents = share(pc.not_equal(exponent, ""))
-        return replace(
-            plain,
-            group=commonest(extracted(digits, rf"[^\d{mark}]"), ""),
-            whole=may_be_whole and not exponents and share(matches(digits, f"[{mark}]|.{{19}}")) == 0,
-            scientific=exponents > 0.5,
-            least_places=places["min"] or 0,
-            most_places=places["max"] or 0,
-            spread=pc.stddev(values.filter(observed)).as_py() or None,
+    def infer(cls, shapes: Mapping[str, int], mark: str) -> Self:
+        """Enough to read the cells as floats. `shapes` has the number of cells of each."""
+        cells = _counted_parts(shapes, mark)
+        unit = weightiest(((each.unit, count) for each, count in cells), ("", ""))
+        return cls(mark, unit, weightiest(((each.sign, n) for each, n in cells if each.sign != "+"), "-"))
+
+    def styled(self, shapes: Mapping[str, int], values: np.ndarray, may_be_whole: bool) -> Self:
+        """From the shapes and the distinct values of the observed cells."""
+        cells = _counted_parts(shapes, self.mark)
+        unit = self.unit
+        negative = weightiest(((each.around, n) for each, n in cells if each.sign != "+"), None)
+        if negative:
+            unit = (re.sub(rf"{_SIGN}|\( ?", "", negative[0]), re.sub(rf" ?[{_MINUSES})]", "", negative[1]))
+        before, after = weightiest(((each.around, n) for each, n in cells if each.sign == "+"), unit)
+        before = re.sub(rf"\+|(?<={_SPACE}){_SPACE}+", "", before)
+        places = [each.places or 0 for each, _ in cells] or [0]
+        exponents = sum(count for each, count in cells if each.exponent)
+        with np.errstate(all="ignore"):
+            spread = float(values.std()) if len(values) else 0.0
+        style = NumberStyle(
+            (before, after),
+            negative or (f"-{before}", after),
+            weightiest(((each.group, count) for each, count in cells if each.group), ""),
+            2 * exponents > sum(count for _, count in cells),
+            min(places),
+            max(places),
+            spread if 0 < spread < math.inf else None,
         )
+        fractional = exponents or any(each.places is not None or each.long for each, _ in cells)
+        return replace(self, whole=may_be_whole and not fractional, style=style)
+
+    def unstyled(self) -> Self:
+        """Reads the same cells, and equals the formats of more columns."""
+        return type(self)(self.mark, self.unit, self.minus, self.whole)
 
     def parse(self, cells: pa.Array) -> pa.Array:
         type = pa.int64() if self.whole else pa.float64()
-        bare = r"^-?\d{1,18}$" if self.whole else rf"^-?\d+(?:[{self.mark}]\d+)?(?:[eE][-+]?\d{{1,3}})?$"
-        if not (self.prefix or self.suffix or matches(cells, bare).false_count):  # spares taking them apart
-            return (cells if self.mark == "." else pc.replace_substring(cells, ",", ".")).cast(type)
-        sign, prefix, late_sign, digits, exponent, suffix = _parts(cells, self.mark)
-        sign = replaced(replaced(join(sign, late_sign), _MINUS, "-"), r"^\+$", "")
-        digits = replaced(replaced(digits, rf"[^\d{self.mark}]", ""), ",", ".")
-        same_unit = pc.and_(pc.equal(prefix, self.prefix), pc.equal(suffix, self.suffix))
-        text = join(sign, digits, exponent)
-        if self.whole:
-            text = replaced(text, r"\.0*$", "")
-        readable = pc.and_(same_unit, matches(text, r"^-?\d{1,18}$" if self.whole else r"^-?[\d.]"))
-        return without(text, pc.invert(readable)).cast(type)
+        integer = rf"^-?\d{{1,{_MOST_DIGITS}}}$"
+        bare = integer if self.whole else rf"^-?\d+(?:[{self.mark}]\d+)?(?:[eE][-+]?\d{{1,3}})?$"
+        if any(self.unit) or self.minus != "-" or matches(cells, bare).false_count:
+            cells = self._bare(cells)
+            if self.whole:
+                cells = replaced(cells, rf"[{self.mark}]0*$", "")
+                cells = without(cells, pc.invert(matches(cells, integer)))
+        return (cells if self.mark == "." else pc.replace_substring(cells, ",", ".")).cast(type)
+
+    def _bare(self, cells: pa.Array) -> pa.Array:
+        """With only a minus sign, digits, the decimal mark and an exponent, or null if it is no number."""
+        shapes = shapes_of(cells).dictionary_encode()
+        signs = pa.array(map(self._sign, shapes.dictionary.to_pylist()), TEXT).take(shapes.indices)
+        for unit in filter(None, self.unit):  # it may hold an e
+            cells = pc.replace_substring(cells, unit, "")
+        digits = pc.ascii_trim(replaced(cells, rf"[^-+\deE{self.mark}]+", ""), "-+")
+        return join(signs, digits)
+
+    def _sign(self, shape: str) -> str | None:
+        parts = _parts(shape, self.mark)
+        if parts and parts.unit == self.unit and parts.sign in ("+", self.minus):
+            return "" if parts.sign == "+" else "-"
+        return None
 
     def render(self, values: pa.Array) -> pa.Array:
+        style, marks = self.style, str.maketrans({".": self.mark, ",": self.style.group})
+
+        def spelled(value: float) -> str:
+            digits = self._digits(abs(value))
+            before, after = style.negative if value < 0 and digits.strip("0.") else style.positive
+            return before + digits.translate(marks) + after
+
+        return pa.array([None if value is None else spelled(value) for value in values.to_pylist()], TEXT)
+
+    def _digits(self, value: float) -> str:
         """With the column's decimals, or more where those are coarser than a hundredth of its spread."""
-        if pa.types.is_integer(values.type):
-            text = select("printf('%,d', x)", values)
-        elif self.scientific:
-            text = select("printf('%.*e', $places::INT, x)", values, places=max(self.most_places, 4))
-        else:
-            step = "coalesce($spread::DOUBLE / 100, nullif(abs(x), 0) / 1e4, 1)"
-            places = f"greatest($places, ceil(-log10({step})))::INT"
-            text = select(
-                f"printf('%,.*f', {places}, x)", values, places=self.most_places, spread=self.spread
-            )
-            text = replaced(replaced(text, rf"(\.\d{{{self.least_places}}}\d*?)0*$", r"\1"), r"\.$", "")
-        text = replaced(text, r"^-([0.]+)$", r"\1")
-        text = select("translate(x, '.,', $marks)", text, marks=self.mark + self.group)
-        return join(replaced(text, "^(-?)", rf"\1{self.prefix}"), self.suffix)
+        style = self.style
+        if isinstance(value, int) or not math.isfinite(value):
+            return f"{value:,}"
+        if style.scientific:
+            return f"{value:.{max(style.most_places, 4)}e}"
+        step = style.spread / 100 if style.spread else value / 1e4
+        places = max(style.most_places, math.ceil(-math.log10(step or 1)))
+        whole, _, decimals = f"{value:,.{places}f}".partition(".")
+        return f"{whole}.{decimals.rstrip('0').ljust(style.least_places, '0')}".removesuffix(".")
+
+
+def _counted_parts(shapes: Mapping[str, int], mark: str) -> list[tuple[_Parts, int]]:
+    return [(parts, count) for shape, count in shapes.items() if (parts := _parts(shape, mark))]
