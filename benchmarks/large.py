@@ -1,6 +1,7 @@
-"""Millions of rows: the command line on Parquet files, passes over all rows, and the chained forest."""
+"""Large tables: the command line on Parquet, passes over all rows, wide CSV, and the chained forest."""
 
 import argparse
+import itertools
 import multiprocessing
 import os
 import sys
@@ -12,11 +13,14 @@ from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
 
 import vadfast
 from vadfast.experiments.synthetic import multimodal
+from vadfast.io.csv.delimited import DelimitedFile
+from vadfast.io.options import ReadOptions
 from vadfast.training.trainer import Trainer
 
 from .imputers import forgetful_forest
@@ -25,6 +29,7 @@ from .tables import hide, score
 from .timing import sgemm_rate
 
 _COLUMNS, _SCORED_ROWS, _FOREST_ROWS = 32, 500_000, 100_000
+_WIDE_COLUMNS = 7000
 
 
 def files(rows: int, folder: Path) -> None:
@@ -92,6 +97,31 @@ def passes(rows: int, folder: Path) -> None:
         )
 
 
+def wide(rows: int, folder: Path) -> None:
+    """CPU time to read a CSV file of thousands of columns, and to write it back with its gaps filled."""
+    random, path = np.random.default_rng(0), folder / "wide.csv"
+    kinds = [
+        lambda size: random.normal(size=size).round(4),
+        lambda size: random.integers(100, size=size),
+        lambda size: random.choice(["red", "green", "blue"], size),
+        lambda size: random.choice(["true", "false"], size),
+        lambda size: np.datetime64("2020-01-01") + random.integers(1000, size=size),
+    ]
+    for (name, used), size in itertools.product({"floats": 1, "mixed": len(kinds)}.items(), (20, 100, 300)):
+        cells = np.array([kinds[column % used](size).astype(str) for column in range(_WIDE_COLUMNS)]).T
+        cells[1:][random.random(cells[1:].shape) < 0.15] = ""
+        header = [f"x{column}" for column in range(_WIDE_COLUMNS)]
+        path.write_text("".join(",".join(row) + "\n" for row in [header, *cells]))
+        start = time.process_time()
+        file = DelimitedFile(path, ReadOptions(), lambda share: None)
+        read, (block,) = time.process_time() - start, file.blocks()
+        filled = pa.table(list(map(_stand_in_fills, block.table.columns)), header)
+        start = time.process_time()
+        file.text(block, filled)
+        read, written = (1000 * each / _WIDE_COLUMNS for each in (read, time.process_time() - start))
+        print(f"{name}, {size} rows: {read:.2f} ms a column to read, {written:.2f} ms to write")
+
+
 def forest(rows: int, folder: Path) -> None:
     """An hour or more of CPU."""
     truth = multimodal(_FOREST_ROWS, _COLUMNS, 2, seed=0).astype(float)
@@ -116,13 +146,19 @@ def _write(sizes: tuple[int, ...], folder: Path) -> None:
         pq.write_table(pa.table(columns, names)[:size], folder / f"{size}.parquet", use_dictionary=False)
 
 
+def _stand_in_fills(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """As with a model, floats get values that are new to their column."""
+    above = pc.fill_null_forward(column)
+    return pc.coalesce(column, pc.add(above, 1 / 3)) if pa.types.is_floating(column.type) else above
+
+
 def _head(path: Path) -> np.ndarray:
     batch = next(pq.ParquetFile(path, pre_buffer=False).iter_batches(_SCORED_ROWS))
     return np.column_stack([column.to_numpy(zero_copy_only=False) for column in batch.columns])
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (files, filling, passes, forest)}
+    parts = {part.__name__: part for part in (files, filling, passes, wide, forest)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rows", type=int, default=10_000_000)
