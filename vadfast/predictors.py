@@ -17,7 +17,7 @@ from .checks import whole_number
 from .data.frames.libraries import open_frame
 from .data.labels import as_classes, as_numbers, check_class_types, read_labels
 from .data.notices import PassthroughWarning, warn
-from .data.schema import Schema, listed
+from .data.schema import Name, Schema, listed
 from .data.table import LEAST_CHUNK_ROWS, is_frame
 from .estimator_base import off_device, renamed
 from .estimator_state import SavableEstimator, restore_one_of
@@ -54,9 +54,12 @@ class _Supervised(SavableEstimator):
     learning_rate: float = 0.01
     importance_samples: int = 8
     prediction_samples: int = 512
+    use_gaps: bool | str = "auto"
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train on X and its labels, and return the estimator. A missing label is NaN or None.
+
+        `sample_weight` gives each row's share in the predictor's loss. A row of weight 0 is left out.
 
         Examples:
             >>> import numpy as np
@@ -77,11 +80,17 @@ class _Supervised(SavableEstimator):
             batch_size=self.batch_size,
             learning_rate=self.learning_rate,
             importance_samples=self.importance_samples,
+            use_gaps=self.use_gaps,
         )
         labels, known = read_labels(off_device(y), len(gaps))
-        outcome, numbers = self._outcome(labels)
+        weights = _read_weights(off_device(sample_weight), known)
+        outcome, numbers = self._outcome(labels, weights[known])
         target = np.full(len(known), np.nan)
         target[known] = numbers
+        if not weights.all():
+            kept = weights.nonzero()[0]
+            X = _take_rows(X, kept) if is_frame(X) else X  # of anything else, only `table` is read
+            table, gaps, target, weights = _take_rows(table, kept), gaps[kept], target[kept], weights[kept]
         with plain_torch():
             generator = self._generator(table, gaps, options)
             schema = None if generator is None else generator.schema
@@ -90,8 +99,9 @@ class _Supervised(SavableEstimator):
             self._warn_of_unused(data.table.schema)
             device = choose_device(options["device"], self.backend, data.table.device)
             with threads_for(generator, self.predictor), progress_bar("predictor", self.progress) as show:
-                y = torch.from_numpy(target).to(device if generator is None else generator.device)
-                self._fitted = fit_predictor(data, y, outcome, generator, self.predictor, recipe, show)
+                device = device if generator is None else generator.device
+                y, w = (torch.from_numpy(each).to(device) for each in (target, weights))
+                self._fitted = fit_predictor(data, y, w, outcome, generator, self.predictor, recipe, show)
         return self
 
     @property
@@ -124,7 +134,25 @@ class _Supervised(SavableEstimator):
         """
         return self._predictor().held_out_loss
 
-    def _outcome(self, labels: np.ndarray) -> tuple[Outcome, np.ndarray]:
+    @property
+    def informative_gaps_(self) -> list[Name]:
+        """The columns whose gaps the predictor uses: their names, or their positions if they have none.
+
+        Examples:
+            >>> import numpy as np
+            >>> from vadfast import VADClassifier
+            >>> X = [[1.0, 2.1], [2.0, np.nan], [3.0, 6.2], [4.0, np.nan]]
+            >>> classifier = VADClassifier(generator_options={"epochs": 5}, epochs=5, use_gaps=True)
+            >>> classifier.fit(X, ["paid", "lost", "paid", "lost"]).informative_gaps_
+            [1]
+        """
+        schema, flags = self._predictor().schema, self._predictor().network.flags
+        places = sorted(schema.modelled[column] for column in flags.columns.tolist())
+        if not hasattr(self, "feature_names_in_"):
+            return list(places)
+        return [schema.columns[place].name if schema.named else self._names()[place] for place in places]
+
+    def _outcome(self, labels: np.ndarray, weights: np.ndarray) -> tuple[Outcome, np.ndarray]:
         """What is predicted, and the labels as numbers."""
         raise NotImplementedError
 
@@ -201,13 +229,11 @@ class _Supervised(SavableEstimator):
             raise ValueError("a prediction is not finite: X has values far from the training data's")
         return result
 
-    def _labelled(self, X: Any, y: Any, weights: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    def _labelled(self, X: Any, y: Any, weights: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The labels, predictions and weights of the rows that have a label."""
         predicted = self.predict(X)
         labels, known = read_labels(off_device(y), len(predicted))
-        if weights is not None and np.shape(weights) != known.shape:
-            raise ValueError(f"sample_weight must have one number for each of X's {len(known):,} rows")
-        return labels, predicted[known], None if weights is None else np.asarray(weights)[known]
+        return labels, predicted[known], _read_weights(off_device(weights), known)[known]
 
 
 class VADClassifier(ClassifierMixin, _Supervised):
@@ -230,6 +256,8 @@ class VADClassifier(ClassifierMixin, _Supervised):
         learning_rate: The predictor's peak learning rate.
         importance_samples: The number of samples of a row's gaps in a training step.
         prediction_samples: The number of samples for a prediction. It can be changed after `fit`.
+        use_gaps: Whether the predictor sees which cells are missing. "auto" shows it the columns whose gaps
+            help to predict the label, True shows it all, and False none. A baseline does not use it.
         missing_values: A number or text that marks a gap in X, as NaN, None and NA always do.
         random_state: The seed, a `RandomState` to take one from, or None for a new one at each `fit`.
         kinds, device, backend, progress: As in `vadfast.fit`.
@@ -237,6 +265,7 @@ class VADClassifier(ClassifierMixin, _Supervised):
     Attributes:
         generator_: The generator as a `vadfast.Model`, or None for a baseline.
         held_out_loss_: The held-out rows' loss at each check.
+        informative_gaps_: The columns whose gaps the predictor uses.
         n_features_in_: The number of columns.
         feature_names_in_: Their names, if X was a frame whose names are text.
         classes_: The labels, sorted.
@@ -296,7 +325,7 @@ class VADClassifier(ClassifierMixin, _Supervised):
         check_class_types(labels)
         return accuracy_score(labels, predicted, sample_weight=weights)
 
-    def _outcome(self, labels: np.ndarray) -> tuple[Outcome, np.ndarray]:
+    def _outcome(self, labels: np.ndarray, weights: np.ndarray) -> tuple[Outcome, np.ndarray]:
         self.classes_, codes = as_classes(labels)
         return Classes(len(self.classes_)), codes
 
@@ -321,6 +350,8 @@ class VADRegressor(RegressorMixin, _Supervised):
         learning_rate: The predictor's peak learning rate.
         importance_samples: The number of samples of a row's gaps in a training step.
         prediction_samples: The number of samples for a prediction. It can be changed after `fit`.
+        use_gaps: Whether the predictor sees which cells are missing. "auto" shows it the columns whose gaps
+            help to predict the label, True shows it all, and False none. A baseline does not use it.
         missing_values: A number or text that marks a gap in X, as NaN, None and NA always do.
         random_state: The seed, a `RandomState` to take one from, or None for a new one at each `fit`.
         kinds, device, backend, progress: As in `vadfast.fit`.
@@ -328,6 +359,7 @@ class VADRegressor(RegressorMixin, _Supervised):
     Attributes:
         generator_: The generator as a `vadfast.Model`, or None for a baseline.
         held_out_loss_: The held-out rows' loss at each check.
+        informative_gaps_: The columns whose gaps the predictor uses.
         n_features_in_: The number of columns.
         feature_names_in_: Their names, if X was a frame whose names are text.
 
@@ -392,9 +424,30 @@ class VADRegressor(RegressorMixin, _Supervised):
         labels, predicted, weights = self._labelled(X, y, sample_weight)
         return r2_score(labels, predicted, sample_weight=weights)
 
-    def _outcome(self, labels: np.ndarray) -> tuple[Outcome, np.ndarray]:
+    def _outcome(self, labels: np.ndarray, weights: np.ndarray) -> tuple[Outcome, np.ndarray]:
         numbers = as_numbers(labels)
-        return Numbers.fit(torch.from_numpy(numbers)), numbers
+        return Numbers.fit(*(torch.from_numpy(each[weights > 0]) for each in (numbers, weights))), numbers
+
+
+def _read_weights(sample_weight: Any, known: np.ndarray) -> np.ndarray:
+    """float64 [rows], of which the largest is 1. `known` is true for the rows that have a label."""
+    if sample_weight is None:
+        return np.ones(len(known))
+    if np.shape(array := np.asarray(sample_weight)) != known.shape:
+        raise ValueError(f"sample_weight must have one number for each of X's {len(known):,} rows")
+    try:
+        weights = array.astype(np.float64) if array.dtype.kind in "biufO" else None
+    except (OverflowError, TypeError, ValueError):
+        weights = None
+    if weights is None or np.ma.is_masked(sample_weight) or not (np.isfinite(weights) & (weights >= 0)).all():
+        raise ValueError("sample_weight must hold finite numbers that are not negative, and no gaps")
+    if not weights[known].any():
+        raise ValueError("sample_weight is zero for every row that has a label; give some of them weight")
+    return weights / weights.max()
+
+
+def _take_rows(table: Any, rows: np.ndarray) -> Any:
+    return open_frame("X", table)[0].take(rows) if is_frame(table) else table[rows]
 
 
 restore = partial(restore_one_of, {"classifier": VADClassifier, "regressor": VADRegressor})

@@ -33,7 +33,9 @@ class LinearGaussian:
         line.weight[:] = torch.from_numpy(np.stack([SLOPES, np.zeros(4)]))
         line.bias[:] = torch.tensor([0, math.log(math.expm1(NOISE - 1e-3))])
         y = np.resize([-1.0, 1.0], 300)  # already standardised
-        self.estimator = vadfast.VADRegressor(generator=generator, predictor=line, epochs=1).fit(X, y)
+        self.estimator = vadfast.VADRegressor(
+            generator=generator, predictor=line, epochs=1, use_gaps=False
+        ).fit(X, y)
         self.fitted = self.estimator._fitted
 
         decoder, features = self.fitted.generator.members[0].decoder, self.fitted.network.features
@@ -52,7 +54,8 @@ class LinearGaussian:
     def task(self, copies):
         values = torch.from_numpy(np.tile(self.X, (copies, 1)))
         x, y = encode(self.fitted.generator.transform, values), torch.from_numpy(np.tile(self.y, copies))
-        return Task(x, hash_rows(values), y, self.fitted.network, self.fitted.outcome)
+        weights = torch.ones(len(x))
+        return Task(x, hash_rows(values), y, weights, x.isnan(), self.fitted.network, self.fitted.outcome)
 
     def log_joint(self):
         rows = np.column_stack([self.X, self.y])
@@ -155,11 +158,17 @@ def test_the_joint_gradient_is_that_of_the_exact_likelihood():
     generator = vadfast.fit(X, **LINEAR | {"latent_dim": 1}, kinds={1: "category"}, epochs=3)
     line = nn.Linear(4, 2).requires_grad_(False)
     line.weight[:], line.bias[:] = torch.tensor([[0, 0, 0, 0], [1, 2, -1, -2]]), 0
-    fitted = vadfast.VADClassifier(generator=generator, predictor=line, epochs=1).fit(X, z > 0)._fitted
+    fitted = (
+        vadfast.VADClassifier(generator=generator, predictor=line, epochs=1, use_gaps=False)
+        .fit(X, z > 0)
+        ._fitted
+    )
     (member,), network = fitted.generator.members, fitted.network
 
     x = torch.tensor([[0.5, math.nan], [math.nan, 2], [math.nan, math.nan]])
-    task = Task(x.repeat(600, 1), torch.zeros(1800).int(), torch.ones(1800).double(), network, fitted.outcome)
+    copies, shares = x.repeat(600, 1), torch.tensor([1.5, 1.0, 0.5])
+    hashes, y = torch.zeros(1800).int(), torch.ones(1800).double()
+    task = Task(copies, hashes, y, shares.repeat(600), copies.isnan(), network, fitted.outcome)
     objective = Joint(task, [member], 64)
     (weights,) = objective.parameters(0)
     (found,) = torch.autograd.grad(objective(torch.arange(1800), 0, noise()).sum() / 600, weights)
@@ -170,11 +179,11 @@ def test_the_joint_gradient_is_that_of_the_exact_likelihood():
     def label(numbers):
         """[..., classes] p(y = 1 | number, class)."""
         rows = torch.stack(torch.broadcast_tensors(numbers[..., None], torch.arange(3.0)), dim=-1)
-        return network(rows).softmax(-1)[..., 1]
+        return network(rows, rows.isnan()).softmax(-1)[..., 1]
 
     seen = torch.distributions.Normal(mean, log_std.exp()).log_prob(x[0, 0]).exp() * label(x[0, :1])
     unseen = masses @ label(mean + log_std.exp() * nodes)  # [nodes, classes]
     first, second, third = (masses @ (log_prob.exp() * each) for each in (seen, unseen, unseen))
-    (exact,) = torch.autograd.grad(first.sum().log() + second[2].log() + third.sum().log(), weights)
+    (exact,) = torch.autograd.grad(shares @ torch.stack([first.sum(), second[2], third.sum()]).log(), weights)
     assert exact.abs().max() > 0.5
     assert (found - exact).abs().max() < 0.04

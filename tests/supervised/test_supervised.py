@@ -34,7 +34,11 @@ WHOLE = correlated(300)
 X, Y = hide(WHOLE), WHOLE[:, 0] + WHOLE[:, 1]
 
 
-@estimator_checks.parametrize_with_checks(ESTIMATORS)
+# As with scikit-learn's own stochastic learners, a weight matches a repeated row only on average.
+NOT_EXACT = {"check_sample_weight_equivalence_on_dense_data": "repeating a row changes the batches"}
+
+
+@estimator_checks.parametrize_with_checks(ESTIMATORS, expected_failed_checks=lambda _: NOT_EXACT)
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
@@ -261,7 +265,7 @@ def test_a_large_table_gives_a_sample_with_all_its_labels(generator, monkeypatch
     monkeypatch.setattr(fitting, "train", lambda objective, *_: tasks.append(objective.task))
     few, every = [*[None] * 270, *Y[270:]], np.arange(300)
     for epochs, y in [(None, few), (1, few), (None, every)]:
-        VADRegressor(generator=generator, training="joint", epochs=epochs).fit(X, y)
+        VADRegressor(generator=generator, training="joint", epochs=epochs, use_gaps=False).fit(X, y)
     size = len(subsamples[0])  # 50, and the forced rows
     assert 50 <= size < 100
     assert [(len(task.y), int(task.y.isfinite().sum())) for task in tasks[:2]] == [(size, 30), (300, 30)]
@@ -345,6 +349,7 @@ def test_hard_tables_get_finite_answers(training):
         ({"predictor": nn.Linear(6, 1)}, r"predictor must map \[n, 6\] to \[n, 2\]"),
         ({"hidden": 8}, "hidden must be"),
         ({"epochs": 0}, "epochs must be"),
+        ({"use_gaps": "always"}, "use_gaps must be"),
         ({"batch_size": 1.5}, "batch_size must be"),
         ({"importance_samples": 0}, "importance_samples must be"),
         ({"prediction_samples": None}, "prediction_samples must be"),

@@ -117,7 +117,8 @@ def _estimator(job: Job, method: str, generator: Model | None) -> Any:
     sizes: Record = {"epochs": 3, "hidden": (8,), "prediction_samples": 16} if job.quick else {}
     network = partial(VADClassifier, random_state=job.seed, device=job.device, **sizes)
     if generator is not None:
-        return network(generator=generator, training=method.split()[1])
+        use_gaps = "auto" if method == "vad separate" else False  # all but the default are as published
+        return network(generator=generator, training=method.split()[1], use_gaps=use_gaps)
     if method in BASELINES:
         return network(generator=method)
     return make_pipeline(SimpleImputer(add_indicator=True), network(generator="zero"))

@@ -1,4 +1,4 @@
-"""What the predictor's network sees of a row: standardised numbers, then one-hot categories."""
+"""What the predictor's network sees of a row: standardised numbers, one-hot categories, and gaps' flags."""
 
 import math
 from dataclasses import dataclass
@@ -60,3 +60,25 @@ class Inputs:
             return numbers
         flags = one_hot(codes.detach().flatten(0, -2), self.classes).unflatten(0, codes.shape[:-1])
         return torch.cat([numbers, flags], dim=-1)
+
+
+@dataclass(frozen=True, eq=False)
+class Flags:
+    """The missingness indicators of some columns."""
+
+    columns: Tensor  # int64 [flags] among the model's columns
+    centre: Tensor  # [flags] the share of training rows with the gap
+    gain: Tensor  # [flags]
+
+    @classmethod
+    def fit(cls, missing: Tensor, chosen: Tensor) -> Self:
+        """`missing` is bool [rows, columns], and `chosen` is bool [columns]."""
+        share = missing[:, chosen].float().mean(0)
+        return cls(chosen.nonzero()[:, 0], share, (share * (1 - share)).rsqrt().clamp(max=_MOST_STDS))
+
+    def __len__(self) -> int:
+        return len(self.columns)
+
+    def __call__(self, missing: Tensor) -> Tensor:
+        """bool [rows, columns] to [rows, flags], standardised."""
+        return (missing[:, self.columns].float() - self.centre) * self.gain

@@ -17,7 +17,7 @@ from ..model.member import Member
 from ..runtime import Progress
 from ..sources.training_data import TrainingData
 from ..training.bank import choose_rows, draw_bank
-from .features import Inputs
+from .features import Flags, Inputs
 from .network import Network, adopt, new_perceptron
 from .objectives import Filled, Joint, Objective, Separate, Task
 from .outcomes import Outcome
@@ -25,6 +25,7 @@ from .predictor import Predictor, encoded
 from .proposals import Proposals
 from .recipe import Recipe
 from .sampling import Noise
+from .selection import with_informative_gaps
 from .training import train
 
 _RENEWAL_STEPS = 4
@@ -33,13 +34,14 @@ _RENEWAL_STEPS = 4
 def fit_predictor(
     data: TrainingData,
     y: Tensor,
+    weights: Tensor,
     outcome: Outcome,
     generator: Ensemble | None,
     module: nn.Module | None,
     recipe: Recipe,
     progress: Progress,
 ) -> Predictor:
-    """Trains on the device of `y`, which is NaN where a row has no label.
+    """Trains on the device of `y`, which is NaN where a row has no label. The rows' `weights` are positive.
 
     Joint training changes the generator's weights.
     """
@@ -49,16 +51,25 @@ def fit_predictor(
         transform = generator.transform
     transform, schema, labelled = transform.to(y.device), data.table.schema, ~y.isnan()
     chunks = (values.to(y.device) for _, values in data.chunks())
-    parts = ((encoded(values, transform, generator, recipe), hash_rows(values)) for values in chunks)
-    x, hashes = map(torch.cat, zip(*parts, strict=True))
+    parts = ((encoded(each, transform, generator, recipe), hash_rows(each), each.isnan()) for each in chunks)
+    x, hashes, missing = map(torch.cat, zip(*parts, strict=True))
     features = Inputs.fit(transform, schema.classes, x)
-    if module is None:
-        body: nn.Module = new_perceptron(features, outcome, recipe, y[labelled])
-    else:
-        body = adopt(module, features, outcome, recipe)
-    network = Network(body, features, recipe.method)
+    weights = (weights / weights[labelled].mean()).float().clamp(1e-30, 1e30)
     rows = torch.from_numpy(_training_rows(data, labelled.cpu().numpy(), recipe)).to(y.device)
-    task = Task(x[rows], hashes[rows], y[rows], network, outcome)
+    taught = missing[rows[labelled[rows]]]  # only labelled rows can show what a gap means
+
+    def new_network(flagged: Tensor) -> Network:
+        flags = Flags.fit(taught, flagged)
+        if module is None:
+            start = outcome.start(y[labelled], weights[labelled])
+            body: nn.Module = new_perceptron(features, flags, outcome, recipe, start)
+        else:
+            body = adopt(module, features, outcome, recipe)
+        return Network(body, features, flags, recipe.method, outcome.outputs)
+
+    candidates = taught.any(0) & ~taught.all(0) & _may_use_gaps(generator, recipe)
+    network = new_network(candidates & (recipe.use_gaps is True))
+    task = Task(x[rows], hashes[rows], y[rows], weights[rows], missing[rows], network, outcome)
     objective: Objective
     if generator is None or not recipe.samples_gaps:
         objective = Filled(task)
@@ -68,10 +79,19 @@ def fit_predictor(
     else:
         objective = Joint(task, generator.members, recipe.importance_samples)
     losses = train(objective, recipe, progress)
+    if recipe.use_gaps == "auto" and candidates.any():
+        network, losses = with_informative_gaps(objective, losses, new_network, recipe, progress)
     if generator is not None and isinstance(objective, Joint):
         members = [_renewed(*each, task) for each in zip(generator.members, objective.proposals, strict=True)]
         generator = generator.with_members(members)
     return Predictor(recipe, schema, network.requires_grad_(False), outcome, generator, losses)
+
+
+def _may_use_gaps(generator: Ensemble | None, recipe: Recipe) -> bool:
+    """The baselines stay as they were published, and so does the paper's preset unless the user insists."""
+    if generator is None:
+        return False
+    return recipe.use_gaps is True or generator.members[0].settings.preset != "paper"
 
 
 def _training_rows(data: TrainingData, labelled: np.ndarray, recipe: Recipe) -> np.ndarray:

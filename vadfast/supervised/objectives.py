@@ -1,8 +1,10 @@
 """What training maximises: the likelihood of filled rows, or the K-sample bound."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -24,14 +26,19 @@ class Task:
     x: Tensor  # [rows, columns] as the kernels take them
     hashes: Tensor  # [rows] by which a row knows its own entries in a bank
     y: Tensor  # float64 [rows], NaN where there is no label
+    weights: Tensor  # [rows], whose mean over the labelled rows is 1
+    missing: Tensor  # bool [rows, columns] as the user gave them, since some of the gaps in `x` are filled
     network: Network
     outcome: Outcome
 
+    def forecast(self, filled: Tensor, rows: Tensor) -> Tensor:
+        return self.outcome.forecast(self.network(filled, self.missing[rows]), self.y[rows])
+
     def log_lik(self, filled: Tensor, rows: Tensor) -> Tensor:
         """log p(y | x) for `filled` [..., rows, columns], or 0 for a row with no label."""
-        y = self.y[rows]
+        y, outputs = self.y[rows], self.network(filled, self.missing[rows])
         known = ~y.isnan()
-        return self.outcome.log_lik(self.network(filled), y.where(known, self.outcome.placeholder)) * known
+        return self.outcome.log_lik(outputs, y.where(known, self.outcome.placeholder)) * known
 
 
 class Objective(ABC):
@@ -47,20 +54,33 @@ class Objective(ABC):
         """What is trained beside the network."""
         return []
 
-    @abstractmethod
-    def __call__(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
-        """[rows] to be raised."""
+    def using(self, network: Network) -> Self:
+        """For another network, with the same proposals, which take long to make."""
+        other = copy.copy(self)
+        other.task = replace(self.task, network=network)
+        return other
 
-    def held_out(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
+    def __call__(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
+        """[rows] to be raised, times the rows' weights."""
+        return self.task.weights[rows] * self.log_lik(rows, member, noise)
+
+    @abstractmethod
+    def log_lik(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
         """[rows] log p(y | observed cells)."""
-        return self(rows, member, noise)
+
+    @abstractmethod
+    def forecast(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
+        """[rows, n] the outcome's forecast, averaged over the gaps. The rows are labelled."""
 
 
 class Filled(Objective):
     """For rows that were imputed once, or whose gaps the network fills."""
 
-    def __call__(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
+    def log_lik(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
         return self.task.log_lik(self.task.x[rows], rows)
+
+    def forecast(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
+        return self.task.forecast(self.task.x[rows], rows)
 
 
 class Separate(Objective):
@@ -80,19 +100,30 @@ class Separate(Objective):
         kept = max(min(max(2 * samples, 32 // len(members)), room), 1)
         self._pools = [_pool(member, x, hashes, kept, noise) for member in members] if len(x) else []
 
-    def __call__(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
+    def log_lik(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
         task, is_open = self.task, self._open[rows]
         result, whole, rows = task.x.new_zeros(len(rows)), rows[~is_open], rows[is_open]
         if len(whole):
             result[~is_open] = task.log_lik(task.x[whole], whole)
         if len(rows):
-            pool, generator = self._pools[member], self._members[member]
-            picked = (_spaced(self.samples, len(rows), noise).T * len(pool)).long() % len(pool)
-            decoded = generator.generator(pool[picked, self._place[rows]])
-            cells = noise.normal(self.samples, len(rows), task.x.shape[1])
-            filled = complete(generator, task.network.features, task.x[rows], decoded, cells)
+            filled = self._completed(rows, member, noise)
             result[is_open] = task.log_lik(filled, rows).logsumexp(0) - math.log(self.samples)
         return result
+
+    def forecast(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
+        task, is_open = self.task, self._open[rows]
+        filled = task.x[rows].repeat(self.samples, 1, 1)
+        if is_open.any():
+            filled[:, is_open] = self._completed(rows[is_open], member, noise)
+        return task.forecast(filled, rows).mean(0)
+
+    def _completed(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
+        """[K, rows, columns] for rows that have gaps."""
+        task, pool, generator = self.task, self._pools[member], self._members[member]
+        picked = (_spaced(self.samples, len(rows), noise).T * len(pool)).long() % len(pool)
+        decoded = generator.generator(pool[picked, self._place[rows]])
+        cells = noise.normal(self.samples, len(rows), task.x.shape[1])
+        return complete(generator, task.network.features, task.x[rows], decoded, cells)
 
 
 def _pool(member: Member, x: Tensor, hashes: Tensor, kept: int, noise: Noise) -> Tensor:
@@ -130,10 +161,12 @@ class Joint(Objective):
     def __call__(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
         decoder, ops = self._members[member].decoder, self._members[member].ops
         (_, decoded, log_weight), filled, log_lik = self._draw(rows, member, noise, self.samples)
-        terms = log_weight + log_lik
+        terms, weights = log_weight + log_lik, self.task.weights[rows]
 
         # Two gradients are not on autograd's tape. The sum of `pull` has them, and its value is not used.
-        gradient = score(ops, decoder, self.task.x, rows, decoded, terms.detach().softmax(0)).gradient
+        gradient = score(
+            ops, decoder, self.task.x, rows, decoded, weights * terms.detach().softmax(0)
+        ).gradient
         assert gradient is not None
         parts = [(slope * part).sum() for slope, part in zip(gradient, decoded, strict=True)]
         pull = torch.stack(parts).sum() / len(rows)
@@ -141,13 +174,17 @@ class Joint(Objective):
             gaps = self.task.x[rows, decoder.columns :].isnan()
             codes = filled[..., decoder.columns :].detach().masked_fill(~gaps, math.nan)
             chosen = one_hot(codes.flatten(0, 1), decoder.classes).view_as(decoded.log_prob)
-            signal = _learning_signal(log_weight.detach(), log_lik.detach())
+            signal = weights * _learning_signal(log_weight.detach(), log_lik.detach())
             pull = pull + (signal * (chosen * decoded.log_prob).sum(-1)).sum(0)
-        return terms.logsumexp(0) - math.log(self.samples) + (pull - pull.detach())
+        return weights * (terms.logsumexp(0) - math.log(self.samples)) + (pull - pull.detach())
 
-    def held_out(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
+    def log_lik(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
         samples, _, log_lik = self._draw(rows, member, noise, 2 * self.samples)
         return (samples.log_weight.log_softmax(0) + log_lik).logsumexp(0)
+
+    def forecast(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
+        samples, filled, _ = self._draw(rows, member, noise, self.samples)
+        return (samples.log_weight.softmax(0)[..., None] * self.task.forecast(filled, rows)).sum(0)
 
     def _draw(self, rows: Tensor, member: int, noise: Noise, count: int) -> tuple[Samples, Tensor, Tensor]:
         """Also returns the completed rows, and log p(y | x) for each."""

@@ -39,10 +39,10 @@ def predict(predictor: Predictor, values: Tensor, samples: int, summary: Summary
     network, generator, values = predictor.network, predictor.generator, values.to(predictor.device)
     x = encoded(values, network.features.transform, generator, predictor.recipe)
     is_open = network.features.gaps(x).any(1) & predictor.recipe.samples_gaps
-    results, tile = [], _TILE[x.device.type]
+    results, tile, missing = [], _TILE[x.device.type], values.isnan()
 
     def whole(rows: Tensor) -> Tensor:
-        only_sample = x.new_zeros(1, len(rows)), network(x[rows])[None]
+        only_sample = x.new_zeros(1, len(rows)), network(x[rows], missing[rows])[None]
         return summary(predictor.outcome, [lambda: [only_sample]])
 
     def sampled(rows: Tensor) -> Tensor:
@@ -51,9 +51,9 @@ def predict(predictor: Predictor, values: Tensor, samples: int, summary: Summary
     if not is_open.all():
         results.append(_by_tiles(whole, (~is_open).nonzero()[:, 0], tile // 16))
     if generator is not None and is_open.any():
-        gappy, hashes = x[is_open], hash_rows(values[is_open])
+        gappy, hashes, gaps = x[is_open], hash_rows(values[is_open]), missing[is_open]
         share = math.ceil(samples / len(generator.members))
-        samplers = [_sampler(predictor, member, gappy, hashes, share) for member in generator.members]
+        samplers = [_sampler(predictor, member, gappy, gaps, hashes, share) for member in generator.members]
         size = tile // min(max(share, 16), _SAMPLES_AT_ONCE)
         results.append(_by_tiles(sampled, torch.arange(len(gappy), device=x.device), size))
     return torch.cat(results)[is_open.byte().argsort(stable=True).argsort()].cpu().numpy()
@@ -66,7 +66,7 @@ def _by_tiles(work: Callable[[Tensor], Tensor], rows: Tensor, size: int) -> Tens
 
 
 def _sampler(
-    predictor: Predictor, member: Member, x: Tensor, hashes: Tensor, samples: int
+    predictor: Predictor, member: Member, x: Tensor, missing: Tensor, hashes: Tensor, samples: int
 ) -> Callable[[Tensor], Iterator[WeightedOutputs]]:
     """Every row sees the same noise, a scrambled Sobol sequence, which covers its space evenly."""
     network, proposals = predictor.network, proposals_for(member, x, hashes)
@@ -81,7 +81,7 @@ def _sampler(
             rest = spare.normal(count, noise_width(member) - even.shape[1])  # past Sobol's last dimension
             noise = torch.cat([even, rest], dim=1)[:, None]
             _, decoded, log_weight = propose(member, proposal, own, noise)
-            yield log_weight, network(complete(member, network.features, own, decoded, noise))
+            yield log_weight, network(complete(member, network.features, own, decoded, noise), missing[rows])
 
     return batches
 

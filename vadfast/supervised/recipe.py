@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from ..checks import positive, whole_number
 from ..model.settings import MAX_SAMPLES, checked_widths
 
@@ -19,6 +21,7 @@ class Recipe:
     batch_size: int
     learning_rate: float
     importance_samples: int
+    use_gaps: bool | str = False  # the default is for files from before the option
 
     def __post_init__(self) -> None:
         if self.method not in TRAININGS + BASELINES:
@@ -29,6 +32,10 @@ class Recipe:
         self.batch_size = whole_number("batch_size", self.batch_size, 1)
         self.learning_rate = positive("learning_rate", self.learning_rate)
         self.importance_samples = whole_number("importance_samples", self.importance_samples, 1, MAX_SAMPLES)
+        if isinstance(self.use_gaps, bool | np.bool_):
+            self.use_gaps = bool(self.use_gaps)
+        elif not (isinstance(self.use_gaps, str) and self.use_gaps == "auto"):
+            raise ValueError(f"use_gaps must be 'auto', True or False, not {self.use_gaps!r}")
 
     @property
     def samples_gaps(self) -> bool:

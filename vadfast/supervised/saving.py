@@ -13,7 +13,7 @@ from ..persistence import ensemble as saving
 from ..persistence.arrays import ModuleError, Reader, check_module, reading, to_arrays, transform_arrays
 from ..persistence.storage import Arrays
 from ..runtime import choose_device, plain_torch
-from .features import Inputs
+from .features import Flags, Inputs
 from .network import Network, Perceptron, adopt, layer_shapes
 from .outcomes import Classes, Numbers
 from .predictor import Predictor
@@ -29,10 +29,12 @@ def pack(predictor: Predictor) -> tuple[Arrays, dict[str, Any]]:
     else:
         arrays, info = saving.pack(predictor.generator)
     own = {"centre": features.centre, "gain": features.gain, **network.state_dict()}
+    own |= {f"flags.{name}": array for name, array in vars(network.flags).items()}
     return arrays | to_arrays(own, "predictor."), info | {
         "predictor": {
             "recipe": asdict(predictor.recipe),
             "outcome": asdict(predictor.outcome),
+            "flags": len(network.flags),
             "own_network": predictor.module is not None,
             "held_out_loss": predictor.held_out_loss,
         }
@@ -68,8 +70,9 @@ def unpack(
     with reading():
         scaling = (take(f"predictor.{name}", np.float32, columns) for name in ("centre", "gain"))
         features = Inputs(take.transform(columns), schema.classes, *scaling)
+        flags = _flags(take, about.get("flags", 0), len(schema.modelled))
         if module is None:
-            shapes = list(enumerate(layer_shapes(features, outcome, recipe)))
+            shapes = list(enumerate(layer_shapes(features, flags, outcome, recipe)))
             body: nn.Module = Perceptron(
                 [take(f"predictor.body.matrices.{i}", np.float32, *shape) for i, shape in shapes],
                 [take(f"predictor.body.biases.{i}", np.float32, shape[0]) for i, shape in shapes],
@@ -77,9 +80,21 @@ def unpack(
         else:
             trained = take.module(module, "predictor.body.", "predictor")
             body = adopt(trained, features, outcome, recipe)
-        network = Network(body, features, recipe.method).requires_grad_(False)
+        network = Network(body, features, flags, recipe.method, outcome.outputs).requires_grad_(False)
         network.fill.copy_(take("predictor.fill", np.float32, len(network.fill)))
+        if flags:
+            network.shift.copy_(take("predictor.shift", np.float32, *network.shift.shape))
     return Predictor(recipe, schema, network, outcome, generator, losses)
+
+
+def _flags(take: Reader, count: int, columns: int) -> Flags:
+    if count == 0:  # older files do not have the arrays
+        empty = torch.empty(0, dtype=torch.float32, device=take.device)
+        return Flags(empty.long(), empty, empty)
+    chosen = take("predictor.flags.columns", np.int64, count)
+    if not ((chosen >= 0) & (chosen < columns)).all():
+        raise ValueError("predictor.flags.columns names a column that the model lacks")
+    return Flags(chosen, *(take(f"predictor.flags.{name}", np.float32, count) for name in ("centre", "gain")))
 
 
 class Pickled(NamedTuple):

@@ -1,9 +1,7 @@
 """The predictor's training loop, which stops on held-out labelled rows."""
 
-import copy
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -35,7 +33,7 @@ _adamw_step = partial(adamw, beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, ma
 
 def train(objective: Objective, recipe: Recipe, progress: Progress) -> list[float]:
     """Leaves the best weights in place, and returns the held-out loss at the start and after each round."""
-    task, random = objective.task, generator(recipe.seed, "predictor's rows")
+    task, random = objective.task, _random(recipe)
     noise = Noise(derive_key(recipe.seed, "predictor's noise"), task.x.device)
     rows, held_out = _split(task, recipe, random)
     size = min(recipe.batch_size, len(rows))
@@ -53,13 +51,12 @@ def train(objective: Objective, recipe: Recipe, progress: Progress) -> list[floa
 
     # The held-out rows judge a running mean of the network's weights, which spans about one round.
     average = AveragedModel(task.network, avg_fn=partial(_running_mean, steps))
-    averaged = copy.copy(objective)
-    averaged.task = replace(task, network=cast(Network, average.module))
+    averaged = objective.using(cast(Network, average.module))
     losses: list[float] = []
     best: list[Tensor] = []
     for done in range(rounds + 1):
         if len(held_out):
-            losses.append(_held_out_loss(averaged, held_out, recipe.seed))
+            losses.append(float(row_losses(averaged, held_out, recipe.seed).mean()))
             if losses[-1] <= min(losses):
                 best = [weights.clone() for weights in (*average.parameters(), *generators)]
         if not (all(weights.isfinite().all() for weights in own + generators) and math.isfinite(sum(losses))):
@@ -87,7 +84,7 @@ def _running_mean(memory: int, mean: Tensor, weights: Tensor, count: Tensor | in
 
 @torch.enable_grad()
 def _backward(objective: Objective, batch: Tensor, member: int, noise: Noise) -> None:
-    for rows in _chunks(objective, batch):
+    for rows in chunks(objective, batch):
         loss = -objective(rows, member, noise).sum() / len(batch)
         if loss.requires_grad:  # a user's module may be frozen
             loss.backward()
@@ -107,6 +104,15 @@ def _optimiser(weights: Tensor, rate: float, decay: float) -> Callable[[float], 
             weights.grad = None
 
     return update
+
+
+def _random(recipe: Recipe) -> np.random.Generator:
+    return generator(recipe.seed, "predictor's rows")
+
+
+def held_out_rows(task: Task, recipe: Recipe) -> Tensor:
+    """Those that `train` stops by."""
+    return _split(task, recipe, _random(recipe))[1]
 
 
 def _split(task: Task, recipe: Recipe, random: np.random.Generator) -> tuple[Tensor, Tensor]:
@@ -130,14 +136,16 @@ def _batches(rows: Tensor, size: int, random: np.random.Generator) -> Iterator[T
         yield from order.tensor_split(math.ceil(len(rows) / size))
 
 
-def _chunks(objective: Objective, rows: Tensor) -> tuple[Tensor, ...]:
+def chunks(objective: Objective, rows: Tensor) -> tuple[Tensor, ...]:
     return rows.split(max(1, _SAMPLES_AT_ONCE[rows.device.type] // objective.samples))
 
 
-def _held_out_loss(objective: Objective, rows: Tensor, seed: int) -> float:
+def row_losses(objective: Objective, rows: Tensor, seed: int) -> Tensor:
+    """[rows] whose plain mean is the weighted mean of -log p(y | observed cells)."""
     noise = Noise(derive_key(seed, "held-out noise"), rows.device)  # the same at every check
     each = [
-        torch.cat([objective.held_out(chunk, member, noise) for chunk in _chunks(objective, rows)])
+        torch.cat([objective.log_lik(chunk, member, noise) for chunk in chunks(objective, rows)])
         for member in range(objective.members)
     ]
-    return math.log(len(each)) - float(torch.stack(each).logsumexp(0).mean())
+    weights = objective.task.weights[rows].double()
+    return (math.log(len(each)) - torch.stack(each).logsumexp(0).double()) * weights / weights.mean()
