@@ -2,8 +2,8 @@
 
 If the gaps are uninformative, the label's residual r has mean 0 whatever is missing. So has S = Σ a r, for
 any a that is made of the observed cells and the mask. Here a is a centred indicator, alone or times a second
-input. With v the variance that the predictor expects of r, and V = Σ a² (r² + 2 v) / 3, S / √V has
-sub-Gaussian tails (Delyon, 2009), so a rare gap or a rare class raises no false alarm.
+input. The variance of S is taken as Σ a² (r² + 2 v) / 3, where v is the variance that the predictor expects
+of r. With a rare class, r² alone is too small where no row has it, and v alone where one row does.
 """
 
 import math
