@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,9 +59,12 @@ class TableEstimator(BaseEstimator):
         if is_frame(table) and not hasattr(self, "feature_names_in_"):  # `_read` has made up names
             keys = X.columns if is_frame(X) else range(-self.n_features_in_, self.n_features_in_)
             names = dict(zip(keys, itertools.cycle(self._names())))
-            for option in ("kinds", "bounds"):
+            for option in ("kinds", "bounds", "where", "derived"):
                 if isinstance(options.get(option), Mapping):
                     options[option] = {names.get(key, key): each for key, each in options[option].items()}
+            for option in ("groups", "time"):
+                if isinstance(options.get(option), Hashable) and options.get(option) in names:
+                    options[option] = names[options[option]]
         return table, gaps, options
 
     def _read(self, X: Any, reset: bool = False) -> tuple[Any, np.ndarray]:

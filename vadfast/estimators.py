@@ -62,6 +62,10 @@ class VADImputer(OneToOneFeatureMixin, TransformerMixin, TableEstimator):
     posterior_std: float | None = None
     scale: str | None = None
     bounds: tuple[Any, Any] | Mapping[Any, tuple[Any, Any]] | None = None
+    where: Mapping[Any, str] | None = None
+    derived: Mapping[Any, str] | None = None
+    groups: Any = None
+    time: Any = None
     epochs: int | None = None
     batch_size: int | None = None
     importance_samples: int | None = None
@@ -85,7 +89,10 @@ class VADImputer(OneToOneFeatureMixin, TransformerMixin, TableEstimator):
         del options["missing_values"], options["add_indicator"], options["random_state"]
         names = super().get_feature_names_out() if is_frame(table) else np.arange(self.n_features_in_)
         flagged = np.flatnonzero(gaps.any(0) & self.add_indicator)
-        if len(empty := np.flatnonzero(gaps.all(0))):
+        computed = options["derived"] if isinstance(self.derived, Mapping) else ()
+        if len(
+            empty := np.flatnonzero(gaps.all(0) & np.array([name not in computed for name in names.tolist()]))
+        ):
             which = f"column{'s' * (len(empty) > 1)} {listed(names[empty].tolist())}"
             warn(f"X has no observed cell in {which}, so VADImputer fills gaps there with 0")
             table, untyped = _with_zeros(table, empty)  # the model then learns a constant

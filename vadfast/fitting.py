@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from .data.notices import terms, warn
-from .data.ranks import ALONE, TorchRanks
-from .data.schema import Schema
+from .data.ranks import ALONE, Ranks, TorchRanks
+from .data.table import Table
 from .data.transform import Transform
 from .data.transform_fit import choose_transform
 from .interface import Model
@@ -24,6 +24,9 @@ from .model.settings import Options
 from .runtime import choose_device, plain_torch, progress_bar
 from .sources.schema_merge import bounds_as_read, check_same_options, kinds_as_read, with_shared_schema
 from .sources.training_data import training_data
+from .structure import learning
+from .structure.rules import split_bounds
+from .structure.structure import Structure
 from .training.checkpoint import checked_path, layout_of, open_checkpoint, reserved
 from .training.finalisation import finalise, trained_posteriors
 from .training.initialisation.initial_model import LATENT_SIZES, InitialModel
@@ -52,6 +55,10 @@ def fit(
     scale: str | None = None,
     kinds: Mapping[Any, str] | None = None,
     bounds: tuple[Any, Any] | Mapping[Any, tuple[Any, Any]] | None = None,
+    where: Mapping[Any, str] | None = None,
+    derived: Mapping[Any, str] | None = None,
+    groups: Any = None,
+    time: Any = None,
     epochs: int | None = None,
     batch_size: int | None = None,
     importance_samples: int | None = None,
@@ -86,7 +93,13 @@ def fit(
         scale: Each "column" is scaled by itself, all by one "shared" factor, or "none".
         kinds: `{column: kind}`, in place of the inferred "number", "integer", "category", "boolean",
             "date" or "passthrough".
-        bounds: `(low, high)` or `{column: (low, high)}`, for the values that the model gives.
+        bounds: `(low, high)` or `{column: (low, high)}`, for the values that the model gives. In a dict, a
+            side may be an expression of other columns, as in `{"children": (0, "pregnancies")}`.
+        where: `{column: condition}`, such as `{"pay": "age >= 16"}`. Elsewhere the question was not asked,
+            and a gap stays a gap.
+        derived: `{column: expression}`, for columns that are computed from others.
+        groups: The column that says which rows form a cluster, such as a school or a person.
+        time: The column that puts rows in order, within each group if there are groups.
         epochs: Exactly this many passes over all rows. Without it, training stops on a plateau, and a huge
             table is sampled.
         batch_size: Rows in a step.
@@ -117,48 +130,80 @@ def fit(
         raise TypeError(f"distributed must be True or False, not {distributed!r}")
     if inference != "adam" and (distributed or checkpoint is not None):
         raise ValueError(f"checkpoint and distributed need inference='adam', not {inference!r}")
+    learning.check_arguments(where, derived, groups, time)
+    if (groups is not None or time is not None) and (distributed or decoder is not None or preset == "paper"):
+        raise ValueError("groups and time cannot go with distributed, decoder or preset='paper'")
+    amounts = [*(bounds or ()), *(derived or ()), time] if isinstance(bounds, Mapping | None) else None
+    bounds, bounding = split_bounds(bounds)
     path = None if checkpoint is None else checked_path(checkpoint, X)
     with plain_torch(), progress_bar("fit", progress) as show, contextlib.ExitStack() as held:
         ranks = TorchRanks() if distributed else ALONE
         if path:
             held.enter_context(reserved(path, ranks.index))
-        read = partial(
-            training_data, X, mask, kinds, generator(options.seed, "working sample"), bounds=bounds
-        )
+        random = generator(options.seed, "working sample")
+        read = partial(training_data, X, mask, kinds, random, amounts=amounts, groups=groups)
         data = read()
-        where = choose_device(device, backend, data.table.device)
+        device = choose_device(device, backend, data.table.device)
         if isinstance(ranks, TorchRanks):
-            ranks.join(data.rows, where)
+            ranks.join(data.rows, device)
             others = {"kinds": kinds_as_read(kinds, data.table.schema), "decoder": layout_of(decoder)}
             check_same_options(vars(options) | others | {"checkpoint": path is not None}, ranks)
             data = with_shared_schema(data, read, ranks)
-            check_same_options({"bounds": bounds_as_read(bounds, data.table.schema)}, ranks)
         table = data.table
+        structure = learning.stated_structure(table, where, derived, bounding, groups, time)
+        if distributed:
+            stated = {"bounds": bounds_as_read(bounds, table.schema), "rules": structure.rules.statements}
+            check_same_options(stated, ranks)
         if inference == "metropolis" and epochs and data.positions is not None:
             raise ValueError(
                 f"inference='metropolis' keeps chains for about {table.rows:,} rows, and X has "
                 f"{data.rows:,}; leave epochs out, and it trains on a sample"
             )
-        ops = select(backend, where)
+        ops = select(backend, device)
         options = replace(options, container=ranks.gather(table.container)[ranks.lead])
         if decoder is not None:
             options = options.with_defaults(latent_dim=latent_dim or input_size(decoder))
-        options = options.for_table(ranks.total(table.rows), table.columns, own_decoder=decoder is not None)
-        smallest = options.for_latents(options.latent_dim or min(table.columns, LATENT_SIZES[0]))
-        check_room(table, smallest, where, own_decoder=decoder is not None)
+        sized = partial(_sized, options, ranks, device, decoder is not None)
+        options, scale = sized(table)
         with serial_torch(ops.name == "cpu" and decoder is None):
             robust, random = options.uses.robust_transform, generator(options.seed, "warp")
-            transform, quantisation = choose_transform(table, smallest.scale, robust, bounds, random, ranks)
-            _warn_of_empty_columns(transform, table.schema)
-            saved = open_checkpoint(path, data, transform, options, decoder, ranks) if path else None
-            training = TrainingSet(data, transform.to(where), options.seed, ranks)
-            start = InitialModel(training, quantisation.to(where), options, decoder)
+            transform, quantisation = choose_transform(table, scale, robust, bounds, random, ranks)
+            _warn_of_empty_columns(transform, structure)
+            learning.warn_of_broken_rules(structure, transform, data)
+            if options.uses.regressions:
+                structure = learning.with_ordered_timestamps(structure, data, ranks)
+            if structure.links_rows:
+                structure, sample = learning.with_shared_parts(structure, data, transform, options.seed)
+            extended = learning.with_contexts(data, structure, options.seed)
+            if structure.states:
+                transform, quantisation = learning.extended_transform(
+                    transform, quantisation, extended, options.seed
+                )
+                options, _ = sized(extended.table)
+            saved = open_checkpoint(path, extended, transform, options, decoder, ranks) if path else None
+            training = TrainingSet(extended, transform.to(device), options.seed, ranks)
+            start = InitialModel(training, quantisation.to(device), options, decoder)
             run = train(start, ops, show, saved)
             ensemble, posteriors = finalise(run, start, ops), trained_posteriors(run, start)
-        return Model(ensemble, progress=progress)._trained_on(X, mask, data, posteriors)
+            if structure.links_rows:
+                ensemble = learning.with_honest_errors(ensemble, structure, extended, sample, options.seed)
+        return Model(ensemble, progress=progress, structure=structure)._trained_on(X, mask, data, posteriors)
 
 
-def _warn_of_empty_columns(transform: Transform, schema: Schema) -> None:
-    if empty := schema.numeric_names(transform.centre.isnan()):
+def _sized(
+    options: Options, ranks: Ranks, device: torch.device, own_decoder: bool, table: Table
+) -> tuple[Options, str]:
+    """The options for a table, and its scaling, unless even the smallest model of it would not fit."""
+    options = options.for_table(ranks.total(table.rows), table.columns, own_decoder=own_decoder)
+    smallest = options.for_latents(options.latent_dim or min(table.columns, LATENT_SIZES[0]))
+    check_room(table, smallest, device, own_decoder=own_decoder)
+    return options, smallest.scale
+
+
+def _warn_of_empty_columns(transform: Transform, structure: Structure) -> None:
+    computed = set(map(structure.rules.name, structure.rules.targets("derived")))
+    if empty := [
+        name for name in structure.schema.numeric_names(transform.centre.isnan()) if name not in computed
+    ]:
         which = f"column{'s' * (len(empty) > 1)} {', '.join(map(repr, empty))}"
         warn(f"{terms().table} has no observed cell in {which}, so the model leaves gaps there missing")

@@ -1,10 +1,11 @@
 """The trained model as users see it: their tables in, their tables out."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,26 +14,35 @@ from torch import Tensor, nn
 
 from .checks import whole_number
 from .data.memory import large_zeros
-from .data.notices import warn
+from .data.notices import UnseenCategoryWarning, warn
 from .data.table import LEAST_CHUNK_ROWS, Array, Chunks, Filling, Source
 from .inference.ensemble import Ensemble
 from .inference.extrapolation import RangeCheck
 from .inference.mcmc.posterior import Sampling, empty_results, rows_at_once
+from .kernels.philox import derive_key
 from .kernels.randomness import generator
 from .kernels.threads import serial_torch
 from .model.decoders import own_module
 from .persistence import ensemble as saving
 from .persistence import storage
+from .persistence import structure as saving_structure
 from .runtime import plain_torch, progress_bar
 from .sources.inputs import new_rows, open_source
 from .sources.training_data import TrainingData, training_data
+from .structure.completion import Completion
+from .structure.learning import with_contexts
+from .structure.rules import Rules
+from .structure.shifts import read_shifts
+from .structure.structure import Structure
+from .training.history import CATEGORICAL_ERRORS, NUMERIC_ERRORS
 from .training.incremental import carry_on
 
 if TYPE_CHECKING:
     from .report import Report
-    from .sources.file import GapCounts
 
 _MOST_R_HAT = 1.2  # above this, chains have plainly not mixed
+_ERRORS = NUMERIC_ERRORS + CATEGORICAL_ERRORS
+_Plan = Callable[[Source, Completion], Filling]
 _Show = Callable[[int], None]
 
 
@@ -96,8 +106,13 @@ class Model:
     """
 
     def __init__(
-        self, ensemble: Ensemble, posteriors: Posterior | None = None, progress: bool | None = None
+        self,
+        ensemble: Ensemble,
+        posteriors: Posterior | None = None,
+        progress: bool | None = None,
+        structure: Structure | None = None,
     ) -> None:
+        self._structure = structure or Structure(Rules(ensemble.schema))
         self._adopt(ensemble)
         self.posteriors = posteriors
         self._progress = progress
@@ -131,7 +146,7 @@ class Model:
             >>> vadfast.fit(X, kinds={1: "category"}, epochs=5).schema
             {0: 'number', 1: 'category'}
         """
-        return self._ensemble.schema.kinds
+        return self._structure.schema.kinds
 
     @property
     def backend(self) -> str:
@@ -147,7 +162,8 @@ class Model:
     def impute(self, X: Any, mask: Any = None, *, out: str | os.PathLike[str] | None = None) -> Any:
         """Returns X with each gap filled by its posterior mean, or by its likeliest category.
 
-        Observed cells come back unchanged, and a row's result depends on no other row.
+        Observed cells come back unchanged, and a row's result depends on no other row, unless the model
+        has `groups` or `time`.
 
         Args:
             out: A file to write the result to, atomically and a batch at a time, in place of returning it.
@@ -165,8 +181,8 @@ class Model:
         if not isinstance(out, str | os.PathLike | None):
             raise TypeError(f"out must be the path of a file, not {type(out).__name__}")
         if out is None:
-            return self._fill(X, mask, "impute", self._means())[0]
-        self._fill(X, mask, "impute", self._means(), [Path(out)])
+            return self._fill(X, mask, "impute", self._means)[0]
+        self._fill(X, mask, "impute", self._means, lambda source, filling: source.save([Path(out)], filling))
         return None
 
     def reconstruct(self, X: Any, mask: Any = None) -> Any:
@@ -181,13 +197,27 @@ class Model:
             >>> residuals.shape
             (100, 3)
         """
-        return self._fill(X, mask, "reconstruct", self._means(every_cell=True))[0]
+        return self._fill(X, mask, "reconstruct", self._reconstructions)[0]
 
-    def draw(self, X: Any, mask: Any = None, *, n: int = 20, seed: int = 0, row_offset: int = 0) -> list[Any]:
+    def draw(
+        self,
+        X: Any,
+        mask: Any = None,
+        *,
+        n: int = 20,
+        seed: int = 0,
+        row_offset: int = 0,
+        shift: Mapping[Any, Any] | None = None,
+    ) -> list[Any]:
         """Returns `n` copies of X with the gaps drawn from their posterior, for multiple imputation.
 
         A row's noise is keyed by `seed`, and by `row_offset` plus its position. If each chunk of a table is
-        given the position of its first row, the chunks get the draws that the whole table would.
+        given the position of its first row, the chunks get the draws that the whole table would. With
+        `groups`, each chunk must hold whole groups.
+
+        Args:
+            shift: `{column: amount}`, which is added to the column's drawn gaps, to see what it would mean
+                if they were not missing at random. A row's other gaps are drawn given the shifted cell.
 
         Example:
             >>> import numpy as np, vadfast
@@ -200,7 +230,7 @@ class Model:
             >>> len({table[0, 0] for table in tables})  # an observed cell
             1
         """
-        return self._fill(X, mask, "draw", self._draws(n, seed, row_offset))
+        return self._fill(X, mask, "draw", self._draws(n, seed, row_offset, shift))
 
     def infer(
         self,
@@ -283,9 +313,12 @@ class Model:
             (5, 3)
         """
         n, seed, ensemble = whole_number("n", n, 1), whole_number("seed", seed, 0), self._ensemble
-        filling = Filling(lambda gaps, row: [(0, ensemble.sample(len(gaps), seed, row))], every_cell=True)
         with plain_torch():
-            return new_rows(n, ensemble.schema, self._first.settings.container, ensemble.device, filling)
+            sample = Completion(ensemble, self._structure).sample
+            filling = Filling(lambda gaps, row: [(0, sample(len(gaps), seed, row))], every_cell=True)
+            return new_rows(
+                n, self._structure.schema, self._first.settings.container, ensemble.device, filling
+            )
 
     def report(self, X: Any, mask: Any = None) -> "Report":
         """Returns an HTML page on X's gaps and how well the model fills them. A notebook displays it.
@@ -301,7 +334,9 @@ class Model:
 
         with plain_torch(), self._on_kernels():
             source = self._open(X, mask)
-            return make_report(source, self.history, self._draw_rows, self._about())
+            return make_report(
+                source, self.history, self._draw_rows, self._about(), self._suggestions(source)
+            )
 
     def partial_fit(self, X: Any, mask: Any = None) -> Self:
         """Continues training with new rows, and returns the model.
@@ -319,7 +354,10 @@ class Model:
         """
         with plain_torch(), self._on_kernels(), progress_bar("partial_fit", self._progress) as show:
             data = self._read(X, mask)
-            ensemble, posteriors = carry_on(self._ensemble, data, show)
+            seed = derive_key(self._first.settings.seed, "update", self._ensemble.rows)
+            ensemble, posteriors = carry_on(self._ensemble, with_contexts(data, self._structure, seed), show)
+            if self._structure.links_rows:  # training's own errors do not allow for doubt about the context
+                ensemble.history.update({name: self._ensemble.history[name] for name in _ERRORS})
         self._adopt(ensemble)
         return self._trained_on(X, mask, data, posteriors)
 
@@ -337,7 +375,7 @@ class Model:
             >>> np.array_equal(vadfast.load("model.safetensors").impute(X), model.impute(X))
             True
         """
-        storage.write(path, *saving.pack(self._ensemble))
+        storage.write(path, *self._packed())
 
     def __repr__(self) -> str:
         return f"<vadfast.Model: {self._about()}>"
@@ -345,7 +383,7 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         # As NumPy arrays, since multiprocessing would move tensors into shared memory.
         return _unpickle, (
-            *saving.pack(self._ensemble),
+            *self._packed(),
             own_module(self._first.decoder),
             self.backend,
             str(self._ensemble.device),
@@ -353,16 +391,22 @@ class Model:
             self._progress,
         )
 
+    def _packed(self) -> tuple[storage.Arrays, dict[str, Any]]:
+        (arrays, info), (more, about) = saving.pack(self._ensemble), saving_structure.pack(self._structure)
+        return arrays | more, info | about
+
     def _adopt(self, ensemble: Ensemble) -> None:
-        self._ensemble, self._first, self.history = ensemble, ensemble.members[0], ensemble.history
+        self._ensemble, self._first = ensemble, ensemble.members[0]
+        own = len(self._structure.schema.columns)  # without the context's columns
+        self.history = ensemble.history | {name: ensemble.history[name][:own] for name in _ERRORS}
 
     def _open(self, X: Any, mask: Any, allow_empty: bool = False) -> Source:
-        schema = self._ensemble.schema
+        schema = self._structure.schema
         return open_source(X, mask, schema=schema, allow_empty=allow_empty).read_as(schema)
 
     def _read(self, X: Any, mask: Any) -> TrainingData:
         random = generator(self._first.settings.seed, "working sample")
-        return training_data(X, mask, None, random, self._ensemble.schema)
+        return training_data(X, mask, None, random, self._structure.schema)
 
     def _trained_on(self, X: Any, mask: Any, data: TrainingData, posteriors: Tensor | None) -> Self:
         if posteriors is None:
@@ -375,7 +419,7 @@ class Model:
     def _about(self) -> str:
         settings = self._first.settings
         return (
-            f"{len(self._ensemble.schema.columns)} columns, {settings.latent_dim} latents, "
+            f"{len(self._structure.schema.columns)} columns, {settings.latent_dim} latents, "
             f"{len(self._ensemble.members)} member(s), preset {settings.preset!r}, backend {self.backend!r}"
         )
 
@@ -395,28 +439,38 @@ class Model:
 
     def _chunks(self, source: Source, show: _Show, step: int | None = None) -> Chunks:
         for rows, values in source.chunks(LEAST_CHUNK_ROWS, self._ensemble.device, step):
-            yield rows, values.to(self._ensemble.device)
+            yield rows, self._structure.extended(values.to(self._ensemble.device))
             show(rows.stop)
 
-    def _fill(self, X: Any, mask: Any, label: str, filling: Filling, paths: Sequence[Path] = ()) -> Any:
-        """Returns the filled copies of X, or writes them to `paths`."""
+    def _fill(
+        self, X: Any, mask: Any, label: str, plan: _Plan, use: Callable[[Source, Filling], Any] | None = None
+    ) -> Any:
+        """Returns the filled copies of X, unless there is another `use` for them."""
         with self._reading(X, mask, label) as (source, show):
-            filling = filling._replace(worker=self._ensemble.device, show=show)
-            return source.save(paths, filling) if paths else list(source.filled(filling))
+            completion = Completion(self._ensemble, self._structure)
+            filling = plan(source, completion)._replace(worker=self._ensemble.device, show=show)
+            result = use(source, filling) if use else list(source.filled(filling))
+            completion.warn_of_broken_rules()
+            return result
 
-    def _means(self, every_cell: bool = False) -> Filling:
-        ensemble = self._ensemble
-        means, checked = ensemble.reconstruct if every_cell else ensemble.fill, RangeCheck(ensemble)
-        large = ensemble.amortised is not None
+    def _means(self, source: Source, completion: Completion) -> Filling:
+        return completion.mean_filling(source)
+
+    def _reconstructions(self, source: Source, completion: Completion) -> Filling:
+        ensemble, structure, checked = self._ensemble, self._structure, RangeCheck(self._ensemble)
         return Filling(
-            lambda values, _: [(0, means(checked(values)))], every_cell=every_cell, large_chunks=large
+            lambda values, _: [(0, structure.own(ensemble.reconstruct(checked(structure.extended(values)))))],
+            every_cell=True,
+            large_chunks=ensemble.amortised is not None,
         )
 
-    def _draws(self, n: int, seed: int, row_offset: int = 0) -> Filling:
+    def _draws(self, n: int, seed: int, row_offset: int = 0, shift: Any = None) -> _Plan:
         n, seed = whole_number("n", n, 1), whole_number("seed", seed, 0)
-        row_offset, ensemble = whole_number("row_offset", row_offset, 0, 2**47), self._ensemble
-        checked = RangeCheck(ensemble)
-        return Filling(lambda values, row: ensemble.draws(checked(values), n, seed, row_offset + row), n)
+        row_offset, shifts = (
+            whole_number("row_offset", row_offset, 0, 2**47),
+            read_shifts(shift, self._structure.rules),
+        )
+        return lambda source, completion: completion.draw_filling(source, n, seed, row_offset, shifts)
 
     def _infer_by_chains(self, X: Any, mask: Any, sampling: Sampling) -> Posterior:
         ensemble = self._ensemble
@@ -432,18 +486,47 @@ class Model:
                 )
             return Posterior(**{name: source.like(result) for name, result in results.items()})
 
+    def _suggestions(self, source: Source) -> list[str]:
+        from .report.suggestions import suggestions
+
+        return suggestions(
+            source, self._structure, partial(Completion(self._ensemble, self._structure).means, layout=None)
+        )
+
     def _draw_rows(self, values: Tensor, whole: Tensor, n: int) -> Tensor:
         """[n, rows, columns] on the CPU."""
-        ensemble, drawn = self._ensemble, values.new_empty(n, *values.shape)
-        for draw, cells in ensemble.draws(values.to(ensemble.device), n, 0, 0, whole.to(ensemble.device)):
+        drawn = values.new_empty(n, *values.shape)
+        for draw, cells in Completion(self._ensemble, self._structure).draws(
+            values, None, 0, n, 0, {}, whole
+        ):
             drawn[draw] = cells
         return drawn
 
 
-def fill_files(model: Model, file: Any, paths: Sequence[Path], seed: int | None) -> "GapCounts":
-    """For the command line: the means of an opened file, or with a `seed` one draw for each path."""
-    filling = model._means() if seed is None else model._draws(len(paths), seed)
-    return model._fill(file, None, "impute" if seed is None else "draw", filling, paths)
+def fill_files(
+    model: Model, file: Any, use: Callable[[Any, Filling], Any], draws: int | None, seed: int, shift: Any
+) -> Any:
+    """For the command line, which has a `use` for the means or the `draws` of an opened file."""
+    plan = model._draws(draws, seed, shift=shift) if draws else model._means
+    return model._fill(file, None, "draw" if draws else "impute", plan, use)
+
+
+def suggestions_for(model: Model, file: Any) -> list[str]:
+    with plain_torch(), model._on_kernels(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", UnseenCategoryWarning)  # filling gives it
+        return model._suggestions(model._open(file, None))
+
+
+def unpacked(
+    arrays: storage.Arrays,
+    info: dict[str, Any],
+    module: nn.Module | None,
+    backend: str,
+    device: Any,
+    **others: Any,
+) -> Model:
+    ensemble = saving.unpack(arrays, info, module, backend, device)
+    return Model(ensemble, structure=saving_structure.unpack(arrays, info, ensemble.schema), **others)
 
 
 def _unpickle(
@@ -456,4 +539,4 @@ def _unpickle(
     progress: bool | None,
 ) -> Model:
     """Pickles name this function, so it keeps its name and arguments."""
-    return Model(saving.unpack(arrays, info, module, backend, device), posteriors, progress)
+    return unpacked(arrays, info, module, backend, device, posteriors=posteriors, progress=progress)

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .interface import Model
-from .persistence import ensemble as saving
+from .interface import Model, unpacked
 from .persistence import storage
 from .runtime import plain_torch
 
@@ -41,7 +40,7 @@ def load(
     elif predictor is not None:
         raise ValueError(f"{path} holds a model that has no predictor; leave predictor= out")
     else:
-        result = Model(saving.unpack(arrays, info, decoder, "auto", device))
+        result = unpacked(arrays, info, decoder, "auto", device)
     if decoder is not None:
         decoder.load_state_dict(getattr(result, "generator_", result)._first.decoder.module.state_dict())
     return result
@@ -52,4 +51,4 @@ def load_generator(path: str | os.PathLike[str], *, device: str | torch.device =
     arrays, info = storage.read(path)
     if "estimator" in info and "settings" not in info:
         raise ValueError(f"{path} holds a baseline predictor, which has no generator to fill gaps with")
-    return Model(saving.unpack(arrays, info, None, "auto", device))
+    return unpacked(arrays, info, None, "auto", device)

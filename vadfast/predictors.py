@@ -39,7 +39,10 @@ from .supervised.recipe import BASELINES, GENERATORS, TRAININGS, Recipe
 
 _MOST_SAMPLES = 2**30  # the length of a Sobol sequence
 _SET_HERE = ("X", "mask", "seed", "inference", "distributed", "device", "backend", "progress", "kinds")
-_GENERATOR_OPTIONS = [name for name in inspect.signature(fit).parameters if name not in _SET_HERE]
+_FOR_FILLS = ("where", "derived", "groups", "time")  # a predictor samples the latent model alone
+_GENERATOR_OPTIONS = [
+    name for name in inspect.signature(fit).parameters if name not in (*_SET_HERE, *_FOR_FILLS)
+]
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -174,6 +177,10 @@ class _Supervised(SavableEstimator):
             raise ValueError(f"generator_options has {listed(unknown)}; choose from {_GENERATOR_OPTIONS}")
         if isinstance(generator, Model) and (options or self.kinds):
             raise ValueError("generator is already fitted; leave generator_options and kinds out")
+        if isinstance(generator, Model) and generator._structure.links_rows:
+            raise ValueError(
+                "generator has groups or time, which a predictor cannot use; put VADImputer in a pipeline"
+            )
         check_backend(self.backend)  # its name alone, since a baseline calls no kernel
         self._samples()
 

@@ -1,6 +1,7 @@
 """The command line's arguments."""
 
 import argparse
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -37,6 +38,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add = impute.add_argument
     add("--model", type=Path, metavar="FILE", help="use a saved model, and fit none")
     add("--draws", type=_at_least(1), metavar="N", help="multiple imputation: write OUT-01 to OUT-N")
+    add("--long", action="store_true", help="write the table and its draws to one file, as R's mice reads")
+    shift = "add AMOUNT to a column's drawn gaps; repeatable"
+    add("--shift", type=_shift, action="append", default=[], metavar="NAME=AMOUNT", help=shift)
     _add_table_flags(command("fit", "fit a model and save it"), "MODEL", "the model's file")
     command("doctor", "say which backends work here")
     _add_experiment_flags(command("reproduce", "run an experiment from the papers"))
@@ -56,6 +60,9 @@ def _add_table_flags(parser: argparse.ArgumentParser, output: str, output_help: 
     add("--sheet", metavar="NAME", help="of a workbook (default: the first)")
     repeatable("--na", metavar="VALUE", help="also marks a gap; repeatable")
     repeatable("--kind", type=_kind, metavar="NAME=KIND", help=f"one of {', '.join(KINDS)}; repeatable")
+    add("--rules", type=Path, metavar="FILE", help="a TOML file with [where], [derived] and [bounds]")
+    add("--groups", metavar="NAME", help="the column that says which rows belong together")
+    add("--time", metavar="NAME", help="the column that puts the rows in order")
     add("--report", type=Path, metavar="FILE", help="also write an HTML report")
     add("--checkpoint", type=Path, metavar="FILE", help="save the fit as it goes; a rerun resumes from it")
     add("--effort", choices=EFFORTS, help="time against accuracy (default: balanced)")
@@ -123,6 +130,14 @@ def _kind(text: str) -> tuple[str, str]:
     if not name or kind not in KINDS:
         raise argparse.ArgumentTypeError(f"must be NAME=KIND, where KIND is one of {', '.join(KINDS)}")
     return name, kind
+
+
+def _shift(text: str) -> tuple[str, float]:
+    name, _, amount = text.rpartition("=")
+    with contextlib.suppress(ValueError):
+        if name:
+            return name, float(amount)
+    raise argparse.ArgumentTypeError("must be NAME=AMOUNT, such as income=-5000")
 
 
 def _delimiter(text: str) -> str:

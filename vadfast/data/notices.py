@@ -25,14 +25,37 @@ class Terms(NamedTuple):
     mark_gap: str
     mask_hint: str
     flags_hint: str
+    where: str
+    bounds: str
+    groups: str
 
 
 _MASK_HINT = ". If you gave a mask, it must be true where a cell is observed"
 _FLAGS_HINT = (
     ". Flags belong to the command `vadfast`; in Python, read such a file into a data frame yourself"
 )
-_PYTHON = Terms("X", "kinds", "kinds=", "make it NaN, or mask it,", _MASK_HINT, _FLAGS_HINT)
-_COMMAND_LINE = Terms("the table", "--kind", "--kind NAME=KIND", "pass it to --na", "", "")
+_PYTHON = Terms(
+    "X",
+    "kinds",
+    "kinds=",
+    "make it NaN, or mask it,",
+    _MASK_HINT,
+    _FLAGS_HINT,
+    "where=",
+    "bounds=",
+    "groups=",
+)
+_COMMAND_LINE = Terms(
+    "the table",
+    "--kind",
+    "--kind NAME=KIND",
+    "pass it to --na",
+    "",
+    "",
+    "[where] in --rules",
+    "[bounds] in --rules",
+    "--groups",
+)
 _TERMS = ContextVar("terms", default=_PYTHON)
 terms = _TERMS.get
 

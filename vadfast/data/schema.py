@@ -131,6 +131,10 @@ class Schema:
                 )
         return dict(zip(self.modelled, columns, strict=True))
 
+    def locate(self, place: int, names: Sequence[Name], named: bool) -> int:
+        """Where one of the schema's columns is among those of a table."""
+        return self._find(names, [self.columns[place].name])[0] if named and self.named else place
+
     def _find(self, names: Sequence[Name], wanted: list[Name]) -> list[int]:
         places = {name: place for place, name in enumerate(names)}
         # In a file, the name 0 becomes text, and a name loses its padding.

@@ -71,6 +71,9 @@ class Source(Protocol):
     def whole(self) -> "Table":
         """All the rows in one table."""
 
+    def codes(self, place: int) -> np.ndarray:
+        """int64 `[rows]`: a number from 0 up for each value of one of X's columns, and -1 in its gaps."""
+
     def subsample(self, sampler: Sampler) -> "Table":
         """The rows that `sampler` picks once it has been shown every column."""
 

@@ -18,10 +18,18 @@ _SAMPLES = 4
 
 
 def draw_cells(
-    member: Member, x: Tensor, hashes: Tensor, draws: range, seed: int, first_row: int, residual_std: Tensor
+    member: Member,
+    x: Tensor,
+    hashes: Tensor,
+    wanted: Tensor,
+    draws: range,
+    seed: int,
+    first_row: int,
+    residual_std: Tensor,
 ) -> Iterator[Tensor]:
     """For each of `draws`, float64 [rows, columns] in the user's units. Noise is keyed by draw and row.
 
+    Only the `wanted` rows, given by their places, are sure to be drawn from their own posteriors.
     A model with fixed noise has not learned its spread, so it adds noise of `residual_std` [numeric].
     """
     transform, numeric = member.transform, slice(member.transform.columns)
@@ -29,7 +37,7 @@ def draw_cells(
     def streams(purpose: str) -> list[Stream]:
         return [Stream(derive_key(seed, purpose, draw), first_row) for draw in draws]
 
-    each = _decoded_draws(member, x, hashes, streams("picks"), streams("refine"))
+    each = _decoded_draws(member, x, hashes, wanted, streams("picks"), streams("refine"))
     for decoded, stream in zip(each, streams("cells"), strict=True):
         eps = normal(member.ops, stream, len(x), x.shape[1], x.device)
         cells = decode(transform, member.likelihood.draw(decoded, eps))
@@ -41,7 +49,12 @@ def draw_cells(
 
 
 def _decoded_draws(
-    member: Member, x: Tensor, hashes: Tensor, for_picks: list[Stream], for_latents: list[Stream]
+    member: Member,
+    x: Tensor,
+    hashes: Tensor,
+    wanted: Tensor,
+    for_picks: list[Stream],
+    for_latents: list[Stream],
 ) -> Iterator[Decoded]:
     """The decoder at one draw of each row's latents, for each pair of streams."""
     ops, decoder = member.ops, member.decoder
@@ -55,11 +68,12 @@ def _decoded_draws(
     else:
         # [rows, draws, 2]: which entry to take, and whether to refine it
         chance = torch.stack([uniform(ops, stream, len(x), 2, x.device) for stream in for_picks], dim=1)
-        attention = member.attend(x, hashes, chance[:, :, 0].contiguous())
-        refined = chance[:, :, 1] < refinement_weight(attention)[:, None]
-        for picked, wanted, stream in zip(attention.picked.T, refined.T, for_latents, strict=True):
+        attention = member.attend(x[wanted], hashes[wanted], chance[wanted, :, 0].contiguous())
+        picks = attention.picked.new_zeros(chance.shape[:2]).index_copy_(0, wanted, attention.picked)
+        refined = chance[wanted, :, 1] < refinement_weight(attention)[:, None]
+        for picked, is_refined, stream in zip(picks.T, refined.T, for_latents, strict=True):
             decoded = Decoded._make(part[picked] for part in member.decoded)
-            if len(rows := wanted.nonzero()[:, 0]):
+            if len(rows := wanted[is_refined]):
                 problem = replace(from_entries(member, x, picked, stream, rows), samples=_SAMPLES)
                 for part, better in zip(decoded, decoder(resample(ops, problem, rows)), strict=True):
                     part[rows] = better

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..data.notices import terms
 from ..data.schema import Schema
 from ..data.transform import Transform
+from ..kernels.philox import derive_key
 from ..model.bank import hash_rows
 from ..model.dependencies import Dependencies
 from ..model.likelihoods import encode
@@ -47,18 +48,20 @@ class Ensemble:
         """With other decoders, and without what was fitted to the old ones."""
         return Ensemble(members, self.schema, self.history, self.dependencies, self.regressions, self.rows)
 
-    def fill(self, values: Tensor) -> Tensor:
+    def fill(self, values: Tensor, hashes: Tensor | None = None) -> Tensor:
+        """If cells were hidden on purpose, `hashes` are those of the rows before that."""
         known = self.dependencies.fill(values)
         incomplete = known.isnan().any(1)
         if not incomplete.any():
             return known
-        rows, hashes, first = known[incomplete], hash_rows(values[incomplete]), self.members[0]
+        rows, first = known[incomplete], self.members[0]
+        hashes = hash_rows(values[incomplete]) if hashes is None else hashes[incomplete]
         latent = (rows.isnan() & self.regressions.latent_means).any(1)
         expectation = first.centre.repeat(len(rows), 1)
         if latent.any():
             expectation[latent] = self._expectations(encode(self.transform, rows[latent]), hashes[latent])
         self.regressions.blend(rows, hashes, expectation)
-        filled = self._allowed(first.best_guess(expectation))
+        filled = self.allowed(first.best_guess(expectation))
         return known.index_put((incomplete,), filled.where(rows.isnan(), rows))
 
     def reconstruct(self, values: Tensor) -> Tensor:
@@ -66,32 +69,40 @@ class Ensemble:
         return self._checked(self.members[0].best_guess(expectation))
 
     def draws(
-        self, values: Tensor, n: int, seed: int, first_row: int, whole: Tensor | None = None
+        self,
+        values: Tensor,
+        numbers: range,
+        seed: int,
+        first_row: int,
+        whole: Tensor | None = None,
+        retry: int = 0,
     ) -> Iterator[tuple[int, Tensor]]:
         """Each draw's number and rows.
 
-        If cells were hidden on purpose, `whole` has the rows before that, to leave their entries out.
+        If cells were hidden on purpose, `whole` has the rows before that, to leave their entries out. Each
+        `retry` of a draw has new noise, and the same coefficients.
         """
         known, hashes = self.dependencies.fill(values), hash_rows(values if whole is None else whole)
         latent = (known.isnan() & self.regressions.latent_draws).any()
         at_once = max(_DRAWN_CELLS // known.numel(), len(self.members))
-        for draws in (range(first, min(first + at_once, n)) for first in range(0, n, at_once)):
+        noise_seed = derive_key(seed, "retry", retry) if retry else seed
+        for draws in (numbers[first : first + at_once] for first in range(0, len(numbers), at_once)):
             if latent:
-                cells = self._latent_draws(known, hashes, draws, seed, first_row)
+                cells = self._latent_draws(known, hashes, draws, noise_seed, first_row)
             else:
                 cells = known.nan_to_num().repeat(len(draws), 1, 1)
-            self.regressions.sweep(known, cells, draws, seed, first_row)
+            self.regressions.sweep(known, cells, draws, seed, noise_seed, first_row)
             for draw, drawn in zip(draws, cells, strict=True):
-                yield draw, self.dependencies.agree(self._allowed(drawn), known)
+                yield draw, self.dependencies.agree(self.allowed(drawn), known)
 
     def replay(self, rows: int, seed: int) -> Tensor:
         """Rows like those of training, with the regressions' relations in them."""
         cells = sample_rows(self.members, rows, seed, 0)[None]
-        self.regressions.sweep(torch.full_like(cells[0], torch.nan), cells, range(1), seed, 0)
-        return self._allowed(cells[0])
+        self.regressions.sweep(torch.full_like(cells[0], torch.nan), cells, range(1), seed, seed, 0)
+        return self.allowed(cells[0])
 
     def sample(self, rows: int, seed: int, first_row: int) -> Tensor:
-        drawn = self._allowed(sample_rows(self.members, rows, seed, first_row))
+        drawn = self.allowed(sample_rows(self.members, rows, seed, first_row))
         return self.dependencies.agree(drawn, torch.full_like(drawn, torch.nan))
 
     def posterior(self, values: Tensor, steps: int) -> Tensor:
@@ -126,14 +137,17 @@ class Ensemble:
         """[draws, rows, columns], with the members taking turns."""
         x, residual_std, turn = encode(self.transform, known), self._residual_std(), len(self.members)
         cells = known.new_empty(len(draws), *known.shape)
+        wanted = (known.isnan() & self.regressions.latent_draws).any(1).nonzero()[:, 0]
         for first in draws[:turn]:
             own = range(first, draws.stop, turn)
-            each = draw_cells(self.members[first % turn], x, hashes, own, seed, first_row, residual_std)
+            each = draw_cells(
+                self.members[first % turn], x, hashes, wanted, own, seed, first_row, residual_std
+            )
             for draw, drawn in zip(own, each, strict=True):
                 cells[draw - draws.start] = drawn
         return cells
 
-    def _allowed(self, cells: Tensor) -> Tensor:
+    def allowed(self, cells: Tensor) -> Tensor:
         """As `_checked`. Where training saw only values above 0, the least of them takes the place of a 0."""
         if not self.regressions.blocks:
             return self._checked(cells)

@@ -83,11 +83,14 @@ class Block:
     def _shrunk(self) -> Normal:
         return self.normal.shrunk(self.choices.ridge)
 
-    def means(self, ops: Ops, x: Tensor, hashes: Tensor, latent: Tensor) -> Tensor:
-        """[rows, features], for the gaps of `x`. `latent` has the latent model's."""
+    def means(self, ops: Ops, x: Tensor, hashes: Tensor, latent: Tensor, is_date: Tensor) -> Tensor:
+        """[rows, features], for the gaps of `x`. `latent` has the latent model's, and `is_date` [columns]."""
         choices, gaps = self.choices, x.isnan()
         linear, std, shift, _ = predict(ops, self.normal, self.networks, x, gaps & (choices.network > 0))
         in_range, relative_std = self.in_range(linear, std), std / choices.usual_std
+        # Corrections to two timestamps that lie close together would swamp the time between them.
+        tied = gaps & is_date[self.features.column] & self.normal.are_determined
+        in_range.masked_fill_(tied & (tied.sum(1, keepdim=True) > 1), 0)
         mean = linear + in_range * choices.network_in_means(std) * shift
         if choices.ridge > 0:
             step = self._shrunk.given(ops, x).mean - linear

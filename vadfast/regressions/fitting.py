@@ -22,6 +22,7 @@ from .networks import Networks, idle_networks, screen, train_networks
 from .normal import LEAST_RIDGE, Normal, NormalFit
 from .residuals import collect_residuals
 from .stacking import stack
+from .timestamps import Prior, prior_for
 
 _EXAMPLE_ROWS, _EXAMPLE_CELLS = 16_384, 1 << 19
 _LEAST_NETWORK_ROWS = 100
@@ -38,6 +39,7 @@ class Sample(NamedTuple):
     latent_mean: Tensor  # the latent model's expectations of the held-out rows
     latent_draws: Tensor  # [draws, held-out rows, columns]
     starts: Tensor  # [columns] where each begins in an expectation
+    is_date: Tensor  # bool [columns]
     table_rows: int
     share: float  # in an update, the new rows' share of all
     replayed: Tensor | None  # rows like those behind an earlier block
@@ -60,14 +62,17 @@ def fit_block(
         weight = len(x) * (1 / sample.share - 1) / earlier.normal.rows.item()
         past = earlier.normal.weighted(weight)
     shown, validation = _hold_out(x, features, sample, ranks, earlier)
-    fit = NormalFit(ops, shown, ranks, past)
+    prior = _prior(x, features, sample.is_date, ranks, earlier)
+    fit = NormalFit(ops, shown, ranks, past, prior)
     if past:
         normal = fit.converged(past, 0)  # whose moments have its ridge in them
     elif fit.has_enough_rows:
         normal = fit.converged(fit.start(), LEAST_RIDGE)
     else:
         normal = fit.tuned(partial(_error, ops, validation))
-    whole = NormalFit(ops, x, ranks, past).converged(normal, 0 if past else normal.ridge.item(), _FINAL_STEPS)
+    whole = NormalFit(ops, x, ranks, past, prior).converged(
+        normal, 0 if past else normal.ridge.item(), _FINAL_STEPS
+    )
     observed = describe_rows(whole, whole.given(ops, x).mean, ~x.isnan(), ranks)
 
     kept = earlier if sample.replayed is None else None
@@ -106,10 +111,22 @@ def fit_block(
     block = Block(features, normal, observed, networks, residuals, neighbours, choices)
     block = replace(block, choices=calibrate(validation, predicted, block, random))
 
-    means = block.means(ops, validation.shown, validation.hashes, validation.latent_mean)
+    means = block.means(ops, validation.shown, validation.hashes, validation.latent_mean, sample.is_date)
     if len(neighbours.x) and not earlier:
         neighbours = replace(neighbours, x=x)
     return replace(block, normal=whole, neighbours=neighbours), means
+
+
+def _prior(
+    x: Tensor, features: Features, is_date: Tensor, ranks: Ranks, earlier: Block | None
+) -> Prior | None:
+    dates = is_date[features.column]
+    if dates.sum() < 2:
+        return None
+    if earlier:  # the new rows may be too few to show how close the timestamps are
+        identity = torch.eye(len(features)).to(x)
+        return Prior(earlier.normal.mean, earlier.normal.covariance.where(dates.outer(dates), identity))
+    return Prior(*map(ranks.of_lead, prior_for(x, features, is_date)))
 
 
 def _hold_out(

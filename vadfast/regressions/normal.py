@@ -17,6 +17,7 @@ from torch.nn import functional
 from ..data.ranks import Ranks
 from ..kernels.ops import Ops
 from ..kernels.torch_ops.conditional import Conditional, Extra
+from .timestamps import Prior
 
 # A ridge is a number of made-up rows in which the features are independent. Shrinking a slope would bias
 # analyses of the draws, so the usual one only keeps an exact relation invertible.
@@ -27,6 +28,7 @@ _SAME_ERROR = 1.002  # on a tie, the lesser ridge wins: it may matter to columns
 _MOST_STEPS, _TOLERANCE = 40, 0.05  # the latter in standard errors of a correlation
 _LEAST_TIGHTENING = 0.02  # of a typical feature's variance given the others
 _RARE_RIDGE, _MEDIAN_ROWS = 0.25, 1024  # the first lowers the error on caravan by 1 to 23%, by the mask
+_DETERMINED = 0.05  # of a feature's variance is left, given all the others
 _GROUP_SHARE = 0.85  # features share a regression while they have this much of its first one's rows
 
 
@@ -41,6 +43,11 @@ class Normal:
     @cached_property
     def precision(self) -> Tensor:
         return torch.cholesky_inverse(torch.linalg.cholesky(self.covariance)).contiguous()
+
+    @cached_property
+    def are_determined(self) -> Tensor:
+        """bool [features] that the others leave little doubt about."""
+        return 1 / self.precision.diagonal() < _DETERMINED * self.covariance.diagonal()
 
     @property
     def optimism(self) -> Tensor:
@@ -71,9 +78,12 @@ class Normal:
 class NormalFit:
     """EM on the rows `x` [rows, features], and on those behind an `earlier` normal."""
 
-    def __init__(self, ops: Ops, x: Tensor, ranks: Ranks, earlier: Normal | None = None) -> None:
+    def __init__(
+        self, ops: Ops, x: Tensor, ranks: Ranks, earlier: Normal | None = None, prior: Prior | None = None
+    ) -> None:
         self._ops, self._ranks, self._earlier = ops, ranks, earlier
         seen, features = ~x.isnan(), x.shape[1]
+        self._prior = prior or Prior(x.new_zeros(features), torch.eye(features).to(x))
         past = earlier.counts if earlier else x.new_zeros(features)
         self.counts, self.rows = ranks.sum(seen.sum(0)) + past, ranks.total(len(x))
         self._all_rows = x.new_tensor(self.rows) + (earlier.rows if earlier else 0)
@@ -96,8 +106,7 @@ class NormalFit:
         return bool(self.counts.median() ** 2 / self._all_rows >= _ROWS_PER_FEATURE * len(self.counts))
 
     def start(self) -> Normal:
-        identity, rows = torch.eye(len(self.counts)).to(self.counts), self._all_rows
-        return Normal(0 * self.counts, identity, self.counts, rows, 0 * rows)
+        return Normal(*self._prior, self.counts, self._all_rows, 0 * self._all_rows)
 
     def converged(self, normal: Normal, ridge: float, most_steps: int = _MOST_STEPS) -> Normal:
         for _ in range(most_steps):
@@ -135,10 +144,11 @@ class NormalFit:
             grams.append(gram)
 
         moments = torch.ones_like(gram)
+        made_up = functional.pad(self._prior.covariance, (1, 0, 1, 0))[order][:, order]
         for group, gram in zip(self._groups, reversed(grams), strict=True):
             known, new = slice(1 + group.start), slice(1 + group.start, 1 + group.stop)
             gram = gram + self._past[group.stop - 1] * past + self._rarity.diag()
-            slopes, noise = _regression(gram, known, new, ridge)
+            slopes, noise = _regression(gram, made_up, known, new, ridge)
             moments[known, new] = moments[known, known] @ slopes
             moments[new, known] = moments[known, new].T
             moments[new, new] = slopes.T @ moments[known, new] + noise
@@ -159,16 +169,18 @@ def _rarity(x: Tensor, ranks: Ranks) -> Tensor:
     return _RARE_RIDGE * (usual - 1).clamp(min=0) / unusual.square()
 
 
-def _regression(gram: Tensor, known: slice, new: slice, ridge: float) -> tuple[Tensor, Tensor]:
+def _regression(
+    gram: Tensor, made_up: Tensor, known: slice, new: slice, ridge: float
+) -> tuple[Tensor, Tensor]:
     """The slopes [known, new] with their intercept, and the residuals' covariance."""
     rows, inputs = float(gram[0, 0]), known.stop - 1
-    penalty = gram.new_full((known.stop,), ridge)
-    if 1 < rows < 2 * inputs:
-        penalty.clamp_(min=_likeliest_ridge(gram, known, new))
-    penalty[0] = 1e-12
-    slopes = torch.linalg.solve(gram[known, known] + penalty.diag(), gram[known, new])
-    squares = gram[new, new] - gram[new, known] @ slopes
-    squares.diagonal().add_(ridge)
+    penalty = max(ridge, _likeliest_ridge(gram, known, new)) if 1 < rows < 2 * inputs else ridge
+    # A feature that is tied to a known one takes all the made-up rows, or its variance could be negative.
+    unused = (penalty - ridge) * made_up[new, new] * (not made_up[known, new].any())
+    gram = gram + penalty * made_up
+    gram[0, 0] += 1e-12
+    slopes = torch.linalg.solve(gram[known, known], gram[known, new])
+    squares = gram[new, new] - gram[new, known] @ slopes - unused
     return slopes, squares / (rows + ridge)
 
 

@@ -25,7 +25,6 @@ _WINDOW, _TIED_WINDOW, _WINDOWS = 128, 64, 6  # a small pool still has that many
 _NEAR, _NEAR_MASS = 0.5, 2.0  # stds; without the second, a mostly-zero column got 2 points too few zeros
 _RUN = 24  # donors with like predictions, among which thinning is even
 _CORE = 2.0  # stds; scaling up a residual beyond this too put spambase's energy distance up by 15%
-_DETERMINED = 0.05  # of a feature's variance is left, given all the others
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +97,7 @@ def collect_residuals(
     left = 1 / normal.precision.diagonal()
     split = (variance * left) ** 0.25  # halfway between the two stds, in logs
     below = seen & (examples.std[:, :, 0] < split[:, None])
-    two = (left < _DETERMINED * variance) & (ranks.sum(below.sum(1)) >= _LEAST_DONORS)
+    two = normal.are_determined & (ranks.sum(below.sum(1)) >= _LEAST_DONORS)
     cells = torch.stack([mean, std, examples.target], dim=1).cpu().numpy()
     owners = [*range(len(cells)), *two.nonzero()[:, 0].tolist()]
     members = torch.cat([seen & ~(below & two[:, None]), below[two]]).cpu().numpy()

@@ -41,6 +41,12 @@ class Regressions:
     def starts(self) -> Tensor:
         return expectation_starts(self.schema, self.device)
 
+    @cached_property
+    def is_date(self) -> Tensor:
+        """bool [columns]"""
+        kinds = (self.schema.columns[place].kind for place in self.schema.modelled)
+        return torch.tensor([kind == "date" for kind in kinds], device=self.device)
+
     def blend(self, values: Tensor, hashes: Tensor, expectation: Tensor) -> None:
         """Turns the latent model's `expectation` of the rows into the whole model's, in their gaps."""
         for block in self.blocks:
@@ -49,15 +55,19 @@ class Regressions:
             def fill(rows: slice, block: Block = block) -> Tensor:
                 latent = block.features.from_expectation(expectation[rows], self.starts)
                 latent = latent.masked_fill_(block.choices.latent == 0, 0)
-                return block.means(self.ops, block.features.encode(values[rows]), hashes[rows], latent)
+                return block.means(
+                    self.ops, block.features.encode(values[rows]), hashes[rows], latent, self.is_date
+                )
 
             parts = _parts(len(values), _MEAN_CELLS[self.device.type] // len(features))
             features.into_expectation(torch.cat(in_parallel(fill, parts)), expectation, self.starts)
 
-    def sweep(self, values: Tensor, cells: Tensor, draws: range, seed: int, first_row: int) -> None:
+    def sweep(
+        self, values: Tensor, cells: Tensor, draws: range, seed: int, noise_seed: int, first_row: int
+    ) -> None:
         """Completes `cells` [draws, rows, columns], which hold the latent model's draws of its columns."""
         rows, columns = values.shape
-        streams = [Stream(derive_key(seed, "sweep", draw), first_row) for draw in draws]
+        streams = [Stream(derive_key(noise_seed, "sweep", draw), first_row) for draw in draws]
         chances = torch.stack([uniform(self.ops, stream, rows, columns, self.device) for stream in streams])
         for index, block in enumerate(self.blocks):
             if (block.choices.latent_draws > 0).all():

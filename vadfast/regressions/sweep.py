@@ -81,7 +81,7 @@ class Sweep:
             weight = choices.network_in_draws(linear_std, own)
             in_range = block.in_range(mean, linear_std, own)
             mean = mean + in_range * weight * shift * linear_std
-            std = std * factor ** (weight * in_range.masked_fill(factor > 1, 1))  # widening needs no trust
+            std = std * factor ** (weight * in_range.masked_fill(factor > 1, 1))  # wider is always safe
         mean = mean + std * self._coefficients.shifts(feature, self._completed[rows])
         return mean, std * self._coefficients.factors[feature]
 

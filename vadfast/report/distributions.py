@@ -19,8 +19,13 @@ def distributions(profile: Profile) -> Markup:
     for index, (observed, drawn) in profile.observed_and_drawn().items():
         column, gaps = profile.columns[index], profile.gaps[index]
         note = f"{count(gaps, 'gap')} ({percent(gaps / profile.rows)})"
-        if np.isnan(drawn).any():
-            chart = tag("p.note", "It had no observed cell in training, so it stays missing.")
+        if not len(drawn):
+            why = (
+                "It was empty in training, or was not asked in these rows"
+                if len(observed)
+                else "It had no observed cell in training"
+            )
+            chart = tag("p.note", f"{why}, so it stays missing.")
         elif column.categories:
             chart = _categories(column, observed, drawn)
         else:

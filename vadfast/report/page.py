@@ -63,11 +63,14 @@ class Report:
         return str(tag("iframe", srcdoc=page, title=_TITLE, style="width:100%;height:44rem;border:0"))
 
 
-def make_report(table: Source, history: Mapping[str, Any], draw_rows: Draw, about: str) -> Report:
-    """The report on a table. The model gives its history, its draws, and a line `about` itself."""
+def make_report(
+    table: Source, history: Mapping[str, Any], draw_rows: Draw, about: str, advice: list[str]
+) -> Report:
+    """The report on a table. The model gives its history, its draws, a line `about` itself, and advice."""
     profile = Profile(table, draw_rows)
     parts = {
         "Overview": sections.overview(profile),
+        **({"Suggestions": tag("ul", *(tag("li", line) for line in advice))} if advice else {}),
         "Pattern of gaps": sections.pattern(profile),
         "Training": sections.training(history),
         "Distributions": distributions(profile),

@@ -76,13 +76,14 @@ class Profile:
         return np.stack([band.mean(0) for band in np.array_split(gaps, min(_BANDS, len(gaps)))])
 
     def observed_and_drawn(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
-        """For each shown column that has gaps, its observed values and the draws for its gaps."""
+        """For each shown column that has gaps, its observed values and the draws that its gaps get."""
         values, gaps = self.stratified, np.isnan(self.stratified[:, self.shown])
         observed, wanted = self.picked & ~gaps, self.picked & gaps
         rows = wanted.any(1)
         drawn = self._draws(values[rows], values[rows], _DISTRIBUTION_DRAWS)
+        cells = {i: drawn[:, wanted[rows, i], column].ravel() for i, column in enumerate(self.shown)}
         return {
-            column: (values[observed[:, i], column], drawn[:, wanted[rows, i], column].ravel())
+            column: (values[observed[:, i], column], cells[i][~np.isnan(cells[i])])
             for i, column in enumerate(self.shown)
             if wanted[:, i].any()
         }
@@ -95,7 +96,7 @@ class Profile:
         hidden &= ~np.isnan(values) & varies
         values, hidden = values[hidden.any(1)], hidden[hidden.any(1)]
         drawn = self._draws(np.where(hidden, np.nan, values), values, COVERAGE_DRAWS)
-        hidden &= ~np.isnan(drawn[0])  # The model does not fill a column that was empty in training.
+        hidden &= ~np.isnan(drawn).any(0)  # The column was empty in training, or the question was not asked.
         return {
             i: covered(values[cells, i], drawn[:, cells, i], categorical=i >= len(self.schema.numeric))
             for i, cells in enumerate(hidden.T)

@@ -63,6 +63,10 @@ class ArrayTable(Table):
     def gaps(self, place: int) -> np.ndarray:
         return self._raw(slice(None), slice(place, place + 1))[:, 0].isnan().cpu().numpy()
 
+    def codes(self, place: int) -> np.ndarray:
+        values = self._raw(slice(None), slice(place, place + 1))[:, 0].cpu().numpy()
+        return np.where(np.isnan(values), -1, np.unique(values, return_inverse=True)[1])
+
     def describe(self, place: int, kind: str | None) -> tuple[Column, str]:
         if kind == "date":
             raise TypeError(

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from ..data.frames import cells
 from ..data.frames.libraries import Frame, opaque
 from ..data.memory import check_fits
 from ..data.schema import MOST_CATEGORIES, Label, Name, Schema
@@ -19,6 +21,8 @@ from ..io.base import Block, File, gap_counts
 from ..io.options import ReadOptions
 from ..io.outputs import check_outputs
 from ..io.readers import read
+from ..io.stacked import StackedFile
+from ..io.strings import without
 from ..io.writers import writing
 from .frame import FrameTable
 from .reconciliation import Reconciled
@@ -61,6 +65,10 @@ class FileSource(Source):
 
     def whole(self) -> FrameTable:
         return FrameTable(pa.concat_tables(self._file.batches()))
+
+    def codes(self, place: int) -> np.ndarray:
+        parts = [cells.plain(batch.array(place)) for batch in self.batches()]
+        return cells.codes_of(pa.concat_arrays(parts), self.names[place])
 
     def subsample(self, sampler: Sampler) -> FrameTable:
         """In one pass, which keeps each row that the sampler wants by the time its batch has been seen."""
@@ -110,6 +118,20 @@ class FileSource(Source):
                         counts += gap_counts(block.table), gap_counts(table)
         return GapCounts(*counts.tolist())
 
+    def save_stacked(self, path: Path, filling: Filling) -> GapCounts:
+        """The rows with their gaps, and then each filled copy, in one file."""
+        stacked, counts = StackedFile(self._file, filling.n), np.zeros((2, len(self.names)), np.int64)
+        for block, tables in self._filled_blocks(filling):
+            for number, table in enumerate(tables, 1):
+                if number == 1:
+                    counts += gap_counts(block.table), gap_counts(table)
+                    stacked.add(0, _with_gaps_of(block.table, table))
+                stacked.add(number, table)
+        with writing(path, stacked) as write:
+            for block in stacked.blocks():
+                write(block, block.table)
+        return GapCounts(*counts.tolist())
+
     def _filled_blocks(self, filling: Filling) -> Iterator[tuple[Block, Iterator[pa.Table]]]:
         types = Reconciled(self._file, self.batches(), self.schema, filling.every_cell)
         start = 0
@@ -131,6 +153,16 @@ class FileSource(Source):
         if not self._warned:  # a report makes several passes
             self._warned = True
             warn_of_unseen(self._unseen)
+
+
+def _with_gaps_of(original: pa.Table, filled: pa.Table) -> pa.Table:
+    """The original, in the filled table's types."""
+    gaps = (pc.is_null(column, nan_is_null=True) for column in original.columns)
+    columns = [
+        new if cells.family(new.type) == "other" else without(new, own)
+        for new, own in zip(filled.columns, gaps, strict=True)
+    ]
+    return pa.table(columns, filled.column_names)
 
 
 def _without_nested(batch: pa.Table) -> pa.Table:

@@ -8,14 +8,14 @@ from ..data.schema import KINDS, Column, Label, Schema, listed
 from ..data.table import Source, Table
 
 
-def with_inferred_schema(table: Table, kinds: Any = None, bounded: Container[Any] = ()) -> Table:
+def with_inferred_schema(table: Table, kinds: Any = None, amounts: Container[Any] = ()) -> Table:
     """Infers the kinds of a frame's columns, while an array's are numbers. `kinds` overrides both.
 
-    A column that is named in `bounded` has been given bounds, so its codes are not taken for categories.
+    The codes of a column that is named in `amounts` are not taken for categories.
     """
     if kinds is None and not table.named:
         return table
-    found = [_described(table, place, kind, bounded) for place, kind in enumerate(given_kinds(table, kinds))]
+    found = [_described(table, place, kind, amounts) for place, kind in enumerate(given_kinds(table, kinds))]
     schema = Schema(tuple(column for column, _ in found), table.named)
     cure = f"{terms().kinds_usage} overrides this"
     if not schema.modelled:
@@ -37,9 +37,9 @@ def with_inferred_schema(table: Table, kinds: Any = None, bounded: Container[Any
     return table.under(schema)
 
 
-def _described(table: Table, place: int, kind: str | None, bounded: Container[Any]) -> tuple[Column, str]:
+def _described(table: Table, place: int, kind: str | None, amounts: Container[Any]) -> tuple[Column, str]:
     column, reason = table.describe(place, kind)
-    if kind is None and column.codes and column.name not in bounded:
+    if kind is None and column.codes and column.name not in amounts:
         from ..data.frames.kinds import holds_labels  # only frames have codes, and arrays do not load Arrow
 
         if holds_labels(column):
@@ -57,9 +57,19 @@ def given_kinds(source: Source, kinds: Any) -> list[str | None]:
     if not isinstance(kinds, Mapping | None):
         raise TypeError(f"kinds must be a dict from columns to kinds, such as {{{names[0]!r}: 'category'}}")
     given: list[str | None] = [None] * len(names)
-    bare = Schema(tuple(Column(name, "number") for name in names if kinds), source.named)
-    for name, kind in (kinds or {}).items():
+    if not kinds:
+        return given
+    bare = _bare_schema(source)
+    for name, kind in kinds.items():
         if not isinstance(kind, str) or kind not in KINDS:
             raise ValueError(f"kinds makes column {name!r} {kind!r}; choose from {listed(list(KINDS))}")
         given[bare.place(name, terms().kinds)] = kind
     return given
+
+
+def place_of(source: Source, name: Any, argument: str) -> int:
+    return _bare_schema(source).place(name, argument)
+
+
+def _bare_schema(source: Source) -> Schema:
+    return Schema(tuple(Column(name, "number") for name in source.names), source.named)

@@ -1,7 +1,7 @@
 """What `fit` trains on: a table in memory, which for a large X is a subsample, and a way through all of X."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from ..data.schema import Schema
 from ..data.subsample import Sampler
 from ..data.table import Chunks, Source, Table
 from .inputs import open_source
-from .schema_inference import given_kinds, with_inferred_schema
+from .schema_inference import given_kinds, place_of, with_inferred_schema
 
 
 def most_rows(columns: int) -> int:
@@ -41,6 +41,9 @@ class TrainingData:
             for batch in self.source.batches():
                 yield from batch.under(self.table.schema).chunks()
 
+    def under_schema(self) -> Source:
+        return self.table if self.positions is None else self.source.read_as(self.table.schema)
+
     def glimpse(self) -> tuple[int, int]:
         """Enough to tell that X has been replaced: its length, and a checksum of its first rows."""
         _, values = next(self.chunks())
@@ -53,12 +56,21 @@ def training_data(
     kinds: Any,
     random: np.random.Generator,
     schema: Schema | None = None,
-    bounds: Any = None,
+    amounts: Container[Any] | None = (),
+    groups: Any = None,
 ) -> TrainingData:
-    """With a `schema`, X is read as the model that has it reads new rows, and `kinds` is not used."""
+    """With a `schema`, X is read as the model that has it reads new rows, and what follows is not used.
+
+    Args:
+        amounts: The columns that other options treat as numbers, so that they are not taken for categories.
+            None stands for all.
+        groups: A column that is passed through, unless `kinds` names it.
+    """
     source = open_source(X, mask, kinds=kinds, schema=schema)
     if schema is None:
         given = given_kinds(source, kinds)
+        if groups is not None and given[place := place_of(source, groups, "groups")] is None:
+            given[place], kinds = "passthrough", {**(kinds or {}), groups: "passthrough"}
     else:
         given = ["passthrough"] * len(source.names)
         for place, column in schema.match(source.names, source.named).items():
@@ -68,6 +80,6 @@ def training_data(
     else:
         table = source.subsample(Sampler(source.rows, given, size, random))
         positions = np.asarray(table.positions) if table.rows < source.rows else None
-    bounded = () if bounds is None else bounds if isinstance(bounds, Mapping) else source.names
-    table = with_inferred_schema(table, kinds, bounded) if schema is None else table.read_as(schema)
+    amounts = source.names if amounts is None else amounts
+    table = with_inferred_schema(table, kinds, amounts) if schema is None else table.read_as(schema)
     return TrainingData(source, table, source.rows, positions)

@@ -57,6 +57,7 @@ def fit_regressions(
         expectation.clone(),
         drawn,
         result.starts,
+        result.is_date,
         training.rows,
         origin.share,
         replayed,

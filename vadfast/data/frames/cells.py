@@ -59,6 +59,13 @@ def encoded(array: pa.Array) -> pa.Array:
     return array if pa.types.is_dictionary(array.type) else _hashable(array).dictionary_encode()
 
 
+def codes_of(array: pa.Array, name: Name) -> np.ndarray:
+    """A number for each distinct value, and -1 in the gaps."""
+    if family(array.type) == "other":
+        raise TypeError(f"column {name!r} holds {array.type}; to name groups, convert it to text or numbers")
+    return encoded(array).indices.cast(pa.int64()).fill_null(-1).to_numpy()
+
+
 def labels_of(values: pa.Array) -> tuple[Label, ...]:
     return tuple(each if isinstance(each, Label) else str(each) for each in values.to_pylist())
 

@@ -69,7 +69,7 @@ def _infer(name: Name, array: pa.Array, positions: range | np.ndarray) -> tuple[
         return "date", ""
     if not (pa.types.is_integer(array.type) or (observed and _is_whole(array))):
         return "number", ""
-    return ("passthrough", "named as an identifier") if _names_identifier(str(name)) else ("integer", "")
+    return ("passthrough", "named as an identifier") if names_identifier(str(name)) else ("integer", "")
 
 
 def _words(name: str) -> list[str]:
@@ -77,7 +77,7 @@ def _words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+", name)]
 
 
-def _names_identifier(name: str) -> bool:
+def names_identifier(name: str) -> bool:
     words = _words(name)
     return bool(_ID_WORDS.intersection(words[:1] + words[-1:]) or re.fullmatch(_SAVED_INDEX, name))
 

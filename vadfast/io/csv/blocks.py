@@ -8,11 +8,12 @@ import re
 import tempfile
 import weakref
 from collections.abc import Iterator
-from typing import Any, BinaryIO, TextIO
+from typing import IO, Any, BinaryIO, TextIO
 
 import numpy as np
 
 from ...data.batches import batch_rows
+from ...data.memory import in_temporary_folder
 from .grid import LONGEST_ROW, Grid, split_rows, too_long
 from .layout import Layout
 
@@ -101,20 +102,24 @@ class Spool:
     def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(_SPOOL_BYTES)  # noqa: SIM115, as it lives as long as the list
         self._starts: list[int] = []
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, _close, self._file)
 
-    def append(self, item: Any) -> None:
-        self._starts.append(self._file.tell())
-        try:
+    def append(self, item: Any) -> int:
+        """Returns where it is kept, for `at`."""
+        with in_temporary_folder("a working copy of the table"):
+            self._starts.append(self._file.seek(0, io.SEEK_END))
             pickle.dump(item, self._file, pickle.HIGHEST_PROTOCOL)
             self._file.flush()
-        except OSError as error:
-            raise OSError(
-                f"cannot keep a working copy of the text in {tempfile.gettempdir()}: {error.strerror}. "
-                "Set TMPDIR to a folder on a larger disk"
-            ) from error
+        return self._starts[-1]
+
+    def at(self, start: int) -> Any:
+        self._file.seek(start)
+        return pickle.load(self._file)
 
     def __iter__(self) -> Iterator[Any]:
-        for start in self._starts:
-            self._file.seek(start)
-            yield pickle.load(self._file)
+        return map(self.at, self._starts)
+
+
+def _close(file: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):  # on a full disk, it fails again to write what `append` could not
+        file.close()

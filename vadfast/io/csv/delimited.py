@@ -75,7 +75,7 @@ class DelimitedFile(File):
         return pa.table({name: unquoted(raw) for name, raw in (columns | fills).items()})
 
     def values(self, block: Block, filled: pa.Table) -> pa.Table:
-        """Text goes as it was typed, since a space or a tab may be what keeps it from being a formula."""
+        """Text is trimmed, unless it is in quotes or its space or tab keeps it from being a formula."""
         names = [each.name for each in self._columns if isinstance(each.format, TextFormat)]
         names = [name for name in names if filled[name].type == TEXT]
         fills, columns = dict(self._raw_fills(block, filled, names)), {}
@@ -83,7 +83,10 @@ class DelimitedFile(File):
             raw = without(
                 block.original.raw(self._places[name]), block.table[name].combine_chunks().is_null()
             )
-            columns[name] = unquoted(pc.coalesce(raw, fills[name]) if name in fills else raw)
+            raw = pc.coalesce(raw, fills[name]) if name in fills else raw
+            trimmed = filled[name].combine_chunks()
+            is_kept = pc.or_(matches(raw, '^ ?"'), matches(trimmed, _FORMULA))
+            columns[name] = pc.if_else(is_kept, unquoted(raw), trimmed)
         return pa.table([columns.get(name, filled[name]) for name in self._places], schema=filled.schema)
 
     def _open(self) -> tuple[BinaryIO, int]:

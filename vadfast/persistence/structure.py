@@ -1,0 +1,91 @@
+"""A model's rules, groups and time to arrays and JSON, and back. docs/format.md describes them."""
+
+from dataclasses import fields, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..data.memory import CPU
+from ..data.schema import Schema
+from ..regressions.features import Features
+from ..structure.calendar import SIZES
+from ..structure.rules import Rules
+from ..structure.states import StateModel
+from ..structure.structure import Structure
+from .arrays import Reader, reading, to_arrays
+from .storage import Arrays
+
+_MATRICES = ("effects", "loadings", "lifetimes", "noise", "axes")
+_PLACES, _RANGES = ("column", "level", "base"), ("credible", "clip", "limits")
+
+
+def pack(structure: Structure) -> tuple[Arrays, dict[str, Any]]:
+    if not (structure.rules or structure.links_rows):
+        return {}, {}
+    about: dict[str, Any] = {
+        "rules": list(map(list, structure.rules.statements)),
+        "groups": structure.groups,
+        "time": structure.time,
+        "constant": list(structure.constant),
+        "states": None,
+    }
+    if not (states := structure.states):
+        return {}, {"structure": about}
+    sizes = {"features": len(states.features), "components": len(states.loadings)}
+    about["states"] = sizes | {"context": structure.context_columns, "cycles": list(states.cycles)}
+    tensors = {f"features.{field.name}": getattr(states.features, field.name) for field in fields(Features)}
+    tensors |= {name: getattr(states, name) for name in _MATRICES}
+    return to_arrays(tensors, "states."), {"structure": about}
+
+
+def unpack(arrays: Arrays, info: dict[str, Any], schema: Schema) -> Structure:
+    """`schema` is the ensemble's, with the context's columns."""
+    if "structure" not in info:
+        return Structure(Rules(schema))
+    with reading():
+        about = info["structure"]
+        states = about["states"] and _states(Reader(arrays, CPU), **about["states"])
+        own = replace(
+            schema, columns=schema.columns[: len(schema.columns) - (states.axes.shape[1] if states else 0)]
+        )
+        places = [about["groups"] or 0, *(place for _, place, _ in about["rules"])]
+        indices = [*about["constant"], *(states.features.column.tolist() if states else ())]
+        for given, count in ((places, len(own.columns)), (indices, len(own.modelled))):
+            if not all(isinstance(each, int) and 0 <= each < count for each in given):
+                raise ValueError("its rules or groups name no column")
+        rules = Rules(own, tuple(map(tuple, about["rules"])))
+        structure = Structure(rules, about["groups"], about["time"], tuple(about["constant"]), states or None)
+        if structure.extended_schema != schema or (states and not structure.links_rows):
+            raise ValueError("its context does not match its columns")
+        return structure
+
+
+def _states(take: Reader, features: int, components: int, context: int, cycles: list[str]) -> StateModel:
+    def feature_field(name: str) -> torch.Tensor:
+        shape = (2, features) if name in _RANGES else (features,)
+        return take(f"states.features.{name}", np.int64 if name in _PLACES else np.float64, *shape)
+
+    terms = 1 + sum(SIZES[name] for name in cycles)
+    shapes = [
+        (terms, features),
+        (components, features),
+        (components,),
+        (features, features),
+        (features, context),
+    ]
+    matrices = {
+        name: take(f"states.{name}", np.float64, *shape)
+        for name, shape in zip(_MATRICES, shapes, strict=True)
+    }
+    states = StateModel(
+        Features(*(feature_field(field.name) for field in fields(Features))), tuple(cycles), **matrices
+    )
+    finite = [states.effects, states.loadings, states.noise, states.axes, states.features.centre]
+    positive = (states.lifetimes > 0).all() and (states.features.scale > 0).all()
+    if (
+        not (positive and all(each.isfinite().all() for each in finite))
+        or torch.linalg.cholesky_ex(states.noise).info
+    ):
+        raise ValueError("its states have a number that is out of range")
+    return states

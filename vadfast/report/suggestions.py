@@ -1,0 +1,103 @@
+"""Signs that a table needs a rule or groups. The report and the command line both point them out."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.notices import terms
+from ..data.schema import listed
+from ..data.table import Source, Table
+from ..structure.structure import Structure
+
+_MOST_CLASSES, _MOST_INDICATORS = 30, 256
+_LEAST_EXPECTED = 10  # observed cells that a class would have, were it like the other rows
+_LEAST_REPEATS = 0.1  # of an identifier's cells
+_FILLED_CELLS, _LEAST_FILLED_ROWS = 50_000, 100
+_MARGIN = 0.01  # of a column's range
+
+
+def suggestions(source: Source, structure: Structure, fill: Callable[[Tensor], Tensor]) -> list[str]:
+    """Sentences. `fill` gives the means of rows that each stand alone."""
+    schema, numeric = structure.schema, len(structure.schema.numeric)
+    pairs = [
+        (numeric + index, code)
+        for index, count in enumerate(schema.classes)
+        for code in range(count if count <= _MOST_CLASSES else 0)
+    ][:_MOST_INDICATORS]
+    columns, codes = torch.tensor(pairs, dtype=torch.int64).reshape(-1, 2).T
+    observed = torch.zeros(1 + len(pairs), 1 + len(schema.modelled))  # in all rows, and then in each class
+    low, high = torch.full((2, numeric), torch.nan, dtype=torch.float64)
+    incomplete: list[Tensor] = []
+    wanted = max(_FILLED_CELLS // len(schema.modelled), _LEAST_FILLED_ROWS)
+    for _, values in source.chunks():
+        values = values.cpu()
+        ones, numbers = values.new_ones(len(values), 1), values[:, :numeric].numpy()
+        members = torch.cat([ones, values[:, columns] == codes], dim=1).float()
+        observed += members.T @ torch.cat([ones, ~values.isnan()], dim=1).float()
+        low, high = (
+            low.fmin(torch.from_numpy(np.fmin.reduce(numbers))),
+            high.fmax(torch.from_numpy(np.fmax.reduce(numbers))),
+        )
+        if room := wanted - sum(map(len, incomplete)):
+            incomplete.append(values[values.isnan().any(1)][:room])
+    return [
+        *_unasked(structure, pairs, observed),
+        *_repeated_identifiers(structure, next(source.batches())),
+        *_beyond(structure, torch.cat(incomplete), fill, low, high),
+    ]
+
+
+def _unasked(structure: Structure, pairs: list[tuple[int, int]], observed: Tensor) -> Iterator[str]:
+    """Each column is named once, under the class that explains most of its gaps."""
+    rules, schema, sizes, counts = structure.rules, structure.schema, observed[:, :1], observed[:, 1:]
+    expected = sizes[1:] * counts[0] / (sizes[0] - sizes[1:]).clamp(min=1)
+    expected = expected.where(counts[1:] == 0, 0)
+    expected[:, rules.targets("where", "derived")] = 0
+    found: dict[int, list[str | int]] = {}
+    for column in (expected >= _LEAST_EXPECTED).any(0).nonzero()[:, 0].tolist():
+        found.setdefault(int(expected[:, column].argmax()), []).append(rules.name(column))
+    for pair, names in sorted(found.items()):
+        column = schema.columns[schema.modelled[pairs[pair][0]]]
+        yield (
+            f"{listed(names)} {'is' if len(names) == 1 else 'are'} empty wherever {column.name!r} is "
+            f"{column.categories[pairs[pair][1]]!r}. If that was not asked, say so with {terms().where}."
+        )
+
+
+def _repeated_identifiers(structure: Structure, batch: Table) -> Iterator[str]:
+    schema = structure.schema
+    if structure.groups is not None or not (schema.named and batch.named):
+        return
+    from ..data.frames.kinds import names_identifier  # arrays do not wait for Arrow
+
+    for place, name in enumerate(batch.names):
+        if schema.kinds.get(name) == "passthrough" and names_identifier(str(name)):
+            try:
+                codes = batch.codes(place)
+            except TypeError:  # such as lists
+                continue
+            cells, distinct = int((codes >= 0).sum()), len(np.unique(codes[codes >= 0]))
+            if distinct > 1 and cells - distinct >= _LEAST_REPEATS * cells:
+                yield (
+                    f"The identifier {name!r} repeats: {cells:,} rows have {distinct:,} values. If those "
+                    f"rows belong together, name it with {terms().groups}, and if they are copies, drop them."
+                )
+
+
+def _beyond(
+    structure: Structure, rows: Tensor, fill: Callable[[Tensor], Tensor], low: Tensor, high: Tensor
+) -> Iterator[str]:
+    if not len(rows):
+        return
+    numbers, margin = fill(rows)[:, : len(low)], _MARGIN * (high - low)
+    outside = ((numbers < low - margin) | (numbers > high + margin)).any(0)
+    outside[[column for column in structure.rules.targets("derived", "low", "high") if column < len(low)]] = (
+        False
+    )
+    if names := structure.schema.numeric_names(outside):
+        yield (
+            f"Some fills of {listed(names)} lie beyond every observed value. If they are impossible, "
+            f"use {terms().bounds}, or {terms().where} if the question does not apply."
+        )

@@ -1,0 +1,83 @@
+"""Which rows belong together, and in what order."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Rows of one group and one time share a state. States are in the order of their groups, and then times.
+
+    Attributes:
+        groups: `[rows]` whole numbers. All are 0 in a single series.
+        times: `[rows]`, with NaN where a row has none. All are 0 if there is no time.
+    """
+
+    groups: np.ndarray
+    times: np.ndarray
+
+    def take(self, rows: np.ndarray | slice) -> "Layout":
+        return Layout(self.groups[rows], self.times[rows])
+
+    @cached_property
+    def order(self) -> np.ndarray:
+        return np.lexsort((self.times, self.groups))
+
+    @cached_property
+    def _opens_state(self) -> np.ndarray:
+        groups, times = self.groups[self.order], self.times[self.order]
+        return np.append(True, (groups[1:] != groups[:-1]) | (times[1:] != times[:-1]))
+
+    @cached_property
+    def states(self) -> Tensor:
+        """[rows] each one's."""
+        return torch.from_numpy((self._opens_state.cumsum() - 1)[self.order.argsort()])
+
+    @cached_property
+    def first_rows(self) -> np.ndarray:
+        """[states]"""
+        return self.order[self._opens_state]
+
+    @cached_property
+    def follows(self) -> np.ndarray:
+        """bool [states] where the one before is of the same group."""
+        return np.append(False, np.diff(self.groups[self.first_rows]) == 0)
+
+    @cached_property
+    def steps(self) -> np.ndarray:
+        """[states] the time since the one before, which is infinite at a group's start or if unknown."""
+        steps = np.diff(self.times[self.first_rows], prepend=np.nan)
+        return np.where(self.follows & (steps > 0), steps, np.inf)
+
+    @cached_property
+    def members(self) -> Tensor:
+        """[rows] each one's group, numbered from 0."""
+        return torch.from_numpy(np.unique(self.groups, return_inverse=True)[1])
+
+    def parts(self, rows: int) -> Iterator[np.ndarray]:
+        """Whole groups, about this many rows at a time."""
+        starts = np.flatnonzero(np.diff(self.groups[self.order], prepend=-1))
+        cuts = starts[np.unique(starts // rows, return_index=True)[1]]
+        return map(np.sort, np.split(self.order, cuts[1:]))
+
+    def first_in_group(self, cells: Tensor) -> Tensor:
+        """For each of `cells` [rows, columns], the first of its group that is not NaN, or else NaN."""
+        rows, members = len(cells), self.members[:, None].expand_as(cells)
+        places = torch.arange(rows)[:, None].expand_as(cells).masked_fill(cells.isnan(), rows)
+        first = torch.full_like(places, rows).scatter_reduce_(0, members, places, "amin")
+        return torch.nn.functional.pad(cells, (0, 0, 0, 1), value=np.nan).gather(0, first.gather(0, members))
+
+
+def runs_of_whole_groups(groups: np.ndarray, rows: int) -> list[slice]:
+    """Cuts a table about every so many `rows`, at places where no group has rows on both sides."""
+    last = np.zeros(groups.max() + 1, np.int64)
+    np.maximum.at(last, groups, np.arange(len(groups)))
+    stops = 1 + np.flatnonzero(np.maximum.accumulate(last[groups]) == np.arange(len(groups)))
+    starts = np.append(0, stops[:-1])
+    cuts = starts[np.unique(starts // rows, return_index=True)[1]].tolist()
+    return [slice(*ends) for ends in zip(cuts, [*cuts[1:], len(groups)], strict=True)]

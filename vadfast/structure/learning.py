@@ -1,0 +1,241 @@
+"""Learns a structure from the training table, and gives training the rows' contexts as further columns."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.memory import CPU, large_zeros
+from ..data.ranks import ALONE, Ranks
+from ..data.table import Chunks, Table
+from ..data.transform import Transform
+from ..data.transform_fit import choose_transform
+from ..inference.ensemble import Ensemble
+from ..kernels.randomness import generator
+from ..model.bank import hash_rows
+from ..regressions.features import Features, find_features
+from ..sources.array import ArrayTable
+from ..sources.extended import ExtendedTable
+from ..sources.training_data import TrainingData
+from ..training.history import CATEGORICAL_ERRORS, NUMERIC_ERRORS
+from .calendar import cycles_in
+from .completion import Completion
+from .expressions import column_at
+from .layout import Layout
+from .repair import Repair
+from .rules import Rules, Statement, read_rules
+from .state_fitting import MOST_FEATURES, fit_states, subset
+from .structure import Run, Structure
+
+_LEAST_ORDERED_ROWS, _MOST_TIMESTAMPS = 30, 32
+_WORK, _LEAST_ROWS, _MOST_ROWS, _BLOCK_ROWS = 4e7, 4096, 32_768, 512  # the first is rows x features²
+_LEAST_SURPRISES = 5  # rows that would differ from their group by chance, if the column were not constant
+_TRAINING_DRAWS = 16
+_HIDDEN_SHARE, _MOST_SCORED_ROWS, _LEAST_SCORED_CELLS = 0.1, 4096, 5
+
+
+def check_arguments(where: Any, derived: Any, groups: Any, time: Any) -> None:
+    """Before any row is read."""
+    for name, given in (("where", where), ("derived", derived)):
+        if not isinstance(given, Mapping | None):
+            raise TypeError(f"{name} must be a dict from columns to expressions, not {given!r}")
+    for name, given in (("groups", groups), ("time", time)):
+        if isinstance(given, bool) or not isinstance(given, str | int | np.integer | tuple | None):
+            raise TypeError(f"{name} must be the name of one of X's columns, not a {type(given).__name__}")
+
+
+def stated_structure(
+    table: Table, where: Any, derived: Any, bounds: Mapping[tuple[str, Any], str], groups: Any, time: Any
+) -> Structure:
+    schema = table.schema
+    if not isinstance(time, str | None):
+        time = f"`{schema.columns[schema.place(time, 'time')].name}`"
+    structure = Structure(
+        read_rules(schema, where, derived, bounds),
+        None if groups is None else schema.place(groups, "groups"),
+        time,
+    )
+    _ = structure.clock  # refuses a wrong one
+    return structure
+
+
+def warn_of_broken_rules(structure: Structure, transform: Transform, data: TrainingData) -> None:
+    if structure.rules:
+        repair = Repair(structure.rules, transform)
+        counts = torch.stack([repair.broken(values.cpu()).sum(0) for _, values in data.chunks()])
+        structure.rules.warn_if_broken(counts.sum(0))
+
+
+def with_ordered_timestamps(structure: Structure, data: TrainingData, ranks: Ranks) -> Structure:
+    """A timestamp that was never before another in its row gets that one as a lower bound."""
+    schema, ruled = structure.schema, structure.rules.targets("where", "derived", "low", "high")
+    dates = [
+        index
+        for index in range(len(schema.numeric))
+        if index not in ruled and column_at(index, schema).type == "date"
+    ][:_MOST_TIMESTAMPS]
+    if len(dates) < 2:
+        return structure
+    before = torch.zeros(len(dates), len(dates), dtype=torch.int64)  # rows where one is before the other
+    for _, values in data.table.chunks():
+        times = values[:, dates].cpu()
+        before += (times[:, :, None] < times[:, None]).sum(0)
+    before = ranks.sum(before.to(data.table.device)).cpu()
+    learned: list[Statement] = [
+        ("after", schema.modelled[dates[late]], schema.modelled[dates[early]])
+        for early, late in itertools.permutations(range(len(dates)), 2)
+        if before[early, late] >= _LEAST_ORDERED_ROWS and not before[late, early]
+    ]
+    try:
+        return replace(structure, rules=Rules(schema, (*structure.rules.statements, *learned)))
+    except ValueError:  # a cycle, among pairs that were observed in different rows
+        return structure
+
+
+def with_shared_parts(
+    structure: Structure, data: TrainingData, transform: Transform, seed: int
+) -> tuple[Structure, Run]:
+    """Finds the constant columns and fits the states. Also returns the rows that it did so on."""
+    schema, random = structure.schema, generator(seed, "states")
+    blocks = find_features(
+        data.table.read(random.permutation(data.table.rows)[:_MOST_ROWS]).cpu(),
+        transform.to(CPU),
+        schema,
+        ALONE,
+    )
+    size = min(sum(map(len, blocks)), MOST_FEATURES)
+    sample = _sample(
+        structure, data, int(np.clip(_WORK / max(size, 1) ** 2, _LEAST_ROWS, _MOST_ROWS)), random
+    )
+    if structure.groups is not None:
+        structure = replace(structure, constant=_constant_columns(structure, data))
+    if not blocks:
+        return structure, sample
+    features = Features(
+        *(torch.cat([getattr(each, field.name) for each in blocks], -1) for field in fields(Features))
+    )
+    clock = structure.clock
+    features = subset(
+        features,
+        ~torch.isin(features.column, torch.tensor(sorted(clock.columns if clock else ()), dtype=torch.int64)),
+    )
+    varying = torch.ones(len(schema.modelled), dtype=torch.bool).index_fill_(
+        0, torch.tensor(structure.constant, dtype=torch.int64), False
+    )
+    if not varying[features.column].any():
+        return structure, sample
+    cycles = cycles_in(sample.layout.times) if clock and clock.type == "date" else ()
+    states = fit_states(
+        features, structure.known(sample.values, sample.layout), sample.layout, cycles, varying, random
+    )
+    return replace(structure, states=states if states.axes.shape[1] else None), sample
+
+
+def _sample(structure: Structure, data: TrainingData, rows: int, random: np.random.Generator) -> Run:
+    """Blocks of rows that are neighbours in group and time. Its `rows` are their positions."""
+    source = data.under_schema()
+    times = np.concatenate([structure.times_of(values.cpu()) for _, values in source.chunks()])
+    layout = Layout(structure.groups_of(source), times)
+    blocks = np.arange(data.rows) // _BLOCK_ROWS
+    wanted = np.zeros(data.rows, bool)
+    wanted[layout.order] = random.permutation(blocks[-1] + 1)[blocks] < math.ceil(rows / _BLOCK_ROWS)
+    values = torch.cat([values.cpu()[wanted[part]] for part, values in source.chunks()])
+    return Run(np.flatnonzero(wanted), values, layout.take(wanted))
+
+
+def _constant_columns(structure: Structure, data: TrainingData) -> tuple[int, ...]:
+    differing, surprises = torch.zeros(2, len(structure.schema.modelled), dtype=torch.float64)
+    for _, values, layout in structure.runs(data.under_schema()):
+        first, seen = layout.first_in_group(values), ~values.isnan()
+        differing += (seen & (values != first)).sum(0)
+        groups_seen = (
+            torch.zeros(len(values), values.shape[1])
+            .index_add_(0, layout.members, seen.float())
+            .count_nonzero(0)
+        )
+        counts = [column[~column.isnan()].unique(return_counts=True)[1].double() for column in values.T]
+        unlike = torch.stack([1 - (each / each.sum()).square().sum() for each in counts])  # two random cells
+        surprises += (seen.sum(0) - groups_seen) * unlike
+    return tuple(((differing == 0) & (surprises >= _LEAST_SURPRISES)).nonzero()[:, 0].tolist())
+
+
+@dataclass(frozen=True)
+class _ExtendedData(TrainingData):
+    structure: Structure
+    plain: TrainingData
+    context: Tensor  # [all rows of X, context columns]
+
+    def chunks(self) -> Chunks:
+        return (
+            (rows, self.structure.extended(values, self.context[rows]))
+            for rows, values in self.plain.chunks()
+        )
+
+
+def with_contexts(data: TrainingData, structure: Structure, seed: int) -> TrainingData:
+    """Each row gets a draw of its context, and so the model learns what a row is like given its true one.
+
+    The rows of a group take different draws, or a network could tell the groups apart by their noise.
+    """
+    if not (states := structure.states):
+        return data
+    random, context = generator(seed, "contexts"), large_zeros((data.rows, structure.context_columns), CPU)
+    for rows, values, layout in structure.runs(data.under_schema(), copies=_TRAINING_DRAWS):
+        noise = random.standard_normal((_TRAINING_DRAWS, len(values), len(states.loadings)), np.float32)
+        drawn = states.contexts(structure.known(values, layout), layout, torch.from_numpy(noise))
+        context[rows] = drawn[
+            random.integers(_TRAINING_DRAWS, size=len(values)), np.arange(len(values))
+        ].float()
+    if states.is_smooth:  # so that the ensemble learns how a row's own cells bear on each other too
+        context[torch.from_numpy(random.random(data.rows) < 0.5)] = math.nan
+    own = context if data.positions is None else context[data.positions]
+    values = structure.extended(data.table.read(slice(None)), own)
+    table = ExtendedTable(values, structure.extended_schema, data.table)
+    return _ExtendedData(data.source, table, data.rows, data.positions, structure, data, context)
+
+
+def extended_transform(
+    transform: Transform, quantisation: Tensor, data: TrainingData, seed: int
+) -> tuple[Transform, Tensor]:
+    """With the context's columns after the table's own."""
+    if not isinstance(data, _ExtendedData):
+        return transform, quantisation
+    context = ArrayTable(data.context[generator(seed, "context rows").permutation(data.rows)[:_MOST_ROWS]])
+    added, none = choose_transform(context, "column", False, None, generator(seed, "context transform"))
+    joined = (
+        torch.cat([getattr(each, field.name).cpu() for each in (transform, added)], -1)
+        for field in fields(Transform)
+    )
+    return Transform(*joined), torch.cat([quantisation.cpu(), none])
+
+
+def with_honest_errors(
+    ensemble: Ensemble, structure: Structure, data: TrainingData, sample: Run, seed: int
+) -> Ensemble:
+    """Training's held-out cells had shaped their rows' contexts, so other cells are hidden and filled."""
+    part = sample.layout.order[:_MOST_SCORED_ROWS]
+    values, layout, schema = sample.values[part], sample.layout.take(part), structure.schema
+    hidden = (
+        torch.from_numpy(generator(seed, "scored cells").random(values.shape) < _HIDDEN_SHARE)
+        & ~values.isnan()
+    )
+    context = data.context[np.asarray(sample.rows)[part]] if isinstance(data, _ExtendedData) else None
+    hashes = hash_rows(structure.extended(values, context))
+    filled = Completion(ensemble, structure).means(values.masked_fill(hidden, math.nan), layout, hashes)
+    history, numeric = dict(ensemble.history), len(schema.numeric)
+    errors = (filled - values).where(hidden, math.nan)
+    enough = (~errors.isnan()).sum(0) >= _LEAST_SCORED_CELLS
+    rmse = errors.square().nanmean(0).sqrt().where(enough, math.nan)[:numeric]
+    rate = errors.abs().clamp(max=1).nanmean(0).where(enough, math.nan)[numeric:]
+    for name, places, found in (
+        (NUMERIC_ERRORS[0], schema.numeric, rmse),
+        (CATEGORICAL_ERRORS[0], schema.categorical, rate),
+    ):
+        history[name], old = history[name].copy(), history[name][places]
+        history[name][places] = np.where(np.isnan(found.numpy() + old), old, found.numpy())
+    return replace(ensemble, history=history)

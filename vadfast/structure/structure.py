@@ -1,0 +1,132 @@
+"""A model's rules, groups and time, and how they turn a source into runs of rows that belong together."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.batches import batch_rows
+from ..data.memory import check_fits
+from ..data.schema import Column, Schema
+from ..data.table import Source
+from .expressions import Expression, parse
+from .layout import Layout, runs_of_whole_groups
+from .rules import Rules
+from .states import StateModel
+
+_WORKING_COPIES = 8  # of a run's rows, while it is filled
+
+
+class Run(NamedTuple):
+    """Consecutive rows of X that hold whole groups."""
+
+    rows: Any  # a slice of X
+    values: Tensor
+    layout: Layout
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """The ensemble has the columns of `rules.schema`, and after their numbers those of the context.
+
+    Attributes:
+        groups: The place of the column that names a row's group.
+        time: The expression for a row's time.
+        constant: The places in a row of the columns that never vary within a group.
+    """
+
+    rules: Rules
+    groups: int | None = None
+    time: str | None = None
+    constant: tuple[int, ...] = ()
+    states: StateModel | None = None
+
+    @property
+    def schema(self) -> Schema:
+        return self.rules.schema
+
+    @property
+    def links_rows(self) -> bool:
+        return self.groups is not None or self.time is not None
+
+    @property
+    def context_columns(self) -> int:
+        return self.states.axes.shape[1] if self.states else 0
+
+    @cached_property
+    def clock(self) -> Expression | None:
+        clock = None if self.time is None else parse(self.time, self.schema, "time")
+        if clock and (clock.type in ("text", "condition") or not clock.columns):
+            raise ValueError(
+                f"time must be a column of dates or numbers, and {self.time!r} is not; convert it"
+            )
+        return clock
+
+    @cached_property
+    def extended_schema(self) -> Schema:
+        schema = self.schema
+        places = range(len(schema.columns), len(schema.columns) + self.context_columns)
+        stem = "context" + "_" * max(len(str(name)) for name in schema.kinds)  # longer than any of X's names
+        added = (Column(f"{stem}{place}" if schema.named else place, "number") for place in places)
+        return replace(schema, columns=(*schema.columns, *added))
+
+    def extended(self, values: Tensor, context: Tensor | None = None) -> Tensor:
+        """Rows as the ensemble takes them. With no `context`, each stands alone."""
+        if not self.context_columns:
+            return values
+        numbers, codes = values.tensor_split([len(self.schema.numeric)], dim=1)
+        context = (
+            values.new_full((len(values), self.context_columns), math.nan) if context is None else context
+        )
+        return torch.cat([numbers, context.to(values), codes], dim=1)
+
+    def own(self, values: Tensor) -> Tensor:
+        """The inverse of `extended`."""
+        if not self.context_columns:
+            return values
+        numeric = len(self.schema.numeric)
+        return torch.cat([values[:, :numeric], values[:, numeric + self.context_columns :]], dim=1)
+
+    def groups_of(self, source: Source) -> np.ndarray:
+        """[rows] whole numbers. A row whose group is missing has one of its own."""
+        if self.groups is None:
+            return np.zeros(source.rows, np.int64)
+        codes = source.codes(self.schema.locate(self.groups, source.names, source.named))
+        return np.where(codes < 0, codes.max() + (codes < 0).cumsum(), codes)
+
+    def times_of(self, values: Tensor) -> np.ndarray:
+        times = self.clock(values).numpy() if self.clock else np.zeros(len(values))
+        return np.where(np.isfinite(times), times, np.nan)
+
+    def runs(self, source: Source, copies: int = 0) -> Iterator[Run]:
+        """All of a source that is under the schema. Room is checked for so many more `copies` of a run."""
+        groups, columns = self.groups_of(source), len(self.schema.modelled)
+        runs = runs_of_whole_groups(groups, batch_rows(columns))
+        longest = max(rows.stop - rows.start for rows in runs)
+        what, cure = (
+            "the series, which is held whole,",
+            "Pass a stretch of time at a time, or name its groups",
+        )
+        if self.groups is not None:
+            what = f"a run of {longest:,} rows, in which groups overlap,"
+            cure = f"Sort the rows by {self.schema.columns[self.groups].name!r}, to be read a group at a time"
+        check_fits(8 * longest * (columns + self.context_columns) * (_WORKING_COPIES + copies), what, cure)
+        chunks, held = source.chunks(), torch.empty(0, columns, dtype=torch.float64)
+        for rows in runs:
+            parts, count = [held], rows.stop - rows.start
+            while sum(map(len, parts)) < count:
+                parts.append(next(chunks)[1].cpu())
+            values, held = torch.cat(parts).tensor_split([count])
+            yield Run(rows, values, Layout(groups[rows], self.times_of(values)))
+
+    def known(self, values: Tensor, layout: Layout | None) -> Tensor:
+        """The rows with the gaps filled that their groups and rules leave no doubt about."""
+        if self.constant and layout:
+            values, cells = values.clone(), values[:, self.constant]
+            values[:, self.constant] = layout.first_in_group(cells).where(cells.isnan(), cells)
+        return self.rules.determined(values)
