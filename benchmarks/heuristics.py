@@ -56,7 +56,7 @@ AFTER_TRAINING = {
     "linear-extrapolation": {
         "regressions.block.Block.in_range": lambda self, mean, *_: torch.ones_like(mean)
     },
-    "rare-value-ridge": {"regressions.normal._RARE_RIDGE": 0},
+    "rare-value-ridge": {"regressions.linear.normal._RARE_RIDGE": 0},
     "copy-guards": {
         "regressions.residuals._DETERMINED": 0,
         "regressions.examples._TOGETHER": 2,

@@ -161,8 +161,8 @@ def test_npy_with_a_marker_and_a_model_from_an_array(data):
     ("words", "message"),
     [
         ("impute none.csv -o out.csv", "none.csv: No such file"),
-        ("impute in.xlsx -o out.csv", "must end in one of .csv"),
-        ("impute in.csv -o out.xlsx", "must end in one of .csv"),
+        ("impute in.ods -o out.csv", "must end in one of .csv"),
+        ("impute in.csv -o out.ods", "must end in one of .csv"),
         ("impute in.csv -o out.npy", "cannot go in a .npy"),
         ("impute in.csv -o none/out.csv", "there is no folder none"),
         ("impute in.csv -o out.csv --report none/report.html", "there is no folder none"),

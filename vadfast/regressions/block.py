@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ..kernels.ops import Ops
-from .coefficients import ObservedRows
 from .features import Features
+from .linear.coefficients import ObservedRows
+from .linear.normal import Normal
 from .neighbours import Neighbours
 from .networks import Networks
-from .normal import Normal
 from .residuals import Residuals
 
 

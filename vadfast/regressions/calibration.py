@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .block import Block, Choices, Predicted, rows_by_feature
-from .coefficients import CoefficientDraws
 from .held_out import CLEARLY, LEAST_CELLS, Validation
+from .linear.coefficients import CoefficientDraws
 
 _LEVEL = 0.9
 _ENOUGH_CELLS = 100  # without ties, to leave the others out

@@ -11,7 +11,7 @@ from ..data.ranks import Ranks
 from ..kernels.ops import Ops
 from ..kernels.threads import in_parallel
 from .features import Features, widest
-from .normal import Normal
+from .linear.normal import Normal
 
 _FOLDS = 8
 _TOGETHER = 0.5  # the correlation of two columns' gaps

@@ -13,16 +13,16 @@ from ..data.ranks import Ranks
 from ..kernels.ops import Ops
 from .block import Block, Choices, predict
 from .calibration import calibrate
-from .coefficients import describe_rows
 from .examples import Examples, make_examples
 from .features import Features, widest
 from .held_out import Validation
+from .linear.coefficients import describe_rows
+from .linear.normal import LEAST_RIDGE, Normal, NormalFit
+from .linear.timestamps import Prior, prior_for
 from .neighbours import Neighbours
 from .networks import Networks, idle_networks, screen, train_networks
-from .normal import LEAST_RIDGE, Normal, NormalFit
 from .residuals import collect_residuals
 from .stacking import stack
-from .timestamps import Prior, prior_for
 
 _EXAMPLE_ROWS, _EXAMPLE_CELLS = 16_384, 1 << 19
 _LEAST_NETWORK_ROWS = 100

@@ -16,7 +16,7 @@ from ..kernels.threads import in_parallel
 from ..kernels.torch_ops.networks import BATCH, BETAS, NetworkData, design, layers, network_size
 from .examples import Examples
 from .features import Features
-from .normal import Normal
+from .linear.normal import Normal
 
 _INPUTS = 12  # with 10, the bias of interactions in the draws was 0.27 in place of 0.23
 _RATE, _LASSO = 0.01, 1900.0  # the second is divided by a feature's examples

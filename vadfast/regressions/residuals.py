@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..data.ranks import Ranks
 from .examples import Examples
-from .normal import Normal
+from .linear.normal import Normal
 
 MOST_DONORS = 1024
 _LEAST_DONORS = 20  # a pool with fewer gets normal residuals

@@ -8,8 +8,8 @@ from torch import Tensor
 from ..kernels.ops import Ops
 from .block import Choices, Predicted, by_precision
 from .held_out import Validation
+from .linear.normal import Normal
 from .neighbours import Neighbours
-from .normal import Normal
 
 _PRIOR_CELLS = 5.0  # a weight is drawn towards the other columns' by this many squared errors
 _FEW_CELLS = 3  # with fewer, it is drawn towards the linear prediction instead

@@ -12,8 +12,8 @@ from ..kernels.philox import Stream, derive_key
 from ..kernels.randomness import generator, uniform
 from ..kernels.threads import in_parallel
 from .block import Block
-from .coefficients import CoefficientDraws
 from .features import expectation_starts
+from .linear.coefficients import CoefficientDraws
 from .sweep import Sweep
 
 _MEAN_CELLS = {"cpu": 1 << 17, "cuda": 1 << 24}  # at once

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..kernels.interrupts import stop_if_asked
 from ..kernels.ops import Ops
 from .block import Block, rows_by_feature
-from .coefficients import CoefficientDraws
+from .linear.coefficients import CoefficientDraws
 
 _MOST_SURPRISE = 50  # stds; a value that breaks an exact relation must not be blown up by its tiny std
 

@@ -1,7 +1,7 @@
 """Puts the sections together as a page."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,7 +64,7 @@ class Report:
 
 
 def make_report(
-    table: Source, history: Mapping[str, Any], draw_rows: Draw, about: str, advice: list[str]
+    table: Source, history: Mapping[str, Any], draw_rows: Draw, about: str, advice: Sequence[str] = ()
 ) -> Report:
     """The report on a table. The model gives its history, its draws, a line `about` itself, and advice."""
     profile = Profile(table, draw_rows)

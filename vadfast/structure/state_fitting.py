@@ -12,7 +12,7 @@ from ..data.memory import CPU
 from ..data.ranks import ALONE
 from ..kernels.backends import select
 from ..regressions.features import Features
-from ..regressions.normal import LEAST_RIDGE, NormalFit
+from ..regressions.linear.normal import LEAST_RIDGE, NormalFit
 from .calendar import terms_of
 from .layout import Layout
 from .states import StateModel, StatePosterior, correlations

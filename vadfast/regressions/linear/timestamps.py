@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .features import Features
+from ..features import Features
 
 _CLOSE = 0.05  # the variance of a difference, over that of the timestamps
 _LEAST_VARIANCE = 1e-12  # likewise, so that float64 can invert the covariance

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..data.ranks import Ranks
-from ..kernels.ops import Ops
-from ..kernels.torch_ops.conditional import Conditional, Extra
+from ...data.ranks import Ranks
+from ...kernels.ops import Ops
+from ...kernels.torch_ops.conditional import Conditional, Extra
 from .timestamps import Prior
 
 # A ridge is a number of made-up rows in which the features are independent. Shrinking a slope would bias

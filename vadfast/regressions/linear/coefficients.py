@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.ranks import Ranks
+from ...data.ranks import Ranks
 from .normal import Normal
 
 _LEAST_VARIANCE = 0.01
