@@ -47,17 +47,18 @@ def made_up_survey(n=300):
         "Gender": ["female", "male"],
         "Race1": ["Black", "Mexican", "White"],
         "Education": ["High School", "Some College"],
-        "HomeOwn": ["Own", "Rent"],
         "Diabetes": ["No", "Yes"],
         "Depressed": ["None", "Several", "Most"],
         "Smoke100": ["No", "Yes"],
         "SmokeNow": ["No", "Yes"],
     }
     people = pd.DataFrame({name: random.choice(options, n) for name, options in answers.items()})
-    for name, mean in {"BMI": 28, "Poverty": 3, "BPDiaAve": 70, "TotChol": 5, "SleepHrsNight": 7}.items():
+    for name, mean in {"Weight": 80, "Height": 170, "Poverty": 3, "BPDiaAve": 70}.items():
         people[name] = random.normal(mean, mean / 7, n).round(1)
     age = random.integers(5, 80, n)
     people["BPSysAve"] = random.normal(100 + age / 2, 5).round()
+    people["BMI"] = (people["Weight"] / (people["Height"] / 100) ** 2).round(2)
+    people["DiabetesAge"] = pd.Series(random.integers(age)).where(people["Diabetes"] == "Yes")
     people = people.mask(random.random(people.shape) < 0.1).assign(ID=np.arange(n) + 50_000, Age=age)
     people.loc[people["Smoke100"] != "Yes", "SmokeNow"] = None
     people.loc[age < 20, ["Education", "Smoke100", "SmokeNow"]] = None
@@ -71,11 +72,12 @@ def test_the_survey_guide_recovers_a_known_slope():
     table, pooled = names["table"], names["pooled"]
     assert len(table) == names["results"][0].nobs == (people["Age"] >= 20).sum()
     assert set(table["Depressed"].dropna()) == {"None", "Several", "Most"}
-    assert set(table["Smoking"].dropna()) == {"Never", "Former", "Current"}
+    assert set(names["tables"][0]["Smoking"]) == {"Never", "Former", "Current"}
     assert pooled.estimate["Age"] == pytest.approx(0.5, abs=0.06)
     assert 0.01 < pooled.fmi["Age"] < 0.5
     assert names["mean"].estimate == pytest.approx(table["Poverty"].mean(), abs=0.05)
-    assert "SleepHrsNight" in Path("report.html").read_text("utf-8")
+    assert names["shifted"].estimate > table["BPSysAve"].mean() + 1
+    assert "DiabetesAge" in Path("report.html").read_text("utf-8")
 
 
 def test_the_report_guide_describes_its_table():
