@@ -28,7 +28,8 @@ class Classes:
 
     def start(self, y: Tensor, weights: Tensor) -> Tensor:
         """The outputs that are best with no inputs."""
-        return (weights.new_zeros(self.outputs).index_add_(0, y.long(), weights) + 0.5).log()
+        # On the CPU, since a GPU's weighted count does not repeat bit for bit.
+        return (y.cpu().long().bincount(weights.cpu(), self.outputs) + 0.5).log().to(y.device)
 
     def log_lik(self, out: Tensor, y: Tensor) -> Tensor:
         """[..., rows, outputs] and [rows] to [..., rows]."""
