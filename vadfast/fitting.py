@@ -134,7 +134,7 @@ def fit(
     if (groups is not None or time is not None) and (distributed or decoder is not None or preset == "paper"):
         raise ValueError("groups and time cannot go with distributed, decoder or preset='paper'")
     amounts = [*(bounds or ()), *(derived or ()), time] if isinstance(bounds, Mapping | None) else None
-    bounds, bounding = split_bounds(bounds)
+    constant_bounds, _ = split_bounds(bounds)
     path = None if checkpoint is None else checked_path(checkpoint, X)
     with plain_torch(), progress_bar("fit", progress) as show, contextlib.ExitStack() as held:
         ranks = TorchRanks() if distributed else ALONE
@@ -150,9 +150,12 @@ def fit(
             check_same_options(vars(options) | others | {"checkpoint": path is not None}, ranks)
             data = with_shared_schema(data, read, ranks)
         table = data.table
-        structure = learning.stated_structure(table, where, derived, bounding, groups, time)
+        structure = learning.stated_structure(table, where, derived, bounds, groups, time)
         if distributed:
-            stated = {"bounds": bounds_as_read(bounds, table.schema), "rules": structure.rules.statements}
+            stated = {
+                "bounds": bounds_as_read(constant_bounds, table.schema),
+                "rules": structure.rules.statements,
+            }
             check_same_options(stated, ranks)
         if inference == "metropolis" and epochs and data.positions is not None:
             raise ValueError(
@@ -167,7 +170,7 @@ def fit(
         options, scale = sized(table)
         with serial_torch(ops.name == "cpu" and decoder is None):
             robust, random = options.uses.robust_transform, generator(options.seed, "warp")
-            transform, quantisation = choose_transform(table, scale, robust, bounds, random, ranks)
+            transform, quantisation = choose_transform(table, scale, robust, constant_bounds, random, ranks)
             _warn_of_empty_columns(transform, structure)
             learning.warn_of_broken_rules(structure, transform, data)
             if options.uses.regressions:

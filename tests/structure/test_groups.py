@@ -64,6 +64,21 @@ def test_a_constant_column_stays_constant(fitted):
     assert len({each["budget"][0] for each in model.draw(table, n=3)}) == 3
 
 
+@pytest.mark.parametrize("derived", [{"age": "year - born"}, {"born": "year - age"}])
+def test_a_constant_column_stays_constant_under_rules(derived):
+    random, (person, wave) = np.random.default_rng(0), np.divmod(np.arange(450), 3)
+    first, share = random.integers(20, 60, 150)[person], random.uniform(0.5, 1, 150)[person]
+    columns = {"person": person, "year": 2000 + 5 * wave, "age": first + 5 * wave, "born": 2000 - first}
+    full = pd.DataFrame(columns | {"onset": (share * first).round()})
+    table = full.mask(random.random(full.shape) < [0, 0, 0.5, 0.6, 0.6])
+    bounds = {"onset": (0, "age")} if "age" in derived else None
+    model = vadfast.fit(table, groups="person", derived=derived, bounds=bounds, **TINY)
+    for filled in (model.impute(table), *model.draw(table, n=2)):
+        assert (filled.groupby("person")[["born", "onset"]].nunique() == 1).all(axis=None)
+        assert (filled["age"] == filled["year"] - filled["born"]).all()
+        assert not bounds or (filled["onset"] <= filled["age"]).all()
+
+
 def test_a_group_depends_on_no_other(fitted):
     _, table, model = fitted
     part = table[2 * PUPILS : 7 * PUPILS]

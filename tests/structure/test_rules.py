@@ -97,6 +97,43 @@ def test_an_observed_total_is_met_by_its_missing_parts(whole):
         assert (filled % 1 == 0).all(axis=None) == whole
 
 
+@pytest.mark.parametrize("kind", ["integer", "category"])
+def test_an_observed_score_is_met_by_its_missing_items(kind):
+    random, items = np.random.default_rng(0), list("abcdef")
+    table = pd.DataFrame((random.normal(1.5, 1, (300, 6))).round().clip(0, 3), columns=items)
+    table = hidden(table.assign(score=table.sum(axis=1)), 0.3)
+    model = vadfast.fit(table, derived={"score": "+".join(items)}, kinds=dict.fromkeys(items, kind), **TINY)
+    for filled in (model.impute(table), *model.draw(table, n=2)):
+        assert filled[items].sum(axis=1).equals(filled["score"])
+        assert filled[items].isin(range(4)).all(axis=None)
+
+
+def test_a_formula_with_steps_is_met():
+    def formulas(t):
+        return {"decade": t["age"] // 10, "most": t[["a", "b"]].max(axis=1), "ratio": (t.age / t.a).round(1)}
+
+    table = pd.DataFrame(np.random.default_rng(0).uniform(1, [90, 5, 5], (300, 3)), columns=["age", "a", "b"])
+    for name, text in {"decade": "age // 10", "most": "max(a, b)", "ratio": "round(age / a, 1)"}.items():
+        partial = hidden(table.assign(**{name: formulas(table)[name]}), 0.3)
+        model = vadfast.fit(partial, derived={name: text}, **TINY)
+        for filled in (model.impute(partial), *model.draw(partial, n=1)):
+            np.testing.assert_allclose(filled[name], formulas(filled)[name], rtol=1e-9)
+
+
+def test_a_constant_bound_on_a_derived_column_binds_its_inputs():
+    table = pd.DataFrame(np.sort(np.random.default_rng(0).random((300, 2))), columns=["paid", "owed"])
+    table = hidden(table, 0.4).assign(left=np.nan)
+    model = vadfast.fit(table, derived={"left": "owed - paid"}, bounds={"left": (0, None)}, **TINY)
+    for filled in model.draw(table, n=3):
+        assert (filled["left"] >= 0).all()
+        np.testing.assert_allclose(filled["left"], filled["owed"] - filled["paid"], atol=1e-9)
+
+
+def test_a_date_in_a_string_is_not_a_subtraction(incomes):
+    with pytest.raises(ValueError, match="a date, time or duration"):
+        vadfast.fit(incomes[0], bounds={"day": (None, "2024-10-10")}, **TINY)
+
+
 def test_other_columns_agree_with_a_cell_that_a_rule_has_moved():
     random = np.random.default_rng(0)
     x = random.normal(size=ROWS)

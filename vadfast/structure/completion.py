@@ -25,6 +25,7 @@ from .repair import Repair
 from .structure import Run, Structure
 
 _RETRIES = 4  # draws of a row that breaks a rule, before its cells are moved instead
+_GROUP_ROUNDS = 4
 # It completes the flagged rows of a table. In a draw, each call has noise of its own.
 Complete = Callable[[Tensor, Tensor], Tensor]
 Results = Iterable[tuple[int, Tensor]]
@@ -107,7 +108,7 @@ class Completion:
             filled, known = self._given(
                 self._group_means(filled, layout), filled, known, structure.constant, complete
             )
-        return self._ruled(filled, known, values, complete, retries=0)
+        return self._ruled(filled, known, values, layout, complete, retries=0)
 
     def draws(
         self,
@@ -129,16 +130,15 @@ class Completion:
                 if structure.constant and layout:
                     changed[:, structure.constant] = layout.first_in_group(changed[:, structure.constant])
                 drawn, given = self._given(changed, drawn, known, columns, complete)
-            yield draw, self._ruled(drawn, given, values, complete, _RETRIES if whole is None else 0)
+            yield draw, self._ruled(drawn, given, values, layout, complete, _RETRIES if whole is None else 0)
 
     def sample(self, rows: int, seed: int, first_row: int) -> Tensor:
         drawn = self._structure.own(self._ensemble.sample(rows, seed, first_row))
         if not self._repair:
             return drawn
         blank = torch.full(drawn.shape, math.nan, dtype=drawn.dtype)
-        return self._ruled(
-            drawn.cpu(), blank, blank, partial(self._drawn, None, 0, seed, first_row, itertools.count(1)), 0
-        )
+        complete = partial(self._drawn, None, 0, seed, first_row, itertools.count(1))
+        return self._ruled(drawn.cpu(), blank, blank, None, complete, retries=0)
 
     def warn_of_broken_rules(self) -> None:
         self._structure.rules.warn_if_broken(self._broken)
@@ -212,7 +212,13 @@ class Completion:
         return anew.where(moved[:, None], filled), given
 
     def _ruled(
-        self, filled: Tensor, given: Tensor, values: Tensor, complete: Complete, retries: int
+        self,
+        filled: Tensor,
+        given: Tensor,
+        values: Tensor,
+        layout: Layout | None,
+        complete: Complete,
+        retries: int,
     ) -> Tensor:
         """`filled` completes `given`, which has the observed `values` and the cells that have been set."""
         if not (repair := self._repair):
@@ -221,7 +227,11 @@ class Completion:
         for _ in range(retries):  # rejection sampling
             unlikely = repair.unlikely(filled, gaps, excused) & given[:, repair.rules.columns].isnan().any(1)
             filled = complete(given, unlikely).where(unlikely[:, None], filled)
-        ruled, columns = repair(filled, gaps, excused), repair.rules.columns
+        columns = repair.rules.columns
+        if layout and (constant := sorted({*self._structure.constant} & {*columns})):
+            ruled = _repaired_in_groups(repair, filled, values, excused, layout, constant)
+        else:
+            ruled = repair(filled, gaps, excused)
         given = given.clone()
         given[:, columns] = math.nan
         filled, _ = self._given(ruled, filled, given, columns, complete)
@@ -256,3 +266,22 @@ class Completion:
             order = order[members[order].argsort(stable=True)]
             filled[:, column] = cells[order[starts + (sizes // 2) * (column < numeric)]][members]
         return filled
+
+
+def _repaired_in_groups(
+    repair: Repair, filled: Tensor, values: Tensor, excused: Tensor, layout: Layout, constant: list[int]
+) -> Tensor:
+    """A group keeps the value that one of its rows gives. Otherwise, the row that is moved most decides."""
+    gaps, ruled = values.isnan(), filled
+    shared = given = layout.first_in_group(repair.rules.determined(values)[:, constant])
+    for _ in range(_GROUP_ROUNDS):
+        start, held = ruled.where(~ruled.isnan(), filled), torch.zeros_like(gaps)
+        held[:, constant] = gaps[:, constant] & ~shared.isnan()
+        start[:, constant] = shared.where(held[:, constant], start[:, constant])
+        held[:, repair.rules.optional] = False  # these must be free to stay empty
+        ruled = repair(start, gaps, excused, held)
+        furthest = layout.best_in_group(ruled[:, constant], (ruled - start)[:, constant].abs())
+        shared = given.where(~given.isnan(), furthest)
+        if not (gaps[:, constant] & ((ruled[:, constant] - shared).abs() > 0)).any():
+            break
+    return ruled

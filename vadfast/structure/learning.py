@@ -50,7 +50,7 @@ def check_arguments(where: Any, derived: Any, groups: Any, time: Any) -> None:
 
 
 def stated_structure(
-    table: Table, where: Any, derived: Any, bounds: Mapping[tuple[str, Any], str], groups: Any, time: Any
+    table: Table, where: Any, derived: Any, bounds: Any, groups: Any, time: Any
 ) -> Structure:
     schema = table.schema
     if not isinstance(time, str | None):

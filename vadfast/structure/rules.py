@@ -2,6 +2,7 @@
 
 import graphlib
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,11 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..data.bounds import read_bounds
 from ..data.notices import terms, warn
 from ..data.schema import CATEGORICAL, Name, Schema, bare_key, listed
 from .expressions import Expression, as_condition, column_at, parse
 
 SIDES = ("low", "high")
+_DATE_OR_CLOCK = re.compile(r"\s*(\d{4}-\d\d-\d\d|\d\d?:\d\d)")
 # A row of the list that a model saves: the kind of rule, the place of its column, and its expression. The
 # kind "after" has another column's place instead. It is a lower bound that `fit` found between timestamps.
 Statement = tuple[str, int, str | int]
@@ -38,8 +41,7 @@ class Rules:
 
     def __post_init__(self) -> None:
         rules = [self._compiled(*statement) for statement in self.statements]
-        if any(rule.kind == "where" for rule in rules):
-            rules += [_inputs_exist(rule) for rule in rules if rule.kind == "derived"]
+        rules += [_inputs_exist(rule) for rule in rules if rule.kind == "derived"]
         graph = graphlib.TopologicalSorter[int]()
         for rule in rules:
             graph.add(rule.target, *sorted(rule.expression.columns))
@@ -66,6 +68,11 @@ class Rules:
     def columns(self) -> list[int]:
         """All that the rules govern or read."""
         return sorted({column for rule in self.rules for column in (rule.target, *rule.expression.columns)})
+
+    @cached_property
+    def optional(self) -> list[int]:
+        """The columns that are asked only under a condition."""
+        return sorted({rule.target for rule in self.rules if rule.kind == "where" and rule.is_stated})
 
     @cached_property
     def spacings(self) -> Tensor:
@@ -170,7 +177,7 @@ class Rules:
 
 
 def _inputs_exist(derived: Rule) -> Rule:
-    """Where a derived cell is observed, the questions that it is computed from were asked."""
+    """Where a derived cell is observed, its formula has a value, so the questions in it were asked."""
     formula = derived.expression
     return Rule(
         "where",
@@ -199,16 +206,24 @@ def _is_expression(end: Any) -> bool:
     try:
         float(end)
     except ValueError:
-        return isinstance(end, str)
+        return isinstance(end, str) and not _DATE_OR_CLOCK.match(end)
     except (TypeError, RuntimeError):
         pass
     return False
 
 
-def read_rules(schema: Schema, where: Any, derived: Any, bounds: Mapping[tuple[str, Any], str]) -> Rules:
+def read_rules(schema: Schema, where: Any, derived: Any, bounds: Any) -> Rules:
+    """A constant bound on a derived column is a rule too, since it binds the columns behind it."""
+    constant, expressions = split_bounds(bounds)
     statements: list[Statement] = [
-        (side, schema.place(name, "bounds"), end) for (side, name), end in bounds.items()
+        (side, schema.place(name, "bounds"), end) for (side, name), end in expressions.items()
     ]
     for kind, given in (("where", where), ("derived", derived)):
         statements += [(kind, schema.place(name, kind), text) for name, text in (given or {}).items()]
+    computed = {place for kind, place, _ in statements if kind == "derived"}
+    for side, ends in zip(SIDES, read_bounds(constant, schema).tolist(), strict=True):
+        own = zip(schema.numeric, ends, strict=True)
+        statements += [
+            (side, place, repr(end)) for place, end in own if place in computed and math.isfinite(end)
+        ]
     return Rules(schema, tuple(sorted(statements, key=lambda statement: statement[:2])))

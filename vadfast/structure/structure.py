@@ -127,6 +127,7 @@ class Structure:
     def known(self, values: Tensor, layout: Layout | None) -> Tensor:
         """The rows with the gaps filled that their groups and rules leave no doubt about."""
         if self.constant and layout:
-            values, cells = values.clone(), values[:, self.constant]
+            values = self.rules.determined(values).clone()  # what one row gives holds for its group
+            cells = values[:, self.constant]
             values[:, self.constant] = layout.first_in_group(cells).where(cells.isnan(), cells)
         return self.rules.determined(values)
