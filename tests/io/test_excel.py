@@ -177,3 +177,66 @@ def test_a_table_that_no_sheet_holds_is_refused(tmp_path, monkeypatch, capsys):
     assert impute(tmp_path / "in.csv", tmp_path / "out.xlsx") == 1
     assert "has 3 rows and 2 columns, and a sheet holds 2" in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["in.csv"]
+
+
+def columns(path, **options):
+    return next(read(path, ReadOptions(**options)).batches()).to_pydict()
+
+
+@pytest.mark.filterwarnings("ignore:column 'text' is read with decimal commas")
+@pytest.mark.parametrize("text", ["a", "Flat 3,4", "1,25"])
+def test_text_elsewhere_puts_no_number_in_doubt(tmp_path, text):
+    lines = [["x", "y", "text"], [968, 1, text], [1.365, 2, text], [2.125, 3, text]]
+    assert columns(workbook(tmp_path / "in.xlsx", lines))["x"] == [968, 1.365, 2.125]
+
+
+def test_a_number_among_text_with_decimal_commas_is_not_multiplied(tmp_path):
+    source = workbook(tmp_path / "in.xlsx", [["x", "y"], ["1,5", 1], [1.365, 2], ["2,75", 3]])
+    with pytest.raises(ValueError, match="column 'x'"):
+        columns(source)
+    assert columns(source, decimal=",")["x"] == [1.5, 1.365, 2.75]
+
+
+def test_a_fill_among_text_with_thousands_marks_is_not_divided(tmp_path):
+    lines = [["x", "y"], [None, 0.5], ["1,500", 1.5], *([1400 + row, row + 0.5] for row in range(20))]
+    assert impute(workbook(tmp_path / "in.xlsx", lines), tmp_path / "out.xlsx") == 0
+    assert 1000 < values(tmp_path / "out.xlsx")[1][0] < 2000
+
+
+@pytest.mark.parametrize("saved", ["<v />", "<v>0</v>"])  # by openpyxl, and by XlsxWriter
+def test_formulas_that_were_never_calculated_are_gaps_with_a_warning(tmp_path, saved):
+    lines = [["x", "y"], [1, 5], [2, "=A3*2"], [3, 7], ["=SUM(A2:A4)", "=SUM(B2:B4)"]]
+    rewrite(source := workbook(tmp_path / "in.xlsx", lines), lambda xml: re.sub("<v ?/>|<v></v>", saved, xml))
+    with pytest.warns(UserWarning, match=r"1 formula\(s\), from cell B3, have never been calculated"):
+        assert columns(source) == {"x": [1, 2, 3], "y": [5, None, 7]}
+
+
+@pytest.mark.parametrize("formula", ["SUM(B2:B4)", "AVERAGE($B$2:$B$4)", "SUBTOTAL(109,Frame0[y])"])
+def test_a_total_with_no_label_is_not_taken_for_data(tmp_path, formula):
+    source = workbook(tmp_path / "in.xlsx", [["x", "y"], [1, 5], [2, 6], [3, 7], [None, 18]])
+    rewrite(source, lambda xml: xml.replace("<v>18", f"<f>{formula}</f><v>18"))
+    with pytest.raises(ValueError, match=r"row 5 has a formula.*--summary-rows"):
+        columns(source)
+    assert columns(source, summary_rows=1)["y"] == [5, 6, 7]
+    rewrite(source, lambda xml: xml.replace(formula, "SUM(A$2:A5)"))  # a running total is data
+    assert columns(source)["y"] == [5, 6, 7, 18]
+
+
+def test_a_counter_that_refers_to_its_own_column_is_no_total(tmp_path):
+    source = workbook(tmp_path / "in.xlsx", [["x", "y"], *([row, "a"] for row in range(1, 5))])
+    rewrite(source, lambda xml: re.sub(r"<v>([1-4])</v></c><c", r"<f>MAX(A$1:A\1)+1</f>\g<0>", xml))
+    assert columns(source)["x"] == [1, 2, 3, 4]
+
+
+def test_no_cell_of_an_array_formula_is_overwritten(tmp_path, capsys):
+    source = workbook(tmp_path / "in.xlsx", [["x", "y"], [1, 5], [2, "#DIV/0!"], [3, 7], [4, None]])
+    rewrite(source, lambda xml: xml.replace("<v>5", '<f t="array" ref="B2:B4">1/A2:A4</f><v>5'))
+    assert impute(source, tmp_path / "out.xlsx") == 0
+    assert "1 gap(s), from cell B3, hold formulas" in capsys.readouterr().err
+    assert values(tmp_path / "out.xlsx")[4][1] is not None
+
+
+def test_skip_counts_the_rows_of_the_sheet(tmp_path):
+    source = workbook(tmp_path / "in.xlsx", [["Sales\nby month"], ["x", "y"], [1, 5], [2, None], [3, 7]])
+    assert impute(source, tmp_path / "out.xlsx", "--skip", 1) == 0
+    assert values(tmp_path / "out.xlsx")[3][1] is not None

@@ -4,11 +4,13 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from .cells import place_of
+from .cells import letters, place_of
 
 _CLOSED = r"(?:/>|>(.*?)</(?:\w+:)?{0}>)"
 _ELEMENT = r"<(?:\w+:)?{0}\b([^>]*?)" + _CLOSED  # its attributes, and its content
-_ROW, _CELL = (re.compile(_ELEMENT.format(name), re.DOTALL) for name in ("row", "c"))
+_ROW, _CELL, _FORMULA, _VALUE = (
+    re.compile(_ELEMENT.format(name), re.DOTALL) for name in ("row", "c", "f", "v")
+)
 
 
 class Cell(NamedTuple):
@@ -24,8 +26,8 @@ class Cell(NamedTuple):
         return _attribute(self.attributes, "t") in ("s", "str", "inlineStr")
 
     @property
-    def has_formula(self) -> bool:
-        return bool(re.search(r"<(?:\w+:)?f\b", self.xml))
+    def saved_value(self) -> str:
+        return (found[2] or "") if (found := _VALUE.search(self.xml)) else ""
 
 
 class SheetMarkup:
@@ -47,6 +49,29 @@ class SheetMarkup:
             if int(found[2]) < rows.stop and int(found[3]) >= rows.start:
                 return found[1]
         return None
+
+    def formula_cells(self) -> Iterator[tuple[int, int, Cell]]:
+        """With their rows and columns. An array formula is stored only in the first of its cells."""
+        arrays: list[tuple[int, range]] = []  # the last row, and the columns
+        for number, row in self._rows.items():
+            arrays = [each for each in arrays if each[0] >= number]
+            if not arrays and not _FORMULA.search(row[2] or ""):
+                continue
+            for place, cell in self.cells(number).items():
+                found = _FORMULA.search(cell.xml)
+                is_array = found and _attribute(found[1], "t") in ("array", "dataTable")
+                if found and is_array and (end := re.search(r":([A-Z]+)(\d+)", found[1])):
+                    arrays.append((int(end[2]), range(place, place_of(end[1]) + 1)))
+                if found or any(place in places for _, places in arrays):
+                    yield number, place, cell
+
+    def is_summary(self, row: int) -> bool:
+        """Whether a formula in it covers a range of its own column, or is the total of an Excel table."""
+        return any(
+            re.search(rf"\b{letters(place)}\$?\d+:\$?{letters(place)}\$?\d|^SUBTOTAL\(\d+,\w*\[", own)
+            for place, cell in self.cells(row).items()
+            if (found := _FORMULA.search(cell.xml)) and "!" not in (own := found[2] or "")
+        )
 
     def cells(self, row: int) -> dict[int, Cell]:
         cells, place = {}, -1

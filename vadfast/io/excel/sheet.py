@@ -20,15 +20,19 @@ from ...data.schema import listed
 from ..base import Block
 from ..compression import check_expansion
 from ..csv.delimited import DelimitedFile
+from ..csv.numbers import NumberFormat, looks_numeric
 from ..formats import library
 from ..options import ReadOptions
-from .cells import MOST_ROWS, unescaped
+from ..strings import TEXT
+from .cells import MOST_ROWS, letters, unescaped
 from .markup import SheetMarkup
 
 _MOST_CELLS, _MOST_BYTES = 20_000_000, 1_000_000_000
 _CURE = "save the sheet as CSV"
 _ERROR = re.compile(r"#(?:N/A|NAME\?|DIV/0!|(?:NULL|VALUE|REF|NUM|SPILL|CALC)!)")
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, LookupError, SyntaxError, TypeError, ValueError)
+
+Places = set[tuple[int, int]]  # rows from 1, and columns from 0
 
 
 class SheetFile(DelimitedFile):
@@ -37,6 +41,7 @@ class SheetFile(DelimitedFile):
     Attributes:
         part: The name of the sheet's XML in the workbook's archive.
         first_row: The sheet's number for the first row of data.
+        formulas: The row and the column of each cell that a formula sets.
     """
 
     def __init__(self, path: Path, options: ReadOptions, show: Callable[[float], None]) -> None:
@@ -48,19 +53,60 @@ class SheetFile(DelimitedFile):
             book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True, keep_links=False)
         sheet = _chosen(book.worksheets, options.sheet)
         self.part, self.epoch = sheet._worksheet_path, book.epoch
-        self._text = _as_text(sheet, options.decimal or ".")
-        # Only a number that was typed as text can leave the decimal mark in doubt.
-        decimal = options.decimal or (None if re.search(rb'"[^",]*\d,\d[^"]*"', self._text) else ".")
+        with _damage_named():
+            self.markup = SheetMarkup(self.workbook.read(self.part))
+            self.formulas, uncalculated = self._formulas()
+        decimal: str | None = options.decimal or "."
+        self._text = _as_text(sheet, decimal, options.skip or 0, uncalculated)
+        if not options.decimal and _has_comma_numbers(self._text):
+            decimal, self._text = None, _as_text(sheet, None, options.skip or 0, uncalculated)
         super().__init__(path, replace(options, encoding="utf-8", delimiter=",", decimal=decimal), show)
         del self._text
         self.first_row = 1 + len(list(csv.reader(io.StringIO(self.layout.title)))) + self.header_rows
-        self.markup = SheetMarkup(self.workbook.read(self.part))
-        if merged := self.markup.merged_among(range(self.first_row, self.first_row + self.rows)):
-            raise ValueError(f"cells {merged} are merged, so some look like gaps. Unmerge them first")
+        self._check_rows(options, uncalculated)
 
-    def fills(self, block: Block, filled: pa.Table) -> Iterator[tuple[str, int, pa.Array]]:
-        """For each column with new cells: its name, its place in the sheet, and the cells as text or null."""
-        return ((name, self._places[name], cells) for name, cells in self._fills(block, filled))
+    def fills(self, block: Block, filled: pa.Table) -> Iterator[tuple[str, int, pa.Array, pa.Array]]:
+        """For each column with new cells: its name, its place in the sheet, and the cells or null, twice.
+
+        First they are text. Then they are numbers, if the column holds numbers.
+        """
+        formats = {each.name: each.format for each in self._columns}
+        for name, cells in self._fills(block, filled):
+            format = formats[name]
+            numbers = format.parse(cells) if isinstance(format, NumberFormat) else pa.nulls(len(cells))
+            yield name, self._places[name], cells, numbers
+
+    def _formulas(self) -> tuple[Places, Places]:
+        """All of them, and those that have never been calculated.
+
+        Libraries cannot calculate. They save no value, or they save 0 and ask Excel to calculate on opening.
+        """
+        formulas, empty, all_zero = set(), set(), True
+        for row, place, cell in self.markup.formula_cells():
+            formulas.add((row, place))
+            all_zero &= (value := cell.saved_value) in ("", "0")
+            if not value and not cell.is_text:
+                empty.add((row, place))
+        books = (self.workbook.read(name) for name in self.workbook.namelist() if name.endswith("book.xml"))
+        is_stale = all_zero and any(re.search(rb"fullCalcOnLoad=.(?:1|true)", each) for each in books)
+        return formulas, formulas if is_stale else empty
+
+    def _check_rows(self, options: ReadOptions, uncalculated: Places) -> None:
+        rows = range(self.first_row, self.first_row + self.rows)
+        if merged := self.markup.merged_among(rows):
+            raise ValueError(f"cells {merged} are merged, so some look like gaps. Unmerge them first")
+        middle, last = map(self.markup.is_summary, (rows[len(rows) // 2], rows[-1]))
+        if options.summary_rows is None and last and not middle:  # a counter has one in every row
+            raise ValueError(
+                f"row {rows[-1]} has a formula over the cells above it. Pass --summary-rows with the number "
+                "of rows of totals and notes at the bottom, or --summary-rows 0 if all are data"
+            )
+        if inside := [each for each in uncalculated if each[0] in rows]:
+            row, place = min(inside)
+            warn(
+                f"{len(inside):,} formula(s), from cell {letters(place)}{row}, have never been calculated, "
+                "and are read as gaps. To use their values, open the workbook in Excel and save it"
+            )
 
     def _open(self) -> tuple[BinaryIO, int]:
         return io.BytesIO(self._text), len(self._text)
@@ -97,10 +143,19 @@ def _chosen(sheets: list[Any], name: str | None) -> Any:
     return by_name[name]
 
 
-def _as_text(sheet: Any, decimal: str) -> bytes:
+def _has_comma_numbers(text: bytes) -> bool:
+    """Only a number that was typed as text can leave the decimal mark in doubt."""
+    cells = {cell for cell in re.findall(rb'"([^"]*)"', text) if b"," in cell}
+    return bool(looks_numeric(pa.array([cell.decode().strip() for cell in cells], TEXT)).true_count)
+
+
+def _as_text(sheet: Any, decimal: str | None, skip: int, gaps: Places) -> bytes:
+    """The rows to skip are left empty, since a line break in one would make it two lines."""
     lines, width, used, seen = [], 0, 0, 0
-    for row in _rows(sheet):
-        values, seen = list(row), seen + len(row)
+    for number, row in enumerate(_rows(sheet), 1):
+        values, seen = list(row) if number > skip else [], seen + len(row)
+        if gaps:
+            values = [None if (number, place) in gaps else value for place, value in enumerate(values)]
         while values and values[-1] is None:  # cells that have only a style
             values.pop()
         lines.append((",".join(_cell(value, decimal) for value in values), max(len(values), 1)))
@@ -119,12 +174,14 @@ def _rows(sheet: Any) -> Iterator[tuple[Any, ...]]:
         yield from sheet.iter_rows(values_only=True)
 
 
-def _cell(value: Any, decimal: str) -> str:
+def _cell(value: Any, decimal: str | None) -> str:
     if isinstance(value, str):
         return "#N/A" if _ERROR.fullmatch(value) else '"' + unescaped(value).replace('"', '""') + '"'
     if isinstance(value, timedelta):
         value = value / timedelta(days=1)
     if isinstance(value, float):
+        if decimal is None:  # or 1.365 could be taken for 1365
+            return re.sub(r"\.\d{3}$", r"\g<0>0", repr(value))
         return repr(value) if decimal == "." else f'"{value!r}"'.replace(".", decimal)
     if isinstance(value, datetime) and value.time() == time():
         value = value.date()

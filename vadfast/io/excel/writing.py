@@ -43,17 +43,18 @@ class FilledWorkbook:
 
     def __init__(self, file: BinaryIO, source: SheetFile) -> None:
         self._file, self._source, self._row = file, source, source.first_row
-        self._fills: dict[int, list[tuple[int, str, bool]]] = defaultdict(list)  # by row: place, text, dated
+        # By row: the place, the text, the number if it is one, and whether it is a date or time.
+        self._fills: dict[int, list[tuple[int, str, float | None, bool]]] = defaultdict(list)
         self._examples: dict[int, list[int]] = defaultdict(list)  # by place, some rows that are observed
 
     def write(self, block: Block, filled: pa.Table) -> None:
-        for name, place, cells in self._source.fills(block, filled):
+        for name, place, cells, numbers in self._source.fills(block, filled):
             observed = np.flatnonzero(block.table[name].is_valid())[:_EXAMPLES]
             self._examples[place] += (self._row + observed).tolist()
             dated = family(filled[name].type) in TEMPORAL
-            for row, text in enumerate(cells.to_pylist(), self._row):
+            for row, text, number in zip(itertools.count(self._row), cells.to_pylist(), numbers.to_pylist()):
                 if text is not None:
-                    self._fills[row].append((place, text, dated))
+                    self._fills[row].append((place, text, number, dated))
         self._row += len(filled)
 
     def finish(self) -> None:
@@ -61,14 +62,14 @@ class FilledWorkbook:
         usual = {place: self._usual(place, rows[:_EXAMPLES]) for place, rows in self._examples.items()}
         for row, fills in self._fills.items():
             old = markup.cells(row)
-            for place, text, dated in fills:
-                if place in old and old[place].has_formula:
+            for place, text, number, dated in fills:
+                if (row, place) in self._source.formulas:
                     formulas.append(f"{letters(place)}{row}")
                     continue
                 style, is_text = usual[place] or ("0", dated)
                 if place in old and old[place].style != "0" and not dated:
                     style = old[place].style
-                value = text if is_text else self._value(text, dated)
+                value = text if is_text else self._value(text, dated) if number is None else number
                 new[row][place] = cell(row, place, value, style, markup.prefix)
         if formulas:
             warn(
