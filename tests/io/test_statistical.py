@@ -207,3 +207,39 @@ def test_a_compressed_spss_file_has_the_limit_of_other_compressed_files(tmp_path
     pyreadstat.write_sav(pd.DataFrame({"x": np.zeros(100_000)}), tmp_path / "in.sav", compress=True)
     with pytest.raises(ValueError, match="200 times its size"):
         table_of(tmp_path / "in.sav")
+
+
+def test_labels_that_spss_cannot_hold_are_cut_with_a_warning_and_between_letters(tmp_path, capsys):
+    frame = pd.DataFrame({"x": [1.5, np.nan, 2.5], "c": pd.Categorical(["a" + "é" * 70, "b", "b"])})
+    frame.to_stata(tmp_path / "in.dta", version=118, write_index=False, data_label="a" + "é" * 70)
+    assert impute(tmp_path / "in.dta", tmp_path / "out.sav") == 0
+    assert "the labels of 'c' are cut short" in capsys.readouterr().err
+    about = as_stored(tmp_path / "out.sav")[1]
+    assert (about.variable_value_labels["c"][0], about.file_label) == ("a" + "é" * 59, "a" + "é" * 31)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text", "fault"),
+    [(".dta", "a\0b", "a NUL"), (".sav", "é" * 17_000, "over")],
+    ids=["NUL", "long"],
+)
+def test_text_that_the_format_would_cut_is_refused(tmp_path, capsys, suffix, text, fault):
+    pq.write_table(pa.table({"x": [0.5, None], "note": ["a", text]}), tmp_path / "in.parquet")
+    assert impute(tmp_path / "in.parquet", tmp_path / f"out{suffix}") == 1
+    assert f"column 'note', row 2 holds {fault}" in capsys.readouterr().err
+
+
+def test_an_infinite_date_does_not_become_another_date(tmp_path):
+    days = pa.array([0, 2**31 - 1], pa.int32()).view(pa.date32())
+    pq.write_table(pa.table({"x": [0.5, None], "until": days}), tmp_path / "in.parquet")
+    assert impute(tmp_path / "in.parquet", tmp_path / "out.dta", "--kind", "until=passthrough") == 0
+    first, last = as_stored(tmp_path / "out.dta")[0]["until"]
+    assert (first, str(2**31 - 1) in last) == ("1970-01-01", True)
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "iso8859_15", "windows_1252"])
+def test_an_encoding_goes_by_any_of_its_names(tmp_path, encoding):
+    pd.DataFrame({"town": ["Köln"]}).to_stata(tmp_path / "in.dta", version=114)
+    assert table_of(tmp_path / "in.dta", encoding=encoding)["town"].to_pylist() == ["Köln"]
+    with pytest.raises(ValueError, match="unsupported character set"):
+        table_of(tmp_path / "in.dta", encoding="nonsense")

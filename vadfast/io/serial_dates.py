@@ -8,6 +8,7 @@ import pyarrow as pa
 
 DAY, SECOND, MILLISECOND = 86400 * 10**6, 10**6, 10**3  # in microseconds
 _UNIX = date(1970, 1, 1)
+_PER_DAY = {"day": 1, "s": DAY // SECOND, "ms": DAY // MILLISECOND, "us": DAY, "ns": DAY * 1000}
 
 
 class Serial(NamedTuple):
@@ -53,10 +54,14 @@ def in_microseconds(array: pa.Array) -> pa.Array:
 
 
 def have_serials(array: pa.Array) -> np.ndarray:
-    """False at a value that a count would change: one with a time zone, or finer than a millisecond."""
+    """False at a value that has a time zone, is finer than a millisecond, or is outside the years 1 to 9999.
+
+    The last is how DuckDB and PostgreSQL store infinity.
+    """
     if getattr(array.type, "tz", None):
         return np.asarray(array.is_null())
-    per_millisecond = {"us": 10**3, "ns": 10**6}.get(getattr(array.type, "unit", ""))
-    if not per_millisecond:
-        return np.ones(len(array), bool)
-    return array.cast(pa.int64()).fill_null(0).to_numpy() % per_millisecond == 0
+    counts = array.view(pa.int32() if array.type.bit_width == 32 else pa.int64()).fill_null(0).to_numpy()
+    unit = "day" if pa.types.is_date32(array.type) else getattr(array.type, "unit", "ms")
+    days, per_millisecond = counts // _PER_DAY[unit], max(_PER_DAY[unit] // _PER_DAY["ms"], 1)
+    in_range = ((date.min - _UNIX).days <= days) & (days <= (date.max - _UNIX).days)
+    return in_range & (counts % per_millisecond == 0)

@@ -1,5 +1,6 @@
 """A Stata, SPSS or SAS file as a table. Labelled codes are categories, and missing codes are gaps."""
 
+import codecs
 import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -71,7 +72,8 @@ class StatisticalFile(TypedFile):
                 if 2 * len(labelled) > len(codes):
                     columns[name] = values.dictionary_encode()
                 elif labelled and kind is None:
-                    stray_labels.append(f"{name!r} ({labelled[0]} is {variable.value_labels[labelled[0]]!r})")
+                    code = int(labelled[0]) if labelled[0] % 1 == 0 else labelled[0]
+                    stray_labels.append(f"{name!r} ({code} is {variable.value_labels[code]!r})")
         if stray_labels:
             warn(
                 f"these columns are read as numbers, labelled codes included: {', '.join(stray_labels)}. If "
@@ -89,7 +91,11 @@ def _read(path: Path, suffix: str, encoding: str) -> tuple[dict[str, list[Any]],
     pyreadstat = library("pyreadstat", suffix)
     read, size = getattr(pyreadstat, _READERS[suffix]), path.stat().st_size
     options: dict[str, Any] = {"output_format": "dict", "disable_datetime_conversion": True}
-    options["encoding"] = None if encoding == ReadOptions.encoding else encoding  # else as the file says
+    if encoding != ReadOptions.encoding:  # else as the file says
+        try:  # iconv lacks Python's aliases
+            options["encoding"] = codecs.lookup(encoding).name.replace("_", "-")
+        except LookupError:
+            options["encoding"] = encoding
     if suffix in (".dta", ".sav"):  # so that a gap that is not filled can be written as it was
         options["user_missing"] = True
     try:

@@ -28,6 +28,7 @@ _NAME_RULES = {
 _STATA_LONG = 2_147_483_620  # greater ones stand for missing values
 _STATA_LABEL_LETTERS, _STATA_NAME_BYTES = 80, 129
 _STATA_14_COLUMNS = 32_767
+_SPSS_TEXT_BYTES, _SPSS_LABEL_BYTES, _SPSS_VALUE_LABEL_BYTES, _SPSS_FILE_LABEL_BYTES = 32_767, 256, 120, 64
 
 
 def check_names(names: list[str], suffix: str) -> None:
@@ -87,12 +88,28 @@ class StatisticalWriter:
                     variables[name] = _filled(old, values, before[name].is_null().combine_chunks(), suffix)
                 elif family(values.type) not in TEMPORAL:
                     variables[name] = replace(variables[name], value_labels=old.value_labels)
+        for name, variable in variables.items():
+            if variable.type == "string":
+                _check_text(name, variable.stored, suffix)
         pyreadstat = library("pyreadstat", suffix)
         try:
             (_write_stata if suffix == ".dta" else _write_spss)(variables, self._path, about)
         except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError) as error:
             full = "; the disk may be full" if "Unable to write" in str(error) else ""
             raise OSError(f"{error}{full}") from error
+
+
+def _check_text(name: str, cells: pa.Array, suffix: str) -> None:
+    """The library would end a text at a NUL, and would write a longer one than SPSS opens."""
+    faults = {"a NUL character": pc.match_substring(cells, "\0")}
+    if suffix == ".sav":
+        faults[f"over {_SPSS_TEXT_BYTES:,} bytes"] = pc.greater(pc.binary_length(cells), _SPSS_TEXT_BYTES)
+    for fault, flags in faults.items():
+        if (row := pc.index(flags, True).as_py()) >= 0:
+            raise ValueError(
+                f"column {name!r}, row {row + 1} holds {fault}, which a {suffix} file cannot; write another "
+                "format"
+            )
 
 
 def _new_variable(values: pa.Array, suffix: str) -> Variable:
@@ -139,23 +156,29 @@ def _filled(old: Variable, values: pa.Array, gaps: pa.Array, suffix: str) -> Var
 
 
 def _write_spss(variables: dict[str, Variable], path: Path, about: Any) -> None:
-    columns, labels = {}, {}
+    columns, labels, cut = {}, {}, []
     for name, variable in variables.items():
         columns[name] = cells = _cells(variable)
         if variable.type == "string" and variable.format:
             # The longest cell sets the width. SPSS pads all text with spaces, so this changes no value.
             cells[0] += " " * (int(variable.format.lstrip("AHEX") or 0) - len(cells[0].encode()))
         is_text = variable.type == "string"
-        labels[name] = {
-            code: label for code, label in variable.value_labels.items() if isinstance(code, str) == is_text
-        }
+        own = {code: text for code, text in variable.value_labels.items() if isinstance(code, str) == is_text}
+        labels[name] = {code: _cut(text, _SPSS_VALUE_LABEL_BYTES) for code, text in own.items()}
+        if labels[name] != own or _cut(variable.label, _SPSS_LABEL_BYTES) != variable.label:
+            cut.append(name)
+    if cut:
+        warn(
+            f"the labels of {listed(cut)} are cut short, since a .sav file has {_SPSS_LABEL_BYTES} bytes for "
+            f"a variable's label, and {_SPSS_VALUE_LABEL_BYTES} for a value's"
+        )
     measures = about.variable_measure if about else {}
     library("pyreadstat", ".sav").write_sav(
         library("pandas", ".sav").DataFrame(columns),
         path,
-        file_label=about and about.file_label,
+        file_label=about and _cut(about.file_label, _SPSS_FILE_LABEL_BYTES),
         note=about and about.notes,
-        column_labels=[variable.label for variable in variables.values()],
+        column_labels=[_cut(variable.label, _SPSS_LABEL_BYTES) for variable in variables.values()],
         variable_value_labels=labels,
         variable_format={name: variable.format for name, variable in variables.items()},
         missing_ranges={name: variable.missing for name, variable in variables.items()},
@@ -210,6 +233,11 @@ def _write_stata(variables: dict[str, Variable], path: Path, about: Any) -> None
         before = b"</variable_types><varnames>"
         data.seek(data.find(before) + len(before))
         data.write(b"".join(name.encode().ljust(_STATA_NAME_BYTES, b"\0") for name in variables))
+
+
+def _cut(label: str | None, most_bytes: int) -> str | None:
+    """Never in the middle of a letter."""
+    return label and label.encode()[:most_bytes].decode(errors="ignore")
 
 
 def _cells(variable: Variable) -> Any:
