@@ -157,3 +157,11 @@ def test_a_missing_library_is_named_with_the_extra(tmp_path, monkeypatch, capsys
     for source, target in ((plain, other), (other, plain)):
         assert impute(source, target) == 1
         assert f'needs {library}. Install it with pip install ".[all]"' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("cure", [".gz", ".xlsx", ".parquet"])
+def test_a_binary_file_with_the_name_of_a_text_file_is_named_for_what_it_is(tmp_path, capsys, cure):
+    frame, path = pd.DataFrame({"x": [1.5, None]}), tmp_path / f"in{cure}"
+    {".gz": frame.to_csv, ".xlsx": frame.to_excel, ".parquet": frame.to_parquet}[cure](path)
+    assert impute(path.rename(tmp_path / "in.csv"), tmp_path / "out.csv") == 1
+    assert cure in capsys.readouterr().err.partition("it is not text")[2]

@@ -5,13 +5,20 @@ from pathlib import Path
 
 from ..data.notices import terms
 from .base import File
+from .compression import is_gzip
 from .csv.delimited import DelimitedFile
 from .excel.sheet import SheetFile
-from .formats import STATISTICAL_SUFFIXES, suffix_of
+from .formats import STATISTICAL_SUFFIXES, TEXT_SUFFIXES, suffix_of
 from .options import ReadOptions
 from .parquet import ParquetFile
 from .statistical.reading import StatisticalFile
 from .typed import NpyFile
+
+_SIGNATURES = {
+    b"\x1f\x8b": "compressed with gzip. Add .gz to its name",
+    b"PK\3\4": "a zip archive or a workbook. Unpack it, or end its name in .xlsx",
+    b"PAR1\x15": "Parquet. End its name in .parquet",
+}
 
 
 def read(path: Path, options: ReadOptions, show: Callable[[float], None] = lambda share: None) -> File:
@@ -28,7 +35,21 @@ def read(path: Path, options: ReadOptions, show: Callable[[float], None] = lambd
             return StatisticalFile(path, options)
         return (SheetFile if suffix == ".xlsx" else DelimitedFile)(path, options, show)
     except ValueError as error:
+        if (
+            suffix in TEXT_SUFFIXES
+            and not is_gzip(path)
+            and path.is_file()
+            and (found := _binary_format(path))
+        ):
+            raise ValueError(f"{path}: it is not text, but {found}") from error
         raise ValueError(f"{path}: {error}{terms().flags_hint * (' --' in str(error))}") from error
+
+
+def _binary_format(path: Path) -> str | None:
+    """Of a file that has the name of a text file. No --encoding would help with it."""
+    with path.open("rb") as file:
+        start = file.read(8)
+    return next((found for signature, found in _SIGNATURES.items() if start.startswith(signature)), None)
 
 
 def _format_of(path: Path) -> str:
