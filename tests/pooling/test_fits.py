@@ -119,10 +119,22 @@ def test_a_level_that_a_table_lacks_is_named(name):
         (lambda d: smf.glm("y ~ f + x", d, freq_weights=1 * (d["f"] != "c")).fit(), ["f[T.c]"]),
     ],
 )
-def test_a_rank_deficient_design_is_refused_with_its_aliased_terms(fit, terms):
-    with pytest.raises(ValueError, match="rank-deficient") as error:
-        vadfast.pool([fit(table(seed)) for seed in range(2)])
-    assert f"estimate {', '.join(map(repr, terms))}, because" in str(error.value)
+def test_a_design_that_is_rank_deficient_in_every_table_is_pooled_with_a_warning(fit, terms):
+    fits = [fit(table(seed)) for seed in range(2)]
+    with pytest.warns(UserWarning, match="their design is rank-deficient") as caught:
+        vadfast.pool(fits)
+    assert f"estimate {', '.join(map(repr, terms))}, because" in str(caught[0].message)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_full_set_of_dummies_does_not_hide_a_level_that_one_table_lacks():
+    def fit(d):
+        return sm.OLS(d["y"], d[["x"]].assign(one=1.0, **{k: 1.0 * (d["f"] == k) for k in "abc"})).fit()
+
+    usual = vadfast.pool([smf.ols("y ~ f + x", table(seed)).fit() for seed in range(2)])
+    assert vadfast.pool([fit(table(0)), fit(table(1))]).high["x"] == pytest.approx(usual.high["x"])
+    with pytest.raises(ValueError, match="table 1 cannot estimate"):
+        vadfast.pool([fit(table(0)), fit(table(1, "ac"))])
 
 
 @pytest.mark.filterwarnings("ignore")

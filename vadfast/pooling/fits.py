@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..data.notices import warn
 from ..data.schema import listed
 from .analyses import Analyses, Labelled, collect
 
@@ -14,8 +15,15 @@ def is_fit(value: Any) -> bool:
 
 
 def read_fits(fits: Sequence[Any]) -> Analyses:
-    for table, fit in enumerate(fits):
-        if aliased := _aliased_terms(fit):
+    faults = [_aliased_terms(fit) for fit in fits]
+    are_alike = all(fault == faults[0] for fault in faults)  # then it is the model's fault, not the draws'
+    if are_alike and (aliased := faults[0][0]):
+        warn(
+            f"the analyses cannot estimate {listed(aliased)}, because their design is rank-deficient, so "
+            "the results for those terms mean nothing by themselves. Drop a term that the others determine"
+        )
+    for table, (fit, (aliased, lost)) in enumerate(zip(fits, faults, strict=True)):
+        if aliased and not are_alike and lost == max(each for _, each in faults):
             raise ValueError(
                 f"the analysis of table {table} cannot estimate {listed(aliased)}, because its design is "
                 "rank-deficient. If the table lacks a category, merge that category with another or remove "
@@ -83,15 +91,15 @@ def _covariance(fit: Any, variances: np.ndarray) -> np.ndarray | None:
     return None
 
 
-def _aliased_terms(fit: Any) -> list[Any]:
-    """The columns of the design that are zero, or are a combination of others."""
+def _aliased_terms(fit: Any) -> tuple[list[Any], int]:
+    """The columns of the design that are zero or a combination of others, and the rank that it lacks."""
     model: Any = getattr(fit, "model", None)
     design = getattr(model, "wexog", getattr(model, "exog", ()))  # the first has the rows' weights
     if np.ndim(design) != 2 or not np.size(design) or hasattr(model, "penal"):  # a penalty identifies them
-        return []
+        return [], 0
     design = np.asarray(design, float)
     if not np.isfinite(design).all():
-        return []
+        return [], 0
     names = _design_names(model, design.shape[1])
     for weights in (getattr(model, name, ()) for name in ("freq_weights", "var_weights")):
         if np.shape(weights) == design.shape[:1]:
@@ -104,9 +112,9 @@ def _aliased_terms(fit: Any) -> list[Any]:
     # Columns of unit length make the rank independent of their units.
     lengths = np.linalg.norm(design, axis=0)
     _, values, vectors = np.linalg.svd(np.linalg.qr(design / np.where(lengths > 0, lengths, 1), mode="r"))
-    rank = np.count_nonzero(values > values[0] * max(design.shape) * np.finfo(float).eps)
+    rank = int(np.count_nonzero(values > values[0] * max(design.shape) * np.finfo(float).eps))
     in_null_space = np.linalg.norm(vectors[rank:], axis=0) > 1e-6
-    return [name for name, aliased in zip(names, in_null_space, strict=False) if aliased]
+    return [name for name, aliased in zip(names, in_null_space, strict=False) if aliased], len(vectors) - rank
 
 
 def _design_names(model: Any, columns: int) -> list[Any]:
