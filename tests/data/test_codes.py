@@ -30,6 +30,8 @@ def table(name, values):
         ("dose", [10, 20, 30], "integer"),
         ("area", POSTCODES[:40], "integer"),
         ("ZipCode", POSTCODES[:40], "category"),
+        ("zip_population", POSTCODES[:40], "integer"),
+        ("lines_of_code", POSTCODES[:40], "integer"),
         ("postcode", POSTCODES, "integer"),
     ],
 )

@@ -3,6 +3,7 @@
 The numbers between two codes mean nothing, so such a column is filled only with values that occur.
 """
 
+import itertools
 import math
 
 import numpy as np
@@ -37,5 +38,7 @@ def are_unordered(codes: tuple[float, ...], words: list[str]) -> bool:
 
     Of five unordered codes that other columns hint at, a category gets 52% right, and a number 26%.
     """
-    is_named = bool(_CODE_WORDS.intersection(words))
+    # Only the name's head counts, since zip_population and lines_of_code are amounts.
+    head = list(itertools.takewhile(lambda word: word not in ("of", "by", "per", "in"), words))[-1:]
+    is_named = bool(_CODE_WORDS.intersection(head))
     return bool(codes) and (is_named or (len(codes) <= _FEW_CODES and math.gcd(*map(int, codes)) == 1))
