@@ -15,6 +15,8 @@ from .neighbours import Neighbours
 from .networks import Networks
 from .residuals import Residuals
 
+_MOST_SHARE = 0.99
+
 
 @dataclass(frozen=True, eq=False)
 class Choices:
@@ -89,13 +91,16 @@ class Block:
         linear, std, shift, _ = predict(ops, self.normal, self.networks, x, gaps & (choices.network > 0))
         in_range, relative_std = self.in_range(linear, std), std / choices.usual_std
         # Corrections to two timestamps that lie close together would swamp the time between them.
-        tied = gaps & is_date[self.features.column] & self.normal.are_determined
+        close = is_date[self.features.column] & self.normal.are_determined
+        tied = gaps & close
         in_range.masked_fill_(tied & (tied.sum(1, keepdim=True) > 1), 0)
+        # A weight of 1 would overrule the normal even where the other timestamp leaves it no doubt.
+        share = choices.latent.clamp(max=_MOST_SHARE).where(close & (close.sum() > 1), choices.latent)
         mean = linear + in_range * choices.network_in_means(std) * shift
         if choices.ridge > 0:
             step = self._shrunk.given(ops, x).mean - linear
             mean += in_range * by_precision(choices.shrunk, relative_std) * step
-        mean = self.features.limit(mean).lerp(latent, in_range * by_precision(choices.latent, relative_std))
+        mean = self.features.limit(mean).lerp(latent, in_range * by_precision(share, relative_std))
         if len(self.neighbours.x):
             theirs, log_weight = self.neighbours.around(ops, x, hashes)
             weight = by_precision(choices.neighbours, relative_std)

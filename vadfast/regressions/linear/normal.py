@@ -156,7 +156,9 @@ class NormalFit:
         moments = self._ranks.of_lead((moments + moments.T)[back][:, back] / 2)
         mean = moments[0, 1:].clone()
         all_ridge = mean.new_tensor(ridge) + (self._earlier.ridge if self._earlier else 0)
-        return Normal(mean, moments[1:, 1:] - mean.outer(mean), self.counts, self._all_rows, all_ridge)
+        covariance = moments[1:, 1:] - mean.outer(mean)
+        covariance.diagonal().add_(self._prior.jitter)
+        return Normal(mean, covariance, self.counts, self._all_rows, all_ridge)
 
 
 def _rarity(x: Tensor, ranks: Ranks) -> Tensor:

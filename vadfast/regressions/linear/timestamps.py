@@ -23,6 +23,11 @@ class Prior(NamedTuple):
     mean: Tensor  # [features]
     covariance: Tensor
 
+    @property
+    def jitter(self) -> Tensor:
+        """[features] added to the variances of tied timestamps, whose difference may never vary at all."""
+        return _LEAST_VARIANCE * ((self.covariance != 0).sum(1) > 1).double()
+
 
 def prior_for(x: Tensor, features: Features, is_date: Tensor) -> Prior:
     """Close timestamps are joined in trees, nearest first. Each is its parent plus an independent step."""
