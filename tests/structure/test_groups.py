@@ -201,7 +201,7 @@ def test_the_states_posterior_is_that_of_the_dense_gaussian():
     loadings, root, x = random.normal(size=(2, 3)), random.normal(size=(3, 3)), random.normal(size=(14, 3))
     x[random.random(x.shape) < 0.4] = np.nan
     noise, lifetimes, layout = root @ root.T + np.eye(3), np.array([np.inf, 2.0]), Layout(groups, times)
-    model = StateModel(None, (), None, *map(torch.from_numpy, (loadings, lifetimes, noise)), None)
+    model = StateModel(None, (), None, None, *map(torch.from_numpy, (loadings, lifetimes, noise)), None)
     posterior = StatePosterior(model, torch.from_numpy(x), layout)
 
     near = (groups[:, None] == groups) * np.exp(-np.abs(times[:, None] - times) / lifetimes[:, None, None])

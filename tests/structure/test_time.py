@@ -90,6 +90,36 @@ def test_a_flight_lands_as_long_after_it_leaves_as_its_distance_says():
         model.partial_fit(table[:3])
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_dates_that_are_always_equally_far_apart_stay_so(seed):
+    random = np.random.default_rng(seed)
+    sent = pd.Timestamp("2020-01-01") + pd.to_timedelta(random.integers(900, size=400), "D")
+    full = pd.DataFrame(
+        {name: sent + pd.Timedelta(days=days) for name, days in zip("abc", (0, 30, 37), strict=True)}
+    )
+    table = full.assign(year=sent.year).mask(random.random((400, 4)) < 0.25)
+    model = vadfast.fit(table, **TINY)
+    for filled in (model.impute(table), *model.draw(table, n=1)):
+        assert ((filled["b"] - filled["a"]).dt.days == 30).mean() > 0.95
+
+
+def test_a_trend_goes_on_through_a_long_outage():
+    t = np.arange(1000.0)
+    full = pd.DataFrame({"t": t, "y": t / 100 + 0.05 * np.random.default_rng(0).normal(size=1000)})
+    table = full.assign(y=full["y"].mask((t > 850) | ((t > 300) & (t < 500))))
+    model = vadfast.fit(table, time="t", **QUICK)
+    for filled in (model.impute(table), *model.draw(table, n=1)):
+        assert (filled["y"] - full["y"])[table["y"].isna()].std() < 0.15  # with no trend it is 0.6
+
+
+def test_rows_of_one_time_inform_each_other():
+    random, day = np.random.default_rng(0), np.arange(900) // 15
+    full = pd.DataFrame({"day": day, "y": random.normal(size=60)[day] + 0.5 * random.normal(size=900)})
+    table = full.assign(y=full["y"].mask(random.random(900) < 0.3))
+    filled = vadfast.fit(table, time="day", **QUICK).impute(table)
+    assert (filled["y"] - full["y"])[table["y"].isna()].std() < 0.7  # of 1.1
+
+
 @pytest.mark.parametrize("rows", [1, 2, 6])
 def test_a_very_short_series_gets_a_finite_answer(rows):
     table = readings(0)[:rows].copy()

@@ -9,14 +9,14 @@ import torch
 from ..data.memory import CPU
 from ..data.schema import Schema
 from ..regressions.features import Features
-from ..structure.calendar import SIZES
+from ..structure.calendar import LINE, SIZES
 from ..structure.rules import Rules
 from ..structure.states import StateModel
 from ..structure.structure import Structure
 from .arrays import Reader, reading, to_arrays
 from .storage import Arrays
 
-_MATRICES = ("effects", "loadings", "lifetimes", "noise", "axes")
+_MATRICES = ("period", "effects", "loadings", "lifetimes", "noise", "axes")
 _PLACES, _RANGES = ("column", "level", "base"), ("credible", "clip", "limits")
 
 
@@ -66,8 +66,9 @@ def _states(take: Reader, features: int, components: int, context: int, cycles: 
         shape = (2, features) if name in _RANGES else (features,)
         return take(f"states.features.{name}", np.int64 if name in _PLACES else np.float64, *shape)
 
-    terms = 1 + sum(SIZES[name] for name in cycles)
+    terms = LINE + sum(SIZES[name] for name in cycles)
     shapes = [
+        (2,),
         (terms, features),
         (components, features),
         (components,),
@@ -81,7 +82,14 @@ def _states(take: Reader, features: int, components: int, context: int, cycles: 
     states = StateModel(
         Features(*(feature_field(field.name) for field in fields(Features))), tuple(cycles), **matrices
     )
-    finite = [states.effects, states.loadings, states.noise, states.axes, states.features.centre]
+    finite = [
+        states.period,
+        states.effects,
+        states.loadings,
+        states.noise,
+        states.axes,
+        states.features.centre,
+    ]
     positive = (states.lifetimes > 0).all() and (states.features.scale > 0).all()
     if (
         not (positive and all(each.isfinite().all() for each in finite))

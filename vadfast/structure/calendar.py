@@ -1,4 +1,4 @@
-"""The hour, weekday and season of a time, as harmonics."""
+"""The trend in time, and its hour, weekday and season as harmonics."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,8 @@ _YEAR = 365.2425 * _DAY
 _SATURDAY = 2  # 1 January 1970 was a Thursday
 SIZES = {"day": 8, "week": 6, "year": 4, "weekend": 8}  # the last is the day's cycle again, on weekends
 _ROWS_PER_TERM = 10
+LINE = 2  # terms: the intercept and the trend
+_REACH = 3.0  # the trend levels off one whole period beyond either end
 
 
 def cycles_in(times: np.ndarray) -> tuple[str, ...]:
@@ -25,9 +27,17 @@ def cycles_in(times: np.ndarray) -> tuple[str, ...]:
     return tuple(name for name, fits in zip(cycles, room, strict=True) if fits)
 
 
-def terms_of(times: np.ndarray, cycles: Sequence[str]) -> Tensor:
-    """[rows, terms] an intercept, and then the harmonics, which are 0 for a row with no time."""
-    weekday, columns = times // _DAY % 7, [np.ones((len(times), 1))]
+def period_of(times: np.ndarray) -> Tensor:
+    """[2] the first and the last."""
+    times = times[np.isfinite(times)]
+    return torch.from_numpy(np.array([times.min(), times.max()]) if len(times) else np.zeros(2))
+
+
+def terms_of(times: np.ndarray, cycles: Sequence[str], period: Tensor) -> Tensor:
+    """[rows, terms] an intercept, then the trend and the harmonics, which are 0 for a row with no time."""
+    first, last = period.tolist()
+    trend = (2 * (times - first) / (last - first) - 1).clip(-_REACH, _REACH) if first < last else 0 * times
+    weekday, columns = times // _DAY % 7, [np.ones((len(times), 1)), trend[:, None]]
     for name in cycles:
         turns = weekday / 7 if name == "week" else times / (_YEAR if name == "year" else _DAY) % 1
         angles = 2 * np.pi * turns[:, None] * np.arange(1, 1 + SIZES[name] // 2)

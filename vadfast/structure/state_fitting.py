@@ -13,7 +13,7 @@ from ..data.ranks import ALONE
 from ..kernels.backends import select
 from ..regressions.features import Features
 from ..regressions.linear.normal import LEAST_RIDGE, NormalFit
-from .calendar import terms_of
+from .calendar import LINE, period_of, terms_of
 from .layout import Layout
 from .states import StateModel, StatePosterior, correlations
 
@@ -24,6 +24,7 @@ _CALENDAR_RIDGE = 5.0  # rows
 _LEAST_NOISE = 1e-4  # of a feature's variance
 _LEAST_LEFT = 0.01  # of the variance along any direction, for the noise at the start
 _LEAST_SIGNAL = 0.01  # of the noise's variance along a context column
+_BRIEF = 0.3  # steps; the lifetime with which a passing component starts
 _RESCALINGS = 2 ** torch.linspace(-1, 1, 9, dtype=torch.float64)[:, None, None]  # tried on each lifetime
 
 
@@ -37,7 +38,7 @@ def fit_states(
 ) -> StateModel:
     """`varying` flags the columns that vary within groups. The others need no context."""
     features = _most_shared(features, values, layout)
-    x, terms = features.encode(values), terms_of(layout.times, cycles)
+    x, terms = features.encode(values), terms_of(layout.times, cycles, period_of(layout.times))
     model = _start(features, x, terms, layout, cycles)
     steps, count = (
         [],
@@ -71,24 +72,20 @@ def _start(
     features: Features, x: Tensor, terms: Tensor, layout: Layout, cycles: tuple[str, ...]
 ) -> StateModel:
     """The components are the directions in which the rows of a group, or consecutive rows, agree most."""
-    fit, used = NormalFit(select("auto", CPU), x, ALONE), ~x.isnan().all(1)
+    period, used = period_of(layout.times), ~x.isnan().all(1)
+    x = torch.cat([x, terms[:, terms.std(0, correction=0) > 0]], dim=1)  # or the gaps would flatten the trend
+    fit = NormalFit(select("auto", CPU), x, ALONE)
     normal = fit.converged(fit.start(), LEAST_RIDGE if fit.has_enough_rows else len(features) / 4)
-    x, terms, layout = normal.given(select("auto", CPU), x[used]).mean, terms[used], layout.take(used.numpy())
+    x = normal.given(select("auto", CPU), x[used]).mean[:, : len(features)]
+    terms, layout = terms[used], layout.take(used.numpy())
     effects = _slopes(terms.T @ terms, terms.T @ x, terms.shape[1])
     x = x - terms @ effects
     identity = torch.eye(x.shape[1]).double()
     root = torch.linalg.cholesky(x.T @ x / len(x) + _LEAST_NOISE * identity)
     x = torch.linalg.solve_triangular(root, x.T, upper=False).T  # white
 
-    sizes = layout.members.bincount().double()[:, None]
-    sums, pairs = (
-        x.new_zeros(len(sizes), x.shape[1]).index_add_(0, layout.members, x),
-        max(len(x) - len(sizes), 1),
-    )
-    between = (sums.T @ (sums / sizes) - x.T @ (x / sizes[layout.members])) / pairs * (len(sizes) > 1)
-    shares, directions = _leading(
-        between, math.sqrt(2 * len(sizes)) / pairs, min(_MOST_EFFECTS, len(sizes) - 1)
-    )
+    between, chance = _between(x, layout.members)
+    shares, directions = _leading(between, chance, min(_MOST_EFFECTS, int(layout.members.max())))
     loadings, lifetimes = (
         directions * shares.clamp(max=0.999).sqrt()[:, None],
         torch.full_like(shares, math.inf),
@@ -110,9 +107,22 @@ def _start(
         )
         loadings = torch.cat([loadings, directions @ within.T * shares.sqrt()[:, None]])
         lifetimes = torch.cat([lifetimes, float(np.median(steps)) / (shares / near).log()])
+        # Rows of one time may also share what the next time does not.
+        between, chance = _between(x, layout.states)
+        shares, directions = _leading(between - loadings.T @ loadings, 2 * chance, _MOST_DRIFTS - len(near))
+        loadings = torch.cat([loadings, directions * shares.clamp(max=0.999).sqrt()[:, None]])
+        lifetimes = torch.cat([lifetimes, torch.full_like(shares, _BRIEF * float(np.median(steps)))])
     left, axes = torch.linalg.eigh(identity - loadings.T @ loadings)
     noise = root @ (axes * left.clamp(min=_LEAST_LEFT)) @ axes.T @ root.T + _LEAST_NOISE * identity
-    return StateModel(features, cycles, effects, loadings @ root.T, lifetimes, noise, identity)
+    return StateModel(features, cycles, period, effects, loadings @ root.T, lifetimes, noise, identity)
+
+
+def _between(x: Tensor, members: Tensor) -> tuple[Tensor, float]:
+    """The covariance of two rows of one set, and the size that chance would give it if they were white."""
+    sizes = members.bincount().double()[:, None]
+    sums, pairs = x.new_zeros(len(sizes), x.shape[1]).index_add_(0, members, x), max(len(x) - len(sizes), 1)
+    between = (sums.T @ (sums / sizes) - x.T @ (x / sizes[members])) / pairs
+    return between, math.sqrt(2 * len(sizes)) / pairs
 
 
 def _leading(matrix: Tensor, chance: float, most: int) -> tuple[Tensor, Tensor]:
@@ -166,7 +176,7 @@ def _step(
 
 def _slopes(gram: Tensor, products: Tensor, terms: int) -> Tensor:
     ridge = gram.new_full((len(gram),), LEAST_RIDGE)
-    ridge[1:terms] = _CALENDAR_RIDGE
+    ridge[LINE:terms] = _CALENDAR_RIDGE
     return torch.linalg.solve(gram + ridge.diag(), products)
 
 

@@ -36,6 +36,7 @@ _PART_CELLS = 1 << 25
 class StateModel:
     features: Features
     cycles: tuple[str, ...]
+    period: Tensor  # [2] the first and last time of training
     effects: Tensor  # [calendar terms, features]
     loadings: Tensor  # [components, features]
     lifetimes: Tensor  # [components] in the units of time
@@ -107,7 +108,7 @@ class StateModel:
         """Some whole groups at a time: their rows, layout, calendar effects and states."""
         for rows in layout.parts(_PART_CELLS // (1 + len(self.loadings)) ** 2):
             part = layout.take(rows)
-            calendar = terms_of(part.times, self.cycles) @ self.effects
+            calendar = terms_of(part.times, self.cycles, self.period) @ self.effects
             yield (
                 rows,
                 part,
