@@ -55,6 +55,16 @@ def test_rows_borrow_from_their_group_and_draws_keep_the_spread_between_groups(s
     assert drawn == pytest.approx(correlation_within(full), abs=0.06)  # of about 0.5; rows alone give 0.23
 
 
+def test_a_skewed_column_keeps_the_spread_between_groups():
+    random, school = np.random.default_rng(0), np.repeat(np.arange(SCHOOLS), PUPILS)
+    logs = pd.DataFrame({"school": school, "score": 1.3 * random.normal(size=SCHOOLS)[school]})
+    logs["score"] += 0.5 * random.normal(size=len(school))
+    table = logs.assign(score=np.exp(logs["score"]).mask(random.random(len(school)) < 0.4))
+    draws = vadfast.fit(table, groups="school", **QUICK).draw(table, n=5)
+    drawn = np.mean([correlation_within(each.assign(score=np.log(each["score"]))) for each in draws])
+    assert drawn == pytest.approx(correlation_within(logs), abs=0.1)  # of 0.87
+
+
 def test_a_constant_column_stays_constant(fitted):
     _, table, model = fitted
     for filled in (model.impute(table), *model.draw(table, n=3)):

@@ -11,6 +11,7 @@ from ..data.schema import Schema
 from ..regressions.features import Features
 from ..structure.calendar import LINE, SIZES
 from ..structure.rules import Rules
+from ..structure.scales import Scales
 from ..structure.states import StateModel
 from ..structure.structure import Structure
 from .arrays import Reader, reading, to_arrays
@@ -34,8 +35,10 @@ def pack(structure: Structure) -> tuple[Arrays, dict[str, Any]]:
         return {}, {"structure": about}
     sizes = {"features": len(states.features), "components": len(states.loadings)}
     about["states"] = sizes | {"context": structure.context_columns, "cycles": list(states.cycles)}
-    tensors = {f"features.{field.name}": getattr(states.features, field.name) for field in fields(Features)}
-    tensors |= {name: getattr(states, name) for name in _MATRICES}
+    tensors = {
+        f"features.{field.name}": getattr(states.features.linear, field.name) for field in fields(Features)
+    }
+    tensors |= {name: getattr(states, name) for name in _MATRICES} | {"bends": states.features.bends}
     return to_arrays(tensors, "states."), {"structure": about}
 
 
@@ -50,7 +53,7 @@ def unpack(arrays: Arrays, info: dict[str, Any], schema: Schema) -> Structure:
             schema, columns=schema.columns[: len(schema.columns) - (states.axes.shape[1] if states else 0)]
         )
         places = [about["groups"] or 0, *(place for _, place, _ in about["rules"])]
-        indices = [*about["constant"], *(states.features.column.tolist() if states else ())]
+        indices = [*about["constant"], *(states.features.linear.column.tolist() if states else ())]
         for given, count in ((places, len(own.columns)), (indices, len(own.modelled))):
             if not all(isinstance(each, int) and 0 <= each < count for each in given):
                 raise ValueError("its rules or groups name no column")
@@ -79,18 +82,19 @@ def _states(take: Reader, features: int, components: int, context: int, cycles: 
         name: take(f"states.{name}", np.float64, *shape)
         for name, shape in zip(_MATRICES, shapes, strict=True)
     }
-    states = StateModel(
-        Features(*(feature_field(field.name) for field in fields(Features))), tuple(cycles), **matrices
-    )
+    linear = Features(*(feature_field(field.name) for field in fields(Features)))
+    bends = take("states.bends", np.float64, 4, features)
+    states = StateModel(Scales(linear, bends), tuple(cycles), **matrices)
     finite = [
         states.period,
         states.effects,
         states.loadings,
         states.noise,
         states.axes,
-        states.features.centre,
+        linear.centre,
+        bends,
     ]
-    positive = (states.lifetimes > 0).all() and (states.features.scale > 0).all()
+    positive = (states.lifetimes > 0).all() and (linear.scale > 0).all()
     if (
         not (positive and all(each.isfinite().all() for each in finite))
         or torch.linalg.cholesky_ex(states.noise).info

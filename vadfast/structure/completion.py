@@ -101,7 +101,7 @@ class Completion:
         filled = complete(known, incomplete := known.isnan().any(1))
         if layout and (states := structure.states) and states.is_smooth:
             alone = complete(known, incomplete, None)
-            filled[:, states.features.column[states.smooth]] = states.smoothed(known, layout, alone)
+            filled[:, states.features.linear.column[states.smooth]] = states.smoothed(known, layout, alone)
             allowed = self._ensemble.allowed(structure.extended(filled, context).to(self._ensemble.device))
             filled = structure.own(allowed).cpu().where(known.isnan(), known)
         if structure.constant and layout:

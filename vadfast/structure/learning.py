@@ -18,7 +18,7 @@ from ..data.transform_fit import choose_transform
 from ..inference.ensemble import Ensemble
 from ..kernels.randomness import generator
 from ..model.bank import hash_rows
-from ..regressions.features import Features, find_features
+from ..regressions.features import find_features
 from ..sources.array import ArrayTable
 from ..sources.extended import ExtendedTable
 from ..sources.training_data import TrainingData
@@ -29,7 +29,8 @@ from .expressions import column_at
 from .layout import Layout
 from .repair import Repair
 from .rules import Rules, Statement, read_rules
-from .state_fitting import MOST_FEATURES, fit_states, subset
+from .scales import scales_of
+from .state_fitting import MOST_FEATURES, fit_states
 from .structure import Run, Structure
 
 _LEAST_ORDERED_ROWS, _MOST_TIMESTAMPS = 30, 32
@@ -116,18 +117,13 @@ def with_shared_parts(
         structure = replace(structure, constant=_constant_columns(structure, data))
     if not blocks:
         return structure, sample
-    features = Features(
-        *(torch.cat([getattr(each, field.name) for each in blocks], -1) for field in fields(Features))
-    )
-    clock = structure.clock
-    features = subset(
-        features,
-        ~torch.isin(features.column, torch.tensor(sorted(clock.columns if clock else ()), dtype=torch.int64)),
-    )
+    features, clock = scales_of(blocks, transform.to(CPU)), structure.clock
+    timing = torch.tensor(sorted(clock.columns if clock else ()), dtype=torch.int64)
+    features = features.subset(~torch.isin(features.linear.column, timing))
     varying = torch.ones(len(schema.modelled), dtype=torch.bool).index_fill_(
         0, torch.tensor(structure.constant, dtype=torch.int64), False
     )
-    if not varying[features.column].any():
+    if not varying[features.linear.column].any():
         return structure, sample
     cycles = cycles_in(sample.layout.times) if clock and clock.type == "date" else ()
     states = fit_states(

@@ -1,7 +1,7 @@
 """Fits the model of `states.py`: a start from moments, and then stochastic EM."""
 
 import math
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,10 @@ from torch import Tensor
 from ..data.memory import CPU
 from ..data.ranks import ALONE
 from ..kernels.backends import select
-from ..regressions.features import Features
 from ..regressions.linear.normal import LEAST_RIDGE, NormalFit
 from .calendar import LINE, period_of, terms_of
 from .layout import Layout
+from .scales import Scales
 from .states import StateModel, StatePosterior, correlations
 
 MOST_FEATURES = 192
@@ -29,7 +29,7 @@ _RESCALINGS = 2 ** torch.linspace(-1, 1, 9, dtype=torch.float64)[:, None, None] 
 
 
 def fit_states(
-    features: Features,
+    features: Scales,
     values: Tensor,
     layout: Layout,
     cycles: tuple[str, ...],
@@ -52,25 +52,18 @@ def fit_states(
             for name in ("effects", "loadings", "lifetimes", "noise")
         }
         model = replace(model, **means)
-    return replace(model, axes=_axes(model, terms, varying[features.column]))
+    return replace(model, axes=_axes(model, terms, varying[features.linear.column]))
 
 
-def _most_shared(features: Features, values: Tensor, layout: Layout) -> Features:
+def _most_shared(features: Scales, values: Tensor, layout: Layout) -> Scales:
     if len(features) <= MOST_FEATURES:
         return features
     x = features.encode(values[layout.order])
-    return subset(
-        features, (x[1:] * x[:-1]).nanmean(0).nan_to_num().topk(MOST_FEATURES).indices.sort().values
-    )
+    agreement = (x[1:] * x[:-1]).nanmean(0).nan_to_num()
+    return features.subset(agreement.topk(MOST_FEATURES).indices.sort().values)
 
 
-def subset(features: Features, kept: Tensor) -> Features:
-    return Features(*(getattr(features, field.name)[..., kept] for field in fields(Features)))
-
-
-def _start(
-    features: Features, x: Tensor, terms: Tensor, layout: Layout, cycles: tuple[str, ...]
-) -> StateModel:
+def _start(features: Scales, x: Tensor, terms: Tensor, layout: Layout, cycles: tuple[str, ...]) -> StateModel:
     """The components are the directions in which the rows of a group, or consecutive rows, agree most."""
     period, used = period_of(layout.times), ~x.isnan().all(1)
     x = torch.cat([x, terms[:, terms.std(0, correction=0) > 0]], dim=1)  # or the gaps would flatten the trend

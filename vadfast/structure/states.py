@@ -22,9 +22,9 @@ from torch import Tensor
 from ..data.memory import CPU, check_fits
 from ..kernels.backends import select
 from ..kernels.interrupts import stop_if_asked
-from ..regressions.features import Features
 from .calendar import terms_of
 from .layout import Layout
+from .scales import Scales
 
 _MOST_CORRELATION = 1 - 1e-8  # between consecutive states, which keeps the precision finite
 _CELLS_AT_ONCE = 1 << 22
@@ -34,7 +34,7 @@ _PART_CELLS = 1 << 25
 
 @dataclass(frozen=True, eq=False)
 class StateModel:
-    features: Features
+    features: Scales
     cycles: tuple[str, ...]
     period: Tensor  # [2] the first and last time of training
     effects: Tensor  # [calendar terms, features]
@@ -61,7 +61,7 @@ class StateModel:
     def smooth(self) -> Tensor:
         """bool [features] the numbers that are mostly drift, as a sensor's readings are."""
         drift = self.loadings[self.lifetimes.isfinite()].square().sum(0)
-        return (drift > self.noise.diagonal()) & (self.features.level < 0)
+        return (drift > self.noise.diagonal()) & (self.features.linear.level < 0)
 
     @property
     def is_smooth(self) -> bool:
