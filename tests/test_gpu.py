@@ -101,6 +101,20 @@ def test_a_model(options, container):
     assert_as_on_the_cpu(job)
 
 
+def test_rules_groups_time_and_a_shift():
+    group, wave = np.divmod(np.arange(len(X)), 4)
+    level = 2 * np.random.default_rng(0).normal(size=len(X))[group]
+    parts = np.column_stack([X[:, 1] + level, X[:, 2]])
+    table = np.column_stack([group, wave, parts, TRUTH[:, 1] + level + TRUTH[:, 2]])
+
+    def job(device):
+        x = torch.tensor(table, device=device)
+        model = vadfast.fit(x, groups=0, time=1, derived={4: "x2 + x3"}, **MLP | {"kinds": None})
+        return {"impute": model.impute(x), "draw": model.draw(x, n=1, shift={2: 1})[0]}
+
+    assert_as_on_the_cpu(job)
+
+
 @pytest.mark.parametrize(("columns", "rows"), [(2, 1 << 18), (64, 1 << 17)])
 def test_chunks_are_sized_for_the_models_device_and_not_the_tables(columns, rows):
     table, schema = np.broadcast_to(0.0, (1 << 20, columns)), Schema.of_numbers(columns)

@@ -16,6 +16,7 @@ from ..model.bank import hash_rows
 from .rules import Rules
 
 _STEPS, _LONGEST_STEP, _DIFFERENCE = 12, 3.0, 1e-6  # the last two in a column's spreads
+_SETTLED = 1e-8  # spreads; what such a step leaves is a millionth of it, or less
 _EXACT = 1e-11  # of a cell's size
 _ROUNDED = 0.02  # of a column's spread; an observed BMI is not its weight over its squared height exactly
 _CANDIDATES = 256
@@ -83,13 +84,13 @@ class Repair:
             stuck = (self.broken(rows) & ~excused).any(1) & held.any(1)
             rows[stuck] = self(raw[stuck], gaps[stuck], excused[stuck])
             return rows
-        raw, movable = raw.clone(), len(self._movable)
+        raw, movable = raw.clone(), int(gaps[:, self._movable].sum(1).max()) if len(raw) else 0
         open_rules = ~excused & (gaps[:, self._movable].double() @ self._reads.T.double() > 0)
         for mend, copies, wanted in (
             (self._searched, _CANDIDATES, ~self._is_numeric),  # first, as it decides which cells exist
-            (self._projected, movable, self._is_numeric),
+            (self._projected, movable + len(self._targets), self._is_numeric),
             (partial(self._descended, crossing=True), movable * len(_MOVES), self._is_numeric),
-            (self._projected, movable, self._is_numeric),
+            (self._projected, movable + len(self._targets), self._is_numeric),
             (self._descended, movable * len(_MOVES), self._is_numeric),
             (self._searched, _CANDIDATES, ~self._is_equation),
         ):
@@ -118,41 +119,41 @@ class Repair:
     def _projected(self, raw: Tensor, gaps: Tensor, active: Tensor) -> Tensor:
         """By Gauss-Newton steps. Whole numbers are then rounded one by one, and the rest make up for it."""
         columns = [column for column in self._movable if column < self._numeric]
-        free, spacing = gaps[:, columns].clone(), self.rules.spacings[columns]
-        while columns and free.any():
-            raw = self._solved(raw, gaps, active, columns, free)
+        reads = active[:, :, None] & self._reads[:, : len(columns)]  # [rows, rules, columns]
+        free, spacing = gaps[:, columns] & reads.any(1), self.rules.spacings[columns]
+        while free.any():
+            raw = self._solved(raw, gaps, active, torch.tensor(columns), free)
             cells, unrounded = raw[:, columns].clamp(*self._bounds[:, columns]), free & (spacing > 0)
-            first = unrounded & (unrounded.cumsum(1) == 1)
+            waiting = reads & unrounded[:, None]
+            first = unrounded & ~(waiting & (waiting.cumsum(2) > 1)).any(1)  # in each rule that reads it
             cells = ((cells / spacing).round() * spacing + 0.0).where(first, cells)
             raw[:, columns] = cells.where(free, raw[:, columns])
             free = free & ~first & first.any(1, keepdim=True)
         return raw
 
-    def _solved(self, raw: Tensor, gaps: Tensor, active: Tensor, columns: list[int], free: Tensor) -> Tensor:
-        spread, unit = self._spread[columns], self._spread[self._targets]
-        moving = free.any(1)
+    def _solved(self, raw: Tensor, gaps: Tensor, active: Tensor, columns: Tensor, free: Tensor) -> Tensor:
+        unit, moving = self._spread[self._targets], free.any(1)
+        free, order = free.sort(dim=1, descending=True, stable=True)  # so that only a row's own are nudged
         for _ in range(_STEPS):
             if not len(rows := moving.nonzero()[:, 0]):
                 break
-            at_top = raw[rows][:, columns] == self._bounds[1, columns]  # beyond which all is flat
-            nudges = _DIFFERENCE * (1 - 2 * at_top.double())
-            nudged = raw[rows].repeat(1 + len(columns), 1, 1)
-            nudged[range(1, len(nudged)), :, columns] += (nudges * spread).T
+            most = int(free[rows].sum(1).max())
+            own, nudged = columns[order[rows, :most]], raw[rows].repeat(1 + most, 1, 1)
+            at_top = raw[rows[:, None], own] == self._bounds[1, own]  # beyond which all is flat
+            nudges, spread = _DIFFERENCE * (1 - 2 * at_top.double()), self._spread[own]
+            nudged[torch.arange(1, 1 + most), torch.arange(len(rows))[:, None], own] += nudges * spread
             excess = self._excess(nudged, gaps[rows], rounded=False) / unit
             off = excess[0] * active[rows]  # [rows, rules]
             # An inequality counts only while it is broken. It is flat on one side, so a nudge must not cross.
             is_exact = self._is_equation & ~gaps[rows][:, self._targets]  # else only a bound can break it
             counted = active[rows] & (is_exact | (off != 0))
             slopes = (excess[1:] - excess[0]).permute(1, 2, 0) / nudges[:, None]
-            slopes = slopes * free[rows, None] * counted[:, :, None]
-            step = -(torch.linalg.pinv(slopes, rtol=1e-5) @ (off * (1 + 1e-9 * ~is_exact))[:, :, None])[
-                ..., 0
-            ]
+            slopes = slopes * free[rows, None, :most] * counted[:, :, None]
+            wanted = -off * (1 + 1e-9 * ~is_exact)
+            step = (torch.linalg.pinv(slopes, rtol=1e-5) @ wanted[:, :, None])[:, :, 0] * free[rows, :most]
             longest = step.abs().amax(1, keepdim=True)
-            raw[rows[:, None], torch.tensor(columns)] += (
-                step * spread / (longest / _LONGEST_STEP).clamp(min=1)
-            )
-            moving[rows] = longest[:, 0] > 1e-13
+            raw[rows[:, None], own] += step * spread / (longest / _LONGEST_STEP).clamp(min=1)
+            moving[rows] = longest[:, 0] > _SETTLED
         return raw
 
     def _descended(self, raw: Tensor, gaps: Tensor, active: Tensor, crossing: bool = False) -> Tensor:

@@ -51,10 +51,12 @@ class StateModel:
         """[draws, rows, context columns], or the mean as one draw. `noise` is [draws, rows, components]."""
         result = values.new_empty(1 if noise is None else len(noise), len(values), self.axes.shape[1])
         for rows, part, calendar, posterior in self._posteriors(values, layout):
-            states = posterior.mean[None]
-            if noise is not None:
-                states = states + posterior.departures(noise[:, rows[part.first_rows]])
-            result[:, rows] = calendar @ self.axes + (states @ (self.loadings @ self.axes))[:, part.states]
+            fixed, loadings = calendar @ self.axes, self.loadings @ self.axes
+            for draw, own in enumerate(result):  # one at a time, since a series can be long
+                states = posterior.mean
+                if noise is not None:
+                    states = states + posterior.departures(noise[draw, None, rows[part.first_rows]])[0]
+                own[rows] = fixed + (states @ loadings)[part.states]
         return result
 
     @cached_property
@@ -86,13 +88,11 @@ class StateModel:
             # The noise goes by a state's place in its group, so that no other group has a say.
             ranks = np.arange(len(part.follows))
             ranks -= np.maximum.accumulate(ranks * ~part.follows)
-            noise = np.random.default_rng(0).standard_normal(
-                (ranks.max() + 1, _DOUBT_DRAWS, len(self.loadings))
-            )
-            departures = posterior.departures(torch.from_numpy(noise[ranks]).transpose(0, 1))
-            doubt = (
-                sum(((each @ self.loadings).square_() for each in departures), x.new_zeros(())) / _DOUBT_DRAWS
-            )
+            doubt = x.new_zeros(len(ranks), len(features))
+            for draw in range(_DOUBT_DRAWS):
+                noise = np.random.default_rng(draw).standard_normal((ranks.max() + 1, len(self.loadings)))
+                departure = posterior.departures(torch.from_numpy(noise[None, ranks]))[0]
+                doubt += (departure @ self.loadings).square_() / _DOUBT_DRAWS
             share = (doubt[part.states] / variance).clamp_(max=1).where(variance > 0, 0)
             weight = _MOST_WEIGHT * share.sqrt_() * (variance == 0).any(1, keepdim=True)
             own, theirs = (
