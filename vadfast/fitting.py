@@ -190,6 +190,7 @@ def fit(
             ensemble, posteriors = finalise(run, start, ops), trained_posteriors(run, start)
             if structure.links_rows:
                 ensemble = learning.with_honest_errors(ensemble, structure, extended, sample, options.seed)
+            structure = learning.with_nonresponse(ensemble, structure, data, options.seed, ranks)
         return Model(ensemble, progress=progress, structure=structure)._trained_on(X, mask, data, posteriors)
 
 

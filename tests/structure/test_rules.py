@@ -134,6 +134,20 @@ def test_a_date_in_a_string_is_not_a_subtraction(incomes):
         vadfast.fit(incomes[0], bounds={"day": (None, "2024-10-10")}, **TINY)
 
 
+@pytest.mark.parametrize("skipped_together", [False, True])
+def test_an_empty_follow_up_counts_against_its_condition_as_much_as_it_should(skipped_together):
+    random = np.random.default_rng(0)
+    smokes, lost = random.random((2, 3000)) < [[0.3], [0.4]]
+    unanswered = lost if skipped_together else random.random(3000) < 0.2
+    table = pd.DataFrame(
+        {"x": random.normal(size=3000), "smokes": pd.Series(smokes, dtype="boolean").mask(lost)}
+    )
+    table["daily"] = np.where(smokes & ~unanswered, random.poisson(9, 3000), np.nan)
+    draws = vadfast.fit(table, where={"daily": "smokes"}, **TINY).draw(table, n=5)
+    # Ignoring the empty follow-up gives 0.47 in the first case, and always counting it 0.08 in the second.
+    assert pd.concat(draws).loc[np.flatnonzero(lost), "smokes"].mean() == pytest.approx(0.3, abs=0.05)
+
+
 def test_other_columns_agree_with_a_cell_that_a_rule_has_moved():
     random = np.random.default_rng(0)
     x = random.normal(size=ROWS)

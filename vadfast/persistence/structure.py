@@ -29,6 +29,7 @@ def pack(structure: Structure) -> tuple[Arrays, dict[str, Any]]:
         "groups": structure.groups,
         "time": structure.time,
         "constant": list(structure.constant),
+        "unanswered": list(structure.unanswered),
         "states": None,
     }
     if not (states := structure.states):
@@ -58,7 +59,12 @@ def unpack(arrays: Arrays, info: dict[str, Any], schema: Schema) -> Structure:
             if not all(isinstance(each, int) and 0 <= each < count for each in given):
                 raise ValueError("its rules or groups name no column")
         rules = Rules(own, tuple(map(tuple, about["rules"])))
-        structure = Structure(rules, about["groups"], about["time"], tuple(about["constant"]), states or None)
+        rates = tuple(about["unanswered"])
+        if len(rates) != len(rules.optional) or not all(0 < rate <= 1 for rate in rates):
+            raise ValueError("its rates of nonresponse do not match its rules")
+        structure = Structure(
+            rules, about["groups"], about["time"], tuple(about["constant"]), states or None, rates
+        )
         if structure.extended_schema != schema or (states and not structure.links_rows):
             raise ValueError("its context does not match its columns")
         return structure

@@ -1,6 +1,7 @@
 """What the networks and the residuals learn from: the normal's prediction of each observed cell."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -68,6 +69,25 @@ def make_examples(
 
     in_parallel(hide, range(min(_FOLDS, columns)))
     return Examples(x.T, mean, std, features.support.T)
+
+
+def blind_to_follow_ups(
+    make: Callable[[Tensor], Examples], features: Features, x: Tensor, follow_ups: Sequence[tuple[int, int]]
+) -> Examples:
+    """The examples of `x`, where those of filter questions are made with all follow-ups hidden.
+
+    A network would learn that an empty follow-up means no, which is false for those who refused the filter.
+    It drew 3% of them as yes, where 30% were.
+    """
+    examples = make(x)
+    if follow_ups:
+        filters, hidden = (
+            torch.isin(features.column, features.column.new_tensor(each))
+            for each in zip(*follow_ups, strict=True)
+        )
+        blind = make(x.masked_fill(hidden, math.nan))
+        examples.mean[filters], examples.std[filters] = blind.mean[filters], blind.std[filters]
+    return examples
 
 
 def _first_missing_with(x: Tensor) -> Tensor:

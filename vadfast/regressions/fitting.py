@@ -13,7 +13,7 @@ from ..data.ranks import Ranks
 from ..kernels.ops import Ops
 from .block import Block, Choices, predict
 from .calibration import calibrate
-from .examples import Examples, make_examples
+from .examples import Examples, blind_to_follow_ups, make_examples
 from .features import Features, widest
 from .held_out import Validation
 from .linear.coefficients import describe_rows
@@ -40,6 +40,7 @@ class Sample(NamedTuple):
     latent_draws: Tensor  # [draws, held-out rows, columns]
     starts: Tensor  # [columns] where each begins in an expectation
     is_date: Tensor  # bool [columns]
+    follow_ups: tuple[tuple[int, int], ...]  # a column, and one that is asked depending on it
     table_rows: int
     share: float  # in an update, the new rows' share of all
     replayed: Tensor | None  # rows like those behind an earlier block
@@ -78,8 +79,9 @@ def fit_block(
     kept = earlier if sample.replayed is None else None
     rows = ranks.part(min(_EXAMPLE_ROWS, _EXAMPLE_CELLS // len(features)))
     seen = shown[:rows] if sample.replayed is None else _mixed(shown, features.encode(sample.replayed), rows)
-    inputs = kept.networks.inputs if kept else ranks.of_lead(screen(normal, features))
-    examples = make_examples(ops, features, normal, seen, inputs, random)
+    inputs = kept.networks.inputs if kept else ranks.of_lead(screen(normal, features, sample.follow_ups))
+    make = partial(make_examples, ops, features, normal, inputs=inputs, random=random)
+    examples = blind_to_follow_ups(make, features, seen, sample.follow_ups)
     networks = kept.networks if kept else _networks(ops, fit, inputs, examples, random, ranks)
     linear, std = examples.mean[:, :, 0], examples.std[:, :, 0]
     shift, factor = networks.of_examples(ops, examples)

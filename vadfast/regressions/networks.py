@@ -4,6 +4,7 @@ A network sees the normal's mean and std for its own feature, and for the few th
 An observed input has a std of 0. A group lasso drops the inputs that it does not need.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,8 +47,11 @@ class Networks:
         return torch.stack(each, dim=1).unbind()
 
 
-def screen(normal: Normal, features: Features) -> Tensor:
-    """Each feature, then those of other columns with the largest plain and partial correlations to it."""
+def screen(normal: Normal, features: Features, follow_ups: Sequence[tuple[int, int]]) -> Tensor:
+    """Each feature, then those of other columns with the largest plain and partial correlations to it.
+
+    A filter question does not get its `follow_ups`, for the reason that `examples.py` gives.
+    """
 
     def correlations(matrix: Tensor) -> Tensor:
         root = matrix.diagonal().sqrt()
@@ -57,6 +61,8 @@ def screen(normal: Normal, features: Features) -> Tensor:
     partial = correlations((normal.covariance + 0.05 * identity).inverse())
     score = correlations(normal.covariance) + 2 * partial
     score = score.masked_fill(features.owner[:, None] == features.owner, -1) + 9 * identity
+    for column, follow_up in follow_ups:
+        score.masked_fill_((features.column == column).outer(features.column == follow_up), -1)
     best = score.argsort(dim=1, descending=True, stable=True)[:, : 1 + _INPUTS]
     # Where other columns are too few, its own feature fills the places.
     return best.where(score.gather(1, best) >= 0, best[:, :1]).contiguous()

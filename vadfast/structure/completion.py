@@ -21,6 +21,7 @@ from ..kernels.backends import select
 from ..kernels.philox import Stream, derive_key
 from ..kernels.randomness import normal, uniform
 from .layout import Layout
+from .nonresponse import acceptance
 from .repair import Repair
 from .structure import Run, Structure
 
@@ -108,7 +109,7 @@ class Completion:
             filled, known = self._given(
                 self._group_means(filled, layout), filled, known, structure.constant, complete
             )
-        return self._ruled(filled, known, values, layout, complete, retries=0)
+        return self._ruled(filled, known, values, layout, complete)
 
     def draws(
         self,
@@ -120,7 +121,7 @@ class Completion:
         shifts: Mapping[int, float],
         whole: Tensor | None = None,
     ) -> Results:
-        """`whole` is as in `Ensemble.draws`. The report passes it, and does without the slow retries."""
+        """`whole` is as in `Ensemble.draws`. Such rows have gaps that tell nothing, so none is retried."""
         structure, known = self._structure, self._structure.known(values, layout)
         for draw, context, drawn in self._first_draws(known, layout, first_row, n, seed, whole):
             complete = partial(self._drawn, context, draw, seed, first_row, itertools.count(1))
@@ -130,7 +131,10 @@ class Completion:
                 if structure.constant and layout:
                     changed[:, structure.constant] = layout.first_in_group(changed[:, structure.constant])
                 drawn, given = self._given(changed, drawn, known, columns, complete)
-            yield draw, self._ruled(drawn, given, values, layout, complete, _RETRIES if whole is None else 0)
+            if whole is None:
+                stream = Stream(derive_key(seed, "acceptance", draw), first_row)
+                drawn = self._accepted(drawn, given, values, complete, stream)
+            yield draw, self._ruled(drawn, given, values, layout, complete)
 
     def sample(self, rows: int, seed: int, first_row: int) -> Tensor:
         drawn = self._structure.own(self._ensemble.sample(rows, seed, first_row))
@@ -138,7 +142,7 @@ class Completion:
             return drawn
         blank = torch.full(drawn.shape, math.nan, dtype=drawn.dtype)
         complete = partial(self._drawn, None, 0, seed, first_row, itertools.count(1))
-        return self._ruled(drawn.cpu(), blank, blank, None, complete, retries=0)
+        return self._ruled(drawn.cpu(), blank, blank, None, complete)
 
     def warn_of_broken_rules(self) -> None:
         self._structure.rules.warn_if_broken(self._broken)
@@ -211,6 +215,20 @@ class Completion:
         anew = complete(given, moved & given.isnan().any(1))
         return anew.where(moved[:, None], filled), given
 
+    def _accepted(
+        self, drawn: Tensor, given: Tensor, values: Tensor, complete: Complete, stream: Stream
+    ) -> Tensor:
+        """Rejection sampling, for a few rounds. The arguments are as for `_ruled`."""
+        if not (repair := self._repair):
+            return drawn
+        gaps, excused, rates = values.isnan(), repair.broken(values), self._structure.unanswered
+        chance = acceptance(repair.rules, rates, values) if rates else lambda rows: 1.0
+        pending = given[:, repair.rules.columns].isnan().any(1)
+        for luck in uniform(select("auto", CPU), stream, len(values), _RETRIES, CPU).T:
+            pending &= repair.unlikely(drawn, gaps, excused) | (luck >= chance(drawn))
+            drawn = complete(given, pending).where(pending[:, None], drawn)
+        return drawn
+
     def _ruled(
         self,
         filled: Tensor,
@@ -218,15 +236,11 @@ class Completion:
         values: Tensor,
         layout: Layout | None,
         complete: Complete,
-        retries: int,
     ) -> Tensor:
         """`filled` completes `given`, which has the observed `values` and the cells that have been set."""
         if not (repair := self._repair):
             return filled
         gaps, excused = values.isnan(), repair.broken(values)
-        for _ in range(retries):  # rejection sampling
-            unlikely = repair.unlikely(filled, gaps, excused) & given[:, repair.rules.columns].isnan().any(1)
-            filled = complete(given, unlikely).where(unlikely[:, None], filled)
         columns = repair.rules.columns
         if layout and (constant := sorted({*self._structure.constant} & {*columns})):
             ruled = _repaired_in_groups(repair, filled, values, excused, layout, constant)

@@ -27,6 +27,7 @@ from .calendar import cycles_in
 from .completion import Completion
 from .expressions import column_at
 from .layout import Layout
+from .nonresponse import unanswered_rates
 from .repair import Repair
 from .rules import Rules, Statement, read_rules
 from .scales import scales_of
@@ -36,7 +37,7 @@ from .structure import Run, Structure
 _LEAST_ORDERED_ROWS, _MOST_TIMESTAMPS = 30, 32
 _WORK, _LEAST_ROWS, _MOST_ROWS, _BLOCK_ROWS = 4e7, 4096, 32_768, 512  # the first is rows x features²
 _LEAST_SURPRISES = 5  # rows that would differ from their group by chance, if the column were not constant
-_TRAINING_DRAWS = 16
+_TRAINING_DRAWS, _NONRESPONSE_DRAWS = 16, 4
 _HIDDEN_SHARE, _MOST_SCORED_ROWS, _LEAST_SCORED_CELLS = 0.1, 4096, 5
 
 
@@ -179,7 +180,7 @@ def with_contexts(data: TrainingData, structure: Structure, seed: int) -> Traini
     The rows of a group take different draws, or a network could tell the groups apart by their noise.
     """
     if not (states := structure.states):
-        return data
+        return replace(data, follow_ups=structure.follow_ups)
     random, context = generator(seed, "contexts"), large_zeros((data.rows, structure.context_columns), CPU)
     for rows, values, layout in structure.runs(data.under_schema(), copies=_TRAINING_DRAWS):
         noise = random.standard_normal((_TRAINING_DRAWS, len(values), len(states.loadings)), np.float32)
@@ -192,7 +193,16 @@ def with_contexts(data: TrainingData, structure: Structure, seed: int) -> Traini
     own = context if data.positions is None else context[data.positions]
     values = structure.extended(data.table.read(slice(None)), own)
     table = ExtendedTable(values, structure.extended_schema, data.table)
-    return _ExtendedData(data.source, table, data.rows, data.positions, structure, data, context)
+    return _ExtendedData(
+        data.source,
+        table,
+        data.rows,
+        data.positions,
+        structure,
+        data,
+        context,
+        follow_ups=structure.follow_ups,
+    )
 
 
 def extended_transform(
@@ -235,3 +245,17 @@ def with_honest_errors(
         history[name], old = history[name].copy(), history[name][places]
         history[name][places] = np.where(np.isnan(found.numpy() + old), old, found.numpy())
     return replace(ensemble, history=history)
+
+
+def with_nonresponse(
+    ensemble: Ensemble, structure: Structure, data: TrainingData, seed: int, ranks: Ranks
+) -> Structure:
+    if not structure.rules.optional:
+        return structure
+    values = data.table.read(generator(seed, "nonresponse").permutation(data.table.rows)[:_MOST_ROWS]).cpu()
+
+    def draw(hidden: Tensor, whole: Tensor) -> list[Tensor]:
+        draws = Completion(ensemble, structure).draws(hidden, None, 0, _NONRESPONSE_DRAWS, seed, {}, whole)
+        return [rows for _, rows in draws]
+
+    return replace(structure, unanswered=unanswered_rates(structure.rules, values, draw, ranks))

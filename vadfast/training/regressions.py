@@ -58,6 +58,7 @@ def fit_regressions(
         drawn,
         result.starts,
         result.is_date,
+        training.data.follow_ups,
         training.rows,
         origin.share,
         replayed,

@@ -1,0 +1,59 @@
+"""What an empty follow-up question says of a condition that is itself in doubt.
+
+Those who were not asked all leave it empty, and only some of those who were. So a draw that makes the
+question asked is accepted with the chance that an asked question goes unanswered. Without this, a filter that
+is true for 8% of such rows was drawn true in 17%.
+"""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from ..data.ranks import Ranks
+from .rules import Rules
+
+_PRIOR_ROWS = 5  # that take the rate of the rows whose condition is known
+_LEAST_RATE = 0.02
+
+
+def conditions(rules: Rules, values: Tensor) -> Tensor:
+    """[rows, optional columns] 1 where each was asked, 0 where not, and NaN where the gaps decide it."""
+    stated = {rule.target: rule.expression for rule in rules.rules if rule.kind == "where" and rule.is_stated}
+    known = rules.determined(values)
+    return torch.stack([stated[column](known) for column in rules.optional], dim=1)
+
+
+def unanswered_rates(
+    rules: Rules, values: Tensor, draw: Callable[[Tensor, Tensor], Iterable[Tensor]], ranks: Ranks
+) -> tuple[float, ...]:
+    """For each optional column, among the asked rows whose condition is in doubt.
+
+    `draw` takes rows with their answers hidden, and the same rows whole. It tells how many were asked.
+    """
+    asked, answered = conditions(rules, values), ~values[:, rules.optional].isnan()
+    in_doubt = asked.isnan()
+    hidden, rows = values.clone(), in_doubt.any(1)
+    hidden[:, rules.optional] = values[:, rules.optional].masked_fill(in_doubt, torch.nan)
+    expected = torch.zeros(len(rules.optional), dtype=torch.float64)
+    if rows.any():
+        drawn = torch.stack([~each[:, rules.optional].isnan() for each in draw(hidden[rows], values[rows])])
+        expected = (drawn & in_doubt[rows]).double().mean(0).sum(0)
+    counts = [(asked == 1).sum(0), ((asked == 1) & answered).sum(0), expected, (in_doubt & answered).sum(0)]
+    sure, sure_answers, expected, answers = ranks.sum(torch.stack(counts))
+    usual = (sure_answers + 0.5) / (sure + 1)
+    return tuple(
+        (1 - (answers + _PRIOR_ROWS * usual) / (expected + _PRIOR_ROWS)).clamp(min=_LEAST_RATE).tolist()
+    )
+
+
+def acceptance(rules: Rules, rates: tuple[float, ...], values: Tensor) -> Callable[[Tensor], Tensor]:
+    """From completed rows to each one's chance [rows]. Follow-ups go unanswered together, so one counts."""
+    gaps = values.isnan()
+    in_doubt = conditions(rules, values).isnan() & gaps[:, rules.optional]
+
+    def chance(filled: Tensor) -> Tensor:
+        asked = ~rules.applied(filled, gaps)[:, rules.optional].isnan()
+        return filled.new_tensor(rates).where(asked & in_doubt, 1.0).amin(1)
+
+    return chance
