@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/bindings.h"
+#include "common/processor.h"
 #include "cpu/kernels.h"
 
 namespace vadfast {
@@ -15,11 +16,8 @@ const std::vector<std::pair<std::string, const Kernels*>>& usable() {
   static const auto builds = [] {
     std::vector<std::pair<std::string, const Kernels*>> found;
 #ifdef VAD_X86
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl"))
-      found.emplace_back("avx512", &avx512_kernels);
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-      found.emplace_back("avx2", &avx2_kernels);
+    if (this_processor().avx512) found.emplace_back("avx512", &avx512_kernels);
+    if (this_processor().avx2) found.emplace_back("avx2", &avx2_kernels);
 #endif
     found.emplace_back("portable", &portable_kernels);
     return found;

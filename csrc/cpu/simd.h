@@ -2,7 +2,9 @@
 // common/maths.h is written in.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <type_traits>
 #include <utility>
 
 #if defined(__SSE2__)

@@ -28,14 +28,25 @@ struct Release {
 // Unwinds a worker whose partner has failed.
 struct Abandoned {};
 
+// Small importance weights make subnormal products, which many processors handle many times slower.
 #ifdef __SSE2__
-// Small importance weights make subnormal products, which x86 handles many times slower.
 struct FlushSubnormals {
   const unsigned saved = _mm_getcsr();
   FlushSubnormals() { _mm_setcsr(saved | 0x8040); }
   ~FlushSubnormals() { _mm_setcsr(saved); }
 };
 void relax() { _mm_pause(); }
+#elif defined(__aarch64__)
+struct FlushSubnormals {
+  uint64_t saved;
+  FlushSubnormals() {
+    __asm__ volatile("mrs %0, fpcr" : "=r"(saved));
+    set(saved | 1 << 24);  // FZ, which covers inputs and results
+  }
+  ~FlushSubnormals() { set(saved); }
+  static void set(uint64_t control) { __asm__ volatile("msr fpcr, %0" : : "r"(control) : "memory"); }
+};
+void relax() { __asm__ volatile("yield"); }
 #else
 struct FlushSubnormals {};
 void relax() {}

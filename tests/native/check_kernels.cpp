@@ -1,5 +1,6 @@
 // Every CPU op on awkward shapes, without Python, for the sanitisers. test_sanitisers.py builds it.
 // With an argument (overrun, overflow, race or nan) it misuses a kernel, and must fail.
+// With the argument results it also prints every result, which test_ports.py compares between systems.
 #include "harness.h"
 
 namespace vadfast {
@@ -350,6 +351,22 @@ void check_failing_worker() {
   require(false, "a worker's failure is lost");
 }
 
+// Every worker flushes subnormal inputs and results, and the caller gets its own mode back.
+void check_subnormals() {
+  std::snprintf(context, sizeof context, "subnormals");
+  static const volatile float least_normal = 0x1p-126f, subnormal = 0x1p-127f;
+  const auto job = [](const void*, Worker&) {
+    const volatile float half = least_normal * 0.5f;
+    const float result = half;
+    uint32_t bits;  // a comparison of floats would flush it again
+    std::memcpy(&bits, &result, sizeof bits);
+    require(bits == 0, "a result is not flushed");
+    require(subnormal * 4 == 0, "an input is not flushed");
+  };
+  run_team(2, job, nullptr);
+  require(subnormal * 4 > 0, "the caller still flushes");
+}
+
 // Each fault happens inside a kernel, which shows that the kernels' own code is instrumented.
 void commit_fault(const char* fault) {
   const auto is = [fault](const char* name) { return !std::strcmp(fault, name); };
@@ -369,7 +386,8 @@ void commit_fault(const char* fault) {
 
 int main(int count, char** arguments) {
   using namespace vadfast;
-  if (count > 1) return commit_fault(arguments[1]), 0;
+  prints_results = count > 1 && !std::strcmp(arguments[1], "results");
+  if (count > 1 && !prints_results) return commit_fault(arguments[1]), 0;
   for (const Build& build : usable_builds()) std::printf("build: %s\n", build.name);
   static_assert(sizeof(Kernels) == 10 * sizeof(void (*)()), "every op needs a line below");
   check("masked_gaussian", masked_gaussian, kPointwise);
@@ -383,5 +401,6 @@ int main(int count, char** arguments) {
   check("train_networks", train_networks, kTrainings);
   check("run_network", run_network, kCells);
   check_failing_worker();
+  check_subnormals();
   std::puts("all passed");
 }

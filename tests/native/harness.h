@@ -7,6 +7,7 @@
 #include <cstring>
 #include <vector>
 
+#include "common/processor.h"
 #include "cpu/kernels.h"
 
 namespace vadfast {
@@ -15,6 +16,7 @@ namespace vadfast {
 using Floats = std::vector<float>;
 
 inline char context[100];  // what is running
+inline bool prints_results = false;
 
 inline void require(bool holds, const char* what) {
   if (holds) return;
@@ -67,8 +69,7 @@ struct Build {
 inline std::vector<Build> usable_builds() {
   std::vector<Build> builds{{"portable", &portable_kernels}};
 #ifdef VAD_X86
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-    builds.push_back({"avx2", &avx2_kernels});
+  if (this_processor().avx2) builds.push_back({"avx2", &avx2_kernels});
 #endif
   return builds;
 }
@@ -100,6 +101,8 @@ void check(const char* op, void (*problem)(const Shape&, Run&), const Shape (&sh
                 "a repeat gives other bits");
       }
     }
+    if (prints_results)
+      for (const float value : expected) std::printf("= %s %.9g\n", op, value);
   }
   std::printf("%s: %zu shapes passed\n", op, Count);
 }
