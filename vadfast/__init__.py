@@ -27,6 +27,8 @@ import importlib
 import os
 from typing import TYPE_CHECKING
 
+__version__ = "0.2.0"  # pyproject.toml reads it from here
+
 # `fork_safe` needs this, and its own module may be loaded only after the fork.
 _FIRST_PROCESS = os.getpid()
 

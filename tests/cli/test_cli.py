@@ -314,10 +314,9 @@ def test_doctor_runs_each_backend(capsys, monkeypatch):
 
 
 def test_version(capsys):
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     with pytest.raises(SystemExit, match="0"):
         run("--version")
-    assert capsys.readouterr().out == f"vadfast {project['version']}\n"
+    assert capsys.readouterr().out == f"vadfast {vadfast.__version__}\n"
 
 
 def graded(names):

@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+from .. import __version__
 from ..data.schema import KINDS
 from ..experiments import DRIVERS
 from ..model.settings import EFFORTS
 
-# Written out, since a checkout that is run in place has no metadata. A test holds it to pyproject.toml.
-VERSION = "vadfast 0.1.0"
+VERSION = f"vadfast {__version__}"
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
