@@ -21,7 +21,9 @@ _WAKE_SECONDS = 0.05  # a signal that lands on another thread does not end the m
 _native: ContextVar[int | None] = ContextVar("native threads", default=None)
 # These act on the calling thread alone. `torch.set_num_threads` would also reach threads that start later.
 # threadpoolctl cannot find the MKL that is linked into torch.
-_TORCH = ctypes.CDLL(torch._C.__file__)
+# Windows does not look for a symbol in the libraries that a library loads, so there OpenMP is named.
+_WINDOWS_OPENMP = os.path.join(torch.__path__[0], "lib", "libiomp5md.dll")
+_TORCH = ctypes.CDLL(_WINDOWS_OPENMP if os.path.exists(_WINDOWS_OPENMP) else torch._C.__file__)
 _set_openmp = getattr(_TORCH, "omp_set_num_threads", lambda count: None)
 _swap_mkl = getattr(_TORCH, "MKL_Set_Num_Threads_Local", lambda count: 0)
 

@@ -1,5 +1,6 @@
 """Where the `vadfast` command starts. It imports nothing slow until it can answer Ctrl-C."""
 
+import io
 import os
 import signal
 import sys
@@ -10,6 +11,8 @@ def main() -> int:
     usual = signal.getsignal(signal.SIGINT)
     if usual != signal.SIG_IGN:  # as it is in a shell's background job
         signal.signal(signal.SIGINT, _leave)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a pipe's code page lacks most characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     from . import cli
 
     try:

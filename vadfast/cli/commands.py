@@ -1,7 +1,6 @@
 """What each command does, in a function of the command's name."""
 
 import contextlib
-import resource
 import sys
 from argparse import Namespace
 from dataclasses import fields
@@ -137,7 +136,10 @@ def _save(result: Model | Report | None, path: Path) -> None:
 
 def _allow_open_files(wanted: int) -> None:
     """All draws are written at once, and some systems start a process with room for only 256 files."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < wanted + _OTHER_FILES:
-        with contextlib.suppress(ValueError):  # past the hard limit, opening a file will say so
+    # Windows has no such module, and room for 8,192. Past the hard limit, opening a file will say so.
+    with contextlib.suppress(ImportError, ValueError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < wanted + _OTHER_FILES:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted + _OTHER_FILES, hard))

@@ -26,8 +26,8 @@ def memory_of(device: torch.device) -> int:
     """In bytes. It is all the memory, free or not, so that a job gets the same answer each time."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    limits = [path.read_text().strip() for path in map(Path, _CONTAINER_LIMITS) if os.access(path, os.R_OK)]
-    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdecimal())])
+    limits = [path.read_bytes().strip() for path in map(Path, _CONTAINER_LIMITS) if os.access(path, os.R_OK)]
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def is_roomy(nbytes: int, device: torch.device) -> bool:

@@ -40,8 +40,8 @@ class Job:
             print(label, file=sys.stderr, flush=True)
             text = json.dumps({"key": key, "result": run()})
             with replacing(path) as temporary:
-                temporary.write_text(text)
-        return json.loads(path.read_text())["result"]
+                temporary.write_text(text, "utf-8")
+        return json.loads(path.read_bytes())["result"]
 
     def cache_path(self, key: Record, suffix: str) -> Path:
         """Where a file of the run with this key belongs."""

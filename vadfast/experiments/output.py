@@ -17,7 +17,10 @@ _SIDE = 28
 
 def write_tables(job: Job, name: str, records: Sequence[Record], paragraphs: Iterable[str]) -> None:
     """Write the records as CSV and the paragraphs as Markdown, which is also printed."""
-    with replacing(job.out / f"{name}.csv") as temporary, temporary.open("w", newline="") as file:
+    with (
+        replacing(job.out / f"{name}.csv") as temporary,
+        temporary.open("w", encoding="utf-8", newline="") as file,
+    ):
         writer = csv.DictWriter(file, list({key: None for record in records for key in record}))
         writer.writeheader()
         writer.writerows(records)

@@ -11,6 +11,8 @@ from typing import BinaryIO
 
 from ..data.temporary import removed_afterwards
 
+_LOCKS_OPEN_FILES = os.name == "nt"
+
 
 class WriteError(OSError):
     """Names its file already."""
@@ -48,6 +50,8 @@ def check_outputs(paths: Sequence[Path], source: Path | None = None) -> None:
             raise ValueError(f"cannot write {path}: its folder is read-only")
         if source and source.resolve() in target.parents:
             raise ValueError(f"cannot write {path}: it would become a part of {source}; put it elsewhere")
+        with saving(path):
+            _check_free(target)
 
 
 def _target(path: Path) -> Path:
@@ -72,15 +76,36 @@ def replacing(path: str | os.PathLike[str], name: str | None = None) -> Iterator
             raise FileNotFoundError(errno.ENOENT, f"there is no folder {target.parent}")
         if target.is_dir():
             raise IsADirectoryError(errno.EISDIR, "it is a folder; name a file")
+        _check_free(target)
         temporary = target.with_name(name or f".vadfast-{uuid.uuid4().hex}")
         temporary.unlink(missing_ok=True)
         with removed_afterwards(temporary):
-            with temporary.open("xb") as file:
-                if target.is_file():
-                    shutil.copymode(target, temporary)
-                yield temporary
+            temporary.touch(exist_ok=False)  # not kept open, since on Windows a library may want it alone
+            if target.is_file():
+                shutil.copymode(target, temporary)
+            yield temporary
+            with temporary.open("r+b") as file:  # Windows syncs only a file that is open for writing
                 os.fsync(file.fileno())
-            temporary.replace(target)
+            with _holder_blamed():
+                temporary.replace(target)
+
+
+def _check_free(target: Path) -> None:
+    """Windows cannot replace a file that is read-only, or that a program such as Excel has open."""
+    if _LOCKS_OPEN_FILES and target.is_file():
+        with _holder_blamed():
+            target.open("r+b").close()
+
+
+@contextlib.contextmanager
+def _holder_blamed() -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        if not _LOCKS_OPEN_FILES:
+            raise
+        cause = "it is read-only, open in a program, or mapped by an array; close it, or name another file"
+        raise PermissionError(error.errno, cause) from error
 
 
 @contextlib.contextmanager

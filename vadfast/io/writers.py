@@ -70,6 +70,7 @@ def writing(path: Path, source: File) -> Iterator[Write]:
         elif suffix == ".parquet":
             write = _parquet(file, source, stack)
         elif suffix in STATISTICAL_SUFFIXES:
+            file.close()  # pyreadstat opens it by name, and on Windows shares it with no one
             write = _whole(StatisticalWriter(Path(file.name), suffix, source), stack)
         elif suffix == ".xlsx":
             book = (
