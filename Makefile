@@ -3,10 +3,16 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 TORCH := torch==2.13.0
 NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py
+BUILD_TOOLS := "setuptools>=77" "pybind11>=2.13" "cmake>=3.24" ninja
+IN_VENV := PATH="$(BIN):$$PATH" "$(BIN)/python"
+# Python compiles the modules that it imports. Compiling all the others would double the time of an install.
+INSTALL := $(IN_VENV) -m pip install -q --no-compile
+COMPILE := $(IN_VENV) setup.py -q build_ext --inplace
 
-.PHONY: demo test lint bench build gpu-build gpu-check gpu-sanitize gpu-bench clean
+.PHONY: demo test lint ports bench build gpu-build gpu-check gpu-sanitize gpu-bench clean
 
-demo: build
+demo: .venv/.demo
+	@echo "== Running the demo"
 	$(BIN)/python -m benchmarks.demo
 
 test: build
@@ -18,21 +24,43 @@ lint: .venv/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# CONTRIBUTING.md lists the compilers and emulators. A port whose tools are absent is skipped.
+ports: build
+	$(INSTALL) ziglang
+	$(IN_VENV) -m pytest -v -rs -m ports tests/native
+	$(BIN)/mypy --platform win32
+	$(BIN)/mypy --platform darwin
+
 bench: build
 	$(BIN)/python -m pytest benchmarks -q
 	$(BIN)/python -m benchmarks.speed
 
-build: .venv/.built
+build: .venv/.built .venv/.installed
 
-.venv/.installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -q $(TORCH)
-	$(BIN)/python -m pip install -q -e ".[dev]"
-	touch $@ .venv/.built
+# With the build tools in .venv, pip finds the kernels compiled, and does not compile them again.
+.venv/.base:
+	@echo "== Creating .venv, and installing torch and the build tools"
+	@$(PYTHON) -m venv .venv
+	@$(INSTALL) $(TORCH) $(BUILD_TOOLS)
+	@touch $@
 
-.venv/.built: .venv/.installed $(NATIVE)
-	test -z "$(filter-out .venv/%,$?)" || PATH="$(BIN):$$PATH" $(BIN)/python setup.py -q build_ext --inplace
-	touch $@
+.venv/.demo: export VADFAST_BUILD_CUDA = 0
+.venv/.demo: .venv/.base pyproject.toml $(NATIVE)
+	@echo "== Compiling the kernels"
+	@$(COMPILE)
+	@echo "== Installing vadfast's dependencies"
+	@$(INSTALL) --no-build-isolation -e .
+	@touch $@
+
+.venv/.built: .venv/.base $(NATIVE)
+	@echo "== Compiling the kernels"
+	@$(COMPILE)
+	@touch $@
+
+.venv/.installed: .venv/.base pyproject.toml vadfast/__init__.py | .venv/.built
+	@echo "== Installing vadfast's dependencies and the development tools"
+	@$(INSTALL) --no-build-isolation -e ".[dev]"
+	@touch $@
 
 # These need no network. docs/gpu.md lists what $(PYTHON) must have.
 gpu-build:
@@ -55,4 +83,4 @@ gpu-bench: gpu-build
 	$(PYTHON) -m benchmarks.gpu
 
 clean:
-	rm -rf build dist *.egg-info kernels/*.so .venv/.built .venv/.installed
+	rm -rf build dist *.egg-info kernels/*.so .venv/.base .venv/.demo .venv/.built .venv/.installed
