@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 
 ROOT = Path(__file__).parents[2]
-ZIG = f"{sys.executable};-m;ziglang;c++"
+# Zig takes minutes to build its C++ library, and would build another for CMake's unoptimised trials.
+ZIG = f"{sys.executable};-m;ziglang;c++;-O3"
 ARM = ("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", "-DCMAKE_EXE_LINKER_FLAGS=-static")
 
 pytestmark = [
