@@ -140,6 +140,6 @@ def _allow_open_files(wanted: int) -> None:
     with contextlib.suppress(ImportError, ValueError):
         import resource
 
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # type: ignore[attr-defined, unused-ignore]
         if 0 <= soft < wanted + _OTHER_FILES:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted + _OTHER_FILES, hard))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted + _OTHER_FILES, hard))  # type: ignore[attr-defined, unused-ignore]
