@@ -58,7 +58,7 @@ AFTER_TRAINING = {
     },
     "rare-value-ridge": {"regressions.linear.normal._RARE_RIDGE": 0},
     "copy-guards": {
-        "regressions.residuals._DETERMINED": 0,
+        "regressions.linear.normal._DETERMINED": 0,
         "regressions.examples._TOGETHER": 2,
         "regressions.block.Choices._within_examples": lambda self, std, features: torch.ones_like(std),
     },

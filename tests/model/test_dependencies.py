@@ -43,7 +43,7 @@ def test_cells_that_are_drawn_together_agree(model):
 
 
 def test_observed_cells_that_contradict_a_rule_are_kept(model):
-    row = pd.DataFrame({"age": [5], "band": ["old"], "label": ["a"], "code": [11]})
+    row = pd.DataFrame({"age": [5], "band": ["old"], "label": ["a"], "code": [10]})
     assert model.impute(row).equals(row)
     assert model.draw(row, n=1)[0].equals(row)
 
