@@ -79,6 +79,14 @@ def test_format_4_opens():
     assert close.mean() > 0.97  # rounding can pick the next donor
 
 
+def test_format_4_opens_with_rules_groups_and_time():
+    model = vadfast.load(FIXTURES / "v4-structure.safetensors")
+    with np.load(FIXTURES / "v4-structure-results.npz") as results:
+        filled = model.impute(results["X"])
+        assert_allclose(filled, results["filled"], atol=2e-3)
+    assert np.isnan(filled).sum() == 12  # the question that is not asked in a group's first row
+
+
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
