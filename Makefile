@@ -6,6 +6,8 @@ NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py
 BUILD_TOOLS := "setuptools>=77" "pybind11>=2.13" "cmake>=3.24" ninja
 IN_VENV := PATH="$(BIN):$$PATH" "$(BIN)/python"
 # Python compiles the modules that it imports. Compiling all the others would double the time of an install.
+# It must be allowed to keep them, or each process that a test starts would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(IN_VENV) -m pip install -q --no-compile
 COMPILE := $(IN_VENV) setup.py -q build_ext --inplace
 
@@ -60,6 +62,7 @@ build: .venv/.built .venv/.installed
 .venv/.installed: .venv/.base pyproject.toml vadfast/__init__.py | .venv/.built
 	@echo "== Installing vadfast's dependencies and the development tools"
 	@$(INSTALL) --no-build-isolation -e ".[dev]"
+	@$(IN_VENV) -c "import vadfast.cli, vadfast.estimators"
 	@touch $@
 
 # These need no network. docs/gpu.md lists what $(PYTHON) must have.
