@@ -189,7 +189,9 @@ def fit(
             run = train(start, ops, show, saved)
             ensemble, posteriors = finalise(run, start, ops), trained_posteriors(run, start)
             if structure.links_rows:
-                ensemble = learning.with_honest_errors(ensemble, structure, extended, sample, options.seed)
+                ensemble = learning.with_validation_errors(
+                    ensemble, structure, extended, sample, options.seed
+                )
             structure = learning.with_nonresponse(ensemble, structure, data, options.seed, ranks)
         return Model(ensemble, progress=progress, structure=structure)._trained_on(X, mask, data, posteriors)
 

@@ -34,14 +34,13 @@ from .structure.learning import with_contexts
 from .structure.rules import Rules
 from .structure.shifts import read_shifts
 from .structure.structure import Structure
-from .training.history import CATEGORICAL_ERRORS, NUMERIC_ERRORS
+from .training.history import ERRORS
 from .training.incremental import carry_on
 
 if TYPE_CHECKING:
     from .report import Report
 
 _MOST_R_HAT = 1.2  # above this, chains have plainly not mixed
-_ERRORS = NUMERIC_ERRORS + CATEGORICAL_ERRORS
 _Plan = Callable[[Source, Completion], Filling]
 _Show = Callable[[int], None]
 
@@ -357,7 +356,7 @@ class Model:
             seed = derive_key(self._first.settings.seed, "update", self._ensemble.rows)
             ensemble, posteriors = carry_on(self._ensemble, with_contexts(data, self._structure, seed), show)
             if self._structure.links_rows:  # training's own errors do not allow for doubt about the context
-                ensemble.history.update({name: self._ensemble.history[name] for name in _ERRORS})
+                ensemble.history.update({name: self._ensemble.history[name] for name in ERRORS})
         self._adopt(ensemble)
         return self._trained_on(X, mask, data, posteriors)
 
@@ -398,7 +397,7 @@ class Model:
     def _adopt(self, ensemble: Ensemble) -> None:
         self._ensemble, self._first = ensemble, ensemble.members[0]
         own = len(self._structure.schema.columns)  # without the context's columns
-        self.history = ensemble.history | {name: ensemble.history[name][:own] for name in _ERRORS}
+        self.history = ensemble.history | {name: ensemble.history[name][:own] for name in ERRORS}
 
     def _open(self, X: Any, mask: Any, allow_empty: bool = False) -> Source:
         schema = self._structure.schema

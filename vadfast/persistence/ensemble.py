@@ -21,7 +21,7 @@ from ..model.member import Member
 from ..model.settings import Settings
 from ..regressions.stage import Regressions
 from ..runtime import choose_device, plain_torch
-from ..training.history import CATEGORICAL_ERRORS, CURVES, NUMERIC_ERRORS
+from ..training.history import CURVES, ERRORS
 from .arrays import Reader, check_module, reading, to_arrays, transform_arrays
 from .legacy import CalibratedEnsemble, calibrated, upgraded
 from .recorded_types import with_usable_types
@@ -30,7 +30,6 @@ from .storage import Arrays
 from .validation import check_bank_size, check_dependencies, check_history
 
 _BANK = ("bank.z", "bank.log_std", "bank.log_weight", "bank.tags")
-_ERRORS = NUMERIC_ERRORS + CATEGORICAL_ERRORS
 
 
 @plain_torch()
@@ -42,7 +41,7 @@ def pack(ensemble: Ensemble) -> tuple[Arrays, dict[str, Any]]:
     for index, encoder in enumerate(amortised.encoders if amortised else ()):
         tensors[f"{index}.starter"] = encoder.weights
     arrays = to_arrays(tensors) | transform_arrays(first.transform)
-    arrays |= {f"history.{name}": np.array(ensemble.history[name]) for name in (*CURVES, *_ERRORS)}
+    arrays |= {f"history.{name}": np.array(ensemble.history[name]) for name in (*CURVES, *ERRORS)}
     for member in ensemble.members:
         arrays |= to_arrays(_member_tensors(member), f"{member.index}.")
     for index, block in enumerate(blocks):
@@ -90,7 +89,7 @@ def unpack(
             decoder, bank, encoder = _member(take, index, settings, layout, module)
             members.append(Member(index, decoder, bank, transform, settings, ops, encoder))
         history: dict[str, Any] = {name: arrays[f"history.{name}"].tolist() for name in CURVES}
-        for name in _ERRORS:
+        for name in ERRORS:
             history[name] = take(f"history.{name}", np.float64, len(schema.columns)).cpu().numpy()
         check_history(history)
         dependencies = Dependencies(take("lookups", np.float64, len(arrays["lookups"]), 5))

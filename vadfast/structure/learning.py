@@ -220,7 +220,7 @@ def extended_transform(
     return Transform(*joined), torch.cat([quantisation.cpu(), none])
 
 
-def with_honest_errors(
+def with_validation_errors(
     ensemble: Ensemble, structure: Structure, data: TrainingData, sample: Run, seed: int
 ) -> Ensemble:
     """Training's held-out cells had shaped their rows' contexts, so other cells are hidden and filled."""

@@ -16,12 +16,12 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from scipy.linalg import cho_solve_banded, cholesky_banded, lapack
 from torch import Tensor
 
 from ..data.memory import CPU, check_fits
 from ..kernels.backends import select
 from ..kernels.interrupts import stop_if_asked
+from ..regressions.linear.normal import precision_of
 from .calendar import terms_of
 from .layout import Layout
 from .scales import Scales
@@ -45,7 +45,7 @@ class StateModel:
 
     @cached_property
     def precision(self) -> Tensor:
-        return torch.cholesky_inverse(torch.linalg.cholesky(self.noise)).contiguous()
+        return precision_of(self.noise)
 
     def contexts(self, values: Tensor, layout: Layout, noise: Tensor | None = None) -> Tensor:
         """[draws, rows, context columns], or the mean as one draw. `noise` is [draws, rows, components]."""
@@ -77,7 +77,7 @@ class StateModel:
         where the other rows leave more in doubt. Deep in a sensor's outage, that lowers the error by 14%.
         """
         features, ops, signal = self.features, select("auto", CPU), self.loadings.T @ self.loadings
-        precision = torch.cholesky_inverse(torch.linalg.cholesky(signal + self.noise)).contiguous()
+        precision = precision_of(signal + self.noise)
         result = values.new_empty(len(values), len(features))
         for rows, part, calendar, posterior in self._posteriors(values, layout):
             x, shared = (
@@ -128,6 +128,8 @@ class StatePosterior:
     """Given `residuals` [rows, features], which are the features less their calendar effects."""
 
     def __init__(self, model: StateModel, residuals: Tensor, layout: Layout) -> None:
+        from scipy.linalg import cho_solve_banded, cholesky_banded  # other models do not wait for SciPy
+
         count, size = len(layout.first_rows), len(model.loadings)
         self.mean = residuals.new_zeros(count, size)
         if not size:
@@ -149,10 +151,10 @@ class StatePosterior:
             bands.index_add_(0, layout.states[rows], own)
             self.mean.index_add_(0, layout.states[rows], completed @ weights)
         rho = correlations(model.lifetimes, layout)
-        sureness = 1 / ((1 - rho) * (1 + rho))  # of a state, given the one before
-        bands[:, :, 0] += sureness
-        bands[:-1, :, 0] += (rho.square() * sureness)[1:]
-        bands[:-1, :, size] = -(rho * sureness)[1:]
+        precision = 1 / ((1 - rho) * (1 + rho))  # of a state, given the one before
+        bands[:, :, 0] += precision
+        bands[:-1, :, 0] += (rho.square() * precision)[1:]
+        bands[:-1, :, size] = -(rho * precision)[1:]
         self._root = cholesky_banded(bands.flatten(0, 1).numpy().T, overwrite_ab=True, lower=True)
         self.mean = torch.from_numpy(cho_solve_banded((self._root, True), self.mean.flatten().numpy())).view(
             count, size
@@ -160,6 +162,8 @@ class StatePosterior:
 
     def departures(self, noise: Tensor) -> Tensor:
         """Draws less the mean, from standard normals [draws, states, components]."""
+        from scipy.linalg import lapack
+
         if not noise.numel():
             return noise.double()
         solved, _ = lapack.dtbtrs(self._root, noise.flatten(1).double().numpy().T, uplo="L", trans="T")

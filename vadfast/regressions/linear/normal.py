@@ -42,7 +42,7 @@ class Normal:
 
     @cached_property
     def precision(self) -> Tensor:
-        return torch.cholesky_inverse(torch.linalg.cholesky(self.covariance)).contiguous()
+        return precision_of(self.covariance)
 
     @cached_property
     def are_determined(self) -> Tensor:
@@ -159,6 +159,11 @@ class NormalFit:
         covariance = moments[1:, 1:] - mean.outer(mean)
         covariance.diagonal().add_(self._prior.jitter)
         return Normal(mean, covariance, self.counts, self._all_rows, all_ridge)
+
+
+def precision_of(covariance: Tensor) -> Tensor:
+    """As `Ops.condition` takes it."""
+    return torch.cholesky_inverse(torch.linalg.cholesky(covariance)).contiguous()
 
 
 def _rarity(x: Tensor, ranks: Ranks) -> Tensor:
