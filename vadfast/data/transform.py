@@ -3,15 +3,13 @@
 import math
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-# Gauss-Hermite nodes and weights, for means under a standard normal.
-_NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(7)
-_QUADRATURE = list(zip(_NODES.tolist(), (_WEIGHTS / _WEIGHTS.sum()).tolist(), strict=True))
+_CACHED_CELLS = 1 << 13  # so many cells' quadrature stays in cache
 # Beyond this a value is held in float32 without its square overflowing.
 LARGEST = 1e15
 _WIDEST = 4.0
@@ -69,18 +67,29 @@ class Transform:
         return self.slope(x).log().where(exact, 0).sum(-1)
 
     def inverse(self, y: Tensor) -> Tensor:
+        return self.bound(
+            self._departure(y.to(torch.float64, copy=True)).add_(self.centre).clamp_(*self.censored)
+        )
+
+    def _departure(self, y: Tensor) -> Tensor:
+        """x - centre, with no bounds. It overwrites `y`."""
+        furthest, reach = self._inversion
+        ratio = y.clamp_(*furthest).sub_(self.offset).div_(self.gain)
+        if reach is not None:
+            # This is sinh within the reach, and its tangent beyond. A straight column's reach is the point 0.
+            inner = ratio.clamp(*reach)
+            beyond, grown = ratio.sub_(inner), inner.exp_().mul_(0.5)
+            shrunk = 0.25 / grown
+            ratio = beyond.mul_(grown + shrunk).add_(grown.sub_(shrunk))
+        return ratio.mul_(self.scale)
+
+    @cached_property
+    def _inversion(self) -> tuple[Tensor, Tensor | None]:
+        """[2, columns] the furthest y, and the reach of (y - offset) / gain if any column is curved."""
         # Values may go well past the observed range, but one stray latent must not give any size at all.
         margin = self.clip * (0.5 - 0.3 * self.curved)
-        y = y.double().clamp(self.reach[0] - margin, self.reach[1] + margin)
-        inner = y.clamp(self.reach[0], self.reach[1])
-        ratio = (y - self.offset) / self.gain
-        if self.curved.any():
-            grown = ((inner - self.offset) / self.gain * self.curved).exp_()
-            shrunk = grown.reciprocal()
-            # This is sinh within the reach, and its tangent beyond.
-            curve = 0.5 * (grown - shrunk + (grown + shrunk) * (y - inner) / self.gain)
-            ratio = curve.where(self.curved > 0, ratio)
-        return self.bound(ratio.mul_(self.scale).add_(self.centre).clamp_(self.censored[0], self.censored[1]))
+        reach = ((self.reach - self.offset) / self.gain).where(self.curved > 0, 0)
+        return self.reach + torch.stack([-margin, margin]), reach if self.curved.any() else None
 
     def training_range(self) -> Tensor:
         """[2, columns] the least and greatest x of training, or the clip where a wild cell lay beyond it."""
@@ -106,30 +115,47 @@ class Transform:
 
     def mean(self, y_mean: Tensor, y_std: Tensor) -> Tensor:
         """The mean of x where y is normal. It is not the inverse of y's mean, since the map bends."""
-        y_mean, y_std = y_mean.double(), y_std.double()
-        if self.censored.isfinite().any():
+        rows = max(_CACHED_CELLS // max(self.columns, 1), 1) if y_mean.is_cpu else len(y_mean)
+        if len(y_mean) <= rows:
+            return self._mean(y_mean.double(), y_std.double())
+        return torch.cat(list(map(self.mean, y_mean.split(rows), y_std.split(rows))))
+
+    def _mean(self, y_mean: Tensor, y_std: Tensor) -> Tensor:
+        nodes, weights, limit, (least, most), (low, high), hinges = self._quadrature
+        if hinges:
             # A censored cell is as well explained by a vast std, which says nothing of the other cells' size.
-            limit = self.limits[0].where(self.limits[0].isfinite(), self.limits[1])
             shrink = (_WIDEST / y_std).clamp_(max=1)
             y_mean = (limit + (y_mean - limit) * shrink).where(limit.isfinite(), y_mean)
             y_std = y_std * shrink
-        total = torch.zeros_like(y_mean)
+        nodes = nodes.view(-1, *[1] * y_mean.ndim)
         # On a curve, the normal's far tail would rule the mean. So y's mean may leave the observed range,
         # but its spread takes it no further.
-        low = y_mean.minimum(self.reach[0].where(self.curved > 0, -math.inf))
-        high = y_mean.maximum(self.reach[1].where(self.curved > 0, math.inf))
-        for node, weight in _QUADRATURE:
-            y = y_mean.add(y_std, alpha=node).clamp_(low, high)
-            total.add_(self.inverse(y) - self.centre, alpha=weight)
+        y = (nodes * y_std).add_(y_mean).clamp_(y_mean.minimum(least), y_mean.maximum(most))
+        total = _weighted_sum(self._departure(y).clamp_(low, high), weights)
         # The rule is poor at the kink of a point mass, but its error on a plain hinge is known exactly.
-        for side, sign in enumerate((1, -1)):
-            columns = self.censored[side].isfinite().nonzero()[:, 0]
-            if len(columns):
-                std = y_std[..., columns].clamp(min=1e-9)
-                error = std * _hinge_error((y_mean[..., columns] - self.limits[side, columns]) / std)
-                slope = 1 / self.slope(self.censored[side])[columns]
-                total[..., columns] += sign * slope * error
-        return self.bound((total + self.centre).clamp_(self.censored[0], self.censored[1]))
+        for columns, kink, slope in hinges:
+            std = y_std[..., columns].clamp_(min=1e-9)
+            t = (y_mean[..., columns] - kink).div_(std)
+            exact = t * torch.special.ndtr(t) + (-0.5 * t.square()).exp_() / math.sqrt(2 * math.pi)
+            total[..., columns] += slope * std * (exact - _weighted_sum((t + nodes).clamp_(min=0), weights))
+        return self.bound(total.add_(self.centre).clamp_(*self.censored))
+
+    @cached_property
+    def _quadrature(self) -> "_Quadrature":
+        nodes, weights = np.polynomial.hermite_e.hermegauss(7)
+        hinges = []
+        for sign, mass, limit in zip((1, -1), self.censored, self.limits, strict=True):
+            if len(columns := mass.isfinite().nonzero()[:, 0]):
+                hinges.append((columns, limit[columns], sign / self.slope(mass)[columns]))
+        ends = self.reach.new_tensor([[-math.inf], [math.inf]])
+        return _Quadrature(
+            torch.from_numpy(nodes).to(ends),
+            (weights / weights.sum()).tolist(),
+            self.limits[0].where(self.limits[0].isfinite(), self.limits[1]),
+            self.reach.where(self.curved > 0, ends),
+            self.bound(self.censored) - self.centre,
+            hinges,
+        )
 
     def slope(self, x: Tensor) -> Tensor:
         """dy/dx."""
@@ -137,12 +163,23 @@ class Transform:
         return self.gain / self.scale / ratio.hypot(torch.ones_like(ratio))
 
 
-def _hinge_error(t: Tensor) -> Tensor:
-    """E max(t + eps, 0), less the quadrature's value for it."""
-    error = t * torch.special.ndtr(t) + (-0.5 * t.square()).exp_() / math.sqrt(2 * math.pi)
-    for node, weight in _QUADRATURE:
-        error.sub_((t + node).clamp_(min=0), alpha=weight)
-    return error
+class _Quadrature(NamedTuple):
+    """What `Transform.mean` needs, apart from the cells."""
+
+    nodes: Tensor  # Gauss-Hermite's, for means under a standard normal
+    weights: list[float]
+    limit: Tensor  # [columns] the y of a point mass, or inf
+    reach: Tensor  # [2, columns] which is endless for a straight column
+    departures: Tensor  # [2, columns] the least and greatest x - centre
+    hinges: list[tuple[Tensor, Tensor, Tensor]]  # at either end: columns with a point mass, its y, and dx/dy
+
+
+def _weighted_sum(terms: Tensor, weights: list[float]) -> Tensor:
+    """Over the first axis, in one order whatever the shape, so that no row depends on its neighbours."""
+    total = terms[0] * weights[0]
+    for term, weight in zip(terms[1:], weights[1:], strict=True):
+        total.add_(term, alpha=weight)
+    return total
 
 
 def _asinh(x: Tensor) -> Tensor:
