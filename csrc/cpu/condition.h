@@ -17,7 +17,7 @@ class Conditioner {
  public:
   Conditioner(const ConditionArgs& a, Worker& worker)
       : a_(a),
-        stride_(a.most_gaps | 1),  // odd, so that rows fall in different cache sets
+        stride_((a.most_gaps + kShared) | 1),  // odd, so that rows fall in different cache sets
         root_(vectors(worker, (a.most_gaps + kBlock) * stride_)),
         inverse_(vectors(worker, (a.most_gaps + kBlock) * stride_)),
         pull_(vectors(worker, stride_)),
@@ -35,25 +35,36 @@ class Conditioner {
   }
 
  private:
-  static constexpr int kBlock = 4;
+  // Dot products are taken between kShared rows and kBlock others, which with their sums fill 16 registers.
+  static constexpr int kShared = 3, kBlock = 4;
+  typedef DVec Sums[kShared][kBlock];
 
   static DVec* vectors(Worker& worker, int64_t count) {
     return static_cast<DVec*>(worker.allocate(sizeof(DVec) * count));
   }
 
-  // Dot products of `shared` with kBlock rows of a matrix, over begin..end.
-  void dots(const DVec* shared, const DVec* rows, int begin, int end, DVec (&sums)[kBlock]) const {
-    VAD_UNROLL for (int b = 0; b < kBlock; ++b) sums[b] = DVec{};
+  // Over begin..end.
+  __attribute__((always_inline)) void dots(const DVec* shared, const DVec* rows, int begin, int end, Sums& result) const {
+    Sums sums = {};
+    const int64_t stride = stride_;
     for (int k = begin; k < end; ++k) {
-      VAD_UNROLL for (int b = 0; b < kBlock; ++b) sums[b] += shared[k] * rows[b * stride_ + k];
+      VAD_UNROLL for (int b = 0; b < kBlock; ++b) {
+        const DVec cell = rows[b * stride + k];
+        VAD_UNROLL for (int s = 0; s < kShared; ++s) sums[s][b] += shared[s * stride + k] * cell;
+      }
     }
+    VAD_UNROLL for (int i = 0; i < kShared * kBlock; ++i) result[i / kBlock][i % kBlock] = sums[i / kBlock][i % kBlock];
   }
 
   double dot(const double* a, const double* b) const {
-    DVec sum{};
+    const auto at = [](const double* cells) { return *reinterpret_cast<const LooseDVec*>(cells); };
+    DVec sums[4] = {};  // apart, so that no addition waits for the last
     int f = 0;
-    for (; f + kDoubles <= a_.features; f += kDoubles)
-      sum += *reinterpret_cast<const LooseDVec*>(a + f) * *reinterpret_cast<const LooseDVec*>(b + f);
+    for (; f + 4 * kDoubles <= a_.features; f += 4 * kDoubles) {
+      VAD_UNROLL for (int i = 0; i < 4; ++i) sums[i] += at(a + f + i * kDoubles) * at(b + f + i * kDoubles);
+    }
+    DVec sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    for (; f + kDoubles <= a_.features; f += kDoubles) sum += at(a + f) * at(b + f);
     double total = 0;
     for (int lane = 0; lane < kDoubles; ++lane) total += sum[lane];
     for (; f < a_.features; ++f) total += a[f] * b[f];
@@ -67,15 +78,17 @@ class Conditioner {
   void gather(int64_t first, int rows) {
     size_ = 0;
     for (int lane = 0; lane < rows; ++lane) {
-      const int64_t at = (first + lane) * a_.features;
-      int count = 0;
-      for (int f = a_.features - 1; f >= 0; --f) {
-        const bool gap = a_.x[at + f] != a_.x[at + f];
-        a_.mean[at + f] = gap ? 0 : a_.x[at + f];
-        a_.variance[at + f] = 0;
-        gaps(lane)[count] = f;
-        count += gap;
+      const int features = a_.features;
+      const int64_t at = (first + lane) * features;
+      const double* const x = a_.x + at;
+      int count = 0, *const own = gaps(lane);
+      for (int f = features - 1; f >= 0; --f) {  // with no branch, which would often be mispredicted
+        own[count] = f;
+        count += x[f] != x[f];
       }
+      __builtin_memcpy(a_.mean + at, x, sizeof(double) * features);
+      __builtin_memset(a_.variance + at, 0, sizeof(double) * features);
+      for (int i = 0; i < count; ++i) a_.mean[at + own[i]] = 0;
       counts_[lane] = count;
       size_ = count > size_ ? count : size_;
     }
@@ -95,31 +108,48 @@ class Conditioner {
 
   // root = G, where G G' = P[m, m], with the reciprocals on its diagonal.
   void factorise() {
-    for (int j = 0; j < size_; ++j) {
-      DVec reciprocal{}, sums[kBlock];
-      for (int i = j; i < size_; i += kBlock) {
-        dots(root_ + j * stride_, root_ + i * stride_, 0, j, sums);
-        for (int b = 0; b < kBlock && i + b < size_; ++b) {
-          DVec& cell = root_[(i + b) * stride_ + j];
-          const DVec left = cell - sums[b];
-          if (i + b == j)
-            for (int lane = 0; lane < kDoubles; ++lane) reciprocal[lane] = 1 / __builtin_sqrt(left[lane]);
-          cell = i + b == j ? reciprocal : left * reciprocal;
-        }
+    for (int left = 0; left < size_; left += kShared) {
+      factorise_block<true>(left, left);
+      for (int top = left + kBlock; top < size_; top += kBlock) factorise_block<false>(top, left);
+    }
+  }
+
+  // A block may reach past the matrix, into spare cells on which nothing depends.
+  template <bool OnDiagonal>
+  void factorise_block(int top, int left) {
+    const int64_t stride = stride_;
+    DVec *const cells = root_ + top * stride + left, *const pivots = root_ + left * stride + left;
+    Sums sums;
+    dots(root_ + left * stride, root_ + top * stride, 0, left, sums);
+    VAD_UNROLL for (int j = 0; j < kShared; ++j) {
+      VAD_UNROLL for (int i = OnDiagonal ? j : 0; i < kBlock; ++i) {
+        DVec rest = cells[i * stride + j] - sums[j][i];
+        VAD_UNROLL for (int k = 0; k < j; ++k) rest -= cells[i * stride + k] * pivots[j * stride + k];
+        if (OnDiagonal && i == j)
+          for (int lane = 0; lane < kDoubles; ++lane) rest[lane] = 1 / __builtin_sqrt(rest[lane]);
+        cells[i * stride + j] = OnDiagonal && i == j ? rest : rest * pivots[j * stride + j];
       }
     }
   }
 
   // inverse = the transpose of G's inverse. Nothing is ever written below its diagonal.
   void invert() {
-    for (int i = 0; i < size_; ++i) {
-      const DVec reciprocal = root_[i * stride_ + i];
-      DVec sums[kBlock];
-      for (int j = 0; j < i; j += kBlock) {
-        dots(root_ + i * stride_, inverse_ + j * stride_, j, i, sums);
-        for (int b = 0; b < kBlock && j + b < i; ++b) inverse_[(j + b) * stride_ + i] = -sums[b] * reciprocal;
+    const int64_t stride = stride_;
+    for (int i = 0; i < size_; ++i) inverse_[i * stride + i] = root_[i * stride + i];
+    for (int top = 0; top < size_; top += kBlock) {
+      for (int left = top; left < size_; left += kShared) {
+        DVec *const cells = inverse_ + top * stride + left, *const pivots = root_ + left * stride + left;
+        Sums sums;
+        dots(root_ + left * stride, inverse_ + top * stride, top, left, sums);
+        VAD_UNROLL for (int j = 0; j < kShared; ++j) {
+          VAD_UNROLL for (int i = 0; i < kBlock; ++i) {
+            if (top + i >= left + j) continue;
+            DVec sum = sums[j][i];
+            VAD_UNROLL for (int k = 0; k < j; ++k) sum += pivots[j * stride + k] * cells[i * stride + k];
+            cells[i * stride + j] = -sum * pivots[j * stride + j];
+          }
+        }
       }
-      inverse_[i * stride_ + i] = reciprocal;
     }
   }
 
@@ -146,17 +176,20 @@ class Conditioner {
 
   // Only the upper triangle.
   void add_covariances(int rows) {
-    for (int i = 0; i < size_; ++i) {
-      DVec* const row = root_;  // which is no longer needed
-      for (int j = 0; j <= i; j += kBlock) {
-        DVec sums[kBlock];
-        dots(inverse_ + i * stride_, inverse_ + j * stride_, i, size_, sums);
-        for (int b = 0; b < kBlock; ++b) row[j + b] = sums[b];
+    DVec* const block = root_;  // which is no longer needed
+    for (int top = 0; top < size_; top += kShared) {
+      const int end = int(least(top + kShared, size_));
+      for (int j = 0; j < end; j += kBlock) {
+        Sums sums;
+        dots(inverse_ + top * stride_, inverse_ + j * stride_, top, size_, sums);
+        for (int i = top; i < end; ++i)
+          for (int b = 0; b < kBlock && j + b <= i; ++b) block[(i - top) * stride_ + j + b] = sums[i - top][b];
       }
       for (int lane = 0; lane < rows; ++lane) {
-        if (i >= counts_[lane]) continue;
-        double* const total = covariance_ + int64_t(gaps(lane)[i]) * a_.features;
-        for (int j = 0; j <= i; ++j) total[gaps(lane)[j]] += row[j][lane];
+        for (int i = top; i < least(end, counts_[lane]); ++i) {
+          double* const total = covariance_ + int64_t(gaps(lane)[i]) * a_.features;
+          for (int j = 0; j <= i; ++j) total[gaps(lane)[j]] += block[(i - top) * stride_ + j][lane];
+        }
       }
     }
   }
