@@ -15,6 +15,7 @@ from .interrupts import pieces, stop_if_asked
 MAX_RAW_STD = 20.0
 # With few rows, BLAS would change to kernels that are slower and round differently.
 _LEAST_PIECE_ROWS = 256
+_DIFFERENCE = 2.0**-7  # small beside the prior, and large beside float32's rounding
 
 
 class Decoded(NamedTuple):
@@ -75,13 +76,23 @@ class Decoder(ABC):
         """`z` is [..., latents]."""
         stop_if_asked()
         weights = self.weights if weights is None else weights
-        out = self.network(z.flatten(0, -2), weights).unflatten(0, z.shape[:-1])
+        return self.split(self.network(z.flatten(0, -2), weights).unflatten(0, z.shape[:-1]), weights)
+
+    def split(self, out: Tensor, weights: Tensor | None = None) -> Decoded:
+        """The network's outputs, [..., outputs], as distributions."""
+        weights = self.weights if weights is None else weights
         mean, logits, raw = out.tensor_split([self.columns, self.columns + self.logits], dim=-1)
         if self.classes:
             logits = torch.cat([each.log_softmax(-1) for each in logits.split(list(self.classes), -1)], -1)
         return Decoded(
             mean, self._log_std(raw) if self.noise == "cell" else self.column_log_std(weights), logits
         )
+
+    def jacobian(self, z: Tensor) -> Tensor:
+        """[n, latents, means and logits], by differences, so that any module has one."""
+        shifts = functional.pad(_DIFFERENCE * torch.eye(self.latent_dim).to(z), (0, 0, 1, 0))
+        out = self.network((z[:, None] + shifts).flatten(0, 1), self.weights).unflatten(0, (len(z), -1))
+        return (out[:, 1:] - out[:, :1])[:, :, : self.columns + self.logits] / _DIFFERENCE
 
     def column_log_std(self, weights: Tensor) -> Tensor:
         """[columns] where the noise does not depend on z."""
@@ -125,6 +136,18 @@ class Mlp(Decoder):
         for layer in inner:
             h = activation(_linear(h, *layer))
         return _linear(torch.cat([h, z], dim=1) if self.skip and inner else h, *last)
+
+    def jacobian(self, z: Tensor) -> Tensor:
+        *inner, (last, _) = self.layers(self.weights)
+        h, identity = z, torch.eye(self.latent_dim).to(z).expand(len(z), -1, -1)
+        tangents = identity  # [n, latents, width]
+        for matrix, bias in inner:
+            h = functional.linear(h, matrix, bias)
+            gate = h.sigmoid() if self.activation == "silu" else (h > 0).to(h.dtype)
+            h = h * gate
+            tangents = tangents @ matrix.T * (gate + h * (1 - gate))[:, None]
+        tangents = torch.cat([tangents, identity], dim=2) if self.skip and inner else tangents
+        return tangents @ last[: self.columns + self.logits].T
 
 
 def _linear(h: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:

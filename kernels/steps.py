@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .decoder import Decoded, Decoder
+from .gauss_newton import Mode, gauss_newton
 from .latents import POINT, LatentRule, Latents
 from .likelihood import score
 from .ops import Ops
@@ -114,6 +115,17 @@ class Steps:
             None if each[0] is None else torch.cat(each) for each in zip(*parts, strict=True)
         )
 
+    def gauss_newton(
+        self, decoder: Decoder, x: Tensor, start: Tensor, centre: Tensor | None, steps: int, root: bool
+    ) -> Mode:
+        """One round of `steps` from `start` [rows, latents], under the prior N(`centre`, I)."""
+        size = max(1, _chunk_cells(x) // (max(decoder.outputs, 64) * (decoder.latent_dim + 1)))
+        centre = torch.zeros_like(start) if centre is None else centre
+        chunks = zip(x.split(size), start.split(size), centre.split(size), strict=True)
+        parts = [gauss_newton(self.ops, decoder, *chunk, steps) for chunk in chunks]
+        mode = Mode._make(map(torch.cat, zip(*parts, strict=True)))
+        return mode if root else mode._replace(root=None)
+
     def _step(
         self,
         problem: Problem,
@@ -176,5 +188,8 @@ class Steps:
 
 def _chunks(problem: Problem, rows: Tensor) -> tuple[Tensor, ...]:
     width = max(problem.decoder.outputs, problem.decoder.latent_dim, 64)
-    cells = _CHUNK_CELLS.get(rows.device.type, _CHUNK_CELLS["cpu"])
-    return rows.split(max(1, cells // (width * problem.samples)))
+    return rows.split(max(1, _chunk_cells(rows) // (width * problem.samples)))
+
+
+def _chunk_cells(like: Tensor) -> int:
+    return _CHUNK_CELLS.get(like.device.type, _CHUNK_CELLS["cpu"])

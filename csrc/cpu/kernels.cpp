@@ -2,6 +2,7 @@
 // library code, so no wide instruction can leak into another build.
 #include "cpu/bank_attention.h"
 #include "cpu/condition.h"
+#include "cpu/gauss_newton.h"
 #include "cpu/networks.h"
 #include "cpu/pointwise_ops.h"
 #include "cpu/tile_ops.h"
@@ -9,6 +10,6 @@
 namespace vadfast {
 
 const Kernels VAD_KERNELS = {masked_gaussian, reparameterize, latent_adam, train_step,     infer_steps,
-                             weigh_samples,   bank_attention, condition,   train_networks, run_network};
+                             weigh_samples, gauss_newton, bank_attention, condition,   train_networks, run_network};
 
 }  // namespace vadfast

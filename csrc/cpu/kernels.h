@@ -59,6 +59,21 @@ struct WeighArgs {
   float* probabilities;  // [batch, logits] weighted means, or null
 };
 
+// kernels/gauss_newton.py defines this op.
+struct NewtonArgs {
+  Mlp mlp;
+  const float* x;       // [rows, columns + categoricals]
+  const float* z;       // [rows, latents] where the round starts
+  const float* centre;  // [rows, latents] of the prior, or null for 0
+  float* mode;          // [rows, latents]
+  float* outputs;       // [rows, outputs] of the network there
+  float* log_lik;       // [rows]
+  float* left;          // [rows]
+  float* root;          // [rows, latents, latents], or null
+  int64_t rows;
+  int steps;
+};
+
 // kernels/torch_ops/bank.py defines this op.
 struct BankArgs {
   const float* queries;       // [rows, features]
@@ -118,6 +133,7 @@ struct Kernels {
   void (*train_step)(const TrainArgs&, Worker&);
   void (*infer_steps)(const InferArgs&, Worker&);
   void (*weigh_samples)(const WeighArgs&, Worker&);
+  void (*gauss_newton)(const NewtonArgs&, Worker&);
   void (*bank_attention)(const BankArgs&, Worker&);
   void (*condition)(const ConditionArgs&, Worker&);
   void (*train_networks)(const TrainNetworksArgs&, Worker&);

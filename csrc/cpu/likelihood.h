@@ -96,6 +96,24 @@ class Likelihood {
         softmax(out + 2 * mlp_.columns + at + half, mlp_.classes[c], result + at + half);
   }
 
+  // Minus the log-likelihood's second derivative by each mean, then each class's probability. 0 in a gap.
+  void curvatures(const Vec* x, const Vec* out, Vec* result) const {
+    const int columns = mlp_.columns;
+    for (int i = 0; i < 2 * columns; ++i) {
+      const float low = mlp_.limits[i / 2], high = mlp_.limits[columns + i / 2];
+      const Vec inverse_std = 1.0f / std_of(out, i), precision = inverse_std * inverse_std;
+      result[i] = x[i] == x[i] ? precision : Vec{};
+      if (low == -__builtin_inff() && high == __builtin_inff()) continue;
+      // For a censored cell it is hazard (hazard + t) / std². These slopes leave any other cell as it is.
+      const Cell<Vec> cell = censor({Vec{}, Vec{}, splat(-1)}, x[i], out[i], inverse_std, low, high);
+      result[i] = smaller(result[i], larger(Vec{}, cell.d_mean * cell.d_mean - cell.d_log_std * precision));
+    }
+    probabilities(out, result + 2 * columns);
+    for (int c = columns, at = 2 * columns; c < mlp_.cells(); ++c)
+      for (const int end = at + 2 * mlp_.classes[c - columns]; at < end; ++at)
+        result[at] = x[2 * c + (at & 1)] == x[2 * c + (at & 1)] ? result[at] : Vec{};
+  }
+
   // The std of vector i of a panel's means.
   Vec std_of(const Vec* out, int i) const {
     if (mlp_.noise != Noise::kCell) return splat(1.0f / spreads_[i / 2].inverse_std);

@@ -42,9 +42,11 @@ class MlpPanels {
   int64_t weight_count() const { return size_; }
   Vec* z(int panel) { return value_ + panel * stride_ + z_; }
   const Vec* dz(int panel) const { return gradient_ + panel * stride_ + z_; }
+  Vec* outputs(int panel) { return value_ + panel * stride_ + out_; }
   const Vec* means(int panel) const { return value_ + panel * stride_ + out_; }
   Vec std_of(int panel, int i) const { return likelihood_.std_of(means(panel), i); }
   void probabilities(int panel, Vec* result) const { likelihood_.probabilities(means(panel), result); }
+  void curvatures(int panel, const Vec* x, Vec* result) const { likelihood_.curvatures(x, means(panel), result); }
 
   // Call when the weights have changed.
   void refresh() { likelihood_.refresh(mlp_.weights + size_ - mlp_.columns); }
@@ -69,21 +71,52 @@ class MlpPanels {
   }
 
   // Gradients are linear in a sample's weight, so they go back unweighted and are scaled where used.
-  void backward(int panels) {
+  // They come from the first `outputs` of the network, or from all.
+  void backward(int panels, int outputs = 0) {
     for (int i = mlp_.depth; i >= 0; --i) {
       const Layer& layer = layers_[i];
       const int hidden = i == 0 ? 0 : mlp_.hidden[i - 1];
+      const int depth = i == mlp_.depth && outputs ? outputs : layer.outputs;
       const float* const weights = mlp_.weights + layer.weights;
       if (hidden > 0)
         multiply<true>(
-            {weights, layer.inputs, hidden, layer.outputs, gradient_ + layer.out, gradient_ + layer.in,
+            {weights, layer.inputs, hidden, depth, gradient_ + layer.out, gradient_ + layer.in,
              nullptr, false, mlp_.silu ? Finish::kTimes : Finish::kWherePositive,
              (mlp_.silu ? slope_ : value_) + layer.in},
             panels, stride_, prefetcher);
       if (layer.inputs > hidden)
-        multiply<true>({weights + hidden, layer.inputs, mlp_.latents, layer.outputs, gradient_ + layer.out,
+        multiply<true>({weights + hidden, layer.inputs, mlp_.latents, depth, gradient_ + layer.out,
                         gradient_ + z_, nullptr, mlp_.skip && i < mlp_.depth, Finish::kNothing, nullptr},
                        panels, stride_, prefetcher);
+    }
+  }
+
+  // The size of the scratch panel that `jacobian` takes.
+  int tangent_features() const { return out_ / 2; }
+
+  // [latents, means and logits]: their slopes at panel 0's last forward pass, one latent at a time.
+  void jacobian(Vec* tangents, Vec* result) {
+    const int outputs = mlp_.columns + mlp_.logits;
+    for (int latent = 0; latent < mlp_.latents; ++latent, result += 2 * outputs) {
+      for (int i = 0; i <= mlp_.depth; ++i) {
+        const Layer& layer = layers_[i];
+        const bool last = i == mlp_.depth;
+        const int hidden = i == 0 ? 0 : mlp_.hidden[i - 1], count = last ? outputs : layer.outputs;
+        const float* const weights = mlp_.weights + layer.weights;
+        Vec* const out = last ? result : tangents + layer.out;
+        const bool reads_z = layer.inputs > hidden;  // where the tangent is a unit vector, and picks a column
+        for (int64_t o = 0; o < count && reads_z; ++o)
+          out[2 * o] = out[2 * o + 1] = splat(weights[o * layer.inputs + hidden + latent]);
+        if (hidden > 0)
+          multiply<false>({weights, layer.inputs, count, hidden, tangents + layer.in, out, nullptr, reads_z,
+                           Finish::kNothing, nullptr},
+                          1, 0, prefetcher);
+        if (last) break;
+        if (mlp_.silu)
+          for (int o = 0; o < 2 * count; ++o) out[o] *= slope_[layer.out + o];
+        else
+          for (int o = 0; o < 2 * count; ++o) out[o] = value_[layer.out + o] > 0.0f ? out[o] : Vec{};
+      }
     }
   }
 

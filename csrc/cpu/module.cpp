@@ -41,40 +41,43 @@ void run(void (*Kernels::*op)(const Args&, Worker&), const Args& args, const py:
   throw py::value_error("this processor cannot run the instruction set " + wanted);
 }
 
-// Owns the widths that TileArgs points to.
-struct TileCall {
+// Owns the widths that Mlp points to.
+struct MlpCall {
   std::vector<int> hidden, classes;
-  TileArgs args;
+  Mlp mlp;
 
-  explicit TileCall(const py::kwargs& call) {
+  MlpCall(const py::kwargs& call, int64_t latents) {
     const py::object decoder = call["decoder"];
     const auto noise = decoder.attr("noise").cast<std::string>();
     hidden = decoder.attr("hidden").cast<std::vector<int>>();
     classes = decoder.attr("classes").cast<std::vector<int>>();
-    const Mlp mlp{address<float>(decoder.attr("weights")),
-                  address<float>(decoder.attr("floor")),
-                  address<float>(decoder.attr("limits")),
-                  hidden.data(),
-                  classes.data(),
-                  int(hidden.size()),
-                  decoder.attr("latent_dim").cast<int>(),
-                  int(extent(decoder.attr("floor"), 0)),
-                  int(classes.size()),
-                  std::accumulate(classes.begin(), classes.end(), 0),
-                  decoder.attr("activation").cast<std::string>() == "silu",
-                  decoder.attr("skip").cast<bool>(),
-                  noise == "cell"     ? Noise::kCell
-                  : noise == "column" ? Noise::kColumn
-                                      : Noise::kFixed};
-    args = {mlp,
-            address<float>(call["x"]),
-            read_posteriors(call),
-            read_stream(call["stream"]),
-            call["samples"].cast<int>(),
-            address<float>(call["bound"])};
-    if (extent(call["x"], 1) != mlp.cells() || args.posteriors.latents != mlp.latents)
+    mlp = {address<float>(decoder.attr("weights")),
+           address<float>(decoder.attr("floor")),
+           address<float>(decoder.attr("limits")),
+           hidden.data(),
+           classes.data(),
+           int(hidden.size()),
+           decoder.attr("latent_dim").cast<int>(),
+           int(extent(decoder.attr("floor"), 0)),
+           int(classes.size()),
+           std::accumulate(classes.begin(), classes.end(), 0),
+           decoder.attr("activation").cast<std::string>() == "silu",
+           decoder.attr("skip").cast<bool>(),
+           noise == "cell"     ? Noise::kCell
+           : noise == "column" ? Noise::kColumn
+                               : Noise::kFixed};
+    if (extent(call["x"], 1) != mlp.cells() || latents != mlp.latents)
       throw py::value_error("the decoder does not fit the data or the latents");
   }
+};
+
+struct TileCall : MlpCall {
+  TileArgs args;
+
+  explicit TileCall(const py::kwargs& call)
+      : MlpCall(call, extent(call["latents"].attr("table"), -1)),
+        args{mlp, address<float>(call["x"]), read_posteriors(call), read_stream(call["stream"]),
+             call["samples"].cast<int>(), address<float>(call["bound"])} {}
 };
 
 void train_step(const py::kwargs& call) {
@@ -106,6 +109,16 @@ void weigh_samples(const py::kwargs& call) {
   run(&Kernels::weigh_samples,
       {tile.args, address<float>(call["concentration"]), address<float>(call["eps_moments"]),
        address<float>(call["cells"]), address<float>(call["probabilities"])},
+      call);
+}
+
+void gauss_newton(const py::kwargs& call) {
+  const py::object z = call["start"];
+  const MlpCall decoder(call, extent(z, 1));
+  run(&Kernels::gauss_newton,
+      {decoder.mlp, address<float>(call["x"]), address<float>(z), address<float>(call["centre"]),
+       address<float>(call["z"]), address<float>(call["outputs"]), address<float>(call["log_lik"]),
+       address<float>(call["left"]), address<float>(call["root"]), extent(z, 0), call["steps"].cast<int>()},
       call);
 }
 
@@ -170,6 +183,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("train_step", train_step);
   module.def("infer_steps", infer_steps);
   module.def("weigh_samples", weigh_samples);
+  module.def("gauss_newton", gauss_newton);
   module.def("bank_attention", bank_attention);
   module.def("condition", condition);
   module.def("train_networks", train_networks);

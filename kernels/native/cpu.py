@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..decoder import Decoder
+from ..gauss_newton import Mode
 from ..interrupts import per_call, pieces, stop_if_asked
 from ..latents import LatentRule
 from ..steps import DecoderAdam, Problem, Steps, Weighed
@@ -185,6 +187,23 @@ class CpuSteps(Steps):
         bound = x.new_empty(count)
         self._over_rows("weigh_samples", problem, 1, {"rows": rows, "bound": bound, **outputs})
         return Weighed(bound, **outputs)
+
+    def gauss_newton(
+        self, decoder: Decoder, x: Tensor, start: Tensor, centre: Tensor | None, steps: int, root: bool
+    ) -> Mode:
+        rows, latents = start.shape
+        mode = Mode(
+            x.new_empty(rows, latents),
+            x.new_empty(rows, decoder.outputs),
+            x.new_empty(rows),
+            x.new_empty(rows),
+            x.new_empty(rows, latents, latents) if root else None,
+        )
+        threads, work = _threads(rows // _PANEL_ROWS), (latents + 2 * steps + 2) * decoder.work
+        by_row = {"x": x, "start": start, "centre": centre, **mode._asdict()}
+        for part in pieces(rows, work / threads, _PANEL_ROWS * threads):
+            self.ops.call("gauss_newton", threads=threads, decoder=decoder, steps=steps, **_cut(by_row, part))
+        return mode
 
     def _over_rows(
         self, op: str, problem: Problem, passes: int, by_row: dict[str, Any], **arguments: object
