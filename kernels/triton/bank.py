@@ -2,6 +2,9 @@
 
 A program takes ROWS queries past all the entries, CHUNK at a time. Scores are differences of large terms,
 so the products are in full float32: tf32 keeps only ten bits of each factor.
+
+Such a product reads its factors from shared memory, and neighbouring threads take neighbouring entries. So
+the keys come transposed. Otherwise those threads would read a whole row apart, and meet bank conflicts.
 """
 
 import triton
@@ -15,7 +18,7 @@ MOST_UNIFORM = tl.constexpr(0.99999)  # as in bank.py
 def attend(
     queries: tl.tensor,  # [rows, FEATURES]
     query_tags: tl.tensor,  # [rows]
-    keys: tl.tensor,  # [entries, FEATURES]
+    keys: tl.tensor,  # [FEATURES, entries], with the entries padded to whole chunks
     entry_tags: tl.tensor,  # [entries]
     values: tl.tensor,  # [entries, WIDTH], or None if WIDTH is 0
     mean: tl.tensor,  # [rows, WIDTH], or None likewise
@@ -47,7 +50,7 @@ def attend(
     while first < entries:
         entry = first + tl.arange(0, CHUNK)
         exists = entry < entries
-        score = _scores(queries, row, active, tag, keys, entry_tags, entry, exists, FEATURES, DEPTH)
+        score = _scores(queries, row, active, tag, keys, entry_tags, entry, entries, FEATURES, DEPTH)
         higher = tl.maximum(top, tl.max(score, 1))
         keep, weight = tl.exp(top - higher), tl.exp(score - higher[:, None])
         top = higher
@@ -116,7 +119,7 @@ def pick(
     first = tl.zeros((), tl.int64)
     while first < entries:
         entry = first + offset
-        score = _scores(queries, row, active, tag, keys, entry_tags, entry, entry < entries, FEATURES, DEPTH)
+        score = _scores(queries, row, active, tag, keys, entry_tags, entry, entries, FEATURES, DEPTH)
         weight = tl.exp(score - top[:, None]) * inverse[:, None]
         # A parallel scan may rise by a rounding at a closed entry, so only those with weight take part.
         running = tl.where(weight > 0.0, passed[:, None] + tl.cumsum(weight, 1), 0.0)
@@ -145,20 +148,20 @@ def _scores(
     tag: tl.tensor,
     keys: tl.tensor,
     entry_tags: tl.tensor,
-    entry: tl.tensor,  # [CHUNK], as is `exists`
-    exists: tl.tensor,
+    entry: tl.tensor,  # [CHUNK]
+    entries: tl.tensor,
     FEATURES: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
     """[ROWS, CHUNK] scores, DEPTH features at a time. They are -inf where an entry is closed or absent."""
     score = tl.zeros((row.shape[0], entry.shape[0]), tl.float32)
+    exists, padded = entry < entries, tl.cdiv(entries, entry.shape[0]) * entry.shape[0]
     for start in range(0, FEATURES, DEPTH):
-        feature = start + tl.arange(0, DEPTH)[None, :]
-        query = tl.load(
-            queries + row[:, None] * FEATURES + feature, active[:, None] & (feature < FEATURES), 0.0
-        )
-        key = tl.load(keys + entry[:, None] * FEATURES + feature, exists[:, None] & (feature < FEATURES), 0.0)
-        score = tl.dot(query, tl.trans(key), score, input_precision="ieee")
+        feature = start + tl.arange(0, DEPTH)
+        inside = feature < FEATURES
+        query = tl.load(queries + row[:, None] * FEATURES + feature, active[:, None] & inside, 0.0)
+        key = tl.load(keys + feature[:, None] * padded + entry, inside[:, None], 0.0)
+        score = tl.dot(query, key, score, input_precision="ieee")
     is_open = exists[None, :] & (tl.load(entry_tags + entry, exists, 0)[None, :] != tag[:, None])
     return tl.where(is_open, score, float("-inf"))
 

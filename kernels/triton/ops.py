@@ -29,8 +29,9 @@ CELLS_PER_TILE, LATENTS_PER_TILE = 1024, 512
 ELEMENTS_PER_WARP = 4 * 32
 
 # The bank's tile of scores, and the most features, value columns and picks that a program holds at once.
-BANK_ROWS, BANK_CHUNK, BANK_WARPS = 32, 32, 8
-BANK_DEPTH, BANK_STRIP, BANK_PICKS = 32, 64, 128
+# With chunks of 64 entries, the product with the values spills registers.
+BANK_ROWS, BANK_CHUNK, BANK_WARPS = 64, 32, 8
+BANK_DEPTH, BANK_STRIP, BANK_PICKS = 32, 64, 64
 
 # The elements in a tile of `condition`, and the most in one launch's scratch or temporary factor (256 MiB).
 CONDITION_TILE, CONDITION_WARPS, CONDITION_CELLS = 1024, 8, 1 << 25
@@ -124,7 +125,10 @@ class TritonOps(Ops):
         mean, scales = queries.new_empty(rows, width), queries.new_empty(rows, 2)
         log_mass, concentration = queries.new_empty(rows), queries.new_empty(rows)
         picked = queries.new_empty(rows, picks, dtype=torch.int64)
-        tiles, scored = triton.cdiv(rows, BANK_ROWS), (queries, tags, entries.keys, entries.tags)
+        # [features, entries]. With whole chunks, every load of it is aligned.
+        keys = entries.keys.new_zeros(features, triton.cdiv(count, BANK_CHUNK) * BANK_CHUNK)
+        keys[:, :count] = entries.keys.T
+        tiles, scored = triton.cdiv(rows, BANK_ROWS), (queries, tags, keys, entries.tags)
         _launch(
             triton_bank.attend,
             tiles,
