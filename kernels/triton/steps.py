@@ -1,5 +1,6 @@
 """Whole steps in Triton: which decoders fit the tile kernels, their buffers and grids, and the CUDA graph."""
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, cast
@@ -26,6 +27,8 @@ MOST_FEATURES, MOST_WEIGHTS = 4096, 1 << 19
 # order of the gradient's sum is the same on all of them.
 CACHE_BYTES, MOST_PROGRAMS = 36 << 20, 256
 WEIGHING_LANES = 16  # for each row, so that a few rows with many samples still fill a tile
+
+_CAPTURING = threading.Lock()  # torch allows one capture at a time in a process
 
 
 def fits(decoder: Mlp) -> bool:
@@ -163,8 +166,10 @@ def _capture(launches: Callable[[], None], device: torch.device) -> Callable[[],
     """Records the launches without running them. `torch.cuda.graph` would first wait for the device."""
     if device.type != "cuda":
         return launches
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(torch.cuda.Stream(device)):
+    # torch deals streams out of a pool for each priority, and members train on the default one's. On a stream
+    # from that pool, the graph could take in the launches of a fit on another thread.
+    with _CAPTURING, torch.cuda.stream(torch.cuda.Stream(device, priority=-1)):
+        graph = torch.cuda.CUDAGraph()
         graph.capture_begin(capture_error_mode="thread_local")
         try:
             launches()

@@ -1,5 +1,7 @@
 """Where and when the GPU backends run: on the tensors' device and torch's stream, without waiting."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -69,6 +71,15 @@ def test_steps_keep_to_the_current_stream_and_never_wait(triton_target, op):
         torch.cuda.set_sync_debug_mode("default")
     torch.cuda.synchronize()
     assert_match(results, expected(op, problem), 5e-5)
+
+
+def test_threads_train_at_once_and_each_captures_its_graphs(triton_target):
+    ops, device, problem = triton_target.ops, triton_target.device, step_problem("train_step", batch_size=10)
+    call(ops, "train_step", on(device, problem))  # compiles, and runs the self-check
+    with ThreadPoolExecutor(4) as pool:
+        each = list(pool.map(lambda _: call(ops, "train_step", on(device, problem)), range(16)))
+    for results in each:
+        assert_match(results, expected("train_step", problem), 5e-5)
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,12 @@
 These are the few cases that the interpreter has time for. conftest.py can add test_tile_kernels.py's.
 """
 
+import contextlib
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from threading import Barrier, BrokenBarrierError
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -260,6 +264,19 @@ def test_a_graph_is_dropped_when_a_tensor_moves_or_the_rows_outgrow_it(triton_ta
     run.optimizer.moments = run.optimizer.moments.clone()
     run.train(torch.arange(3), torch.ones(2))
     assert len(captures) == 2
+
+
+def test_two_threads_never_capture_at_once(monkeypatch):
+    monkeypatch.setattr(torch, "cuda", mock.MagicMock())
+    both_capturing = Barrier(2, timeout=0.2)
+
+    def launches():
+        with contextlib.suppress(BrokenBarrierError):
+            both_capturing.wait()
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(triton_steps._capture, [launches] * 2, [torch.device("cuda", 0)] * 2))
+    assert both_capturing.broken
 
 
 def test_fit_never_takes_the_general_path(triton_target, monkeypatch):
