@@ -14,6 +14,7 @@ from .decoder import Mlp
 from .latents import LatentRule, Latents
 from .ops import Ops
 from .philox import Stream
+from .precision import full_precision
 from .reference import ReferenceOps
 from .steps import DecoderAdam, Problem, Steps
 from .torch_ops.bank import Entries
@@ -39,7 +40,8 @@ def check_against_reference(ops: Ops, device: torch.device) -> None:
         results = _results(ops, width, device, torch.float32)
         _compare(ops, device, results, _results(ReferenceOps(), width, CPU, torch.float64), TOLERANCE)
     _compare(ops, device, _conditionals(ops, device), _conditionals(ReferenceOps(), CPU), FLOAT64_TOLERANCE)
-    with torch.autocast(device.type, enabled=False):  # a backend may leave the networks to torch
+    # A backend may leave the networks to torch.
+    with torch.autocast(device.type, enabled=False), full_precision():
         results = _network_results(ops, device, torch.float32)
         _compare(ops, device, results, _network_results(ReferenceOps(), CPU, torch.float64), STEP_TOLERANCE)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 from tqdm import tqdm
 
+from .kernels.precision import full_precision
 from .kernels.threads import fork_safe
 
 _CPU = torch.device("cpu")
@@ -41,6 +42,7 @@ def plain_torch() -> Iterator[None]:
     """Undo whatever modes the caller has torch in."""
     with (
         fork_safe(),
+        full_precision(),
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
