@@ -14,6 +14,7 @@ from tests.conftest import GPU, device_for
 from tests.tables import correlated, hide, rmse
 from vadfast.data import memory
 from vadfast.data.schema import Schema
+from vadfast.data.subsample import Sampler
 from vadfast.kernels.backends import select
 from vadfast.kernels.latents import Latents
 from vadfast.kernels.philox import Stream
@@ -219,6 +220,29 @@ def test_shards(home, container, monkeypatch):
         return {"posteriors": model.posteriors.mean, "impute": model.impute(x[:20])}
 
     assert_as_on_the_cpu(job)
+
+
+def test_a_subsample_has_the_hosts_rows_and_leaves_the_values_on_the_card(monkeypatch):
+    random, kinds = np.random.default_rng(0), [None] * 6 + ["category", "passthrough"]
+    x = hide(random.integers(-20, 20, (7000, 8)).astype(float))  # with ties at both ends
+    x[:, 0] = hide(random.normal(size=7000))
+    x[[100, 2500, 2600, 5000], 1] = 2.0**-260, 0.5, -20.5, 0.25  # the first is how SAS files hold a zero
+    x[:, 2], x[:, 3], x[:, 4] = np.nan, hide(x[:, 3], rate=0.99), np.arange(7000)
+    x[:3000, 5], x[[3000, 6999], 6], x[4000, 7] = np.nan, (7.5, 3.5), 1e9
+    monkeypatch.setattr("vadfast.data.table._GPU_CHUNK_ROWS", 2048)
+
+    def picks(table):
+        return open_source(table).subsample(Sampler(len(x), kinds, 200, np.random.default_rng(0))).positions
+
+    class Counted(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            sent.extend([args[0].nbytes] if func.__name__ == "cpu" else [])
+            return func(*args, **(kwargs or {}))
+
+    wanted, sent = picks(x), []
+    with a_gpu() as gpu, Counted():
+        assert_array_equal(picks(torch.tensor(x, device=gpu)), wanted)
+    assert 0 < sum(sent) <= x.size  # a byte a cell
 
 
 def test_a_sampled_table_with_amortised_inference(monkeypatch):

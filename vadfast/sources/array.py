@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.batches import batch_rows
+from ..data.batches import LEAST_BATCH_ROWS, batch_rows
 from ..data.memory import CPU, check_disk, check_fits, is_roomy, mapped_zeros
 from ..data.schema import CATEGORICAL, Column, Label, Name, Schema, categorical_column
 from ..data.subsample import Sampler
 from ..data.table import CONTAINERS, MASK_SENSE, Array, Filling, Table, check_shape, refuse_cell
+from .forced_rows_on_gpu import show_columns
 
 _OR_FRAME = "or a data frame if it has text or dates"
 
@@ -51,13 +52,17 @@ class ArrayTable(Table):
 
     def subsample(self, sampler: Sampler) -> Self:
         places = list(sampler.forced) if len(sampler.forced) < len(self.names) else slice(None)
-        for rows in self.slices(batch_rows(len(self.names))):
-            columns = self._raw(rows, places).T.contiguous().cpu().numpy()
-            for forced, values in zip(sampler.forced.values(), columns, strict=True):
-                forced.count(rows.start, ~np.isnan(values))
-                forced.numbers(rows.start, values)
-                if forced.kind in CATEGORICAL and forced.wants_categories:
-                    forced.categories(rows.start, values)
+        if self.device.type == "cuda":
+            batches = ((rows.start, self._raw(rows, places)) for rows in self.slices(LEAST_BATCH_ROWS))
+            show_columns(batches, list(sampler.forced.values()))
+        else:
+            for rows in self.slices(batch_rows(len(self.names))):
+                columns = self._raw(rows, places).T.contiguous().cpu().numpy()
+                for forced, values in zip(sampler.forced.values(), columns, strict=True):
+                    forced.count(rows.start, ~np.isnan(values))
+                    forced.numbers(rows.start, values)
+                    if forced.kind in CATEGORICAL and forced.wants_categories:
+                        forced.categories(rows.start, values)
         return self.take(sampler.picks(range(self.rows)))
 
     def gaps(self, place: int) -> np.ndarray:
