@@ -1,5 +1,6 @@
 """The one place that picks a backend."""
 
+import copy
 import functools
 import importlib
 import warnings
@@ -20,6 +21,7 @@ _CLASSES = {
 NAMES = tuple(_CLASSES)
 # Triton comes first because it also has the bank kernel.
 _PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
+_AUTOMATIC: set[Ops] = set()  # those that "auto" chose, and that may go without their tile kernels
 
 
 class UnavailableError(RuntimeError):
@@ -39,7 +41,8 @@ def select(name: str, device: torch.device) -> Ops:
     reasons = []
     for candidate in _PREFERRED.get(device.type, ()):
         try:
-            return _load(candidate, device)
+            ops = _load(candidate, device)
+            return _as_automatic(ops) if ops.name == "triton" else ops
         except UnavailableError as error:
             reasons.append(str(error))
     why = "; ".join(reasons) or f"there are no kernels for {device.type}"
@@ -57,10 +60,44 @@ def select_steps(ops: Ops, decoder: Decoder) -> Steps:
     if ops.name == "triton" and isinstance(decoder, Mlp):
         from .triton.steps import TritonSteps, fits
 
-        if fits(decoder):
-            _check_tiles(ops, decoder.weights.device)
+        if fits(decoder) and _tiles_work(ops, decoder.weights.device):
             return TritonSteps(ops)
     return Steps(ops)
+
+
+@functools.cache
+def _as_automatic(ops: Ops) -> Ops:
+    """A copy, since a call that names the backend may be using the original."""
+    ops = copy.copy(ops)
+    _AUTOMATIC.add(ops)
+    return ops
+
+
+def _tiles_work(ops: Ops, device: torch.device) -> bool:
+    """If they do not, a backend that was named raises, and one that "auto" chose warns."""
+    if ops not in _AUTOMATIC:
+        _check_tiles(ops, device)
+    elif why := _fault_in_tiles(ops, device):
+        warnings.warn(
+            f"vadfast is running the decoder through torch, which is slower than its tile kernels: {why}. "
+            "Please report this with the GPU and the driver's version",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+        return False
+    return True
+
+
+@functools.cache
+def _fault_in_tiles(ops: Ops, device: torch.device) -> str | None:
+    """Remembered, or every call would check again."""
+    try:
+        _check_tiles(ops, device)
+    except torch.OutOfMemoryError:  # which says nothing of the kernels
+        raise
+    except Exception as error:  # a wrong result, or whatever the compiler or the driver raises
+        return str(error).partition(". ")[0] or type(error).__name__  # without the advice that follows
+    return None
 
 
 @functools.cache

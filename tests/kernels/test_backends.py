@@ -3,10 +3,13 @@
 import functools
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
+import vadfast
+from tests.tables import TINY, correlated, hide
 from vadfast.kernels import backends, masked_gaussian
 from vadfast.kernels.backends import UnavailableError, select, select_steps
 from vadfast.kernels.decoder import Mlp
@@ -190,19 +193,60 @@ def test_the_check_of_the_steps_catches_products_in_tf32(monkeypatch):
         check_steps(Steps(ReferenceOps()), CPU)
 
 
-def test_wrong_tile_kernels_raise_on_every_attempt(monkeypatch):
-    pytest.importorskip("triton")
+@pytest.fixture
+def launches(uncached, monkeypatch):
+    """Stands in for the tile kernels, and writes nothing. Triton's other ops are the reference's."""
+    steps, launch = pytest.importorskip("vadfast.kernels.triton.steps"), mock.Mock()
+    monkeypatch.setattr(steps, "_launch", launch)
     monkeypatch.setattr("vadfast.kernels.triton.ops.INTERPRETED", False)
-    monkeypatch.setattr("vadfast.kernels.triton.steps._launch", lambda *_, **__: None)
-    ops, tensors = Faulty(), dict.fromkeys(("floor", "limits", "weights"), torch.ones(2))
-    ops.name = "triton"
-    for _ in range(2):
-        with pytest.raises(
-            RuntimeError, match=r"the triton backend failed its self-check .* train_step gave"
-        ):
-            select_steps(
-                ops, Mlp(latent_dim=2, hidden=(), noise="cell", activation="relu", skip=True, **tensors)
-            )
+    monkeypatch.setattr(
+        "vadfast.kernels.triton.ops.TritonOps", type("Ops", (ReferenceOps,), {"name": "triton"})
+    )
+    monkeypatch.setitem(backends._PREFERRED, "cpu", ("triton",))
+    return launch
+
+
+def steps_of(backend):
+    tensors = dict.fromkeys(("floor", "limits", "weights"), torch.ones(2))
+    decoder = Mlp(latent_dim=2, hidden=(), noise="cell", activation="relu", skip=True, **tensors)
+    return select_steps(select(backend, CPU), decoder)
+
+
+@pytest.mark.parametrize(
+    ("error", "why"),
+    [
+        (None, "the triton backend failed its self-check .* train_step gave"),
+        (OSError("no ptxas"), "no ptxas"),
+    ],
+    ids=["wrong results", "no compiler"],
+)
+def test_faulty_tile_kernels_warn_under_auto_and_raise_on_every_attempt_if_named(launches, error, why):
+    launches.side_effect = error
+    for attempt in range(2):
+        launches.reset_mock()
+        with pytest.warns(RuntimeWarning, match=f"through torch.*{why}"):
+            assert type(steps_of("auto")) is Steps
+        assert launches.called == (attempt == 0)
+        with pytest.raises(type(error) if error else RuntimeError, match=why):
+            steps_of("triton")
+
+
+def test_a_fit_under_auto_is_right_although_the_tile_kernels_are_wrong(launches):
+    table = hide(correlated(rows=20, columns=3))
+    with pytest.warns(RuntimeWarning, match="through torch"):
+        filled = vadfast.fit(table, **TINY).impute(table)
+    assert (filled == vadfast.fit(table, backend="reference", **TINY).impute(table)).all()
+
+
+def test_a_full_card_is_not_held_against_the_tile_kernels(launches):
+    launches.side_effect = torch.OutOfMemoryError
+    with pytest.raises(torch.OutOfMemoryError):
+        steps_of("auto")
+
+
+def test_auto_takes_tile_kernels_that_pass(launches, monkeypatch):
+    monkeypatch.setattr("vadfast.kernels.selfcheck.check_steps", lambda steps, device: None)
+    assert type(steps_of("auto")).__name__ == "TritonSteps"
 
 
 def test_the_self_check_passes_whatever_torchs_global_state_and_leaves_it_alone(target):
