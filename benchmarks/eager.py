@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -61,6 +62,14 @@ def update(
     steps.index_copy_(0, rows, step)
 
 
+def update_from_copy(table: Tensor, steps: Tensor, rows: Tensor, state: Tensor, *others: Any) -> None:
+    """For torch.compile, which skips its CUDA graph if an input with no fixed address is changed.
+
+    The copy is compiled away.
+    """
+    update(table, steps, rows, state.clone(), *others)
+
+
 class Trainer:
     def __init__(self, x: Tensor, latents: int, hidden: int, batch_size: int, compiled: bool = False) -> None:
         self.x, self.seen, self.batch_size = x.nan_to_num(), (~x.isnan()).float(), batch_size
@@ -76,7 +85,7 @@ class Trainer:
                 torch._dynamo.mark_static_address(state)  # or a CUDA graph would copy it at each call
             mode = "reduce-overhead" if x.is_cuda else "default"  # the first has CUDA graphs
             self.loss, self.update = (
-                torch.compile(f, mode=mode, dynamic=False) for f in (self._loss, update)
+                torch.compile(f, mode=mode, dynamic=False) for f in (self._loss, update_from_copy)
             )
 
     def _loss(self, z: Tensor, rows: Tensor) -> Tensor:

@@ -1,33 +1,42 @@
 """The GPU's targets on the narrow shape, each beside its measured figure. Fails if one is missed."""
 
 import argparse
+import itertools
 import math
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from statistics import geometric_mean
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
 from sklearn import datasets
 from torch import Tensor
+from torch._dynamo.utils import counters
 from torch.nn.utils import vector_to_parameters
 
 import vadfast
-from vadfast.kernels.backends import select
+from vadfast.kernels.backends import select, select_steps
+from vadfast.kernels.decoder import Mlp
 from vadfast.kernels.latents import LatentRule, Latents
 from vadfast.kernels.philox import Stream
+from vadfast.kernels.steps import DecoderAdam, Problem
+from vadfast.training import trainer as training_module
 from vadfast.training.schedule import Schedule
+from vadfast.training.training_set import epoch_order
 
 from .eager import Trainer
 from .shapes import SHAPES, benchmark_call, make_table
-from .speed import Run
+from .speed import _BANK_COLUMNS, _BANK_ENTRIES, Run, _attention
 from .tables import hide, score
 from .timing import Job, repeat
 
 SHAPE = SHAPES["narrow"]
 _REPEATS = 20  # of a job of a millisecond or so, which one launch and one wait would distort
+_RULE = LatentRule(0.07, betas=(0.9, 0.99))
 _SCORED_ROWS = 200_000
 _TABLES = ("iris", "wine", "diabetes", "breast_cancer", "digits")
 _SEEDS = 3  # two runs that round differently end about as far apart as two seeds do
@@ -52,6 +61,83 @@ class Figure(NamedTuple):
         target = ", ".join(f"{word} {self.form.format(each)}" for word, each in bounds if each is not None)
         spread = f"{low} to {high}" if np.ndim(self.values) else ""
         return f"| {self.what} | {median} | {spread} | {target}{' MISSED' * self.missed} |"
+
+
+class Clock:
+    """On a GPU, its marks are CUDA events. They lie in the queue with the work, and delay nothing."""
+
+    def __init__(self, device: str) -> None:
+        self._on_gpu, self._marks = device == "cuda", []
+
+    def mark(self) -> None:
+        if self._on_gpu:
+            self._marks.append(torch.cuda.Event(enable_timing=True))
+            self._marks[-1].record()
+        else:
+            self._marks.append(time.perf_counter())
+
+    def intervals(self) -> np.ndarray:
+        """The seconds from each mark to the next."""
+        if not self._on_gpu:
+            return np.diff(self._marks)
+        self._marks[-1].synchronize()
+        return np.array([start.elapsed_time(end) / 1e3 for start, end in itertools.pairwise(self._marks)])
+
+
+def epoch_seconds(run: Run, x: Tensor) -> np.ndarray:
+    """Of each epoch of the benchmark call, after a first one that warms up."""
+    clock, run_epoch = Clock(run.device), training_module.Trainer.run_epoch
+
+    def marked(*arguments: object) -> None:
+        run_epoch(*arguments)
+        clock.mark()
+
+    with mock.patch.object(training_module.Trainer, "run_epoch", marked):
+        run.fit(x, SHAPE, run.epochs + 1)
+    return clock.intervals()
+
+
+def _seconds(run: Run, job: Job) -> np.ndarray:
+    """Of each round, after a first one that warms up."""
+    clock = Clock(run.device)
+    for _ in range(run.rounds + 1):
+        job()
+        clock.mark()
+    return clock.intervals()
+
+
+def kernels(run: Run) -> Iterator[Figure]:
+    """The training step alone, on a full card and on a nearly empty one, and the bank."""
+    x = run.table(SHAPE)
+    problem = _problem(x)
+    steps = select_steps(select("auto", x.device), problem.decoder)
+    optimizer = DecoderAdam(problem.decoder.weights, 1e-3)
+    for size in (run.batch_size, 1024):
+        order = epoch_order(len(x), size, np.random.default_rng(0), x.device)
+        schedule = torch.ones(math.ceil(len(x) / size))
+        epoch = _seconds(run, partial(steps.train_step, problem, order, size, schedule, _RULE, optimizer))
+        yield Figure(
+            f"a step of {type(steps).__name__} at batch {size:,}", 1e6 * epoch / len(schedule), "{:,.0f} µs"
+        )
+        yield Figure("its rate", len(x) / epoch / 1e6, "{:,.1f} million rows/s")
+    attention = _seconds(run, _attention(run.device, run.batch_size))
+    flops = 2 * run.batch_size * _BANK_ENTRIES * 4 * _BANK_COLUMNS
+    yield Figure(f"bank_attention of {run.batch_size:,} rows", 1e3 * attention, "{:,.1f} ms")
+    yield Figure("its rate", flops / attention / 1e12, "{:,.2f} TFLOP/s")
+
+
+def _problem(x: Tensor) -> Problem:
+    """The benchmark call's model, with random weights."""
+    randn, floor = partial(torch.randn, device=x.device), x.new_full((SHAPE.columns,), 0.01)
+    sizes = {"latent_dim": SHAPE.latents, "hidden": (SHAPE.hidden,) * 2}
+    tensors = {
+        "floor": floor,
+        "limits": torch.stack([floor - torch.inf, floor + torch.inf]),
+        "weights": floor,
+    }
+    decoder = Mlp(**sizes, **tensors, noise="column", activation="relu", skip=True)
+    decoder.weights = 0.1 * randn(decoder.size())
+    return Problem(decoder, x, Latents(randn(len(x), SHAPE.latents), -1.0), 1, Stream(0))
 
 
 def ops(run: Run) -> Iterator[Figure]:
@@ -93,14 +179,16 @@ def training(run: Run) -> Iterator[Figure]:
         name: partial(_epoch, Trainer(x, SHAPE.latents, SHAPE.hidden, run.batch_size, compiled))
         for name, compiled in (("eager torch", False), ("torch.compile", True))
     }
-    times = run.time(run.fits(x, SHAPE, "vadfast") | peers)
-    ours = run.epoch(times, "vadfast")
+    epochs = []
+    times = run.time(peers | {"fit": lambda: epochs.append(epoch_seconds(run, x))})
+    ours = np.mean(epochs[-run.rounds :], axis=1)
     yield Figure("training", len(x) / ours / 1e6, "{:,.1f} million rows/s", least=200)
     yield Figure("speed over eager torch", times["eager torch"] / ours, "{:.1f}x", least=10)
     yield Figure("speed over torch.compile", times["torch.compile"] / ours, "{:.1f}x", least=3)
+    yield Figure("CUDA graphs that it skipped", counters["inductor"]["cudagraph_skips"], "{:.0f}", most=0)
     yield Figure("matrix rate", times["sgemm"] / 1e12, "{:,.1f} TFLOP/s")
     yield Figure("useful FLOP/s over it", len(x) * SHAPE.flops_per_row / ours / times["sgemm"], "{:.1%}")
-    yield Figure("set-up", times["vadfast set-up"] - ours, "{:.1f} s")
+    yield Figure("set-up", times["fit"] - (run.epochs + 1) * ours, "{:.1f} s")
 
 
 def error(run: Run) -> Iterator[Figure]:
@@ -178,7 +266,7 @@ def _error(truth: Tensor, x: Tensor, filled: Tensor) -> float:
 
 
 PARTS: dict[str, Callable[[Run], Iterator[Figure]]] = {
-    part.__name__: part for part in (ops, training, error, defaults, tables)
+    part.__name__: part for part in (kernels, ops, training, error, defaults, tables)
 }
 
 
