@@ -1,4 +1,4 @@
-# `make demo` and `make test` set up .venv by themselves. The gpu- targets use $(PYTHON) as it is.
+# `make demo` and `make test` set up .venv by themselves. The gpu targets use $(PYTHON) as it is.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 TORCH := torch==2.13.0
@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(IN_VENV) -m pip install -q --no-compile
 COMPILE := $(IN_VENV) setup.py -q build_ext --inplace
 
-.PHONY: demo test lint ports bench build gpu-build gpu-check gpu-sanitize gpu-bench clean
+.PHONY: demo test lint ports bench build gpu gpu-build gpu-check gpu-sanitize gpu-bench clean
 
 demo: .venv/.demo
 	@echo "== Running the demo"
@@ -70,20 +70,14 @@ gpu-build:
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
 	$(PYTHON) setup.py -q build_ext --inplace
 
-gpu-check: gpu-build
-	OMP_NUM_THREADS=2 $(PYTHON) -m pytest -q -n 8 tests/kernels tests/test_backends.py tests/test_gpu.py \
-		-k "not on-host and not test_compile and not cpu-"
-	$(PYTHON) -m pytest benchmarks -q -k cuda --benchmark-max-time=0.2
-	$(PYTHON) -m benchmarks.speed --device cuda --rounds 2 --parts training inference bank
-
-# A whole short run launches every kernel. Torch's cache would hide a stray access inside its large blocks.
-SANITIZED = --error-exitcode 1 $(PYTHON) -m pytest -q tests/test_backends.py -k "triton or cuda"
-gpu-sanitize: gpu-build
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck $(SANITIZED)
-	compute-sanitizer --tool racecheck $(SANITIZED)
-
-gpu-bench: gpu-build
-	$(PYTHON) -m benchmarks.gpu
+# All the stages, or those in STAGES. The three groups share one run, so that a failure in one stops no other.
+GPU_GROUPS := gpu-check gpu-sanitize gpu-bench
+gpu-check: gpu
+gpu-sanitize: gpu
+gpu-bench: gpu
+gpu:
+	$(PYTHON) -m benchmarks.gpu_stages $(if $(REPORT),--report "$(REPORT)") \
+		--stages $(STAGES) $(patsubst gpu-%,%,$(filter $(GPU_GROUPS),$(MAKECMDGOALS)))
 
 clean:
 	rm -rf build dist *.egg-info kernels/*.so .venv/.base .venv/.demo .venv/.built .venv/.installed
