@@ -5,7 +5,9 @@ the CPU's own rounding or signs. It says nothing of speed or streams, and serves
 """
 
 import contextlib
+import copy
 import dataclasses
+import functools
 import inspect
 from types import SimpleNamespace
 from unittest import mock
@@ -27,8 +29,10 @@ CARD, HOST = torch.device("cuda", 0), torch.device("cpu")
 _CROSSING = {"copy_", "_has_compatible_shallow_copy_type", "data"}
 # These add with atomics.
 _UNORDERED = {"bincount", "histc", "index_add", "index_reduce", "put", "scatter_add", "scatter_reduce"}
+_ATOMS = (Tensor, int, float, slice, torch.dtype)
 
 _OPS = "masked_gaussian reparameterize latent_adam bank_attention condition train_networks run_network"
+_STEPS = "train_step infer_steps weigh_samples"
 
 
 class CardError(BaseException):
@@ -49,6 +53,8 @@ def _mark(result):
 
 
 def _leaves(value):
+    if value is None or isinstance(value, _ATOMS):  # nearly all are, and every torch call comes this way
+        return [value]
     if isinstance(value, tuple | list):
         return [leaf for each in value for leaf in _leaves(each)]
     if dataclasses.is_dataclass(value) or isinstance(value, Latents | DecoderAdam):
@@ -83,9 +89,19 @@ class _Devices(TorchFunctionMode):
         if name in ("device", "is_cuda", "is_cpu"):
             return {"device": CARD, "is_cuda": True, "is_cpu": False}[name]
         _check(name, args, kwargs, tensors)
-        with _Arithmetic():
+        with contextlib.nullcontext() if _has_no_sum(name) else _Arithmetic():
             result = func(*args, **kwargs)
         return result if name in _CROSSING else _mark(result)
+
+
+@functools.cache
+def _has_no_sum(name):
+    """Most calls are pointwise or views. `_Arithmetic` has nothing to find in them, and is slow."""
+    if name in ("shape", "dtype", "ndim", "T", "__len__", "__getitem__", "__bool__", "__invert__"):
+        return True
+    op = None if name.startswith("_") else getattr(torch.ops.aten, name, None)
+    overloads = [getattr(op, each) for each in op.overloads()] if hasattr(op, "overloads") else []
+    return any(torch.Tag.pointwise in each.tags or each.is_view for each in overloads)
 
 
 class _Arithmetic(TorchDispatchMode):
@@ -172,37 +188,67 @@ def _as_kernel(run):
     return launch
 
 
+class _Stream:
+    """All work is done as it is queued, so there is nothing to wait for."""
+
+    def __init__(self, device=None):
+        pass
+
+    def wait_stream(self, other):
+        pass
+
+
 @contextlib.contextmanager
-def stand_in_gpu(interpreted=False):
-    """The triton backend runs on the CPU's kernels, or else, far more slowly, in Triton's interpreter."""
+def stand_in_gpu(launched=None):
+    """The triton backend runs on the CPU's kernels.
+
+    Given a set `launched`, Triton's own methods run first, but for the kernels, whose names go into the set.
+    """
+    streams = SimpleNamespace(current=_Stream())
     cuda = {
         "is_available": lambda: True,
         "device_count": lambda: 1,
         "current_device": lambda: 0,
         "device_of": contextlib.nullcontext,
         "device": contextlib.nullcontext,
+        "Stream": _Stream,
+        "current_stream": lambda device=None: streams.current,
+        "stream": lambda stream: mock.patch.object(streams, "current", stream),
         "synchronize": lambda device=None: None,
         "is_current_stream_capturing": lambda: False,
         "is_bf16_supported": lambda: True,
         "get_device_name": lambda device=None: "a stand-in",
         "get_device_properties": lambda device: SimpleNamespace(total_memory=80 << 30),
     }
-    if interpreted:
-        launch = _as_kernel(triton_ops._launch)
-        kernels = (
-            mock.patch.object(triton_ops, "_launch", launch),
-            mock.patch.multiple(triton_steps, _launch=launch, _capture=lambda launches, device: launches),
-        )
-    else:
-        ops = CpuOps("portable")  # which rounds otherwise than the usual build, as a card would
-        kernels = (
-            _borrow(triton_ops.TritonOps, ops, _OPS),
-            _borrow(triton_steps.TritonSteps, CpuSteps(ops), "train_step infer_steps weigh_samples"),
-        )
-    with mock.patch.multiple(torch.cuda, **cuda), kernels[0], kernels[1], limit_native_threads(1), _Devices():
+
+    @_as_kernel
+    def launch(kernel, *arguments, **options):
+        launched.add(kernel.fn.__name__)
+
+    ops = CpuOps("portable")  # which rounds otherwise than the usual build, as a card would
+    with (
+        mock.patch.multiple(torch.cuda, **cuda),
+        mock.patch.object(triton_ops, "_launch", launch),
+        mock.patch.multiple(triton_steps, _launch=launch, _capture=lambda launches, device: launches),
+        _borrow(triton_ops.TritonOps, ops, _OPS, launched is not None),
+        _borrow(triton_steps.TritonSteps, CpuSteps(ops), _STEPS, launched is not None),
+        limit_native_threads(1),
+        _Devices(),
+    ):
         yield CARD
 
 
-def _borrow(target, source, names):
-    methods = {name: staticmethod(_as_kernel(getattr(source, name))) for name in names.split()}
-    return mock.patch.multiple(target, **methods)
+def _borrow(target, source, names, own_first):
+    def borrowed(name):
+        own, kernel = getattr(target, name), _as_kernel(getattr(source, name))
+
+        def method(self, *args, **kwargs):
+            if own_first:  # on a copy of the optimizer, which counts its steps
+                spare = [copy.copy(each) if isinstance(each, DecoderAdam) else each for each in args]
+                if not all(map(on_card, _tensors(own(self, *spare, **kwargs)))):
+                    raise CardError(f"{name} gave a result on the host")
+            return kernel(*args, **kwargs)
+
+        return method
+
+    return mock.patch.multiple(target, **{name: borrowed(name) for name in names.split()})

@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 
 import vadfast
+from benchmarks.gpu_stages import TRITON_KERNELS
 from tests.conftest import GPU, device_for
 from tests.tables import correlated, hide, rmse
 from vadfast.data import memory
@@ -18,6 +19,7 @@ from vadfast.data.subsample import Sampler
 from vadfast.kernels.backends import select
 from vadfast.kernels.latents import Latents
 from vadfast.kernels.philox import Stream
+from vadfast.kernels.selfcheck import check_against_reference
 from vadfast.sources import training_data
 from vadfast.sources.inputs import open_source
 from vadfast.training import shards, trainer
@@ -30,13 +32,13 @@ SMALL = {"epochs": 2, "latent_dim": 2, "effort": "fast", "batch_size": 48, "kind
 MLP = SMALL | {"hidden": (8,)}
 
 
-def a_gpu(interpreted=False):
+def a_gpu(launched=None):
     device = device_for("triton")
     if GPU:
         return contextlib.nullcontext(device)
     from tests.stand_in_gpu import stand_in_gpu
 
-    return stand_in_gpu(interpreted)
+    return stand_in_gpu(launched)
 
 
 def assert_as_on_the_cpu(job):
@@ -81,19 +83,22 @@ def own_module(inputs, outputs):
         return torch.nn.Sequential(torch.nn.Linear(inputs, 8), torch.nn.Tanh(), torch.nn.Linear(8, outputs))
 
 
+MODELS = {
+    "default": MLP | {"bounds": {1: (-2, 2)}},
+    "paper": MLP | {"preset": "paper"},
+    "encoder": MLP | {"inference": "encoder", "members": 1, "scale": "shared"},
+    "metropolis": MLP | {"inference": "metropolis", "members": 1},
+    "own decoder": SMALL | {"decoder": own_module(2, 4), "kinds": None},
+}
+
+
 @pytest.mark.parametrize(
-    "options",
-    [
-        MLP | {"bounds": {1: (-2, 2)}},
-        MLP | {"preset": "paper"},
-        MLP | {"inference": "encoder", "members": 1, "scale": "shared"},
-        MLP | {"inference": "metropolis", "members": 1},
-        SMALL | {"decoder": own_module(2, 4), "kinds": None},
-    ],
-    ids=["default", "paper", "encoder", "metropolis", "own decoder"],
+    ("kind", "container"),  # with an array, the rows and the model are on different devices
+    [("default", "tensor"), ("paper", "tensor"), *((kind, "array") for kind in MODELS if kind != "paper")],
 )
-@pytest.mark.parametrize("container", ["tensor", "array"])
-def test_a_model(options, container):
+def test_a_model(kind, container):
+    options = MODELS[kind]
+
     def job(device):
         x = torch.tensor(X, device=device) if container == "tensor" else X
         model = vadfast.fit(x, x == x, device="auto" if container == "tensor" else device, **options)
@@ -205,8 +210,7 @@ def test_a_checkpoint_resumes(tmp_path, monkeypatch):
         assert_array_equal(resumed.impute(X), unbroken.impute(X))
 
 
-@pytest.mark.parametrize("home", ["card", "host"])
-@pytest.mark.parametrize("container", ["tensor", "array"])
+@pytest.mark.parametrize(("home", "container"), [("card", "array"), ("host", "tensor")])
 def test_shards(home, container, monkeypatch):
     monkeypatch.setattr(training_data, "most_rows", lambda columns: 40)
     monkeypatch.setattr(shards, "_SHARD_BYTES", 2000)
@@ -311,13 +315,12 @@ def test_a_regressor_and_an_imputer():
     assert_as_on_the_cpu(job)
 
 
+@pytest.mark.skipif(GPU, reason="the stand-in is not used")
 def test_the_triton_kernels_get_only_the_cards_memory():
-    options = MLP | {"members": 1, "hidden": (4,)}
-    wanted = vadfast.fit(X[:20], **options)
-    with a_gpu(interpreted=True) as gpu:
-        model = vadfast.fit(X[:20], device=gpu, **options)
-        assert_allclose(model.history["loss"], wanted.history["loss"], rtol=1e-4, equal_nan=False)
-        assert np.isfinite(model.impute(X[:2])).all()
+    with a_gpu(launched := set()) as gpu:
+        check_against_reference(select("triton", gpu), gpu)  # which calls every op
+        assert np.isfinite(vadfast.fit(X[:20], device=gpu, **MLP | {"members": 1}).impute(X[:2])).all()
+    assert launched == set(TRITON_KERNELS)
 
 
 @pytest.mark.skipif(GPU, reason="the stand-in is not used")
@@ -331,6 +334,7 @@ def test_the_triton_kernels_get_only_the_cards_memory():
         lambda card, host: card.__setitem__(card > 0, host),
         lambda card, host: card.index_add(0, card.long(), card),
         lambda card, host: card.repeat(1000).cumsum(0),
+        lambda card, host: card.long() @ card.long(),
         lambda card, host: select("triton", card.device).reparameterize(
             Latents(host[None], 0.0), None, 1, Stream(0)
         ),

@@ -1,9 +1,13 @@
 """Fixtures that run a test on each backend, the CPU's other builds, and the CUDA source run on the host."""
 
+import importlib.util
+import itertools
+import json
 import os
 
 import pytest
 import torch
+from filelock import FileLock
 
 from tests.conftest import GPU, device_for
 from tests.kernels.host.build import CudaOnHostOps, SixteenLaneOps
@@ -17,13 +21,46 @@ CPU_BUILDS = ["cpu", *OTHER_CPU_BUILDS, *([] if "avx512" in instruction_sets() e
 
 
 @pytest.fixture(scope="session")
-def cuda_on_host(tmp_path_factory):
-    return CudaOnHostOps(tmp_path_factory.mktemp("cuda_on_host"))
+def shared_folder(request, tmp_path_factory):
+    """The same for all of a run's workers, whose own folders lie in it."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if hasattr(request.config, "workerinput") else own
 
 
 @pytest.fixture(scope="session")
-def sixteen_lanes(tmp_path_factory):
-    return SixteenLaneOps(tmp_path_factory.mktemp("sixteen_lanes"))
+def cuda_on_host(shared_folder):
+    return _built_once(CudaOnHostOps, shared_folder / "cuda_on_host")
+
+
+@pytest.fixture(scope="session")
+def sixteen_lanes(shared_folder):
+    return _built_once(SixteenLaneOps, shared_folder / "sixteen_lanes")
+
+
+def _built_once(kind, folder):
+    """The first worker to come compiles the module, and the others load it."""
+    folder.mkdir(exist_ok=True)
+    record = folder / "module.json"
+    with FileLock(folder / "lock"):
+        if not record.exists():
+            ops = kind(folder)
+            record.write_text(json.dumps([ops.module.__spec__.name, ops.module.__file__]), "utf-8")
+            return ops
+    spec = importlib.util.spec_from_file_location(*json.loads(record.read_text("utf-8")))
+    ops = kind.__new__(kind)
+    ops.module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(ops.module)
+    return ops
+
+
+def pytest_collection_modifyitems(items):
+    """The worker with the largest file compiles the 16-lane module. The others need it only later."""
+
+    def waits(item):
+        return "cpu-16-lanes" in item.name and item.path.name != "test_tile_kernels.py"
+
+    files = itertools.groupby(items, lambda item: item.path)
+    items[:] = [item for _, own in files for item in sorted(own, key=waits)]
 
 
 @pytest.fixture(params=[*NAMES, *CPU_BUILDS[1:], CudaOnHostOps.name])

@@ -1,4 +1,8 @@
-"""The GPU kernels compile for sm_80, sm_90 and, for the tiles, sm_86. This needs compilers, and no GPU."""
+"""The GPU kernels compile. This needs compilers, and no GPU.
+
+Only the tile kernels use tensor cores, so only their Triton code differs between sm_80 and sm_90, and sm_86
+has the instructions of sm_80. VADFAST_SWEEP=1 compiles for the other cards too.
+"""
 
 import importlib.util
 import json
@@ -15,6 +19,7 @@ from vadfast.kernels.native.cuda import CudaOps
 
 ROOT = Path(__file__).parents[2]
 either_card = pytest.mark.parametrize("capability", [80, 90])
+SWEEP = os.environ.get("VADFAST_SWEEP") == "1"
 
 
 def run(*command, **options):
@@ -41,7 +46,7 @@ def compile_triton(capability, group, cache):
     return kernels
 
 
-@either_card
+@pytest.mark.parametrize("capability", [80, 90] if SWEEP else [90])
 def test_every_triton_variant_compiles(capability, tmp_path):
     kernels = compile_triton(capability, "ops", tmp_path)
     names = {kernel["op"] for kernel in kernels}
@@ -55,7 +60,7 @@ def test_every_triton_variant_compiles(capability, tmp_path):
         assert not kernel["tf32"], kernel
 
 
-@pytest.mark.parametrize("capability", [80, 86, 90])
+@pytest.mark.parametrize("capability", [80, 86, 90] if SWEEP else [80, 90])
 def test_three_binaries_serve_every_model_that_fits_the_tiles(capability, tmp_path):
     step, update, weigh = compile_triton(capability, "tiles", tmp_path)
     assert update["stack_bytes"] == 0, update
