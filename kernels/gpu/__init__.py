@@ -1,0 +1,1 @@
+"""What keeps a GPU busy in training, whichever backend runs on it."""
