@@ -128,6 +128,40 @@ def test_chunks_are_sized_for_the_models_device_and_not_the_tables(columns, rows
     assert chunk == slice(0, rows)
 
 
+def test_members_take_turns_on_their_own_streams_and_end_as_they_do_on_one(monkeypatch):
+    streams, run_epoch, options = [], trainer.Trainer.run_epoch, MLP | {"preset": "paper", "members": 2}
+
+    def watched(*arguments):
+        streams.append(torch.cuda.current_stream())
+        run_epoch(*arguments)
+
+    monkeypatch.setattr(trainer.Trainer, "run_epoch", watched)
+    with a_gpu() as gpu:
+        apart = vadfast.fit(X, device=gpu, **options).posteriors.mean
+        first, second, *later = streams
+        assert later == [first, second]
+        assert len({first, second, torch.cuda.current_stream()}) == 3
+        monkeypatch.setattr("vadfast.kernels.gpu.streams._stream", lambda *_: torch.cuda.current_stream())
+        assert_array_equal(vadfast.fit(X, device=gpu, **options).posteriors.mean, apart)
+
+
+@pytest.mark.parametrize(
+    ("options", "size"),
+    [({}, 256), ({"device": "cpu"}, 32), ({"batch_size": 32}, 32), ({"preset": "paper"}, 32)],
+    ids=["default", "cpu", "given", "paper"],
+)
+def test_only_a_default_batch_on_a_card_grows(options, size, monkeypatch):
+    def stop(run, *_):
+        raise LookupError(run.settings.batch_size, run.trainers[0].batches)
+
+    monkeypatch.setattr("vadfast.kernels.gpu.batches.LEAST_ROWS", 300)
+    monkeypatch.setattr("vadfast.kernels.gpu.batches.LEAST_STEPS", 2)
+    monkeypatch.setattr("vadfast.fitting.finalise", stop)
+    with a_gpu() as gpu, pytest.raises(LookupError) as stopped:
+        vadfast.fit(correlated(rows=300), **{"device": gpu, "epochs": 2, "hidden": (4,)} | options)
+    assert stopped.value.args == (size, -(-300 // size))
+
+
 def test_a_model_that_stops_by_itself():
     with a_gpu() as gpu:
         truth = correlated(rows=200)
