@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from .decoder import Mlp
+from .gpu.precision import full_precision
 from .latents import LatentRule, Latents
 from .ops import Ops
 from .philox import Stream
-from .precision import full_precision
 from .reference import ReferenceOps
 from .steps import DecoderAdam, Problem, Steps
 from .torch_ops.bank import Entries

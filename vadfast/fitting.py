@@ -186,7 +186,8 @@ def fit(
             saved = open_checkpoint(path, extended, transform, options, decoder, ranks) if path else None
             training = TrainingSet(extended, transform.to(device), options.seed, ranks)
             start = InitialModel(training, quantisation.to(device), options, decoder)
-            run = train(start, ops, show, saved)
+            fill_gpu = device.type == "cuda" and batch_size is None and preset != "paper" and not distributed
+            run = train(start, ops, show, saved, fill_gpu)
             ensemble, posteriors = finalise(run, start, ops), trained_posteriors(run, start)
             if structure.links_rows:
                 ensemble = learning.with_validation_errors(

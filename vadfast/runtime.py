@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 from tqdm import tqdm
 
-from .kernels.precision import full_precision
+from .kernels.gpu.precision import full_precision
 from .kernels.threads import fork_safe
 
 _CPU = torch.device("cpu")

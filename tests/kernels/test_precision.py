@@ -7,7 +7,7 @@ import torch
 
 import vadfast
 from tests.tables import correlated, hide
-from vadfast.kernels.precision import full_precision
+from vadfast.kernels.gpu.precision import full_precision
 from vadfast.kernels.reference import ReferenceOps
 from vadfast.kernels.selfcheck import check_against_reference
 

@@ -8,6 +8,8 @@ from statistics import fmean
 from torch import Tensor
 
 from ..kernels.decoder import Decoded
+from ..kernels.gpu.batches import gpu_batch_size
+from ..kernels.gpu.streams import on_own_streams
 from ..kernels.ops import Ops
 from ..kernels.threads import in_parallel, native_threads
 from ..model.decoders import take_leads
@@ -36,13 +38,19 @@ class Run:
         return [fmean(each) for each in zip(*(trainer.losses for trainer in self.trainers), strict=True)]
 
 
-def train(origin: Initialiser, ops: Ops, progress: Progress, checkpoint: Checkpoint | None = None) -> Run:
+def train(
+    origin: Initialiser,
+    ops: Ops,
+    progress: Progress,
+    checkpoint: Checkpoint | None = None,
+    fill_gpu: bool = False,
+) -> Run:
     """The first member trains without the held-out cells.
 
     If their loss stops improving within the budget, training restarts with the number of epochs that scored
-    best.
+    best. With `fill_gpu`, the batch size grows as far as the budget allows.
     """
-    loop = _Loop(origin, ops, checkpoint.state if checkpoint else None)
+    loop = _Loop(origin, ops, checkpoint.state if checkpoint else None, fill_gpu)
     if checkpoint and checkpoint.state:
         checkpoint.restore(loop.tensors())
     while not loop.finished:
@@ -61,7 +69,7 @@ def train(origin: Initialiser, ops: Ops, progress: Progress, checkpoint: Checkpo
 class _Loop:
     """Where training stands. It begins from the initial model, or where a saved `state` left off."""
 
-    def __init__(self, origin: Initialiser, ops: Ops, state: State | None) -> None:
+    def __init__(self, origin: Initialiser, ops: Ops, state: State | None, fill_gpu: bool) -> None:
         self._origin, self._ops, self._held_out = origin, ops, origin.held_out
         self.checks: dict[int, float] = {}
         saved = state and state["settings"] | {"container": origin.settings.container}
@@ -75,6 +83,10 @@ class _Loop:
                 trainer.state = own
             return
         budget = settings.epochs or origin.most_epochs(len(self.trainers[0].problem.decoder.weights) + 1)
+        size = gpu_batch_size(settings.batch_size, self.trainers[0].rows, budget, settings.samples)
+        if fill_gpu and size != settings.batch_size:
+            self._begin(replace(settings, batch_size=size))
+            batches = self.trainers[0].batches
         self._follow(Schedule(budget, batches, fixed=settings.epochs is not None), restarted=False)
         if settings.uses.validation and settings.epochs is None and self._held_out.count < _LEAST_CELLS:
             self._restart(math.ceil(_UNCHECKED_STEPS / batches))
@@ -136,7 +148,10 @@ class _Loop:
         return self._held_out.log_loss(first.predict(self._held_out.rows), first.problem.decoder)
 
     def _run(self, epochs: range, progress: Progress) -> None:
-        """On the CPU's tile kernels, members run side by side, which needs fewer barriers."""
+        """On the CPU's tile kernels, members run side by side, which needs fewer barriers.
+
+        On a GPU each has its own stream.
+        """
         trainers, schedule, showing = self.trainers, self._schedule, threading.Lock()
         side_by_side = trainers[0].steps.side_by_side and self._held_out.ranks.count == 1
         workers = math.gcd(len(trainers), native_threads()) if side_by_side else 1
@@ -151,4 +166,13 @@ class _Loop:
                     trainer.run_epoch(schedule.factors(epoch), tick)
                 trainer.read_losses()
 
-        in_parallel(run, range(workers))
+        def run_epoch(trainer: Trainer, epoch: int) -> None:
+            trainer.run_epoch(schedule.factors(epoch), tick)
+
+        device = trainers[0].problem.x.device
+        if device.type == "cuda" and len(trainers) > 1 and self._held_out.ranks.count == 1:
+            on_own_streams(run_epoch, trainers, epochs, device)
+            for trainer in trainers:
+                trainer.read_losses()
+        else:
+            in_parallel(run, range(workers))
