@@ -34,7 +34,7 @@ IN_TRAINING = {
     "contrasts": {"training.initialisation.linear_view._MOST_CONTRASTS": 0},
     "copies": {"training.validation.copies._MOST_SHARE": 0},
     "restart": {"training.loop._Loop._restart": _anneal_from_here},
-    "more-samples": {"model.settings.Settings.for_shorter_run": lambda self, spare: self},
+    "more-samples": {"model.settings.Settings.for_shorter_run": lambda self, *_: self},
 }
 # These act after it, so one trained model serves them all.
 AFTER_TRAINING = {
@@ -42,7 +42,6 @@ AFTER_TRAINING = {
     "bank-reweighting": {"training.bank._MOST_REWEIGHTED_COLUMNS": 0},
     "bank-means": {"inference.means.refinement_weight": lambda found: torch.ones_like(found.log_mass)},
     "refinement": {"inference.means.refinement_weight": lambda found: torch.zeros_like(found.log_mass)},
-    "retries": {"inference.means._LONG_RISE": math.inf},
     "member-weights": {"inference.means._FAR_WORSE": math.inf},
     "amortisation": {"training.amortised._LEAST_ROWS": math.inf},
     "dependencies": {"model.dependencies._MOST_SOURCES": 0},

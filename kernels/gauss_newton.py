@@ -2,7 +2,8 @@
 
 The round factorises H = I + J' W J once, where J is the decoder's Jacobian and W the cells' curvature. Each
 step then goes along inverse(H) times the gradient. One that does not raise the log joint is undone, and the
-next is shorter. The cells' stds are held at those of the start, or the mode would flee to where they are small.
+next is shorter. The cells' stds are held at those of the start, or the mode would go to where they are
+small.
 """
 
 from typing import NamedTuple
@@ -22,10 +23,11 @@ class Mode(NamedTuple):
     outputs: Tensor  # [rows, outputs] of the network there
     log_lik: Tensor  # [rows] there, under its own stds
     left: Tensor  # [rows] the nats that a further full step is expected to gain
+    log_det: Tensor  # [rows] of H
     root: Tensor | None  # [rows, latents, latents] the lower Cholesky factor of H
 
 
-def gauss_newton(ops: Ops, decoder: Decoder, x: Tensor, z: Tensor, centre: Tensor, steps: int) -> Mode:
+def gauss_newton(ops: Ops, decoder: Decoder, x: Tensor, z: Tensor, steps: int) -> Mode:
     rows, first = torch.arange(len(x), device=x.device), decoder(z[None])
     root = _root(decoder, x, z, first)
 
@@ -37,8 +39,7 @@ def gauss_newton(ops: Ops, decoder: Decoder, x: Tensor, z: Tensor, centre: Tenso
         assert slopes is not None
         used = [i for i in (0, 2) if decoded[i].numel()]
         (pull,) = torch.autograd.grad([decoded[i] for i in used], z, [slopes[i] for i in used])
-        offset = z.detach() - centre
-        return log_lik[0] - 0.5 * offset.square().sum(1), pull - offset
+        return log_lik[0] - 0.5 * z.detach().square().sum(1), pull - z.detach()
 
     def full_step(gradient: Tensor) -> Tensor:
         return torch.cholesky_solve(gradient.double()[:, :, None], root)[:, :, 0].to(z.dtype)
@@ -53,7 +54,8 @@ def gauss_newton(ops: Ops, decoder: Decoder, x: Tensor, z: Tensor, centre: Tenso
         size = torch.where(better, (_LONGER * size).clamp(max=1), _SHORTER * size)
     outputs = decoder.network(z, decoder.weights)
     log_lik = score(ops, decoder, x, rows, decoder.split(outputs[None]), None).log_lik[0]
-    return Mode(z, outputs, log_lik, 0.5 * (gradient * full_step(gradient)).sum(1), root.to(z.dtype))
+    left, root = 0.5 * (gradient * full_step(gradient)).sum(1), root.to(z.dtype)
+    return Mode(z, outputs, log_lik, left, 2 * root.diagonal(dim1=1, dim2=2).log().sum(1), root)
 
 
 def _root(decoder: Decoder, x: Tensor, z: Tensor, decoded: Decoded) -> Tensor:

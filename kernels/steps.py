@@ -115,13 +115,10 @@ class Steps:
             None if each[0] is None else torch.cat(each) for each in zip(*parts, strict=True)
         )
 
-    def gauss_newton(
-        self, decoder: Decoder, x: Tensor, start: Tensor, centre: Tensor | None, steps: int, root: bool
-    ) -> Mode:
-        """One round of `steps` from `start` [rows, latents], under the prior N(`centre`, I)."""
+    def gauss_newton(self, decoder: Decoder, x: Tensor, start: Tensor, steps: int, root: bool) -> Mode:
+        """One round of `steps` from `start` [rows, latents], with N(0, I) as the prior."""
         size = max(1, _chunk_cells(x) // (max(decoder.outputs, 64) * (decoder.latent_dim + 1)))
-        centre = torch.zeros_like(start) if centre is None else centre
-        chunks = zip(x.split(size), start.split(size), centre.split(size), strict=True)
+        chunks = zip(x.split(size), start.split(size), strict=True)
         parts = [gauss_newton(self.ops, decoder, *chunk, steps) for chunk in chunks]
         mode = Mode._make(map(torch.cat, zip(*parts, strict=True)))
         return mode if root else mode._replace(root=None)

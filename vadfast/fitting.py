@@ -28,10 +28,11 @@ from .structure import learning
 from .structure.rules import split_bounds
 from .structure.structure import Structure
 from .training.checkpoint import checked_path, layout_of, open_checkpoint, reserved
-from .training.finalisation import finalise, trained_posteriors
+from .training.finalisation import finalise
 from .training.initialisation.initial_model import LATENT_SIZES, InitialModel
 from .training.limits import check_room
 from .training.loop import train
+from .training.posteriors import trained_posteriors
 from .training.training_set import TrainingSet
 
 
@@ -188,7 +189,7 @@ def fit(
             start = InitialModel(training, quantisation.to(device), options, decoder)
             fill_gpu = device.type == "cuda" and batch_size is None and preset != "paper" and not distributed
             run = train(start, ops, show, saved, fill_gpu)
-            ensemble, posteriors = finalise(run, start, ops), trained_posteriors(run, start)
+            ensemble, posteriors = finalise(run, start, ops), trained_posteriors(run, start, ops)
             if structure.links_rows:
                 ensemble = learning.with_validation_errors(
                     ensemble, structure, extended, sample, options.seed

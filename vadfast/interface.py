@@ -36,6 +36,7 @@ from .structure.shifts import read_shifts
 from .structure.structure import Structure
 from .training.history import ERRORS
 from .training.incremental import carry_on
+from .training.posteriors import TrainedPosteriors
 
 if TYPE_CHECKING:
     from .report import Report
@@ -115,6 +116,7 @@ class Model:
         self._adopt(ensemble)
         self.posteriors = posteriors
         self._progress = progress
+        self._trained: Callable[[], Posterior] | None = None
 
     @cached_property
     def posteriors(self) -> Posterior | None:
@@ -129,6 +131,10 @@ class Model:
             >>> vadfast.fit(X, epochs=5, members=1, latent_dim=2).posteriors.mean.shape
             (1, 100, 2)
         """
+        if trained := self._trained:
+            with plain_torch(), self._on_kernels():
+                result, self._trained = trained(), None
+            return result
         X, mask, glimpse = self._untrained
         with plain_torch():
             if self._read(X, mask).glimpse() != glimpse:
@@ -386,7 +392,7 @@ class Model:
             own_module(self._first.decoder),
             self.backend,
             str(self._ensemble.device),
-            vars(self).get("posteriors"),
+            self.posteriors if self._trained else vars(self).get("posteriors"),
             self._progress,
         )
 
@@ -407,11 +413,12 @@ class Model:
         random = generator(self._first.settings.seed, "working sample")
         return training_data(X, mask, None, random, self._structure.schema)
 
-    def _trained_on(self, X: Any, mask: Any, data: TrainingData, posteriors: Tensor | None) -> Self:
-        if posteriors is None:
-            vars(self).pop("posteriors", None)
-        else:
-            self.posteriors = Posterior(*map(data.table.like, posteriors))
+    def _trained_on(
+        self, X: Any, mask: Any, data: TrainingData, posteriors: TrainedPosteriors | None
+    ) -> Self:
+        vars(self).pop("posteriors", None)
+        like = data.table.like
+        self._trained = (lambda: Posterior(*map(like, posteriors()))) if posteriors else None
         self._untrained = (X, mask, data.glimpse()) if posteriors is None else (None, None, None)
         return self
 

@@ -19,7 +19,7 @@ class NewtonPanel {
         stds_(a.mlp.noise == Noise::kCell ? a.mlp.columns : 0) {
     const auto panel = [&](int64_t features) { return allocate<Vec>(worker, 2 * features); };
     x_ = panel(a.mlp.cells());
-    z_ = panel(latents_), centre_ = panel(latents_), gradient_ = panel(latents_), step_ = panel(latents_);
+    z_ = panel(latents_), gradient_ = panel(latents_), step_ = panel(latents_);
     outputs_ = panel(located_ + stds_), tried_stds_ = panel(stds_), held_stds_ = panel(stds_);
     tangents_ = panel(mlp_.tangent_features());
     jacobian_ = panel(int64_t(latents_) * located_), curvature_ = panel(located_);
@@ -31,7 +31,6 @@ class NewtonPanel {
     rows.set(nullptr, first, a_.rows);
     gather(a_.x, a_.mlp.cells(), rows, x_);
     gather(a_.z, latents_, rows, z_);
-    if (a_.centre) gather(a_.centre, latents_, rows, centre_);
     Vec log_joint[2], tried[2], size[2] = {splat(1), splat(1)}, left[2];
     copy(z_, latents_, mlp_.z(0));
     mlp_.forward(1);
@@ -57,6 +56,9 @@ class NewtonPanel {
     mlp_.score(0, x_, tried);
     store_lanes(tried, rows.count, a_.log_lik + first);
     store_lanes(left, rows.count, a_.left + first);
+    Vec log_det[2] = {};
+    for (int i = 0; i < 2 * latents_; ++i) log_det[i & 1] += 2.0f * log_of(root(i / 2, i / 2, i & 1));
+    store_lanes(log_det, rows.count, a_.log_det + first);
     scatter(z_, latents_, rows, a_.mode);
     scatter(outputs_, located_ + stds_, rows, a_.outputs);
     if (a_.root) scatter(root_, latents_ * latents_, rows, a_.root);
@@ -74,10 +76,7 @@ class NewtonPanel {
     copy(held_stds_, stds_, stds);
     mlp_.score(0, x_, log_joint);
     mlp_.backward(1, located_);
-    for (int i = 0; i < 2 * latents_; ++i) {
-      const Vec offset = mlp_.z(0)[i] - centre_[i];
-      log_joint[i & 1] -= 0.5f * offset * offset;
-    }
+    for (int i = 0; i < 2 * latents_; ++i) log_joint[i & 1] -= 0.5f * mlp_.z(0)[i] * mlp_.z(0)[i];
   }
 
   // Moves these lanes to the point just evaluated.
@@ -85,7 +84,7 @@ class NewtonPanel {
     const Vec *const z = mlp_.z(0), *const dz = mlp_.dz(0), *const out = mlp_.outputs(0);
     for (int i = 0; i < 2 * latents_; ++i) {
       z_[i] = lanes[i & 1] ? z[i] : z_[i];
-      gradient_[i] = lanes[i & 1] ? dz[i] - (z[i] - centre_[i]) : gradient_[i];
+      gradient_[i] = lanes[i & 1] ? dz[i] - z[i] : gradient_[i];
     }
     for (int i = 0; i < 2 * located_; ++i) outputs_[i] = lanes[i & 1] ? out[i] : outputs_[i];
     Vec* const stds = outputs_ + 2 * located_;
@@ -158,7 +157,7 @@ class NewtonPanel {
   const NewtonArgs a_;
   MlpPanels mlp_;
   const int latents_, located_, stds_;  // the means and logits, and the raw stds that follow them
-  Vec *x_, *z_, *centre_, *gradient_, *step_;
+  Vec *x_, *z_, *gradient_, *step_;
   Vec *outputs_, *tried_stds_, *held_stds_;
   Vec *tangents_, *jacobian_, *curvature_;  // the second is [latents, located]
   Vec *root_, *inverse_diagonal_;

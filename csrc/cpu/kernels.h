@@ -64,11 +64,11 @@ struct NewtonArgs {
   Mlp mlp;
   const float* x;       // [rows, columns + categoricals]
   const float* z;       // [rows, latents] where the round starts
-  const float* centre;  // [rows, latents] of the prior, or null for 0
   float* mode;          // [rows, latents]
   float* outputs;       // [rows, outputs] of the network there
   float* log_lik;       // [rows]
   float* left;          // [rows]
+  float* log_det;       // [rows]
   float* root;          // [rows, latents, latents], or null
   int64_t rows;
   int steps;

@@ -116,9 +116,9 @@ void gauss_newton(const py::kwargs& call) {
   const py::object z = call["start"];
   const MlpCall decoder(call, extent(z, 1));
   run(&Kernels::gauss_newton,
-      {decoder.mlp, address<float>(call["x"]), address<float>(z), address<float>(call["centre"]),
+      {decoder.mlp, address<float>(call["x"]), address<float>(z),
        address<float>(call["z"]), address<float>(call["outputs"]), address<float>(call["log_lik"]),
-       address<float>(call["left"]), address<float>(call["root"]), extent(z, 0), call["steps"].cast<int>()},
+       address<float>(call["left"]), address<float>(call["log_det"]), address<float>(call["root"]), extent(z, 0), call["steps"].cast<int>()},
       call);
 }
 

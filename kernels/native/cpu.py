@@ -188,19 +188,18 @@ class CpuSteps(Steps):
         self._over_rows("weigh_samples", problem, 1, {"rows": rows, "bound": bound, **outputs})
         return Weighed(bound, **outputs)
 
-    def gauss_newton(
-        self, decoder: Decoder, x: Tensor, start: Tensor, centre: Tensor | None, steps: int, root: bool
-    ) -> Mode:
+    def gauss_newton(self, decoder: Decoder, x: Tensor, start: Tensor, steps: int, root: bool) -> Mode:
         rows, latents = start.shape
         mode = Mode(
             x.new_empty(rows, latents),
             x.new_empty(rows, decoder.outputs),
             x.new_empty(rows),
             x.new_empty(rows),
+            x.new_empty(rows),
             x.new_empty(rows, latents, latents) if root else None,
         )
         threads, work = _threads(rows // _PANEL_ROWS), (latents + 2 * steps + 2) * decoder.work
-        by_row = {"x": x, "start": start, "centre": centre, **mode._asdict()}
+        by_row = {"x": x, "start": start, **mode._asdict()}
         for part in pieces(rows, work / threads, _PANEL_ROWS * threads):
             self.ops.call("gauss_newton", threads=threads, decoder=decoder, steps=steps, **_cut(by_row, part))
         return mode

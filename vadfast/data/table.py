@@ -89,9 +89,10 @@ class Source(Protocol):
     def save(self, paths: Sequence[Path], filling: Filling) -> Any:
         """Writes each filled copy to its file, atomically and a batch at a time."""
 
-    def like(self, result: Tensor) -> Array:
-        """A result that is not a table, in X's library and on its device."""
-        return result.cpu().numpy()
+    @property
+    def like(self) -> Callable[[Tensor], Array]:
+        """Puts a result that is not a table in X's library and on its device. It does not keep X alive."""
+        return lambda result: result.cpu().numpy()
 
 
 class Table(Source, Protocol):

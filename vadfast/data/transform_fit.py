@@ -22,9 +22,15 @@ _UNBOUNDED = np.array([[-np.inf], [np.inf]])
 _MASS_SHARE, _MASS_COUNT = 0.05, 5
 _CURVE_PENALTY = 0.005  # in the squared error of the normal scores
 _MOST_LEVELS, _CELLS_PER_LEVEL = 12, 10
+_PLACES = np.linspace(0, 1, 50)  # of the quantiles that a curve is fitted to
 # The S_U curves tried: centres as places among the quantiles, and scales over their central spread.
 _CENTRES = np.array([0, 0.1, 0.25, 0.5, 0.75, 0.9, 1])
 _SCALES = np.array([0.15, 0.3, 0.6, 1.2])
+# Each pair of those, and last the straight line.
+_CANDIDATES = (
+    np.append(np.arange(len(_CENTRES)).repeat(len(_SCALES)), 3),
+    np.append(np.tile(_SCALES, len(_CENTRES)), 1),
+)
 # The model holds cells as float32 multiples of their column's spread, and results as float64.
 _MOST_SPREADS, _WIDEST_RANGE = 1e30, 1e308
 
@@ -59,7 +65,9 @@ def choose_transform(
     samples = _sample_columns(table, lowest < highest, random, ranks)
     for c, values in samples.items():
         # The sample may have missed the extremes, and with them all that varies.
-        values = np.append(values, [end for end in (lowest[c], highest[c]) if end not in values])
+        values = np.sort(values)  # as all that follows needs them
+        ends = lowest[c : c + (lowest[c] not in values[:1])], highest[c : c + (highest[c] not in values[-1:])]
+        values = np.concatenate([ends[0], values, ends[1]])
         values = _without_wild_cells(values) if shaped else values
         _check_range(values, table.schema.columns[table.schema.numeric[c]].name, scale)
         columns[c] = _shape(values) if shaped else _standardise(values)
@@ -104,7 +112,9 @@ def _natural_bounds(
 
 def _check_range(values: np.ndarray, name: Name, scale: str) -> None:
     """Refuses a column that cannot be filled at all, and warns of one that may be filled poorly."""
-    low, high = float(values.min()), float(values.max())
+    low, high = float(values[0]), float(values[-1])
+    if max(-low, high) <= LARGEST:
+        return
     sizes = np.unique(np.abs(values))[1:]  # one small value alone has no detail to lose
     below_leap = sizes[:-1][(sizes[1:] > LARGEST) & (sizes[1:] / _MOST_SPREADS > sizes[:-1])]
     if high - low > _WIDEST_RANGE:
@@ -168,11 +178,11 @@ def _standardise(values: np.ndarray) -> _Column:
 
 def _shape(values: np.ndarray) -> _Column:
     """Fit the curve that takes the column's quantiles nearest to the normal's. Extremes are left out."""
-    distinct, counts = np.unique(values, return_counts=True)
-    n, last = counts.sum(), len(distinct) - 1
+    ends = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1], [True]]))  # of the runs of ties
+    distinct, counts, n, last = values[ends[:-1]], ends[1:] - ends[:-1], len(values), len(ends) - 2
     if last == 0:
         return _Column(distinct[0], 0.0)
-    after = np.cumsum(counts) / n
+    after = ends[1:] / n
     before = after - counts / n
     if last == 1 and n >= 2 * _MASS_COUNT:
         # Two values: a probit, with a sliver between its two limits.
@@ -187,7 +197,7 @@ def _shape(values: np.ndarray) -> _Column:
     rank[0], rank[last] = after[0] if low else rank[0], before[last] if high else rank[last]
     start, stop = after[0] if low else 0, before[last] if high else 1
     margin = min(max(0.01 * (stop - start), 1.5 / n), 0.3 * (stop - start))
-    places = np.searchsorted(after, np.linspace(start + margin, stop - margin, 50)).clip(max=last)
+    places = np.searchsorted(after, start + margin + (stop - start - 2 * margin) * _PLACES).clip(max=last)
     places = np.concatenate([[0][: int(low)], places, [last][: int(high)]]).astype(int)
     if places[0] == places[-1]:
         places = np.clip(places[0] + np.array([-1, 0, 1]), 0, last)
@@ -196,8 +206,10 @@ def _shape(values: np.ndarray) -> _Column:
     # A run of ties stands for values spread evenly over its ranks.
     tied = counts > 1
     tied[0], tied[last] = tied[0] and not low, tied[last] and not high
-    edges = _normal_scores(np.stack([before[tied], after[tied]]).clip(0.02, 0.98))
-    quantisation = math.sqrt((counts[tied] / n * (edges[1] - edges[0]) ** 2).sum() / 12)
+    quantisation = 0.0
+    if tied.any():
+        edges = _normal_scores(np.stack([before[tied], after[tied]]).clip(0.02, 0.98))
+        quantisation = math.sqrt((counts[tied] / n * (edges[1] - edges[0]) ** 2).sum() / 12)
     masses = distinct[0] if low else -math.inf, distinct[last] if high else math.inf
     return _Column(centre, scale, gain, offset, curved, *masses, quantisation)
 
@@ -207,8 +219,10 @@ def _without_wild_cells(values: np.ndarray) -> np.ndarray:
 
     With more of them than quantiles ignore, they would set the scale, and the real values would be one point.
     """
-    low, high = np.quantile(values, [0.05, 0.95], method="nearest").tolist()  # these overflow quietly
-    margin = 1e6 * (high - low or abs(low) or 1e3)
+    low, high = (float(values[round(share * (len(values) - 1))]) for share in (0.05, 0.95))
+    margin = 1e6 * (high - low or abs(low) or 1e3)  # Python's floats overflow quietly
+    if low - margin <= values[0] and values[-1] <= high + margin:
+        return values
     wild = (values < low - margin) | (values > high + margin)
     # A mostly constant column has no spread to judge by, so there only one repeated value counts as wild.
     return values if low == high and len(np.unique(values[wild])) > 1 else values[~wild]
@@ -219,17 +233,18 @@ def _best_curve(points: np.ndarray, scores: np.ndarray, n: int) -> tuple[float, 
     spread, span = at[-2] - at[1], at[-1] - at[0]
     if spread * _SCALES[0] <= span / _MOST_SPREADS:  # 0, or too small to measure the ends in
         spread = span
-    centres = np.append(np.repeat(at, len(_SCALES)), at[3])  # the last candidate is the straight line
-    scales = spread * np.append(np.tile(_SCALES, len(at)), 1)
+    centres, scales = at[_CANDIDATES[0]], spread * _CANDIDATES[1]
     curves = (points - centres[:, None]) / scales[:, None]  # [candidates, points]
-    curves[:-1] = np.arcsinh(curves[:-1])
-    centred = curves - curves.mean(1, keepdims=True)
-    gains = centred @ scores / np.square(centred).sum(1)
-    errors = np.square(gains[:, None] * centred - (scores - scores.mean())).mean(1)
+    np.arcsinh(curves[:-1], out=curves[:-1])
+    means, mean_score = curves.sum(1) / len(points), scores.sum() / len(points)
+    curves -= means[:, None]
+    along = curves @ scores
+    gains = along / np.einsum("cp,cp->c", curves, curves)
+    errors = -gains * along / len(points)  # less the scores' variance
     # A curve bends linear relations, so it must gain more than chance would give it.
     errors[-1] -= _CURVE_PENALTY + 3 / n
     best = errors.argmin()
-    offset = scores.mean() - gains[best] * curves[best].mean()
+    offset = mean_score - gains[best] * means[best]
     return centres[best], scales[best], gains[best], offset, float(best < len(errors) - 1)
 
 

@@ -17,6 +17,7 @@ from ..kernels.threads import in_parallel
 from ..model.bank import refinement_weight
 from ..model.encoder import Encoder, empty_encoder
 from ..model.member import Member
+from .laplace import find_modes
 from .means import average, expectations
 from .optimiser import FAST_ADAM, LatentOptimiser
 
@@ -28,7 +29,7 @@ _BLOCK = 2048  # rows
 class Route:
     members: int  # how many take part
     entries: int  # of each one's bank, which still serves a row that many entries explain
-    steps: int
+    steps: int  # of Adam, for members that do not refine by Gauss-Newton
     rate: float = FAST_ADAM.rate
     least_cells: float = 0  # observed in a row
     least_fit: float = -1e30  # their mean log-likelihood at the end
@@ -76,13 +77,17 @@ class Amortised:
         return list(zip(smaller, self.encoders, strict=False))
 
     def _expect(self, member: Member, encoder: Encoder, x: Tensor, hashes: Tensor) -> tuple[Tensor, Tensor]:
-        """The steps have no noise and no prior: the start and their small number hold the row in place."""
-        problem = Problem.at_points(member.decoder, x, _guess(member, encoder, x))
-        rule = replace(FAST_ADAM, rate=self.route.rate, prior=False, learn_std=False)
-        optimiser = LatentOptimiser(member.steps, problem, rule)
-        optimiser.run(self.route.steps)
-        log_lik = optimiser.run(1, start=0)
-        means = member.expectation(member.decoder(problem.latents.mean))
+        start = _guess(member, encoder, x)
+        if member.refines_by_laplace:
+            mode = find_modes(member, x, start, root=False)
+            decoded, log_lik = member.decoder.split(mode.outputs), mode.log_lik
+        else:  # The steps have no noise and no prior: the start and their small number hold the row in place.
+            problem = Problem.at_points(member.decoder, x, start)
+            rule = replace(FAST_ADAM, rate=self.route.rate, prior=False, learn_std=False)
+            optimiser = LatentOptimiser(member.steps, problem, rule)
+            optimiser.run(self.route.steps)
+            log_lik, decoded = optimiser.run(1, start=0), member.decoder(problem.latents.mean)
+        means = member.expectation(decoded)
         if self.route.entries:
             attention = member.attend(x, hashes, x.new_empty(len(x), 0), means=True)
             weight = refinement_weight(attention)[:, None].double()

@@ -11,6 +11,7 @@ from ..data.notices import terms
 from ..data.schema import Schema
 from ..data.transform import Transform
 from ..kernels.philox import derive_key
+from ..kernels.threads import in_parallel
 from ..model.bank import hash_rows
 from ..model.dependencies import Dependencies
 from ..model.likelihoods import encode
@@ -138,13 +139,14 @@ class Ensemble:
         x, residual_std, turn = encode(self.transform, known), self._residual_std(), len(self.members)
         cells = known.new_empty(len(draws), *known.shape)
         wanted = (known.isnan() & self.regressions.latent_draws).any(1).nonzero()[:, 0]
-        for first in draws[:turn]:
-            own = range(first, draws.stop, turn)
-            each = draw_cells(
-                self.members[first % turn], x, hashes, wanted, own, seed, first_row, residual_std
-            )
+
+        def draw_from(first: int) -> None:
+            own, member = range(first, draws.stop, turn), self.members[first % turn]
+            each = draw_cells(member, x, hashes, wanted, own, seed, first_row, residual_std)
             for draw, drawn in zip(own, each, strict=True):
                 cells[draw - draws.start] = drawn
+
+        in_parallel(draw_from, draws[:turn])
         return cells
 
     def allowed(self, cells: Tensor) -> Tensor:

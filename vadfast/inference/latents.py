@@ -1,5 +1,6 @@
 """Finds the posteriors of rows' latents (the paper's Algorithm 1), and what follows from them."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -10,9 +11,10 @@ from ..kernels.latents import Latents
 from ..kernels.likelihood import score
 from ..kernels.ops import Ops
 from ..kernels.philox import Stream, derive_key
-from ..kernels.randomness import uniform
+from ..kernels.randomness import normal, uniform
 from ..kernels.steps import Problem, Steps, Weighed
 from ..model.member import Member
+from . import laplace
 from .optimiser import LatentOptimiser, inference_rule
 
 WEIGHED_SAMPLES = 16
@@ -43,18 +45,14 @@ def without_bank(member: Member, x: Tensor, stream: Stream) -> Problem:
     return problem
 
 
-def uses_bank(member: Member) -> bool:
-    return member.settings.uses.prior and member.encoder is None
-
-
 def count_starts(member: Member) -> int:
-    return 4 if uses_bank(member) and not member.wide else 1
+    return 4 if member.uses_bank and not member.wide else 1
 
 
 def find_posteriors(member: Member, x: Tensor, hashes: Tensor, starts: int) -> Problem:
     """A posterior from each of a row's `starts`, which lie together. Only the bank offers more than one."""
     stream = member.shared_stream("infer")
-    if not uses_bank(member):
+    if not member.uses_bank:
         return without_bank(member, x, stream)
     picked = member.pick_evenly(x, hashes, starts)
     return from_entries(member, x.repeat_interleave(starts, 0), picked.flatten(), stream)
@@ -63,22 +61,40 @@ def find_posteriors(member: Member, x: Tensor, hashes: Tensor, starts: int) -> P
 def latent_moments(member: Member, x: Tensor, hashes: Tensor, steps: int) -> tuple[Tensor, Tensor]:
     """The posterior's mean and std, each [rows, latents], after so many further `steps`."""
     settings, starts = member.settings, count_starts(member)
-    problem = find_posteriors(member, x, hashes, starts)
-    if steps:
-        further = replace(problem, samples=_FURTHER_SAMPLES if settings.uses.prior else 1)
-        LatentOptimiser(member.steps, further, settings.latent_rule()).run(steps)
-    if not settings.uses.prior:
-        return moments(problem.latents, None)
-    weighed = member.steps.weigh_samples(problem, problem.all_rows(), cells=False)
-    # After further steps, q's own moments are better than what a few weighed samples make of them.
-    means, stds = (
-        each.unflatten(0, (-1, starts)) for each in moments(problem.latents, None if steps else weighed)
-    )
-    weight = weigh_starts(weighed.log_evidence, starts)
+    if member.has_laplace and not steps:
+        *each, evidence = _laplace_moments(member, x, hashes, starts)
+    else:
+        problem = find_posteriors(member, x, hashes, starts)
+        if steps:
+            further = replace(problem, samples=_FURTHER_SAMPLES if settings.uses.prior else 1)
+            LatentOptimiser(member.steps, further, settings.latent_rule()).run(steps)
+        if not settings.uses.prior:
+            return moments(problem.latents, None)
+        weighed = member.steps.weigh_samples(problem, problem.all_rows(), cells=False)
+        # After further steps, q's own moments are better than what a few weighed samples make of them.
+        *each, evidence = *moments(problem.latents, None if steps else weighed), weighed.log_evidence
+    (means, stds), weight = (part.unflatten(0, (-1, starts)) for part in each), weigh_starts(evidence, starts)
     mean = (weight * means).sum(1)
     if settings.posterior_std is not None:
         return mean, torch.full_like(mean, settings.posterior_std)
     return mean, (weight * (stds.square() + (means - mean[:, None]).square())).sum(1).sqrt()
+
+
+def _laplace_moments(member: Member, x: Tensor, hashes: Tensor, starts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each start's mean, std and log evidence. Where the weights are even, they are the normal's own."""
+    picked, x = member.pick_evenly(x, hashes, starts).flatten(), x.repeat_interleave(starts, 0)
+    mode = laplace.find_modes(member, x, member.bank.z[picked])
+    spread, shape = laplace.covariance_root(mode), (starts, WEIGHED_SAMPLES // 2, member.decoder.latent_dim)
+    eps = normal(member.ops, member.shared_stream("infer"), 1, math.prod(shape), x.device).view(shape)
+    eps = torch.cat([eps, -eps], dim=1).repeat(len(x) // starts, 1, 1)  # antithetic pairs
+    samples, weight = laplace.weighted_samples(member, x, mode.z, spread, eps)
+    offsets, weight = samples - mode.z[:, None], weight[:, :, None]
+    # Few effective samples say little, so lean on the normal's moments by that much.
+    trust = 1 - weight.square().sum(1).sqrt()
+    shift = trust * (weight * offsets).sum(1)
+    ratio = (weight * offsets.square()).sum(1) / offsets.square().mean(1)
+    variance = spread.square().sum(1) * (1 + trust * (ratio - 1))
+    return mode.z + shift, variance.sqrt(), laplace.log_evidence(mode)
 
 
 def weigh_starts(log_evidence: Tensor, starts: int) -> Tensor:

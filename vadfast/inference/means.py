@@ -1,23 +1,30 @@
 """The latent model's posterior means of the cells."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..kernels.reference import HALF_LOG_2PI
 from ..kernels.steps import Problem
+from ..kernels.threads import in_parallel
+from ..kernels.torch_ops.bank import Attention
 from ..model.bank import refinement_weight
 from ..model.member import Member, evenly
-from .latents import from_entries, predict_cells, uses_bank, weigh_starts, without_bank
+from .laplace import find_modes, log_evidence
+from .latents import from_entries, predict_cells, weigh_starts, without_bank
 
+_PARALLEL_CELLS = 2048  # fewer do not pay for starting threads
 _RETRIES = 6
 _LONG_RISE = _FAR_WORSE = 8.0  # nats
 
 
 def expectations(members: list[Member], x: Tensor, hashes: Tensor) -> Tensor:
     """The rows' expectations, which model/likelihoods.py defines."""
-    return average(members[0], [_of_member(member, x, hashes) for member in members])[0]
+    each = partial(_of_member, x=x, hashes=hashes)
+    results = in_parallel(each, members) if x.numel() >= _PARALLEL_CELLS else list(map(each, members))
+    return average(members[0], results)[0]
 
 
 def average(member: Member, results: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
@@ -32,21 +39,19 @@ def average(member: Member, results: list[tuple[Tensor, Tensor]]) -> tuple[Tenso
 
 def _of_member(member: Member, x: Tensor, hashes: Tensor) -> tuple[Tensor, Tensor]:
     """One member's expectations, and the log evidence of each row."""
-    if not uses_bank(member):
+    if not member.uses_bank:
         means, evidence = _predict(member, without_bank(member, x, member.shared_stream("infer")))
         if not member.settings.uses.prior:  # an empty row then has no posterior, and gets the training mean
             means[x.isnan().all(1)] = member.in_user_units(member.values.mean(0))
         return means, evidence
 
     attention = member.attend(x, hashes, evenly(x, 1), means=True)
-    means, weight = member.in_user_units(attention.mean), refinement_weight(attention)
+    means, refined, found = means_from_bank(member, x, attention)
     exact = x[:, : member.transform.columns].isfinite().sum(1)
     in_bank = attention.log_mass - math.log(len(member.bank.z)) - HALF_LOG_2PI * exact
-    evidence = in_bank.clone()
-    if len(rows := weight.nonzero()[:, 0]):
-        refined, found = _refine(member, x[rows], attention.picked[rows])
-        means[rows] = means[rows].lerp(refined, weight[rows, None].double())
-        evidence[rows] = evidence[rows].maximum(found)
+    evidence = in_bank.index_put((refined,), in_bank[refined].maximum(found))
+    if member.refines_by_laplace:  # for which retries gained under 1% on tables with little noise
+        return means, evidence
 
     # A row that rose a long way from its entry may have stopped in a local optimum. It tries again from
     # entries picked at a higher temperature, and keeps the better answer.
@@ -61,11 +66,28 @@ def _of_member(member: Member, x: Tensor, hashes: Tensor) -> tuple[Tensor, Tenso
     return means, evidence
 
 
+def means_from_bank(member: Member, x: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]:
+    """The expectations, refined where the bank is too coarse. Also those rows, and their log evidence."""
+    means, weight = member.in_user_units(attention.mean), refinement_weight(attention)
+    if not len(rows := weight.nonzero()[:, 0]):
+        return means, rows, weight[:0]
+    refined, found = _refine(member, x[rows], attention.picked[rows, :1])
+    means[rows] = means[rows].lerp(refined, weight[rows, None].double())
+    return means, rows, found
+
+
 def _refine(member: Member, x: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
     """Optimises each row from each of its `picked` entries, [rows, starts]."""
-    starts, stream = picked.shape[1], member.shared_stream("infer")
-    problem = from_entries(member, x.repeat_interleave(starts, 0), picked.flatten(), stream)
-    means, evidence = _predict(member, problem)
+    starts, x = picked.shape[1], x.repeat_interleave(picked.shape[1], 0)
+    if member.refines_by_laplace:
+        mode = find_modes(member, x, member.bank.z[picked.flatten()], root=False)
+        means, evidence = member.expectation(member.decoder.split(mode.outputs)), log_evidence(mode)
+    else:
+        means, evidence = _predict(
+            member, from_entries(member, x, picked.flatten(), member.shared_stream("infer"))
+        )
+    if starts == 1:
+        return means, evidence
     departures = weigh_starts(evidence.double(), starts) * (means - member.centre).unflatten(0, picked.shape)
     return member.centre + departures.sum(1), evidence.view(picked.shape).amax(1)
 

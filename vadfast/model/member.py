@@ -21,6 +21,8 @@ from .encoder import Encoder
 from .likelihoods import Likelihood
 from .settings import Settings
 
+_MOST_LAPLACE_LATENTS = 64
+
 
 @dataclass(frozen=True, eq=False)
 class Member:
@@ -36,6 +38,20 @@ class Member:
     def wide(self) -> bool:
         """With many latents, a second sample or start costs as much as the first and adds little."""
         return self.decoder.latent_dim > 16
+
+    @property
+    def uses_bank(self) -> bool:
+        return self.settings.uses.prior and self.encoder is None
+
+    @property
+    def has_laplace(self) -> bool:
+        """Whether Gauss-Newton steps can find a row's posterior. Their work grows with the latents' cube."""
+        adam = self.settings.latent_optimizer == "adam"
+        return self.uses_bank and adam and self.decoder.latent_dim <= _MOST_LAPLACE_LATENTS
+
+    @property
+    def refines_by_laplace(self) -> bool:
+        return self.has_laplace and self.settings.refinement == "gauss-newton"
 
     @cached_property
     def steps(self) -> Steps:

@@ -9,6 +9,8 @@ from ..data.table import CONTAINERS
 from ..kernels.latents import MAX_LATENTS, LatentRule
 
 MAX_LAYERS, MAX_WIDTH, MAX_MEMBERS, MAX_SAMPLES = 64, 16384, 256, 16384
+_NARROW, _WIDE_SHARE = 16, 0.5  # the columns that get the whole budget of training, and the least share of it
+_SHORT, _SHORT_SHARE = 4, 0.2  # with fewer rows than this for each column, the least share is less
 
 
 class Preset(NamedTuple):
@@ -36,8 +38,8 @@ class Effort(NamedTuple):
 
 
 EFFORTS = {
-    "fast": Effort(members=2, visits=2.5e5, width=48, entries=8000),
-    "balanced": Effort(members=2, visits=1e6, width=64, entries=24000),
+    "fast": Effort(members=2, visits=2.5e5, width=48, entries=6000),
+    "balanced": Effort(members=2, visits=1e6, width=64, entries=12000),
     "best": Effort(members=4, visits=1.5e6, width=96, entries=32000),
 }
 
@@ -125,7 +127,8 @@ class Options:
         hidden = (width,) * 3 if self.hidden is None else self.hidden
         # Adam moves every weight alike, so a wider layer's output moves further at one rate.
         rate = 7e-3 * min(1, 64 / max(hidden, default=64)) ** 0.5
-        return Settings(**vars(self.with_defaults(latent_dim=latent_dim, hidden=hidden, learning_rate=rate)))
+        chosen = self.with_defaults(latent_dim=latent_dim, hidden=hidden, learning_rate=rate)
+        return Settings(**vars(chosen) | {"refinement": "gauss-newton"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,22 +143,32 @@ class Settings(Options):
     batch_size: int
     learning_rate: float
     latent_learning_rate: float
+    refinement: str = "adam"  # of a new row's latents; older files have no entry, and keep their fills
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if unset := [name for name in Settings.__annotations__ if getattr(self, name) is None]:
             raise ValueError(f"the settings lack {', '.join(unset)}")
 
-    def for_shorter_run(self, spare: float) -> Self:
+    def for_shorter_run(self, spare: float, columns: int) -> Self:
         """Spends a budget that is `spare` times what the run needs on more samples in a step.
 
         With few, the bound favours diagonal posteriors, and the model learns a curve such as a circle badly.
+        A wide table gains nothing by them.
         """
+        if columns > _NARROW:
+            return self
         return self.with_defaults(importance_samples=min(max(int(self.samples * spare), self.samples), 16))
 
-    def most_epochs(self, rows: int, weights: int) -> int:
-        """The budget that early stopping works within. A large decoder gets fewer visits."""
+    def most_epochs(self, rows: int, columns: int, weights: int) -> int:
+        """The budget that early stopping works within. A large decoder gets fewer visits.
+
+        So does a wide table, where the regressions do most of the work.
+        """
         size_factor = min(1, 8 * self.level.width**2 / weights) ** 0.5
+        size_factor *= max(
+            min(1, _NARROW / columns), _SHORT_SHARE if rows < _SHORT * columns else _WIDE_SHARE
+        )
         visits = self.level.visits * math.sqrt(rows / 5000) * size_factor
         return min(max(round(visits / rows), 10), round(self.level.visits / 1000))
 
@@ -172,12 +185,13 @@ class Settings(Options):
         )
 
 
-_REQUIRED = ("container", "preset", "effort", "latent_optimizer", "inference", "seed")
+_REQUIRED = ("container", "preset", "effort", "latent_optimizer", "inference", "seed", "refinement")
 _CHOICES = {
     "preset": tuple(PRESETS),
     "effort": tuple(EFFORTS),
     "latent_optimizer": ("adam", "sgd"),
     "inference": ("adam", "metropolis", "encoder"),
+    "refinement": ("adam", "gauss-newton"),
     "container": CONTAINERS,
     "activation": ("relu", "silu"),
     "noise": ("fixed", "column", "cell"),

@@ -85,10 +85,19 @@ class Block:
     def _shrunk(self) -> Normal:
         return self.normal.shrunk(self.choices.ridge)
 
-    def means(self, ops: Ops, x: Tensor, hashes: Tensor, latent: Tensor, is_date: Tensor) -> Tensor:
+    def means(
+        self,
+        ops: Ops,
+        x: Tensor,
+        hashes: Tensor,
+        latent: Tensor,
+        is_date: Tensor,
+        predicted: Predicted | None = None,
+    ) -> Tensor:
         """[rows, features], for the gaps of `x`. `latent` has the latent model's, and `is_date` [columns]."""
         choices, gaps = self.choices, x.isnan()
-        linear, std, shift, _ = predict(ops, self.normal, self.networks, x, gaps & (choices.network > 0))
+        wanted = gaps & (choices.network > 0)
+        linear, std, shift, _ = predicted or predict(ops, self.normal, self.networks, x, wanted)
         in_range, relative_std = self.in_range(linear, std), std / choices.usual_std
         # Corrections to two timestamps that lie close together would swamp the time between them.
         close = is_date[self.features.column] & self.normal.are_determined
@@ -121,7 +130,7 @@ def predict(ops: Ops, normal: Normal, networks: Networks, x: Tensor, wanted: Ten
     """The networks run on the `wanted` cells alone."""
     linear, variance, _ = normal.given(ops, x)
     std, shift, factor = variance.sqrt_(), torch.zeros_like(x), torch.ones_like(x)
-    means, each = linear[:, :, None], enumerate(rows_by_feature(wanted))
+    means, each = linear[:, :, None], enumerate(rows_by_feature(wanted) if networks.are_trained else ())
     if outputs := [networks(ops, feature, means, std, rows) for feature, rows in each if len(rows)]:
         shift.T[wanted.T], factor.T[wanted.T] = torch.cat(outputs, dim=1)[:, :, 0]
     return Predicted(linear, std, shift.mul_(std), factor)

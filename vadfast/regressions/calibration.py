@@ -13,6 +13,9 @@ from .linear.coefficients import CoefficientDraws
 
 _LEVEL = 0.9
 _ENOUGH_CELLS = 100  # without ties, to leave the others out
+_ENOUGH_COLUMNS = 48
+_COEFFICIENT_DRAWS = 6  # each costs the cube of the features
+_SAME_WIDTH = 0.02
 _BANDWIDTH = 0.02  # of the normal's std
 _PAIRINGS = 4
 _PRIOR_CELLS = 200  # that stand for a factor of 1, since a quantile of few errors is noisy
@@ -23,20 +26,43 @@ _MOST_OUTSIDE = 0.1  # of a column's gaps
 def calibrate(
     validation: Validation, predicted: Predicted, block: Block, random: np.random.Generator
 ) -> Choices:
+    """In a wide table a sample of the columns comes first. It settles all, unless it favours latent draws."""
+    owner = validation.features.owner
+    sampled = owner % math.ceil(len(validation.features.spans) / _ENOUGH_COLUMNS) == 0
+    sample = replace(validation, truth=validation.truth.masked_fill(~sampled, math.nan))
+    choices = _calibrate(sample, predicted, block, random)
+    if not sampled.all() and (choices.latent_draws > 0).any():
+        choices = _calibrate(validation, predicted, block, random)
+    return replace(choices, cells=block.choices.cells + validation.count)
+
+
+def _calibrate(
+    validation: Validation, predicted: Predicted, block: Block, random: np.random.Generator
+) -> Choices:
     choices, (linear, linear_std, shift, factor) = block.choices, predicted
     weight, draws = choices.network_in_draws(linear_std), len(validation.latent_draws)
     mean, std = linear + weight * shift, linear_std * factor**weight * choices.widening
-    coefficients = CoefficientDraws(block.normal, block.observed, random.spawn(draws))
+    coefficients = CoefficientDraws(
+        block.normal, block.observed, random.spawn(min(draws, _COEFFICIENT_DRAWS))
+    )
+    whitened, turns = (
+        coefficients.whitened(linear),
+        torch.arange(draws, device=mean.device) % _COEFFICIENT_DRAWS,
+    )
     chances = torch.from_numpy(random.random((len(mean), draws))).to(mean)
 
     def draw(widening: float) -> Tensor:
         """[cells, draws], by feature and then by row."""
-        drawn = []
+        drawn = [chances[:0]]
         for feature, rows in enumerate(rows_by_feature(validation.cells)):
-            spread, support = widening * std[rows, feature, None], block.features.support[:, feature]
-            centre = mean[rows, feature, None] + spread * coefficients.shifts(feature, linear[rows])
-            unsure = linear_std[rows, feature, None]
-            drawn.append(block.residuals.draw(feature, centre, spread, unsure, chances[rows], support))
+            if len(rows):
+                spread, support = widening * std[rows, feature, None], block.features.support[:, feature]
+                centre = (
+                    mean[rows, feature, None]
+                    + spread * coefficients.shifts(feature, whitened[rows])[:, turns]
+                )
+                unsure = linear_std[rows, feature, None]
+                drawn.append(block.residuals.draw(feature, centre, spread, unsure, chances[rows], support))
         return torch.cat(drawn)
 
     def in_cells(values: Tensor) -> Tensor:
@@ -49,13 +75,14 @@ def calibrate(
     )
     latent = validation.latent_draws.permute(2, 1, 0)[validation.cells.T]
     bandwidth = _BANDWIDTH * in_cells(linear_std)
-    ours, theirs = (validation.spread(_score(each, truth, bandwidth)) for each in (draw(widening), latent))
+    if abs(math.log(widening)) > _SAME_WIDTH and validation.count.max() >= LEAST_CELLS:
+        drawn = draw(widening)
+    ours, theirs = (validation.spread(_score(each, truth, bandwidth)) for each in (drawn, latent))
     better = validation.clearly_less(theirs, ours).minimum(_calibrated(validation, latent, truth, random))
     better = better.minimum(_gaps_in_range(validation, block.in_range(linear, linear_std)))
     widened = choices.widening * widening
     return replace(
         choices,
-        cells=choices.cells + validation.count,
         latent_draws=validation.averaged(choices.latent_draws, better),
         widening=validation.averaged(choices.widening, widened) if validation.is_update else widened,
     )

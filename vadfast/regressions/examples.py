@@ -12,7 +12,7 @@ from ..data.ranks import Ranks
 from ..kernels.ops import Ops
 from ..kernels.threads import in_parallel
 from .features import Features, widest
-from .linear.normal import Normal
+from .linear.normal import Expected, Normal
 
 _FOLDS = 8
 _TOGETHER = 0.5  # the correlation of two columns' gaps
@@ -69,6 +69,23 @@ def make_examples(
 
     in_parallel(hide, range(min(_FOLDS, columns)))
     return Examples(x.T, mean, std, features.support.T)
+
+
+def left_out_examples(
+    features: Features, normal: Normal, x: Tensor, completed: Expected, ranks: Ranks
+) -> Examples:
+    """Examples with no further inputs, from rows that the normal has completed already.
+
+    With Q the precision of a row's observed cells, a cell that is left out has the residual (Q x) / Q_jj and
+    the variance 1 / Q_jj. Q x is P times the completed row. Q_jj is taken as its mean over the rows, which
+    follows from Q = P - P C P, where C is the gaps' covariance.
+    """
+    precision, covariance = normal.precision, ranks.sum(sum(each for _, each in completed.groups))
+    rows = ranks.total(sum(len(each) for each, _ in completed.groups))
+    total = rows * precision.diagonal() - (precision @ covariance * precision).sum(1)
+    own = (total / normal.counts.clamp(min=1)).clamp(1 / normal.covariance.diagonal(), precision.diagonal())
+    mean = completed.mean - (completed.mean - normal.mean) @ precision / own
+    return Examples(x.T, mean.T[:, :, None], own.rsqrt().expand_as(x).T[:, :, None], features.support.T)
 
 
 def blind_to_follow_ups(

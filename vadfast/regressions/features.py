@@ -15,6 +15,7 @@ from ..data.schema import Schema
 from ..data.transform import Transform
 
 MOST_FEATURES = 768  # in one block; the work on a row grows with the cube of its gaps
+_LEAST_BLOCK = 192
 MOST_CLASSES = 64  # a column with more is left to the latent model
 _MARGIN = 4.0  # standard deviations beyond the training range, so that one wild cell cannot rule a row
 _WILD = 100  # spreads beyond the training range; such a cell would rule a least-squares fit
@@ -100,6 +101,11 @@ def expectation_starts(schema: Schema, device: torch.device) -> Tensor:
     return sizes.cumsum(0)[:-1]
 
 
+def block_size(features: int) -> int:
+    """The most in a block. Their work is in proportion to its square, and to the features of all blocks."""
+    return min(max(MOST_FEATURES**2 // max(features, 1), _LEAST_BLOCK), MOST_FEATURES)
+
+
 def find_features(values: Tensor, transform: Transform, schema: Schema, ranks: Ranks) -> list[Features]:
     """Blocks of neighbouring columns, from a sample of rows. Columns that do not vary in it are left out."""
     parts = _numbers(values[:, : transform.columns], transform, ranks)  # [the fields of Features, features]
@@ -111,7 +117,8 @@ def find_features(values: Tensor, transform: Transform, schema: Schema, ranks: R
             columns[place] = _classes(place, counts)
     ordered = [columns[place] for place in sorted(columns, key=schema.modelled.__getitem__)]
     total = sum(each.shape[1] for each in ordered)
-    size = min(total // max(math.ceil(total / MOST_FEATURES), 1) + MOST_CLASSES, MOST_FEATURES)
+    most = block_size(total)
+    size = min(total // max(math.ceil(total / most), 1) + MOST_CLASSES, most)
     blocks: list[list[Tensor]] = []
     room = 0
     for each in ordered:

@@ -13,11 +13,11 @@ from ..data.ranks import Ranks
 from ..kernels.ops import Ops
 from .block import Block, Choices, predict
 from .calibration import calibrate
-from .examples import Examples, blind_to_follow_ups, make_examples
+from .examples import Examples, blind_to_follow_ups, left_out_examples, make_examples
 from .features import Features, widest
 from .held_out import Validation
 from .linear.coefficients import describe_rows
-from .linear.normal import LEAST_RIDGE, Normal, NormalFit
+from .linear.normal import LEAST_RIDGE, NormalFit
 from .linear.timestamps import Prior, prior_for
 from .neighbours import Neighbours
 from .networks import Networks, idle_networks, screen, train_networks
@@ -65,23 +65,29 @@ def fit_block(
     shown, validation = _hold_out(x, features, sample, ranks, earlier)
     prior = _prior(x, features, sample.is_date, ranks, earlier)
     fit = NormalFit(ops, shown, ranks, past, prior)
+    completed, error = None, partial(_error, validation)
     if past:
         normal = fit.converged(past, 0)  # whose moments have its ridge in them
     elif fit.has_enough_rows:
         normal = fit.converged(fit.start(), LEAST_RIDGE)
+    elif fit.is_slow:
+        normal, completed = fit.quickly_tuned(error)
     else:
-        normal = fit.tuned(partial(_error, ops, validation))
-    whole = NormalFit(ops, x, ranks, past, prior).converged(
-        normal, 0 if past else normal.ridge.item(), _FINAL_STEPS
-    )
-    observed = describe_rows(whole, whole.given(ops, x).mean, ~x.isnan(), ranks)
+        normal = fit.tuned(error)
+    final, ridge = NormalFit(ops, x, ranks, past, prior), 0 if past else normal.ridge.item()
+    last = final.expected(final.converged(normal, ridge, 0 if completed else _FINAL_STEPS - 1))
+    whole = final.maximised(last, ridge)
+    observed = describe_rows(whole, last.mean, ~x.isnan(), ranks)
 
     kept = earlier if sample.replayed is None else None
     rows = ranks.part(min(_EXAMPLE_ROWS, _EXAMPLE_CELLS // len(features)))
     seen = shown[:rows] if sample.replayed is None else _mixed(shown, features.encode(sample.replayed), rows)
     inputs = kept.networks.inputs if kept else ranks.of_lead(screen(normal, features, sample.follow_ups))
-    make = partial(make_examples, ops, features, normal, inputs=inputs, random=random)
-    examples = blind_to_follow_ups(make, features, seen, sample.follow_ups)
+    if completed:
+        examples = left_out_examples(features, normal, shown, completed, ranks)
+    else:
+        make = partial(make_examples, ops, features, normal, inputs=inputs, random=random)
+        examples = blind_to_follow_ups(make, features, seen, sample.follow_ups)
     networks = kept.networks if kept else _networks(ops, fit, inputs, examples, random, ranks)
     linear, std = examples.mean[:, :, 0], examples.std[:, :, 0]
     shift, factor = networks.of_examples(ops, examples)
@@ -106,14 +112,18 @@ def fit_block(
     if not kept:
         choices = replace(choices, most_std=examples.most_std(ranks))
     predicted = predict(ops, normal, networks, validation.shown, validation.cells)
-    choices, neighbours = stack(ops, validation, normal, predicted, neighbours, choices, noise)
+    choices, neighbours = stack(
+        ops, validation, normal, predicted, neighbours, choices, noise, bool(completed)
+    )
     used = choices.network_in_draws(std.T).T
     mean, std = examples.limit(linear + used * shift * std), std * factor**used
     residuals = kept.residuals if kept else collect_residuals(mean, std, examples, normal, ranks)
     block = Block(features, normal, observed, networks, residuals, neighbours, choices)
     block = replace(block, choices=calibrate(validation, predicted, block, random))
 
-    means = block.means(ops, validation.shown, validation.hashes, validation.latent_mean, sample.is_date)
+    means = block.means(
+        ops, validation.shown, validation.hashes, validation.latent_mean, sample.is_date, predicted
+    )
     if len(neighbours.x) and not earlier:
         neighbours = replace(neighbours, x=x)
     return replace(block, normal=whole, neighbours=neighbours), means
@@ -148,9 +158,9 @@ def _hold_out(
     )
 
 
-def _error(ops: Ops, validation: Validation, normal: Normal) -> float:
+def _error(validation: Validation, completed: Tensor) -> float:
     """The columns' mean RMSE on held-out cells, or NaN if there are none."""
-    mean = validation.features.limit(normal.given(ops, validation.shown).mean)
+    mean = validation.features.limit(completed[: len(validation.shown)])
     return float((validation.squared_error(mean) / validation.count).sqrt().nanmean())
 
 

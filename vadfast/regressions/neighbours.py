@@ -31,14 +31,11 @@ class Neighbours:
     def _edges(self) -> Tensor:
         """[features, bins - 1] above which each bin begins. A feature with few values has a bin for each."""
         bins = min(max(_ALL_BINS // self.x.shape[1], 2) * 2, _MOST_BINS)
-        edges = self.x.new_full((self.x.shape[1], bins - 1), math.inf, device="cpu")
-        for own, cells in zip(edges, self.x.T.cpu(), strict=True):
-            cells = cells[~cells.isnan()].sort().values
-            levels = cells.unique()
-            if len(levels) > bins:
-                levels = cells[torch.arange(1, bins + 1) * len(cells) // bins - 1].unique()
-            own[: max(len(levels) - 1, 0)] = levels[:-1]
-        return edges.to(self.x.device)
+        cells = functional.pad(self.x.T.nan_to_num(math.inf), (0, bins), value=math.inf).sort().values
+        levels, counts = _distinct(cells), cells.isfinite().sum(1, keepdim=True)
+        places = (torch.arange(1, bins + 1, device=cells.device) * counts // bins - 1).clamp_(min=0)
+        levels = _distinct(cells.gather(1, places)).where(levels[:, bins, None].isfinite(), levels[:, :bins])
+        return levels[:, :-1].where(levels[:, 1:].isfinite(), math.inf).contiguous()
 
     @cached_property
     def _layout(self) -> tuple[Tensor, Tensor]:
@@ -70,3 +67,9 @@ class Neighbours:
         feature, number = self._layout
         bins = torch.searchsorted(self._edges, x.T.contiguous()).T.masked_fill(x.isnan(), -1)
         return (bins.byte()[:, feature] == number.byte()).contiguous()
+
+
+def _distinct(rising: Tensor) -> Tensor:
+    """Each row's distinct values, and then inf."""
+    repeated = functional.pad(rising[:, 1:] == rising[:, :-1], (1, 0))
+    return rising.masked_fill(repeated, math.inf).sort().values

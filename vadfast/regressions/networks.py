@@ -6,6 +6,7 @@ An observed input has a std of 0. A group lasso drops the inputs that it does no
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -35,9 +36,13 @@ class Networks:
         """As `Ops.run_network`: the shifts in the feature's stds, and the factors on those."""
         return ops.run_network(self.weights[feature], self.inputs[feature], mean, std, rows)
 
+    @cached_property
+    def are_trained(self) -> bool:
+        return bool(self.weights.any())
+
     def of_examples(self, ops: Ops, examples: Examples) -> tuple[Tensor, ...]:
         """The shifts and factors, [features, rows]."""
-        if not self.weights.any():
+        if not self.are_trained:
             return torch.zeros_like(examples.target), torch.ones_like(examples.target)
         rows, inputs = (torch.arange(size, device=self.inputs.device) for size in examples.mean.shape[1:])
         each = [

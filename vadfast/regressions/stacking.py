@@ -1,6 +1,7 @@
 """Weighs the parts of the model in each column's mean, on held-out cells."""
 
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -28,8 +29,12 @@ def stack(
     neighbours: Neighbours,
     old: Choices,
     noise: Tensor,
+    quick: bool,
 ) -> tuple[Choices, Neighbours]:
-    """`noise` [features] is the mean squared error on training cells, which include the rare values."""
+    """`noise` [features] is the mean squared error on training cells, which include the rare values.
+
+    If it must be `quick`, it tries a single ridge for the shrunk normal.
+    """
     limit, (linear, std, shift, _) = validation.features.limit, predicted
     usual = (
         (validation.sum(std.square()) / validation.count).sqrt().where(validation.count > 0, old.usual_std)
@@ -38,10 +43,12 @@ def stack(
     network = _weights(validation, plain, limit(linear + shift) - plain, noise, old.network)
     mean = linear + network * shift
 
+    @cache
     def shrinking(ridge: float) -> Tensor:
         return normal.shrunk(noise.new_tensor(ridge)).given(ops, validation.shown).mean - linear
 
-    ridges = [old.ridge.item()] if validation.is_update else [each * len(noise) for each in _RIDGES]
+    tried = _RIDGES[2:3] if quick else _RIDGES
+    ridges = [old.ridge.item()] if validation.is_update else [each * len(noise) for each in tried]
     steps = {ridge: limit(mean + shrinking(ridge)) - limit(mean) for ridge in ridges}
     gain, ridge, shrunk = _best(validation, limit(mean), steps, noise, old.shrunk)
     if validation.is_update or gain > _LEAST_SHRINKING_GAIN:

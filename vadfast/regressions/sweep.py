@@ -30,9 +30,10 @@ class Sweep:
         self._order, self._back, self._factor, self._rows = order, back, factor, rows_by_feature(gaps)
         # Where each gap's column of the factor is.
         self._place = (gaps[:, order].flatten().cumsum(0) - 1).view(x.shape)[:, back]
-        self._completed = mean.index_select(1, back) + normal.mean
+        completed = mean.index_select(1, back) + normal.mean
         self._std = variance.index_select(1, back).sqrt_()
-        self._mean = self._completed[:, :, None].repeat(1, 1, coefficients.factors.shape[1])
+        self._whitened = coefficients.whitened(completed)
+        self._mean = completed[:, :, None].repeat(1, 1, coefficients.factors.shape[1])
 
     def run(self, cells: Tensor, chances: Tensor) -> None:
         """Fills `cells` [draws, rows, columns], in the user's units, where the latent model has not.
@@ -82,7 +83,7 @@ class Sweep:
             in_range = block.in_range(mean, linear_std, own)
             mean = mean + in_range * weight * shift * linear_std
             std = std * factor ** (weight * in_range.masked_fill(factor > 1, 1))  # wider is always safe
-        mean = mean + std * self._coefficients.shifts(feature, self._completed[rows])
+        mean = mean + std * self._coefficients.shifts(feature, self._whitened[rows])
         return mean, std * self._coefficients.factors[feature]
 
     def _observe(self, feature: int, rows: Tensor, value: Tensor) -> None:

@@ -4,7 +4,8 @@ import contextlib
 import copy
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import methodcaller
 from pathlib import Path
 from typing import Any, Self
 
@@ -114,8 +115,9 @@ class ArrayTable(Table):
                 values[:, index] = codes[nearest].double().where(labels[nearest] == cells, torch.nan)
         return values
 
-    def like(self, result: Tensor) -> Array:
-        return result.to(self.device) if isinstance(self._values, Tensor) else super().like(result)
+    @property
+    def like(self) -> Callable[[Tensor], Array]:
+        return methodcaller("to", self.device) if isinstance(self._values, Tensor) else super().like
 
     def save(self, paths: Sequence[Path], filling: Filling) -> None:
         from ..io.npy import NpyWriter

@@ -19,8 +19,8 @@ from ..model.bank import Bank, refinement_weight
 from ..model.likelihoods import Likelihood
 from ..model.settings import Settings
 
-_MOST_KEY_CELLS = 3_000_000  # a wide table gets a small bank: there it only finds starting points
-_LEAST_ENTRIES, _MOST_ENTRIES_PER_ROW = 512, 64
+_MOST_KEY_CELLS = 600_000  # a wide table gets a small bank: there it only finds starting points
+_LEAST_ENTRIES, _MOST_ENTRIES_PER_ROW = 64, 64
 _CANDIDATES = 4  # for each entry, since with K > 1 a posterior is only a proposal
 _MOST_REWEIGHTED_COLUMNS = 12  # with more, few rows are explained by the entries of others
 

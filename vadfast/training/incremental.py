@@ -23,10 +23,11 @@ from ..model.member import Member
 from ..runtime import Progress
 from ..sources.training_data import TrainingData
 from .bank import bank_size
-from .finalisation import finalise, trained_posteriors
+from .finalisation import finalise
 from .history import CURVES
 from .initialisation.initial_model import Initialiser, InitialMember
 from .loop import train
+from .posteriors import TrainedPosteriors, trained_posteriors
 from .shards import Shard
 from .training_set import TrainingSet
 from .validation.held_out import HeldOut
@@ -34,7 +35,9 @@ from .validation.held_out import HeldOut
 _BLOCK = 4096  # rows
 
 
-def carry_on(old: Ensemble, data: TrainingData, progress: Progress) -> tuple[Ensemble, Tensor | None]:
+def carry_on(
+    old: Ensemble, data: TrainingData, progress: Progress
+) -> tuple[Ensemble, TrainedPosteriors | None]:
     """A new ensemble, and the new rows' posteriors if all of them were trained on. `old` is not changed."""
     first = old.members[0]
     if first.encoder is not None:
@@ -45,7 +48,7 @@ def carry_on(old: Ensemble, data: TrainingData, progress: Progress) -> tuple[Ens
     new = finalise(run, origin, first.ops, old)
     for name in new.history.keys() - CURVES:  # a few new rows have no cells to spare
         new.history[name] = np.where(np.isnan(new.history[name]), old.history[name], new.history[name])
-    return new, trained_posteriors(run, origin)
+    return new, trained_posteriors(run, origin, first.ops)
 
 
 def _check_new_rows(old: Ensemble, table: Table) -> None:

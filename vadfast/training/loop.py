@@ -140,7 +140,8 @@ class _Loop:
         self._pause = schedule.next_pause(0)
 
     def _restart(self, epochs: int) -> None:
-        self._begin(self.settings.for_shorter_run(spare=(self._schedule.epochs - self._done) / epochs))
+        spare = (self._schedule.epochs - self._done) / epochs
+        self._begin(self.settings.for_shorter_run(spare, self._held_out.x.shape[1]))
         self._follow(Schedule(epochs, self.trainers[0].batches, fixed=True), restarted=True)
 
     def _held_out_loss(self) -> float:

@@ -1,28 +1,28 @@
 """Fits the columns' regressions after a run, and weighs them against it on its held-out cells."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..inference.ensemble import Ensemble
+from ..inference.means import means_from_bank
 from ..kernels.decoder import Decoded
 from ..kernels.philox import Stream, derive_key
 from ..kernels.randomness import generator, normal, uniform
+from ..kernels.threads import in_parallel
 from ..model.bank import hash_rows, refinement_weight
 from ..model.likelihoods import decode, encode
 from ..model.member import Member
 from ..regressions.block import Block
-from ..regressions.features import MOST_FEATURES, Features, find_features
+from ..regressions.features import Features, block_size, find_features
 from ..regressions.fitting import Sample, fit_block
 from ..regressions.stage import Regressions
 from .initialisation.initial_model import Initialiser
 
 _WORK, _LEAST_ROWS = 4e8, 4096  # multiply-adds in a step of EM, which set the rows of its sample
-_DRAWN_CELLS, _LEAST_DRAWS, _MOST_DRAWS = 1 << 20, 6, 64
-_BANK_CELLS, _LEAST_ENTRIES = 1 << 17, 1024  # a wide table's bank is too coarse to be worth reading whole
+_DRAWN_CELLS, _LEAST_DRAWS, _MOST_DRAWS = 1 << 19, 6, 64
 _MOST_REPLAYED = 16_384
 _LEAST_NEW_SHARE = 0.25  # the share of new rows for which the networks learn anew
 
@@ -36,15 +36,14 @@ def fit_regressions(
     """
     training, ranks, transform = origin.training, origin.training.ranks, member.transform
     schema, device, seed = training.data.table.schema, training.x.device, origin.settings.seed
-    expectation = member.expectation(prediction)
     result = Regressions([], schema, member.ops, device)
     if not member.settings.uses.regressions or (old and not old.regressions.blocks):
-        return result, expectation
+        return result, member.expectation(prediction)
 
     values, cells = training.read(_places(origin)), origin.held_out.cells
     hashes, held = hash_rows(values), slice(len(cells))
     shown = values[held].masked_fill(cells, math.nan)
-    expectation, drawn = _latent_answers(member, prediction, expectation, shown, hashes[held])
+    expectation, drawn = _latent_answers(member, prediction, shown, hashes[held])
     replayed = None
     if old and origin.share >= _LEAST_NEW_SHARE:
         replayed = old.replay(min(math.ceil(len(values) * (1 / origin.share - 1)), _MOST_REPLAYED), seed)
@@ -68,10 +67,14 @@ def fit_regressions(
         blocks = [(block.features, block) for block in old.regressions.blocks]
     else:
         blocks = [(features, None) for features in find_features(values, transform, schema, ranks)]
-    for index, (features, block) in enumerate(blocks):
-        random = generator(seed, "regressions", index)
-        fitted, means = fit_block(member.ops, features, sample, random, ranks, block)
-        features.into_expectation(means, expectation, result.starts)
+
+    def fit(index: int) -> tuple[Block, Tensor]:
+        (features, earlier), random = blocks[index], generator(seed, "regressions", index)
+        return fit_block(member.ops, features, sample, random, ranks, earlier)
+
+    each = range(len(blocks))  # ranks must exchange their sums in one order
+    for fitted, means in in_parallel(fit, each) if ranks.count == 1 else map(fit, each):
+        fitted.features.into_expectation(means, expectation, result.starts)
         result.blocks.append(fitted)
     return result, expectation
 
@@ -79,8 +82,9 @@ def fit_regressions(
 def _places(origin: Initialiser) -> np.ndarray:
     """The held-out rows, and then as many others as there is time for."""
     training, held = origin.training, origin.held_out.rows.cpu().numpy()
-    size = min(training.x.shape[1] + sum(training.data.table.schema.classes), MOST_FEATURES)
-    blocks = math.ceil(training.x.shape[1] / MOST_FEATURES)
+    features = training.x.shape[1] + sum(training.data.table.schema.classes)
+    size = min(features, block_size(features))
+    blocks = math.ceil(training.x.shape[1] / size)
     rows = training.ranks.part(max(int(_WORK / blocks / (2 * size**2 + (size / 3) ** 3)), _LEAST_ROWS))
     others = np.delete(np.arange(len(training.x)), held)
     others = generator(origin.settings.seed, "regressions' sample").permutation(others)
@@ -88,22 +92,28 @@ def _places(origin: Initialiser) -> np.ndarray:
 
 
 def _latent_answers(
-    member: Member, prediction: Decoded, expectation: Tensor, shown: Tensor, hashes: Tensor
+    member: Member, prediction: Decoded, shown: Tensor, hashes: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Expectations and draws of the held-out rows, much as `impute` and `draw` would give them.
 
-    Where the bank is too coarse for a row, its posterior from training stands in for refining it anew.
+    Where the bank is too coarse for a row, its posterior from training stands in for the slower refinements.
     """
     transform, (rows, columns), device = member.transform, shown.shape, shown.device
     draws = min(max(_DRAWN_CELLS // (rows * columns), _LEAST_DRAWS), _MOST_DRAWS)
     streams = [Stream(derive_key(member.settings.seed, "held-out draws", draw)) for draw in range(draws + 1)]
     each = [prediction] * draws
-    if member.encoder is None:
+    if member.encoder is not None:
+        expectation = member.expectation(prediction)
+    else:
         chances = uniform(member.ops, streams[-1], rows, draws, device)
-        member = replace(member, bank=member.bank.first(max(_BANK_CELLS // columns, _LEAST_ENTRIES)))
-        attention = member.attend(encode(transform, shown), hashes, chances, means=True)
+        attention = member.attend(x := encode(transform, shown), hashes, chances, means=True)
         coarse = refinement_weight(attention)[:, None]
-        expectation = member.in_user_units(attention.mean).lerp(expectation, coarse.double())
+        if member.refines_by_laplace:
+            expectation = means_from_bank(member, x, attention)[0]
+        else:
+            expectation = member.in_user_units(attention.mean).lerp(
+                member.expectation(prediction), coarse.double()
+            )
         each = [
             Decoded._make(
                 part.where(coarse > 0.5, bank[picked])

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ..data.ranks import Ranks
 from ..inference.latents import predict_cells
-from ..inference.optimiser import LatentOptimiser, inference_rule
 from ..kernels.backends import select_steps
 from ..kernels.decoder import Decoded
 from ..kernels.ops import Ops
@@ -29,7 +28,7 @@ from .training_set import epoch_order
 
 # Multiply-adds of the forward pass between two reports of progress.
 _WORK_PER_CALL = {"cpu": 2e9, "cuda": 1e12}
-_CHECK_SAMPLES = 16
+_CHECK_SAMPLES = 8
 _ROWS_PER_RANK = 1 << 36  # in the noise's counter
 
 
@@ -117,13 +116,6 @@ class Trainer:
         """Under the rows' training posteriors."""
         problem = replace(self.problem, samples=_CHECK_SAMPLES)
         return predict_cells(self.steps, problem, rows, self._settings.uses.prior)[0]
-
-    def reveal(self, x: Tensor, rows: Tensor) -> None:
-        """Takes `x` in place of its own subsample, and fits the posteriors of the `rows` that differ."""
-        self.problem, self._all_shards[0] = replace(self.problem, x=x), replace(self._all_shards[0], x=x)
-        if len(rows):
-            problem = replace(self.problem, samples=min(self.problem.samples, 2))
-            LatentOptimiser(self.steps, problem, inference_rule(self._settings)).converge(rows)
 
     def tensors(self) -> dict[str, Tensor]:
         """With `state`, all that training has changed."""

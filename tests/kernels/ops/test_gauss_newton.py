@@ -15,15 +15,15 @@ REFERENCE = select("reference", torch.device("cpu"))
 
 
 def problem(**options):
-    """A decoder, rows, starts and the centres of their priors."""
+    """A decoder, rows and their starts."""
     made = step_problem("weigh_samples", **options)
     decoder = Mlp(**made["layout"], **{name: made[name] for name in ("floor", "limits", "weights")})
-    shape = (2, len(made["x"]), decoder.latent_dim)
-    return decoder, made["x"], *(0.5 * torch.randn(shape, generator=torch.Generator().manual_seed(0)))
+    shape = (len(made["x"]), decoder.latent_dim)
+    return decoder, made["x"], 0.5 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
-def run(ops, decoder, x, start, centre, steps=2):
-    return select_steps(ops, decoder).gauss_newton(decoder, x, start, centre, steps, root=True)
+def run(ops, decoder, x, start, steps=2):
+    return select_steps(ops, decoder).gauss_newton(decoder, x, start, steps, root=True)
 
 
 def log_lik(decoder, x, z):
@@ -31,21 +31,22 @@ def log_lik(decoder, x, z):
 
 
 def test_one_step_finds_a_linear_decoders_exact_posterior():
-    decoder, x, start, centre = problem(hidden=(), classes=(), censored=False)
+    decoder, x, start = problem(hidden=(), classes=(), censored=False)
     [(matrix, bias)] = decoder.layers(decoder.weights)
     weighted = matrix.T * (~x.isnan() * (-2 * decoder.column_log_std(decoder.weights)).exp())[:, None]
     precision = weighted @ matrix + torch.eye(decoder.latent_dim)
-    mean = torch.linalg.solve(precision, (weighted @ (x - bias).nan_to_num()[:, :, None])[:, :, 0] + centre)
-    mode = run(REFERENCE, decoder, x, start, centre, steps=1)
+    mean = torch.linalg.solve(precision, (weighted @ (x - bias).nan_to_num()[:, :, None])[:, :, 0])
+    mode = run(REFERENCE, decoder, x, start, steps=1)
     torch.testing.assert_close(mode.z, mean, atol=1e-5, rtol=0)
     torch.testing.assert_close(mode.root @ mode.root.mT, precision, atol=1e-5, rtol=0)
     torch.testing.assert_close(mode.log_lik, log_lik(decoder, x, mean))
+    torch.testing.assert_close(mode.log_det, precision.logdet())
     assert mode.left.max() < 1e-8
 
 
 def test_with_a_linear_decoder_the_curvature_is_the_hessian_for_censored_cells_and_categories_too():
-    decoder, x, start, centre = problem(hidden=())
-    root, shifts = run(REFERENCE, decoder, x, start, centre).root, 0.1 * torch.eye(decoder.latent_dim)
+    decoder, x, start = problem(hidden=())
+    root, shifts = run(REFERENCE, decoder, x, start).root, 0.1 * torch.eye(decoder.latent_dim)
     for axis, shift in enumerate(shifts):
         left, middle, right = (log_lik(decoder, x, start + k * shift) for k in (-1, 0, 1))
         expected = 1 + (2 * middle - left - right) / 0.1**2
@@ -54,7 +55,7 @@ def test_with_a_linear_decoder_the_curvature_is_the_hessian_for_censored_cells_a
 
 @pytest.mark.parametrize("activation", ["relu", "silu"])
 def test_the_jacobians_agree_with_autograd(activation):
-    decoder, _, z, _ = problem(hidden=(9, 6), noise="cell", activation=activation)
+    decoder, _, z = problem(hidden=(9, 6), noise="cell", activation=activation)
     located = decoder.columns + decoder.logits
     with torch.enable_grad():
         exact = torch.autograd.functional.jacobian(
@@ -65,12 +66,12 @@ def test_the_jacobians_agree_with_autograd(activation):
 
 
 def test_steps_that_overshoot_are_undone():
-    decoder, x, start, centre = problem(hidden=(16, 16), batch=200)
+    decoder, x, start = problem(hidden=(16, 16), batch=200)
     decoder.weights[: -decoder.columns] *= 4
 
     def log_joint(steps):
-        mode = run(REFERENCE, decoder, x, start, centre, steps)
-        return mode.log_lik - 0.5 * (mode.z - centre).square().sum(1)
+        mode = run(REFERENCE, decoder, x, start, steps)
+        return mode.log_lik - 0.5 * mode.z.square().sum(1)
 
     gains = torch.stack([log_joint(steps) for steps in range(5)]).diff(dim=0)
     assert (gains >= 0).all()
@@ -99,10 +100,10 @@ def test_each_build_matches_the_reference(cpu_target, noise, options):
 
 
 def test_a_row_depends_on_neither_its_neighbours_nor_the_threads(cpu_target):
-    decoder, x, start, _ = problem(batch=200, noise="cell")
+    decoder, x, start = problem(batch=200, noise="cell")
     x[8, 0], start[9, 0] = 1e15, math.nan
     with limit_native_threads(3):
-        whole = run(cpu_target.ops, decoder, x, start, None)
-    alone = run(cpu_target.ops, decoder, x[10:11], start[10:11], torch.zeros_like(start[:1]))
+        whole = run(cpu_target.ops, decoder, x, start)
+    alone = run(cpu_target.ops, decoder, x[10:11], start[10:11])
     assert all(torch.equal(all_rows[10:11], one) for all_rows, one in zip(whole, alone, strict=True))
     assert whole.log_lik[9].isnan()

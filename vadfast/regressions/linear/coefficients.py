@@ -48,25 +48,31 @@ class CoefficientDraws:
     def __init__(self, normal: Normal, observed: ObservedRows, randoms: list[np.random.Generator]) -> None:
         size, self._mean = len(normal.mean), normal.mean
         identity = torch.eye(size).to(normal.mean)
-        whiten = torch.linalg.solve_triangular(
+        self._whiten = whiten = torch.linalg.solve_triangular(
             torch.linalg.cholesky(normal.covariance), identity, upper=False
-        )
-        own = whiten / whiten.norm(dim=0)  # a column for each feature: the direction of its residual
-        shift = whiten @ (observed.mean - normal.mean).T
-        axis = shift / shift.norm(dim=0).clamp(min=1e-9)
-        error = (normal.counts + normal.ridge).clamp(min=1).rsqrt()
-        slopes, intercepts, factors = [], [], []
-        for random in randoms:
-            noise = torch.from_numpy(random.standard_normal((size + 2, size))).to(identity)
+        ).T
+        # Each has a row for each feature, and is a direction among whitened rows. float32 will do for noise.
+        own = (whiten / whiten.norm(dim=1, keepdim=True) / 2**0.5).float()  # that of its residual
+        shift = self.whitened(observed.mean)
+        axis = shift / shift.norm(dim=1, keepdim=True).clamp(min=1e-9)
+        error = (normal.counts + normal.ridge).clamp(min=1).rsqrt()[:, None]
+        stretch = axis * (observed.variance.rsqrt() - 1)[:, None]
+        self._slopes = identity.new_empty(size, len(randoms), size)  # [features, draws, features]
+        scalars = []
+        for random, slopes in zip(randoms, self._slopes.unbind(1), strict=True):
+            noise = torch.from_numpy(random.standard_normal((size + 2, size), np.float32)).to(own)
             # Symmetric, since x on y and y on x share one error.
-            tilt = (noise[2:] + noise[2:].T) @ own / 2**0.5
-            tilt += axis * (tilt * axis).sum(0) * (observed.variance.rsqrt() - 1)
-            slopes.append(whiten.T @ tilt * error)
-            intercepts.append((noise[0] - (tilt * shift).sum(0)) * error)
-            factors.append((noise[1] * error / 2**0.5).exp())
-        self._slopes, self._intercepts = torch.stack(slopes, dim=2), torch.stack(intercepts, dim=1)
-        self.factors = torch.stack(factors, dim=1)  # [features, draws] on the residuals' std
+            tilt = (own @ (noise[2:] + noise[2:].T)).double()
+            tilt.addcmul_(stretch, (tilt * axis).sum(1, keepdim=True))
+            torch.mul(tilt, error, out=slopes)
+            scalars.append(torch.stack([noise[0] - (tilt * shift).sum(1), noise[1] / 2**0.5]))
+        self._intercepts, spreads = torch.stack(scalars, dim=2) * error
+        self.factors = spreads.exp()  # [features, draws] on the residuals' std
 
-    def shifts(self, feature: int, completed: Tensor) -> Tensor:
-        """[rows, draws] for rows whose gaps hold their means. The limit is for one far off a relation."""
-        return ((completed - self._mean) @ self._slopes[:, feature] + self._intercepts[feature]).clamp_(-8, 8)
+    def whitened(self, completed: Tensor) -> Tensor:
+        """Of rows whose gaps hold their means."""
+        return (completed - self._mean) @ self._whiten
+
+    def shifts(self, feature: int, whitened: Tensor) -> Tensor:
+        """[rows, draws]. The limit is for a row that is far off a relation."""
+        return (whitened @ self._slopes[feature].T + self._intercepts[feature]).clamp_(-8, 8)

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,11 +26,13 @@ LEAST_RIDGE = 0.01
 _LEAST_RIDGE_PER_ROW = 1e-7
 _ROWS_PER_FEATURE = 3  # with fewer, held-out cells choose the ridge
 _SAME_ERROR = 1.002  # on a tie, the lesser ridge wins: it may matter to columns with no held-out cells
+_FIRST_RIDGE, _FALL, _LEAST_GAIN = 0.5, 2.0, 0.997
 _MOST_STEPS, _TOLERANCE = 40, 0.05  # the latter in standard errors of a correlation
 _LEAST_TIGHTENING = 0.02  # of a typical feature's variance given the others
 _RARE_RIDGE, _MEDIAN_ROWS = 0.25, 1024  # the first lowers the error on caravan by 1 to 23%, by the mask
 _DETERMINED = 0.05  # of a feature's variance is left, given all the others
 _GROUP_SHARE = 0.85  # features share a regression while they have this much of its first one's rows
+_SLOW_GROUP_SHARE, _MANY_GAPS = 0.1, 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,8 +78,20 @@ class Normal:
         return functional.pad(self.covariance, (1, 0, 1, 0)) + first.outer(first)
 
 
+class Expected(NamedTuple):
+    """Rows as a normal completes them."""
+
+    mean: Tensor  # [rows, features]
+    groups: list[tuple[Tensor, Tensor]]  # the same for each group of rows, with their summed covariance
+
+
 class NormalFit:
-    """EM on the rows `x` [rows, features], and on those behind an `earlier` normal."""
+    """EM on the rows `x` [rows, features], and on those behind an `earlier` normal.
+
+    Attributes:
+        is_slow: Whether the table is short, and its rows have so many gaps that few passes over them can be
+            afforded. The work on a row grows with the cube of its gaps.
+    """
 
     def __init__(
         self, ops: Ops, x: Tensor, ranks: Ranks, earlier: Normal | None = None, prior: Prior | None = None
@@ -93,12 +108,18 @@ class NormalFit:
         places = torch.arange(1, features + 1, dtype=torch.int16, device=x.device)
         length = (seen[:, self._order] * places).amax(1).long()  # [rows] up to the last observed feature
         reaching = ranks.sum(length.bincount(minlength=features + 1)).flip(0).cumsum(0).flip(0)[1:]
+        gaps = features - float(self.counts.sum()) / self.rows  # in a row
+        self.is_slow = not (earlier or self.has_enough_rows) and gaps >= _MANY_GAPS
+        share = _SLOW_GROUP_SHARE if self.is_slow else _GROUP_SHARE
         support, starts = (reaching + past[self._order]).tolist(), [0]
         for feature, rows in enumerate(support):
-            if rows < _GROUP_SHARE * support[starts[-1]]:
+            if rows < share * support[starts[-1]]:
                 starts.append(feature)
         self._groups = [slice(*ends) for ends in zip(starts, [*starts[1:], features], strict=True)]
-        self._x = [x[(group.start < length) & (length <= group.stop)] for group in self._groups]
+        self._rows = [
+            ((each.start < length) & (length <= each.stop)).nonzero()[:, 0] for each in self._groups
+        ]
+        self._x, self._shape, self._is_independent = [x[rows] for rows in self._rows], x.shape, prior is None
 
     @property
     def has_enough_rows(self) -> bool:
@@ -110,7 +131,7 @@ class NormalFit:
 
     def converged(self, normal: Normal, ridge: float, most_steps: int = _MOST_STEPS) -> Normal:
         for _ in range(most_steps):
-            last, normal = normal, self._step(normal, max(ridge, _LEAST_RIDGE_PER_ROW * self.rows))
+            last, normal = normal, self.maximised(self.expected(normal), ridge)
             change = (normal.covariance - last.covariance).square().mean().sqrt()
             # A relation that is all but exact goes on tightening long after the covariance has settled.
             tightening = (normal.precision.diagonal() / last.precision.diagonal()).log().median()
@@ -119,25 +140,50 @@ class NormalFit:
                 break
         return normal
 
-    def tuned(self, error: Callable[[Normal], float]) -> Normal:
-        """Lowers the ridge until the held-out `error` rises. Each fit starts from the last."""
+    def tuned(self, error: Callable[[Tensor], float]) -> Normal:
+        """Lowers the ridge until the held-out `error` of the completed rows rises."""
         ridge = len(self.counts) / 2
         best = self.converged(self.start(), ridge, 5)
-        least = error(best)
+        least = error((found := self.expected(best)).mean)
         while (ridge := ridge / 4) > LEAST_RIDGE:
-            tried = self.converged(best, ridge, 3)
-            if not (found := error(tried)) < _SAME_ERROR * least:
+            tried = self.converged(self.maximised(found, ridge), ridge, 2)
+            if not (own := error((found := self.expected(tried)).mean)) < _SAME_ERROR * least:
                 break
-            best, least = tried, min(least, found)
+            best, least = tried, min(least, own)
         return best
 
-    def _step(self, normal: Normal, ridge: float) -> Normal:
-        order = functional.pad(self._order + 1, (1, 0))  # with the intercept first
-        past = self._earlier.moments()[order][:, order] if self._earlier else 0
-        gram, grams = normal.mean.new_zeros(len(order), len(order)), []
-        for x in reversed(self._x):
-            mean, _, covariance = normal.given(self._ops, x, "covariance")
+    def quickly_tuned(self, error: Callable[[Tensor], float]) -> tuple[Normal, Expected]:
+        """As `tuned`, with a single step of EM for each ridge. Also returns the rows' completion by it."""
+        ridge = _FIRST_RIDGE * len(self.counts)
+        best = self.maximised(self.expected(self.start(), self._is_independent), ridge)
+        least = error((found := self.expected(best)).mean)
+        while True:
+            tried = self.maximised(found, ridge := max(ridge / _FALL, LEAST_RIDGE))
+            if not (own := error((completed := self.expected(tried)).mean)) < least:
+                return best, found
+            if own > _LEAST_GAIN * least:
+                return tried, completed
+            best, found, least = tried, completed, own
+
+    def expected(self, normal: Normal, independent: bool = False) -> Expected:
+        """The E-step. Under an `independent` standard normal, it needs no solving."""
+        completed, parts = normal.mean.expand(self._shape).clone(), []
+        for rows, x in zip(self._rows, self._x, strict=True):
+            if independent:
+                mean, covariance = x.nan_to_num(), x.isnan().sum(0).diag().to(x)
+            else:
+                mean, _, covariance = normal.given(self._ops, x, "covariance")
             assert covariance is not None
+            completed[rows] = mean
+            parts.append((mean, covariance))
+        return Expected(completed, parts)
+
+    def maximised(self, expected: Expected, ridge: float) -> Normal:
+        """The M-step."""
+        order, ridge = functional.pad(self._order + 1, (1, 0)), max(ridge, _LEAST_RIDGE_PER_ROW * self.rows)
+        past = self._earlier.moments()[order][:, order] if self._earlier else 0  # with the intercept first
+        gram, grams = expected.mean.new_zeros(len(order), len(order)), []
+        for mean, covariance in reversed(expected.groups):
             whole = functional.pad(mean, (1, 0), value=1)
             own = whole.T @ whole + functional.pad(covariance, (1, 0, 1, 0))
             gram = gram + self._ranks.sum(own)[order][:, order]

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...data.ranks import Ranks
 
 _LEAST_NOISE = 0.02  # of a column's variance; the decoder can go lower
-_EM_WORK = 2e9  # multiply-adds
+_EM_WORK = 1e9  # multiply-adds
 _FURTHEST = 10.0  # a wild cell must not start a row far outside the prior
 
 
@@ -66,8 +66,8 @@ def fit_factors(
     loadings = ranks.of_lead(_principal_axes(centred, count / rows, latents, random, ranks))
     noise = (1 - loadings.square().sum(1)).clamp(min=0.2)
     identity = torch.eye(latents, dtype=x.dtype, device=x.device)
-    # A batched inverse costs about as much as 200 columns do.
-    for _ in range(min(int(_EM_WORK / (rows * (x.shape[1] + 200) * latents**2)), 12)):
+    # A batched inverse costs about as much as 200 columns do, and a batched solve as 200 rows.
+    for _ in range(min(int(_EM_WORK / ((rows + 200) * (x.shape[1] + 200) * latents**2)), 12)):
         outer = (loadings[:, :, None] * loadings[:, None]).flatten(1)  # [columns, latents²]
         covariance = torch.linalg.inv(((seen / noise) @ outer).view(-1, latents, latents) + identity)
         z = (covariance @ ((centred / noise) @ loadings)[:, :, None])[:, :, 0]

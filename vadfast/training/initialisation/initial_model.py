@@ -30,7 +30,7 @@ from .linear_view import LinearView
 _LEAST_STD = 0.01  # of a column's spread
 _LEAST_VARIANCE = 0.005  # a sample may miss the few cells in which a column varies
 LATENT_SIZES = (12, 24, 48)
-_SAMPLE_ROWS = 4096
+_SAMPLE_ROWS = 2048
 _CHUNK_CELLS = 1 << 19
 _MOST_STAND_INS = 4  # a subsample gets the budget of a table up to this many times its size
 
@@ -64,7 +64,7 @@ class Initialiser(ABC):
         training = self.training
         held = training.ranks.total(len(training.x))
         rows = min(training.rows, _MOST_STAND_INS * held)
-        return self.settings.most_epochs(rows, weights) * rows // held
+        return self.settings.most_epochs(rows, training.x.shape[1], weights) * rows // held
 
 
 class InitialModel(Initialiser):

@@ -1,0 +1,59 @@
+"""The Laplace approximation: a row's posterior as a normal about its mode, found by Gauss-Newton steps.
+
+Its covariance is the inverse of the curvature there, so it is exact for a linear decoder. Importance weights
+correct its samples for any other.
+"""
+
+import torch
+from torch import Tensor
+
+from ..kernels.gauss_newton import Mode
+from ..kernels.steps import Problem
+from ..model.member import Member
+
+_STEPS, _MOST_ROUNDS = 3, 8
+_CONVERGED = 0.5  # nats left to gain; 0.1 took a fifth more rounds, and filled no better
+_CHUNK_CELLS = {"cpu": 1 << 21, "cuda": 1 << 26}
+
+
+def find_modes(member: Member, x: Tensor, start: Tensor, root: bool = True) -> Mode:
+    """Each row takes rounds until it has converged."""
+    steps, decoder = member.steps, member.decoder
+    mode = steps.gauss_newton(decoder, x, start, _STEPS, root)
+    for _ in range(_MOST_ROUNDS - 1):
+        if not len(rows := (mode.left > _CONVERGED).nonzero()[:, 0]):
+            break
+        for whole, part in zip(
+            mode, steps.gauss_newton(decoder, x[rows], mode.z[rows], _STEPS, root), strict=True
+        ):
+            if whole is not None:
+                whole[rows] = part
+    return mode
+
+
+def log_evidence(mode: Mode) -> Tensor:
+    """[rows] log p(observed cells)."""
+    return mode.log_lik - 0.5 * mode.z.square().sum(1) - 0.5 * mode.log_det
+
+
+def covariance_root(mode: Mode) -> Tensor:
+    """[rows, latents, latents] R such that R' R is the covariance."""
+    assert mode.root is not None
+    return torch.linalg.solve_triangular(mode.root, torch.eye(mode.z.shape[1]).to(mode.z), upper=False)
+
+
+def weighted_samples(
+    member: Member, x: Tensor, z: Tensor, spread: Tensor, eps: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Samples about the modes `z`, and their weights [rows, K].
+
+    `spread` is the `covariance_root`. `eps` is standard normal, and like them is [rows, K, latents].
+    """
+    samples, count = z[:, None] + eps @ spread, eps.shape[1]
+    size = max(1, _CHUNK_CELLS[x.device.type] // (count * (x.shape[1] + 8 * z.shape[1])))
+    log_joint = []
+    for rows, own in zip(x.split(size), samples.split(size), strict=True):
+        points = Problem.at_points(member.decoder, rows.repeat_interleave(count, 0), own.flatten(0, 1))
+        # The evidence of a posterior with no width is the log joint, plus a constant.
+        log_joint.append(member.steps.weigh_samples(points, points.all_rows(), cells=False).log_evidence)
+    return samples, (torch.cat(log_joint).view(-1, count) + 0.5 * eps.square().sum(2)).softmax(1)
