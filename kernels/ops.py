@@ -11,6 +11,7 @@ from .philox import Stream
 from .torch_ops.bank import Attention, Entries, bank_attention
 from .torch_ops.conditional import Conditional, Extra, condition
 from .torch_ops.networks import NetworkData, run_network, train_networks
+from .torch_ops.quadrature import curve_means
 
 
 class Likelihood(NamedTuple):
@@ -91,3 +92,7 @@ class Ops(ABC):
         `mean` is float64 [table rows, features, draws], and `std` [table rows, features].
         """
         return run_network(weights, inputs, mean, std, rows)
+
+    def curve_means(self, curves: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+        """[rows, columns] the means of the columns' `curves`, at normals of this `mean` and `std`."""
+        return curve_means(curves, mean, std)

@@ -115,6 +115,17 @@ class Steps:
             None if each[0] is None else torch.cat(each) for each in zip(*parts, strict=True)
         )
 
+    def decode(self, decoder: Decoder, z: Tensor, x: Tensor | None = None) -> Tensor:
+        """The network's outputs at `z` [rows, K, latents] or, given the rows `x`, their log-likelihoods [rows, K]."""
+        size, parts = max(1, _chunk_cells(z) // (max(decoder.outputs, 64) * z.shape[1])), []
+        for rows in torch.arange(len(z), device=z.device).split(size):
+            own = z[rows]
+            if x is None:
+                parts.append(decoder.network(own.flatten(0, 1), decoder.weights).unflatten(0, own.shape[:2]))
+            else:
+                parts.append(score(self.ops, decoder, x, rows, decoder(own.transpose(0, 1)), None).log_lik.T)
+        return torch.cat(parts)
+
     def gauss_newton(self, decoder: Decoder, x: Tensor, start: Tensor, steps: int, root: bool) -> Mode:
         """One round of `steps` from `start` [rows, latents], with N(0, I) as the prior."""
         size = max(1, _chunk_cells(x) // (max(decoder.outputs, 64) * (decoder.latent_dim + 1)))

@@ -5,11 +5,12 @@
 #include "cpu/gauss_newton.h"
 #include "cpu/networks.h"
 #include "cpu/pointwise_ops.h"
+#include "cpu/quadrature.h"
 #include "cpu/tile_ops.h"
 
 namespace vadfast {
 
 const Kernels VAD_KERNELS = {masked_gaussian, reparameterize, latent_adam, train_step,     infer_steps,
-                             weigh_samples, gauss_newton, bank_attention, condition,   train_networks, run_network};
+                             weigh_samples, decode, gauss_newton, bank_attention, condition,   train_networks, run_network, curve_means};
 
 }  // namespace vadfast

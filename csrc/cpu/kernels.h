@@ -59,6 +59,14 @@ struct WeighArgs {
   float* probabilities;  // [batch, logits] weighted means, or null
 };
 
+struct DecodeArgs {
+  Mlp mlp;
+  const float* z;  // [rows, samples, latents]
+  const float* x;  // [rows, columns + categoricals], or null
+  float* result;   // [rows, samples] the log-likelihoods of x or, with no x, [rows, samples, outputs]
+  int64_t rows, samples;
+};
+
 // kernels/gauss_newton.py defines this op.
 struct NewtonArgs {
   Mlp mlp;
@@ -126,6 +134,14 @@ struct RunNetworkArgs {
   int features, inputs;
 };
 
+// kernels/torch_ops/quadrature.py defines this op.
+struct CurveArgs {
+  const float* curves;      // [7, 2, columns]
+  const float *mean, *std;  // [rows, columns]
+  float* result;            // [rows, columns]
+  int64_t rows, columns;
+};
+
 struct Kernels {
   void (*masked_gaussian)(const GaussianArgs&, Worker&);
   void (*reparameterize)(const ReparameterizeArgs&, Worker&);
@@ -133,11 +149,13 @@ struct Kernels {
   void (*train_step)(const TrainArgs&, Worker&);
   void (*infer_steps)(const InferArgs&, Worker&);
   void (*weigh_samples)(const WeighArgs&, Worker&);
+  void (*decode)(const DecodeArgs&, Worker&);
   void (*gauss_newton)(const NewtonArgs&, Worker&);
   void (*bank_attention)(const BankArgs&, Worker&);
   void (*condition)(const ConditionArgs&, Worker&);
   void (*train_networks)(const TrainNetworksArgs&, Worker&);
   void (*run_network)(const RunNetworkArgs&, Worker&);
+  void (*curve_means)(const CurveArgs&, Worker&);
 };
 
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;

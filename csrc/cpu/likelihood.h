@@ -22,16 +22,19 @@ VAD_INLINE Spread<F> spread_of(F raw, float floor) {
   return {log_of(std), inverse_std, capped ? F{} : excess * inverse_std};
 }
 
+// (1 - Phi(a)) / phi(a) for a >= 0: a least-squares fit, good to 2e-6 of its value.
+VAD_VECTOR Vec mills_ratio(Vec a) {
+  const Vec u = 1.0f / (1.0f + 0.3f * a);
+  const Vec rest =
+      0.137438388f + u * (0.0703117835f + u * (0.0447755368f + u * (-0.146730986f + u * 0.0535111085f)));
+  return u * (0.299999979f + u * (0.300008515f + u * (0.272751712f + u * (0.221250651f + u * rest))));
+}
+
 // Replaces the cells that are only known to lie beyond a limit: their likelihood is Phi(t).
 VAD_VECTOR Cell<Vec> censor(const Cell<Vec>& exact, Vec x, Vec mean, Vec inverse_std, float low, float high) {
   const IVec below = x == -__builtin_inff(), censored = below | (x == __builtin_inff());
   const Vec t = censored ? (below ? low - mean : mean - high) * inverse_std : Vec{};
-  // Mills' ratio (1 - Phi(a)) / phi(a) for a = |t|: a least-squares fit, good to 2e-6 of its value.
-  const Vec u = 1.0f / (1.0f + 0.3f * larger(t, -t));
-  const Vec rest =
-      0.137438388f + u * (0.0703117835f + u * (0.0447755368f + u * (-0.146730986f + u * 0.0535111085f)));
-  const Vec mills =
-      u * (0.299999979f + u * (0.300008515f + u * (0.272751712f + u * (0.221250651f + u * rest))));
+  const Vec mills = mills_ratio(larger(t, -t));
   const Vec log_density = -0.5f * t * t - kHalfLog2Pi, density = exp_of(log_density);
   const IVec tail = t < 0.0f;
   const Vec part = tail ? mills : 1.0f - density * mills;  // Phi(t), over phi(t) in the tail

@@ -66,7 +66,7 @@ struct MlpCall {
            noise == "cell"     ? Noise::kCell
            : noise == "column" ? Noise::kColumn
                                : Noise::kFixed};
-    if (extent(call["x"], 1) != mlp.cells() || latents != mlp.latents)
+    if ((!call["x"].is_none() && extent(call["x"], 1) != mlp.cells()) || latents != mlp.latents)
       throw py::value_error("the decoder does not fit the data or the latents");
   }
 };
@@ -109,6 +109,15 @@ void weigh_samples(const py::kwargs& call) {
   run(&Kernels::weigh_samples,
       {tile.args, address<float>(call["concentration"]), address<float>(call["eps_moments"]),
        address<float>(call["cells"]), address<float>(call["probabilities"])},
+      call);
+}
+
+void decode(const py::kwargs& call) {
+  const py::object z = call["z"];
+  const MlpCall decoder(call, extent(z, 2));
+  run(&Kernels::decode,
+      {decoder.mlp, address<float>(z), address<float>(call["x"]), address<float>(call["result"]), extent(z, 0),
+       extent(z, 1)},
       call);
 }
 
@@ -161,6 +170,14 @@ void run_network(const py::kwargs& call) {
       call);
 }
 
+void curve_means(const py::kwargs& call) {
+  const py::object mean = call["mean"];
+  run(&Kernels::curve_means,
+      {address<float>(call["curves"]), address<float>(mean), address<float>(call["std"]),
+       address<float>(call["result"]), extent(mean, 0), extent(mean, 1)},
+      call);
+}
+
 }  // namespace
 }  // namespace vadfast
 
@@ -183,9 +200,11 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("train_step", train_step);
   module.def("infer_steps", infer_steps);
   module.def("weigh_samples", weigh_samples);
+  module.def("decode", decode);
   module.def("gauss_newton", gauss_newton);
   module.def("bank_attention", bank_attention);
   module.def("condition", condition);
   module.def("train_networks", train_networks);
   module.def("run_network", run_network);
+  module.def("curve_means", curve_means);
 }

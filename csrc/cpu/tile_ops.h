@@ -76,6 +76,27 @@ void infer_steps(const InferArgs& a, Worker& worker) {
   }
 }
 
+void decode(const DecodeArgs& a, Worker& worker) {
+  MlpPanels mlp(a.mlp, 1, worker);
+  Vec* const x = allocate<Vec>(worker, 2 * a.mlp.cells());
+  const int outputs = (a.mlp.noise == Noise::kCell ? 2 : 1) * a.mlp.columns + a.mlp.logits;
+  for (int64_t first; (first = worker.next_ticket() * kPanelRows) < a.rows * a.samples;) {
+    PanelRows places;
+    places.set(nullptr, first, a.rows * a.samples);
+    gather(a.z, a.mlp.latents, places, mlp.z(0));
+    mlp.forward(1);
+    if (!a.x) {
+      scatter(mlp.outputs(0), outputs, places, a.result);
+      continue;
+    }
+    for (int64_t& index : places.index) index /= a.samples;
+    gather(a.x, a.mlp.cells(), places, x);
+    Vec log_lik[2];
+    mlp.score(0, x, log_lik);
+    store_lanes(log_lik, places.count, a.result + first);
+  }
+}
+
 // Self-normalised importance sampling with a running softmax, so memory does not grow with K.
 void weigh_samples(const WeighArgs& a, Worker& worker) {
   constexpr int kPanels = kTileRows / kPanelRows;

@@ -26,8 +26,8 @@ _ROWS_PER_THREAD = 1024
 _TILE_ROWS_PER_THREAD = 32
 # Rows x samples in a full tile, and rows in the widest panel. Cutting finer would leave lanes idle.
 _TILE_ROWS, _PANEL_ROWS = 128, 32
-# What an entry's exponential costs, in multiply-adds.
-_SOFTMAX_WORK = 16
+# What an entry's exponential and a cell's quadrature cost, in multiply-adds.
+_SOFTMAX_WORK, _CURVE_WORK = 16, 200
 # The multiply-adds that pay for starting a thread.
 _WORK_PER_THREAD = 1 << 20
 
@@ -117,6 +117,16 @@ class CpuOps(NativeOps):
             self.call("run_network", threads=threads, **shared, **_cut(by_row, part))
         return outputs
 
+    def curve_means(self, curves: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+        by_row, work = (
+            {"mean": mean, "std": std, "result": torch.empty_like(mean)},
+            _CURVE_WORK * mean.shape[1],
+        )
+        threads = _threads(len(mean) * work // (8 * _WORK_PER_THREAD))
+        for part in pieces(len(mean), max(1, work) / threads):
+            self.call("curve_means", threads=threads, curves=curves, **_cut(by_row, part))
+        return by_row["result"]
+
     def call(self, op: str, **arguments: object) -> None:
         stop_if_asked()
         getattr(_module, op)(instruction_set=self.instruction_set, **arguments)
@@ -188,6 +198,14 @@ class CpuSteps(Steps):
         self._over_rows("weigh_samples", problem, 1, {"rows": rows, "bound": bound, **outputs})
         return Weighed(bound, **outputs)
 
+    def decode(self, decoder: Decoder, z: Tensor, x: Tensor | None = None) -> Tensor:
+        rows, samples, _ = z.shape
+        result = z.new_empty((rows, samples, decoder.outputs) if x is None else (rows, samples))
+        threads, by_row = _threads(rows * samples // _TILE_ROWS), {"z": z, "x": x, "result": result}
+        for part in pieces(rows, samples * decoder.work / threads, _PANEL_ROWS):
+            self.ops.call("decode", threads=threads, decoder=decoder, **_cut(by_row, part))
+        return result
+
     def gauss_newton(self, decoder: Decoder, x: Tensor, start: Tensor, steps: int, root: bool) -> Mode:
         rows, latents = start.shape
         mode = Mode(
@@ -215,6 +233,8 @@ class CpuSteps(Steps):
 
 
 def _cut(by_row: dict[str, Any], part: slice) -> dict[str, Any]:
+    if not part.start and all(each is None or len(each) <= part.stop for each in by_row.values()):
+        return by_row  # slicing would be a good part of a small call's time
     return {name: None if each is None else each[part] for name, each in by_row.items()}
 
 

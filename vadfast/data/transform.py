@@ -3,16 +3,17 @@
 import math
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
-_CACHED_CELLS = 1 << 13  # so many cells' quadrature stays in cache
+from ..kernels.ops import Ops
+from ..kernels.torch_ops.quadrature import Curves
+
 # Beyond this a value is held in float32 without its square overflowing.
 LARGEST = 1e15
-_WIDEST = 4.0
+_MOST_RATIO = 1e37
 SLIVER = 0.1  # the y between the two limits of a two-valued column
 
 
@@ -113,73 +114,34 @@ class Transform:
     def bound(self, x: Tensor) -> Tensor:
         return x.clamp(self.bounds[0], self.bounds[1])
 
-    def mean(self, y_mean: Tensor, y_std: Tensor) -> Tensor:
+    def mean(self, ops: Ops, y_mean: Tensor, y_std: Tensor) -> Tensor:
         """The mean of x where y is normal. It is not the inverse of y's mean, since the map bends."""
-        rows = max(_CACHED_CELLS // max(self.columns, 1), 1) if y_mean.is_cpu else len(y_mean)
-        if len(y_mean) <= rows:
-            return self._mean(y_mean.double(), y_std.double())
-        return torch.cat(list(map(self.mean, y_mean.split(rows), y_std.split(rows))))
-
-    def _mean(self, y_mean: Tensor, y_std: Tensor) -> Tensor:
-        nodes, weights, limit, (least, most), (low, high), hinges = self._quadrature
-        if hinges:
-            # A censored cell is as well explained by a vast std, which says nothing of the other cells' size.
-            shrink = (_WIDEST / y_std).clamp_(max=1)
-            y_mean = (limit + (y_mean - limit) * shrink).where(limit.isfinite(), y_mean)
-            y_std = y_std * shrink
-        nodes = nodes.view(-1, *[1] * y_mean.ndim)
-        # On a curve, the normal's far tail would rule the mean. So y's mean may leave the observed range,
-        # but its spread takes it no further.
-        y = (nodes * y_std).add_(y_mean).clamp_(y_mean.minimum(least), y_mean.maximum(most))
-        total = _weighted_sum(self._departure(y).clamp_(low, high), weights)
-        # The rule is poor at the kink of a point mass, but its error on a plain hinge is known exactly.
-        for columns, kink, slope in hinges:
-            std = y_std[..., columns].clamp_(min=1e-9)
-            t = (y_mean[..., columns] - kink).div_(std)
-            exact = t * torch.special.ndtr(t) + (-0.5 * t.square()).exp_() / math.sqrt(2 * math.pi)
-            total[..., columns] += slope * std * (exact - _weighted_sum((t + nodes).clamp_(min=0), weights))
-        return self.bound(total.add_(self.centre).clamp_(*self.censored))
+        curves, ends = self._curves
+        ratio = ops.curve_means(curves, *(each.flatten(0, -2).contiguous() for each in (y_mean, y_std)))
+        return torch.addcmul(self.centre, ratio.view_as(y_mean), self.scale).clamp_(*ends)
 
     @cached_property
-    def _quadrature(self) -> "_Quadrature":
-        nodes, weights = np.polynomial.hermite_e.hermegauss(7)
-        hinges = []
-        for sign, mass, limit in zip((1, -1), self.censored, self.limits, strict=True):
-            if len(columns := mass.isfinite().nonzero()[:, 0]):
-                hinges.append((columns, limit[columns], sign / self.slope(mass)[columns]))
-        ends = self.reach.new_tensor([[-math.inf], [math.inf]])
-        return _Quadrature(
-            torch.from_numpy(nodes).to(ends),
-            (weights / weights.sum()).tolist(),
-            self.limits[0].where(self.limits[0].isfinite(), self.limits[1]),
-            self.reach.where(self.curved > 0, ends),
-            self.bound(self.censored) - self.centre,
-            hinges,
+    def _curves(self) -> tuple[Tensor, Tensor]:
+        """The inverse as (x - centre) / scale, which float32 holds, and the least and greatest x."""
+        (furthest, reach), ends = self._inversion, self.bound(self.censored)
+        unit, endless = self.scale.where(self.scale > 0, 1), ends.new_tensor([[-math.inf], [math.inf]])
+        curves = Curves(
+            torch.stack([self.offset, self.gain]),
+            self.reach.where(
+                self.curved > 0, endless
+            ),  # on a curve, the normal's far tail would rule the mean
+            furthest,
+            torch.zeros_like(ends) if reach is None else reach,
+            ((ends - self.centre.nan_to_num()) / unit).clamp(-_MOST_RATIO, _MOST_RATIO),
+            self.limits.double(),
+            (1 / (unit * self.slope(self.censored))).where(self.censored.isfinite(), 0),
         )
+        return torch.stack(curves).float(), ends
 
     def slope(self, x: Tensor) -> Tensor:
         """dy/dx."""
         ratio = (x - self.centre) / self.scale * self.curved
         return self.gain / self.scale / ratio.hypot(torch.ones_like(ratio))
-
-
-class _Quadrature(NamedTuple):
-    """What `Transform.mean` needs, apart from the cells."""
-
-    nodes: Tensor  # Gauss-Hermite's, for means under a standard normal
-    weights: list[float]
-    limit: Tensor  # [columns] the y of a point mass, or inf
-    reach: Tensor  # [2, columns] which is endless for a straight column
-    departures: Tensor  # [2, columns] the least and greatest x - centre
-    hinges: list[tuple[Tensor, Tensor, Tensor]]  # at either end: columns with a point mass, its y, and dx/dy
-
-
-def _weighted_sum(terms: Tensor, weights: list[float]) -> Tensor:
-    """Over the first axis, in one order whatever the shape, so that no row depends on its neighbours."""
-    total = terms[0] * weights[0]
-    for term, weight in zip(terms[1:], weights[1:], strict=True):
-        total.add_(term, alpha=weight)
-    return total
 
 
 def _asinh(x: Tensor) -> Tensor:

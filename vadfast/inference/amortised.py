@@ -7,13 +7,11 @@ do. A row unlike those that it was checked on goes the usual way.
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
 from ..checks import whole_number
 from ..kernels.backends import select_steps
 from ..kernels.steps import Problem
-from ..kernels.threads import in_parallel
 from ..model.bank import refinement_weight
 from ..model.encoder import Encoder, empty_encoder
 from ..model.member import Member
@@ -22,7 +20,6 @@ from .means import average, expectations
 from .optimiser import FAST_ADAM, LatentOptimiser
 
 _WIDTHS = (128, 128)
-_BLOCK = 2048  # rows
 
 
 @dataclass(frozen=True)
@@ -55,19 +52,15 @@ class Amortised:
     def expectations(self, x: Tensor, hashes: Tensor) -> Tensor:
         means, fit, cells = self.attempt(x, hashes)
         usual = (fit >= self.route.least_fit) & (cells >= self.route.least_cells)
-        for rows in (~usual).nonzero()[:, 0].split(_block(x)) if not usual.all() else ():
+        if len(rows := (~usual).nonzero()[:, 0]):
             means[rows] = expectations(self.members, x[rows], hashes[rows])
         return means
 
     def attempt(self, x: Tensor, hashes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each row's expectation, the worst member's fit to its observed cells, and the number of those."""
-        taking_part = self._taking_part
-
-        def of_block(block: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
-            return average(self.members[0], [self._expect(*each, *block) for each in taking_part])
-
-        blocks = zip(x.split(_block(x)), hashes.split(_block(x)), strict=True)
-        means, log_lik = map(torch.cat, zip(*in_parallel(of_block, blocks), strict=True))
+        means, log_lik = average(
+            self.members[0], [self._expect(*each, x, hashes) for each in self._taking_part]
+        )
         cells = (~x.isnan()).sum(1).float()
         return means, log_lik / cells.clamp(min=1), cells
 
@@ -103,13 +96,5 @@ def empty_network(member: Member) -> Encoder:
 
 def _guess(member: Member, encoder: Encoder, x: Tensor) -> Tensor:
     """The encoder runs on the tile kernels too, where a row's rounding does not depend on its neighbours."""
-    problem = Problem.at_points(
-        encoder.network, x.new_zeros(len(x), member.decoder.latent_dim), encoder.features(x)
-    )
-    cells = select_steps(member.ops, encoder.network).weigh_samples(problem, problem.all_rows(), True).cells
-    assert cells is not None
-    return cells[:, 0]
-
-
-def _block(x: Tensor) -> int:
-    return len(x) if x.is_cuda else _BLOCK
+    steps = select_steps(member.ops, encoder.network)
+    return steps.decode(encoder.network, encoder.features(x)[:, None])[:, 0]

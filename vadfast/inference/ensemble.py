@@ -11,7 +11,7 @@ from ..data.notices import terms
 from ..data.schema import Schema
 from ..data.transform import Transform
 from ..kernels.philox import derive_key
-from ..kernels.threads import in_parallel
+from ..kernels.threads import even_parts, in_parallel
 from ..model.bank import hash_rows
 from ..model.dependencies import Dependencies
 from ..model.likelihoods import encode
@@ -51,6 +51,16 @@ class Ensemble:
 
     def fill(self, values: Tensor, hashes: Tensor | None = None) -> Tensor:
         """If cells were hidden on purpose, `hashes` are those of the rows before that."""
+        if self.amortised and len(parts := even_parts(*values.shape, values.device)) > 1:
+            # Its rows cost so little that no step may be left to one thread.
+            return torch.cat(
+                in_parallel(
+                    lambda rows: self._fill(values[rows], hashes if hashes is None else hashes[rows]), parts
+                )
+            )
+        return self._fill(values, hashes)
+
+    def _fill(self, values: Tensor, hashes: Tensor | None) -> Tensor:
         known = self.dependencies.fill(values)
         incomplete = known.isnan().any(1)
         if not incomplete.any():

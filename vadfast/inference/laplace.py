@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 
 from ..kernels.gauss_newton import Mode
-from ..kernels.steps import Problem
 from ..model.member import Member
 
 _STEPS, _MOST_ROUNDS = 3, 8
 _CONVERGED = 0.5  # nats left to gain; 0.1 took a fifth more rounds, and filled no better
-_CHUNK_CELLS = {"cpu": 1 << 21, "cuda": 1 << 26}
 
 
 def find_modes(member: Member, x: Tensor, start: Tensor, root: bool = True) -> Mode:
@@ -49,11 +47,8 @@ def weighted_samples(
 
     `spread` is the `covariance_root`. `eps` is standard normal, and like them is [rows, K, latents].
     """
-    samples, count = z[:, None] + eps @ spread, eps.shape[1]
-    size = max(1, _CHUNK_CELLS[x.device.type] // (count * (x.shape[1] + 8 * z.shape[1])))
-    log_joint = []
-    for rows, own in zip(x.split(size), samples.split(size), strict=True):
-        points = Problem.at_points(member.decoder, rows.repeat_interleave(count, 0), own.flatten(0, 1))
-        # The evidence of a posterior with no width is the log joint, plus a constant.
-        log_joint.append(member.steps.weigh_samples(points, points.all_rows(), cells=False).log_evidence)
-    return samples, (torch.cat(log_joint).view(-1, count) + 0.5 * eps.square().sum(2)).softmax(1)
+    samples = torch.baddbmm(z[:, None], eps, spread)
+    log_ratio = 0.5 * (eps.square() - samples.square()).sum(
+        2
+    )  # of the prior to the normal, but for a constant
+    return samples, (member.steps.decode(member.decoder, samples, x) + log_ratio).softmax(1)

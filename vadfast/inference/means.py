@@ -32,6 +32,8 @@ def average(member: Member, results: list[tuple[Tensor, Tensor]]) -> tuple[Tenso
 
     Members count alike, but for one that explains a row far worse than the best: it is in a local optimum.
     """
+    if len(results) == 1:
+        return results[0]
     means, evidence = map(torch.stack, zip(*results, strict=True))
     weight = (evidence - evidence.amax(0) + _FAR_WORSE).clamp(max=0).double().softmax(0)[:, :, None]
     return member.centre + (weight * (means - member.centre)).sum(0), evidence.amin(0)

@@ -15,6 +15,7 @@ from torch.special import log_ndtr, ndtr
 from ..data.transform import Transform
 from ..kernels.decoder import Decoded, Decoder
 from ..kernels.likelihood import first_classes, one_hot
+from ..kernels.ops import Ops
 
 _BEYOND = 0.5  # how far past its limit a network sees a censored cell
 
@@ -47,10 +48,10 @@ class Gaussian:
         exact = -log_std - 4.5 * (((y - mean) / log_std.exp()).square() / 8).log1p()
         return exact.where(y.isfinite(), log_ndtr(beyond.clamp(min=-4)))
 
-    def mean(self, decoded: Decoded, transform: Transform) -> Tensor:
+    def mean(self, ops: Ops, decoded: Decoded, transform: Transform) -> Tensor:
         if self.decoder.noise == "fixed":
             return transform.inverse(decoded.mean)
-        return transform.mean(decoded.mean, decoded.log_std.exp().expand_as(decoded.mean))
+        return transform.mean(ops, decoded.mean, decoded.log_std.exp().expand_as(decoded.mean))
 
     def best_guess(self, expectation: Tensor) -> Tensor:
         return expectation[:, : self.decoder.columns]
@@ -95,7 +96,7 @@ class Categorical:
         places = codes.nan_to_num().long() + first_classes(self.decoder.classes, codes.device)
         return (decoded.log_prob.gather(1, places).exp() + 1e-3).log()
 
-    def mean(self, decoded: Decoded, transform: Transform) -> Tensor:
+    def mean(self, ops: Ops, decoded: Decoded, transform: Transform) -> Tensor:
         return decoded.log_prob.exp()
 
     def best_guess(self, expectation: Tensor) -> Tensor:
@@ -135,9 +136,9 @@ class Likelihood:
         """[rows, columns] log-likelihoods, with heavy tails so that no one cell can decide a mean of them."""
         return _joined([part.score(cells, decoded) for part, cells in self._split(x)])
 
-    def mean(self, decoded: Decoded, transform: Transform) -> Tensor:
+    def mean(self, ops: Ops, decoded: Decoded, transform: Transform) -> Tensor:
         """The rows' expectations."""
-        return _joined([part.mean(decoded, transform) for part in self._parts])
+        return _joined([part.mean(ops, decoded, transform) for part in self._parts])
 
     def best_guess(self, expectation: Tensor) -> Tensor:
         """Rows with each number at its mean, and each category at its likeliest class."""

@@ -93,7 +93,7 @@ class Member:
         return functional.pad(self.transform.scale / self.transform.gain, (0, self.decoder.logits), value=1)
 
     def expectation(self, decoded: Decoded) -> Tensor:
-        return self.likelihood.mean(decoded, self.transform)
+        return self.likelihood.mean(self.ops, decoded, self.transform)
 
     def in_user_units(self, values: Tensor) -> Tensor:
         """An average of `values`, as an expectation."""

@@ -9,6 +9,7 @@ from ..data.table import CONTAINERS
 from ..kernels.latents import MAX_LATENTS, LatentRule
 
 MAX_LAYERS, MAX_WIDTH, MAX_MEMBERS, MAX_SAMPLES = 64, 16384, 256, 16384
+_LEAST_EPOCHS = 5
 _NARROW, _WIDE_SHARE = 16, 0.5  # the columns that get the whole budget of training, and the least share of it
 _SHORT, _SHORT_SHARE = 4, 0.2  # with fewer rows than this for each column, the least share is less
 
@@ -170,7 +171,7 @@ class Settings(Options):
             min(1, _NARROW / columns), _SHORT_SHARE if rows < _SHORT * columns else _WIDE_SHARE
         )
         visits = self.level.visits * math.sqrt(rows / 5000) * size_factor
-        return min(max(round(visits / rows), 10), round(self.level.visits / 1000))
+        return min(max(round(visits / rows), _LEAST_EPOCHS), round(self.level.visits / 1000))
 
     def latent_rule(self) -> LatentRule:
         """How a training step moves a row's posterior."""

@@ -130,9 +130,12 @@ def predict(ops: Ops, normal: Normal, networks: Networks, x: Tensor, wanted: Ten
     """The networks run on the `wanted` cells alone."""
     linear, variance, _ = normal.given(ops, x)
     std, shift, factor = variance.sqrt_(), torch.zeros_like(x), torch.ones_like(x)
-    means, each = linear[:, :, None], enumerate(rows_by_feature(wanted) if networks.are_trained else ())
-    if outputs := [networks(ops, feature, means, std, rows) for feature, rows in each if len(rows)]:
-        shift.T[wanted.T], factor.T[wanted.T] = torch.cat(outputs, dim=1)[:, :, 0]
+    means, each_rows = linear[:, :, None], rows_by_feature(wanted) if networks.are_trained else ()
+    if outputs := [
+        networks(ops, feature, means, std, rows) for feature, rows in enumerate(each_rows) if len(rows)
+    ]:
+        cells = torch.cat(each_rows), torch.repeat_interleave(wanted.sum(0))
+        shift[cells], factor[cells] = torch.cat(outputs, dim=1)[:, :, 0]
     return Predicted(linear, std, shift.mul_(std), factor)
 
 

@@ -80,8 +80,8 @@ def left_out_examples(
     the variance 1 / Q_jj. Q x is P times the completed row. Q_jj is taken as its mean over the rows, which
     follows from Q = P - P C P, where C is the gaps' covariance.
     """
-    precision, covariance = normal.precision, ranks.sum(sum(each for _, each in completed.groups))
-    rows = ranks.total(sum(len(each) for each, _ in completed.groups))
+    precision, covariance = normal.precision, ranks.sum(completed.covariance)
+    rows = ranks.total(int((~x.isnan()).any(1).sum()))
     total = rows * precision.diagonal() - (precision @ covariance * precision).sum(1)
     own = (total / normal.counts.clamp(min=1)).clamp(1 / normal.covariance.diagonal(), precision.diagonal())
     mean = completed.mean - (completed.mean - normal.mean) @ precision / own

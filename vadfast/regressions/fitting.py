@@ -28,6 +28,7 @@ _EXAMPLE_ROWS, _EXAMPLE_CELLS = 16_384, 1 << 19
 _LEAST_NETWORK_ROWS = 100
 _MOST_NEIGHBOURS = 8192  # in a larger table, searching for them would cost more than the rest
 _FINAL_STEPS = 3
+_WARM_START_ROWS = 32_768
 
 
 class Sample(NamedTuple):
@@ -69,7 +70,12 @@ def fit_block(
     if past:
         normal = fit.converged(past, 0)  # whose moments have its ridge in them
     elif fit.has_enough_rows:
-        normal = fit.converged(fit.start(), LEAST_RIDGE)
+        start = fit.start()
+        if fit.rows >= _WARM_START_ROWS:  # most of the steps can be taken on an eighth of the rows
+            start = NormalFit(ops, shown[-len(shown) // 8 :], ranks, None, prior).converged(
+                start, LEAST_RIDGE
+            )
+        normal = fit.converged(start, LEAST_RIDGE)
     elif fit.is_slow:
         normal, completed = fit.quickly_tuned(error)
     else:

@@ -10,14 +10,13 @@ from ..data.schema import Schema
 from ..kernels.ops import Ops
 from ..kernels.philox import Stream, derive_key
 from ..kernels.randomness import generator, uniform
-from ..kernels.threads import in_parallel
+from ..kernels.threads import even_parts, in_parallel
 from .block import Block
 from .features import expectation_starts
 from .linear.coefficients import CoefficientDraws
 from .sweep import Sweep
 
-_MEAN_CELLS = {"cpu": 1 << 17, "cuda": 1 << 24}  # at once
-_SWEEP_CELLS = {"cpu": 1 << 22, "cuda": 1 << 26}
+_SWEEP_CELLS = {"cpu": 1 << 22, "cuda": 1 << 26}  # at once
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +58,7 @@ class Regressions:
                     self.ops, block.features.encode(values[rows]), hashes[rows], latent, self.is_date
                 )
 
-            parts = _parts(len(values), _MEAN_CELLS[self.device.type] // len(features))
+            parts = even_parts(len(values), len(features), self.device)
             features.into_expectation(torch.cat(in_parallel(fill, parts)), expectation, self.starts)
 
     def sweep(

@@ -17,6 +17,7 @@ from torch.nn import functional
 
 from ...data.ranks import Ranks
 from ...kernels.ops import Ops
+from ...kernels.threads import even_parts, in_parallel
 from ...kernels.torch_ops.conditional import Conditional, Extra
 from .timestamps import Prior
 
@@ -26,7 +27,7 @@ LEAST_RIDGE = 0.01
 _LEAST_RIDGE_PER_ROW = 1e-7
 _ROWS_PER_FEATURE = 3  # with fewer, held-out cells choose the ridge
 _SAME_ERROR = 1.002  # on a tie, the lesser ridge wins: it may matter to columns with no held-out cells
-_FIRST_RIDGE, _FALL, _LEAST_GAIN = 0.5, 2.0, 0.997
+_FIRST_RIDGE, _FALL, _LEAST_GAIN = 0.5, 2.0, 0.99  # the last is of the error, for a further step
 _MOST_STEPS, _TOLERANCE = 40, 0.05  # the latter in standard errors of a correlation
 _LEAST_TIGHTENING = 0.02  # of a typical feature's variance given the others
 _RARE_RIDGE, _MEDIAN_ROWS = 0.25, 1024  # the first lowers the error on caravan by 1 to 23%, by the mask
@@ -82,7 +83,8 @@ class Expected(NamedTuple):
     """Rows as a normal completes them."""
 
     mean: Tensor  # [rows, features]
-    groups: list[tuple[Tensor, Tensor]]  # the same for each group of rows, with their summed covariance
+    grams: list[Tensor]  # for each group of rows, the expected sum of (1, x)(1, x)'
+    covariance: Tensor  # of the gaps, summed over the rows that have an observed cell
 
 
 class NormalFit:
@@ -116,10 +118,12 @@ class NormalFit:
             if rows < share * support[starts[-1]]:
                 starts.append(feature)
         self._groups = [slice(*ends) for ends in zip(starts, [*starts[1:], features], strict=True)]
-        self._rows = [
-            ((each.start < length) & (length <= each.stop)).nonzero()[:, 0] for each in self._groups
+        self._shape, self._is_independent = x.shape, prior is None
+        groups = (((each.start < length) & (length <= each.stop)).nonzero()[:, 0] for each in self._groups)
+        self._parts = [
+            [(rows[part], x[rows[part]]) for part in even_parts(len(rows), features, x.device)]
+            for rows in groups
         ]
-        self._x, self._shape, self._is_independent = [x[rows] for rows in self._rows], x.shape, prior is None
 
     @property
     def has_enough_rows(self) -> bool:
@@ -166,26 +170,32 @@ class NormalFit:
             best, found, least = tried, completed, own
 
     def expected(self, normal: Normal, independent: bool = False) -> Expected:
-        """The E-step. Under an `independent` standard normal, it needs no solving."""
-        completed, parts = normal.mean.expand(self._shape).clone(), []
-        for rows, x in zip(self._rows, self._x, strict=True):
+        """The E-step, in parts that stay in cache. An `independent` standard normal needs no solving."""
+        completed, size = normal.mean.expand(self._shape).clone(), 1 + len(normal.mean)
+
+        def of_part(part: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+            rows, x = part
             if independent:
                 mean, covariance = x.nan_to_num(), x.isnan().sum(0).diag().to(x)
             else:
                 mean, _, covariance = normal.given(self._ops, x, "covariance")
             assert covariance is not None
-            completed[rows] = mean
-            parts.append((mean, covariance))
-        return Expected(completed, parts)
+            completed[rows], whole = mean, functional.pad(mean, (1, 0), value=1)
+            return torch.addmm(functional.pad(covariance, (1, 0, 1, 0)), whole.T, whole), covariance
+
+        grams, total = [], completed.new_zeros(size - 1, size - 1)
+        for parts in self._parts:
+            found = in_parallel(of_part, parts)
+            grams.append(sum((gram for gram, _ in found), start=total.new_zeros(size, size)))
+            total = sum((covariance for _, covariance in found), start=total)
+        return Expected(completed, grams, total)
 
     def maximised(self, expected: Expected, ridge: float) -> Normal:
         """The M-step."""
         order, ridge = functional.pad(self._order + 1, (1, 0)), max(ridge, _LEAST_RIDGE_PER_ROW * self.rows)
         past = self._earlier.moments()[order][:, order] if self._earlier else 0  # with the intercept first
         gram, grams = expected.mean.new_zeros(len(order), len(order)), []
-        for mean, covariance in reversed(expected.groups):
-            whole = functional.pad(mean, (1, 0), value=1)
-            own = whole.T @ whole + functional.pad(covariance, (1, 0, 1, 0))
+        for own in reversed(expected.grams):
             gram = gram + self._ranks.sum(own)[order][:, order]
             grams.append(gram)
 
