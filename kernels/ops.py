@@ -93,6 +93,18 @@ class Ops(ABC):
         """
         return run_network(weights, inputs, mean, std, rows)
 
+    def run_networks(
+        self, weights: Tensor, inputs: Tensor, mean: Tensor, std: Tensor, rows: Tensor, networks: Tensor
+    ) -> Tensor:
+        """As `run_network`, for stacked `weights` and `inputs`. `networks` has each row's, and rises."""
+        each = zip(
+            weights, inputs, rows.split(networks.bincount(minlength=len(weights)).tolist()), strict=True
+        )
+        outputs = [
+            self.run_network(layers, chosen, mean, std, own) for layers, chosen, own in each if len(own)
+        ]
+        return torch.cat([mean.new_empty(2, 0, mean.shape[2]), *outputs], dim=1)
+
     def curve_means(self, curves: Tensor, mean: Tensor, std: Tensor) -> Tensor:
         """[rows, columns] the means of the columns' `curves`, at normals of this `mean` and `std`."""
         return curve_means(curves, mean, std)

@@ -116,7 +116,7 @@ class Steps:
         )
 
     def decode(self, decoder: Decoder, z: Tensor, x: Tensor | None = None) -> Tensor:
-        """The network's outputs at `z` [rows, K, latents] or, given the rows `x`, their log-likelihoods [rows, K]."""
+        """The outputs at `z` [rows, K, latents] or, given the rows `x`, their log-likelihoods [rows, K]."""
         size, parts = max(1, _chunk_cells(z) // (max(decoder.outputs, 64) * z.shape[1])), []
         for rows in torch.arange(len(z), device=z.device).split(size):
             own = z[rows]

@@ -123,8 +123,9 @@ struct TrainNetworksArgs {
 };
 
 struct RunNetworkArgs {
-  const float* weights;
-  const int64_t* chosen;  // [inputs] features
+  const float* weights;   // [networks, weights]
+  const int64_t* chosen;  // [networks, inputs] features
+  const int64_t* networks;  // [count] that of each row, or null for the first
   const double* mean;     // [table rows, features, draws]
   const double* std;      // [table rows, features]
   const int64_t* rows;    // [count]

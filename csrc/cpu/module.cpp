@@ -163,10 +163,10 @@ void train_networks(const py::kwargs& call) {
 void run_network(const py::kwargs& call) {
   const py::object inputs = call["inputs"], mean = call["mean"], rows = call["rows"];
   run(&Kernels::run_network,
-      {address<float>(call["weights"]), address<int64_t>(inputs), address<double>(mean),
+      {address<float>(call["weights"]), address<int64_t>(inputs), address<int64_t>(call["networks"]), address<double>(mean),
        address<double>(call["std"]), address<int64_t>(rows), address<double>(call["shifts"]),
        address<double>(call["factors"]), extent(rows, 0), extent(mean, 2), int(extent(mean, 1)),
-       int(extent(inputs, 0))},
+       int(extent(inputs, -1))},
       call);
 }
 

@@ -208,13 +208,15 @@ void run_network(const RunNetworkArgs& a, Worker& worker) {
   NetworkPass& pass = *static_cast<NetworkPass*>(worker.allocate(sizeof(NetworkPass)));
   float* const design = static_cast<float*>(worker.allocate(sizeof(float) * layout.design * kNetworkBatch));
   const Range own = worker.share(a.count * a.draws, kNetworkBatch);
-  for (int64_t first = own.begin; first < own.end; first += kNetworkBatch) {
-    const int count = int(least(kNetworkBatch, own.end - first));
+  const auto network_of = [&](int64_t place) { return a.networks ? a.networks[place / a.draws] : 0; };
+  for (int64_t first = own.begin, count; first < own.end; first += count) {
+    const int64_t network = network_of(first), *const chosen = a.chosen + network * a.inputs;
+    for (count = 1; count < least(kNetworkBatch, own.end - first) && network_of(first + count) == network;) ++count;
     for (int r = 0; r < count; ++r) {  // design is [2 * inputs, batch]
       const int64_t row = a.rows[(first + r) / a.draws] * a.features, draw = (first + r) % a.draws;
       for (int i = 0; i < a.inputs; ++i) {
-        design[i * kNetworkBatch + r] = float(a.mean[(row + a.chosen[i]) * a.draws + draw]);
-        design[(a.inputs + i) * kNetworkBatch + r] = float(2 * a.std[row + a.chosen[i]]);
+        design[i * kNetworkBatch + r] = float(a.mean[(row + chosen[i]) * a.draws + draw]);
+        design[(a.inputs + i) * kNetworkBatch + r] = float(2 * a.std[row + chosen[i]]);
       }
     }
     for (int i = 0; i < a.inputs; ++i)
@@ -222,7 +224,7 @@ void run_network(const RunNetworkArgs& a, Worker& worker) {
         const Vec mean = within(kMostMean, load(design + i * kNetworkBatch + r));
         store(design + i * kNetworkBatch + r, mean / (1.0f + 0.25f * larger(mean, -mean)));
       }
-    pass.forward(layout, a.weights, {design, 1, kNetworkBatch}, count);
+    pass.forward(layout, a.weights + network * layout.size(), {design, 1, kNetworkBatch}, int(count));
     for (int r = 0; r < count; r += kLanes) store(pass.outputs[1] + r, factor_of(load(pass.outputs[1] + r)));
     for (int r = 0; r < count; ++r) {
       a.shifts[first + r] = pass.outputs[0][r];

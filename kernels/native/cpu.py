@@ -108,11 +108,22 @@ class CpuOps(NativeOps):
             self.call("train_networks", threads=threads, state=state, **data._asdict(), **steps)
 
     def run_network(self, weights: Tensor, inputs: Tensor, mean: Tensor, std: Tensor, rows: Tensor) -> Tensor:
+        return self.run_networks(weights, inputs, mean, std, rows, None)
+
+    def run_networks(
+        self,
+        weights: Tensor,
+        inputs: Tensor,
+        mean: Tensor,
+        std: Tensor,
+        rows: Tensor,
+        networks: Tensor | None,
+    ) -> Tensor:
         outputs = mean.new_empty(2, len(rows), mean.shape[2])
-        work = mean.shape[2] * len(weights)
+        work = mean.shape[2] * weights.shape[-1]
         threads = _threads(len(rows) * work // (8 * _WORK_PER_THREAD))
         shared = {"weights": weights, "inputs": inputs, "mean": mean, "std": std}
-        by_row = {"rows": rows, "shifts": outputs[0], "factors": outputs[1]}
+        by_row = {"rows": rows, "networks": networks, "shifts": outputs[0], "factors": outputs[1]}
         for part in pieces(len(rows), max(1, work) / threads):
             self.call("run_network", threads=threads, **shared, **_cut(by_row, part))
         return outputs

@@ -17,6 +17,7 @@ from torch import Tensor
 # psutil reports the host's memory, even inside a container.
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _ROOMY = 0.5  # the share of memory that a job's large arrays may take before they go elsewhere
+_SURELY_FITS = 1 << 14  # asking the system would be a tenth of the time that one row takes
 _ZEROS_BYTES = 1 << 24
 _DISK_CURE = "Set TMPDIR to a folder on a larger disk"
 CPU = torch.device("cpu")
@@ -35,7 +36,7 @@ def is_roomy(nbytes: int, device: torch.device) -> bool:
 
 
 def check_fits(nbytes: int, what: str, cure: str, device: torch.device = CPU) -> None:
-    if nbytes > (there := memory_of(device)):
+    if nbytes > _SURELY_FITS and nbytes > (there := memory_of(device)):
         where = "this machine" if device.type == "cpu" else f"the GPU {device}"
         raise MemoryError(f"{what} needs {_size(nbytes)} of memory, and {where} has {_size(there)}. {cure}")
 

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,6 +34,10 @@ class Column:
     storage: str = ""  # its Arrow type
     dtype: str = ""  # its pandas dtype
     levels: tuple[Label, ...] = ()  # the categories that its type declares, used or not
+
+    @cached_property
+    def code_of(self) -> dict[Label, int]:
+        return {label: code for code, label in enumerate(self.categories)}
 
     @property
     def spacing(self) -> float:
@@ -73,15 +78,14 @@ class Schema:
         return {column.name: column.kind for column in self.columns}
 
     @cached_property
-    def _spacings(self) -> list[float]:
-        return [self.columns[place].spacing for place in self.modelled]
+    def _spacings(self) -> Tensor:
+        spacings = [self.columns[place].spacing for place in self.modelled]
+        return torch.tensor(spacings, dtype=torch.float64, device="cpu")
 
     @cached_property
-    def _codes(self) -> dict[int, Tensor]:
+    def _codes(self) -> dict[int, np.ndarray]:
         columns = (self.columns[place] for place in self.numeric)
-        return {
-            i: torch.tensor(each.codes, dtype=torch.float64) for i, each in enumerate(columns) if each.codes
-        }
+        return {i: np.array(each.codes) for i, each in enumerate(columns) if each.codes}
 
     def numeric_names(self, flags: Tensor) -> list[Name]:
         """The names of the numeric columns whose flag is true."""
@@ -92,15 +96,19 @@ class Schema:
 
         A column of codes gets the nearest one within `bounds`, which are `[2, numeric]`.
         """
-        if not any(self._spacings):
+        if not self._spacings.any():
             return values
-        spacing = values.new_tensor(self._spacings)
+        spacing = self._spacings.to(values.device)
         values = (values / spacing).round_().mul_(spacing).add_(0.0).where(spacing > 0, values)  # -0 + 0 is 0
+        lows, highs = bounds.tolist() if self._codes else ([], [])
         for index, codes in self._codes.items():
-            codes, column = codes.to(values), values[..., index].contiguous()
-            if len(codes := codes[(bounds[0, index] <= codes) & (codes <= bounds[1, index])]):
-                nearest = codes[torch.searchsorted((codes[:-1] + codes[1:]) / 2, column)]
-                values[..., index] = nearest.where(~column.isnan(), column)
+            if len(codes := codes[(lows[index] <= codes) & (codes <= highs[index])]):
+                column = values.select(-1, index)
+                middles = torch.from_numpy((codes[:-1] + codes[1:]) / 2).to(values.device)
+                nearest = torch.from_numpy(codes).to(values.device)[
+                    torch.searchsorted(middles, column.contiguous())
+                ]
+                column.copy_(nearest + 0 * column)  # NaN stays
         return values
 
     def place(self, key: Any, argument: str) -> int:

@@ -165,6 +165,7 @@ class Table(Source, Protocol):
             yield slice(first + rows.start, first + rows.stop), self.read(rows)
 
     def filled(self, filling: Filling) -> Iterator[Any]:
+        """The model's work is done at once. Each copy is put in X's container when it is asked for."""
         results = self._copies(filling.n)
         step = batch_rows(self.columns) if filling.large_chunks and filling.worker == CPU else None
         for rows in self.slices(LEAST_CHUNK_ROWS, step, filling.worker):
@@ -173,8 +174,8 @@ class Table(Source, Protocol):
             for index, cells in filling.cells(values, first):
                 self._write(results[index], rows, cells, where)
             filling.show(first + len(values))
-        while results:  # so that each copy is freed as soon as it has been converted
-            yield self._finish(results.pop(0), filling.every_cell)
+        # Each copy is freed as soon as it has been converted.
+        return (self._finish(results.pop(0), filling.every_cell) for _ in range(filling.n))
 
 
 def is_frame(data: Any) -> bool:

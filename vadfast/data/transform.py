@@ -48,10 +48,14 @@ class Transform:
         """The point masses in the model's units: float32 [2, columns]."""
         return self.forward(self.censored).where(self.censored.isfinite(), self.censored).float()
 
+    @cached_property
+    def _curved_columns(self) -> Tensor:
+        return self.curved.nonzero()[:, 0]
+
     def forward(self, x: Tensor) -> Tensor:
         y = (x - self.centre).div_(self.scale.where(self.scale > 0, torch.nan))
-        if self.curved.any():
-            y = _asinh(y).where(self.curved > 0, y)
+        if len(curved := self._curved_columns):
+            y.index_copy_(-1, curved, _asinh(y.index_select(-1, curved)))
         return y.mul_(self.gain).add_(self.offset)
 
     def encode(self, x: Tensor, clipped: bool = True) -> Tensor:
@@ -97,6 +101,15 @@ class Transform:
         ratio = (self.reach - self.offset) / self.gain
         ends = ratio.sinh().where(self.curved > 0, ratio) * self.scale + self.centre
         return self.censored.where(self.censored.isfinite(), ends)  # a point mass, without the rounding
+
+    def any_outside(self, x: Tensor) -> bool:
+        """Whether a cell lies beyond the training range, by more than its rounding."""
+        return bool(x.clamp(*self._wider_range).sub_(x).abs_().nansum())
+
+    @cached_property
+    def _wider_range(self) -> Tensor:
+        ends = self.training_range()
+        return ends + 1e-3 * (ends - ends.flip(0))
 
     @cached_property
     def least_positive(self) -> Tensor:

@@ -1,7 +1,7 @@
 """Amortised inference: a quicker way to the cells' means, for models of large tables.
 
-From a bank entry, a row can need hundreds of steps. A small encoder guesses a start from which a few dozen
-do. A row unlike those that it was checked on goes the usual way.
+A small encoder guesses a start for each row, in place of the search of the bank, and one member often does
+for all. A row unlike those that it was checked on goes the usual way.
 """
 
 from dataclasses import dataclass, replace
@@ -20,6 +20,7 @@ from .means import average, expectations
 from .optimiser import FAST_ADAM, LatentOptimiser
 
 _WIDTHS = (128, 128)
+_NEWTON_STEPS = 2  # in a round
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Amortised:
     def _expect(self, member: Member, encoder: Encoder, x: Tensor, hashes: Tensor) -> tuple[Tensor, Tensor]:
         start = _guess(member, encoder, x)
         if member.refines_by_laplace:
-            mode = find_modes(member, x, start, root=False)
+            mode = find_modes(member, x, start, root=False, steps=_NEWTON_STEPS)
             decoded, log_lik = member.decoder.split(mode.outputs), mode.log_lik
         else:  # The steps have no noise and no prior: the start and their small number hold the row in place.
             problem = Problem.at_points(member.decoder, x, start)

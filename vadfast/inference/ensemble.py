@@ -24,6 +24,7 @@ from .latents import latent_moments
 from .mcmc.posterior import Sampling, sampled_posterior
 from .means import expectations
 
+_MOSTLY = 0.9  # of the rows have gaps; then it is cheaper to keep the rest than to pick them out
 _DRAWN_CELLS = 1 << 23  # held at once
 
 
@@ -61,19 +62,21 @@ class Ensemble:
         return self._fill(values, hashes)
 
     def _fill(self, values: Tensor, hashes: Tensor | None) -> Tensor:
-        known = self.dependencies.fill(values)
-        incomplete = known.isnan().any(1)
-        if not incomplete.any():
+        known, first = self.dependencies.fill(values), self.members[0]
+        gaps = known.isnan()
+        if not len(incomplete := gaps.sum(1).nonzero()[:, 0]):
             return known
-        rows, first = known[incomplete], self.members[0]
-        hashes = hash_rows(values[incomplete]) if hashes is None else hashes[incomplete]
-        latent = (rows.isnan() & self.regressions.latent_means).any(1)
+        rows, hashes = known, hash_rows(values) if hashes is None else hashes
+        if len(incomplete) < _MOSTLY * len(known):
+            rows, hashes, gaps = known[incomplete], hashes[incomplete], gaps[incomplete]
+        latent = (gaps & self.regressions.latent_means).sum(1).nonzero()[:, 0]
         expectation = first.centre.repeat(len(rows), 1)
-        if latent.any():
-            expectation[latent] = self._expectations(encode(self.transform, rows[latent]), hashes[latent])
+        if len(latent):
+            x = encode(self.transform, rows.index_select(0, latent))
+            expectation.index_copy_(0, latent, self._expectations(x, hashes[latent]))
         self.regressions.blend(rows, hashes, expectation)
-        filled = self.allowed(first.best_guess(expectation))
-        return known.index_put((incomplete,), filled.where(rows.isnan(), rows))
+        filled = self.allowed(first.best_guess(expectation)).where(gaps, rows)
+        return filled if rows is known else known.index_copy(0, incomplete, filled)
 
     def reconstruct(self, values: Tensor) -> Tensor:
         expectation = self._expectations(encode(self.transform, values), hash_rows(values))
@@ -166,7 +169,7 @@ class Ensemble:
         transform, numeric = self.transform, slice(self.transform.columns)
         cells[:, numeric] = transform.bound(cells[:, numeric])
         cells, least = self._checked(cells), transform.least_positive
-        if (at_zero := (cells[:, numeric] == 0) & ~least.isnan()).any():
+        if not least.isnan().all() and (at_zero := (cells[:, numeric] == 0) & ~least.isnan()).any():
             cells[:, numeric] = least.where(at_zero, cells[:, numeric])
             return self.schema.snap(cells, self.transform.bounds)
         return cells
@@ -178,9 +181,10 @@ class Ensemble:
 
     def _checked(self, cells: Tensor) -> Tensor:
         """With integers made whole. Only a column that was empty in training may come back missing."""
-        numbers, codes = cells.tensor_split([self.transform.columns], dim=1)
-        _finite(numbers[:, ~self.transform.centre.isnan()])
-        _finite(codes)
+        if not cells.sum().isfinite():
+            numbers, codes = cells.tensor_split([self.transform.columns], dim=1)
+            _finite(numbers[:, ~self.transform.centre.isnan()])
+            _finite(codes)
         return self.schema.snap(cells, self.transform.bounds)
 
 

@@ -20,8 +20,9 @@ class RangeCheck:
     def __call__(self, values: Tensor) -> Tensor:
         """Gives the rows back, on the model's device."""
         values = values.to(self._transform.centre.device)
-        numbers = values[values.isnan().any(1), : self._transform.columns]
-        if self._wanted and numbers.numel():
+        numbers = values[:, : self._transform.columns]
+        outside = self._wanted and self._transform.any_outside(numbers)
+        if outside and len(numbers := numbers[values.isnan().any(1)]):
             self._check(numbers)
         return values
 

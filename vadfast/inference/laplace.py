@@ -4,6 +4,8 @@ Its covariance is the inverse of the curvature there, so it is exact for a linea
 correct its samples for any other.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -14,16 +16,14 @@ _STEPS, _MOST_ROUNDS = 3, 8
 _CONVERGED = 0.5  # nats left to gain; 0.1 took a fifth more rounds, and filled no better
 
 
-def find_modes(member: Member, x: Tensor, start: Tensor, root: bool = True) -> Mode:
-    """Each row takes rounds until it has converged."""
-    steps, decoder = member.steps, member.decoder
-    mode = steps.gauss_newton(decoder, x, start, _STEPS, root)
+def find_modes(member: Member, x: Tensor, start: Tensor, root: bool = True, steps: int = _STEPS) -> Mode:
+    """Each row takes rounds of `steps` until it has converged."""
+    take_round = partial(member.steps.gauss_newton, member.decoder, steps=steps, root=root)
+    mode = take_round(x, start)
     for _ in range(_MOST_ROUNDS - 1):
         if not len(rows := (mode.left > _CONVERGED).nonzero()[:, 0]):
             break
-        for whole, part in zip(
-            mode, steps.gauss_newton(decoder, x[rows], mode.z[rows], _STEPS, root), strict=True
-        ):
+        for whole, part in zip(mode, take_round(x[rows], mode.z[rows]), strict=True):
             if whole is not None:
                 whole[rows] = part
     return mode

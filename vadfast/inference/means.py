@@ -22,9 +22,11 @@ _LONG_RISE = _FAR_WORSE = 8.0  # nats
 
 def expectations(members: list[Member], x: Tensor, hashes: Tensor) -> Tensor:
     """The rows' expectations, which model/likelihoods.py defines."""
-    each = partial(_of_member, x=x, hashes=hashes)
+    first = members[0]
+    shared = first.uses_bank and first.decoder.noise != "column"  # whose stds are in the queries
+    each = partial(_of_member, x=x, hashes=hashes, queries=first.likelihood.queries(x) if shared else None)
     results = in_parallel(each, members) if x.numel() >= _PARALLEL_CELLS else list(map(each, members))
-    return average(members[0], results)[0]
+    return average(first, results)[0]
 
 
 def average(member: Member, results: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
@@ -39,7 +41,7 @@ def average(member: Member, results: list[tuple[Tensor, Tensor]]) -> tuple[Tenso
     return member.centre + (weight * (means - member.centre)).sum(0), evidence.amin(0)
 
 
-def _of_member(member: Member, x: Tensor, hashes: Tensor) -> tuple[Tensor, Tensor]:
+def _of_member(member: Member, x: Tensor, hashes: Tensor, queries: Tensor | None) -> tuple[Tensor, Tensor]:
     """One member's expectations, and the log evidence of each row."""
     if not member.uses_bank:
         means, evidence = _predict(member, without_bank(member, x, member.shared_stream("infer")))
@@ -47,11 +49,11 @@ def _of_member(member: Member, x: Tensor, hashes: Tensor) -> tuple[Tensor, Tenso
             means[x.isnan().all(1)] = member.in_user_units(member.values.mean(0))
         return means, evidence
 
-    attention = member.attend(x, hashes, evenly(x, 1), means=True)
+    attention = member.attend(x, hashes, evenly(x, 1), means=True, queries=queries)
     means, refined, found = means_from_bank(member, x, attention)
-    exact = x[:, : member.transform.columns].isfinite().sum(1)
+    exact = (x[:, : member.transform.columns].abs() < math.inf).sum(1)
     in_bank = attention.log_mass - math.log(len(member.bank.z)) - HALF_LOG_2PI * exact
-    evidence = in_bank.index_put((refined,), in_bank[refined].maximum(found))
+    evidence = in_bank.scatter_reduce(0, refined, found, "amax")
     if member.refines_by_laplace:  # for which retries gained under 1% on tables with little noise
         return means, evidence
 

@@ -41,11 +41,13 @@ class Dependencies:
 
     def fill(self, values: Tensor) -> Tensor:
         """float64 rows, with the gaps filled that their observed cells determine."""
-        values = values.clone() if self._pairs else values
+        if not self._pairs:
+            return values
+        values, has_gaps = values.clone(), values.isnan().any(0).tolist()
         for source, target, table in self._pairs:
-            values[:, target] = _look_up(values[:, source], table).where(
-                values[:, target].isnan(), values[:, target]
-            )
+            if has_gaps[target]:
+                cells = values[:, target]
+                cells.copy_(_look_up(values[:, source], table).where(cells.isnan(), cells))
         return values
 
     def agree(self, drawn: Tensor, known: Tensor) -> Tensor:

@@ -67,7 +67,8 @@ class Gaussian:
         squares = values.square()
         if decoder.noise != "cell":  # all entries have the same stds, so these terms need only one feature
             squares = (squares * (-2 * decoder.column_log_std(decoder.weights)).exp()).sum(1, keepdim=True)
-        return [squares, values, exact, y[:, low] == -math.inf, y[:, high] == math.inf]
+        masses = [y[:, low] == -math.inf, y[:, high] == math.inf] if decoder.censors else []
+        return [squares, values, exact, *masses]
 
     def keys(self, decoded: Decoded) -> list[Tensor]:
         (mean, log_std, _), (low, high) = decoded, self.decoder.limits

@@ -115,19 +115,22 @@ class Member:
         hashes: Tensor,
         uniforms: Tensor,
         means: bool = False,
-        temperature: Tensor | None = None,
+        queries: Tensor | None = None,
     ) -> Attention:
         """Each row's softmax over the bank, and the entry that each of `uniforms` [rows, picks] picks."""
-        values, queries = self.values if means else x.new_empty(len(self.keys), 0), self.likelihood.queries(x)
-        queries = queries if temperature is None else queries / temperature[:, None]
+        values = self.values if means else x.new_empty(len(self.keys), 0)
+        queries = self.likelihood.queries(x) if queries is None else queries
         return self.ops.bank_attention(
             Entries(self.keys, values, self.bank.hashes), queries, hashes, uniforms
         )
 
     def pick_evenly(self, x: Tensor, hashes: Tensor, picks: int, temperature: Tensor | None = None) -> Tensor:
-        return self.attend(x, hashes, evenly(x, picks), temperature=temperature).picked
+        queries = None if temperature is None else self.likelihood.queries(x) / temperature[:, None]
+        return self.attend(x, hashes, evenly(x, picks), queries=queries).picked
 
 
 def evenly(x: Tensor, picks: int) -> Tensor:
     """[rows, picks] in place of uniforms, where every row must see the same."""
+    if picks == 1:
+        return x.new_full((len(x), 1), 0.5)
     return ((torch.arange(picks, dtype=x.dtype, device=x.device) + 0.5) / picks).repeat(len(x), 1)

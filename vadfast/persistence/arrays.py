@@ -14,6 +14,8 @@ from .storage import Arrays
 
 _TRANSFORM_KEYS = {field.name: f"warp.{field.name}" for field in fields(Transform)} | {"clip": "warp.fence"}
 _PAIRS = ("reach", "censored", "bounds")  # the transform's [2, columns] fields
+_NARROWER = {np.dtype(np.float64): np.float32, np.dtype(np.float32): np.float16}
+_LEAST_NARROWED = 1024  # cells
 
 
 class ModuleError(ValueError):
@@ -22,6 +24,15 @@ class ModuleError(ValueError):
 
 def to_arrays(tensors: dict[str, Tensor], prefix: str = "") -> Arrays:
     return {prefix + name: np.array(value.cpu().numpy(), order="C") for name, value in tensors.items()}
+
+
+def narrowed(array: np.ndarray) -> np.ndarray:
+    """A large array of floats in half as many bytes, if that loses nothing. `Reader` widens it again."""
+    if array.dtype not in _NARROWER or array.size < _LEAST_NARROWED:
+        return array
+    with np.errstate(over="ignore", under="ignore"):
+        narrow = array.astype(_NARROWER[array.dtype])
+    return narrow if np.array_equal(narrow, array, equal_nan=True) else array
 
 
 def transform_arrays(transform: Transform) -> Arrays:
@@ -36,6 +47,8 @@ class Reader:
     def __call__(self, name: str, dtype: type, *shape: int) -> Tensor:
         """An array as a tensor, if it has the type and shape that are asked for."""
         array, wanted = self.arrays[name], np.dtype(dtype)
+        if wanted in _NARROWER and array.dtype == _NARROWER[wanted]:
+            array = array.astype(wanted)
         if array.dtype != wanted or array.shape != shape:
             raise ValueError(f"{name} is {array.dtype} {array.shape}, where {wanted} {shape} belongs")
         if dtype is np.float32 and not np.isfinite(array).all():

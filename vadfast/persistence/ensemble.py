@@ -22,14 +22,15 @@ from ..model.settings import Settings
 from ..regressions.stage import Regressions
 from ..runtime import choose_device, plain_torch
 from ..training.history import CURVES, ERRORS
-from .arrays import Reader, check_module, reading, to_arrays, transform_arrays
+from .arrays import Reader, check_module, narrowed, reading, to_arrays, transform_arrays
 from .legacy import CalibratedEnsemble, calibrated, upgraded
 from .recorded_types import with_usable_types
-from .regressions import block_sizes, block_tensors, read_block
+from .regressions import block_sizes, read_block, stored_tensors
 from .storage import Arrays
 from .validation import check_bank_size, check_dependencies, check_history
 
 _BANK = ("bank.z", "bank.log_std", "bank.log_weight", "bank.tags")
+_NARROWED = ("bank.z", "bank.log_std", "networks.weights", "residuals.predictions", "neighbours.x")
 
 
 @plain_torch()
@@ -45,7 +46,8 @@ def pack(ensemble: Ensemble) -> tuple[Arrays, dict[str, Any]]:
     for member in ensemble.members:
         arrays |= to_arrays(_member_tensors(member), f"{member.index}.")
     for index, block in enumerate(blocks):
-        arrays |= to_arrays(block_tensors(block), f"block.{index}.")
+        arrays |= to_arrays(stored_tensors(block), f"block.{index}.")
+    arrays |= {name: narrowed(array) for name, array in arrays.items() if name.endswith(_NARROWED)}
     return arrays, {
         "settings": asdict(first.settings),
         "schema": ensemble.schema.to_json(),

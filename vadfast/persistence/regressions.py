@@ -11,6 +11,7 @@ from ..data.schema import Schema
 from ..kernels.torch_ops.networks import network_size
 from ..regressions.block import Block
 from ..regressions.features import MOST_FEATURES
+from ..regressions.residuals import MOST_DONORS
 from .arrays import Reader
 
 _RANGES = ("features.credible", "features.clip", "features.limits")
@@ -19,6 +20,29 @@ _RANGES = ("features.credible", "features.clip", "features.limits")
 def block_tensors(block: Block) -> dict[str, Tensor]:
     parts = {part.name: getattr(block, part.name) for part in fields(Block)}
     return {f"{name}.{f.name}": getattr(part, f.name) for name, part in parts.items() for f in fields(part)}
+
+
+def stored_tensors(block: Block) -> dict[str, Tensor]:
+    """The pools' donors are stored one pool after another, without their padding."""
+    tensors, residuals = block_tensors(block), block.residuals
+    donors = tensors.pop("residuals.donors").transpose(0, 1)[
+        :, _are_donors(residuals.counts, residuals.donors.shape[2])
+    ]
+    return tensors | {"residuals.predictions": donors[:2], "residuals.values": donors[2]}
+
+
+def _are_donors(counts: Tensor, most: int) -> Tensor:
+    return torch.arange(most, device=counts.device) < counts[:, None]
+
+
+def _padded_donors(take: Reader, prefix: str, pools: int, most: int) -> Tensor:
+    if not 1 <= most <= MOST_DONORS:
+        raise ValueError(f"a block has {most} donors in a pool")
+    real = _are_donors(take(f"{prefix}residuals.counts", np.int64, pools), most)
+    count, donors = int(real.sum()), torch.zeros(pools, 3, most, dtype=torch.float64, device=real.device)
+    donors.transpose(0, 1)[:2, real] = take(f"{prefix}residuals.predictions", np.float64, 2, count)
+    donors[:, 2][real] = take(f"{prefix}residuals.values", np.float64, count)
+    return donors
 
 
 def block_sizes(block: Block) -> dict[str, int]:
@@ -33,8 +57,8 @@ def block_sizes(block: Block) -> dict[str, int]:
 
 def read_block(take: Reader, prefix: str, sizes: dict[str, int], schema: Schema) -> Block:
     size, inputs, rows = sizes["features"], sizes["inputs"], sizes["neighbours"]
-    if not (1 <= size <= MOST_FEATURES and inputs >= 1):
-        raise ValueError(f"a block has {size} features and {inputs} inputs")
+    if not (1 <= size <= MOST_FEATURES and inputs >= 1 and sizes["pools"] <= 2 * size):
+        raise ValueError(f"a block has {size} features, {inputs} inputs and {sizes['pools']} pools")
     # Any other array is float64 [features].
     layouts: dict[str, tuple[Any, ...]] = {
         **dict.fromkeys(("features.column", "features.level", "features.base"), (np.int64, size)),
@@ -51,9 +75,13 @@ def read_block(take: Reader, prefix: str, sizes: dict[str, int], schema: Schema)
         "neighbours.hashes": (np.int32, rows),
     }
 
+    def read(name: str) -> Tensor:
+        if name == "residuals.donors" and prefix + name not in take.arrays:
+            return _padded_donors(take, prefix, sizes["pools"], sizes["donors"])
+        return take(prefix + name, *layouts.get(name, (np.float64, size)))
+
     def part(name: str, kind: Any) -> Any:
-        names = [f"{name}.{field.name}" for field in fields(kind)]
-        return kind(*(take(prefix + each, *layouts.get(each, (np.float64, size))) for each in names))
+        return kind(*(read(f"{name}.{field.name}") for field in fields(kind)))
 
     block = Block(*(part(field.name, field.type) for field in fields(Block)))
     _check_numbers(block)

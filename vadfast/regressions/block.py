@@ -16,6 +16,7 @@ from .networks import Networks
 from .residuals import Residuals
 
 _MOST_SHARE = 0.99
+_LEAST_NETWORK_WEIGHT = 0.04  # in a mean; below it, the network is not run
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,14 +36,14 @@ class Choices:
     latent_draws: Tensor  # above 0 where the latent model's draws were clearly better
     widening: Tensor  # makes up for residuals that were fitted, and so are too small
 
-    def network_in_means(self, std: Tensor) -> Tensor:
-        return self.network * self._within_examples(std, slice(None))
+    def network_in_means(self, std: Tensor, features: Tensor) -> Tensor:
+        return self.network[features] * self._within_examples(std, features)
 
     def network_in_draws(self, std: Tensor, features: slice = slice(None)) -> Tensor:
         """Shrinking a correction lowers a fill's error, but would weaken the interactions in the draws."""
         return (3 * self.network[features]).clamp(max=1) * self._within_examples(std, features)
 
-    def _within_examples(self, std: Tensor, features: slice) -> Tensor:
+    def _within_examples(self, std: Tensor, features: slice | Tensor) -> Tensor:
         """Falls from 1 to 0 where the normal's `std` is larger than in any example that a network saw."""
         return (3 - 2 * std / self.most_std[features].clamp(min=1e-12)).clamp_(0, 1)
 
@@ -85,38 +86,41 @@ class Block:
     def _shrunk(self) -> Normal:
         return self.normal.shrunk(self.choices.ridge)
 
-    def means(
-        self,
-        ops: Ops,
-        x: Tensor,
-        hashes: Tensor,
-        latent: Tensor,
-        is_date: Tensor,
-        predicted: Predicted | None = None,
-    ) -> Tensor:
-        """[rows, features], for the gaps of `x`. `latent` has the latent model's, and `is_date` [columns]."""
-        choices, gaps = self.choices, x.isnan()
-        wanted = gaps & (choices.network > 0)
-        linear, std, shift, _ = predicted or predict(ops, self.normal, self.networks, x, wanted)
-        in_range, relative_std = self.in_range(linear, std), std / choices.usual_std
-        # Corrections to two timestamps that lie close together would swamp the time between them.
-        close = is_date[self.features.column] & self.normal.are_determined
-        tied = gaps & close
-        in_range.masked_fill_(tied & (tied.sum(1, keepdim=True) > 1), 0)
-        # A weight of 1 would overrule the normal even where the other timestamp leaves it no doubt.
-        share = choices.latent.clamp(max=_MOST_SHARE).where(close & (close.sum() > 1), choices.latent)
-        mean = linear + in_range * choices.network_in_means(std) * shift
-        if choices.ridge > 0:
-            step = self._shrunk.given(ops, x).mean - linear
-            mean += in_range * by_precision(choices.shrunk, relative_std) * step
-        mean = self.features.limit(mean).lerp(latent, in_range * by_precision(share, relative_std))
-        if len(self.neighbours.x):
-            theirs, log_weight = self.neighbours.around(ops, x, hashes)
-            weight = by_precision(choices.neighbours, relative_std)
-            mean = mean.lerp(theirs, in_range * weight * (log_weight - self.neighbours.threshold).sigmoid())
-        return mean
+    def means(self, ops: Ops, x: Tensor, hashes: Tensor, latent: Tensor, is_date: Tensor) -> Tensor:
+        """[rows, features], for the gaps of `x`. `latent` has the latent model's, and `is_date` [columns].
 
-    def in_range(self, linear: Tensor, std: Tensor, features: slice = slice(None)) -> Tensor:
+        Most cells are observed, so the work is done on a flat list of the gaps.
+        """
+        choices, gaps = self.choices, x.isnan()
+        features, rows = gaps.T.nonzero().T.contiguous()
+        cells = rows * x.shape[1] + features
+        completed, stds, _ = self.normal.given(ops, x)
+        linear, std = completed.take(cells), stds.take(cells).sqrt_()
+        in_range, relative_std = self.in_range(linear, std, features), std / choices.usual_std[features]
+        share = choices.latent
+        if (close := is_date[self.features.column] & self.normal.are_determined).sum() > 1:
+            # Corrections to two timestamps that lie close together would swamp the time between them.
+            in_range.masked_fill_(close[features] & ((gaps & close).sum(1)[rows] > 1), 0)
+            # A weight of 1 would overrule the normal even where the other timestamp leaves it no doubt.
+            share = share.clamp(max=_MOST_SHARE).where(close, share)
+        share, mean = in_range * by_precision(share[features], relative_std), linear.clone()
+        weight = in_range * choices.network_in_means(std, features)
+        if len(heard := (weight * (1 - share) > _LEAST_NETWORK_WEIGHT).nonzero()[:, 0]):
+            shift = self.networks.of_cells(
+                ops, completed, stds.put_(cells, std), rows[heard], features[heard]
+            )[0]
+            mean.index_add_(0, heard, (weight * std)[heard] * shift)
+        if choices.ridge > 0:
+            step = self._shrunk.given(ops, x).mean.take(cells) - linear
+            mean += in_range * by_precision(choices.shrunk[features], relative_std) * step
+        mean = mean.clamp_(*self.features.support[:, features]).lerp_(latent.take(cells), share)
+        if len(self.neighbours.x):
+            theirs, log_weight = (each.take(cells) for each in self.neighbours.around(ops, x, hashes))
+            weight = by_precision(choices.neighbours[features], relative_std)
+            mean.lerp_(theirs, in_range * weight * (log_weight - self.neighbours.threshold).sigmoid())
+        return completed.put_(cells, mean)
+
+    def in_range(self, linear: Tensor, std: Tensor, features: slice | Tensor = slice(None)) -> Tensor:
         """1 among the training rows, and 0 far beyond them unless the feature is known to be curved.
 
         Held-out cells cannot tell a line from a curve that levels off where the observed rows end.
@@ -130,12 +134,9 @@ def predict(ops: Ops, normal: Normal, networks: Networks, x: Tensor, wanted: Ten
     """The networks run on the `wanted` cells alone."""
     linear, variance, _ = normal.given(ops, x)
     std, shift, factor = variance.sqrt_(), torch.zeros_like(x), torch.ones_like(x)
-    means, each_rows = linear[:, :, None], rows_by_feature(wanted) if networks.are_trained else ()
-    if outputs := [
-        networks(ops, feature, means, std, rows) for feature, rows in enumerate(each_rows) if len(rows)
-    ]:
-        cells = torch.cat(each_rows), torch.repeat_interleave(wanted.sum(0))
-        shift[cells], factor[cells] = torch.cat(outputs, dim=1)[:, :, 0]
+    if networks.are_trained:
+        features, rows = wanted.T.nonzero().T.contiguous()
+        shift[rows, features], factor[rows, features] = networks.of_cells(ops, linear, std, rows, features)
     return Predicted(linear, std, shift.mul_(std), factor)
 
 

@@ -66,10 +66,13 @@ class Features:
 
     def encode(self, values: Tensor) -> Tensor:
         """float64 rows in the user's units to [rows, features], with NaN in the gaps."""
-        cells = values.index_select(-1, self.column)
-        if (self.level >= 0).any():
+        cells = values.clone() if self._is_whole(values) else values.index_select(-1, self.column)
+        if self._spans_of_classes:
             cells = cells.where((self.level < 0) | cells.isnan(), cells == self.level)
-        cells.masked_fill_((cells < self.credible[0]) | (cells > self.credible[1]), math.nan)
+        if (
+            wild := cells.clamp(*self.credible).sub_(cells).abs_().nan_to_num_(0)
+        ).numel() and wild.amax() > 0:
+            cells.masked_fill_(wild > 0, math.nan)
         return cells.clamp_(*self.clip).sub_(self.centre).div_(self.scale)
 
     def decode(self, x: Tensor, feature: int | slice = slice(None)) -> Tensor:
@@ -83,17 +86,31 @@ class Features:
 
     def from_expectation(self, expectation: Tensor, starts: Tensor) -> Tensor:
         """`starts` [columns] is where each column begins in an expectation (see model/likelihoods.py)."""
-        return (expectation[:, starts[self.column] + self.level.clamp(min=0)] - self.centre) / self.scale
+        if not self._is_whole(expectation):
+            expectation = expectation[:, starts[self.column] + self.level.clamp(min=0)]
+        return (expectation - self.centre).div_(self.scale)
 
     def into_expectation(self, x: Tensor, expectation: Tensor, starts: Tensor) -> None:
         cells, first = self.decode(x), starts[self.column]
-        expectation[:, first + self.level.clamp(min=0)] = cells
-        for span, base, place in zip(self.spans, *self._of_spans(self.base, first), strict=True):
-            if base >= 0:
-                expectation[:, place + base] = 1 - cells[:, span].sum(1)
+        expectation[:, slice(None) if self._is_whole(expectation) else first + self.level.clamp(min=0)] = (
+            cells
+        )
+        if spans := self._spans_of_classes:
+            bases = (first + self.base)[[span.start for span in spans]]
+            expectation[:, bases] = 1 - torch.stack([cells[:, span].sum(1) for span in spans], dim=1)
 
-    def _of_spans(self, *fields: Tensor) -> list[list[int]]:
-        return [field[[span.start for span in self.spans]].tolist() for field in fields]
+    def _is_whole(self, rows: Tensor) -> bool:
+        """Whether the features are just the cells of these rows, in order, so that none need be picked."""
+        return self._are_first_numbers and rows.shape[-1] == len(self)
+
+    @cached_property
+    def _are_first_numbers(self) -> bool:
+        return not self._spans_of_classes and self.column.tolist() == list(range(len(self)))
+
+    @cached_property
+    def _spans_of_classes(self) -> list[slice]:
+        bases = self.base.tolist()
+        return [span for span in self.spans if bases[span.start] >= 0]
 
 
 def expectation_starts(schema: Schema, device: torch.device) -> Tensor:

@@ -127,11 +127,9 @@ def fit_block(
     block = Block(features, normal, observed, networks, residuals, neighbours, choices)
     block = replace(block, choices=calibrate(validation, predicted, block, random))
 
-    means = block.means(
-        ops, validation.shown, validation.hashes, validation.latent_mean, sample.is_date, predicted
-    )
+    means = block.means(ops, validation.shown, validation.hashes, validation.latent_mean, sample.is_date)
     if len(neighbours.x) and not earlier:
-        neighbours = replace(neighbours, x=x)
+        neighbours = replace(neighbours, x=x.float().double())  # so a file holds a cell in four bytes
     return replace(block, normal=whole, neighbours=neighbours), means
 
 

@@ -31,7 +31,7 @@ class Neighbours:
     def _edges(self) -> Tensor:
         """[features, bins - 1] above which each bin begins. A feature with few values has a bin for each."""
         bins = min(max(_ALL_BINS // self.x.shape[1], 2) * 2, _MOST_BINS)
-        cells = functional.pad(self.x.T.nan_to_num(math.inf), (0, bins), value=math.inf).sort().values
+        cells = functional.pad(self.x.T.float().nan_to_num(math.inf), (0, bins), value=math.inf).sort().values
         levels, counts = _distinct(cells), cells.isfinite().sum(1, keepdim=True)
         places = (torch.arange(1, bins + 1, device=cells.device) * counts // bins - 1).clamp_(min=0)
         levels = _distinct(cells.gather(1, places)).where(levels[:, bins, None].isfinite(), levels[:, :bins])
@@ -65,7 +65,7 @@ class Neighbours:
 
     def _one_hot(self, x: Tensor) -> Tensor:
         feature, number = self._layout
-        bins = torch.searchsorted(self._edges, x.T.contiguous()).T.masked_fill(x.isnan(), -1)
+        bins = torch.searchsorted(self._edges, x.T.float().contiguous()).T.masked_fill(x.isnan(), -1)
         return (bins.byte()[:, feature] == number.byte()).contiguous()
 
 

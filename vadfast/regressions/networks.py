@@ -36,6 +36,10 @@ class Networks:
         """As `Ops.run_network`: the shifts in the feature's stds, and the factors on those."""
         return ops.run_network(self.weights[feature], self.inputs[feature], mean, std, rows)
 
+    def of_cells(self, ops: Ops, mean: Tensor, std: Tensor, rows: Tensor, features: Tensor) -> Tensor:
+        """[2, cells], for one draw. The cells are in order of their features."""
+        return ops.run_networks(self.weights, self.inputs, mean[:, :, None], std, rows, features)[:, :, 0]
+
     @cached_property
     def are_trained(self) -> bool:
         return bool(self.weights.any())
@@ -94,7 +98,7 @@ def train_networks(
         ops.train_networks(state, data, rates[done : done + apart], done)
         if ranks.count > 1:
             state = ranks.sum(state * (counts / total).float()[:, None, None])
-    return Networks(inputs, ranks.of_lead(state[:, 0].contiguous()))
+    return Networks(inputs, ranks.of_lead(state[:, 0].half().float()))  # so a file holds them in two bytes
 
 
 def _initial_state(count: int, inputs: int, random: np.random.Generator) -> Tensor:

@@ -53,7 +53,7 @@ class Regressions:
 
             def fill(rows: slice, block: Block = block) -> Tensor:
                 latent = block.features.from_expectation(expectation[rows], self.starts)
-                latent = latent.masked_fill_(block.choices.latent == 0, 0)
+                latent.nan_to_num_()  # where it has no weight, it was not computed
                 return block.means(
                     self.ops, block.features.encode(values[rows]), hashes[rows], latent, self.is_date
                 )

@@ -1,8 +1,9 @@
 """A file, which is read a batch at a time and is held whole only if it is small."""
 
 import contextlib
+import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -20,10 +21,13 @@ from ..data.table import Chunks, Filling, Source, Worker, warn_of_unseen
 from ..io.base import Block, File, gap_counts
 from ..io.options import ReadOptions
 from ..io.outputs import check_outputs
+from ..io.parquet import ParquetFile
 from ..io.readers import read
 from ..io.stacked import StackedFile
 from ..io.strings import without
 from ..io.writers import writing
+from ..kernels.threads import native_threads
+from .background import read_ahead, write_behind
 from .frame import FrameTable
 from .reconciliation import Reconciled
 
@@ -109,13 +113,18 @@ class FileSource(Source):
         """The gaps that are left are counted in the first file."""
         check_outputs(paths, self._file.path)
         counts = np.zeros((2, len(self.names)), np.int64)
+
+        def write_copies(block: Block, tables: Iterator[pa.Table]) -> None:
+            for write, table in zip(writers, tables, strict=True):
+                write(block, table)
+                if write is writers[0]:
+                    counts[:] += gap_counts(block.table), gap_counts(table)
+
         with contextlib.ExitStack() as stack:
             writers = [stack.enter_context(writing(path, self._file)) for path in paths]
-            for block, tables in self._filled_blocks(filling):
-                for write, table in zip(writers, tables, strict=True):
-                    write(block, table)
-                    if write is writers[0]:
-                        counts += gap_counts(block.table), gap_counts(table)
+            start = stack.enter_context(write_behind()) if self._overlaps(filling) else operator.call
+            for block, tables in stack.enter_context(contextlib.closing(self._filled_blocks(filling))):
+                start(partial(write_copies, block, tables))
         return GapCounts(*counts.tolist())
 
     def save_stacked(self, path: Path, filling: Filling) -> GapCounts:
@@ -132,15 +141,23 @@ class FileSource(Source):
                 write(block, block.table)
         return GapCounts(*counts.tolist())
 
-    def _filled_blocks(self, filling: Filling) -> Iterator[tuple[Block, Iterator[pa.Table]]]:
+    def _filled_blocks(self, filling: Filling) -> Generator[tuple[Block, Iterator[pa.Table]], None, None]:
         types = Reconciled(self._file, self.batches(), self.schema, filling.every_cell)
-        start = 0
-        for block in self._file.blocks():
-            batch = FrameTable(block.table, None, range(start, start + len(block.table)))
-            results = self._noted(batch, types.schema).filled(filling)
-            yield block, map(partial(types.conform, block.table), results)
-            start += batch.rows
+
+        def tables() -> Iterator[tuple[Block, FrameTable]]:
+            start = 0
+            for block in self._file.blocks():
+                rows = range(start, start := start + len(block.table))
+                yield block, self._noted(FrameTable(block.table, None, rows), types.schema)
+
+        for block, table in read_ahead(tables()) if self._overlaps(filling) else tables():
+            yield block, map(partial(types.conform, block.table), table.filled(filling))
         self._warn()
+
+    def _overlaps(self, filling: Filling) -> bool:
+        """Only where rows cost so little that the file's share shows, and its reading is all in Arrow."""
+        cheap = filling.large_chunks and filling.n == 1
+        return cheap and isinstance(self._file, ParquetFile) and native_threads() > 1
 
     def _noted(self, batch: FrameTable, schema: Schema) -> FrameTable:
         """The batch under the schema. Its unseen categories are kept for one warning after the last batch."""

@@ -10,9 +10,10 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from ..data.frames import cells, dates
+from ..data.frames import cells, dates, objects
 from ..data.frames.kinds import describe
 from ..data.frames.libraries import open_frame
+from ..data.frames.records import Records
 from ..data.memory import check_fits
 from ..data.schema import CATEGORICAL, NUMERIC, Column, Label, Name, Schema
 from ..data.subsample import ForcedRows, Sampler
@@ -28,7 +29,7 @@ class FrameTable(Table):
     _modelled: list[tuple[int, Column]]  # each one's place in the frame, and the schema's entry for it
 
     def __init__(self, X: Any, mask: Any = None, positions: range | np.ndarray | None = None) -> None:
-        self.frame, self.names = open_frame("X", X)
+        self.frame, self.names = (X, X.names) if isinstance(X, Records) else open_frame("X", X)
         self.rows, self.container, self._hidden = len(X), self.frame.container, None
         self.positions = range(self.rows) if positions is None else positions
         if mask is not None:
@@ -36,6 +37,7 @@ class FrameTable(Table):
             hidden = torch.as_tensor(check_mask(mask, (self.rows, len(self.names))) == 0)
             self._hidden = np.asfortranarray(hidden.cpu().numpy())
         self._arrays: dict[int, pa.Array] = {}
+        self._gaps: dict[int, np.ndarray] = {}
 
     def take(self, rows: range | np.ndarray) -> Self:
         index = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
@@ -60,10 +62,12 @@ class FrameTable(Table):
         return self._arrays[place]
 
     def gaps(self, place: int) -> np.ndarray:
+        if place in self._gaps:
+            return self._gaps[place]
         gaps = self.array(place).is_null().to_numpy(zero_copy_only=False)
         if self._hidden is not None and (wrong := gaps & ~self._hidden[:, place]).any():
             refuse_cell(np.nan, self.positions[int(wrong.argmax())], self.names[place])
-        return gaps
+        return self._gaps.setdefault(place, gaps)
 
     def codes(self, place: int) -> np.ndarray:
         return cells.codes_of(self.array(place), self.names[place])
@@ -81,7 +85,16 @@ class FrameTable(Table):
         table = copy.copy(self)
         table.schema, table._modelled = schema, list(schema.match(self.names).items())
         table._values = np.empty((self.rows, table.columns), order="F")
+        few = self.frame.objects() if self.rows <= objects.MOST_ROWS and self._hidden is None else None
         for numbers, (place, column) in zip(table._values.T, table._modelled, strict=True):
+            if (
+                few is not None
+                and few[place] is not None
+                and (quick := objects.to_numbers(few[place], column))
+            ):
+                numbers[:] = quick
+                self._gaps[place] = np.isnan(numbers)
+                continue
             self.gaps(place)  # refuses a gap that the mask calls observed
             numbers[:] = cells.to_numbers(self.array(place), column, self.names[place], self.positions)
             if len(infinite := np.flatnonzero(np.isinf(numbers))):
@@ -115,11 +128,20 @@ class FrameTable(Table):
         columns = {}
         for numbers, (place, column) in zip(np.asarray(result).T, self._modelled, strict=True):
             rows = np.arange(self.rows) if every_cell else np.flatnonzero(self.gaps(place))
-            array, values = self.array(place), numbers[rows]
+            values = numbers[rows]
             if np.isnan(values).all() and (not len(rows) or (self._hidden is None and not every_cell)):
                 continue
+            if (quick := self.frame.put(place, rows, values, column)) is not None:
+                columns[place] = quick
+                continue
+            array = self.array(place)
+            plain = array.type == pa.float64() and column.kind in ("number", "integer")
             no_levels = pa.types.is_dictionary(array.type) and not len(array.dictionary)
-            if array.null_count == self.rows and (no_levels or not cells.suits(array.type, column)):
+            if plain and array.null_count < self.rows and np.isfinite(values).all():
+                columns[place] = self.frame.restore(
+                    place, pa.array(numbers.copy()), rows
+                )  # they are its cells
+            elif array.null_count == self.rows and (no_levels or not cells.suits(array.type, column)):
                 columns[place] = self.frame.make(cells.new(values, column), column)
             else:
                 columns[place] = self.frame.restore(place, cells.fill(array, rows, values, column), rows)

@@ -4,6 +4,7 @@ The modules for frames and files are imported only when one arrives, so that arr
 """
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,13 @@ def open_source(
         if mask is not None:
             raise ValueError("mask cannot go with a path; in the file, make the gaps null or NaN")
         source = FileSource(opened(X, kinds, schema))
+    elif isinstance(X, Mapping) or (isinstance(X, list | tuple) and X and isinstance(X[0], Mapping)):
+        from ..data.frames.records import Records
+        from .frame import FrameTable
+
+        source = FrameTable(
+            Records([X], schema, single=True) if isinstance(X, Mapping) else Records(X, schema), mask
+        )
     elif is_frame(X) or is_frame(mask):
         from .frame import FrameTable, mask_array
 

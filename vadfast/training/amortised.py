@@ -26,10 +26,10 @@ from .steps.encoder import initialise_encoder
 _LEAST_ROWS, _LEAST_CHECKED_ROWS = 65_536, 1024
 _MOST_INPUTS = 2000  # two for each number and one for each class; with more, the encoder is no longer small
 _SMALL_SHARE = 0.2  # of all the rows; an update with fewer moves the decoder too little to outdate an encoder
-_EPOCHS, _EPOCH_ROWS, _BATCH, _RATE = 128, 8192, 256, 8e-3
+_EPOCHS, _EPOCH_ROWS, _BATCH, _RATE = 96, 8192, 256, 8e-3
 _MOST_HIDDEN = 0.3  # of a row's observed cells
 _ROUTES = (Route(members=1, entries=0, steps=24), Route(members=2, entries=4096, steps=24))
-_AS_GOOD = 1.01
+_AS_GOOD, _NEGLIGIBLE = 1.01, 0.002  # a factor on the error, and stds of a column
 _UNUSUAL = 0.002  # the share of checked rows that sets each limit
 
 
@@ -72,7 +72,7 @@ def _first_as_good(members: list[Member], run: Run, truth: Tensor, hidden: Tenso
         errors = torch.cat([numbers.clamp(-4, 4), (rows != truth)[:, numeric:]], dim=1)
         return float(errors.square().where(hidden, math.nan).nanmean(0).sqrt().nanmean())
 
-    goal, encoders = _AS_GOOD * error(expectations(members, x, hashes)), list[Encoder]()
+    goal, encoders = _AS_GOOD * error(expectations(members, x, hashes)) + _NEGLIGIBLE, list[Encoder]()
     for route in _ROUTES:
         untrained = members[len(encoders) : route.members]
         encoders += in_parallel(lambda member: _train(member, run.trainers[member.index].problem), untrained)

@@ -19,8 +19,9 @@ from ..model.bank import Bank, refinement_weight
 from ..model.likelihoods import Likelihood
 from ..model.settings import Settings
 
-_MOST_KEY_CELLS = 600_000  # a wide table gets a small bank: there it only finds starting points
+_MOST_KEY_CELLS = 750_000  # and values; a wide table gets a small bank: there it only finds starting points
 _LEAST_ENTRIES, _MOST_ENTRIES_PER_ROW = 64, 64
+_MOST_HALF = torch.finfo(torch.float16).max
 _CANDIDATES = 4  # for each entry, since with K > 1 a posterior is only a proposal
 _MOST_REWEIGHTED_COLUMNS = 12  # with more, few rows are explained by the entries of others
 
@@ -29,7 +30,7 @@ def bank_size(rows: int, decoder: Decoder, settings: Settings) -> int:
     whole = settings.level.entries * settings.level.members  # more members share the same number
     entries = min(
         whole // max(settings.member_count, settings.level.members),
-        _MOST_KEY_CELLS // (3 * decoder.columns + decoder.logits),
+        _MOST_KEY_CELLS // (4 * decoder.columns + 2 * decoder.logits),
         _MOST_ENTRIES_PER_ROW * rows,
     )
     return max(entries, _LEAST_ENTRIES)
@@ -53,9 +54,12 @@ def draw_bank(
         stream=Stream(derive_key(settings.seed, "entries", member)),
     )
     z = resample(ops, copies, copies.all_rows()) if settings.uses.prior else latents.mean
+    log_std = latents.log_std
+    if settings.uses.prior:  # half precision halves the model's file, and is far finer than any posterior
+        z, log_std = (each.clamp(-_MOST_HALF, _MOST_HALF).half().float() for each in (z, log_std))
     narrow = settings.uses.prior and problem.x.shape[1] <= _MOST_REWEIGHTED_COLUMNS
     log_weight = _reweight(ops, problem, z, owners) if narrow else z.new_zeros(len(z))
-    return Bank(z.contiguous(), latents.log_std.contiguous(), log_weight, hashes)
+    return Bank(z.contiguous(), log_std.contiguous(), log_weight, hashes)
 
 
 def _reweight(ops: Ops, problem: Problem, z: Tensor, owners: Tensor) -> Tensor:

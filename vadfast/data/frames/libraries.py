@@ -3,6 +3,7 @@
 import json
 import numbers
 from collections import Counter
+from collections.abc import Sequence
 from datetime import date, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -15,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..schema import Column, Name, Schema, label_key, listed, plain_name
+from . import objects
 from .cells import blank, family, new, plain
 
 
@@ -61,6 +63,17 @@ class Frame:
     def _index_names(self) -> list[Any]:
         return (self.native.schema.pandas_metadata or {}).get("index_columns", [])
 
+    def objects(self) -> Sequence[Any]:
+        """Each column's cells as Python objects, or None where its type might make them mislead."""
+        plain_types = (family(type) in ("number", "text", "boolean") for type in self.native.schema.types)
+        return [
+            each.to_pylist() if is_plain else None
+            for each, is_plain in zip(self.native.columns, plain_types, strict=True)
+        ]
+
+    def put(self, place: int, rows: np.ndarray, numbers: np.ndarray, column: Column) -> Any:
+        """What `restore` would give for the model's `numbers` in these rows, if there is a quicker way."""
+
     def restore(self, place: int, array: pa.Array, rows: np.ndarray) -> Any:
         """What `read` gave, since filled in `rows`, as a column like the one that it came from."""
         own = self.native.field(place).type
@@ -89,6 +102,9 @@ class PolarsFrame(Frame):
 
     def take(self, rows: slice | np.ndarray) -> Any:
         return self.native[rows]
+
+    def objects(self) -> Sequence[Any]:
+        return [None if each.dtype.is_temporal() else each.to_list() for each in self.native.get_columns()]
 
     def restore(self, place: int, array: pa.Array, rows: np.ndarray) -> Any:
         return self._series(array, self.native.to_series(place).dtype)
@@ -134,6 +150,31 @@ class PandasFrame(Frame):
             return ""  # pandas cannot always read these names back
         return "arrow" if isinstance(dtype, self._pd.ArrowDtype) else str(dtype)
 
+    def objects(self) -> Sequence[Any]:
+        return self._cells.T
+
+    @cached_property
+    def _cells(self) -> np.ndarray:
+        return self.native.to_numpy(object)
+
+    @cached_property
+    def _dtypes(self) -> list[Any]:
+        return self.native.dtypes.tolist()
+
+    def put(self, place: int, rows: np.ndarray, numbers: np.ndarray, column: Column) -> Any:
+        if len(self.native) > objects.MOST_ROWS or np.isnan(numbers).any():
+            return None
+        dtype, cells = self._dtypes[place], self._cells[:, place].copy()
+        if column.kind in ("number", "integer") and dtype == np.float64 and column.storage == "double":
+            cells[rows] = numbers
+            return cells.astype(dtype)
+        if not (column.categories and isinstance(column.categories[0], str)):
+            return None
+        if isinstance(dtype, self._pd.StringDtype) and column.storage.endswith("string"):
+            cells[rows] = objects.from_numbers(numbers, column)
+            return self._pd.array(cells, dtype)
+        return None
+
     def restore(self, place: int, array: pa.Array, rows: np.ndarray) -> Any:
         pd, series, originals = self._pd, self.native.iloc[:, place], self._originals.get(place, {})
         dtype = series.dtype
@@ -161,7 +202,7 @@ class PandasFrame(Frame):
     def replace(self, columns: dict[int, Any]) -> Any:
         frame = self.native.copy(deep=False)
         for place, values in columns.items():
-            frame.isetitem(place, self._series(values, frame.index))
+            frame.isetitem(place, self._series(values, frame.index) if values.dtype == object else values)
         return frame.copy()  # shares nothing with the input, and is not fragmented
 
     def build(self, columns: dict[Name, Any]) -> Any:
