@@ -92,6 +92,14 @@ class Member:
     def _unit(self) -> Tensor:
         return functional.pad(self.transform.scale / self.transform.gain, (0, self.decoder.logits), value=1)
 
+    def generate(self, z: Tensor) -> Decoded:
+        """The `generator` at [K, rows, latents], on the kernels. No gradient passes."""
+        return self.generator.split(self.generator_steps.decode(self.generator, z.contiguous()))
+
+    @cached_property
+    def generator_steps(self) -> Steps:
+        return select_steps(self.ops, self.generator)
+
     def expectation(self, decoded: Decoded) -> Tensor:
         return self.likelihood.mean(self.ops, decoded, self.transform)
 

@@ -1,7 +1,11 @@
 """What training maximises: the likelihood of filled rows, or the K-sample bound."""
 
 import copy
+from collections.abc import Iterable, Iterator
 import math
+import operator
+from functools import partial
+from ..kernels.threads import in_parallel
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Self
@@ -14,11 +18,13 @@ from ..model.member import Member
 from .network import Network
 from .outcomes import Outcome
 from .proposals import proposals_for
-from .sampling import Noise, Samples, complete, noise_width, propose
+from .sampling import Noise, Samples, complete, noise_width, pick, propose, resampled
 
 _CHUNK_CELLS = 1 << 20
 _POOL_CELLS = 1 << 26
 _PROPOSED_PER_KEPT = 4
+_TRAINED_SAMPLES = 2
+_SAMPLES_AT_ONCE = {"cpu": 1 << 12, "cuda": 1 << 18}  # rows x K, so that memory does not grow with K
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +70,15 @@ class Objective(ABC):
         """[rows] to be raised, times the rows' weights."""
         return self.task.weights[rows] * self.log_lik(rows, member, noise)
 
+    def chunks(self, rows: Tensor) -> tuple[Tensor, ...]:
+        return rows.split(max(1, _SAMPLES_AT_ONCE[rows.device.type] // self.samples))
+
+    def losses(self, batches: list[Tensor], first_step: int, noise: Noise) -> Iterator[Iterable[Tensor]]:
+        """For each of a few steps in turn, the parts of its batch's loss. Each is computed when it is asked for."""
+        for step, batch in enumerate(batches, first_step):
+            member = step % self.members
+            yield (-self(rows, member, noise).sum() / len(batch) for rows in self.chunks(batch))
+
     @abstractmethod
     def log_lik(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
         """[rows] log p(y | observed cells)."""
@@ -98,30 +113,58 @@ class Separate(Objective):
         x, hashes = task.x[self._open], task.hashes[self._open]
         room = _POOL_CELLS // (max(len(x), 1) * len(members) * members[0].decoder.latent_dim)
         kept = max(min(max(2 * samples, 32 // len(members)), room), 1)
-        self._pools = [_pool(member, x, hashes, kept, noise) for member in members] if len(x) else []
+        jobs = [partial(_pool, member, x, hashes, kept, noise.apart()) for member in members if len(x)]
+        self._pools = in_parallel(operator.call, jobs)
 
     def log_lik(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
         task, is_open = self.task, self._open[rows]
+        if 2 * is_open.sum() > len(rows):  # then one pass of the network is quicker than two
+            return task.log_lik(self._filled(rows, member, noise), rows).logsumexp(0) - math.log(self.samples)
         result, whole, rows = task.x.new_zeros(len(rows)), rows[~is_open], rows[is_open]
-        if len(whole):
-            result[~is_open] = task.log_lik(task.x[whole], whole)
+        result[~is_open] = task.log_lik(task.x[whole], whole)
         if len(rows):
             filled = self._completed(rows, member, noise)
             result[is_open] = task.log_lik(filled, rows).logsumexp(0) - math.log(self.samples)
         return result
 
+    def losses(self, batches: list[Tensor], first_step: int, noise: Noise) -> Iterator[Iterable[Tensor]]:
+        """As in stochastic EM, for several steps at once.
+
+        The bound's gradient is a mean over the samples, weighted by how likely each makes the label. A few
+        that are picked by those weights give the same gradient on average, for a small part of the work.
+        """
+        if self.samples <= _TRAINED_SAMPLES or not self._pools:
+            yield from super().losses(batches, first_step, noise)
+            return
+
+        @torch.no_grad()
+        def picked(turn: int, own: Noise) -> tuple[Tensor, ...]:
+            member, own_batches, parts = (first_step + turn) % self.members, batches[turn :: self.members], []
+            for rows in self.chunks(torch.cat(own_batches)):
+                filled = self._completed(rows, member, own)
+                chosen = pick(self.task.log_lik(filled, rows).T, _spaced(_TRAINED_SAMPLES, len(rows), own))
+                parts.append(filled[chosen.T, torch.arange(len(rows), device=rows.device)])
+            return torch.cat(parts, dim=1).split(list(map(len, own_batches)), dim=1)
+
+        jobs = [partial(picked, turn, noise.apart()) for turn in range(min(self.members, len(batches)))]
+        found = in_parallel(operator.call, jobs)
+        for step, rows in enumerate(batches):
+            filled = found[step % self.members][step // self.members]
+            yield [-(self.task.weights[rows] * self.task.log_lik(filled, rows)).mean()]
+
     def forecast(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
-        task, is_open = self.task, self._open[rows]
-        filled = task.x[rows].repeat(self.samples, 1, 1)
-        if is_open.any():
-            filled[:, is_open] = self._completed(rows[is_open], member, noise)
-        return task.forecast(filled, rows).mean(0)
+        return self.task.forecast(self._filled(rows, member, noise), rows).mean(0)
+
+    def _filled(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
+        if not self._pools:
+            return self.task.x[rows].repeat(self.samples, 1, 1)
+        return self._completed(rows, member, noise)
 
     def _completed(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
-        """[K, rows, columns] for rows that have gaps."""
+        """[K, rows, columns]. A whole row borrows another's latents, and keeps all its own cells."""
         task, pool, generator = self.task, self._pools[member], self._members[member]
         picked = (_spaced(self.samples, len(rows), noise).T * len(pool)).long() % len(pool)
-        decoded = generator.generator(pool[picked, self._place[rows]])
+        decoded = generator.generate(pool[picked, self._place[rows]])
         cells = noise.normal(self.samples, len(rows), task.x.shape[1])
         return complete(generator, task.network.features, task.x[rows], decoded, cells)
 
@@ -133,10 +176,7 @@ def _pool(member: Member, x: Tensor, hashes: Tensor, kept: int, noise: Noise) ->
     step = max(1, _CHUNK_CELLS // (proposed * max(member.decoder.outputs, 128)))
     for rows in torch.arange(len(x), device=x.device).split(step):
         eps = noise.normal(proposed, len(rows), 1 + pool.shape[2])
-        z, _, log_weight = propose(member, proposals(rows), x[rows], eps)
-        points = _spaced(kept, len(rows), noise)
-        picked = torch.searchsorted(log_weight.T.softmax(1).cumsum(1), points).clamp_(max=proposed - 1)
-        pool[:, rows] = z[picked.T, torch.arange(len(rows), device=x.device)]
+        pool[:, rows] = resampled(member, proposals(rows), x[rows], eps, _spaced(kept, len(rows), noise))[0]
     return pool
 
 

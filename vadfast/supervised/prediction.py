@@ -15,15 +15,16 @@ from torch.quasirandom import SobolEngine
 from ..kernels.philox import derive_key
 from ..kernels.threads import in_parallel
 from ..model.bank import hash_rows
-from ..model.member import Member
+from ..model.member import Member, evenly
 from .outcomes import Numbers, Outcome
 from .predictor import Predictor, encoded
 from .proposals import proposals_for
-from .sampling import Noise, complete, noise_width, propose
+from .sampling import Noise, complete, noise_width, propose, resampled
 
-_TILE = {"cpu": 1 << 12, "cuda": 1 << 18}  # rows x samples
+_TILE = {"cpu": 1 << 14, "cuda": 1 << 18}  # rows x samples
 _SAMPLES_AT_ONCE = 256
 _KEPT_BATCHES = 256  # of one member's samples, for the passes that a quantile takes; more are drawn again
+_LEAST_RESAMPLED, _PROPOSED_PER_KEPT = 128, 4
 _HALVINGS = 32
 
 # A batch of samples: log weights [samples, rows], and the network's outputs [samples, rows, outputs].
@@ -49,7 +50,7 @@ def predict(predictor: Predictor, values: Tensor, samples: int, summary: Summary
         return summary(predictor.outcome, [partial(sampler, rows) for sampler in samplers])
 
     if not is_open.all():
-        results.append(_by_tiles(whole, (~is_open).nonzero()[:, 0], tile // 16))
+        results.append(_by_tiles(whole, (~is_open).nonzero()[:, 0], tile // 64))
     if generator is not None and is_open.any():
         gappy, hashes, gaps = x[is_open], hash_rows(values[is_open]), missing[is_open]
         share = math.ceil(samples / len(generator.members))
@@ -80,7 +81,12 @@ def _sampler(
             even = torch.special.ndtri(engine.draw(count, dtype=torch.float64).clamp(1e-7, 1 - 1e-7)).to(x)
             rest = spare.normal(count, noise_width(member) - even.shape[1])  # past Sobol's last dimension
             noise = torch.cat([even, rest], dim=1)[:, None]
-            _, decoded, log_weight = propose(member, proposal, own, noise)
+            if count < _LEAST_RESAMPLED:
+                _, decoded, log_weight = propose(member, proposal, own, noise)
+            else:  # most samples have little weight, and are not worth a pass of the network
+                noise, proposed, kept = noise[: count // _PROPOSED_PER_KEPT], noise, count // _PROPOSED_PER_KEPT
+                z, log_mass = resampled(member, proposal, own, proposed, evenly(own, kept))
+                decoded, log_weight = member.generate(z), (log_mass - math.log(kept)).expand(kept, -1)
             yield log_weight, network(complete(member, network.features, own, decoded, noise), missing[rows])
 
     return batches

@@ -7,7 +7,7 @@ from ..inference.proposal import Proposal, proposal_optimiser
 from ..model.encoder import Encoder
 from ..model.member import Member
 
-_STARTS, _STEP_SAMPLES = 2, 8  # a member with many latents takes half of each
+_STARTS, _STEP_SAMPLES = 2, 4  # a member with many latents takes half of each
 _STEPS = 16
 _FROM_CENTRE = 4  # times as many steps for a model with no prior, which does not start from the bank
 _SPEED = 2.4  # times the usual rate, since the steps are few

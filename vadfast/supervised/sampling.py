@@ -31,12 +31,33 @@ def propose(
 ) -> Samples:
     """`noise` is [K, rows or 1, 1 + latents or more]. `weights` stand in for the decoder's own."""
     decoder, rows = member.generator, torch.arange(len(x), device=x.device)
-    part = torch.bucketize(torch.special.ndtr(noise[..., 0]), proposal.shares.cumsum(0)[:-1])
-    eps = noise[..., 1 : 1 + decoder.latent_dim]
-    z = proposal.mean[part, rows] + proposal.log_std.exp()[part, rows] * eps
+    z = _latents(proposal, noise)
     decoded = decoder(z, weights)
     log_lik = score(member.ops, decoder, x, rows, decoded, None).log_lik
     return Samples(z, decoded, proposal.log_ratio(z) + log_lik)
+
+
+def resampled(member: Member, proposal: Proposal, x: Tensor, noise: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+    """Proposes as `propose` does, and keeps a latent for each of `points` [rows, kept], by its weight.
+
+    Returns them as [kept, rows, latents], with the log of each row's total weight.
+    """
+    z = _latents(proposal, noise)
+    log_lik = member.generator_steps.decode(member.generator, z.transpose(0, 1).contiguous(), x)
+    log_weight = proposal.log_ratio(z).T + log_lik
+    return z[pick(log_weight, points).T, torch.arange(len(x), device=x.device)], log_weight.logsumexp(1)
+
+
+def pick(log_weight: Tensor, points: Tensor) -> Tensor:
+    """The sample at each of `points` [rows, kept], from 0 to 1, along its row's weights [rows, K]."""
+    return torch.searchsorted(log_weight.softmax(1).cumsum(1), points).clamp_(max=log_weight.shape[1] - 1)
+
+
+def _latents(proposal: Proposal, noise: Tensor) -> Tensor:
+    _, rows, size = proposal.mean.shape
+    part = torch.bucketize(torch.special.ndtr(noise[..., 0]), proposal.shares.cumsum(0)[:-1])
+    own = (part[:, 0],) if part.shape[1] == 1 else (part, torch.arange(rows, device=noise.device))
+    return proposal.mean[own] + proposal.log_std.exp()[own] * noise[..., 1 : 1 + size]
 
 
 def complete(member: Member, features: Inputs, x: Tensor, decoded: Decoded, noise: Tensor) -> Tensor:
@@ -51,6 +72,10 @@ class Noise:
 
     def __init__(self, key: int, device: torch.device) -> None:
         self._random, self._device = torch.Generator().manual_seed(key), device
+
+    def apart(self) -> "Noise":
+        """Independent of this, for another thread."""
+        return Noise(int(torch.randint(2**62, (), generator=self._random, device="cpu")), self._device)
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._random, dtype=torch.float32, device="cpu").to(self._device)

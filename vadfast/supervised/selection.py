@@ -13,7 +13,7 @@ from .objectives import Objective
 from .recipe import Recipe
 from .sampling import Noise
 from .screening import informative
-from .training import chunks, held_out_rows, row_losses, train
+from .training import held_out_rows, row_losses, train
 
 
 def with_informative_gaps(
@@ -50,7 +50,7 @@ def _residuals(objective: Objective, recipe: Recipe) -> tuple[Tensor, Tensor, Te
     rows, members = order[~task.y[order].isnan()], range(objective.members)
     forecasts = [
         torch.stack([objective.forecast(chunk, member, noise) for member in members]).mean(0)
-        for chunk in chunks(objective, rows)
+        for chunk in objective.chunks(rows)
     ]
     residual, variance = task.outcome.residuals(torch.cat(forecasts), task.y[rows])
     return rows, residual, variance

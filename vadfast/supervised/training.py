@@ -1,5 +1,6 @@
 """The predictor's training loop, which stops on held-out labelled rows."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -21,7 +22,7 @@ from .outcomes import Classes
 from .recipe import Recipe
 from .sampling import Noise
 
-_SAMPLES_AT_ONCE = {"cpu": 1 << 13, "cuda": 1 << 18}  # rows x K, so that memory does not grow with K
+_STEPS_AT_ONCE = 8  # whose samples are picked under the same weights
 _LEAST_HELD_OUT, _MOST_HELD_OUT = 20, 4096  # else a tenth of the labelled rows, and never over a fifth
 _ROUNDS, _PATIENCE = 30, 8
 _STEPS = 2000  # for 10,000 rows; they grow with the root of the rows
@@ -46,12 +47,15 @@ def train(objective: Objective, recipe: Recipe, progress: Progress) -> list[floa
     own = [each for each in task.network.parameters() if each.requires_grad]
     generators = [each for member in range(objective.members) for each in objective.parameters(member)]
     decay = min(_DECAY_ROWS / len(rows), _MOST_DECAY)
-    updates = [_optimiser(each, recipe.learning_rate, decay * (each.ndim > 1)) for each in own]
-    updates += [_optimiser(each, recipe.learning_rate * _GENERATOR_RATE, 0) for each in generators]
+    updates = [_optimiser([each for each in own if each.ndim > 1], recipe.learning_rate, decay)]
+    updates += [_optimiser([each for each in own if each.ndim <= 1], recipe.learning_rate, 0)]
+    updates += [_optimiser(generators, recipe.learning_rate * _GENERATOR_RATE, 0)]
 
     # The held-out rows judge a running mean of the network's weights, which spans about one round.
-    average = AveragedModel(task.network, avg_fn=partial(_running_mean, steps))
-    averaged = objective.using(cast(Network, average.module))
+    average = copy.deepcopy(task.network)
+    averaged = objective.using(average)
+    pairs = zip(average.parameters(), task.network.parameters(), strict=True)
+    followed = [(mean, weights) for mean, weights in pairs if weights.requires_grad]
     losses: list[float] = []
     best: list[Tensor] = []
     for done in range(rounds + 1):
@@ -64,44 +68,44 @@ def train(objective: Objective, recipe: Recipe, progress: Progress) -> list[floa
         progress(done / rounds)
         if done == rounds or (losses and done - losses.index(min(losses)) >= _PATIENCE):
             break
-        for step, factor in enumerate(schedule.factors(done).tolist(), start=done * steps):
-            _backward(objective, next(batches), step % objective.members, noise)
+        each_step = _gradients(objective, batches, range(done * steps, (done + 1) * steps), noise)
+        for step, factor in zip(each_step, schedule.factors(done).tolist(), strict=True):
             for update in updates:
                 update(factor)
-            if len(held_out):
-                average.update_parameters(task.network)
+            for mean, weights in followed if len(held_out) else ():
+                mean.lerp_(weights, max(1 / steps, 4 / (step + 4)))  # its memory is shorter at first
     for weights, kept in zip((*task.network.parameters(), *generators), best, strict=False):
         weights.copy_(kept)
     return losses
 
 
-def _running_mean(memory: int, mean: Tensor, weights: Tensor, count: Tensor | int) -> Tensor:
-    """An exponential moving average, whose memory is shorter while `count` is small."""
-    if not mean.is_floating_point():  # such as a frozen parameter that holds indices
-        return weights
-    return mean.lerp(weights, max(1 / memory, 4 / (int(count) + 4)))
+def _gradients(objective: Objective, batches: Iterator[Tensor], steps: range, noise: Noise) -> Iterator[int]:
+    """Yields each step once its gradient is in place."""
+    for first in steps[::_STEPS_AT_ONCE]:
+        own = range(first, min(first + _STEPS_AT_ONCE, steps.stop))
+        losses = objective.losses([next(batches) for _ in own], first, noise)
+        for step in own:
+            with torch.enable_grad():
+                for loss in next(losses):
+                    if loss.requires_grad:  # a user's module may be frozen
+                        loss.backward()
+            yield step
 
 
-@torch.enable_grad()
-def _backward(objective: Objective, batch: Tensor, member: int, noise: Noise) -> None:
-    for rows in chunks(objective, batch):
-        loss = -objective(rows, member, noise).sum() / len(batch)
-        if loss.requires_grad:  # a user's module may be frozen
-            loss.backward()
-
-
-def _optimiser(weights: Tensor, rate: float, decay: float) -> Callable[[float], None]:
-    """A function that takes an AdamW step at a multiple of `rate` if there is a gradient, and clears it.
+def _optimiser(group: list[Tensor], rate: float, decay: float) -> Callable[[float], None]:
+    """A function that takes an AdamW step at a multiple of `rate` where there is a gradient, and clears it.
 
     The class `torch.optim.AdamW` would spend two seconds on importing torch's compiler.
     """
-    # The two moments, the maximum that only AMSGrad keeps, and the number of steps.
-    state = [torch.zeros_like(weights)], [torch.zeros_like(weights)], list[Tensor](), [weights.new_zeros(())]
+    states = [(each, torch.zeros_like(each), torch.zeros_like(each), each.new_zeros(())) for each in group]
 
     def update(factor: float) -> None:
-        if weights.grad is not None:
-            _adamw_step([weights], [weights.grad], *state, lr=rate * factor, weight_decay=decay)
-            weights.grad = None
+        if moving := [state for state in states if state[0].grad is not None]:
+            weights, first, second, steps = map(list, zip(*moving, strict=True))
+            gradients = [each.grad for each in weights]
+            _adamw_step(weights, gradients, first, second, [], steps, lr=rate * factor, weight_decay=decay)
+            for each in weights:
+                each.grad = None
 
     return update
 
@@ -136,15 +140,11 @@ def _batches(rows: Tensor, size: int, random: np.random.Generator) -> Iterator[T
         yield from order.tensor_split(math.ceil(len(rows) / size))
 
 
-def chunks(objective: Objective, rows: Tensor) -> tuple[Tensor, ...]:
-    return rows.split(max(1, _SAMPLES_AT_ONCE[rows.device.type] // objective.samples))
-
-
 def row_losses(objective: Objective, rows: Tensor, seed: int) -> Tensor:
     """[rows] whose plain mean is the weighted mean of -log p(y | observed cells)."""
     noise = Noise(derive_key(seed, "held-out noise"), rows.device)  # the same at every check
     each = [
-        torch.cat([objective.log_lik(chunk, member, noise) for chunk in chunks(objective, rows)])
+        torch.cat([objective.log_lik(chunk, member, noise) for chunk in objective.chunks(rows)])
         for member in range(objective.members)
     ]
     weights = objective.task.weights[rows].double()

@@ -19,7 +19,7 @@ from ..model.bank import Bank, refinement_weight
 from ..model.likelihoods import Likelihood
 from ..model.settings import Settings
 
-_MOST_KEY_CELLS = 750_000  # and values; a wide table gets a small bank: there it only finds starting points
+_MOST_CELLS = 190_000  # numbers and classes; a wide table gets a small bank, which only finds starting points
 _LEAST_ENTRIES, _MOST_ENTRIES_PER_ROW = 64, 64
 _MOST_HALF = torch.finfo(torch.float16).max
 _CANDIDATES = 4  # for each entry, since with K > 1 a posterior is only a proposal
@@ -30,7 +30,7 @@ def bank_size(rows: int, decoder: Decoder, settings: Settings) -> int:
     whole = settings.level.entries * settings.level.members  # more members share the same number
     entries = min(
         whole // max(settings.member_count, settings.level.members),
-        _MOST_KEY_CELLS // (4 * decoder.columns + 2 * decoder.logits),
+        _MOST_CELLS // (decoder.columns + decoder.logits),
         _MOST_ENTRIES_PER_ROW * rows,
     )
     return max(entries, _LEAST_ENTRIES)

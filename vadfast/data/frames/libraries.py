@@ -155,7 +155,12 @@ class PandasFrame(Frame):
 
     @cached_property
     def _cells(self) -> np.ndarray:
-        return self.native.to_numpy(object)
+        # pandas gathers one row several times as fast as it converts a frame.
+        return (
+            self.native.iloc[0].to_numpy(object)[None]
+            if len(self.native) == 1
+            else self.native.to_numpy(object)
+        )
 
     @cached_property
     def _dtypes(self) -> list[Any]:
