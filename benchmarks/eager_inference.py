@@ -1,4 +1,4 @@
-"""The baseline for `Model.infer`: the same procedure on the same model, in plain torch."""
+"""The baseline for `Model.infer`: Adam on the same model, in plain torch."""
 
 import torch
 from torch import Tensor
@@ -14,8 +14,8 @@ from .eager import log_likelihood
 class EagerInference:
     """Starts from the bank, optimises, then weighs samples.
 
-    It is spared the checks and the transform, and each row takes the mean number of steps that vadfast's rows
-    took, so that the posteriors stay in dense tensors.
+    It is spared the checks and the transform, and each row takes the mean number of steps that Adam needs
+    on our kernels, so that the posteriors stay in dense tensors.
     """
 
     def __init__(self, model: vadfast.Model, table: Tensor) -> None:

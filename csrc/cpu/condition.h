@@ -23,7 +23,8 @@ class Conditioner {
         pull_(vectors(worker, stride_)),
         whitened_(vectors(worker, stride_)),
         gaps_(static_cast<int*>(worker.allocate(sizeof(int) * kDoubles * a.features))),
-        covariance_(a.covariance ? a.covariance + int64_t(worker.index) * a.features * a.features : nullptr) {}
+        covariance_(a.covariance ? a.covariance + int64_t(worker.index) * a.features * a.features : nullptr) {
+  }
 
   void run(int64_t first, int rows) {
     gather(first, rows);
@@ -44,7 +45,8 @@ class Conditioner {
   }
 
   // Over begin..end.
-  __attribute__((always_inline)) void dots(const DVec* shared, const DVec* rows, int begin, int end, Sums& result) const {
+  __attribute__((always_inline)) void dots(const DVec* shared, const DVec* rows, int begin, int end,
+                                           Sums& result) const {
     Sums sums = {};
     const int64_t stride = stride_;
     for (int k = begin; k < end; ++k) {
@@ -53,7 +55,8 @@ class Conditioner {
         VAD_UNROLL for (int s = 0; s < kShared; ++s) sums[s][b] += shared[s * stride + k] * cell;
       }
     }
-    VAD_UNROLL for (int i = 0; i < kShared * kBlock; ++i) result[i / kBlock][i % kBlock] = sums[i / kBlock][i % kBlock];
+    VAD_UNROLL for (int i = 0; i < kShared * kBlock; ++i) result[i / kBlock][i % kBlock] =
+        sums[i / kBlock][i % kBlock];
   }
 
   double dot(const double* a, const double* b) const {
@@ -183,7 +186,8 @@ class Conditioner {
         Sums sums;
         dots(inverse_ + top * stride_, inverse_ + j * stride_, top, size_, sums);
         for (int i = top; i < end; ++i)
-          for (int b = 0; b < kBlock && j + b <= i; ++b) block[(i - top) * stride_ + j + b] = sums[i - top][b];
+          for (int b = 0; b < kBlock && j + b <= i; ++b)
+            block[(i - top) * stride_ + j + b] = sums[i - top][b];
       }
       for (int lane = 0; lane < rows; ++lane) {
         for (int i = top; i < least(end, counts_[lane]); ++i) {

@@ -108,10 +108,11 @@ class NewtonPanel {
         for (int b = 0; b < 4; ++b) other[b] = tangent(int(least(j + b, i)));
         Vec sum[4][2] = {};
         for (int o = 0; o < 2 * located_; o += 2) {
-          VAD_UNROLL for (int b = 0; b < 8; ++b) sum[b / 2][b & 1] += own[o + (b & 1)] * other[b / 2][o + (b & 1)];
+          VAD_UNROLL for (int b = 0; b < 8; ++b) sum[b / 2][b & 1] +=
+              own[o + (b & 1)] * other[b / 2][o + (b & 1)];
         }
-        VAD_UNROLL for (int b = 0; b < 8; ++b)
-          if (j + b / 2 <= i) root(i, j + b / 2, b & 1) = sum[b / 2][b & 1];
+        VAD_UNROLL for (int b = 0; b < 8; ++b) if (j + b / 2 <= i) root(i, j + b / 2, b & 1) =
+            sum[b / 2][b & 1];
       }
     }
     for (int j = 0; j < latents_; ++j) {

@@ -10,7 +10,8 @@
 
 namespace vadfast {
 
-const Kernels VAD_KERNELS = {masked_gaussian, reparameterize, latent_adam, train_step,     infer_steps,
-                             weigh_samples, decode, gauss_newton, bank_attention, condition,   train_networks, run_network, curve_means};
+const Kernels VAD_KERNELS = {masked_gaussian, reparameterize, latent_adam,  train_step,     infer_steps,
+                             weigh_samples,   decode,         gauss_newton, bank_attention, condition,
+                             train_networks,  run_network,    curve_means};
 
 }  // namespace vadfast

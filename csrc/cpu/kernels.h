@@ -70,14 +70,14 @@ struct DecodeArgs {
 // kernels/gauss_newton.py defines this op.
 struct NewtonArgs {
   Mlp mlp;
-  const float* x;       // [rows, columns + categoricals]
-  const float* z;       // [rows, latents] where the round starts
-  float* mode;          // [rows, latents]
-  float* outputs;       // [rows, outputs] of the network there
-  float* log_lik;       // [rows]
-  float* left;          // [rows]
-  float* log_det;       // [rows]
-  float* root;          // [rows, latents, latents], or null
+  const float* x;  // [rows, columns + categoricals]
+  const float* z;  // [rows, latents] where the round starts
+  float* mode;     // [rows, latents]
+  float* outputs;  // [rows, outputs] of the network there
+  float* log_lik;  // [rows]
+  float* left;     // [rows]
+  float* log_det;  // [rows]
+  float* root;     // [rows, latents, latents], or null
   int64_t rows;
   int steps;
 };
@@ -123,14 +123,14 @@ struct TrainNetworksArgs {
 };
 
 struct RunNetworkArgs {
-  const float* weights;   // [networks, weights]
-  const int64_t* chosen;  // [networks, inputs] features
+  const float* weights;     // [networks, weights]
+  const int64_t* chosen;    // [networks, inputs] features
   const int64_t* networks;  // [count] that of each row, or null for the first
-  const double* mean;     // [table rows, features, draws]
-  const double* std;      // [table rows, features]
-  const int64_t* rows;    // [count]
-  double* shifts;         // [count, draws]
-  double* factors;        // [count, draws]
+  const double* mean;       // [table rows, features, draws]
+  const double* std;        // [table rows, features]
+  const int64_t* rows;      // [count]
+  double* shifts;           // [count, draws]
+  double* factors;          // [count, draws]
   int64_t count, draws;
   int features, inputs;
 };

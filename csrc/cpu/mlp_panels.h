@@ -46,7 +46,9 @@ class MlpPanels {
   const Vec* means(int panel) const { return value_ + panel * stride_ + out_; }
   Vec std_of(int panel, int i) const { return likelihood_.std_of(means(panel), i); }
   void probabilities(int panel, Vec* result) const { likelihood_.probabilities(means(panel), result); }
-  void curvatures(int panel, const Vec* x, Vec* result) const { likelihood_.curvatures(x, means(panel), result); }
+  void curvatures(int panel, const Vec* x, Vec* result) const {
+    likelihood_.curvatures(x, means(panel), result);
+  }
 
   // Call when the weights have changed.
   void refresh() { likelihood_.refresh(mlp_.weights + size_ - mlp_.columns); }
@@ -79,11 +81,10 @@ class MlpPanels {
       const int depth = i == mlp_.depth && outputs ? outputs : layer.outputs;
       const float* const weights = mlp_.weights + layer.weights;
       if (hidden > 0)
-        multiply<true>(
-            {weights, layer.inputs, hidden, depth, gradient_ + layer.out, gradient_ + layer.in,
-             nullptr, false, mlp_.silu ? Finish::kTimes : Finish::kWherePositive,
-             (mlp_.silu ? slope_ : value_) + layer.in},
-            panels, stride_, prefetcher);
+        multiply<true>({weights, layer.inputs, hidden, depth, gradient_ + layer.out, gradient_ + layer.in,
+                        nullptr, false, mlp_.silu ? Finish::kTimes : Finish::kWherePositive,
+                        (mlp_.silu ? slope_ : value_) + layer.in},
+                       panels, stride_, prefetcher);
       if (layer.inputs > hidden)
         multiply<true>({weights + hidden, layer.inputs, mlp_.latents, depth, gradient_ + layer.out,
                         gradient_ + z_, nullptr, mlp_.skip && i < mlp_.depth, Finish::kNothing, nullptr},

@@ -76,8 +76,12 @@ struct TileCall : MlpCall {
 
   explicit TileCall(const py::kwargs& call)
       : MlpCall(call, extent(call["latents"].attr("table"), -1)),
-        args{mlp, address<float>(call["x"]), read_posteriors(call), read_stream(call["stream"]),
-             call["samples"].cast<int>(), address<float>(call["bound"])} {}
+        args{mlp,
+             address<float>(call["x"]),
+             read_posteriors(call),
+             read_stream(call["stream"]),
+             call["samples"].cast<int>(),
+             address<float>(call["bound"])} {}
 };
 
 void train_step(const py::kwargs& call) {
@@ -116,8 +120,8 @@ void decode(const py::kwargs& call) {
   const py::object z = call["z"];
   const MlpCall decoder(call, extent(z, 2));
   run(&Kernels::decode,
-      {decoder.mlp, address<float>(z), address<float>(call["x"]), address<float>(call["result"]), extent(z, 0),
-       extent(z, 1)},
+      {decoder.mlp, address<float>(z), address<float>(call["x"]), address<float>(call["result"]),
+       extent(z, 0), extent(z, 1)},
       call);
 }
 
@@ -125,9 +129,10 @@ void gauss_newton(const py::kwargs& call) {
   const py::object z = call["start"];
   const MlpCall decoder(call, extent(z, 1));
   run(&Kernels::gauss_newton,
-      {decoder.mlp, address<float>(call["x"]), address<float>(z),
-       address<float>(call["z"]), address<float>(call["outputs"]), address<float>(call["log_lik"]),
-       address<float>(call["left"]), address<float>(call["log_det"]), address<float>(call["root"]), extent(z, 0), call["steps"].cast<int>()},
+      {decoder.mlp, address<float>(call["x"]), address<float>(z), address<float>(call["z"]),
+       address<float>(call["outputs"]), address<float>(call["log_lik"]), address<float>(call["left"]),
+       address<float>(call["log_det"]), address<float>(call["root"]), extent(z, 0),
+       call["steps"].cast<int>()},
       call);
 }
 
@@ -163,10 +168,10 @@ void train_networks(const py::kwargs& call) {
 void run_network(const py::kwargs& call) {
   const py::object inputs = call["inputs"], mean = call["mean"], rows = call["rows"];
   run(&Kernels::run_network,
-      {address<float>(call["weights"]), address<int64_t>(inputs), address<int64_t>(call["networks"]), address<double>(mean),
-       address<double>(call["std"]), address<int64_t>(rows), address<double>(call["shifts"]),
-       address<double>(call["factors"]), extent(rows, 0), extent(mean, 2), int(extent(mean, 1)),
-       int(extent(inputs, -1))},
+      {address<float>(call["weights"]), address<int64_t>(inputs), address<int64_t>(call["networks"]),
+       address<double>(mean), address<double>(call["std"]), address<int64_t>(rows),
+       address<double>(call["shifts"]), address<double>(call["factors"]), extent(rows, 0), extent(mean, 2),
+       int(extent(mean, 1)), int(extent(inputs, -1))},
       call);
 }
 

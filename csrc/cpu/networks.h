@@ -211,7 +211,8 @@ void run_network(const RunNetworkArgs& a, Worker& worker) {
   const auto network_of = [&](int64_t place) { return a.networks ? a.networks[place / a.draws] : 0; };
   for (int64_t first = own.begin, count; first < own.end; first += count) {
     const int64_t network = network_of(first), *const chosen = a.chosen + network * a.inputs;
-    for (count = 1; count < least(kNetworkBatch, own.end - first) && network_of(first + count) == network;) ++count;
+    for (count = 1; count < least(kNetworkBatch, own.end - first) && network_of(first + count) == network;)
+      ++count;
     for (int r = 0; r < count; ++r) {  // design is [2 * inputs, batch]
       const int64_t row = a.rows[(first + r) / a.draws] * a.features, draw = (first + r) % a.draws;
       for (int i = 0; i < a.inputs; ++i) {

@@ -7,8 +7,9 @@
 namespace vadfast {
 namespace {
 
-constexpr float kNodes[7] = {-3.75043972f, -2.36675941f, -1.15440539f, 0, 1.15440539f, 2.36675941f, 3.75043972f};
-constexpr float kWeights[7] = {5.48268856e-4f, 0.0307571240f, 0.240123179f, 0.457142857f,
+constexpr float kNodes[7] = {-3.75043972f, -2.36675941f, -1.15440539f, 0,
+                             1.15440539f,  2.36675941f,  3.75043972f};
+constexpr float kWeights[7] = {5.48268856e-4f, 0.0307571240f, 0.240123179f,  0.457142857f,
                                0.240123179f,   0.0307571240f, 5.48268856e-4f};
 constexpr float kWidest = 4.0f;
 
@@ -58,7 +59,8 @@ void curve_means(const CurveArgs& a, Worker& worker) {
       __builtin_memcpy(&curves, fields, sizeof curves);
       for (int64_t row = top; row < least(top + kRows, a.rows); ++row) {
         const int64_t at = row * a.columns + first;
-        store_up_to(a.result + at, curve_mean(curves, load_up_to(a.mean + at, left), load_up_to(a.std + at, left)), left);
+        store_up_to(a.result + at,
+                    curve_mean(curves, load_up_to(a.mean + at, left), load_up_to(a.std + at, left)), left);
       }
     }
   }

@@ -4,6 +4,7 @@ import torch
 from numpy.testing import assert_allclose
 
 from vadfast.data.transform_fit import choose_transform
+from vadfast.kernels.backends import select
 from vadfast.sources.array import ArrayTable
 
 RANDOM = np.random.default_rng(0)
@@ -34,7 +35,7 @@ def test_the_mean_is_that_of_the_inverse(name):
     transform = transform_of(COLUMNS[name])
     eps = torch.special.ndtri((torch.arange(20_000, dtype=torch.float64) + 0.5) / 20_000)[:, None]
     for mean, std in ((0.0, 0.5), (0.8, 0.4), (-1.0, 0.6)):
-        ours = transform.mean(torch.tensor([[mean]]), torch.tensor([[std]]))
+        ours = transform.mean(select("reference", eps.device), torch.tensor([[mean]]), torch.tensor([[std]]))
         assert_allclose(
             ours.item(), transform.inverse(mean + std * eps).mean(), rtol=0.01, atol=0.003, equal_nan=False
         )

@@ -40,13 +40,13 @@ def known():
 def test_posteriors_match_the_closed_form(known):
     model, training = known
     new = hide(gaussian_rows(200, 1))
-    for table, posterior in ((training, model.posteriors), (new, model.infer(new))):
+    for table, posterior, off in ((training, model.posteriors, 0.35), (new, model.infer(new), 1e-3)):
         seen = ~np.isnan(table)
         covariance = np.linalg.inv(np.eye(2) + np.einsum("nd,di,dj->nij", seen, LOADINGS, LOADINGS))
         mean = np.einsum("nij,nj->ni", covariance, np.nan_to_num(table) @ LOADINGS)
         std = np.sqrt(np.einsum("nii->ni", covariance))
-        assert np.sqrt(np.mean(((posterior.mean[0] - mean) / std) ** 2)) < 0.35
-        assert 0.85 < np.mean(posterior.std[0] / std) < 1.15
+        assert np.sqrt(np.mean(((posterior.mean[0] - mean) / std) ** 2)) < off
+        assert abs(np.mean(posterior.std[0] / std) - 1) < min(off, 0.15)
 
 
 def test_log_likelihood_matches_the_closed_form(known):

@@ -213,6 +213,28 @@ void weigh_samples(const Model& m, Run& run) {
   run.keep(p.bound, concentration, eps_moments, cells, probabilities);
 }
 
+void decode(const Model& m, Run& run) {
+  Problem p(m);
+  const int outputs = (m.noise == Noise::kCell ? 2 : 1) * m.columns + p.logits;
+  const Floats z = p.random.floats(p.table.size * m.samples * m.latents);
+  Floats result = blank(p.table.size * m.samples * (p.full ? 1 : outputs));
+  run.call(&Kernels::decode,
+           {p.args().mlp, z.data(), p.full ? p.x.data() : nullptr, result.data(), p.table.size, m.samples});
+  run.keep(result);
+}
+
+// With one step, since a later one may gain only rounding, and be kept by one build alone.
+void gauss_newton(const Model& m, Run& run) {
+  Problem p(m);
+  const int rows = p.table.size, outputs = (m.noise == Noise::kCell ? 2 : 1) * m.columns + p.logits;
+  const Floats z = p.random.floats(rows * m.latents);
+  Floats mode = blank(z.size()), decoded = blank(rows * outputs), root = blank(p.full * z.size() * m.latents);
+  Floats log_lik = blank(rows), left = log_lik, log_det = log_lik;
+  run.call(&Kernels::gauss_newton, {p.args().mlp, p.x.data(), z.data(), mode.data(), decoded.data(),
+                                    log_lik.data(), left.data(), log_det.data(), root.data(), rows, 1});
+  run.keep(mode, decoded, log_lik, left, log_det, root);
+}
+
 // A chunk has 96 entries, and a tile four panels of rows.
 struct Bank {
   int rows, entries, features, width, picks;
@@ -253,7 +275,7 @@ struct Gaps {
   int rows, features, most;
 };
 
-const Gaps kGaps[] = {{1, 1, 0}, {1, 1, 1},  {3, 2, 2},  {5, 7, 0},   {7, 3, 3},  {9, 9, 1},
+const Gaps kGaps[] = {{1, 1, 0}, {1, 1, 1},  {3, 2, 2},  {5, 7, 0},   {7, 3, 3},   {9, 9, 1},
                       {8, 4, 4}, {17, 8, 5}, {33, 9, 6}, {19, 17, 8}, {41, 13, 13}};
 
 void condition(const Gaps& s, Run& run) {
@@ -321,18 +343,33 @@ const Cells kCells[] = {{1, 1, 1, 1}, {7, 1, 3, 11}, {43, 3, 5, 2}, {1, 130, 2, 
 void run_network(const Cells& s, Run& run) {
   Random random;
   const int table_rows = 2 * s.count - 1;
-  const Floats weights = random.floats(network_size(s.inputs), -0.25f, 0.25f);
+  const int count = s.draws == 1 ? 3 : 1;  // of networks
+  const Floats weights = random.floats(count * network_size(s.inputs), -0.25f, 0.25f);
   std::vector<double> mean(table_rows * s.features * s.draws), std(table_rows * s.features);
   for (double& value : mean) value = random.between(-5, 5);
   for (double& value : std) value = random.between(0, 1);
   // Both ends of the table, and of a row.
-  std::vector<int64_t> rows(s.count), chosen(s.inputs);
+  std::vector<int64_t> rows(s.count), chosen(count * s.inputs), networks(count > 1 ? s.count : 0);
   for (int i = 0; i < s.count; ++i) rows[i] = table_rows - 1 - 2 * i;
-  for (int i = 0; i < s.inputs; ++i) chosen[i] = (s.features - 1 + i) % s.features;
+  for (size_t i = 0; i < networks.size(); ++i) networks[i] = count - 1 - (s.count - 1 - i) * count / s.count;
+  for (int i = 0; i < count * s.inputs; ++i) chosen[i] = (s.features - 1 + i) % s.features;
   std::vector<double> shifts(s.count * s.draws, NAN), factors = shifts;
-  run.call(&Kernels::run_network, {weights.data(), chosen.data(), mean.data(), std.data(), rows.data(),
-                                   shifts.data(), factors.data(), s.count, s.draws, s.features, s.inputs});
+  run.call(&Kernels::run_network,
+           {weights.data(), chosen.data(), networks.data(), mean.data(), std.data(), rows.data(),
+            shifts.data(), factors.data(), s.count, s.draws, s.features, s.inputs});
   run.keep(Floats(shifts.begin(), shifts.end()), Floats(factors.begin(), factors.end()));
+}
+
+void curve_means(const Pointwise& s, Run& run) {
+  Random random;
+  // In the order of Curves. Every other column has a point mass.
+  const float fields[14] = {0.1f, 0.9f, -2, 2, -4, 4, -1.5f, 1.5f, -1, 9, -0.8f, INFINITY, 1.2f, 0};
+  Floats curves(14 * s.width), result = blank(s.batch * s.width);
+  for (int i = 0; i < 14 * s.width; ++i)
+    curves[i] = i / s.width == 10 && i % 2 ? -INFINITY : fields[i / s.width];
+  const Floats mean = random.floats(result.size(), -3, 3), std = random.floats(result.size(), 0, 5);
+  run.call(&Kernels::curve_means, {curves.data(), mean.data(), std.data(), result.data(), s.batch, s.width});
+  run.keep(result);
 }
 
 // One worker's failure must free those at a barrier, and reach the caller.
@@ -389,17 +426,20 @@ int main(int count, char** arguments) {
   prints_results = count > 1 && !std::strcmp(arguments[1], "results");
   if (count > 1 && !prints_results) return commit_fault(arguments[1]), 0;
   for (const Build& build : usable_builds()) std::printf("build: %s\n", build.name);
-  static_assert(sizeof(Kernels) == 10 * sizeof(void (*)()), "every op needs a line below");
+  static_assert(sizeof(Kernels) == 13 * sizeof(void (*)()), "every op needs a line below");
   check("masked_gaussian", masked_gaussian, kPointwise);
   check("reparameterize", reparameterize, kPointwise);
   check("latent_adam", latent_adam, kPointwise);
   check("train_step", train_step, kModels);
   check("infer_steps", infer_steps, kModels);
   check("weigh_samples", weigh_samples, kModels);
+  check("decode", decode, kModels);
+  check("gauss_newton", gauss_newton, kModels);
   check("bank_attention", bank_attention, kBanks);
   check("condition", condition, kGaps);
   check("train_networks", train_networks, kTrainings);
   check("run_network", run_network, kCells);
+  check("curve_means", curve_means, kPointwise);
   check_failing_worker();
   check_subnormals();
   std::puts("all passed");

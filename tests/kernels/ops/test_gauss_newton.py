@@ -1,4 +1,4 @@
-"""gauss_newton: the reference against the maths, and each CPU build against the reference."""
+"""gauss_newton and decode: the reference against the maths, and each CPU build against the reference."""
 
 import math
 
@@ -107,3 +107,16 @@ def test_a_row_depends_on_neither_its_neighbours_nor_the_threads(cpu_target):
     alone = run(cpu_target.ops, decoder, x[10:11], start[10:11])
     assert all(torch.equal(all_rows[10:11], one) for all_rows, one in zip(whole, alone, strict=True))
     assert whole.log_lik[9].isnan()
+
+
+@pytest.mark.parametrize("noise", NOISES)
+@pytest.mark.parametrize("samples", [1, 3, 37])
+def test_decode_gives_the_outputs_or_their_log_likelihoods(cpu_target, noise, samples):
+    decoder, x, start = problem(noise=noise, hidden=(9, 20))
+    z = start[:, None] + torch.linspace(0, 1, samples)[:, None]
+    for ops in (cpu_target.ops, REFERENCE):
+        steps = select_steps(ops, decoder)
+        outputs = decoder.network(z.flatten(0, 1), decoder.weights).unflatten(0, z.shape[:2])
+        torch.testing.assert_close(steps.decode(decoder, z), outputs)
+        each = torch.stack([log_lik(decoder, x, own) for own in z.unbind(1)], dim=1)
+        torch.testing.assert_close(steps.decode(decoder, z, x), each, atol=1e-4, rtol=1e-5)
