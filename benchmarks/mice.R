@@ -21,10 +21,13 @@ methods <- list(
 )
 # By default mice leaves the gaps of constant and collinear columns unfilled. With eps above 0 it also drops
 # predictors that are collinear or small in scale, which regressions need but which only handicaps trees.
+invisible(lapply(c("mice", "rpart"), loadNamespace))
+start <- Sys.time()
 imputed <- mice::mice(
   table, m = draws, defaultMethod = methods[[method]], seed = seed, printFlag = FALSE,
   remove.constant = FALSE, remove.collinear = FALSE, eps = if (method == "cart") 0 else 1e-4
 )
+writeLines(format(as.numeric(Sys.time() - start, units = "secs")), "seconds")
 
 as_numbers <- function(column) if (is.factor(column)) as.numeric(levels(column))[column] else column
 output <- file("completed", "wb")

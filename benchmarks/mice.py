@@ -26,6 +26,13 @@ def mice(table: pd.DataFrame, seed: int = 0, n: int = 20, method: str = "default
     "default" draws numbers by predictive mean matching, and "norm" by Bayesian linear regression. Both draw
     categories by logistic regression. "cart" uses a tree for every column.
     """
+    return timed_mice(table, seed, n, method)[0]
+
+
+def timed_mice(
+    table: pd.DataFrame, seed: int = 0, n: int = 20, method: str = "default"
+) -> tuple[list[pd.DataFrame], float]:
+    """Also the seconds that mice itself took."""
     if method not in METHODS:
         raise ValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
     # R sees only numbers: the columns' names and the categories' labels stay here.
@@ -39,6 +46,7 @@ def mice(table: pd.DataFrame, seed: int = 0, n: int = 20, method: str = "default
         if result.returncode:
             raise RuntimeError(f"mice failed: {result.stderr.strip()}")
         draws = np.fromfile(Path(folder, "completed")).reshape(n, *cells.shape)
+        seconds = float(Path(folder, "seconds").read_text())
     if np.isnan(draws).any():
         raise RuntimeError(f"mice left gaps in {list(table.columns[np.isnan(draws).any(axis=(0, 2))])}")
     completed = [table.copy() for _ in draws]
@@ -46,7 +54,7 @@ def mice(table: pd.DataFrame, seed: int = 0, n: int = 20, method: str = "default
         labels = columns[place][2]
         for copy, values in zip(completed, draws[:, place], strict=True):
             copy.isetitem(place, values if labels is None else labels.take(values.astype(int)))
-    return completed
+    return completed, seconds
 
 
 def _encode(column: pd.Series) -> tuple[str, np.ndarray, pd.Index | None]:

@@ -34,23 +34,16 @@ def make_table(shape: Shape, device: str, rows: int | None = None, missing: floa
     return x.masked_fill_(torch.rand(x.shape, generator=random) < missing, torch.nan).to(device)
 
 
+def benchmark_options(shape: Shape, batch_size: int = BATCH_SIZE) -> dict[str, Any]:
+    sizes = {"latent_dim": shape.latents, "hidden": (shape.hidden, shape.hidden), "batch_size": batch_size}
+    return sizes | {"activation": "relu", "noise": "column", "importance_samples": 1, "members": 1}
+
+
 def benchmark_call(
     x: Tensor, shape: Shape, epochs: int, batch_size: int = BATCH_SIZE, **options: Any
 ) -> vadfast.Model:
-    return vadfast.fit(
-        x,
-        ~x.isnan(),
-        latent_dim=shape.latents,
-        hidden=(shape.hidden, shape.hidden),
-        activation="relu",
-        noise="column",
-        importance_samples=1,
-        members=1,
-        batch_size=batch_size,
-        epochs=epochs,
-        progress=False,
-        **options,
-    )
+    options |= benchmark_options(shape, batch_size)
+    return vadfast.fit(x, ~x.isnan(), epochs=epochs, progress=False, **options)
 
 
 def wait(device: str) -> None:

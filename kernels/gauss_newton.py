@@ -63,7 +63,7 @@ def _root(decoder: Decoder, x: Tensor, z: Tensor, decoded: Decoded) -> Tensor:
     numbers, codes = x.tensor_split([decoder.columns], dim=1)
     slopes, *logits = decoder.jacobian(z).double().split([decoder.columns, *decoder.classes], dim=2)
     inverse_std = (-decoded.log_std).exp().expand_as(decoded.mean)[0]
-    limit = torch.where(numbers < 0, *decoder.limits)
+    limit = torch.where(numbers < 0, decoder.limits[0], decoder.limits[1])
     t = (numbers.sign() * (decoded.mean[0] - limit) * inverse_std).double()  # a censored cell's is Phi(t)
     share = (hazard(-t) * (hazard(-t) + t)).clamp(0, 1).where(numbers.isinf(), numbers.isfinite())
     parts = [slopes * (share.sqrt() * inverse_std)[:, None]]

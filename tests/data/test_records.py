@@ -13,6 +13,7 @@ import pytest
 import vadfast
 from tests.tables import TINY, correlated
 from vadfast.data.frames import objects
+from vadfast.data.notices import UnseenCategoryWarning
 
 Z = correlated(rows=120, columns=7)
 WHOLE = pd.DataFrame(
@@ -48,8 +49,8 @@ def test_a_few_rows_get_what_the_usual_way_gives(model, convert, rows, monkeypat
     if isinstance(few, pd.DataFrame):
         pd.testing.assert_frame_equal(quick, model.impute(few), check_exact=True)
     else:
-        assert quick.equals(model.impute(few))
-        assert quick.schema == few.schema
+        assert quick.equals(usual := model.impute(few))
+        assert quick.schema == usual.schema
 
 
 @pytest.mark.parametrize("rows", [20, 120])
@@ -88,7 +89,7 @@ def test_the_other_methods_take_dicts(model):
 def test_a_misspelled_key_or_an_unseen_category_gets_a_warning(model):
     with pytest.warns(UserWarning, match="the key 'Size', which the model ignores. It fills 'size'"):
         model.impute({"Size": 1.0, "side": "left"})
-    with pytest.warns(vadfast.UnseenCategoryWarning, match="'up' in column 'side'"):
+    with pytest.warns(UnseenCategoryWarning, match="'up' in column 'side'"):
         assert model.impute({"side": "up"})["side"] == "up"
 
 

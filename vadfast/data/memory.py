@@ -17,7 +17,7 @@ from torch import Tensor
 # psutil reports the host's memory, even inside a container.
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _ROOMY = 0.5  # the share of memory that a job's large arrays may take before they go elsewhere
-_SURELY_FITS = 1 << 14  # asking the system would be a tenth of the time that one row takes
+_SURELY_FITS = 1 << 10  # asking the system would be a tenth of the time that one row takes
 _ZEROS_BYTES = 1 << 24
 _DISK_CURE = "Set TMPDIR to a folder on a larger disk"
 CPU = torch.device("cpu")

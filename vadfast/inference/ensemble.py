@@ -52,7 +52,7 @@ class Ensemble:
 
     def fill(self, values: Tensor, hashes: Tensor | None = None) -> Tensor:
         """If cells were hidden on purpose, `hashes` are those of the rows before that."""
-        if self.amortised and len(parts := even_parts(*values.shape, values.device)) > 1:
+        if self.amortised and len(parts := even_parts(len(values), values.shape[1], values.device)) > 1:
             # Its rows cost so little that no step may be left to one thread.
             return torch.cat(
                 in_parallel(

@@ -24,7 +24,7 @@ def find_modes(member: Member, x: Tensor, start: Tensor, root: bool = True, step
         if not len(rows := (mode.left > _CONVERGED).nonzero()[:, 0]):
             break
         for whole, part in zip(mode, take_round(x[rows], mode.z[rows]), strict=True):
-            if whole is not None:
+            if whole is not None and part is not None:
                 whole[rows] = part
     return mode
 

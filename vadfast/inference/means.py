@@ -51,9 +51,9 @@ def _of_member(member: Member, x: Tensor, hashes: Tensor, queries: Tensor | None
 
     attention = member.attend(x, hashes, evenly(x, 1), means=True, queries=queries)
     means, refined, found = means_from_bank(member, x, attention)
-    exact = (x[:, : member.transform.columns].abs() < math.inf).sum(1)
+    exact = (x[:, : member.transform.columns].abs() < math.inf).sum(1, dtype=x.dtype)
     in_bank = attention.log_mass - math.log(len(member.bank.z)) - HALF_LOG_2PI * exact
-    evidence = in_bank.scatter_reduce(0, refined, found, "amax")
+    evidence = in_bank.index_put((refined,), in_bank[refined].maximum(found))
     if member.refines_by_laplace:  # for which retries gained under 1% on tables with little noise
         return means, evidence
 

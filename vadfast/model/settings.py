@@ -129,7 +129,7 @@ class Options:
         # Adam moves every weight alike, so a wider layer's output moves further at one rate.
         rate = 7e-3 * min(1, 64 / max(hidden, default=64)) ** 0.5
         chosen = self.with_defaults(latent_dim=latent_dim, hidden=hidden, learning_rate=rate)
-        return Settings(**vars(chosen) | {"refinement": "gauss-newton"})
+        return replace(Settings(**vars(chosen)), refinement="gauss-newton")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -96,6 +96,7 @@ class Block:
         cells = rows * x.shape[1] + features
         completed, stds, _ = self.normal.given(ops, x)
         linear, std = completed.take(cells), stds.take(cells).sqrt_()
+        stds.view(-1)[cells] = std
         in_range, relative_std = self.in_range(linear, std, features), std / choices.usual_std[features]
         share = choices.latent
         if (close := is_date[self.features.column] & self.normal.are_determined).sum() > 1:
@@ -106,10 +107,8 @@ class Block:
         share, mean = in_range * by_precision(share[features], relative_std), linear.clone()
         weight = in_range * choices.network_in_means(std, features)
         if len(heard := (weight * (1 - share) > _LEAST_NETWORK_WEIGHT).nonzero()[:, 0]):
-            shift = self.networks.of_cells(
-                ops, completed, stds.put_(cells, std), rows[heard], features[heard]
-            )[0]
-            mean.index_add_(0, heard, (weight * std)[heard] * shift)
+            shift = self.networks.of_cells(ops, completed, stds, rows[heard], features[heard])[0]
+            mean[heard] += (weight * std)[heard] * shift
         if choices.ridge > 0:
             step = self._shrunk.given(ops, x).mean.take(cells) - linear
             mean += in_range * by_precision(choices.shrunk[features], relative_std) * step
@@ -118,7 +117,8 @@ class Block:
             theirs, log_weight = (each.take(cells) for each in self.neighbours.around(ops, x, hashes))
             weight = by_precision(choices.neighbours[features], relative_std)
             mean.lerp_(theirs, in_range * weight * (log_weight - self.neighbours.threshold).sigmoid())
-        return completed.put_(cells, mean)
+        completed.view(-1)[cells] = mean
+        return completed
 
     def in_range(self, linear: Tensor, std: Tensor, features: slice | Tensor = slice(None)) -> Tensor:
         """1 among the training rows, and 0 far beyond them unless the feature is known to be curved.

@@ -12,10 +12,14 @@ Item = TypeVar("Item")
 def read_ahead(items: Iterator[Item]) -> Iterator[Item]:
     """The same items, none of which may be None. An error is raised in its item's turn."""
     context = copy_context()
+
+    def advance() -> Item | None:
+        return context.run(next, items, None)
+
     with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(context.run, next, items, None)
+        coming = thread.submit(advance)
         while (item := coming.result()) is not None:
-            coming = thread.submit(context.run, next, items, None)
+            coming = thread.submit(advance)
             yield item
 
 

@@ -27,6 +27,7 @@ class FrameTable(Table):
     schema: Schema
     _values: np.ndarray  # [rows, modelled]
     _modelled: list[tuple[int, Column]]  # each one's place in the frame, and the schema's entry for it
+    _read_as_objects: set[int]  # the places of the columns that are spelled just as the schema has them
 
     def __init__(self, X: Any, mask: Any = None, positions: range | np.ndarray | None = None) -> None:
         self.frame, self.names = (X, X.names) if isinstance(X, Records) else open_frame("X", X)
@@ -84,6 +85,7 @@ class FrameTable(Table):
     def under(self, schema: Schema) -> Self:
         table = copy.copy(self)
         table.schema, table._modelled = schema, list(schema.match(self.names).items())
+        table._read_as_objects = set()
         table._values = np.empty((self.rows, table.columns), order="F")
         few = self.frame.objects() if self.rows <= objects.MOST_ROWS and self._hidden is None else None
         for numbers, (place, column) in zip(table._values.T, table._modelled, strict=True):
@@ -94,6 +96,7 @@ class FrameTable(Table):
             ):
                 numbers[:] = quick
                 self._gaps[place] = np.isnan(numbers)
+                table._read_as_objects.add(place)
                 continue
             self.gaps(place)  # refuses a gap that the mask calls observed
             numbers[:] = cells.to_numbers(self.array(place), column, self.names[place], self.positions)
@@ -131,7 +134,8 @@ class FrameTable(Table):
             values = numbers[rows]
             if np.isnan(values).all() and (not len(rows) or (self._hidden is None and not every_cell)):
                 continue
-            if (quick := self.frame.put(place, rows, values, column)) is not None:
+            as_objects = place in self._read_as_objects or isinstance(self.frame, Records)
+            if as_objects and (quick := self.frame.put(place, rows, values, column)) is not None:
                 columns[place] = quick
                 continue
             array = self.array(place)

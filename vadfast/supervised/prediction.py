@@ -21,10 +21,10 @@ from .predictor import Predictor, encoded
 from .proposals import proposals_for
 from .sampling import Noise, complete, noise_width, propose, resampled
 
-_TILE = {"cpu": 1 << 14, "cuda": 1 << 18}  # rows x samples
+_TILE = {"cpu": 1 << 12, "cuda": 1 << 18}  # rows x samples
 _SAMPLES_AT_ONCE = 256
 _KEPT_BATCHES = 256  # of one member's samples, for the passes that a quantile takes; more are drawn again
-_LEAST_RESAMPLED, _PROPOSED_PER_KEPT = 128, 4
+_LEAST_THINNED, _THINNING = 128, 4
 _HALVINGS = 32
 
 # A batch of samples: log weights [samples, rows], and the network's outputs [samples, rows, outputs].
@@ -50,14 +50,19 @@ def predict(predictor: Predictor, values: Tensor, samples: int, summary: Summary
         return summary(predictor.outcome, [partial(sampler, rows) for sampler in samplers])
 
     if not is_open.all():
-        results.append(_by_tiles(whole, (~is_open).nonzero()[:, 0], tile // 64))
+        results.append(_by_tiles(whole, (~is_open).nonzero()[:, 0], tile // 16))
     if generator is not None and is_open.any():
         gappy, hashes, gaps = x[is_open], hash_rows(values[is_open]), missing[is_open]
         share = math.ceil(samples / len(generator.members))
         samplers = [_sampler(predictor, member, gappy, gaps, hashes, share) for member in generator.members]
-        size = tile // min(max(share, 16), _SAMPLES_AT_ONCE)
+        size = tile * _thinning(generator.members[0], share) // min(max(share, 16), _SAMPLES_AT_ONCE)
         results.append(_by_tiles(sampled, torch.arange(len(gappy), device=x.device), size))
     return torch.cat(results)[is_open.byte().argsort(stable=True).argsort()].cpu().numpy()
+
+
+def _thinning(member: Member, samples: int) -> int:
+    """Most samples have little weight, so the network sees one in so many, picked by their weights."""
+    return _THINNING if member.refines_by_laplace and samples >= _LEAST_THINNED else 1
 
 
 def _by_tiles(work: Callable[[Tensor], Tensor], rows: Tensor, size: int) -> Tensor:
@@ -81,10 +86,11 @@ def _sampler(
             even = torch.special.ndtri(engine.draw(count, dtype=torch.float64).clamp(1e-7, 1 - 1e-7)).to(x)
             rest = spare.normal(count, noise_width(member) - even.shape[1])  # past Sobol's last dimension
             noise = torch.cat([even, rest], dim=1)[:, None]
-            if count < _LEAST_RESAMPLED:
+            if (kept := math.ceil(count / _thinning(member, samples))) == count:
                 _, decoded, log_weight = propose(member, proposal, own, noise)
-            else:  # most samples have little weight, and are not worth a pass of the network
-                noise, proposed, kept = noise[: count // _PROPOSED_PER_KEPT], noise, count // _PROPOSED_PER_KEPT
+            else:
+                # In their own order, every fourth point of the sequence would lie in one quarter of the space.
+                proposed, noise = noise[spare.uniform(count).argsort()], noise[:kept]
                 z, log_mass = resampled(member, proposal, own, proposed, evenly(own, kept))
                 decoded, log_weight = member.generate(z), (log_mass - math.log(kept)).expand(kept, -1)
             yield log_weight, network(complete(member, network.features, own, decoded, noise), missing[rows])

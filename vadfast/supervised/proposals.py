@@ -7,7 +7,7 @@ from ..inference.proposal import Proposal, proposal_optimiser
 from ..model.encoder import Encoder
 from ..model.member import Member
 
-_STARTS, _STEP_SAMPLES = 2, 4  # a member with many latents takes half of each
+_STARTS, _STEP_SAMPLES = 2, 8  # a member with many latents takes half of each
 _STEPS = 16
 _FROM_CENTRE = 4  # times as many steps for a model with no prior, which does not start from the bank
 _SPEED = 2.4  # times the usual rate, since the steps are few
@@ -20,7 +20,9 @@ class RowProposals:
     def __init__(self, member: Member, x: Tensor, hashes: Tensor) -> None:
         fewer = 2 if member.wide else 1
         self.parameters: list[Tensor] = []
-        self._optimiser = proposal_optimiser(member, x, hashes, _STARTS // fewer, _STEP_SAMPLES // fewer)
+        # Half as many predict as well. A generator from an older file keeps the predictions that it gave.
+        samples = _STEP_SAMPLES // fewer // (2 if member.refines_by_laplace else 1)
+        self._optimiser = proposal_optimiser(member, x, hashes, _STARTS // fewer, samples)
         self._places = self._optimiser.problem.all_rows().view(len(x), -1)  # [rows, starts]
         steps = max(_STEPS, member.decoder.latent_dim) * (1 if member.settings.uses.prior else _FROM_CENTRE)
         self._optimiser.run(steps, start=_SPEED, stop=0.1 * _SPEED)

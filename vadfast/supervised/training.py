@@ -74,8 +74,8 @@ def train(objective: Objective, recipe: Recipe, progress: Progress) -> list[floa
                 update(factor)
             for mean, weights in followed if len(held_out) else ():
                 mean.lerp_(weights, max(1 / steps, 4 / (step + 4)))  # its memory is shorter at first
-    for weights, kept in zip((*task.network.parameters(), *generators), best, strict=False):
-        weights.copy_(kept)
+    for trained, kept in zip((*task.network.parameters(), *generators), best, strict=False):
+        trained.copy_(kept)
     return losses
 
 

@@ -151,7 +151,7 @@ class PandasFrame(Frame):
         return "arrow" if isinstance(dtype, self._pd.ArrowDtype) else str(dtype)
 
     def objects(self) -> Sequence[Any]:
-        return self._cells.T
+        return list(self._cells.T)
 
     @cached_property
     def _cells(self) -> np.ndarray:
@@ -167,7 +167,7 @@ class PandasFrame(Frame):
         return self.native.dtypes.tolist()
 
     def put(self, place: int, rows: np.ndarray, numbers: np.ndarray, column: Column) -> Any:
-        if len(self.native) > objects.MOST_ROWS or np.isnan(numbers).any():
+        if np.isnan(numbers).any():
             return None
         dtype, cells = self._dtypes[place], self._cells[:, place].copy()
         if column.kind in ("number", "integer") and dtype == np.float64 and column.storage == "double":

@@ -60,7 +60,7 @@ class CoefficientDraws:
         self._slopes = identity.new_empty(size, len(randoms), size)  # [features, draws, features]
         scalars = []
         for random, slopes in zip(randoms, self._slopes.unbind(1), strict=True):
-            noise = torch.from_numpy(random.standard_normal((size + 2, size), np.float32)).to(own)
+            noise = torch.from_numpy(random.standard_normal((size + 2, size))).to(own)
             # Symmetric, since x on y and y on x share one error.
             tilt = (own @ (noise[2:] + noise[2:].T)).double()
             tilt.addcmul_(stretch, (tilt * axis).sum(1, keepdim=True))

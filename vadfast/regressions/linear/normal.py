@@ -175,6 +175,7 @@ class NormalFit:
 
         def of_part(part: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
             rows, x = part
+            covariance: Tensor | None
             if independent:
                 mean, covariance = x.nan_to_num(), x.isnan().sum(0).diag().to(x)
             else:
