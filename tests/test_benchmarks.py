@@ -1,5 +1,8 @@
 """The benchmarks' own logic: a wrong baseline or score would make their figures meaningless."""
 
+import contextlib
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,7 +10,7 @@ import scipy.stats
 import torch
 
 import vadfast
-from benchmarks import ablation, gpu, heuristics, linear, mice, samplers, validity
+from benchmarks import ablation, gpu, heuristics, jobs, linear, mice, samplers, validity
 from benchmarks.draws import continuous, covered, energy_distance
 from benchmarks.eager import Trainer
 from benchmarks.imputers import forest_imputer, forgetful_forest
@@ -231,3 +234,13 @@ def test_the_ablations_coverage_is_off_only_for_wrong_draws(scale, least, most):
     true, *drawn = np.random.default_rng(0).standard_normal((20, 20_000))
     assert least <= ablation.draw_figures(scale * np.array(drawn), true)["coverage off"] < most
     assert ablation.draw_figures(np.sign(drawn), np.sign(true))["coverage off"] < 1
+
+
+def test_a_job_is_timed_and_scored_in_a_folders_own_vadfast(tmp_path, capsys):
+    truth = correlated(rows=40, columns=4)
+    with contextlib.ExitStack() as stack:
+        run = jobs.Run({"now": jobs.Checkout(Path(jobs.__file__).parents[1], stack)}, tmp_path, None)
+        found = run.fill(truth, hide(truth))
+    assert 0 < found["now"]["error"] < 1
+    jobs.show("job", [found | {"before": {"fill": ratio * found["now"]["fill"]}} for ratio in (1, 4)], "fill")
+    assert "| 2.00x |" in capsys.readouterr().out

@@ -75,8 +75,9 @@ def fit(
     An option left as None is chosen from the preset, the effort and the data.
 
     Args:
-        X: A pandas, Polars or Arrow table, a `[rows, columns]` array or tensor, or the path of a CSV,
-            Parquet, Excel, Stata, SPSS, SAS or .npy file, or of a Parquet folder. It is never changed.
+        X: A pandas, Polars or Arrow table, a list of dicts, a `[rows, columns]` array or tensor, or the path
+            of a CSV, Parquet, Excel, Stata, SPSS, SAS or .npy file, or of a Parquet folder. It is never
+            changed.
         mask: True where a cell is observed. Without it, NaN, None and NA mark the gaps.
         preset: "default", or "paper" for the published recipe.
         effort: "fast", "balanced" or "best".

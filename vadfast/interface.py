@@ -89,7 +89,8 @@ class Model:
     """A trained model, as `fit` and `load` return it.
 
     Its methods take `X` and `mask` as `fit` does, and their results have X's container, types and device.
-    If X is the path of a file or folder, the result is an Arrow table or a NumPy array.
+    X can also be one row as a dict, or a list of dicts. If X is the path of a file or folder, the result is
+    an Arrow table or a NumPy array.
 
     Attributes:
         history: The loss of each epoch, and each column's error on held-out cells.
@@ -133,7 +134,8 @@ class Model:
         """
         if trained := self._trained:
             with plain_torch(), self._on_kernels():
-                result, self._trained = trained(), None
+                result = vars(self).setdefault("posteriors", trained())  # before another thread can miss both
+            self._trained = None
             return result
         X, mask, glimpse = self._untrained
         with plain_torch():
@@ -252,9 +254,9 @@ class Model:
         """Returns the posterior of each row's latents, with the decoder frozen.
 
         Args:
-            method: "adam" optimises a diagonal Gaussian. "metropolis" samples the posterior itself, far more
+            method: "adam" fits a Gaussian by optimisation. "metropolis" samples the posterior itself, far more
                 slowly, and warns if its chains have not mixed. Only it takes the last four options.
-            steps: Further steps for "adam", which otherwise stops as soon as it is near the optimum.
+            steps: So many steps of Adam on a diagonal Gaussian, in place of a Laplace approximation.
             chains: The number of chains for each row and member, 4 by default.
             draws: How many each chain keeps after burn-in and thinning, 500 by default.
             components: If given, a mixture of this many Gaussians is fitted to each row's draws.

@@ -3,6 +3,7 @@
 import copy
 import datetime
 import json
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -79,6 +80,37 @@ def test_quoted_numbers_are_read_and_come_back_as_they_were(model):
     assert filled[0] == filled[1] | {"size": "0.25"}
 
 
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [
+        ("size", [1, np.float16(1.5), Decimal("0.25"), True, Decimal("NaN"), np.float32("nan")]),
+        ("paid", [True, 0, 1.0, np.False_]),
+        ("day", [datetime.date(2024, 1, 2), datetime.datetime(2024, 1, 2, 20), np.datetime64("2024-01-09")]),
+        (
+            "day",
+            [np.datetime64("NaT", "s"), pd.NaT, pd.Timestamp("2024-01-03"), datetime.datetime(2024, 1, 5)],
+        ),
+    ],
+)
+@pytest.mark.parametrize("most_rows", [0, 64])
+def test_a_cell_is_read_alike_whatever_types_the_other_rows_hold(model, name, cells, most_rows, monkeypatch):
+    monkeypatch.setattr(objects, "MOST_ROWS", most_rows)
+    rows = [{name: cell} for cell in cells]
+    assert model.impute(rows) == list(map(model.impute, rows))
+
+
+def test_one_row_of_large_codes_beside_floats_is_not_rounded():
+    codes = np.arange(90) % 3
+    frame = pd.DataFrame({"code": 2**60 + codes, "value": np.where(np.arange(90) < 3, np.nan, 10.0 * codes)})
+    model = vadfast.fit(frame, kinds={"code": "category"}, **TINY)
+    pd.testing.assert_frame_equal(model.impute(frame[2:3]), model.impute(frame)[2:3])
+
+
+def test_a_mask_cannot_go_with_dicts(model):
+    with pytest.raises(ValueError, match="mask cannot go with dicts"):
+        model.impute([{"size": 1.0}], [[True]])
+
+
 def test_the_other_methods_take_dicts(model):
     assert len({each["size"] for each in model.draw({"side": "left"}, n=3)}) == 3
     np.testing.assert_array_equal(model.log_likelihood(RECORDS[:5]), model.log_likelihood(FRAME[:5]))
@@ -101,6 +133,11 @@ def test_a_misspelled_key_or_an_unseen_category_gets_a_warning(model):
         ({"other": 1.0}, ValueError, "none of the model's columns"),
         ({"size": "large"}, ValueError, "must hold numbers, but row 0 is 'large'"),
         ({"size": float("inf")}, ValueError, "is inf at row 0, column 'size'"),
+        (
+            [{"day": pd.Timestamp(0)}, {"day": pd.Timestamp(0, tz="UTC")}],
+            ValueError,
+            "with a zone and without",
+        ),
         ({"size": 1.0, "day": "2024-01-05"}, TypeError, "column 'day' holds string"),
     ],
 )

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose
 
 import vadfast
 from tests.tables import QUICK, correlated, coverage, hide, rmse
+from vadfast.inference import draws as drawing
 
 
 @pytest.mark.parametrize(("noise", "most"), [(0.3, 0.93), (0.001, 0.97)])
@@ -121,3 +123,24 @@ def test_a_small_table_with_little_structure_is_not_overfitted():
     model = vadfast.fit(table)
     assert rmse(model.impute(table), truth, table) < 1.05 * rmse(np.zeros_like(truth), truth, table)
     assert coverage(model.draw(table, n=40), truth, table) > 0.84
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("coarse", [False, True])
+def test_latent_draws_have_a_linear_decoders_exact_spread(backend, coarse, monkeypatch):
+    """With a bank that is too coarse for every row, and with one for which no row needs refining."""
+    monkeypatch.setattr(drawing, "refinement_weight", lambda found: torch.full_like(found.log_mass, coarse))
+    loadings, random = np.array([[2.0, 1.0], [1.0, 2.0], [2.0, -1.0]]), np.random.default_rng(0)
+    decoder = torch.nn.Linear(2, 3, bias=False).requires_grad_(False)
+    decoder.weight[:] = torch.tensor(loadings)
+    table = random.normal(size=(1500, 2)) @ loadings.T + random.normal(size=(1500, 3))
+    options = {"decoder": decoder, "noise": "fixed", "scale": "none", "epochs": 8, "backend": backend}
+    [member] = vadfast.fit(table, **options)._ensemble.members
+    x, rows = torch.tensor([[3.0, np.nan, np.nan]]).repeat(3000, 1), torch.arange(3000)
+    [drawn] = drawing.draw_cells(member, x, rows.int(), rows, range(1), 0, 0, torch.zeros(3))
+    signal = loadings @ loadings.T
+    gain = signal[0] / (signal[0, 0] + 1)
+    np.testing.assert_allclose(drawn.mean(0), 3 * gain, atol=0.15 if coarse else 0.6)
+    np.testing.assert_allclose(
+        drawn.std(0), np.sqrt(signal.diagonal() - gain * signal[0]), rtol=0.06 if coarse else 0.25
+    )

@@ -1,5 +1,7 @@
 """Inference, densities and samples, against Gaussians with known answers."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 
 import vadfast
 from tests.tables import QUICK, correlated, hide
+from vadfast.training import posteriors
 
 LOADINGS = np.array([[1.0, 0.0], [0.8, 0.5], [0.0, 1.2], [-0.6, 0.7], [0.5, 0.5]])
 COVARIANCE = LOADINGS @ LOADINGS.T + np.eye(5)
@@ -103,3 +106,14 @@ def test_results_come_in_the_inputs_container():
     assert isinstance(model.infer(table.float().numpy()).std, np.ndarray)
     assert torch.equal(model.sample(9, seed=1)[:4], model.sample(4, seed=1))
     assert not torch.equal(model.sample(4, seed=1), model.sample(4, seed=2))
+
+
+def test_training_posteriors_wait_until_they_are_read_and_do_not_need_the_table(monkeypatch):
+    table, calls, moments = hide(correlated(100)), [], posteriors.moments
+    monkeypatch.setattr(posteriors, "moments", lambda *each: calls.append(1) or moments(*each))
+    model, twin = (vadfast.fit(table, epochs=2) for _ in range(2))
+    assert not calls
+    expected, table[:] = twin.posteriors.mean, 0
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).posteriors.mean, expected)
+    assert model.posteriors is model.posteriors
+    assert len(calls) == 4  # once for each member of each

@@ -175,3 +175,16 @@ def test_saving_over_a_private_file_keeps_it_private(saved, tmp_path):
     (tmp_path / "model").touch(mode=0o600)
     vadfast.load(saved).save(tmp_path / "model")
     assert (tmp_path / "model").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_model_of_3000_mixed_rows_takes_little_over_a_megabyte_and_loses_nothing(tmp_path):
+    frame = pd.DataFrame(hide(correlated(rows=3000, columns=14))).add_prefix("x")
+    for name in frame.columns[5:]:
+        frame[name] = pd.qcut(frame[name], 6, labels=list("abcdef"))
+    model = vadfast.fit(frame, epochs=1)
+    model.save(tmp_path / "model")
+    assert (tmp_path / "model").stat().st_size < 1.5e6
+    for drawn in zip(
+        *(each.draw(frame[:99], n=2) for each in (model, vadfast.load(tmp_path / "model"))), strict=True
+    ):
+        pd.testing.assert_frame_equal(*drawn, check_exact=True)

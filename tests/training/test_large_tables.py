@@ -4,6 +4,7 @@ import pickle
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -12,6 +13,8 @@ from tests.tables import TINY, correlated, hide, rmse
 from vadfast.data import memory
 from vadfast.data.schema import Column, Schema
 from vadfast.inference import amortised
+from vadfast.io import parquet
+from vadfast.kernels.threads import limit_native_threads
 from vadfast.persistence import storage
 from vadfast.sources import training_data
 from vadfast.training import amortised as amortisation
@@ -184,3 +187,12 @@ def test_a_few_new_rows_keep_amortised_inference(quick):
     model = pickle.loads(pickle.dumps(quick)).partial_fit(X[::50])
     assert model._ensemble.amortised.members == model._ensemble.members
     assert rmse(model.impute(X), TRUTH, X) < 1.05 * rmse(quick.impute(X), TRUTH, X)
+
+
+def test_a_parquet_file_that_is_read_ahead_gets_the_arrays_fills(quick, tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "batch_rows", lambda columns: 300)
+    pd.DataFrame(X).add_prefix("x").to_parquet(tmp_path / "in.parquet")
+    with limit_native_threads(2):
+        quick.impute(tmp_path / "in.parquet", out=tmp_path / "out.parquet")
+    assert quick._ensemble.amortised
+    np.testing.assert_array_equal(pd.read_parquet(tmp_path / "out.parquet"), quick.impute(X))

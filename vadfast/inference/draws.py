@@ -72,14 +72,15 @@ def _decoded_draws(
         attention = member.attend(x[wanted], hashes[wanted], chance[wanted, :, 0].contiguous())
         picks = attention.picked.new_zeros(chance.shape[:2]).index_copy_(0, wanted, attention.picked)
         refined = chance[wanted, :, 1] < refinement_weight(attention)[:, None]
-        refine = _by_laplace if member.refines_by_laplace else _by_adam
+        refine = _by_laplace if member.refines_by_laplace and refined.any() else _by_adam
         each = refine(
             member, x, picks, refined.new_zeros(picks.shape).index_copy_(0, wanted, refined), for_latents
         )
         for picked, (rows, z) in zip(picks.T, each, strict=True):
             decoded = Decoded._make(part[picked] for part in member.decoded)
-            for part, better in zip(decoded, decoder(z), strict=True):
-                part[rows] = better
+            if len(rows):
+                for part, better in zip(decoded, decoder(z), strict=True):
+                    part[rows] = better
             yield decoded
 
 

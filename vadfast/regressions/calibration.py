@@ -13,7 +13,7 @@ from .linear.coefficients import CoefficientDraws
 
 _LEVEL = 0.9
 _ENOUGH_CELLS = 100  # without ties, to leave the others out
-_ENOUGH_COLUMNS = 48
+_FEW_COLUMNS, _ENOUGH_COLUMNS = 16, 48
 _COEFFICIENT_DRAWS = 6  # each costs the cube of the features
 _SAME_WIDTH = 0.02
 _BANDWIDTH = 0.02  # of the normal's std
@@ -27,17 +27,17 @@ def calibrate(
     validation: Validation, predicted: Predicted, block: Block, random: np.random.Generator
 ) -> Choices:
     """In a wide table a sample of the columns comes first. It settles all, unless it favours latent draws."""
-    owner = validation.features.owner
-    sampled = owner % math.ceil(len(validation.features.spans) / _ENOUGH_COLUMNS) == 0
+    stride = math.ceil(len(validation.features.spans) / _ENOUGH_COLUMNS)
+    sampled = validation.features.owner % stride == 0
     sample = replace(validation, truth=validation.truth.masked_fill(~sampled, math.nan))
-    choices = _calibrate(sample, predicted, block, random)
-    if not sampled.all() and (choices.latent_draws > 0).any():
-        choices = _calibrate(validation, predicted, block, random)
+    choices = _calibrate(sample, predicted, block, random, stride)
+    if stride > 1 and (choices.latent_draws > 0).any():
+        choices = _calibrate(validation, predicted, block, random, 1)
     return replace(choices, cells=block.choices.cells + validation.count)
 
 
 def _calibrate(
-    validation: Validation, predicted: Predicted, block: Block, random: np.random.Generator
+    validation: Validation, predicted: Predicted, block: Block, random: np.random.Generator, stride: int
 ) -> Choices:
     choices, (linear, linear_std, shift, factor) = block.choices, predicted
     weight, draws = choices.network_in_draws(linear_std), len(validation.latent_draws)
@@ -71,14 +71,16 @@ def _calibrate(
     truth, drawn = in_cells(validation.truth), draw(1.0)
     errors, spreads = ((each - in_cells(mean)) / in_cells(std) for each in (truth, drawn))
     widening = _widening(
-        validation, errors.abs(), spreads.abs(), in_cells(block.residuals.feature_ties)[:, 0]
+        validation, errors.abs(), spreads.abs(), in_cells(block.residuals.feature_ties)[:, 0], stride
     )
     latent = validation.latent_draws.permute(2, 1, 0)[validation.cells.T]
     bandwidth = _BANDWIDTH * in_cells(linear_std)
     if abs(math.log(widening)) > _SAME_WIDTH and validation.count.max() >= LEAST_CELLS:
         drawn = draw(widening)
     ours, theirs = (validation.spread(_score(each, truth, bandwidth)) for each in (drawn, latent))
-    better = validation.clearly_less(theirs, ours).minimum(_calibrated(validation, latent, truth, random))
+    better = validation.clearly_less(theirs, ours, _tests(block)).minimum(
+        _calibrated(validation, latent, truth, random)
+    )
     better = better.minimum(_gaps_in_range(validation, block.in_range(linear, linear_std)))
     widened = choices.widening * widening
     return replace(
@@ -86,6 +88,15 @@ def _calibrate(
         latent_draws=validation.averaged(choices.latent_draws, better),
         widening=validation.averaged(choices.widening, widened) if validation.is_update else widened,
     )
+
+
+def _tests(block: Block) -> int:
+    """A few latents cannot carry all the links of a wide table, so no column may go to them by chance.
+
+    Without this, the outcome of a trial did in 2 of 20 surveys, and the mean effect fell by 2.5%.
+    """
+    columns = len(block.features.spans)
+    return columns if columns > _FEW_COLUMNS else 1
 
 
 def _calibrated(validation: Validation, drawn: Tensor, truth: Tensor, random: np.random.Generator) -> Tensor:
@@ -110,8 +121,11 @@ def _gaps_in_range(validation: Validation, in_range: Tensor) -> Tensor:
     return 4 * (1 - validation.by_column(outside) / _MOST_OUTSIDE).clamp(min=-1)
 
 
-def _widening(validation: Validation, errors: Tensor, spreads: Tensor, ties: Tensor) -> float:
-    """One factor for all columns, since each has few cells. Columns with few ties tell it best."""
+def _widening(validation: Validation, errors: Tensor, spreads: Tensor, ties: Tensor, stride: int) -> float:
+    """One factor for all columns, since each has few cells. Columns with few ties tell it best.
+
+    Each of a sample of the columns stands for `stride` of them.
+    """
     cells = ties < (1 if validation.ranks.total(int((ties < 1).sum())) >= _ENOUGH_CELLS else 2)
     errors, spreads = (
         torch.cat(validation.ranks.gather(each[cells].flatten().cpu().sort().values))
@@ -120,7 +134,7 @@ def _widening(validation: Validation, errors: Tensor, spreads: Tensor, ties: Ten
     if len(errors) < LEAST_CELLS:
         return 1.0
     error, spread = (float(each.kthvalue(math.ceil(_LEVEL * len(each))).values) for each in (errors, spreads))
-    return (max(error, 1e-9) / max(spread, 1e-9)) ** (len(errors) / (len(errors) + _PRIOR_CELLS))
+    return (max(error, 1e-9) / max(spread, 1e-9)) ** (len(errors) / (len(errors) + _PRIOR_CELLS / stride))
 
 
 def _score(drawn: Tensor, truth: Tensor, bandwidth: Tensor) -> Tensor:

@@ -33,9 +33,10 @@ def open_source(
         from ..data.frames.records import Records
         from .frame import FrameTable
 
-        source = FrameTable(
-            Records([X], schema, single=True) if isinstance(X, Mapping) else Records(X, schema), mask
-        )
+        if mask is not None:
+            raise ValueError("mask cannot go with dicts; leave a gap's key out, or make it None")
+        single = isinstance(X, Mapping)
+        source = FrameTable(Records([X] if isinstance(X, Mapping) else X, schema, single))
     elif is_frame(X) or is_frame(mask):
         from .frame import FrameTable, mask_array
 

@@ -1,19 +1,19 @@
 """What training maximises: the likelihood of filled rows, or the K-sample bound."""
 
 import copy
-from collections.abc import Iterable, Iterator
 import math
 import operator
-from functools import partial
-from ..kernels.threads import in_parallel
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from ..kernels.likelihood import one_hot, score
+from ..kernels.threads import in_parallel
 from ..model.member import Member
 from .network import Network
 from .outcomes import Outcome
@@ -74,7 +74,7 @@ class Objective(ABC):
         return rows.split(max(1, _SAMPLES_AT_ONCE[rows.device.type] // self.samples))
 
     def losses(self, batches: list[Tensor], first_step: int, noise: Noise) -> Iterator[Iterable[Tensor]]:
-        """For each of a few steps in turn, the parts of its batch's loss. Each is computed when it is asked for."""
+        """For each of a few steps in turn, the parts of its batch's loss, computed as they are asked for."""
         for step, batch in enumerate(batches, first_step):
             member = step % self.members
             yield (-self(rows, member, noise).sum() / len(batch) for rows in self.chunks(batch))

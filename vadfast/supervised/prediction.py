@@ -89,7 +89,7 @@ def _sampler(
             if (kept := math.ceil(count / _thinning(member, samples))) == count:
                 _, decoded, log_weight = propose(member, proposal, own, noise)
             else:
-                # In their own order, every fourth point of the sequence would lie in one quarter of the space.
+                # Unshuffled, every fourth point of the sequence would lie in one quarter of the space.
                 proposed, noise = noise[spare.uniform(count).argsort()], noise[:kept]
                 z, log_mass = resampled(member, proposal, own, proposed, evenly(own, kept))
                 decoded, log_weight = member.generate(z), (log_mass - math.log(kept)).expand(kept, -1)

@@ -37,7 +37,9 @@ def propose(
     return Samples(z, decoded, proposal.log_ratio(z) + log_lik)
 
 
-def resampled(member: Member, proposal: Proposal, x: Tensor, noise: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+def resampled(
+    member: Member, proposal: Proposal, x: Tensor, noise: Tensor, points: Tensor
+) -> tuple[Tensor, Tensor]:
     """Proposes as `propose` does, and keeps a latent for each of `points` [rows, kept], by its weight.
 
     Returns them as [kept, rows, latents], with the log of each row's total weight.

@@ -4,19 +4,16 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
-from torch.optim.swa_utils import AveragedModel
 
 from ..kernels.philox import derive_key
 from ..kernels.randomness import generator
 from ..runtime import Progress
 from ..training.schedule import Schedule
-from .network import Network
 from .objectives import Objective, Task
 from .outcomes import Classes
 from .recipe import Recipe

@@ -12,8 +12,9 @@ from tests.kernels.target import assert_match, expected, in_float64, same_bits
 from vadfast.kernels import interrupts
 from vadfast.kernels.native import cpu
 from vadfast.kernels.native.cuda import CudaOps
+from vadfast.kernels.ops import Ops
 from vadfast.kernels.threads import limit_native_threads
-from vadfast.kernels.torch_ops.networks import design
+from vadfast.kernels.torch_ops.networks import design, network_size
 
 TRAIN, RUN = "train_networks", "run_network"
 SMALL = {TRAIN: training_problem(3, [150], steps=1), RUN: network_problem(3, 9, 2)}
@@ -272,3 +273,13 @@ def test_the_cuda_backend_borrows_tritons_kernels_where_it_can(triton_target, mo
     assert all(map(same_bits, check(triton_target, op, SMALL[op]), wanted))
     monkeypatch.setitem(sys.modules, "vadfast.kernels.triton.ops", None)
     assert not all(map(same_bits, check(triton_target, op, SMALL[op]), wanted))
+
+
+def test_many_networks_in_one_call_give_what_each_gives_alone(cpu_target):
+    random, ops = torch.Generator().manual_seed(0), cpu_target.ops
+    weights = 0.3 * torch.randn(4, network_size(3), generator=random)
+    inputs, rows = torch.randint(6, (4, 3), generator=random), torch.randint(50, (300,), generator=random)
+    mean, std = torch.rand(2, 50, 6, generator=random, dtype=torch.float64)
+    networks = torch.tensor([0] + [2] * 170 + [3] * 129)
+    arguments = weights, inputs, mean[:, :, None], std, rows, networks
+    assert torch.equal(ops.run_networks(*arguments), Ops.run_networks(ops, *arguments))

@@ -13,13 +13,12 @@ import numpy as np
 from ..schema import CATEGORICAL, Column, Label
 
 MOST_ROWS = 64
+_MISSING = ("NAType", "NaTType")
 _PLAIN_NUMBERS = (float, int, np.float64, np.float32, np.int64, np.int32)
 
 
 def is_missing(cell: Any) -> bool:
-    if isinstance(cell, float | np.floating):
-        return math.isnan(cell)
-    return cell is None or type(cell).__name__ in ("NAType", "NaTType")
+    return math.isnan(cell) if isinstance(cell, float) else cell is None or type(cell).__name__ in _MISSING
 
 
 def to_numbers(cells: Iterable[Any], column: Column) -> list[float] | None:
@@ -28,9 +27,11 @@ def to_numbers(cells: Iterable[Any], column: Column) -> list[float] | None:
     for cell in cells:
         if is_missing(cell):
             numbers.append(math.nan)
+        elif type(cell) in _PLAIN_NUMBERS and not abs(cell) < 2**53:  # pandas may have rounded it
+            return None
         elif column.kind in CATEGORICAL and isinstance(cell, Label) and cell in column.code_of:
             numbers.append(float(column.code_of[cell]))
-        elif column.kind in ("number", "integer") and type(cell) in _PLAIN_NUMBERS and abs(cell) < 2**53:
+        elif column.kind in ("number", "integer") and type(cell) in _PLAIN_NUMBERS:
             numbers.append(float(cell))
         else:
             return None

@@ -1,7 +1,10 @@
 """A dict, or a list of dicts, as a frame. A key that a row lacks is a gap."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence, Sized
+from datetime import date, datetime, time
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -23,7 +26,7 @@ class Records(Frame):
         self._single = single
         if stray := [type(row).__name__ for row in rows if not isinstance(row, Mapping)]:
             raise TypeError(f"X is a list of dicts, but also holds a {stray[0]}; make every row a dict")
-        if single and rows[0] and all(np.ndim(cell) for cell in rows[0].values()):
+        if single and rows[0] and all(map(_is_column, rows[0].values())):
             raise TypeError(
                 "X is a dict of columns, but a dict is one row; pass a data frame or a list of dicts"
             )
@@ -60,17 +63,44 @@ class Records(Frame):
         return rows[0] if self._single else rows
 
     def _cells(self, place: int) -> list[Any]:
-        return [row.get(self._keys[place]) for row in self.native]
+        return [_plain(row.get(self._keys[place])) for row in self.native]
 
     def _to_arrow(self, place: int, hidden: np.ndarray | None) -> Any:
-        values = [None if objects.is_missing(cell) else cell for cell in self._cells(place)]
+        """Arrow would force all cells into the first one's type, so a mixture of types is settled here."""
+        values = self._cells(place)
         types = set(map(type, values)) - {type(None)}
+        if len({cell.tzinfo is None for cell in values if isinstance(cell, datetime)}) > 1:
+            raise ValueError(
+                f"column {self.names[place]!r} has times with a zone and without; give all or none one"
+            )
+        if len(types) > 1:
+            convert: Callable[[Any], Any] = label_key  # as for JSON in which only some numbers are quoted
+            if all(issubclass(each, int | float) for each in types):
+                convert = float
+            elif all(issubclass(each, date) for each in types):
+                convert = _as_datetime
+            values = [None if cell is None else convert(cell) for cell in values]
         try:
-            if str in types and len(types) > 1:  # as in JSON where only some numbers are quoted
-                values = [None if cell is None else label_key(cell) for cell in values]
             return pa.array(values)
         except (pa.ArrowException, OverflowError):
             return opaque(len(values))
+
+
+def _is_column(cell: Any) -> bool:
+    return isinstance(cell, Sized) and not isinstance(cell, str | bytes)
+
+
+def _plain(cell: Any) -> Any:
+    """In one of Python's own types that Arrow can hold, and None for a gap."""
+    if isinstance(cell, np.generic):
+        cell = (cell.astype(f"{cell.dtype.kind}8[us]") if cell.dtype.kind in "mM" else cell).item()
+    if isinstance(cell, Decimal) or (isinstance(cell, int) and 2**63 <= abs(cell) <= sys.float_info.max):
+        cell = float(cell)
+    return None if objects.is_missing(cell) else cell
+
+
+def _as_datetime(cell: date) -> datetime:
+    return cell if isinstance(cell, datetime) else datetime.combine(cell, time())
 
 
 def _absent(names: list[Name], schema: Schema) -> list[Name]:

@@ -27,7 +27,7 @@ LEAST_RIDGE = 0.01
 _LEAST_RIDGE_PER_ROW = 1e-7
 _ROWS_PER_FEATURE = 3  # with fewer, held-out cells choose the ridge
 _SAME_ERROR = 1.002  # on a tie, the lesser ridge wins: it may matter to columns with no held-out cells
-_FIRST_RIDGE, _FALL, _LEAST_GAIN = 0.5, 2.0, 0.99  # the last is of the error, for a further step
+_RIDGE_PER_ERROR, _LEAST_GAIN = 0.3, 0.01  # the second is the share of the error that a step must save
 _MOST_STEPS, _TOLERANCE = 40, 0.05  # the latter in standard errors of a correlation
 _LEAST_TIGHTENING = 0.02  # of a typical feature's variance given the others
 _RARE_RIDGE, _MEDIAN_ROWS = 0.25, 1024  # the first lowers the error on caravan by 1 to 23%, by the mask
@@ -157,17 +157,22 @@ class NormalFit:
         return best
 
     def quickly_tuned(self, error: Callable[[Tensor], float]) -> tuple[Normal, Expected]:
-        """As `tuned`, with a single step of EM for each ridge. Also returns the rows' completion by it."""
-        ridge = _FIRST_RIDGE * len(self.counts)
-        best = self.maximised(self.expected(self.start(), self._is_independent), ridge)
+        """Takes steps while the held-out `error` falls, with a ridge in proportion to its square.
+
+        Also returns the rows as the result completes them.
+        """
+        size = len(self.counts)
+        best = self.maximised(self.expected(self.start(), self._is_independent), ridge := size / 2)
         least = error((found := self.expected(best)).mean)
-        while True:
-            tried = self.maximised(found, ridge := max(ridge / _FALL, LEAST_RIDGE))
+        for _ in range(_MOST_STEPS):
+            ridge = max(min(ridge, _RIDGE_PER_ERROR * size * least**2), LEAST_RIDGE)
+            tried = self.maximised(found, ridge)
             if not (own := error((completed := self.expected(tried)).mean)) < least:
-                return best, found
-            if own > _LEAST_GAIN * least:
-                return tried, completed
-            best, found, least = tried, completed, own
+                break
+            best, found, gain, least = tried, completed, 1 - own / least, own
+            if gain < _LEAST_GAIN:
+                break
+        return best, found
 
     def expected(self, normal: Normal, independent: bool = False) -> Expected:
         """The E-step, in parts that stay in cache. An `independent` standard normal needs no solving."""
