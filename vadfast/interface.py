@@ -254,9 +254,9 @@ class Model:
         """Returns the posterior of each row's latents, with the decoder frozen.
 
         Args:
-            method: "adam" fits a Gaussian by optimisation. "metropolis" samples the posterior itself, far more
+            method: "adam" optimises a Gaussian. "metropolis" samples the posterior itself, far more
                 slowly, and warns if its chains have not mixed. Only it takes the last four options.
-            steps: So many steps of Adam on a diagonal Gaussian, in place of a Laplace approximation.
+            steps: So many steps of Adam on a diagonal Gaussian, in place of the Laplace one.
             chains: The number of chains for each row and member, 4 by default.
             draws: How many each chain keeps after burn-in and thinning, 500 by default.
             components: If given, a mixture of this many Gaussians is fitted to each row's draws.

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..data.notices import terms
 from ..data.schema import Schema
 from ..data.transform import Transform
+from ..kernels.decoder import Mlp
 from ..kernels.philox import derive_key
 from ..kernels.threads import even_parts, in_parallel
 from ..model.bank import hash_rows
@@ -25,6 +26,7 @@ from .mcmc.posterior import Sampling, sampled_posterior
 from .means import expectations
 
 _MOSTLY = 0.9  # of the rows have gaps; then it is cheaper to keep the rest than to pick them out
+_FEW_CELLS = 128
 _DRAWN_CELLS = 1 << 23  # held at once
 
 
@@ -59,6 +61,15 @@ class Ensemble:
                     lambda rows: self._fill(values[rows], hashes if hashes is None else hashes[rows]), parts
                 )
             )
+        if (
+            values.numel() < _FEW_CELLS
+            and isinstance(self.members[0].decoder, Mlp)
+            and self.members[0].ops.name == "cpu"
+        ):
+            # Such a call is mostly torch's own bookkeeping, and it needs neither autograd nor other threads.
+            with torch.inference_mode():
+                filled = self._fill(values, hashes)
+            return filled.clone()
         return self._fill(values, hashes)
 
     def _fill(self, values: Tensor, hashes: Tensor | None) -> Tensor:
@@ -70,10 +81,12 @@ class Ensemble:
         if len(incomplete) < _MOSTLY * len(known):
             rows, hashes, gaps = known[incomplete], hashes[incomplete], gaps[incomplete]
         latent = (gaps & self.regressions.latent_means).sum(1).nonzero()[:, 0]
-        expectation = first.centre.repeat(len(rows), 1)
-        if len(latent):
-            x = encode(self.transform, rows.index_select(0, latent))
-            expectation.index_copy_(0, latent, self._expectations(x, hashes[latent]))
+        if len(latent) == len(rows):
+            expectation = self._expectations(encode(self.transform, rows), hashes)
+        else:
+            expectation = first.centre.repeat(len(rows), 1)
+            if len(latent):
+                expectation[latent] = self._expectations(encode(self.transform, rows[latent]), hashes[latent])
         self.regressions.blend(rows, hashes, expectation)
         filled = self.allowed(first.best_guess(expectation)).where(gaps, rows)
         return filled if rows is known else known.index_copy(0, incomplete, filled)

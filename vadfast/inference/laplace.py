@@ -23,6 +23,9 @@ def find_modes(member: Member, x: Tensor, start: Tensor, root: bool = True, step
     for _ in range(_MOST_ROUNDS - 1):
         if not len(rows := (mode.left > _CONVERGED).nonzero()[:, 0]):
             break
+        if len(rows) == len(x):
+            mode = take_round(x, mode.z)
+            continue
         for whole, part in zip(mode, take_round(x[rows], mode.z[rows]), strict=True):
             if whole is not None and part is not None:
                 whole[rows] = part

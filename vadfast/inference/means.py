@@ -75,14 +75,15 @@ def means_from_bank(member: Member, x: Tensor, attention: Attention) -> tuple[Te
     means, weight = member.in_user_units(attention.mean), refinement_weight(attention)
     if not len(rows := weight.nonzero()[:, 0]):
         return means, rows, weight[:0]
-    refined, found = _refine(member, x[rows], attention.picked[rows, :1])
-    means[rows] = means[rows].lerp(refined, weight[rows, None].double())
+    own = slice(None) if len(rows) == len(x) else rows  # which copies nothing
+    refined, found = _refine(member, x[own], attention.picked[own, :1])
+    means[own] = means[own].lerp(refined, weight[own, None].double())
     return means, rows, found
 
 
 def _refine(member: Member, x: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
     """Optimises each row from each of its `picked` entries, [rows, starts]."""
-    starts, x = picked.shape[1], x.repeat_interleave(picked.shape[1], 0)
+    x = x.repeat_interleave(starts, 0) if (starts := picked.shape[1]) > 1 else x.contiguous()
     if member.refines_by_laplace:
         mode = find_modes(member, x, member.bank.z[picked.flatten()], root=False)
         means, evidence = member.expectation(member.decoder.split(mode.outputs)), log_evidence(mode)

@@ -43,10 +43,10 @@ class Gaussian:
 
     def score(self, y: Tensor, decoded: Decoded) -> Tensor:
         (mean, log_std, _), (low, high) = decoded, self.decoder.limits
-        beyond = torch.where(y < 0, low - mean, mean - high) / log_std.exp()
         # Student's t with 8 degrees of freedom takes the place of the normal's square.
         exact = -log_std - 4.5 * (((y - mean) / log_std.exp()).square() / 8).log1p()
-        return exact.where(y.isfinite(), log_ndtr(beyond.clamp(min=-4)))
+        beyond = torch.where(y < 0, low - mean, mean - high) / log_std.exp()
+        return exact.masked_scatter_(censored := y.isinf(), log_ndtr(beyond[censored].clamp(min=-4)))
 
     def mean(self, ops: Ops, decoded: Decoded, transform: Transform) -> Tensor:
         if self.decoder.noise == "fixed":

@@ -130,10 +130,9 @@ class Block:
         return beyond.square_().neg_().exp_().masked_fill_(self.choices.curved[features] > 0, 1)
 
 
-def predict(ops: Ops, normal: Normal, networks: Networks, x: Tensor, wanted: Tensor) -> Predicted:
-    """The networks run on the `wanted` cells alone."""
-    linear, variance, _ = normal.given(ops, x)
-    std, shift, factor = variance.sqrt_(), torch.zeros_like(x), torch.ones_like(x)
+def predict(ops: Ops, networks: Networks, linear: Tensor, variance: Tensor, wanted: Tensor) -> Predicted:
+    """From the normal's means and variances. The networks run on the `wanted` cells alone."""
+    std, shift, factor = variance.sqrt(), torch.zeros_like(linear), torch.ones_like(linear)
     if networks.are_trained:
         features, rows = wanted.T.nonzero().T.contiguous()
         shift[rows, features], factor[rows, features] = networks.of_cells(ops, linear, std, rows, features)

@@ -13,7 +13,7 @@ from .linear.coefficients import CoefficientDraws
 
 _LEVEL = 0.9
 _ENOUGH_CELLS = 100  # without ties, to leave the others out
-_FEW_COLUMNS, _ENOUGH_COLUMNS = 16, 48
+_FEW_COLUMNS, _ENOUGH_COLUMNS, _MANY_COLUMNS = 16, 32, 128
 _COEFFICIENT_DRAWS = 6  # each costs the cube of the features
 _SAME_WIDTH = 0.02
 _BANDWIDTH = 0.02  # of the normal's std
@@ -26,8 +26,9 @@ _MOST_OUTSIDE = 0.1  # of a column's gaps
 def calibrate(
     validation: Validation, predicted: Predicted, block: Block, random: np.random.Generator
 ) -> Choices:
-    """In a wide table a sample of the columns comes first. It settles all, unless it favours latent draws."""
-    stride = math.ceil(len(validation.features.spans) / _ENOUGH_COLUMNS)
+    """Of many columns, a sample comes first. It settles all, unless it favours latent draws."""
+    columns = len(validation.features.spans)
+    stride = math.ceil(columns / _ENOUGH_COLUMNS) if columns > _MANY_COLUMNS else 1
     sampled = validation.features.owner % stride == 0
     sample = replace(validation, truth=validation.truth.masked_fill(~sampled, math.nan))
     choices = _calibrate(sample, predicted, block, random, stride)

@@ -117,8 +117,12 @@ def fit_block(
 
     if not kept:
         choices = replace(choices, most_std=examples.most_std(ranks))
-    predicted = predict(ops, normal, networks, validation.shown, validation.cells)
-    choices, neighbours = stack(
+    held = slice(len(validation.shown))
+    given = (
+        (completed.mean[held], completed.variance[held]) if completed else normal.given(ops, shown[held])[:2]
+    )
+    predicted = predict(ops, networks, *given, validation.cells)
+    choices, neighbours, means = stack(
         ops, validation, normal, predicted, neighbours, choices, noise, bool(completed)
     )
     used = choices.network_in_draws(std.T).T
@@ -127,7 +131,8 @@ def fit_block(
     block = Block(features, normal, observed, networks, residuals, neighbours, choices)
     block = replace(block, choices=calibrate(validation, predicted, block, random))
 
-    means = block.means(ops, validation.shown, validation.hashes, validation.latent_mean, sample.is_date)
+    if not completed or len(neighbours.x):
+        means = block.means(ops, validation.shown, validation.hashes, validation.latent_mean, sample.is_date)
     if len(neighbours.x) and not earlier:
         neighbours = replace(neighbours, x=x.float().double())  # so a file holds a cell in four bytes
     return replace(block, normal=whole, neighbours=neighbours), means

@@ -30,10 +30,11 @@ def stack(
     old: Choices,
     noise: Tensor,
     quick: bool,
-) -> tuple[Choices, Neighbours]:
+) -> tuple[Choices, Neighbours, Tensor]:
     """`noise` [features] is the mean squared error on training cells, which include the rare values.
 
     If it must be `quick`, it tries a single ridge for the shrunk normal.
+    Also returns the blended means, without the neighbours and the guards against extrapolation.
     """
     limit, (linear, std, shift, _) = validation.features.limit, predicted
     usual = (
@@ -62,7 +63,7 @@ def stack(
     weights, neighbours = _neighbours(ops, validation, neighbours, mean, noise, old.neighbours)
     whole, straight = (((each - validation.truth) / std).square() for each in (mean, plain))
     curved = validation.clearly_less(whole, 0.9 * straight)
-    return replace(
+    choices = replace(
         old,
         ridge=noise.new_tensor(ridge),
         shrunk=shrunk,
@@ -71,7 +72,8 @@ def stack(
         neighbours=weights,
         usual_std=usual,
         curved=validation.averaged(old.curved, curved),
-    ), neighbours
+    )
+    return choices, neighbours, mean
 
 
 def _neighbours(

@@ -1,6 +1,7 @@
 """Fits the columns' regressions after a run, and weighs them against it on its held-out cells."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from ..model.member import Member
 from ..regressions.block import Block
 from ..regressions.features import Features, block_size, find_features
 from ..regressions.fitting import Sample, fit_block
+from ..regressions.held_out import LEAST_CELLS
 from ..regressions.stage import Regressions
 from .initialisation.initial_model import Initialiser
 
@@ -43,7 +45,8 @@ def fit_regressions(
     values, cells = training.read(_places(origin)), origin.held_out.cells
     hashes, held = hash_rows(values), slice(len(cells))
     shown = values[held].masked_fill(cells, math.nan)
-    expectation, drawn = _latent_answers(member, prediction, shown, hashes[held])
+    judged = bool(old or ranks.sum(cells.sum(0)).max() >= LEAST_CELLS)
+    expectation, drawn = _latent_answers(member, prediction, shown, hashes[held], judged)
     replayed = None
     if old and origin.share >= _LEAST_NEW_SHARE:
         replayed = old.replay(min(math.ceil(len(values) * (1 / origin.share - 1)), _MOST_REPLAYED), seed)
@@ -92,16 +95,17 @@ def _places(origin: Initialiser) -> np.ndarray:
 
 
 def _latent_answers(
-    member: Member, prediction: Decoded, shown: Tensor, hashes: Tensor
+    member: Member, prediction: Decoded, shown: Tensor, hashes: Tensor, judged: bool
 ) -> tuple[Tensor, Tensor]:
     """Expectations and draws of the held-out rows, much as `impute` and `draw` would give them.
 
     Where the bank is too coarse for a row, its posterior from training stands in for the slower refinements.
+    The draws are left missing unless they can be `judged`.
     """
     transform, (rows, columns), device = member.transform, shown.shape, shown.device
     draws = min(max(_DRAWN_CELLS // (rows * columns), _LEAST_DRAWS), _MOST_DRAWS)
     streams = [Stream(derive_key(member.settings.seed, "held-out draws", draw)) for draw in range(draws + 1)]
-    each = [prediction] * draws
+    each: Iterable[Decoded] = [prediction] * draws
     if member.encoder is not None:
         expectation = member.expectation(prediction)
     else:
@@ -114,12 +118,14 @@ def _latent_answers(
             expectation = member.in_user_units(attention.mean).lerp(
                 member.expectation(prediction), coarse.double()
             )
-        each = [
+        each = (
             Decoded._make(
                 part.where(coarse > 0.5, bank[picked])
                 for part, bank in zip(prediction, member.decoded, strict=True)
             )
             for picked in attention.picked.T
-        ]
+        )
+    if not judged:
+        return expectation, shown.new_full((), math.nan).expand(draws, rows, columns)
     noise = (normal(member.ops, stream, rows, columns, device) for stream in streams)
     return expectation, torch.stack([decode(transform, x) for x in map(member.likelihood.draw, each, noise)])

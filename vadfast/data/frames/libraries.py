@@ -177,7 +177,7 @@ class PandasFrame(Frame):
             return None
         if isinstance(dtype, self._pd.StringDtype) and column.storage.endswith("string"):
             cells[rows] = objects.from_numbers(numbers, column)
-            return self._pd.array(cells, dtype)
+            return self._pd.array(cells, dtype, copy=False)
         return None
 
     def restore(self, place: int, array: pa.Array, rows: np.ndarray) -> Any:

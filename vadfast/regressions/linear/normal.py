@@ -83,6 +83,7 @@ class Expected(NamedTuple):
     """Rows as a normal completes them."""
 
     mean: Tensor  # [rows, features]
+    variance: Tensor
     grams: list[Tensor]  # for each group of rows, the expected sum of (1, x)(1, x)'
     covariance: Tensor  # of the gaps, summed over the rows that have an observed cell
 
@@ -177,16 +178,18 @@ class NormalFit:
     def expected(self, normal: Normal, independent: bool = False) -> Expected:
         """The E-step, in parts that stay in cache. An `independent` standard normal needs no solving."""
         completed, size = normal.mean.expand(self._shape).clone(), 1 + len(normal.mean)
+        variances = normal.covariance.diagonal().expand(self._shape).clone()
 
         def of_part(part: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
             rows, x = part
             covariance: Tensor | None
             if independent:
-                mean, covariance = x.nan_to_num(), x.isnan().sum(0).diag().to(x)
+                mean, variance = x.nan_to_num(), x.isnan().to(x)
+                covariance = variance.sum(0).diag()
             else:
-                mean, _, covariance = normal.given(self._ops, x, "covariance")
+                mean, variance, covariance = normal.given(self._ops, x, "covariance")
             assert covariance is not None
-            completed[rows], whole = mean, functional.pad(mean, (1, 0), value=1)
+            completed[rows], variances[rows], whole = mean, variance, functional.pad(mean, (1, 0), value=1)
             return torch.addmm(functional.pad(covariance, (1, 0, 1, 0)), whole.T, whole), covariance
 
         grams, total = [], completed.new_zeros(size - 1, size - 1)
@@ -194,7 +197,7 @@ class NormalFit:
             found = in_parallel(of_part, parts)
             grams.append(sum((gram for gram, _ in found), start=total.new_zeros(size, size)))
             total = sum((covariance for _, covariance in found), start=total)
-        return Expected(completed, grams, total)
+        return Expected(completed, variances, grams, total)
 
     def maximised(self, expected: Expected, ridge: float) -> Normal:
         """The M-step."""
