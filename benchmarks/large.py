@@ -60,13 +60,12 @@ def filling(rows: int, folder: Path) -> None:
     rate = rows // 10 / (time.perf_counter() - start)
     print(f"filling: {rate:,.0f} rows/s")
     if amortised := model._ensemble.amortised:
-        # Forward and back to z at each step, then the result and its fit. The start is one more network.
-        route, decoder = amortised.route, len(amortised.members[0].decoder.weights)
-        each = (
-            (2 * route.steps + 2) * decoder
-            + len(amortised.encoders[0].weights)
-            + 4 * _COLUMNS * route.entries
-        )
+        # One round: the means' Jacobian, and forward and back at each step. The start is one more network.
+        route, decoder = amortised.route, amortised.members[0].decoder
+        jacobian = sum(matrix.numel() for matrix, _ in decoder.layers(decoder.weights)[1:-1])
+        jacobian += decoder.hidden[-1] * decoder.columns
+        each = decoder.latent_dim * jacobian + 6 * len(decoder.weights) + len(amortised.encoders[0].weights)
+        each += 4 * _COLUMNS * route.entries
         share = 2 * each * route.members * rate / max(before, sgemm_rate("cpu"))
         print(f"{route}: {share:.0%} of sgemm")
 

@@ -11,7 +11,7 @@ from ..kernels.latents import MAX_LATENTS, LatentRule
 MAX_LAYERS, MAX_WIDTH, MAX_MEMBERS, MAX_SAMPLES = 64, 16384, 256, 16384
 _LEAST_EPOCHS = 5
 _NARROW, _WIDE_SHARE = 16, 0.5  # the columns that get the whole budget of training, and the least share of it
-_SHORT, _SHORT_SHARE = 4, 0.2  # with fewer rows than this for each column, the least share is less
+_SHORT, _SHORT_SHARE = 4, 0.1  # with fewer rows than this for each column, the least share is less
 
 
 class Preset(NamedTuple):

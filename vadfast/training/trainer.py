@@ -28,7 +28,7 @@ from .training_set import epoch_order
 
 # Multiply-adds of the forward pass between two reports of progress.
 _WORK_PER_CALL = {"cpu": 2e9, "cuda": 1e12}
-_CHECK_SAMPLES = 8
+_CHECK_SAMPLES, _MANY_COLUMNS = 8, 100  # with more columns, posteriors are so narrow that 2 samples do
 _ROWS_PER_RANK = 1 << 36  # in the noise's counter
 
 
@@ -114,7 +114,9 @@ class Trainer:
 
     def predict(self, rows: Tensor) -> Decoded:
         """Under the rows' training posteriors."""
-        problem = replace(self.problem, samples=_CHECK_SAMPLES)
+        problem = replace(
+            self.problem, samples=_CHECK_SAMPLES if self.problem.x.shape[1] <= _MANY_COLUMNS else 2
+        )
         return predict_cells(self.steps, problem, rows, self._settings.uses.prior)[0]
 
     def tensors(self) -> dict[str, Tensor]:
