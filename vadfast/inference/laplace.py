@@ -51,7 +51,5 @@ def weighted_samples(
     `spread` is the `covariance_root`. `eps` is standard normal, and like them is [rows, K, latents].
     """
     samples = torch.baddbmm(z[:, None], eps, spread)
-    log_ratio = 0.5 * (eps.square() - samples.square()).sum(
-        2
-    )  # of the prior to the normal, but for a constant
+    log_ratio = 0.5 * (eps.square() - samples.square()).sum(2)  # prior over normal, but for a constant
     return samples, (member.steps.decode(member.decoder, samples, x) + log_ratio).softmax(1)

@@ -16,6 +16,7 @@ _ENOUGH_CELLS = 100  # without ties, to leave the others out
 _FEW_COLUMNS, _ENOUGH_COLUMNS, _MANY_COLUMNS = 16, 32, 128
 _COEFFICIENT_DRAWS = 6  # each costs the cube of the features
 _SAME_WIDTH = 0.02
+_WIDE_HANDICAP = 0.1  # in the score; unshrunk slopes alone cost the regressions about half of this
 _BANDWIDTH = 0.02  # of the normal's std
 _PAIRINGS = 4
 _PRIOR_CELLS = 200  # that stand for a factor of 1, since a quantile of few errors is noisy
@@ -79,7 +80,7 @@ def _calibrate(
     if abs(math.log(widening)) > _SAME_WIDTH and validation.count.max() >= LEAST_CELLS:
         drawn = draw(widening)
     ours, theirs = (validation.spread(_score(each, truth, bandwidth)) for each in (drawn, latent))
-    better = validation.clearly_less(theirs, ours, _tests(block)).minimum(
+    better = validation.clearly_less(theirs + _handicap(block), ours).minimum(
         _calibrated(validation, latent, truth, random)
     )
     better = better.minimum(_gaps_in_range(validation, block.in_range(linear, linear_std)))
@@ -91,13 +92,12 @@ def _calibrate(
     )
 
 
-def _tests(block: Block) -> int:
-    """A few latents cannot carry all the links of a wide table, so no column may go to them by chance.
+def _handicap(block: Block) -> float:
+    """A few latents cannot carry all the links of a wide table, so there they must win by a margin.
 
-    Without this, the outcome of a trial did in 2 of 20 surveys, and the mean effect fell by 2.5%.
+    Without it, they drew the outcome of a trial in 2 of 20 surveys, and the mean effect fell by 2.5%.
     """
-    columns = len(block.features.spans)
-    return columns if columns > _FEW_COLUMNS else 1
+    return _WIDE_HANDICAP if len(block.features.spans) > _FEW_COLUMNS else 0.0
 
 
 def _calibrated(validation: Validation, drawn: Tensor, truth: Tensor, random: np.random.Generator) -> Tensor:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import NormalDist
 
 import torch
 from torch import Tensor
@@ -59,13 +58,9 @@ class Validation:
         """[features] summed."""
         return self.sum((mean - self.truth).square())
 
-    def clearly_less(self, first: Tensor, second: Tensor, tests: int = 1) -> Tensor:
-        """[features] above 0 where a paired test puts a column's `first` losses below the `second`.
-
-        So many `tests` share its level, by Bonferroni's rule.
-        """
-        critical = max(CLEARLY, -NormalDist().inv_cdf(0.05 / tests))
+    def clearly_less(self, first: Tensor, second: Tensor) -> Tensor:
+        """[features] above 0 where a paired test puts a column's `first` losses below the `second`."""
         gain = self.by_column((second - first).where(self.cells, 0))
         total, squares = self.sum(gain), self.sum(gain.square())
         z = total / (squares - total.square() / self.count.clamp(min=1)).clamp(min=1e-300).sqrt()
-        return torch.where(self.count < LEAST_CELLS, 0, z).sub_(critical).clamp_(-4, 4)
+        return torch.where(self.count < LEAST_CELLS, 0, z).sub_(CLEARLY).clamp_(-4, 4)
