@@ -72,21 +72,15 @@ class Transform:
         return self.slope(x).log().where(exact, 0).sum(-1)
 
     def inverse(self, y: Tensor) -> Tensor:
-        return self.bound(
-            self._departure(y.to(torch.float64, copy=True)).add_(self.centre).clamp_(*self.censored)
-        )
-
-    def _departure(self, y: Tensor) -> Tensor:
-        """x - centre, with no bounds. It overwrites `y`."""
         furthest, reach = self._inversion
-        ratio = y.clamp_(*furthest).sub_(self.offset).div_(self.gain)
+        ratio = y.double().clamp(*furthest).sub_(self.offset).div_(self.gain)
         if reach is not None:
             # This is sinh within the reach, and its tangent beyond. A straight column's reach is the point 0.
             inner = ratio.clamp(*reach)
             beyond, grown = ratio.sub_(inner), inner.exp_().mul_(0.5)
             shrunk = 0.25 / grown
             ratio = beyond.mul_(grown + shrunk).add_(grown.sub_(shrunk))
-        return ratio.mul_(self.scale)
+        return self.bound(ratio.mul_(self.scale).add_(self.centre).clamp_(*self.censored))
 
     @cached_property
     def _inversion(self) -> tuple[Tensor, Tensor | None]:
@@ -140,9 +134,8 @@ class Transform:
         unit, endless = self.scale.where(self.scale > 0, 1), ends.new_tensor([[-math.inf], [math.inf]])
         curves = Curves(
             torch.stack([self.offset, self.gain]),
-            self.reach.where(
-                self.curved > 0, endless
-            ),  # on a curve, the normal's far tail would rule the mean
+            # On a curve, the normal's far tail would rule the mean.
+            self.reach.where(self.curved > 0, endless),
             furthest,
             torch.zeros_like(ends) if reach is None else reach,
             ((ends - self.centre.nan_to_num()) / unit).clamp(-_MOST_RATIO, _MOST_RATIO),

@@ -106,9 +106,9 @@ class Block:
             share = share.clamp(max=_MOST_SHARE).where(close, share)
         share, mean = in_range * by_precision(share[features], relative_std), linear.clone()
         weight = in_range * choices.network_in_means(std, features)
-        if len(heard := (weight * (1 - share) > _LEAST_NETWORK_WEIGHT).nonzero()[:, 0]):
-            shift = self.networks.of_cells(ops, completed, stds, rows[heard], features[heard])[0]
-            mean[heard] += (weight * std)[heard] * shift
+        if len(used := (weight * (1 - share) > _LEAST_NETWORK_WEIGHT).nonzero()[:, 0]):
+            shift = self.networks.of_cells(ops, completed, stds, rows[used], features[used])[0]
+            mean[used] += (weight * std)[used] * shift
         if choices.ridge > 0:
             step = self._shrunk.given(ops, x).mean.take(cells) - linear
             mean += in_range * by_precision(choices.shrunk[features], relative_std) * step

@@ -69,9 +69,8 @@ class Features:
         cells = values.clone() if self._is_whole(values) else values.index_select(-1, self.column)
         if self._spans_of_classes:
             cells = cells.where((self.level < 0) | cells.isnan(), cells == self.level)
-        if (
-            wild := cells.clamp(*self.credible).sub_(cells).abs_().nan_to_num_(0)
-        ).numel() and wild.amax() > 0:
+        wild = cells.clamp(*self.credible).sub_(cells).abs_().nan_to_num_(0)  # how far beyond that range
+        if wild.numel() and wild.amax() > 0:
             cells.masked_fill_(wild > 0, math.nan)
         return cells.clamp_(*self.clip).sub_(self.centre).div_(self.scale)
 

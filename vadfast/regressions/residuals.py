@@ -109,9 +109,8 @@ def collect_residuals(
     binary = ((ranks.sum(between.sum(1)) == 0) & (ranks.sum(seen.sum(1)) > 0)).tolist()
     ties = [2 if binary[feature] else _ties(each[2]) for feature, each in zip(owners, pools, strict=True)]
     kept = [_thinned(each) if each.shape[1] >= _LEAST_DONORS else _normal_donors() for each in pools]
-    kept = [
-        each[:, :1] if own == 2 else each for each, own in zip(kept, ties, strict=True)
-    ]  # which takes none
+    # A feature with two values is drawn without donors.
+    kept = [each[:, :1] if own == 2 else each for each, own in zip(kept, ties, strict=True)]
     counts = [each.shape[1] for each in kept]
     donors = np.stack([np.pad(each, ((0, 0), (0, max(counts) - each.shape[1]))) for each in kept])
     donors[:, :2] = donors[:, :2].astype(np.float32)  # for the file; only the values must be exact

@@ -142,9 +142,8 @@ class FrameTable(Table):
             plain = array.type == pa.float64() and column.kind in ("number", "integer")
             no_levels = pa.types.is_dictionary(array.type) and not len(array.dictionary)
             if plain and array.null_count < self.rows and np.isfinite(values).all():
-                columns[place] = self.frame.restore(
-                    place, pa.array(numbers.copy()), rows
-                )  # they are its cells
+                # The model's numbers are the column's cells, so nothing need be converted.
+                columns[place] = self.frame.restore(place, pa.array(numbers.copy()), rows)
             elif array.null_count == self.rows and (no_levels or not cells.suits(array.type, column)):
                 columns[place] = self.frame.make(cells.new(values, column), column)
             else:

@@ -161,14 +161,14 @@ class _Loop:
             with showing:
                 progress(fmean(each.rows_done / each.rows for each in trainers) / schedule.epochs)
 
+        def run_epoch(trainer: Trainer, epoch: int) -> None:
+            trainer.run_epoch(schedule.factors(epoch), tick)
+
         def run(worker: int) -> None:
             for trainer in trainers[worker::workers]:
                 for epoch in epochs:
-                    trainer.run_epoch(schedule.factors(epoch), tick)
+                    run_epoch(trainer, epoch)
                 trainer.read_losses()
-
-        def run_epoch(trainer: Trainer, epoch: int) -> None:
-            trainer.run_epoch(schedule.factors(epoch), tick)
 
         device = trainers[0].problem.x.device
         if device.type == "cuda" and len(trainers) > 1 and self._held_out.ranks.count == 1:
