@@ -18,6 +18,7 @@ def read(tmp_path):
 @pytest.fixture
 def fill(tmp_path):
     def fill(source, fills, name="out.csv"):
+        writers.check_holds([tmp_path / name], source)
         with writers.writing(tmp_path / name, source) as write:
             for block in source.blocks():
                 table = block.table

@@ -324,7 +324,7 @@ def test_formats_convert(read, fill, tmp_path):
     assert parquet.table.to_pydict() == VALUES
     assert fill(parquet, FILLS).decode() == FILLED
     with pytest.raises(ValueError, match="'city' is not numbers"):
-        writers.check_holds(".npy", source)
+        writers.check_holds([Path("out.npy")], source)
 
 
 def test_parquet_keeps_its_types_and_unfilled_markers(fill, tmp_path):
@@ -344,7 +344,7 @@ def test_parquet_keeps_its_types_and_unfilled_markers(fill, tmp_path):
     assert result.schema.types[:3] == table.schema.types[:3]
     assert result.schema.metadata == {b"by": b"us"}
     with pytest.raises(ValueError, match=r"'tags'.*only a \.parquet"):
-        writers.check_holds(".csv", source)
+        writers.check_holds([Path("out.csv")], source)
 
 
 def test_a_folder_keeps_codes_and_takes_no_type_from_an_empty_column(tmp_path):

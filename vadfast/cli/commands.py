@@ -39,7 +39,8 @@ def impute(args: Namespace) -> None:
         raise ValueError(f"{' and '.join(given)} cannot go with --model, since such flags belong to a fit")
     if (args.long or args.shift) and not args.draws:
         raise ValueError("--long and --shift need --draws")
-    suffix, digits = written_suffix(args.output), max(2, len(str(args.draws)))
+    written_suffix(args.output)
+    digits = max(2, len(str(args.draws)))
     numbers = (f"{draw + 1:0{digits}}" for draw in range(0 if args.long else args.draws or 0))
     outputs = [numbered(args.output, number) for number in numbers] or [args.output]
     _check_paths(args, outputs)
@@ -47,7 +48,7 @@ def impute(args: Namespace) -> None:
     options = _fit_options(args)
     model = load_generator(args.model, device=args.device) if args.model else None
     source = _read(args, model)
-    check_holds(suffix, StackedFile(source, args.draws) if args.long else source)
+    check_holds(outputs, StackedFile(source, args.draws) if args.long else source)
     for name, _ in args.shift:
         place_of(FileSource(source), name, "--shift")  # refuses a wrong name before the fit
     model = model or fit_model(source, **options)
@@ -55,7 +56,7 @@ def impute(args: Namespace) -> None:
     report, advice = model.report(source) if args.report else None, _advice(model, source, args)
 
     def save(rows: FileSource, filling: Filling) -> GapCounts:
-        return rows.save_stacked(args.output, filling) if args.long else rows.save(outputs, filling)
+        return rows.save_stacked(args.output, filling) if args.long else rows.save_copies(outputs, filling)
 
     counts = fill_files(model, source, save, args.draws, args.seed, dict(args.shift))
     _save(report, args.report)

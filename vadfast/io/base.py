@@ -1,7 +1,7 @@
 """What every format gives: its rows in blocks, each with what it takes to write it back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ class File(ABC):
     path: Path
     rows: int
     schema: pa.Schema
+    losses: Sequence[str] = ()  # what it holds that a copy in its own format would lack, such as "notes"
 
     @abstractmethod
     def blocks(self) -> Iterator[Block]:

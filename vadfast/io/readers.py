@@ -23,7 +23,7 @@ _SIGNATURES = {
 
 def read(path: Path, options: ReadOptions, show: Callable[[float], None] = lambda share: None) -> File:
     """All but Parquet and .npy are checked to their end here, and `show` is told the share done."""
-    suffix = _format_of(path)
+    suffix = format_of(path)
     if options.sheet is not None and suffix != ".xlsx":
         raise ValueError(f"{path}: --sheet is for an .xlsx file")
     if suffix == ".parquet":
@@ -52,7 +52,7 @@ def _binary_format(path: Path) -> str | None:
     return next((found for signature, found in _SIGNATURES.items() if start.startswith(signature)), None)
 
 
-def _format_of(path: Path) -> str:
+def format_of(path: Path) -> str:
     """Parquet files go by many names, such as part-0, data.pq and data.parquet.gz."""
     if path.is_dir():
         return ".parquet"

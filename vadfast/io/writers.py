@@ -3,7 +3,7 @@
 import codecs
 import contextlib
 import gzip
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, Protocol, cast
 
@@ -11,18 +11,20 @@ import numpy as np
 import pyarrow as pa
 
 from ..data.frames.cells import family, plain
+from ..data.notices import warn
 from .base import Block, File
 from .compression import is_gzip
 from .csv.delimited import DelimitedFile
 from .csv.grid import concatenated, quoted
 from .excel.sheet import SheetFile
-from .excel.writing import FilledWorkbook, NewWorkbook, check_size
+from .excel.writing import FilledWorkbook, NewWorkbook, check_new_workbook
 from .formats import READ_ONLY_SUFFIXES, STATISTICAL_SUFFIXES, suffix_of
 from .npy import NpyWriter
 from .outputs import new_file, saving
 from .parquet import ParquetFile
 from .parquet_writer import ParquetWriter, Storage
-from .statistical.writing import StatisticalWriter, check_names
+from .readers import format_of
+from .statistical.writing import StatisticalWriter, check_statistical
 from .strings import TEXT, join
 
 Write = Callable[[Block, pa.Table], object]
@@ -40,13 +42,22 @@ def written_suffix(path: Path) -> str:
     return suffix
 
 
-def check_holds(suffix: str, source: File) -> None:
-    """Refuses a table that the format cannot hold."""
+def check_holds(paths: Sequence[Path], source: File) -> None:
+    """Refuses a table that the paths' format cannot hold, and a copy that would replace a fuller original."""
+    suffix = written_suffix(paths[0])
     _check_types(suffix, source.schema)
     if suffix in STATISTICAL_SUFFIXES:
-        check_names(source.schema.names, suffix)
+        check_statistical(source, suffix)
     elif suffix == ".xlsx" and not isinstance(source, SheetFile):
-        check_size(source.rows, len(source.schema))
+        check_new_workbook(source)
+    if not source.losses:
+        return
+    lost = ", ".join(source.losses)
+    for path in paths:
+        if path.exists() and path.samefile(source.path):
+            raise ValueError(f"cannot replace {path}, since it would lose its {lost}; name another file")
+    if suffix == format_of(source.path):
+        warn(f"{paths[0]} will lack the {lost} of {source.path}, so keep that file")
 
 
 def _check_types(suffix: str, schema: pa.Schema) -> None:
@@ -59,9 +70,11 @@ def _check_types(suffix: str, schema: pa.Schema) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path, source: File) -> Iterator[Write]:
-    """Yields a function of each of the source's blocks and its filled table. Those all have one schema."""
+    """Yields a function of each of the source's blocks and its filled table. Those all have one schema.
+
+    The path must have passed `check_holds`.
+    """
     suffix = written_suffix(path)
-    check_holds(suffix, source)
     with new_file(path) as file, contextlib.ExitStack() as stack:
         if is_gzip(path):
             file = cast(BinaryIO, stack.enter_context(gzip.GzipFile("", "wb", _GZIP_LEVEL, file, mtime=0)))

@@ -25,7 +25,7 @@ from ..io.parquet import ParquetFile
 from ..io.readers import read
 from ..io.stacked import StackedFile
 from ..io.strings import without
-from ..io.writers import writing
+from ..io.writers import check_holds, writing
 from ..kernels.threads import native_threads
 from .background import read_ahead, write_behind
 from .frame import FrameTable
@@ -109,9 +109,13 @@ class FileSource(Source):
         # Only whether a column may hold gaps can differ. The batches become chunks, and are not copied.
         return [pa.concat_tables(each, promote_options="default") for each in zip(*batches, strict=True)]
 
-    def save(self, paths: Sequence[Path], filling: Filling) -> GapCounts:
-        """The gaps that are left are counted in the first file."""
+    def save(self, paths: Sequence[Path], filling: Filling) -> None:
         check_outputs(paths, self._file.path)
+        check_holds(paths, self._file)
+        self.save_copies(paths, filling)
+
+    def save_copies(self, paths: Sequence[Path], filling: Filling) -> GapCounts:
+        """To paths that have been checked. The gaps that are left are counted in the first file."""
         counts = np.zeros((2, len(self.names)), np.int64)
 
         def write_copies(block: Block, tables: Iterator[pa.Table]) -> None:

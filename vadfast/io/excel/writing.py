@@ -29,8 +29,10 @@ _FORMATS = {"text": "@", "day": "yyyy-mm-dd", "date": "yyyy-mm-dd hh:mm:ss", "ti
 _FORMATS["duration"] = "[h]:mm:ss"
 
 
-def check_size(rows: int, columns: int) -> None:
+def check_new_workbook(source: File) -> None:
+    """Refuses a table that a sheet cannot hold."""
     library("openpyxl", ".xlsx")
+    rows, columns = source.rows, len(source.schema)
     if rows >= MOST_ROWS or columns > MOST_COLUMNS:
         raise ValueError(
             f"the table has {rows:,} rows and {columns:,} columns, and a sheet holds {MOST_ROWS - 1:,} and "

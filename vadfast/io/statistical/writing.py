@@ -31,7 +31,12 @@ _STATA_14_COLUMNS = 32_767
 _SPSS_TEXT_BYTES, _SPSS_LABEL_BYTES, _SPSS_VALUE_LABEL_BYTES, _SPSS_FILE_LABEL_BYTES = 32_767, 256, 120, 64
 
 
-def check_names(names: list[str], suffix: str) -> None:
+def check_statistical(source: File, suffix: str) -> None:
+    """Refuses a table that the format cannot hold."""
+    _check_names(source.schema.names, suffix)
+
+
+def _check_names(names: list[str], suffix: str) -> None:
     """By writing them to nowhere, since only the library knows all its rules."""
     pyreadstat, pandas = library("pyreadstat", suffix), library("pandas", suffix)
 
