@@ -4,7 +4,10 @@ import torch
 from torch import Tensor
 
 import vadfast
-from vadfast.inference.latents import WEIGHED_SAMPLES, count_starts, from_entries
+from vadfast.inference.latents import WEIGHED_SAMPLES, count_starts
+from vadfast.inference.optimiser import LatentOptimiser
+from vadfast.kernels.latents import Latents
+from vadfast.kernels.steps import Problem
 from vadfast.model.likelihoods import encode
 from vadfast.model.member import evenly
 
@@ -21,14 +24,13 @@ class EagerInference:
     def __init__(self, model: vadfast.Model, table: Tensor) -> None:
         (self.member,) = model._ensemble.members
         self.x, self.starts = encode(self.member.transform, table.double()), count_starts(self.member)
-        picked = self._pick(self.x[:512])
-        problem = from_entries(
-            self.member,
-            self.x[:512].repeat_interleave(self.starts, 0),
-            picked,
-            self.member.shared_stream("infer"),
-        )
-        self.steps = int(problem.latents.steps.float().mean())
+        member, x = self.member, self.x[:512]
+        picked, samples = self._pick(x), 1 if member.wide else min(member.settings.samples, 2)
+        latents = Latents(member.bank.z[picked], member.bank.log_std[picked])
+        x = x.repeat_interleave(self.starts, 0)
+        problem = Problem(member.decoder, x, latents, samples, member.shared_stream("infer"))
+        LatentOptimiser(member.steps, problem).converge()
+        self.steps = int(latents.steps.float().mean())
 
     def run(self, batch_size: int) -> Tensor:
         """The posterior means."""

@@ -396,6 +396,7 @@ class Model:
             str(self._ensemble.device),
             self.posteriors if self._trained else vars(self).get("posteriors"),
             self._progress,
+            storage.FORMAT_VERSION,
         )
 
     def _packed(self) -> tuple[storage.Arrays, dict[str, Any]]:
@@ -545,6 +546,8 @@ def _unpickle(
     device: str,
     posteriors: Posterior | None,
     progress: bool | None,
+    version: int | None = None,
 ) -> Model:
-    """Pickles name this function, so it keeps its name and arguments."""
+    """Pickles name this function, so it keeps its name, and its arguments keep their order."""
+    arrays, info = storage.unpickled(arrays, info, version)
     return unpacked(arrays, info, module, backend, device, posteriors=posteriors, progress=progress)

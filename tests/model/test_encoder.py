@@ -1,5 +1,4 @@
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -83,11 +82,3 @@ def test_ridge_regression_is_the_same_in_either_space(shape):
     gram = centred.T @ centred
     expected = torch.linalg.solve(gram + (0.01 * gram.diag() + 1).diag(), centred.T @ targets)
     torch.testing.assert_close(_ridge(features, targets), expected.T)
-
-
-@pytest.mark.parametrize("name", ["encoder", "shortcut"])
-def test_format_3_opens(name):
-    folder = Path(__file__).parents[1] / "fixtures"
-    results, model = np.load(folder / "v3-results.npz"), vadfast.load(folder / f"v3-{name}.safetensors")
-    np.testing.assert_allclose(model.impute(results["X"]), results[name], atol=2e-3)
-    assert (model._first.encoder if name == "encoder" else model._ensemble.amortised) is not None

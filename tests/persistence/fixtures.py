@@ -85,6 +85,8 @@ def fill_error(model, truth):
 
 
 def error(name, model):
+    if name == "plain":  # formats 1 and 2
+        return fill_error(model, numbers(seed=1))
     if name in TABLES:
         return fill_error(model, TABLES[name](seed=1))
     X, y = labelled(name, seed=1)

@@ -91,9 +91,8 @@ def models(folder):
     ]:
         vadfast.fit(table, **options).save(folder / name)
         found[name] = folder / name, table[:4], options.get("decoder")
-    assert len(storage.read(folder / "pandas")[0]["lookups"])
-    with np.load(Path(__file__).parents[1] / "fixtures/v1-results.npz") as results:
-        found["old"] = Path(__file__).parents[1] / "fixtures/v1-paper.safetensors", results["table"][:6], None
+    assert len(storage.read(folder / "pandas")[0]["dependencies"])
+    found["old"] = Path(__file__).parents[1] / "fixtures/v1-paper.safetensors", array[:6], None
     return found
 
 

@@ -159,7 +159,7 @@ def test_rows_unlike_the_checked_ones_go_the_usual_way(quick):
 
 
 def test_amortised_inference_that_is_worse_is_not_kept(quick, monkeypatch):
-    monkeypatch.setattr(amortisation, "_ROUTES", [amortised.Route(1, 0, 1, 1e-9)])
+    monkeypatch.setattr(amortisation, "_ROUTES", [amortised.Route(1, 0)])
     monkeypatch.setattr(amortised, "_NEWTON_STEPS", 0)
     monkeypatch.setattr(amortised, "_guess", lambda member, encoder, x: x.new_zeros(len(x), 2))
     assert vadfast.fit(X, hidden=(8,), latent_dim=2, effort="fast", members=1)._ensemble.amortised is None
@@ -177,8 +177,8 @@ def test_amortised_inference_is_saved_and_checked(quick, tmp_path):
     loaded = vadfast.load(tmp_path / "model")
     np.testing.assert_array_equal(loaded.reconstruct(X[:200]), quick.reconstruct(X[:200]))
     arrays, info = storage.read(tmp_path / "model")
-    for change in ({"members": 9}, {"steps": 10**9}, {"rate": float("nan")}, {"entries": -1}, {"other": 1}):
-        storage.write(tmp_path / "altered", arrays, info | {"shortcut": info["shortcut"] | change})
+    for change in ({"members": 9}, {"least_fit": float("nan")}, {"entries": -1}, {"other": 1}):
+        storage.write(tmp_path / "altered", arrays, info | {"amortised": info["amortised"] | change})
         with pytest.raises(ValueError, match="damaged"):
             vadfast.load(tmp_path / "altered")
 

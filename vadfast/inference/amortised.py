@@ -11,13 +11,11 @@ from torch import Tensor
 
 from ..checks import whole_number
 from ..kernels.backends import select_steps
-from ..kernels.steps import Problem
 from ..model.bank import refinement_weight
 from ..model.encoder import Encoder, empty_encoder
 from ..model.member import Member
 from .laplace import find_modes
 from .means import average, expectations
-from .optimiser import FAST_ADAM, LatentOptimiser
 
 _WIDTHS = (128, 128)
 _NEWTON_STEPS = 2  # in a round
@@ -27,16 +25,14 @@ _NEWTON_STEPS = 2  # in a round
 class Route:
     members: int  # how many take part
     entries: int  # of each one's bank, which still serves a row that many entries explain
-    steps: int  # of Adam, for members that do not refine by Gauss-Newton
-    rate: float = FAST_ADAM.rate
     least_cells: float = 0  # observed in a row
     least_fit: float = -1e30  # their mean log-likelihood at the end
 
     def __post_init__(self) -> None:
         """It may come from a file."""
-        for name, least, most in (("members", 1, 2), ("entries", 0, 2**20), ("steps", 1, 1000)):
-            whole_number(name, getattr(self, name), least, most)
-        if not (0 < self.rate <= 1 and abs(self.least_cells) <= 1e30 and abs(self.least_fit) <= 1e30):
+        whole_number("members", self.members, 1, 2)
+        whole_number("entries", self.entries, 0, 2**20)
+        if not (abs(self.least_cells) <= 1e30 and abs(self.least_fit) <= 1e30):
             raise ValueError(f"{self} is out of range")
 
 
@@ -71,22 +67,13 @@ class Amortised:
         return list(zip(smaller, self.encoders, strict=False))
 
     def _expect(self, member: Member, encoder: Encoder, x: Tensor, hashes: Tensor) -> tuple[Tensor, Tensor]:
-        start = _guess(member, encoder, x)
-        if member.refines_by_laplace:
-            mode = find_modes(member, x, start, root=False, steps=_NEWTON_STEPS)
-            decoded, log_lik = member.decoder.split(mode.outputs), mode.log_lik
-        else:  # The steps have no noise and no prior: the start and their small number hold the row in place.
-            problem = Problem.at_points(member.decoder, x, start)
-            rule = replace(FAST_ADAM, rate=self.route.rate, prior=False, learn_std=False)
-            optimiser = LatentOptimiser(member.steps, problem, rule)
-            optimiser.run(self.route.steps)
-            log_lik, decoded = optimiser.run(1, start=0), member.decoder(problem.latents.mean)
-        means = member.expectation(decoded)
+        mode = find_modes(member, x, _guess(member, encoder, x), root=False, steps=_NEWTON_STEPS)
+        means = member.expectation(member.decoder.split(mode.outputs))
         if self.route.entries:
             attention = member.attend(x, hashes, x.new_empty(len(x), 0), means=True)
             weight = refinement_weight(attention)[:, None].double()
             means = member.in_user_units(attention.mean).lerp(means, weight)
-        return means, log_lik
+        return means, mode.log_lik
 
 
 def empty_network(member: Member) -> Encoder:

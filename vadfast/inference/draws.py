@@ -13,9 +13,9 @@ from ..model.bank import refinement_weight
 from ..model.likelihoods import decode
 from ..model.member import Member
 from . import laplace
-from .latents import from_entries, resample, without_bank
+from .latents import resample, without_bank
 
-_SAMPLES, _LAPLACE_SAMPLES = 4, 8  # of which importance resampling takes one
+_SAMPLES = 8  # of which importance resampling takes one
 
 
 def draw_cells(
@@ -71,50 +71,41 @@ def _decoded_draws(
         chance = torch.stack([uniform(ops, stream, len(x), 2, x.device) for stream in for_picks], dim=1)
         attention = member.attend(x[wanted], hashes[wanted], chance[wanted, :, 0].contiguous())
         picks = attention.picked.new_zeros(chance.shape[:2]).index_copy_(0, wanted, attention.picked)
-        refined = chance[wanted, :, 1] < refinement_weight(attention)[:, None]
-        refine = _by_laplace if member.refines_by_laplace and refined.any() else _by_adam
-        each = refine(
-            member, x, picks, refined.new_zeros(picks.shape).index_copy_(0, wanted, refined), for_latents
-        )
-        for picked, (rows, z) in zip(picks.T, each, strict=True):
+        refined = torch.zeros_like(picks, dtype=torch.bool)
+        refined[wanted] = chance[wanted, :, 1] < refinement_weight(attention)[:, None]
+        latents = member.bank.z[picks]  # [rows, draws, latents]
+        for block in laplace.row_blocks(member, len(x), len(for_latents)):
+            streams = [replace(stream, first_row=stream.first_row + block.start) for stream in for_latents]
+            _refine(member, x[block], picks[block], refined[block], streams, latents[block])
+        for picked, is_refined, z in zip(picks.T, refined.T, latents.unbind(1), strict=True):
             decoded = Decoded._make(part[picked] for part in member.decoded)
-            if len(rows):
-                for part, better in zip(decoded, decoder(z), strict=True):
+            if len(rows := is_refined.nonzero()[:, 0]):
+                for part, better in zip(decoded, decoder(z[rows]), strict=True):
                     part[rows] = better
             yield decoded
 
 
-def _by_laplace(
-    member: Member, x: Tensor, picks: Tensor, refined: Tensor, streams: list[Stream]
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each draw, the rows that are `refined` [rows, draws], and their latents.
+def _refine(
+    member: Member, x: Tensor, picks: Tensor, refined: Tensor, streams: list[Stream], latents: Tensor
+) -> None:
+    """Where `refined` [rows, draws] is true, draws `latents` anew about the mode that the pick leads to.
 
     The bank is too coarse for such a row, so its draws pick only a few entries. Each is optimised once.
     """
+    if not refined.any():
+        return
     entries, size = len(member.bank.z), member.decoder.latent_dim
     pairs, places = (refined.nonzero()[:, 0] * entries + picks[refined]).unique(return_inverse=True)
     mode = laplace.find_modes(member, x[pairs // entries], member.bank.z[pairs % entries])
     spread, places = laplace.covariance_root(mode), picks.masked_scatter(refined, places)
-    for own, is_refined, stream in zip(places.T, refined.T, streams, strict=True):
-        if not len(rows := is_refined.nonzero()[:, 0]):
-            yield rows, mode.z[:0]
+    for draw, stream in enumerate(streams):
+        if not len(rows := refined[:, draw].nonzero()[:, 0]):
             continue
-        noise = normal(member.ops, stream, len(x), 1 + _LAPLACE_SAMPLES * size, x.device)[rows]
-        eps, own = noise[:, 1:].unflatten(1, (-1, size)), own[rows]
+        noise = normal(member.ops, stream, len(x), 1 + _SAMPLES * size, x.device)[rows]
+        eps, own = noise[:, 1:].unflatten(1, (-1, size)), places[rows, draw]
         samples, weight = laplace.weighted_samples(member, x[rows], mode.z[own], spread[own], eps)
         chosen = (weight.cumsum(1)[:, :-1] < torch.special.ndtr(noise[:, :1])).sum(1)
-        yield rows, samples[torch.arange(len(rows), device=x.device), chosen]
-
-
-def _by_adam(
-    member: Member, x: Tensor, picks: Tensor, refined: Tensor, streams: list[Stream]
-) -> Iterator[tuple[Tensor, Tensor]]:
-    for picked, is_refined, stream in zip(picks.T, refined.T, streams, strict=True):
-        if len(rows := is_refined.nonzero()[:, 0]):
-            problem = replace(from_entries(member, x, picked, stream, rows), samples=_SAMPLES)
-            yield rows, resample(member.ops, problem, rows)
-        else:
-            yield rows, member.bank.z[:0]
+        latents[rows, draw] = samples[torch.arange(len(rows), device=x.device), chosen]
 
 
 def sample_rows(members: list[Member], rows: int, seed: int, first_row: int) -> Tensor:

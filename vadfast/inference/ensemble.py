@@ -1,7 +1,7 @@
 """All of a trained model, and its answers for a chunk of rows. Rows are float64, in the user's units."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -50,7 +50,7 @@ class Ensemble:
 
     def with_members(self, members: list[Member]) -> "Ensemble":
         """With other decoders, and without what was fitted to the old ones."""
-        return Ensemble(members, self.schema, self.history, self.dependencies, self.regressions, self.rows)
+        return replace(self, members=members, amortised=None)
 
     def fill(self, values: Tensor, hashes: Tensor | None = None) -> Tensor:
         """If cells were hidden on purpose, `hashes` are those of the rows before that."""

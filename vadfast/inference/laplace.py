@@ -14,6 +14,7 @@ from ..model.member import Member
 
 _STEPS, _MOST_ROUNDS = 3, 8
 _CONVERGED = 0.5  # nats left to gain; 0.1 took a fifth more rounds, and filled no better
+_ROOT_CELLS = 1 << 25  # held at once
 
 
 def find_modes(member: Member, x: Tensor, start: Tensor, root: bool = True, steps: int = _STEPS) -> Mode:
@@ -30,6 +31,12 @@ def find_modes(member: Member, x: Tensor, start: Tensor, root: bool = True, step
             if whole is not None and part is not None:
                 whole[rows] = part
     return mode
+
+
+def row_blocks(member: Member, rows: int, modes: int) -> list[slice]:
+    """Rows that can go together, if each has so many `modes` and each mode a root [latents, latents]."""
+    size = max(1, _ROOT_CELLS // (modes * member.decoder.latent_dim**2))
+    return [slice(start, start + size) for start in range(0, rows, size)]
 
 
 def log_evidence(mode: Mode) -> Tensor:

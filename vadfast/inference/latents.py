@@ -15,24 +15,12 @@ from ..kernels.randomness import normal, uniform
 from ..kernels.steps import Problem, Steps, Weighed
 from ..model.member import Member
 from . import laplace
-from .optimiser import LatentOptimiser, inference_rule
+from .optimiser import LatentOptimiser
 
 WEIGHED_SAMPLES = 16
 _ENCODER_SAMPLES = 256  # an encoder's posterior is only a proposal, and a rough one
 _FURTHER_SAMPLES = 8  # with a prior, many samples a step make q about as wide as the posterior
 _CHUNK_CELLS = 1 << 21
-
-
-def from_entries(
-    member: Member, x: Tensor, entries: Tensor, stream: Stream, rows: Tensor | None = None
-) -> Problem:
-    """Starts each row's posterior at an entry of the bank, and optimises those of `rows`."""
-    latents = Latents(member.bank.z[entries], member.bank.log_std[entries])
-    problem = Problem(
-        member.decoder, x, latents, 1 if member.wide else min(member.settings.samples, 2), stream
-    )
-    LatentOptimiser(member.steps, problem, inference_rule(member.settings)).converge(rows)
-    return replace(problem, samples=WEIGHED_SAMPLES)
 
 
 def without_bank(member: Member, x: Tensor, stream: Stream) -> Problem:
@@ -41,7 +29,7 @@ def without_bank(member: Member, x: Tensor, stream: Stream) -> Problem:
         return Problem(member.decoder, x, Latents(*member.encoder(x)), _ENCODER_SAMPLES, stream)
     latents = Latents(x.new_zeros(len(x), member.decoder.latent_dim), member.bank.log_std[0])
     problem = Problem(member.decoder, x, latents, member.settings.samples, stream)
-    LatentOptimiser(member.steps, problem, inference_rule(member.settings)).converge(length=20)
+    LatentOptimiser(member.steps, problem, member.settings.latent_rule()).converge(length=20)
     return problem
 
 
@@ -50,19 +38,29 @@ def count_starts(member: Member) -> int:
 
 
 def find_posteriors(member: Member, x: Tensor, hashes: Tensor, starts: int) -> Problem:
-    """A posterior from each of a row's `starts`, which lie together. Only the bank offers more than one."""
+    """A diagonal Gaussian from each of a row's `starts`, which lie together. Only a bank offers several."""
     stream = member.shared_stream("infer")
     if not member.uses_bank:
         return without_bank(member, x, stream)
-    picked = member.pick_evenly(x, hashes, starts)
-    return from_entries(member, x.repeat_interleave(starts, 0), picked.flatten(), stream)
+    picked, x = member.pick_evenly(x, hashes, starts).flatten(), x.repeat_interleave(starts, 0)
+    latents = Latents(member.bank.z[picked], member.bank.log_std[picked])
+    for block in laplace.row_blocks(member, len(x), 1):
+        mode = laplace.find_modes(member, x[block], member.bank.z[picked[block]])
+        assert mode.root is not None
+        latents.mean[block] = mode.z
+        if member.settings.posterior_std is None:
+            # The diagonal Gaussian that is nearest to a normal has the diagonal of its precision.
+            latents.log_std[block] = -0.5 * mode.root.square().sum(2).log()
+    return Problem(member.decoder, x, latents, WEIGHED_SAMPLES, stream)
 
 
 def latent_moments(member: Member, x: Tensor, hashes: Tensor, steps: int) -> tuple[Tensor, Tensor]:
     """The posterior's mean and std, each [rows, latents], after so many further `steps`."""
     settings, starts = member.settings, count_starts(member)
-    if member.has_laplace and not steps:
-        *each, evidence = _laplace_moments(member, x, hashes, starts)
+    if member.uses_bank and not steps:
+        blocks = laplace.row_blocks(member, len(x), starts)
+        parts = [_laplace_moments(member, x[block], hashes[block], starts) for block in blocks]
+        *each, evidence = map(torch.cat, zip(*parts, strict=True))
     else:
         problem = find_posteriors(member, x, hashes, starts)
         if steps:
@@ -73,7 +71,9 @@ def latent_moments(member: Member, x: Tensor, hashes: Tensor, steps: int) -> tup
         weighed = member.steps.weigh_samples(problem, problem.all_rows(), cells=False)
         # After further steps, q's own moments are better than what a few weighed samples make of them.
         *each, evidence = *moments(problem.latents, None if steps else weighed), weighed.log_evidence
-    (means, stds), weight = (part.unflatten(0, (-1, starts)) for part in each), weigh_starts(evidence, starts)
+    means, stds = (part.unflatten(0, (-1, starts)) for part in each)  # [rows, starts, latents]
+    # The bank has weighted the starts already, and the evidence is noisy, so it counts half.
+    weight = (0.5 * evidence.view(-1, starts, 1)).softmax(1)
     mean = (weight * means).sum(1)
     if settings.posterior_std is not None:
         return mean, torch.full_like(mean, settings.posterior_std)
@@ -95,11 +95,6 @@ def _laplace_moments(member: Member, x: Tensor, hashes: Tensor, starts: int) -> 
     ratio = (weight * offsets.square()).sum(1) / offsets.square().mean(1)
     variance = spread.square().sum(1) * (1 + trust * (ratio - 1))
     return mode.z + shift, variance.sqrt(), laplace.log_evidence(mode)
-
-
-def weigh_starts(log_evidence: Tensor, starts: int) -> Tensor:
-    """[rows, starts, 1]. The bank has weighted them already, and the evidence is noisy, so it counts half."""
-    return (0.5 * log_evidence.view(-1, starts, 1)).softmax(1)
 
 
 def moments(latents: Latents, weighed: Weighed | None) -> tuple[Tensor, Tensor]:
@@ -124,7 +119,7 @@ def predict_cells(steps: Steps, problem: Problem, rows: Tensor, prior: bool) -> 
     evidence, concentration, _, cells, probabilities = steps.weigh_samples(problem, rows, cells=True)
     assert cells is not None
     assert probabilities is not None
-    # Where one sample has all the weight, q's centre takes its place. Saved models' fills depend on this.
+    # Where one sample has all the weight, q's centre takes its place.
     centre = torch.stack([mean, mean.square() + log_std.exp().square()], dim=1)
     mean, square = cells.lerp(centre, concentration[:, None, None]).unbind(1)
     variance = (square - mean.square()).maximum(problem.decoder.floor.square())

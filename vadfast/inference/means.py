@@ -7,17 +7,15 @@ import torch
 from torch import Tensor
 
 from ..kernels.reference import HALF_LOG_2PI
-from ..kernels.steps import Problem
 from ..kernels.threads import in_parallel
 from ..kernels.torch_ops.bank import Attention
 from ..model.bank import refinement_weight
 from ..model.member import Member, evenly
 from .laplace import find_modes, log_evidence
-from .latents import from_entries, predict_cells, weigh_starts, without_bank
+from .latents import predict_cells, without_bank
 
 _PARALLEL_CELLS = 2048  # fewer do not pay for starting threads
-_RETRIES = 6
-_LONG_RISE = _FAR_WORSE = 8.0  # nats
+_FAR_WORSE = 8.0  # nats
 
 
 def expectations(members: list[Member], x: Tensor, hashes: Tensor) -> Tensor:
@@ -44,7 +42,11 @@ def average(member: Member, results: list[tuple[Tensor, Tensor]]) -> tuple[Tenso
 def _of_member(member: Member, x: Tensor, hashes: Tensor, queries: Tensor | None) -> tuple[Tensor, Tensor]:
     """One member's expectations, and the log evidence of each row."""
     if not member.uses_bank:
-        means, evidence = _predict(member, without_bank(member, x, member.shared_stream("infer")))
+        problem = without_bank(member, x, member.shared_stream("infer"))
+        decoded, evidence = predict_cells(
+            member.steps, problem, problem.all_rows(), member.settings.uses.prior
+        )
+        means = member.expectation(decoded)
         if not member.settings.uses.prior:  # an empty row then has no posterior, and gets the training mean
             means[x.isnan().all(1)] = member.in_user_units(member.values.mean(0))
         return means, evidence
@@ -53,21 +55,7 @@ def _of_member(member: Member, x: Tensor, hashes: Tensor, queries: Tensor | None
     means, refined, found = means_from_bank(member, x, attention)
     exact = (x[:, : member.transform.columns].abs() < math.inf).sum(1, dtype=x.dtype)
     in_bank = attention.log_mass - math.log(len(member.bank.z)) - HALF_LOG_2PI * exact
-    evidence = in_bank.index_put((refined,), in_bank[refined].maximum(found))
-    if member.refines_by_laplace:  # for which retries gained under 1% on tables with little noise
-        return means, evidence
-
-    # A row that rose a long way from its entry may have stopped in a local optimum. It tries again from
-    # entries picked at a higher temperature, and keeps the better answer.
-    rise = evidence - in_bank
-    if len(rows := (rise > _LONG_RISE + 3 * (~x.isnan()).sum(1)).nonzero()[:, 0]):
-        temperature = (rise[rows] / 3).clamp(max=1e6).log2().round().exp2()  # so coarse that rounding is lost
-        retried, found = _refine(
-            member, x[rows], member.pick_evenly(x[rows], hashes[rows], _RETRIES, temperature)
-        )
-        means[rows] = means[rows].lerp(retried, (found - evidence[rows] - 1).sigmoid()[:, None].double())
-        evidence[rows] = evidence[rows].maximum(found)
-    return means, evidence
+    return means, in_bank.index_put((refined,), in_bank[refined].maximum(found))
 
 
 def means_from_bank(member: Member, x: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]:
@@ -76,27 +64,7 @@ def means_from_bank(member: Member, x: Tensor, attention: Attention) -> tuple[Te
     if not len(rows := weight.nonzero()[:, 0]):
         return means, rows, weight[:0]
     own = slice(None) if len(rows) == len(x) else rows  # which copies nothing
-    refined, found = _refine(member, x[own], attention.picked[own, :1])
+    mode = find_modes(member, x[own].contiguous(), member.bank.z[attention.picked[own, 0]], root=False)
+    refined = member.expectation(member.decoder.split(mode.outputs))
     means[own] = means[own].lerp(refined, weight[own, None].double())
-    return means, rows, found
-
-
-def _refine(member: Member, x: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
-    """Optimises each row from each of its `picked` entries, [rows, starts]."""
-    x = x.repeat_interleave(starts, 0) if (starts := picked.shape[1]) > 1 else x.contiguous()
-    if member.refines_by_laplace:
-        mode = find_modes(member, x, member.bank.z[picked.flatten()], root=False)
-        means, evidence = member.expectation(member.decoder.split(mode.outputs)), log_evidence(mode)
-    else:
-        means, evidence = _predict(
-            member, from_entries(member, x, picked.flatten(), member.shared_stream("infer"))
-        )
-    if starts == 1:
-        return means, evidence
-    departures = weigh_starts(evidence.double(), starts) * (means - member.centre).unflatten(0, picked.shape)
-    return member.centre + departures.sum(1), evidence.view(picked.shape).amax(1)
-
-
-def _predict(member: Member, problem: Problem) -> tuple[Tensor, Tensor]:
-    decoded, evidence = predict_cells(member.steps, problem, problem.all_rows(), member.settings.uses.prior)
-    return member.expectation(decoded), evidence
+    return means, rows, log_evidence(mode)

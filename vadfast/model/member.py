@@ -21,8 +21,6 @@ from .encoder import Encoder
 from .likelihoods import Likelihood
 from .settings import Settings
 
-_MOST_LAPLACE_LATENTS = 64
-
 
 @dataclass(frozen=True, eq=False)
 class Member:
@@ -42,16 +40,6 @@ class Member:
     @property
     def uses_bank(self) -> bool:
         return self.settings.uses.prior and self.encoder is None
-
-    @property
-    def has_laplace(self) -> bool:
-        """Whether Gauss-Newton steps can find a row's posterior. Their work grows with the latents' cube."""
-        adam = self.settings.latent_optimizer == "adam"
-        return self.uses_bank and adam and self.decoder.latent_dim <= _MOST_LAPLACE_LATENTS
-
-    @property
-    def refines_by_laplace(self) -> bool:
-        return self.has_laplace and self.settings.refinement == "gauss-newton"
 
     @cached_property
     def steps(self) -> Steps:
@@ -132,9 +120,8 @@ class Member:
             Entries(self.keys, values, self.bank.hashes), queries, hashes, uniforms
         )
 
-    def pick_evenly(self, x: Tensor, hashes: Tensor, picks: int, temperature: Tensor | None = None) -> Tensor:
-        queries = None if temperature is None else self.likelihood.queries(x) / temperature[:, None]
-        return self.attend(x, hashes, evenly(x, picks), queries=queries).picked
+    def pick_evenly(self, x: Tensor, hashes: Tensor, picks: int) -> Tensor:
+        return self.attend(x, hashes, evenly(x, picks)).picked
 
 
 def evenly(x: Tensor, picks: int) -> Tensor:

@@ -129,7 +129,7 @@ class Options:
         # Adam moves every weight alike, so a wider layer's output moves further at one rate.
         rate = 7e-3 * min(1, 64 / max(hidden, default=64)) ** 0.5
         chosen = self.with_defaults(latent_dim=latent_dim, hidden=hidden, learning_rate=rate)
-        return replace(Settings(**vars(chosen)), refinement="gauss-newton")
+        return Settings(**vars(chosen))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,7 +144,6 @@ class Settings(Options):
     batch_size: int
     learning_rate: float
     latent_learning_rate: float
-    refinement: str = "adam"  # of a new row's latents; older files have no entry, and keep their fills
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -186,13 +185,12 @@ class Settings(Options):
         )
 
 
-_REQUIRED = ("container", "preset", "effort", "latent_optimizer", "inference", "seed", "refinement")
+_REQUIRED = ("container", "preset", "effort", "latent_optimizer", "inference", "seed")
 _CHOICES = {
     "preset": tuple(PRESETS),
     "effort": tuple(EFFORTS),
     "latent_optimizer": ("adam", "sgd"),
     "inference": ("adam", "metropolis", "encoder"),
-    "refinement": ("adam", "gauss-newton"),
     "container": CONTAINERS,
     "activation": ("relu", "silu"),
     "noise": ("fixed", "column", "cell"),

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ..data.transform import Transform
-from .storage import Arrays
+from .migrations import Arrays
 
-_TRANSFORM_KEYS = {field.name: f"warp.{field.name}" for field in fields(Transform)} | {"clip": "warp.fence"}
+_TRANSFORM_FIELDS = [field.name for field in fields(Transform)]
 _PAIRS = ("reach", "censored", "bounds")  # the transform's [2, columns] fields
 _NARROWER = {np.dtype(np.float64): np.float32, np.dtype(np.float32): np.float16}
 _LEAST_NARROWED = 1024  # cells
@@ -36,7 +36,7 @@ def narrowed(array: np.ndarray) -> np.ndarray:
 
 
 def transform_arrays(transform: Transform) -> Arrays:
-    return to_arrays({key: getattr(transform, name) for name, key in _TRANSFORM_KEYS.items()})
+    return to_arrays({name: getattr(transform, name) for name in _TRANSFORM_FIELDS}, "transform.")
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,8 @@ class Reader:
         return torch.tensor(array, device=self.device)
 
     def transform(self, columns: int) -> Transform:
-        shapes = {name: (2, columns) if name in _PAIRS else (columns,) for name in _TRANSFORM_KEYS}
-        return Transform(*(self(key, np.float64, *shapes[name]) for name, key in _TRANSFORM_KEYS.items()))
+        shapes = {name: (2, columns) if name in _PAIRS else (columns,) for name in _TRANSFORM_FIELDS}
+        return Transform(*(self(f"transform.{name}", np.float64, *shape) for name, shape in shapes.items()))
 
     def module(self, module: nn.Module, prefix: str, argument: str) -> nn.Module:
         """A copy of a user's module, with the saved weights."""
@@ -88,5 +88,5 @@ def reading() -> Iterator[None]:
         yield
     except ModuleError:
         raise
-    except (KeyError, OverflowError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         raise ValueError(f"the saved model is damaged: {error!r}") from error

@@ -23,24 +23,21 @@ from ..regressions.stage import Regressions
 from ..runtime import choose_device, plain_torch
 from ..training.history import CURVES, ERRORS
 from .arrays import Reader, check_module, narrowed, reading, to_arrays, transform_arrays
-from .legacy import CalibratedEnsemble, calibrated, upgraded
 from .recorded_types import with_usable_types
 from .regressions import block_sizes, read_block, stored_tensors
 from .storage import Arrays
 from .validation import check_bank_size, check_dependencies, check_history
 
-_BANK = ("bank.z", "bank.log_std", "bank.log_weight", "bank.tags")
+_BANK = ("bank.z", "bank.log_std", "bank.log_weight", "bank.hashes")
 _NARROWED = ("bank.z", "bank.log_std", "networks.weights", "residuals.predictions", "neighbours.x")
 
 
 @plain_torch()
 def pack(ensemble: Ensemble) -> tuple[Arrays, dict[str, Any]]:
     first, amortised, blocks = ensemble.members[0], ensemble.amortised, ensemble.regressions.blocks
-    tensors = {"floor": first.decoder.floor, "lookups": ensemble.dependencies.rules}
-    if isinstance(ensemble, CalibratedEnsemble):
-        tensors["sharpness"] = ensemble.calibration
+    tensors = {"floor": first.decoder.floor, "dependencies": ensemble.dependencies.rules}
     for index, encoder in enumerate(amortised.encoders if amortised else ()):
-        tensors[f"{index}.starter"] = encoder.weights
+        tensors[f"{index}.amortised_encoder"] = encoder.weights
     arrays = to_arrays(tensors) | transform_arrays(first.transform)
     arrays |= {f"history.{name}": np.array(ensemble.history[name]) for name in (*CURVES, *ERRORS)}
     for member in ensemble.members:
@@ -53,7 +50,7 @@ def pack(ensemble: Ensemble) -> tuple[Arrays, dict[str, Any]]:
         "schema": ensemble.schema.to_json(),
         "own_decoder": isinstance(first.decoder, ModuleDecoder),
         "rows": ensemble.rows,
-        "shortcut": amortised and asdict(amortised.route),
+        "amortised": amortised and asdict(amortised.route),
         "blocks": list(map(block_sizes, blocks)),
     }
 
@@ -80,7 +77,6 @@ def unpack(
     ops = select(backend, device)
     with reading():
         check_module("decoder", module, info["own_decoder"])
-        arrays, info = upgraded(arrays, info)
         take, settings = Reader(arrays, device), Settings(**info["settings"])
         schema = with_usable_types(Schema.from_json(info["schema"]), settings.container)
         columns, count = len(schema.numeric), info["settings"]["members"]
@@ -94,14 +90,13 @@ def unpack(
         for name in ERRORS:
             history[name] = take(f"history.{name}", np.float64, len(schema.columns)).cpu().numpy()
         check_history(history)
-        dependencies = Dependencies(take("lookups", np.float64, len(arrays["lookups"]), 5))
+        dependencies = Dependencies(take("dependencies", np.float64, len(arrays["dependencies"]), 5))
         check_dependencies(dependencies, schema)
         blocks = [read_block(take, f"block.{i}.", sizes, schema) for i, sizes in enumerate(info["blocks"])]
         regressions = Regressions(blocks, schema, ops, device)
         rows = whole_number("rows", info["rows"], 1, 2**53)
-        amortised = _amortised(take, Route(**info["shortcut"]), members) if info["shortcut"] else None
-        ensemble = Ensemble(members, schema, history, dependencies, regressions, rows, amortised)
-        return calibrated(ensemble, take)
+        amortised = _amortised(take, Route(**info["amortised"]), members) if info["amortised"] else None
+        return Ensemble(members, schema, history, dependencies, regressions, rows, amortised)
 
 
 def _member(
@@ -114,10 +109,10 @@ def _member(
     else:
         raw_std = take(f"{index}.raw_std", np.float32, len(layout.floor) * (settings.noise == "column"))
         decoder = adopt_module(take.module(module, f"{index}.module.", "decoder"), settings, layout, raw_std)
-    entries = max(1, len(take.arrays[f"{index}.bank.tags"]))
+    entries = max(1, len(take.arrays[f"{index}.bank.hashes"]))
     z, log_std = (take(f"{index}.{key}", np.float32, entries, settings.latent_dim) for key in _BANK[:2])
     log_weight = take(f"{index}.bank.log_weight", np.float32, entries)
-    bank = Bank(z, log_std, log_weight, take(f"{index}.bank.tags", np.int32, entries))
+    bank = Bank(z, log_std, log_weight, take(f"{index}.bank.hashes", np.int32, entries))
     check_bank_size(decoder, entries)
     encoder = empty_encoder(settings, decoder) if settings.inference == "encoder" else None
     if encoder is not None:
@@ -128,5 +123,5 @@ def _member(
 def _amortised(take: Reader, route: Route, members: list[Member]) -> Amortised:
     encoders = [empty_network(member) for member in members[: route.members]]
     for index, encoder in enumerate(encoders):
-        encoder.network.weights = take(f"{index}.starter", np.float32, encoder.network.size())
+        encoder.network.weights = take(f"{index}.amortised_encoder", np.float32, encoder.network.size())
     return Amortised(route, members, encoders)

@@ -70,13 +70,12 @@ def read_block(take: Reader, prefix: str, sizes: dict[str, int], schema: Schema)
         ),
         "networks.inputs": (np.int64, size, inputs),
         "networks.weights": (np.float32, size, network_size(inputs)),
-        "residuals.donors": (np.float64, sizes["pools"], 3, sizes["donors"]),
         "neighbours.x": (np.float64, rows, size),
         "neighbours.hashes": (np.int32, rows),
     }
 
     def read(name: str) -> Tensor:
-        if name == "residuals.donors" and prefix + name not in take.arrays:
+        if name == "residuals.donors":
             return _padded_donors(take, prefix, sizes["pools"], sizes["donors"])
         return take(prefix + name, *layouts.get(name, (np.float64, size)))
 

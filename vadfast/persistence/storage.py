@@ -3,24 +3,22 @@
 import hashlib
 import json
 import os
-from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 from ..io.outputs import replacing
+from .arrays import reading
+from .migrations import FORMAT_VERSION, Arrays, Info, check_not_newer, migrated
 
-FORMAT_VERSION = 4
 _READABLE = [str(version) for version in range(1, FORMAT_VERSION + 1)]
 _VERSION_KEY = "vadfast_format_version"
 # Two billion weights. Writing or reading a file takes two to three times its size in memory.
 MOST_BYTES = 8 << 30
 
-Arrays = dict[str, np.ndarray]
 
-
-def write(path: str | os.PathLike[str], arrays: Arrays, info: dict[str, Any]) -> None:
+def write(path: str | os.PathLike[str], arrays: Arrays, info: Info) -> None:
     # The header's entries have no fixed order, so with only one there, equal models are equal files.
     arrays = {**arrays, "info": np.frombuffer(json.dumps(info).encode(), np.uint8)}
     _check_room(sum(array.nbytes for array in arrays.values()))
@@ -32,7 +30,8 @@ def write(path: str | os.PathLike[str], arrays: Arrays, info: dict[str, Any]) ->
         temporary.write_bytes(data)
 
 
-def read(path: str | os.PathLike[str]) -> tuple[Arrays, dict[str, Any]]:
+def read(path: str | os.PathLike[str]) -> tuple[Arrays, Info]:
+    """In today's format, whatever the file's."""
     with open(path, "rb") as opened:  # so that a missing or unreadable file gets Python's own error
         size = os.fstat(opened.fileno()).st_size
     if size > MOST_BYTES:
@@ -47,10 +46,8 @@ def read(path: str | os.PathLike[str]) -> tuple[Arrays, dict[str, Any]]:
             arrays = {name: file.get_tensor(name) for name in names} if version in _READABLE else {}
     except (safetensors.SafetensorError, OSError, TypeError, ValueError, AttributeError) as error:
         raise ValueError(f"{path} is damaged, or is not a vadfast model ({error})") from error
-    if version.isdecimal() and float(version) > FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format version {version}, newer than {FORMAT_VERSION}; upgrade vadfast to open it"
-        )
+    if version.isdecimal():
+        check_not_newer(float(version), path)
     if "info" not in arrays or "sha256" not in arrays:
         raise ValueError(f"{path} is damaged, or is not a vadfast model")
     if not np.array_equal(arrays.pop("sha256"), _checksum(arrays)):
@@ -61,7 +58,14 @@ def read(path: str | os.PathLike[str]) -> tuple[Arrays, dict[str, Any]]:
         raise ValueError(f"{path} is damaged: its info is not JSON ({error})") from error
     if not isinstance(info, dict):
         raise ValueError(f"{path} is damaged: its info is not a JSON object")
-    return arrays, info
+    with reading():
+        return migrated(arrays, info, int(version))
+
+
+def unpickled(arrays: Arrays, info: Info, version: int | None) -> tuple[Arrays, Info]:
+    """As `read`, for what a pickle holds."""
+    check_not_newer(version or 0, "the pickle")
+    return migrated(arrays, info, version)
 
 
 def _check_room(size: int) -> None:

@@ -62,7 +62,7 @@ def predict(predictor: Predictor, values: Tensor, samples: int, summary: Summary
 
 def _thinning(member: Member, samples: int) -> int:
     """Most samples have little weight, so the network sees one in so many, picked by their weights."""
-    return _THINNING if member.refines_by_laplace and samples >= _LEAST_THINNED else 1
+    return _THINNING if member.uses_bank and samples >= _LEAST_THINNED else 1
 
 
 def _by_tiles(work: Callable[[Tensor], Tensor], rows: Tensor, size: int) -> Tensor:

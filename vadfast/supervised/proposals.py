@@ -20,8 +20,8 @@ class RowProposals:
     def __init__(self, member: Member, x: Tensor, hashes: Tensor) -> None:
         fewer = 2 if member.wide else 1
         self.parameters: list[Tensor] = []
-        # Half as many predict as well. A generator from an older file keeps the predictions that it gave.
-        samples = _STEP_SAMPLES // fewer // (2 if member.refines_by_laplace else 1)
+        # With the bank, half as many predict as well.
+        samples = _STEP_SAMPLES // fewer // (2 if member.uses_bank else 1)
         self._optimiser = proposal_optimiser(member, x, hashes, _STARTS // fewer, samples)
         self._places = self._optimiser.problem.all_rows().view(len(x), -1)  # [rows, starts]
         steps = max(_STEPS, member.decoder.latent_dim) * (1 if member.settings.uses.prior else _FROM_CENTRE)

@@ -21,7 +21,7 @@ class Recipe:
     batch_size: int
     learning_rate: float
     importance_samples: int
-    use_gaps: bool | str = False  # the default is for files from before the option
+    use_gaps: bool | str
 
     def __post_init__(self) -> None:
         if self.method not in TRAININGS + BASELINES:

@@ -10,6 +10,7 @@ from torch import nn
 from ..data.schema import Schema
 from ..model.decoders import own_module
 from ..persistence import ensemble as saving
+from ..persistence import storage
 from ..persistence.arrays import ModuleError, Reader, check_module, reading, to_arrays, transform_arrays
 from ..persistence.storage import Arrays
 from ..runtime import choose_device, plain_torch
@@ -70,7 +71,7 @@ def unpack(
     with reading():
         scaling = (take(f"predictor.{name}", np.float32, columns) for name in ("centre", "gain"))
         features = Inputs(take.transform(columns), schema.classes, *scaling)
-        flags = _flags(take, about.get("flags", 0), len(schema.modelled))
+        flags = _flags(take, about["flags"], len(schema.modelled))
         if module is None:
             shapes = list(enumerate(layer_shapes(features, flags, outcome, recipe)))
             body: nn.Module = Perceptron(
@@ -82,15 +83,11 @@ def unpack(
             body = adopt(trained, features, outcome, recipe)
         network = Network(body, features, flags, recipe.method, outcome.outputs).requires_grad_(False)
         network.fill.copy_(take("predictor.fill", np.float32, len(network.fill)))
-        if flags:
-            network.shift.copy_(take("predictor.shift", np.float32, *network.shift.shape))
+        network.shift.copy_(take("predictor.shift", np.float32, *network.shift.shape))
     return Predictor(recipe, schema, network, outcome, generator, losses)
 
 
 def _flags(take: Reader, count: int, columns: int) -> Flags:
-    if count == 0:  # older files do not have the arrays
-        empty = torch.empty(0, dtype=torch.float32, device=take.device)
-        return Flags(empty.long(), empty, empty)
     chosen = take("predictor.flags.columns", np.int64, count)
     if not ((chosen >= 0) & (chosen < columns)).all():
         raise ValueError("predictor.flags.columns names a column that the model lacks")
@@ -98,7 +95,7 @@ def _flags(take: Reader, count: int, columns: int) -> Flags:
 
 
 class Pickled(NamedTuple):
-    """Pickles name this class, so it keeps its name and fields."""
+    """Pickles name this class, so it keeps its name, and its fields keep their order."""
 
     arrays: Arrays
     info: dict[str, Any]
@@ -106,12 +103,21 @@ class Pickled(NamedTuple):
     module: nn.Module | None
     backend: str
     device: str
+    version: int | None = None
 
     @classmethod
     def of(cls, predictor: Predictor) -> Self:
         first = predictor.generator and predictor.generator.members[0]
         decoder, backend = (own_module(first.decoder), first.ops.name) if first else (None, "auto")
-        return cls(*pack(predictor), decoder, predictor.module, backend, str(predictor.device))
+        return cls(
+            *pack(predictor),
+            decoder,
+            predictor.module,
+            backend,
+            str(predictor.device),
+            storage.FORMAT_VERSION,
+        )
 
     def open(self) -> Predictor:
-        return unpack(*self)
+        arrays, info = storage.unpickled(self.arrays, self.info, self.version)
+        return unpack(arrays, info, self.decoder, self.module, self.backend, self.device)

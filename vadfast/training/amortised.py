@@ -28,7 +28,7 @@ _MOST_INPUTS = 2000  # two for each number and one for each class; with more, th
 _SMALL_SHARE = 0.2  # of all the rows; an update with fewer moves the decoder too little to outdate an encoder
 _EPOCHS, _EPOCH_ROWS, _BATCH, _RATE = 96, 8192, 256, 8e-3
 _MOST_HIDDEN = 0.3  # of a row's observed cells
-_ROUTES = (Route(members=1, entries=0, steps=24), Route(members=2, entries=4096, steps=24))
+_ROUTES = (Route(members=1, entries=0), Route(members=2, entries=4096))
 _AS_GOOD, _NEGLIGIBLE = 1.01, 0.002  # a factor on the error, and stds of a column
 _UNUSUAL = 0.002  # the share of checked rows that sets each limit
 

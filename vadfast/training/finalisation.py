@@ -30,8 +30,7 @@ def finalise(run: Run, origin: Initialiser, ops: Ops, old: Ensemble | None = Non
     filled, rows = members[0].best_guess(expectation), training.rows + (old.rows if old else 0)
     history = make_history(run, origin, truth, filled, dependencies)
     ensemble = Ensemble(members, table.schema, history, dependencies, regressions, rows)
-    ensemble = replace(ensemble, amortised=fit_amortised(ensemble, run, origin, truth, old))
-    return replace(old, **vars(ensemble)) if old else ensemble
+    return replace(ensemble, amortised=fit_amortised(ensemble, run, origin, truth, old))
 
 
 def _members(run: Run, origin: Initialiser, ops: Ops) -> list[Member]:

@@ -72,8 +72,9 @@ class _Loop:
     def __init__(self, origin: Initialiser, ops: Ops, state: State | None, fill_gpu: bool) -> None:
         self._origin, self._ops, self._held_out = origin, ops, origin.held_out
         self.checks: dict[int, float] = {}
-        saved = state and state["settings"] | {"container": origin.settings.container}
-        self._begin(Settings(**saved) if saved else origin.settings)
+        saved = state["settings"] if state else {}
+        chosen = (vars(origin.settings).keys() & saved.keys()) - {"container"}
+        self._begin(replace(origin.settings, **{name: saved[name] for name in chosen}))
         settings, batches = self.settings, self.trainers[0].batches
         if state:
             self._restarted, self._done = state["place"]

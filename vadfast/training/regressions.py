@@ -99,7 +99,7 @@ def _latent_answers(
 ) -> tuple[Tensor, Tensor]:
     """Expectations and draws of the held-out rows, much as `impute` and `draw` would give them.
 
-    Where the bank is too coarse for a row, its posterior from training stands in for the slower refinements.
+    Where the bank is too coarse for a row, its draws come from its posterior from training.
     The draws are left missing unless they can be `judged`.
     """
     transform, (rows, columns), device = member.transform, shown.shape, shown.device
@@ -112,12 +112,7 @@ def _latent_answers(
         chances = uniform(member.ops, streams[-1], rows, draws, device)
         attention = member.attend(x := encode(transform, shown), hashes, chances, means=True)
         coarse = refinement_weight(attention)[:, None]
-        if member.refines_by_laplace:
-            expectation = means_from_bank(member, x, attention)[0]
-        else:
-            expectation = member.in_user_units(attention.mean).lerp(
-                member.expectation(prediction), coarse.double()
-            )
+        expectation = means_from_bank(member, x, attention)[0]
         each = (
             Decoded._make(
                 part.where(coarse > 0.5, bank[picked])
