@@ -13,7 +13,8 @@ from sklearn.utils._set_output import _get_output_config
 from sklearn.utils.validation import check_is_fitted
 
 from .data.frames import cells
-from .data.frames.libraries import PandasFrame, open_frame
+from .data.frames.libraries import open_frame
+from .data.frames.pandas_frame import PandasFrame
 from .data.notices import warn
 from .data.schema import Column, Name, listed
 from .data.table import is_frame

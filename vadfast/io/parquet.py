@@ -15,8 +15,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..data.batches import batch_rows
+from ..data.frames.arrow_frame import retyped
 from ..data.frames.cells import value_type
-from ..data.frames.libraries import open_frame, retyped
+from ..data.frames.libraries import open_frame
 from .options import ReadOptions
 from .parquet_writer import Storage
 from .typed import TypedFile

@@ -10,7 +10,8 @@ import pyarrow as pa
 import torch
 
 from ..data.frames import cells
-from ..data.frames.libraries import Frame, open_frame
+from ..data.frames.arrow_frame import Frame
+from ..data.frames.libraries import open_frame
 from ..data.notices import warn
 from ..data.schema import Name, listed
 from ..data.table import is_frame

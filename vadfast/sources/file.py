@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..data.frames import cells
-from ..data.frames.libraries import Frame, opaque
+from ..data.frames.arrow_frame import Frame, opaque
 from ..data.memory import check_fits
 from ..data.schema import MOST_CATEGORIES, Label, Name, Schema
 from ..data.subsample import Sampler

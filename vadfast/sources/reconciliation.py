@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..data.frames import cells
-from ..data.frames.libraries import Frame
+from ..data.frames.arrow_frame import Frame
 from ..data.schema import CATEGORICAL, Column, Schema, find
 from ..io.base import File
 from .frame import FrameTable

@@ -13,7 +13,7 @@ import pyarrow as pa
 from ..notices import warn
 from ..schema import Column, Name, Schema, label_key, listed, plain_name
 from . import cells, objects
-from .libraries import Frame, opaque
+from .arrow_frame import Frame, opaque
 
 
 class Records(Frame):
