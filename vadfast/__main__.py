@@ -15,6 +15,9 @@ def main() -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     from . import cli
 
+    for number in signal.Signals:
+        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))  # which removes partial files
     try:
         signal.signal(signal.SIGINT, usual)
         return cli.main()

@@ -11,18 +11,24 @@ import socket
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import vadfast
+from tests.io.filling import impute, tiny_fit
+from tests.io.texts import opened
 from tests.tables import TINY, correlated, hide
 from vadfast.data import memory
-from vadfast.io.outputs import replacing
+from vadfast.io.formats import _SUFFIXES, READ_ONLY_SUFFIXES
+from vadfast.io.writers import writing
 
 ROOT = Path(__file__).parents[2]
 X = hide(correlated(rows=60))
+WRITTEN_SUFFIXES = [suffix for suffix in _SUFFIXES if suffix not in READ_ONLY_SUFFIXES]
 WRITERS = ["model", "report", "estimator", "impute", "checkpoint"]
 
 
@@ -113,15 +119,11 @@ def test_a_signal_leaves_the_old_file_and_nothing_else(tmp_path):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     status_and_whether_old = {
-        "command": (-signal.SIGTERM, True),
-        "hang-up": (-signal.SIGHUP, True),
-        "impute": (-signal.SIGTERM, True),
-        "checkpoint": (-signal.SIGTERM, True),
+        "command": (128 + signal.SIGTERM, True),
+        "hang-up": (128 + signal.SIGHUP, True),
+        "nohup": (0, False),
         "own handler": (7, True),
-        "handler in C": (0, False),
-        "ignored": (0, False),
-        "forked worker": (0, False),
-        "daemon thread": (0, True),
+        "killed fit": (0, True),
         "second fit": (3, True),
     }
     assert json.loads(done.stdout) == {
@@ -129,12 +131,47 @@ def test_a_signal_leaves_the_old_file_and_nothing_else(tmp_path):
     }
 
 
-def test_signals_are_given_back_and_a_handler_set_meanwhile_stays():
-    usual = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGTERM, signal.SIGHUP)}
+@pytest.mark.parametrize("writer", WRITERS)
+def test_the_library_leaves_signals_alone(writers, writer, monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: pytest.fail("a handler was set"))
+    writers[writer]("out.npy")
+    assert os.listdir() == ["out.npy"]
+
+
+def test_a_file_keeps_its_mode_and_its_link_and_a_new_one_follows_the_umask(writers):
+    Path("private").touch(0o600)
+    os.symlink("private", "link")
+    usual = os.umask(0o027)
     try:
-        with replacing("out"):
-            assert signal.signal(signal.SIGHUP, print) != signal.SIG_DFL
-        assert [signal.getsignal(number) for number in usual] == [signal.SIG_DFL, print]
+        writers["model"]("link")
+        writers["model"]("new")
     finally:
-        for number, handler in usual.items():
-            signal.signal(number, handler)
+        os.umask(usual)
+    assert Path("link").is_symlink()
+    assert Path("private").read_bytes() == Path("new").read_bytes()
+    assert [os.stat(name).st_mode & 0o777 for name in ("private", "new")] == [0o600, 0o640]
+
+
+@pytest.mark.parametrize("suffix", [*WRITTEN_SUFFIXES, ".csv.gz"])
+def test_a_write_over_the_input_that_fails_at_any_block_leaves_it_whole(suffix, capsys):
+    table = pd.DataFrame(hide(correlated(rows=200)), columns=list("abcdef")).round(4)
+    if suffix != ".npy":
+        table["town"] = pd.Series(["Bern", "Zug", None, "Chur"] * 50)
+    table.to_csv("table.csv", index=False)
+    path = Path("in" + suffix)
+    with writing(path, source := opened(Path("table.csv"))) as write:
+        for block in source.blocks():
+            write(block, block.table)
+    tiny_fit(path).save("model")
+    old, command = path.read_bytes(), partial(impute, path, path, "--model", "model", "--quiet")
+    assert command() == 0
+    size = path.stat().st_size
+    assert path.read_bytes() != old
+    path.write_bytes(old)
+    # A few bytes of a compressed file vary with the time that it records.
+    for room in [*range(0, size - 16, 512), size - 16]:
+        with room_for(room):
+            status = command()
+        assert (status, path.read_bytes()) == (1, old), room
+        assert re.fullmatch(f"vadfast: error: cannot write {path}: .*\n", capsys.readouterr().err), room
+        assert sorted(os.listdir()) == [path.name, "model", "table.csv"]

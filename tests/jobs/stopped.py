@@ -1,11 +1,9 @@
 """Sends signals to forked children while they write. Prints how each ended, and what it left."""
 
-import faulthandler
 import json
 import os
 import signal
 import sys
-import threading
 from functools import partial
 from pathlib import Path
 
@@ -13,8 +11,7 @@ import numpy as np
 
 import vadfast
 from tests.tables import TINY, correlated, hide
-from vadfast import cli
-from vadfast.io.outputs import replacing
+from vadfast import __main__
 
 X = hide(correlated(rows=60))
 FSYNC = os.fsync
@@ -28,23 +25,18 @@ def forked(job):
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
-def signalled(job, number=signal.SIGTERM, prepare=lambda: None):
+def signalled(job, number=signal.SIGTERM, handler=signal.SIG_DFL):
     """The signal comes when the new file is written, and has yet to replace the old."""
-    prepare()
+    signal.signal(number, handler)
     os.fsync = lambda descriptor: signal.raise_signal(number)
     job()
 
 
-def stop_a_forked_worker():
-    with replacing("out.npy"):
-        assert forked(partial(signal.raise_signal, signal.SIGTERM)) == -signal.SIGTERM
-
-
-def exit_under_a_writing_thread():
-    writing = threading.Event()
-    os.fsync = lambda descriptor: (writing.set(), threading.Event().wait())
-    threading.Thread(target=save, daemon=True).start()
-    writing.wait()
+def fit_after_a_killed_fit():
+    assert forked(partial(signalled, fit)) == -signal.SIGTERM
+    assert len(os.listdir()) > 1
+    fit()
+    os.remove("state")
 
 
 def intrude_on_a_fit():
@@ -53,7 +45,7 @@ def intrude_on_a_fit():
         try:
             fit()
         except ValueError as error:
-            sys.exit(3 if "another fit is using" in str(error) else 4)
+            os._exit(3 if "another fit is using" in str(error) else 4)
 
     os.fsync = lambda descriptor: sys.exit(forked(second))
     fit()
@@ -63,21 +55,14 @@ if __name__ == "__main__":
     folder, model = Path(sys.argv[1]), vadfast.fit(X, **TINY)
     model.save(folder / "model")
     np.save(folder / "in.npy", X)
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_DFL)  # as nohup would have it ignored
     save, fit = partial(model.save, "out.npy"), partial(vadfast.fit, X, checkpoint="state", **TINY)
-    command = partial(cli.main, ["impute", "../in.npy", "-o", "out.npy", "--model", "../model"])
-    handle = partial(partial, signal.signal, signal.SIGTERM)
+    sys.argv[1:] = ["impute", "../in.npy", "-o", "out.npy", "--model", "../model"]
     jobs = {
-        "command": partial(signalled, command),
-        "hang-up": partial(signalled, save, signal.SIGHUP),
-        "impute": partial(signalled, partial(model.impute, X, out="out.npy")),
-        "checkpoint": partial(signalled, fit),
-        "own handler": partial(signalled, save, prepare=handle(lambda *_: sys.exit(7))),
-        "handler in C": partial(signalled, save, prepare=partial(faulthandler.register, signal.SIGTERM)),
-        "ignored": partial(signalled, save, prepare=handle(signal.SIG_IGN)),
-        "forked worker": stop_a_forked_worker,
-        "daemon thread": exit_under_a_writing_thread,
+        "command": partial(signalled, __main__.main),
+        "hang-up": partial(signalled, __main__.main, signal.SIGHUP),
+        "nohup": partial(signalled, __main__.main, signal.SIGHUP, signal.SIG_IGN),
+        "own handler": partial(signalled, save, handler=lambda *_: sys.exit(7)),
+        "killed fit": fit_after_a_killed_fit,
         "second fit": intrude_on_a_fit,
     }
     results = {}

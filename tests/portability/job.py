@@ -19,7 +19,6 @@ from tests.portability import smoke
 from tests.tables import correlated, hide
 from vadfast import __main__, experiments
 from vadfast.experiments.output import write_tables
-from vadfast.io import outputs
 
 X = hide(correlated(rows=120))
 
@@ -37,7 +36,7 @@ def rules_hold():
 def mapped_output():
     np.save("table.npy", X)
     mapped = np.load("table.npy", mmap_mode="r")
-    with pytest.raises(PermissionError, match=r"cannot write table\.npy: .* mapped by an array; close it"):
+    with pytest.raises(PermissionError, match=r"cannot write table\.npy: .* open in a program"):
         vadfast.fit(mapped, **smoke.TINY).impute(mapped, out="table.npy")
     np.testing.assert_equal(mapped, X)
     assert os.listdir() == ["table.npy"]
@@ -71,7 +70,6 @@ def in_spawned_processes():
 
 
 if __name__ == "__main__":
-    outputs._LOCKS_OPEN_FILES = True
     files = (smoke.command_line, smoke.mapped_files, mapped_output)
     for job in (rules_hold, *files, in_spawned_processes, narrow_console):
         (folder := Path(sys.argv[1], job.__name__)).mkdir()

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from vadfast import cli
-from vadfast.io import outputs
 
 ROOT = Path(__file__).parents[2]
 
@@ -27,7 +26,6 @@ def test_an_output_that_is_open_in_excel_is_refused_before_the_input_is_read(tmp
         raise PermissionError(13, "Permission denied")
 
     (output := tmp_path / "filled.csv").touch()
-    monkeypatch.setattr(outputs, "_LOCKS_OPEN_FILES", True)
     monkeypatch.setattr(Path, "open", denied)
     assert cli.main(["impute", "absent.csv", "-o", str(output)]) == 1
-    assert f"cannot write {output}: it is read-only, open in a program" in capsys.readouterr().err
+    assert f"cannot write {output}: Permission denied. Is it read-only, or open in" in capsys.readouterr().err

@@ -170,7 +170,7 @@ def test_a_damaged_checkpoint_or_another_file_is_refused_and_kept(state):
 
 def test_bad_arguments_are_refused(tmp_path):
     for place in (tmp_path, tmp_path / "no" / "folder"):
-        with pytest.raises(ValueError, match="cannot write"):
+        with pytest.raises(OSError, match="cannot write"):
             vadfast.fit(X, checkpoint=place)
     with pytest.raises(ValueError, match="would become a part of"):
         vadfast.fit(tmp_path, checkpoint=tmp_path / "state")

@@ -20,7 +20,7 @@ from .excel.sheet import SheetFile
 from .excel.writing import FilledWorkbook, NewWorkbook, check_new_workbook
 from .formats import READ_ONLY_SUFFIXES, STATISTICAL_SUFFIXES, suffix_of
 from .npy import NpyWriter
-from .outputs import new_file, saving
+from .outputs import replacing, saving
 from .parquet import ParquetFile
 from .parquet_writer import ParquetWriter, Storage
 from .readers import format_of
@@ -75,7 +75,8 @@ def writing(path: Path, source: File) -> Iterator[Write]:
     The path must have passed `check_holds`.
     """
     suffix = written_suffix(path)
-    with new_file(path) as file, contextlib.ExitStack() as stack:
+    with replacing(path) as temporary, temporary.open("w+b") as opened, contextlib.ExitStack() as stack:
+        file: BinaryIO = opened
         if is_gzip(path):
             file = cast(BinaryIO, stack.enter_context(gzip.GzipFile("", "wb", _GZIP_LEVEL, file, mtime=0)))
         if suffix == ".npy":
@@ -84,7 +85,7 @@ def writing(path: Path, source: File) -> Iterator[Write]:
             write = _parquet(file, source, stack)
         elif suffix in STATISTICAL_SUFFIXES:
             file.close()  # pyreadstat opens it by name, and on Windows shares it with no one
-            write = _whole(StatisticalWriter(Path(file.name), suffix, source), stack)
+            write = _whole(StatisticalWriter(temporary, suffix, source), stack)
         elif suffix == ".xlsx":
             book = (
                 FilledWorkbook(file, source) if isinstance(source, SheetFile) else NewWorkbook(file, source)

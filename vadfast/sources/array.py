@@ -121,13 +121,13 @@ class ArrayTable(Table):
 
     def save(self, paths: Sequence[Path], filling: Filling) -> None:
         from ..io.npy import NpyWriter
-        from ..io.outputs import check_outputs, new_file
+        from ..io.outputs import check_outputs, replacing
 
         [path] = paths
         if path.suffix.lower() != ".npy":
             raise ValueError(f"out must end in .npy when X is an array, but is {path}")
         check_outputs(paths)
-        with new_file(path) as file, contextlib.closing(NpyWriter(file)) as writer:
+        with replacing(path) as new, new.open("w+b") as file, contextlib.closing(NpyWriter(file)) as writer:
             for batch in self.batches():  # an array's batches keep its schema
                 writer.write(_as_saved(*batch.filled(filling)))
 

@@ -1,11 +1,13 @@
 """Training's state in a file, from which a rerun goes on as if it had never stopped."""
 
 import contextlib
+import glob
 import hashlib
 import json
 import math
 import os
 import re
+import shutil
 import time
 import zipfile
 from collections.abc import Iterator
@@ -18,7 +20,6 @@ import torch
 from torch import Tensor, nn
 
 from ..data.ranks import Ranks
-from ..data.temporary import removed_afterwards
 from ..data.transform import Transform
 from ..io.outputs import check_outputs, replacing, saving
 from ..model.settings import Options
@@ -45,6 +46,9 @@ class Checkpoint:
         self._identity, self._ranks = json.loads(json.dumps(identity)), ranks
         self._paths = [path] if ranks.count == 1 else [Path(f"{path}.{ranks.index}{s}") for s in "ab"]
         check_outputs(self._paths)
+        for each in self._paths:  # a fit that was killed while it saved has left a part of a file
+            for folder in each.resolve().parent.glob(glob.escape(_partial(each)) + "*"):
+                shutil.rmtree(folder, ignore_errors=True)
         self._read(Path(f"{path}.0a") if ranks.count == 1 else path)  # refuses that of other ranks
         own = {tuple(state["place"]): (each, state) for each in self._paths if (state := self._read(each))}
         places = ranks.gather(set(own))
@@ -77,11 +81,7 @@ class Checkpoint:
 
     def save(self, state: State, tensors: dict[str, Tensor]) -> None:
         began, path = time.monotonic(), self._paths[0]
-        # Under one name, so that kills leave one partial file at most.
-        with (
-            replacing(path, f".{path.resolve().name}.partial") as temporary,
-            zipfile.ZipFile(temporary, "w") as archive,
-        ):
+        with replacing(path, _partial(path)) as temporary, zipfile.ZipFile(temporary, "w") as archive:
             archive.writestr(_HEADER, json.dumps({"identity": self._identity, "state": state}))
             for name, tensor in tensors.items():
                 with archive.open(name, "w", force_zip64=True) as file:
@@ -131,9 +131,11 @@ def reserved(path: Path, rank: int = 0) -> Iterator[None]:
                 raise ValueError(
                     f"another fit is using the checkpoint {path}; wait for it to end, or name another"
                 ) from None
-        # It goes while still locked, or it could be another fit's by then. On Windows, filelock removes it.
-        with removed_afterwards(lock_path):
+        try:
             yield
+        finally:  # while still locked, or it could be another fit's by then
+            with contextlib.suppress(OSError):  # on Windows, filelock removes it
+                lock_path.unlink()
 
 
 def layout_of(module: nn.Module | None) -> str:
@@ -169,6 +171,10 @@ def open_checkpoint(
         "number of ranks": ranks.count,
     }
     return Checkpoint(path, identity, ranks)
+
+
+def _partial(path: Path) -> str:
+    return f".{path.resolve().name}.partial-"
 
 
 def _blocks(tensor: Tensor) -> Iterator[Tensor]:
