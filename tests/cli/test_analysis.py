@@ -1,5 +1,10 @@
 """The command line's rules, groups, shifts and long files."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -76,6 +81,55 @@ def test_a_long_file_has_the_table_and_then_its_draws(table, monkeypatch, suffix
     assert expected["age"][90:180][table["age"].isna().to_numpy()].min() > 100
 
 
+def long_column(suffix, name, *flags):
+    """As the file spells it."""
+    assert impute("in.csv", f"long{suffix}", "--draws", 2, "--long", *flags) == 0
+    if suffix == ".parquet":
+        return pd.read_parquet("long.parquet")[name].fillna("NA")
+    return pd.read_csv(f"long{suffix}", sep="\t" if suffix == ".tsv" else ",", na_filter=False)[name]
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".csv.gz", ".parquet"])
+@pytest.mark.parametrize("guarded", ["\t=1+1", " @SUM(A1)", "'-2+3"])
+def test_a_long_file_keeps_what_stops_text_from_being_a_formula(table, suffix, guarded):
+    table.assign(note=[guarded, "plain", None] * 30).to_csv("in.csv", index=False)
+    notes = long_column(suffix, "note")
+    assert notes[:90].tolist() == [guarded, "plain", "NA"] * 30
+    assert set(notes[90:]) == {guarded, "plain"}
+    assert guarded in set(notes[92::3])
+
+
+def test_a_long_file_spells_a_gap_unlike_any_value(table, capsys):
+    table.assign(land=["NA", "ZA", None] * 30).to_csv("in.csv", index=False)
+    lands = long_column(".csv", "land", "--not-na", "NA")
+    assert lands[:90].tolist() == ["NA", "ZA", ""] * 30
+    assert set(lands[90:]) == {"NA", "ZA"}
+    assert 'na.strings = ""' in capsys.readouterr().err
+
+    table.assign(land=pd.Categorical(["NA", "", None] * 30)).to_parquet("in.parquet")
+    assert impute("in.parquet", "long.csv", "--draws", 1, "--long") == 0
+    assert pd.read_csv("long.csv", na_filter=False)["land"][:90].tolist() == ["NA", "", "NA_"] * 30
+
+
+def test_a_long_file_has_gaps_in_place_of_markers(table):
+    table.fillna({"age": -99}).to_parquet("in.parquet")
+    assert impute("in.parquet", "long.parquet", "--draws", 1, "--long", "--na", -99) == 0
+    pd.testing.assert_series_equal(pd.read_parquet("long.parquet")["age"][:90], table["age"])
+
+
+def test_more_draws_than_files_can_be_open_are_refused_before_the_input_is_read(table):
+    script = (
+        "import resource; from vadfast import cli; resource.setrlimit(resource.RLIMIT_NOFILE, (100, 200))\n"
+        "assert cli.main('impute absent.csv -o out.csv --draws 300'.split()) == 1\n"
+        "assert cli.main('impute in.csv -o out.csv --draws 130 --effort fast -q'.split()) == 0"
+    )
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "more open files than this system allows; pass --long" in done.stderr
+    assert len(list(Path().glob("out-*.csv"))) == 130
+
+
 @pytest.mark.parametrize(
     ("text", "flags", "message"),
     [
@@ -84,6 +138,8 @@ def test_a_long_file_has_the_table_and_then_its_draws(table, monkeypatch, suffix
         ("where = 'a'\n", [], "where must be a table"),
         ("[derived]\npay.year = '1'\n", [], "starts with pay. needs quotes"),
         ("", ["--long"], "need --draws"),
+        ("", ["--draws", 10**9], "at most 100,000, and that many need --long"),
+        ("", ["--draws", 10**9, "--long"], "at most 100,000"),
         ("", ["--draws", 2, "--shift", "wage=1"], "--shift names column 'wage'"),
         ("", ["--model", "m"], "--rules cannot go with --model"),
     ],

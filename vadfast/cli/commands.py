@@ -1,6 +1,5 @@
 """What each command does, in a function of the command's name."""
 
-import contextlib
 import sys
 from argparse import Namespace
 from dataclasses import fields
@@ -10,16 +9,16 @@ from typing import Any
 from .. import experiments
 from ..data.table import Filling
 from ..fitting import fit as fit_model
-from ..interface import Model, fill_files, suggestions_for
+from ..interface import Model
+from ..interface.reporting import suggestions_for
 from ..io.base import File
 from ..io.formats import numbered
 from ..io.options import ReadOptions
-from ..io.outputs import check_outputs, saving
+from ..io.outputs import check_outputs
 from ..io.readers import read
 from ..io.stacked import StackedFile
 from ..io.writers import check_holds, written_suffix
 from ..loading import load_generator
-from ..report import Report
 from ..report.markup import count
 from ..runtime import choose_device, progress_bar
 from ..sources.file import FileSource, GapCounts
@@ -30,7 +29,7 @@ from .parser import VERSION, printable
 from .rules import read_rules
 from .summary import column_lines
 
-_OTHER_FILES = 128
+_MOST_DRAWS, _OTHER_FILES, _OPEN_ON_WINDOWS = 100_000, 64, 8192
 _FIT_FLAGS = ("kind", "effort", "checkpoint", "rules", "groups", "time")
 
 
@@ -39,12 +38,8 @@ def impute(args: Namespace) -> None:
         raise ValueError(f"{' and '.join(given)} cannot go with --model, since such flags belong to a fit")
     if (args.long or args.shift) and not args.draws:
         raise ValueError("--long and --shift need --draws")
-    written_suffix(args.output)
-    digits = max(2, len(str(args.draws)))
-    numbers = (f"{draw + 1:0{digits}}" for draw in range(0 if args.long else args.draws or 0))
-    outputs = [numbered(args.output, number) for number in numbers] or [args.output]
+    outputs = _table_paths(args)
     _check_paths(args, outputs)
-    _allow_open_files(2 * len(outputs))
     options = _fit_options(args)
     model = load_generator(args.model, device=args.device) if args.model else None
     source = _read(args, model)
@@ -58,8 +53,12 @@ def impute(args: Namespace) -> None:
     def save(rows: FileSource, filling: Filling) -> GapCounts:
         return rows.save_stacked(args.output, filling) if args.long else rows.save_copies(outputs, filling)
 
-    counts = fill_files(model, source, save, args.draws, args.seed, dict(args.shift))
-    _save(report, args.report)
+    if args.draws:
+        counts = model._runner.draw(source, None, args.draws, args.seed, 0, dict(args.shift), save)
+    else:
+        counts = model._runner.impute(source, None, save)
+    if report:
+        report.save(args.report)
     filled = [before - after for before, after in zip(counts.before, counts.after, strict=True)]
     wrote = f"{outputs[0]}" + f" to {outputs[-1].name}" * (len(outputs) > 1)
     last = f"Filled {sum(filled):,} of {sum(counts.before):,} gaps in {count(source.rows, 'row')}"
@@ -71,8 +70,9 @@ def fit(args: Namespace) -> None:
     _check_paths(args, [], args.output)
     options, source = _fit_options(args), _read(args, None)
     model = fit_model(source, **options)
-    _save(model, args.output)
-    _save(model.report(source) if args.report else None, args.report)
+    model.save(args.output)
+    if args.report:
+        model.report(source).save(args.report)
     advice = _advice(model, source, args)
     last = f"Fitted {count(source.rows, 'row')}, and wrote {args.output}"
     lines = column_lines(model, source.schema.names, {"gaps": source.gap_counts()})
@@ -93,6 +93,19 @@ def reproduce(args: Namespace) -> None:
     job = experiments.Job(output, args.data, args.quick, args.seed, args.full, args.epochs, args.device)
     experiments.run(args.name, job)
     print(printable(f"Wrote the tables, plots and CSV files to {output}"), file=sys.stderr)
+
+
+def _table_paths(args: Namespace) -> list[Path]:
+    suffix, draws = written_suffix(args.output), args.draws or 0
+    if draws > _MOST_DRAWS:
+        raise ValueError(f"--draws can be at most {_MOST_DRAWS:,}, and that many need --long")
+    if args.long or not draws:
+        return [args.output]
+    each = 2 if suffix == ".xlsx" else 1  # a new sheet waits in a file of its own
+    if not _allow_open_files(each * draws + _OTHER_FILES):
+        raise ValueError(f"--draws {draws} needs more open files than this system allows; pass --long")
+    digits = max(2, len(str(draws)))
+    return [numbered(args.output, f"{draw + 1:0{digits}}") for draw in range(draws)]
 
 
 def _check_paths(args: Namespace, tables: list[Path], model: Path | None = None) -> None:
@@ -126,21 +139,20 @@ def _fit_options(args: Namespace) -> dict[str, Any]:
 
 
 def _advice(model: Model, source: File, args: Namespace) -> list[str]:
-    return [] if args.quiet else [printable(f"Note: {line}") for line in suggestions_for(model, source)]
+    lines = [] if args.quiet else suggestions_for(model._runner, source)
+    return [printable(f"Note: {line}") for line in lines]
 
 
-def _save(result: Model | Report | None, path: Path) -> None:
-    if result:
-        with saving(path):
-            result.save(path)
-
-
-def _allow_open_files(wanted: int) -> None:
+def _allow_open_files(wanted: int) -> bool:
     """All draws are written at once, and some systems start a process with room for only 256 files."""
-    # Windows has no such module, and room for 8,192. Past the hard limit, opening a file will say so.
-    with contextlib.suppress(ImportError, ValueError):
+    try:
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # type: ignore[attr-defined, unused-ignore]
-        if 0 <= soft < wanted + _OTHER_FILES:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted + _OTHER_FILES, hard))  # type: ignore[attr-defined, unused-ignore]
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))  # type: ignore[attr-defined, unused-ignore]
+    except ImportError:
+        return wanted <= _OPEN_ON_WINDOWS
+    except ValueError:
+        return False
+    return True

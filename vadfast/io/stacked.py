@@ -1,15 +1,20 @@
 """A table and its draws as one long table, in the form that R's `mice::as.mids` takes."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from ..data.frames.cells import family
+from ..data.notices import warn
 from ..data.schema import listed
 from .base import Block, File
 from .csv.blocks import Spool
-from .strings import TEXT
+from .strings import TEXT, matches, without
 
 _KEYS = (".imp", ".id")
 
@@ -23,10 +28,18 @@ class StackedFile(File):
         self.path, self.rows = source.path, source.rows * (1 + draws)
         self.schema = pa.schema([*(pa.field(name, pa.int64()) for name in _KEYS), *source.schema])
         self._parts, self._places = Spool(), defaultdict[int, list[int]](list)
+        self._source, self._like_gaps = source, set[str]()
 
-    def add(self, number: int, table: pa.Table) -> None:
-        """The next rows of a table. Number 0 is the one with the gaps."""
-        self._places[number].append(self._parts.append(table))
+    def add(self, number: int, block: Block, filled: pa.Table) -> None:
+        """The next rows of a draw. Those of the first also give table 0, which is the one with the gaps."""
+        values = self._source.values(block, filled)
+        for column in values.columns:
+            if family(column.type) == "text":
+                texts = pc.unique(column.cast(TEXT))
+                self._like_gaps.update(texts.filter(matches(texts, "^(NA_*)?$")).to_pylist())
+        if number == 1:
+            self._places[0].append(self._parts.append(_with_gaps_of(block.table, values)))
+        self._places[number].append(self._parts.append(_with_gaps_of(filled, values)))
 
     def blocks(self) -> Iterator[Block]:
         for number in sorted(self._places):
@@ -37,5 +50,22 @@ class StackedFile(File):
                 yield Block(pa.table([*keys, *table.columns], self.schema.names), None)
 
     def cells(self, block: Block, filled: pa.Table) -> pa.Table:
-        """R would read an empty cell of text as a category."""
-        return pa.table([column.cast(TEXT).fill_null("NA") for column in filled.columns], self.schema.names)
+        return pa.table([each.cast(TEXT).fill_null(self._gap) for each in filled.columns], self.schema.names)
+
+    @cached_property
+    def _gap(self) -> str:
+        """R reads NA as a gap even in quotes, and by default it reads an empty cell of text as a category."""
+        spellings = itertools.chain(["NA", ""], ("NA" + "_" * count for count in itertools.count(1)))
+        if (gap := next(each for each in spellings if each not in self._like_gaps)) != "NA":
+            warn(f'NA is a value here, so gaps are written as "{gap}". In R, pass na.strings = "{gap}"')
+        return gap
+
+
+def _with_gaps_of(original: pa.Table, filled: pa.Table) -> pa.Table:
+    """The filled table, but null wherever the original has a gap."""
+    gaps = (pc.is_null(column, nan_is_null=True) for column in original.columns)
+    columns = [
+        new if family(new.type) == "other" else without(new, own)
+        for new, own in zip(filled.columns, gaps, strict=True)
+    ]
+    return pa.table(columns, filled.column_names)

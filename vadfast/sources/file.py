@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ..data.frames import cells
 from ..data.frames.arrow_frame import Frame, opaque
@@ -24,7 +23,6 @@ from ..io.outputs import check_outputs
 from ..io.parquet import ParquetFile
 from ..io.readers import read
 from ..io.stacked import StackedFile
-from ..io.strings import without
 from ..io.writers import check_holds, writing
 from ..kernels.threads import native_threads
 from .background import read_ahead, write_behind
@@ -138,8 +136,7 @@ class FileSource(Source):
             for number, table in enumerate(tables, 1):
                 if number == 1:
                     counts += gap_counts(block.table), gap_counts(table)
-                    stacked.add(0, _with_gaps_of(block.table, table))
-                stacked.add(number, table)
+                stacked.add(number, block, table)
         with writing(path, stacked) as write:
             for block in stacked.blocks():
                 write(block, block.table)
@@ -174,16 +171,6 @@ class FileSource(Source):
         if not self._warned:  # a report makes several passes
             self._warned = True
             warn_of_unseen(self._unseen)
-
-
-def _with_gaps_of(original: pa.Table, filled: pa.Table) -> pa.Table:
-    """The original, in the filled table's types."""
-    gaps = (pc.is_null(column, nan_is_null=True) for column in original.columns)
-    columns = [
-        new if cells.family(new.type) == "other" else without(new, own)
-        for new, own in zip(filled.columns, gaps, strict=True)
-    ]
-    return pa.table(columns, filled.column_names)
 
 
 def _without_nested(batch: pa.Table) -> pa.Table:

@@ -1,88 +1,39 @@
-"""The trained model as users see it: their tables in, their tables out."""
+"""`Model`: the methods that users call, and their documentation."""
 
 import os
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import KW_ONLY, dataclass
-from functools import cached_property, partial
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
-from .checks import whole_number
-from .data.memory import large_zeros
-from .data.notices import UnseenCategoryWarning, warn
-from .data.table import LEAST_CHUNK_ROWS, Array, Chunks, Filling, Source
-from .inference.ensemble import Ensemble
-from .inference.extrapolation import RangeCheck
-from .inference.mcmc.posterior import Sampling, empty_results, rows_at_once
-from .kernels.philox import derive_key
-from .kernels.randomness import generator
-from .kernels.threads import serial_torch
-from .model.decoders import own_module
-from .persistence import ensemble as saving
-from .persistence import storage
-from .persistence import structure as saving_structure
-from .runtime import plain_torch, progress_bar
-from .sources.inputs import new_rows, open_source
-from .sources.training_data import TrainingData, training_data
-from .structure.completion import Completion
-from .structure.learning import with_contexts
-from .structure.rules import Rules
-from .structure.shifts import read_shifts
-from .structure.structure import Structure
-from .training.history import ERRORS
-from .training.incremental import carry_on
-from .training.posteriors import TrainedPosteriors
+from ..checks import whole_number
+from ..data.memory import large_zeros
+from ..data.table import Filling
+from ..inference.ensemble import Ensemble
+from ..inference.mcmc.posterior import Sampling
+from ..kernels.philox import derive_key
+from ..kernels.randomness import generator
+from ..model.decoders import own_module
+from ..persistence import ensemble as saving
+from ..persistence import storage
+from ..persistence import structure as saving_structure
+from ..runtime import plain_torch, progress_bar
+from ..sources.inputs import new_rows
+from ..sources.training_data import TrainingData, training_data
+from ..structure.learning import with_contexts
+from ..structure.rules import Rules
+from ..structure.structure import Structure
+from ..training.history import ERRORS
+from ..training.incremental import carry_on
+from ..training.posteriors import TrainedPosteriors
+from .posterior import Posterior, by_chains, by_optimisation
+from .runner import Runner
 
 if TYPE_CHECKING:
-    from .report import Report
-
-_MOST_R_HAT = 1.2  # above this, chains have plainly not mixed
-_Plan = Callable[[Source, Completion], Filling]
-_Show = Callable[[int], None]
-
-
-@dataclass(frozen=True, eq=False)
-class Posterior:
-    """The posterior of each row's latents, as `Model.infer` returns it.
-
-    Each member of the ensemble has its own latent space, so their axes are unrelated. Every field after
-    `std` is None unless `method="metropolis"`, and those of the mixture also need `components`.
-
-    Attributes:
-        mean: `[members, rows, latents]`.
-        std: `[members, rows, latents]`.
-        covariance: `[members, rows, latents, latents]`.
-        acceptance_rate: `[members, rows]`, after burn-in.
-        r_hat: Split R-hat, `[members, rows, latents]`. It is near 1 where the chains agree.
-        ess: The effective sample size of all chains together, `[members, rows, latents]`.
-        mixture_weights: `[members, rows, components]`, the heaviest first.
-        mixture_means: `[members, rows, components, latents]`.
-        mixture_covariances: `[members, rows, components, latents, latents]`.
-
-    Example:
-        >>> import numpy as np, vadfast
-        >>> X = np.random.default_rng(0).normal(size=(100, 3))
-        >>> X[0, 1] = np.nan
-        >>> posterior = vadfast.fit(X, epochs=5, members=1, latent_dim=2).infer(X)
-        >>> posterior.mean.shape, posterior.std.shape, posterior.r_hat
-        ((1, 100, 2), (1, 100, 2), None)
-    """
-
-    mean: Array
-    std: Array
-    _: KW_ONLY
-    covariance: Array | None = None
-    acceptance_rate: Array | None = None
-    r_hat: Array | None = None
-    ess: Array | None = None
-    mixture_weights: Array | None = None
-    mixture_means: Array | None = None
-    mixture_covariances: Array | None = None
+    from ..report import Report
 
 
 class Model:
@@ -114,9 +65,9 @@ class Model:
         structure: Structure | None = None,
     ) -> None:
         self._structure = structure or Structure(Rules(ensemble.schema))
+        self._progress = progress
         self._adopt(ensemble)
         self.posteriors = posteriors
-        self._progress = progress
         self._trained: Callable[[], Posterior] | None = None
 
     @cached_property
@@ -133,7 +84,7 @@ class Model:
             (1, 100, 2)
         """
         if trained := self._trained:
-            with plain_torch(), self._on_kernels():
+            with self._runner.working():
                 result = vars(self).setdefault("posteriors", trained())  # before another thread can miss both
             self._trained = None
             return result
@@ -188,8 +139,8 @@ class Model:
         if not isinstance(out, str | os.PathLike | None):
             raise TypeError(f"out must be the path of a file, not {type(out).__name__}")
         if out is None:
-            return self._fill(X, mask, "impute", self._means)[0]
-        self._fill(X, mask, "impute", self._means, lambda source, filling: source.save([Path(out)], filling))
+            return self._runner.impute(X, mask)[0]
+        self._runner.impute(X, mask, lambda source, filling: source.save([Path(out)], filling))
         return None
 
     def reconstruct(self, X: Any, mask: Any = None) -> Any:
@@ -204,7 +155,7 @@ class Model:
             >>> residuals.shape
             (100, 3)
         """
-        return self._fill(X, mask, "reconstruct", self._reconstructions)[0]
+        return self._runner.reconstruct(X, mask)[0]
 
     def draw(
         self,
@@ -237,7 +188,7 @@ class Model:
             >>> len({table[0, 0] for table in tables})  # an observed cell
             1
         """
-        return self._fill(X, mask, "draw", self._draws(n, seed, row_offset, shift))
+        return self._runner.draw(X, mask, n, seed, row_offset, shift)
 
     def infer(
         self,
@@ -277,16 +228,11 @@ class Model:
         if method == "metropolis":
             if steps is not None:
                 raise ValueError("method='metropolis' takes no steps; pass draws")
-            return self._infer_by_chains(X, mask, Sampling(**given))
+            return by_chains(self._runner, X, mask, Sampling(**given))
         if given:
             raise ValueError(f"method='adam' takes no {' or '.join(given)}; pass method='metropolis'")
-        ensemble, steps = self._ensemble, 0 if steps is None else whole_number("steps", steps, 0, 10**6)
-        with self._reading(X, mask, "infer") as (source, show):
-            shape = (2, len(ensemble.members), source.rows, self._first.decoder.latent_dim)
-            result = large_zeros(shape, source.device)
-            for rows, values in self._chunks(source, show):
-                result[:, :, rows] = ensemble.posterior(values, steps)
-            return Posterior(*map(source.like, result))
+        steps = 0 if steps is None else whole_number("steps", steps, 0, 10**6)
+        return by_optimisation(self._runner, X, mask, steps)
 
     def log_likelihood(self, X: Any, mask: Any = None) -> Any:
         """Returns the log density of each row's observed cells in X's own units, as float64 `[rows]`.
@@ -302,9 +248,9 @@ class Model:
             >>> bool(outlier < usual)
             True
         """
-        with self._reading(X, mask, "log_likelihood", on_kernels=False) as (source, show):
+        with self._runner.reading(X, mask, "log_likelihood", on_kernels=False) as (source, show):
             result = large_zeros((source.rows,), source.device, np.float64)
-            for rows, values in self._chunks(source, show):
+            for rows, values in self._runner.chunks(source, show):
                 result[rows] = self._ensemble.log_likelihood(values)
             return source.like(result)
 
@@ -321,7 +267,7 @@ class Model:
         """
         n, seed, ensemble = whole_number("n", n, 1), whole_number("seed", seed, 0), self._ensemble
         with plain_torch():
-            sample = Completion(ensemble, self._structure).sample
+            sample = self._runner.completion().sample
             filling = Filling(lambda gaps, row: [(0, sample(len(gaps), seed, row))], every_cell=True)
             return new_rows(
                 n, self._structure.schema, self._first.settings.container, ensemble.device, filling
@@ -337,13 +283,9 @@ class Model:
             >>> model = vadfast.fit(X, epochs=5)
             >>> model.report(X).save("report.html")
         """
-        from .report import make_report
+        from .reporting import report_on
 
-        with plain_torch(), self._on_kernels():
-            source = self._open(X, mask)
-            return make_report(
-                source, self.history, self._draw_rows, self._about(), self._suggestions(source)
-            )
+        return report_on(self._runner, X, mask, self.history, self._about())
 
     def partial_fit(self, X: Any, mask: Any = None) -> Self:
         """Continues training with new rows, and returns the model.
@@ -359,7 +301,7 @@ class Model:
             >>> model.partial_fit(X[80:]) is model
             True
         """
-        with plain_torch(), self._on_kernels(), progress_bar("partial_fit", self._progress) as show:
+        with self._runner.working(), progress_bar("partial_fit", self._progress) as show:
             data = self._read(X, mask)
             seed = derive_key(self._first.settings.seed, "update", self._ensemble.rows)
             ensemble, posteriors = carry_on(self._ensemble, with_contexts(data, self._structure, seed), show)
@@ -405,12 +347,9 @@ class Model:
 
     def _adopt(self, ensemble: Ensemble) -> None:
         self._ensemble, self._first = ensemble, ensemble.members[0]
+        self._runner = Runner(ensemble, self._structure, self._progress)
         own = len(self._structure.schema.columns)  # without the context's columns
         self.history = ensemble.history | {name: ensemble.history[name][:own] for name in ERRORS}
-
-    def _open(self, X: Any, mask: Any, allow_empty: bool = False) -> Source:
-        schema = self._structure.schema
-        return open_source(X, mask, schema=schema, allow_empty=allow_empty).read_as(schema)
 
     def _read(self, X: Any, mask: Any) -> TrainingData:
         random = generator(self._first.settings.seed, "working sample")
@@ -431,99 +370,6 @@ class Model:
             f"{len(self._structure.schema.columns)} columns, {settings.latent_dim} latents, "
             f"{len(self._ensemble.members)} member(s), preset {settings.preset!r}, backend {self.backend!r}"
         )
-
-    def _on_kernels(self, wanted: bool = True) -> AbstractContextManager[None]:
-        """For work that is nearly all in the CPU's tile kernels, where the model has them."""
-        return serial_torch(wanted and self.backend == "cpu" and own_module(self._first.decoder) is None)
-
-    @contextmanager
-    def _reading(
-        self, X: Any, mask: Any, label: str, on_kernels: bool = True
-    ) -> Iterator[tuple[Source, _Show]]:
-        """X under the model's schema, and a function that shows how many of its rows are done."""
-        with plain_torch(), self._on_kernels(on_kernels), progress_bar(label, self._progress) as show:
-            # A partition of a Dask frame may have no rows, and `impute` is mapped over them all.
-            source = self._open(X, mask, allow_empty=label == "impute")
-            yield source, lambda done: show(done / source.rows)
-
-    def _chunks(self, source: Source, show: _Show, step: int | None = None) -> Chunks:
-        for rows, values in source.chunks(LEAST_CHUNK_ROWS, self._ensemble.device, step):
-            yield rows, self._structure.extended(values.to(self._ensemble.device))
-            show(rows.stop)
-
-    def _fill(
-        self, X: Any, mask: Any, label: str, plan: _Plan, use: Callable[[Source, Filling], Any] | None = None
-    ) -> Any:
-        """Returns the filled copies of X, unless there is another `use` for them."""
-        with self._reading(X, mask, label) as (source, show):
-            completion = Completion(self._ensemble, self._structure)
-            filling = plan(source, completion)._replace(worker=self._ensemble.device, show=show)
-            result = use(source, filling) if use else list(source.filled(filling))
-            completion.warn_of_broken_rules()
-            return result
-
-    def _means(self, source: Source, completion: Completion) -> Filling:
-        return completion.mean_filling(source)
-
-    def _reconstructions(self, source: Source, completion: Completion) -> Filling:
-        ensemble, structure, checked = self._ensemble, self._structure, RangeCheck(self._ensemble)
-        return Filling(
-            lambda values, _: [(0, structure.own(ensemble.reconstruct(checked(structure.extended(values)))))],
-            every_cell=True,
-            large_chunks=ensemble.amortised is not None,
-        )
-
-    def _draws(self, n: int, seed: int, row_offset: int = 0, shift: Any = None) -> _Plan:
-        n, seed = whole_number("n", n, 1), whole_number("seed", seed, 0)
-        row_offset, shifts = (
-            whole_number("row_offset", row_offset, 0, 2**47),
-            read_shifts(shift, self._structure.rules),
-        )
-        return lambda source, completion: completion.draw_filling(source, n, seed, row_offset, shifts)
-
-    def _infer_by_chains(self, X: Any, mask: Any, sampling: Sampling) -> Posterior:
-        ensemble = self._ensemble
-        with self._reading(X, mask, "infer", on_kernels=False) as (source, show):
-            results = empty_results(ensemble.members, source.rows, sampling, source.device)
-            for rows, values in self._chunks(source, show, rows_at_once(self._first.decoder, sampling)):
-                for name, part in ensemble.sampled_posterior(values, sampling).items():
-                    results[name][:, rows] = part
-            if unmixed := int((~(results["r_hat"].amax((0, 2)) <= _MOST_R_HAT)).sum()):
-                warn(
-                    f"the chains have not mixed in {unmixed} of {source.rows} rows (r_hat > {_MOST_R_HAT}). "
-                    f"Raise draws (now {sampling.draws}); if r_hat stays high, they are in separate modes"
-                )
-            return Posterior(**{name: source.like(result) for name, result in results.items()})
-
-    def _suggestions(self, source: Source) -> list[str]:
-        from .report.suggestions import suggestions
-
-        return suggestions(
-            source, self._structure, partial(Completion(self._ensemble, self._structure).means, layout=None)
-        )
-
-    def _draw_rows(self, values: Tensor, whole: Tensor, n: int) -> Tensor:
-        """[n, rows, columns] on the CPU."""
-        drawn = values.new_empty(n, *values.shape)
-        for draw, cells in Completion(self._ensemble, self._structure).draws(
-            values, None, 0, n, 0, {}, whole
-        ):
-            drawn[draw] = cells
-        return drawn
-
-
-def fill_files(
-    model: Model, file: Any, use: Callable[[Any, Filling], Any], draws: int | None, seed: int, shift: Any
-) -> Any:
-    """For the command line, which has a `use` for the means or the `draws` of an opened file."""
-    plan = model._draws(draws, seed, shift=shift) if draws else model._means
-    return model._fill(file, None, "draw" if draws else "impute", plan, use)
-
-
-def suggestions_for(model: Model, file: Any) -> list[str]:
-    with plain_torch(), model._on_kernels(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", UnseenCategoryWarning)  # filling gives it
-        return model._suggestions(model._open(file, None))
 
 
 def unpacked(

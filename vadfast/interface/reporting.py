@@ -1,0 +1,36 @@
+"""Gives the report and its suggestions what they need of a model."""
+
+import warnings
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from ..data.notices import UnseenCategoryWarning
+from ..data.table import Source
+from ..report import Report, make_report
+from ..report.suggestions import suggestions
+from .runner import Runner
+
+
+def report_on(runner: Runner, X: Any, mask: Any, history: Mapping[str, Any], about: str) -> Report:
+    def draw_rows(values: Tensor, whole: Tensor, n: int) -> Tensor:
+        drawn = values.new_empty(n, *values.shape)  # on the CPU
+        for draw, cells in runner.completion().draws(values, None, 0, n, 0, {}, whole):
+            drawn[draw] = cells
+        return drawn
+
+    with runner.working():
+        source = runner.open(X, mask)
+        return make_report(source, history, draw_rows, about, _suggestions(runner, source))
+
+
+def suggestions_for(runner: Runner, X: Any) -> list[str]:
+    with runner.working(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", UnseenCategoryWarning)  # filling gives it
+        return _suggestions(runner, runner.open(X, None))
+
+
+def _suggestions(runner: Runner, source: Source) -> list[str]:
+    return suggestions(source, runner.structure, partial(runner.completion().means, layout=None))
