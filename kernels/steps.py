@@ -130,7 +130,8 @@ class Steps:
         """One round of `steps` from `start` [rows, latents], with N(0, I) as the prior."""
         size = max(1, _chunk_cells(x) // (max(decoder.outputs, 64) * (decoder.latent_dim + 1)))
         chunks = zip(x.split(size), start.split(size), strict=True)
-        parts = [gauss_newton(self.ops, decoder, *chunk, steps) for chunk in chunks]
+        modes = (gauss_newton(self.ops, decoder, *chunk, steps) for chunk in chunks)
+        parts = [mode if root else mode._replace(root=x[:0]) for mode in modes]  # roots are large
         mode = Mode._make(map(torch.cat, zip(*parts, strict=True)))
         return mode if root else mode._replace(root=None)
 

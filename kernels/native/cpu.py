@@ -227,7 +227,8 @@ class CpuSteps(Steps):
             x.new_empty(rows),
             x.new_empty(rows, latents, latents) if root else None,
         )
-        threads, work = _threads(rows // _PANEL_ROWS), (latents + 2 * steps + 2) * decoder.work
+        threads = _threads(rows // _PANEL_ROWS)
+        work = (latents + 2 * steps + 2) * decoder.work + latents**2 * (decoder.outputs + latents // 3) // 2
         by_row = {"x": x, "start": start, **mode._asdict()}
         for part in pieces(rows, work / threads, _PANEL_ROWS * threads):
             self.ops.call("gauss_newton", threads=threads, decoder=decoder, steps=steps, **_cut(by_row, part))
