@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(IN_VENV) -m pip install -q --no-compile
 COMPILE := $(IN_VENV) setup.py -q build_ext --inplace
 
-.PHONY: demo test lint ports bench build gpu gpu-build gpu-check gpu-sanitize gpu-bench clean
+.PHONY: demo test lint oldest ports bench build gpu gpu-build clean
 
 demo: .venv/.demo
 	@echo "== Running the demo"
@@ -25,6 +25,15 @@ lint: .venv/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# Every dependency at the lower bound that pyproject.toml gives it. Those have wheels for Python 3.11.
+OLDEST := $(CURDIR)/build/oldest/bin/python
+oldest: .venv/.built
+	$(PYTHON) -m venv build/oldest
+	$(PYTHON) tests/portability/lower_bounds.py > build/oldest/requirements.txt
+	$(OLDEST) -m pip install -q --no-compile -r build/oldest/requirements.txt hypothesis pytest
+	PYTHONPATH="$(CURDIR)" $(OLDEST) tests/portability/smoke.py
+	$(OLDEST) -m pytest -q tests/io
 
 # CONTRIBUTING.md lists the compilers and emulators. A port whose tools are absent is skipped.
 ports: build
@@ -70,14 +79,9 @@ gpu-build:
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
 	$(PYTHON) setup.py -q build_ext --inplace
 
-# All the stages, or those in STAGES. The three groups share one run, so that a failure in one stops no other.
-GPU_GROUPS := gpu-check gpu-sanitize gpu-bench
-gpu-check: gpu
-gpu-sanitize: gpu
-gpu-bench: gpu
+# All the stages, or those in STAGES.
 gpu:
-	$(PYTHON) -m benchmarks.gpu_stages $(if $(REPORT),--report "$(REPORT)") \
-		--stages $(STAGES) $(patsubst gpu-%,%,$(filter $(GPU_GROUPS),$(MAKECMDGOALS)))
+	$(PYTHON) -m benchmarks.gpu_stages $(if $(REPORT),--report "$(REPORT)") --stages $(STAGES)
 
 clean:
 	rm -rf build dist *.egg-info kernels/*.so .venv/.base .venv/.demo .venv/.built .venv/.installed

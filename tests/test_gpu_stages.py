@@ -82,9 +82,8 @@ def test_without_a_gpu_no_stage_runs(report, monkeypatch):
     [
         ("gpu", " ".join(gpu_stages.STAGES)),
         ("gpu STAGES='speed kernels'", "build kernels speed"),
-        ("gpu-sanitize", "build sanitize"),
-        ("gpu-bench", "build speed defaults accuracy"),
-        ("gpu-check gpu-sanitize gpu-bench", " ".join(gpu_stages.STAGES)),
+        ("gpu STAGES=bench", "build speed defaults accuracy"),
+        ("gpu STAGES='check sanitize bench'", " ".join(gpu_stages.STAGES)),
     ],
 )
 def test_make_runs_the_chosen_stages_in_one_command(goals, stages, monkeypatch):

@@ -22,3 +22,13 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: .ci/run
+
+  oldest:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: make oldest
