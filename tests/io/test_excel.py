@@ -240,3 +240,144 @@ def test_skip_counts_the_rows_of_the_sheet(tmp_path):
     source = workbook(tmp_path / "in.xlsx", [["Sales\nby month"], ["x", "y"], [1, 5], [2, None], [3, 7]])
     assert impute(source, tmp_path / "out.xlsx", "--skip", 1) == 0
     assert values(tmp_path / "out.xlsx")[3][1] is not None
+
+
+def with_odd_cell(path, value, format, column="day", epoch=1900):
+    """The cell is in row 10, and the column's gap is in another."""
+
+    def change(book):
+        book.epoch = getattr(
+            openpyxl.utils.datetime, f"CALENDAR_{'MAC' if epoch == 1904 else 'WINDOWS'}_{epoch}"
+        )
+        book.active.cell(10, HEADER.index(column) + 1, value).number_format = format
+
+    return workbook(path, [HEADER, *rows()], change)
+
+
+def cell_xml(path, where):
+    return re.search(rf'<c r="{where}".*?</c>', parts(path)[SHEET].decode())[0]
+
+
+def test_a_number_among_dates_is_kept_in_every_format(tmp_path, capsys):
+    source = with_odd_cell(tmp_path / "in.xlsx", 20230115, "yyyy-mm-dd")
+    for suffix in ("xlsx", "csv", "parquet", "dta"):
+        assert impute(source, tmp_path / f"out.{suffix}") == 0
+        assert "20230115 in cell C10" in capsys.readouterr().err
+    assert cell_xml(tmp_path / "out.xlsx", "C10") == cell_xml(source, "C10")
+    assert 45_000 < int(re.search(r"<v>(\d+)", cell_xml(tmp_path / "out.xlsx", "C5"))[1]) < 45_600
+    for load, suffix in ((pd.read_csv, "csv"), (pd.read_parquet, "parquet"), (pd.read_stata, "dta")):
+        days = load(tmp_path / f"out.{suffix}")["day"].tolist()
+        assert days[7:10] == ["2024-01-08", "20230115", "2024-01-10"]
+        assert date.fromisoformat(days[3]).year in (2023, 2024)
+
+
+@pytest.mark.parametrize(
+    ("number", "epoch"),
+    [*((each, 1900) for each in (-1, 0, 0.5, 60, 2_958_466, 1e300)), (-0.5, 1904), (2_957_004, 1904)],
+)
+def test_no_number_among_dates_is_changed(tmp_path, fill, number, epoch):
+    source = with_odd_cell(tmp_path / "in.xlsx", number, "d/m/yy", epoch=epoch)
+    with pytest.warns(UserWarning, match="in cell C10, are left out of the fit"):
+        file = read(source, ReadOptions())
+    for name in ("out.xlsx", "out.csv"):
+        fill(file, {"day": date(2024, 2, 2)}, name)
+    assert cell_xml(tmp_path / "out.xlsx", "C10") == cell_xml(source, "C10")
+    days = pd.read_csv(tmp_path / "out.csv")["day"]
+    assert (days[3], float(days[8])) == ("2024-02-02", number)
+
+
+@pytest.mark.parametrize(
+    ("number", "epoch", "day"),
+    [
+        (1, 1900, date(1900, 1, 1)),
+        (59, 1900, date(1900, 2, 28)),
+        (61, 1900, date(1900, 3, 1)),
+        (2_958_465, 1900, date.max),
+        (0, 1904, date(1904, 1, 1)),
+        (60, 1904, date(1904, 3, 1)),
+    ],
+)
+def test_the_first_and_last_dates_are_those_that_excel_shows(tmp_path, number, epoch, day):
+    assert columns(with_odd_cell(tmp_path / "in.xlsx", number, "d/m/yy", epoch=epoch))["day"][8] == day
+
+
+@pytest.mark.parametrize("number", [20230115, 0])
+def test_a_number_among_dates_can_be_named_a_gap(tmp_path, number):
+    source = with_odd_cell(tmp_path / "in.xlsx", number, "d/m/yy")
+    assert columns(source, na=[str(number)])["day"][7:9] == [date(2024, 1, 8), None]
+
+
+@pytest.mark.parametrize("days", [1, 1.0625, -0.25, 830, 1e9])
+def test_a_time_outside_the_day_makes_its_column_durations(tmp_path, fill, days):
+    source = with_odd_cell(tmp_path / "in.xlsx", days, "h:mm", "at")
+    with pytest.warns(UserWarning, match="in cell E10 is no date or time of day"):
+        file = read(source, ReadOptions())
+    assert next(file.batches())["at"].to_pylist()[6:9] == [0.25, pytest.approx(7 / 24), days]
+    fill(file, {"at": 0.5}, "out.xlsx")
+    assert cell_xml(tmp_path / "out.xlsx", "E10") == cell_xml(source, "E10")
+    assert cell_xml(tmp_path / "out.xlsx", "E7") == cell_xml(source, "E14").replace("E14", "E7")
+
+
+@pytest.mark.parametrize(
+    ("format", "number", "value"),
+    [
+        ("0.00 USD", 45000.123456789, 45000.123456789),
+        ("[h]:mm", 1.123456789012, 1.123456789012),
+        ("[$-x-systime]h:mm:ss\\ AM/PM", 0.5, time(12)),
+        ("mm:ss.0", 0.5, time(12)),
+        ("h:mm", 45000.5, datetime(2023, 3, 15, 12)),
+    ],
+)
+def test_a_format_decides_what_a_number_is(tmp_path, format, number, value):
+    def change(book):
+        book.active["B2"].number_format = format
+
+    assert columns(workbook(tmp_path / "in.xlsx", [["x", "y"], [1, number]], change))["y"] == [value]
+
+
+def test_text_that_looks_like_an_error_is_no_gap(tmp_path):
+    source = workbook(tmp_path / "in.xlsx", [["x", "y"], [1, "a"], [2, "b"], [3, "#REF!"]])
+    rewrite(source, lambda xml: xml.replace(">#REF!<", ">#FIELD!<").replace(">b<", ">#REF!<"))
+    assert columns(source)["y"] == ["a", "#REF!", None]
+
+
+def test_a_picture_in_a_cell_is_not_overwritten(tmp_path, fill):
+    source = workbook(tmp_path / "in.xlsx", [["x", "y"], [1, 5], [2, "#VALUE!"], [3, 7]])
+    rewrite(source, lambda xml: xml.replace('t="e"', 't="e" vm="1"'))
+    with pytest.warns(UserWarning, match="from cell B3, hold formulas or pictures"):
+        fill(read(source, ReadOptions()), {"y": 6}, "out.xlsx")
+    assert cell_xml(tmp_path / "out.xlsx", "B3") == cell_xml(source, "B3")
+
+
+@pytest.mark.parametrize("pair", ['(<row r="2".*?</row>)(<row.*?</row>)', '(<c r="A2".*?</c>)(<c.*?</c>)'])
+def test_cells_out_of_order_are_no_gaps(tmp_path, pair):
+    source = workbook(tmp_path / "in.xlsx", [["x", "y"], [1, 5], [2, 6], [3, 7]])
+    rewrite(source, lambda xml: re.sub(pair, r"\2\1", xml))
+    assert columns(source) == {"x": [1, 2, 3], "y": [5, 6, 7]}
+
+
+def test_a_row_that_is_stored_twice_is_refused(tmp_path):
+    source = workbook(tmp_path / "in.xlsx", [["x", "y"], [1, 5], [2, 6]])
+    rewrite(source, lambda xml: xml.replace('<row r="3"', '<row r="2"'))
+    with pytest.raises(ValueError, match=r"damaged.*row 2 twice"):
+        columns(source)
+
+
+def test_a_strict_workbook_is_named_for_what_it_is(tmp_path):
+    old = parts(source := workbook(tmp_path / "in.xlsx", [HEADER, *rows()]))
+    with zipfile.ZipFile(source, "w") as archive:
+        for name, data in old.items():
+            usual = rb"schemas.openxmlformats.org/(spreadsheetml|officeDocument)/2006"
+            archive.writestr(name, re.sub(usual, rb"purl.oclc.org/ooxml/\1", data))
+    with pytest.raises(ValueError, match=r"Strict Open XML.*Save it with the type Excel Workbook"):
+        columns(source)
+
+
+@pytest.mark.parametrize(
+    ("stream", "cause"), [("Workbook", "is an .xls file"), ("EncryptedPackage", "has a password")]
+)
+def test_offices_older_container_is_named_for_what_it_holds(tmp_path, stream, cause):
+    header = bytes.fromhex("d0cf11e0a1b11ae1").ljust(512, b"\0")
+    (tmp_path / "in.xlsx").write_bytes(header + stream.encode("utf-16-le"))
+    with pytest.raises(ValueError, match=f"in.xlsx: it {cause}"):
+        columns(tmp_path / "in.xlsx")

@@ -42,7 +42,8 @@ class SheetMarkup:
         self._end = text.rfind(f"</{self.prefix}sheetData>")
         for row in _ROW.finditer(text, self._start, self._end):
             number = int(_attribute(row[1], "r") or number + 1)
-            self._rows[number] = row
+            if self._rows.setdefault(number, row) is not row:
+                raise ValueError(f"it has row {number} twice")
 
     def merged_among(self, rows: range) -> str | None:
         for found in re.finditer(r"mergeCell\s+ref=.([A-Z]+(\d+):[A-Z]+(\d+))", self.text[self._end :]):
@@ -51,18 +52,21 @@ class SheetMarkup:
         return None
 
     def formula_cells(self) -> Iterator[tuple[int, int, Cell]]:
-        """With their rows and columns. An array formula is stored only in the first of its cells."""
+        """With their rows and columns. An array formula is stored only in the first of its cells.
+
+        A picture or a linked value counts too. Its cell holds an error, and `vm` points to the real thing.
+        """
         arrays: list[tuple[int, range]] = []  # the last row, and the columns
         for number, row in self._rows.items():
             arrays = [each for each in arrays if each[0] >= number]
-            if not arrays and not _FORMULA.search(row[2] or ""):
+            if not arrays and not _FORMULA.search(row[0]) and " vm=" not in row[0]:
                 continue
             for place, cell in self.cells(number).items():
                 found = _FORMULA.search(cell.xml)
                 is_array = found and _attribute(found[1], "t") in ("array", "dataTable")
                 if found and is_array and (end := re.search(r":([A-Z]+)(\d+)", found[1])):
                     arrays.append((int(end[2]), range(place, place_of(end[1]) + 1)))
-                if found or any(place in places for _, places in arrays):
+                if found or _attribute(cell.attributes, "vm") or any(place in places for _, places in arrays):
                     yield number, place, cell
 
     def is_summary(self, row: int) -> bool:

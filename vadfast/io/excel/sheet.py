@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ...data.notices import warn
 from ...data.schema import listed
@@ -23,16 +24,15 @@ from ..csv.delimited import DelimitedFile
 from ..csv.numbers import NumberFormat, looks_numeric
 from ..formats import library
 from ..options import ReadOptions
-from ..strings import TEXT
+from ..strings import TEXT, extracted
 from .cells import MOST_ROWS, letters, unescaped
 from .markup import SheetMarkup
+from .values import KEPT, Columns, Places, read_values
 
 _MOST_CELLS, _MOST_BYTES = 20_000_000, 1_000_000_000
 _CURE = "save the sheet as CSV"
-_ERROR = re.compile(r"#(?:N/A|NAME\?|DIV/0!|(?:NULL|VALUE|REF|NUM|SPILL|CALC)!)")
+_SAVE_AS = "Save it with the type Excel Workbook (.xlsx)"
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, LookupError, SyntaxError, TypeError, ValueError)
-
-Places = set[tuple[int, int]]  # rows from 1, and columns from 0
 
 
 class SheetFile(DelimitedFile):
@@ -42,28 +42,44 @@ class SheetFile(DelimitedFile):
         part: The name of the sheet's XML in the workbook's archive.
         first_row: The sheet's number for the first row of data.
         formulas: The row and the column of each cell that a formula sets.
+        kept: The same of each number among dates.
     """
 
     def __init__(self, path: Path, options: ReadOptions, show: Callable[[float], None]) -> None:
         openpyxl, data = library("openpyxl", ".xlsx"), path.read_bytes()
+        self.workbook = _archive(data)
         with _damage_named():
-            self.workbook = zipfile.ZipFile(io.BytesIO(data))
-        _check_size(self.workbook, len(data))
-        with _damage_named():
-            book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True, keep_links=False)
+            book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, keep_links=False)
         sheet = _chosen(book.worksheets, options.sheet)
         self.part, self.epoch = sheet._worksheet_path, book.epoch
         with _damage_named():
             self.markup = SheetMarkup(self.workbook.read(self.part))
             self.formulas, uncalculated = self._formulas()
-        decimal: str | None = options.decimal or "."
-        self._text = _as_text(sheet, decimal, options.skip or 0, uncalculated)
-        if not options.decimal and _has_comma_numbers(self._text):
-            decimal, self._text = None, _as_text(sheet, None, options.skip or 0, uncalculated)
-        super().__init__(path, replace(options, encoding="utf-8", delimiter=",", decimal=decimal), show)
+            columns, self.kept = read_values(sheet, options.skip or 0, uncalculated, options.na_numbers())
+        decimal = options.decimal or (None if _has_comma_numbers(columns) else ".")
+        self._text = _as_text(columns, decimal)
+        gaps = [*options.na, *{columns[place][row] for row, place in self.kept}]
+        del columns
+        options = replace(options, encoding="utf-8", delimiter=",", decimal=decimal, na=gaps)
+        super().__init__(path, options, show)
         del self._text
         self.first_row = 1 + len(list(csv.reader(io.StringIO(self.layout.title)))) + self.header_rows
         self._check_rows(options, uncalculated)
+
+    def cells(self, block: Block, filled: pa.Table) -> pa.Table:
+        return self._with_kept(block, super().cells(block, filled))
+
+    def values(self, block: Block, filled: pa.Table) -> pa.Table:
+        return self._with_kept(block, super().values(block, filled))
+
+    def _with_kept(self, block: Block, table: pa.Table) -> pa.Table:
+        """Only as text can a column hold both dates and numbers."""
+        places = {place for row, place in self.kept if 0 <= row - self.first_row < self.rows}
+        for index, (name, place) in enumerate(self._places.items()):
+            if place in places:
+                numbers = pc.replace_substring(extracted(block.original.raw(place), f'{KEPT}[^"]+'), KEPT, "")
+                table = table.set_column(index, name, pc.coalesce(numbers, table[name].cast(TEXT)))
+        return table
 
     def fills(self, block: Block, filled: pa.Table) -> Iterator[tuple[str, int, pa.Array, pa.Array]]:
         """For each column with new cells: its name, its place in the sheet, and the cells or null, twice.
@@ -119,15 +135,26 @@ def _damage_named() -> Iterator[None]:
         try:
             yield
         except _DAMAGE as error:
-            raise ValueError(f"it is damaged, has a password, or is not an .xlsx file ({error})") from error
+            raise ValueError(f"it is damaged, or is not an .xlsx file ({error})") from error
 
 
-def _check_size(workbook: zipfile.ZipFile, stored: int) -> None:
-    """By the sizes that the archive states, since `zipfile` reads no further than those."""
+def _archive(data: bytes) -> zipfile.ZipFile:
+    """Its limits go by the sizes that it states, since `zipfile` reads no further than those."""
+    if data.startswith(b"\xd0\xcf\x11\xe0"):  # Office's older container, which also wraps what it encrypts
+        if "EncryptedPackage".encode("utf-16-le") in data:
+            raise ValueError("it has a password. Open it in Excel, and save a copy without one")
+        raise ValueError(f"it is an .xls file, of Excel 2003 or before. {_SAVE_AS}")
+    with _damage_named():
+        workbook = zipfile.ZipFile(io.BytesIO(data))
     expanded = sum(part.file_size for part in workbook.infolist())
-    check_expansion(stored, expanded, _CURE)
+    check_expansion(len(data), expanded, _CURE)
     if expanded > _MOST_BYTES:
         raise ValueError(f"it expands to more than 1 GB, which is the limit for a workbook; {_CURE}")
+    with _damage_named():
+        is_strict = b"purl.oclc.org/ooxml" in workbook.read("_rels/.rels")
+    if is_strict:
+        raise ValueError(f"it is a Strict Open XML workbook, which cannot be read. {_SAVE_AS}")
+    return workbook
 
 
 def _chosen(sheets: list[Any], name: str | None) -> Any:
@@ -143,40 +170,27 @@ def _chosen(sheets: list[Any], name: str | None) -> Any:
     return by_name[name]
 
 
-def _has_comma_numbers(text: bytes) -> bool:
+def _has_comma_numbers(columns: Columns) -> bool:
     """Only a number that was typed as text can leave the decimal mark in doubt."""
-    cells = {cell for cell in re.findall(rb'"([^"]*)"', text) if b"," in cell}
-    return bool(looks_numeric(pa.array([cell.decode().strip() for cell in cells], TEXT)).true_count)
+    texts = {each for cells in columns.values() for each in cells.values() if isinstance(each, str)}
+    return bool(looks_numeric(pa.array([each.strip() for each in texts if "," in each], TEXT)).true_count)
 
 
-def _as_text(sheet: Any, decimal: str | None, skip: int, gaps: Places) -> bytes:
-    """The rows to skip are left empty, since a line break in one would make it two lines."""
-    lines, width, used, seen = [], 0, 0, 0
-    for number, row in enumerate(_rows(sheet), 1):
-        values, seen = list(row) if number > skip else [], seen + len(row)
-        if gaps:
-            values = [None if (number, place) in gaps else value for place, value in enumerate(values)]
-        while values and values[-1] is None:  # cells that have only a style
-            values.pop()
-        lines.append((",".join(_cell(value, decimal) for value in values), max(len(values), 1)))
-        width, used = max(width, len(values)), len(lines) if values else used
-        if max(used * width, seen) > _MOST_CELLS or len(lines) > MOST_ROWS:
-            raise ValueError(
-                f"the sheet spans more than {_MOST_CELLS:,} cells by row {len(lines):,}, which is the limit. "
-                f"Delete any stray cells beyond the table, or {_CURE}"
-            )
-    return "".join(f"{line}{',' * (width - cells)}\n" for line, cells in lines[:used]).encode()
-
-
-def _rows(sheet: Any) -> Iterator[tuple[Any, ...]]:
-    sheet.reset_dimensions()  # some programs state them wrongly
-    with _damage_named():
-        yield from sheet.iter_rows(values_only=True)
+def _as_text(columns: Columns, decimal: str | None) -> bytes:
+    last, width = max(map(max, columns.values()), default=0), max(columns, default=0) + 1
+    if last * width > _MOST_CELLS or last > MOST_ROWS:
+        raise ValueError(
+            f"the sheet spans more than {_MOST_CELLS:,} cells by row {last:,}, which is the limit. "
+            f"Delete any stray cells beyond the table, or {_CURE}"
+        )
+    ordered = [columns.get(place, {}) for place in range(width)]
+    lines = (",".join(_cell(cells.get(row), decimal) for cells in ordered) for row in range(1, last + 1))
+    return "".join(f"{line}\n" for line in lines).encode()
 
 
 def _cell(value: Any, decimal: str | None) -> str:
     if isinstance(value, str):
-        return "#N/A" if _ERROR.fullmatch(value) else '"' + unescaped(value).replace('"', '""') + '"'
+        return '"' + unescaped(value).replace('"', '""') + '"'
     if isinstance(value, timedelta):
         value = value / timedelta(days=1)
     if isinstance(value, float):

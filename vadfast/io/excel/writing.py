@@ -6,7 +6,7 @@ import re
 import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from datetime import date, datetime, time
+from datetime import datetime, time
 from typing import BinaryIO
 
 import numpy as np
@@ -20,11 +20,11 @@ from ..serial_dates import DAY, Serial, have_serials
 from ..strings import TEXT
 from .cells import MOST_COLUMNS, MOST_ROWS, Value, cell, letters
 from .sheet import SheetFile
+from .values import EPOCH, FIRST_SERIAL
 
 _EXAMPLES = 20  # of a column's observed cells, for its usual style
 _NUMBER = re.compile(r"-?(?:0|[1-9]\d*)(?:[.,]\d+)?(?:[eE][-+]?\d+)?")
 _DIGITS = 15  # Excel rounds a number to this many
-_EPOCH, _FIRST_SERIAL = date(1899, 12, 30), 61  # Excel has a 29 February 1900, so earlier days are off by one
 _FORMATS = {"text": "@", "day": "yyyy-mm-dd", "date": "yyyy-mm-dd hh:mm:ss", "time": "hh:mm:ss"}
 _FORMATS["duration"] = "[h]:mm:ss"
 
@@ -55,7 +55,7 @@ class FilledWorkbook:
             self._examples[place] += (self._row + observed).tolist()
             dated = family(filled[name].type) in TEMPORAL
             for row, text, number in zip(itertools.count(self._row), cells.to_pylist(), numbers.to_pylist()):
-                if text is not None:
+                if text is not None and (row, place) not in self._source.kept:
                     self._fills[row].append((place, text, number, dated))
         self._row += len(filled)
 
@@ -75,8 +75,8 @@ class FilledWorkbook:
                 new[row][place] = cell(row, place, value, style, markup.prefix)
         if formulas:
             warn(
-                f"{len(formulas):,} gap(s), from cell {formulas[0]}, hold formulas and are left as they are. "
-                "To fill them, paste them as values, or write another format"
+                f"{len(formulas):,} gap(s), from cell {formulas[0]}, hold formulas or pictures and are left "
+                "as they are. To fill them, paste them as values, or write another format"
             )
         _copy(self._source.workbook, self._file, self._source.part, markup.spliced(new))
 
@@ -134,10 +134,10 @@ class NewWorkbook:
         array = plain(column.combine_chunks())
         kind, texts = family(array.type), array.cast(TEXT).to_pylist()
         if kind in TEMPORAL:
-            numbers = Serial(DAY, _EPOCH if kind == "date" else None).encode(array)
+            numbers = Serial(DAY, EPOCH if kind == "date" else None).encode(array)
             values, exact = (
                 numbers.tolist(),
-                have_serials(array) & (numbers >= _FIRST_SERIAL * (kind == "date")),
+                have_serials(array) & (numbers >= FIRST_SERIAL * (kind == "date")),
             )
         elif kind == "number" and not pa.types.is_integer(array.type):
             values = [text and float(text) for text in texts]  # so a float32 0.1 stays 0.1
