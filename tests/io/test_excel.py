@@ -3,6 +3,7 @@
 import re
 import zipfile
 from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
 
 import openpyxl
 import pandas as pd
@@ -12,7 +13,7 @@ import pytest
 from openpyxl.styles import Font
 
 from tests.io.filling import impute
-from vadfast.io import compression
+from vadfast.io import compression, writers
 from vadfast.io.excel import writing
 from vadfast.io.options import ReadOptions
 from vadfast.io.readers import read
@@ -177,6 +178,66 @@ def test_a_table_that_no_sheet_holds_is_refused(tmp_path, monkeypatch, capsys):
     assert impute(tmp_path / "in.csv", tmp_path / "out.xlsx") == 1
     assert "has 3 rows and 2 columns, and a sheet holds 2" in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["in.csv"]
+
+
+def new_workbook(tmp_path, fill, column):
+    pq.write_table(pa.table({"x": column, "y": range(len(column))}), tmp_path / "in.parquet")
+    fill(read(tmp_path / "in.parquet", ReadOptions()), {}, "out.xlsx")
+    return tmp_path / "out.xlsx"
+
+
+@pytest.mark.parametrize(
+    ("column", "cells"),
+    [
+        ([0.1 + 0.2, 5e-324, 1.7976931348623157e308, 2.0**53 + 2, None], None),
+        ([True, None, False], None),
+        (["=A1", "#N/A", "#REF!", "007", "TRUE", " a\t\n", "<&>", "\U0001f600" * 16_383], None),
+        ([datetime(1900, 3, 1), datetime(9999, 12, 31, 23, 59, 59, 999_000)], None),
+        ([time(0), time(23, 59, 59, 999_000)], None),
+        ([timedelta(hours=-1), timedelta(microseconds=1500)], [timedelta(hours=-1), "1500 us"]),
+        ([float("inf"), float("nan")], ["inf", None]),
+        ([10**15 - 1, -(2**63)], [10**15 - 1, str(-(2**63))]),
+        ([Decimal("0.10"), Decimal("12345678901234.56")], [0.1, "12345678901234.56"]),
+        ([date(1900, 2, 28), date.min], ["1900-02-28", "0001-01-01"]),
+    ],
+)
+def test_a_new_cell_is_exact_or_is_text(tmp_path, fill, column, cells):
+    _, *found = openpyxl.load_workbook(new_workbook(tmp_path, fill, column)).active["A"]
+    assert [cell.value for cell in found] == (cells or column)
+    assert not {cell.data_type for cell in found} & {"f", "e"}
+
+
+def test_control_characters_come_back_from_a_new_workbook(tmp_path, fill):
+    texts = [f"a{chr(code)}b" for code in (*range(1, 32), 0xFFFE, 0xFFFF)]
+    texts += ["_x000D_", "_x005F_x0041_", "_x000D\rb", "\x01" * 32_767]
+    assert columns(new_workbook(tmp_path, fill, texts))["x"] == texts
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ({"x": ["a", None, "\U0001f600" * 16_384]}, "cell A4 would hold 32,768 characters"),
+        ({"x": pa.array(["a" * 32_768]).dictionary_encode()}, "cell A2 would hold"),
+        ({"x": [1], "y" * 32_768: [1]}, "cell B1 would hold"),
+        ({"x": pa.nulls(1_048_576, pa.int8())}, "has 1,048,576 rows"),
+        ({f"x{place}": [1] for place in range(16_385)}, "16,385 columns"),
+    ],
+)
+def test_what_no_sheet_holds_is_refused_before_the_fit(tmp_path, table, message):
+    pq.write_table(pa.table(table), tmp_path / "in.parquet")
+    with pytest.raises(ValueError, match=message):
+        writers.check_holds([tmp_path / "out.xlsx"], read(tmp_path / "in.parquet", ReadOptions()))
+
+
+@pytest.mark.parametrize("name", ["in.xlsx", "in.csv"])
+def test_a_sheet_may_be_larger_than_a_plain_zip_archive_allows(tmp_path, fill, monkeypatch, name):
+    workbook(tmp_path / "in.xlsx", [["x", "y"], [1, 5], [2, None], [3, 7]])
+    (tmp_path / "in.csv").write_text("x,y\n1,5\n2,\n3,7\n")
+    monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 100)
+    fill(read(tmp_path / name, ReadOptions()), {"y": 6}, "out.xlsx")
+    with zipfile.ZipFile(tmp_path / "out.xlsx") as archive:
+        assert archive.getinfo(SHEET).extract_version == zipfile.ZIP64_VERSION
+    assert values(tmp_path / "out.xlsx")[1:] == [[1, 5], [2, 6], [3, 7]]
 
 
 def columns(path, **options):

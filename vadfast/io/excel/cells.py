@@ -1,30 +1,35 @@
-"""The XML of one cell."""
+"""How a workbook spells a cell."""
 
 import functools
 import re
 from xml.sax.saxutils import escape
 
-MOST_ROWS, MOST_COLUMNS, _MOST_LETTERS = 1_048_576, 16_384, 32_767
+MOST_ROWS, MOST_COLUMNS, MOST_LETTERS = 1_048_576, 16_384, 32_767
 # XML cannot hold these, so a workbook spells them _x0001_. Text that looks so has its _ spelled that way.
-_UNSAFE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}[_\x00-\x1f\ufffe\uffff])")
 
 Value = str | bool | int | float
 
 
-def cell(row: int, place: int, value: Value, style: str, prefix: str = "") -> str:
+def cell(row: int, place: int, value: Value, style: str, prefix: str) -> str:
     """Text goes in as an inline string, which Excel never evaluates. `prefix` is the XML namespace's."""
-    p, where = prefix, f"{letters(place)}{row}"
+    p = prefix
     if isinstance(value, str):
-        if len(value) > _MOST_LETTERS:
-            raise ValueError(
-                f"cell {where} would hold {len(value):,} characters, and Excel's limit is {_MOST_LETTERS:,}; "
-                "write another format"
-            )
-        text = escape(_UNSAFE.sub(lambda found: f"_x{ord(found[0]):04X}_", value), {"\r": "&#13;"})
+        text = escape(escaped(value, row, place))
         type, content = "inlineStr", f'<{p}is><{p}t xml:space="preserve">{text}</{p}t></{p}is>'
     else:
         type, content = "b" if isinstance(value, bool) else "n", f"<{p}v>{value * 1!r}</{p}v>"
-    return f'<{p}c r="{where}" s="{style}" t="{type}">{content}</{p}c>'
+    return f'<{p}c r="{letters(place)}{row}" s="{style}" t="{type}">{content}</{p}c>'
+
+
+def escaped(text: str, row: int, place: int) -> str:
+    """Refuses text that is too long. Excel counts in UTF-16, where an emoji is two characters."""
+    if (length := len(text.encode("utf-16-le")) // 2) > MOST_LETTERS:
+        raise ValueError(
+            f"cell {letters(place)}{row} would hold {length:,} characters, and Excel's limit is "
+            f"{MOST_LETTERS:,}; write another format"
+        )
+    return _UNSAFE.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
 
 
 def unescaped(text: str) -> str:

@@ -1,16 +1,21 @@
 """Writes a workbook: the one that was read with its gaps filled, or a new one of one sheet."""
 
+import contextlib
 import io
 import itertools
 import re
+import sys
+import tempfile
 import zipfile
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from datetime import datetime, time
-from typing import BinaryIO
+from typing import Any, BinaryIO
+from xml.parsers import expat
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ...data.frames.cells import TEMPORAL, family, plain
 from ...data.notices import warn
@@ -18,7 +23,7 @@ from ..base import Block, File
 from ..formats import library
 from ..serial_dates import DAY, Serial, have_serials
 from ..strings import TEXT
-from .cells import MOST_COLUMNS, MOST_ROWS, Value, cell, letters
+from .cells import MOST_COLUMNS, MOST_LETTERS, MOST_ROWS, Value, cell, escaped, letters
 from .sheet import SheetFile
 from .values import EPOCH, FIRST_SERIAL
 
@@ -38,6 +43,16 @@ def check_new_workbook(source: File) -> None:
             f"the table has {rows:,} rows and {columns:,} columns, and a sheet holds {MOST_ROWS - 1:,} and "
             f"{MOST_COLUMNS:,}; write another format"
         )
+    for place, name in enumerate(source.schema.names):
+        escaped(name, 1, place)
+    first = 2
+    for block in source.blocks():
+        for place, column in enumerate(source.values(block, block.table).columns):
+            if family(column.type) == "text":
+                texts = column.cast(TEXT).fill_null("")
+                for row in np.flatnonzero(pc.greater(pc.binary_length(texts), MOST_LETTERS)):
+                    escaped(texts[row].as_py(), first + row, place)
+        first += len(block.table)
 
 
 class FilledWorkbook:
@@ -78,7 +93,13 @@ class FilledWorkbook:
                 f"{len(formulas):,} gap(s), from cell {formulas[0]}, hold formulas or pictures and are left "
                 "as they are. To fill them, paste them as values, or write another format"
             )
-        _copy(self._source.workbook, self._file, self._source.part, markup.spliced(new))
+        workbook, part = self._source.workbook, self._source.part
+        sheet = "".join(markup.spliced(new))
+        with zipfile.ZipFile(self._file, "w") as copy:
+            for name in dict.fromkeys(workbook.namelist()):
+                data = sheet if name == part else workbook.read(name)
+                copy.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)  # undated, so runs agree
+        _check_written(self._file, part)
 
     def _usual(self, place: int, rows: list[int]) -> tuple[str, bool] | None:
         """The style of most of a column's observed cells, and whether they are text."""
@@ -102,43 +123,37 @@ class NewWorkbook:
     def __init__(self, file: BinaryIO, source: File) -> None:
         self._file, self._source = file, source
         self._tables: list[pa.Table] = []
-        book, data = library("openpyxl", ".xlsx").Workbook(), io.BytesIO()
-        book.active.title, self._styles = "Sheet1", {}
-        for place, (name, format) in enumerate(_FORMATS.items(), 1):
-            example = book.active.cell(1, place)
-            example.number_format = format
-            self._styles[name] = str(example.style_id)
-        book.save(data)
-        self._blank, self._part = zipfile.ZipFile(data), book.active.path.lstrip("/")
 
     def write(self, block: Block, filled: pa.Table) -> None:
         self._tables.append(self._source.values(block, filled))
 
     def finish(self) -> None:
-        schema = self._tables[0].schema
-        # Excel shows a date that is too wide for its column as ####.
-        wide = [place + 1 for place, type in enumerate(schema.types) if family(type) == "date"]
-        widths = "".join(f'<col min="{each}" max="{each}" width="19" customWidth="1"/>' for each in wide)
-        start = (
-            '<worksheet xmlns="http://schemas.openxmlformats.org/spreadsheetml/2006/main">'
-            f'<dimension ref="A1:{letters(len(schema) - 1)}{self._source.rows + 1}"/>'
-            f"{widths and f'<cols>{widths}</cols>'}<sheetData>"
-        )
-        header = [(name, self._styles["text"]) for name in schema.names]
+        book, data = library("openpyxl", ".xlsx").Workbook(write_only=True), io.BytesIO()
+        sheet, schema = book.create_sheet("Sheet1"), self._tables[0].schema
+        for place, type in enumerate(schema.types):
+            if family(type) == "date":  # Excel shows one that is too wide for its column as ####
+                sheet.column_dimensions[letters(place)].width = 19
+        header = [(name, _FORMATS["text"]) for name in schema.names]
         columns = (map(self._styled, table.columns) for table in self._tables)
         rows = itertools.chain([header], *(zip(*each, strict=True) for each in columns))
-        pieces = itertools.chain([start], map(_row, itertools.count(1), rows), ["</sheetData></worksheet>"])
-        _copy(self._blank, self._file, self._part, pieces)
+        with _temporary_file_of(sheet):
+            for row, values in enumerate(rows, 1):
+                sheet.append([_new_cell(sheet, row, place, *each) for place, each in enumerate(values)])
+            sheet.close()
+            book.save(data)  # an archive that failed on disk would fail again when it is collected
+            _check_written(data, sheet.path.lstrip("/"))
+        self._file.write(data.getbuffer())
 
-    def _styled(self, column: pa.ChunkedArray) -> Iterator[tuple[Value | None, str]]:
+    def _styled(self, column: pa.ChunkedArray) -> Iterator[tuple[Value | None, str | None]]:
         array = plain(column.combine_chunks())
         kind, texts = family(array.type), array.cast(TEXT).to_pylist()
         if kind in TEMPORAL:
             numbers = Serial(DAY, EPOCH if kind == "date" else None).encode(array)
-            values, exact = (
-                numbers.tolist(),
-                have_serials(array) & (numbers >= FIRST_SERIAL * (kind == "date")),
-            )
+            values, exact = numbers.tolist(), have_serials(array)
+            if kind == "date":
+                exact = exact & (numbers >= FIRST_SERIAL)
+            elif kind == "duration":  # a bare count would pass for days
+                texts = [f"{text} {array.type.unit}" for text in texts]
         elif kind == "number" and not pa.types.is_integer(array.type):
             values = [text and float(text) for text in texts]  # so a float32 0.1 stays 0.1
             exact = np.isfinite(np.array(values, float))
@@ -147,24 +162,45 @@ class NewWorkbook:
         else:
             values = array.to_pylist()
             exact = np.array([kind != "text" and abs(value or 0) < 10**_DIGITS for value in values], bool)
-        style = self._styles.get("day" if pa.types.is_date(array.type) else kind, "0")
-        for value, text, is_exact, is_gap in zip(
-            values, texts, exact, array.is_null(nan_is_null=True).to_pylist(), strict=True
-        ):
-            yield (None, style) if is_gap else (value, style) if is_exact else (text, self._styles["text"])
+        style = _FORMATS.get("day" if pa.types.is_date(array.type) else kind)
+        gaps = array.is_null(nan_is_null=True).to_pylist()
+        for value, text, is_exact, is_gap in zip(values, texts, exact, gaps, strict=True):
+            yield (None, style) if is_gap else (value, style) if is_exact else (text, _FORMATS["text"])
 
 
-def _row(number: int, cells: Iterable[tuple[Value | None, str]]) -> str:
-    xml = (
-        cell(number, place, value, style) for place, (value, style) in enumerate(cells) if value is not None
-    )
-    return f'<row r="{number}">{"".join(xml)}</row>'
+def _new_cell(sheet: Any, row: int, place: int, value: Value | None, format: str | None) -> Any:
+    """Left to itself, openpyxl would cut text short or take it for a formula, and round a float."""
+    if (not format and not isinstance(value, float)) or value is None:
+        return value
+    cell = library("openpyxl.cell", ".xlsx").WriteOnlyCell(sheet)
+    cell.data_type = "s" if isinstance(value, str) else "n"
+    cell._value = escaped(value, row, place) if isinstance(value, str) else repr(value)
+    if format:
+        cell.number_format = format
+    return cell
 
 
-def _copy(workbook: zipfile.ZipFile, file: BinaryIO, part: str, xml: Iterable[str]) -> None:
-    """With new `xml` for one part."""
-    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as copy:
-        for name in dict.fromkeys(workbook.namelist()):
-            with copy.open(name, "w") as stream:
-                for piece in (each.encode() for each in xml) if name == part else [workbook.read(name)]:
-                    stream.write(piece)
+@contextlib.contextmanager
+def _temporary_file_of(sheet: Any) -> Iterator[None]:
+    """After a failure, openpyxl would keep the sheet's file until Python exits, and then fail again.
+
+    It writes through lxml if that is installed, which has an error of its own for a full disk.
+    """
+    try:
+        yield
+    except (OSError, getattr(sys.modules.get("lxml.etree"), "SerialisationError", OSError)) as error:
+        cause = f"{getattr(error, 'strerror', None) or error}, in the folder {tempfile.gettempdir()}"
+        raise OSError(getattr(error, "errno", None), cause) from error
+    finally:
+        for part, action in ((sheet._rows, "close"), (sheet._writer, "close"), (sheet._writer, "cleanup")):
+            with contextlib.suppress(Exception):
+                getattr(part, action)()
+
+
+def _check_written(file: BinaryIO, part: str) -> None:
+    """A sheet that was cut short lacks its closing tags."""
+    try:
+        with zipfile.ZipFile(file) as archive, archive.open(part) as xml:
+            expat.ParserCreate().ParseFile(xml)
+    except (zipfile.BadZipFile, expat.ExpatError) as error:
+        raise OSError(f"it does not read back whole ({error})") from error
