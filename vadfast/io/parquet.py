@@ -19,7 +19,7 @@ from ..data.frames.arrow_frame import retyped
 from ..data.frames.cells import value_type
 from ..data.frames.libraries import open_frame
 from .options import ReadOptions
-from .parquet_writer import Storage
+from .parquet_writer import Storage, logical_types, lost_types
 from .typed import TypedFile
 
 _BUFFER_BYTES = 1 << 16  # for each column; without a buffer, Arrow reads whole row groups
@@ -36,21 +36,21 @@ class ParquetFile(TypedFile):
         self._files = _with_gaps({each: _partition(each.relative_to(path)) for each in _listing(path)})
         if not self._files:
             raise ValueError(f"{path}: the folder holds no Parquet file")
-        self._rows, nbytes, schemas = dict[Path, int](), 0, list[pa.Schema]()
+        self._rows, nbytes, schemas, types = dict[Path, int](), 0, list[pa.Schema](), set[str]()
         self._int96_unit = _int96_unit(list(self._files))
         for each in self._files:
             with _opened(each, self._int96_unit) as file:
                 about, schema = file.metadata, file.schema_arrow
                 if not any(self._rows.values()):
-                    self.storage = Storage.of(about)
-                    keys = {
-                        key: value for key, value in (about.metadata or {}).items() if key != b"ARROW:schema"
-                    }
+                    first = about
+                types |= logical_types(about.schema)
                 nbytes += sum(about.row_group(group).total_byte_size for group in range(about.num_row_groups))
             self._rows[each] = about.num_rows
             if schema not in schemas[-1:]:  # a folder may hold very many files
                 open_frame(str(each), schema.empty_table())  # refuses repeated names
                 schemas.append(schema)
+        self.storage, self.losses = Storage.of(first, types), lost_types(types)
+        keys = {key: value for key, value in (first.metadata or {}).items() if key != b"ARROW:schema"}
         schemas[0] = schemas[0].with_metadata(keys | (schemas[0].metadata or {}))
         stored = _common_schema(schemas, self._files, self._int96_unit)
         super().__init__(path, options, sum(self._rows.values()), stored)

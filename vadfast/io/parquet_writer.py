@@ -1,42 +1,48 @@
 """Writes a Parquet file, stored as the one that was read is."""
 
-import io
-import re
 from typing import BinaryIO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-# Arrow reads these types as plain bytes, and cannot write them. The values are Parquet's ConvertedType.
-_ANNOTATIONS = {"ENUM": 4, "BSON": 20, "INTERVAL": 21}
-_CODECS = {"UNCOMPRESSED": "none", "LZ4_RAW": "lz4"}
+_CODECS = {"SNAPPY", "GZIP", "BROTLI", "ZSTD", "LZ4", "UNCOMPRESSED"}  # Arrow only reads Hadoop's LZ4
+# Arrow reads these types as plain bytes, and cannot write them.
+_LOST_TYPES = {"BSON", "ENUM", "GEOGRAPHY", "GEOMETRY", "INTERVAL", "VARIANT"}
+_UTC_TIME, _LOCAL_TIME = "Time(isAdjustedToUTC=true", "Time(isAdjustedToUTC=false"
+
+
+def logical_types(schema: pq.ParquetSchema) -> set[str]:
+    """As Arrow prints them, up to a second parameter. It shows a group's type only in the whole schema."""
+    leaves = {str(leaf.logical_type).split(",")[0] for leaf in schema}
+    return leaves | {"Variant"} if "(Variant(" in str(schema) else leaves
+
+
+def lost_types(types: set[str]) -> list[str]:
+    lost = _LOST_TYPES & {each.split("(")[0].upper() for each in types}
+    if {_UTC_TIME, _LOCAL_TIME} <= types:  # Arrow has one setting for all of a file's times
+        lost.add("TIME WITH TIME ZONE")
+    return [f"type {each}" for each in sorted(lost)]
 
 
 class Storage(NamedTuple):
     """What a Parquet file states and an Arrow schema does not."""
 
-    compression: str = "snappy"
+    compression: str = "SNAPPY"
     utc_times: bool = False
-    annotations: tuple[tuple[str, str], ...] = ()  # a leaf column's path, and its type
 
     @classmethod
-    def of(cls, about: pq.FileMetaData) -> "Storage":
-        leaves = [about.schema.column(place) for place in range(about.num_columns)]
-        chunks = map(about.row_group(0).column, range(len(leaves))) if about.num_row_groups else ()
-        codecs = [_CODECS.get(chunk.compression, chunk.compression.lower()) for chunk in chunks] or ["snappy"]
-        times = [str(leaf.logical_type) for leaf in leaves if leaf.logical_type.type == "TIME"]
-        return cls(
-            max(sorted(set(codecs)), key=codecs.count),
-            all("isAdjustedToUTC=true" in each for each in times),
-            tuple((leaf.path, leaf.converted_type) for leaf in leaves if leaf.converted_type in _ANNOTATIONS),
-        )
+    def of(cls, about: pq.FileMetaData, types: set[str]) -> "Storage":
+        chunks = map(about.row_group(0).column, range(about.num_columns)) if about.num_row_groups else ()
+        codecs = [chunk.compression for chunk in chunks if chunk.compression in _CODECS]
+        usual = max(sorted(set(codecs)), key=codecs.count, default="SNAPPY")
+        return cls(usual.replace("UNCOMPRESSED", "NONE"), _LOCAL_TIME not in types)
 
 
 class ParquetWriter:
     """`file` is open for reading too."""
 
     def __init__(self, file: BinaryIO, schema: pa.Schema, storage: Storage) -> None:
-        self._file, self._annotations = file, dict(storage.annotations)
+        self._file, self._rows = file, 0
         # Filled floats seldom repeat, and looking for repeats would be most of the cost of writing.
         repeating = [field.name for field in schema if not pa.types.is_floating(field.type)]
         self._writer = pq.ParquetWriter(
@@ -50,32 +56,16 @@ class ParquetWriter:
     def write(self, table: pa.Table) -> None:
         if len(table):
             self._writer.write_table(table)
+            self._rows += len(table)
 
     def close(self) -> None:
         self._writer.close()
 
-    def annotate(self) -> None:
-        """Puts the annotations that Arrow left out into the closed file's footer."""
-        if not self._annotations:
-            return
-        file, schema = self._file, pq.read_metadata(self._file).schema
-        file.seek(-8, io.SEEK_END)  # a file ends with the footer, its length and PAR1
-        start = file.seek(-8 - int.from_bytes(file.read(4), "little"), io.SEEK_END)
-        footer, position = bytearray(file.read()[:-8]), 0
-        # The footer is in Thrift's compact form, and lists the leaves first. A field opens with a byte that
-        # has the step from the last field's number, and its type. Here 3 is the repetition, 4 the name, 6 the
-        # annotation and 9 an id, and a 0 ends the leaf.
-        for leaf in map(schema.column, range(len(schema))):
-            name = leaf.name.encode()
-            pattern = (
-                rb"[\x15\x25][\0\2\4]\x18[\x80-\xff]*[\0-\x7f]" + re.escape(name) + rb"(?=[\0\x25\x55\x6c])"
-            )
-            if not (found := re.compile(pattern).search(footer, position)):
-                break
-            position = found.end()
-            if leaf.path in self._annotations and footer[position] in (0, 0x55):
-                following = 0x35 if footer[position] else 0
-                code = 2 * _ANNOTATIONS[self._annotations[leaf.path]]  # zigzag
-                footer[position : position + 1] = (0x25, code, following)
-        file.seek(start)
-        file.write(footer + len(footer).to_bytes(4, "little") + b"PAR1")
+    def check(self) -> None:
+        """After `close`. The footer comes last, so a file that was cut short has none."""
+        try:
+            rows = pq.read_metadata(self._file).num_rows
+        except pa.ArrowInvalid as error:
+            raise OSError(f"it does not read back whole ({error})") from error
+        if rows != self._rows:
+            raise OSError(f"it reads back with {rows:,} of its {self._rows:,} rows")
