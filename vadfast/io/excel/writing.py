@@ -50,7 +50,7 @@ def check_new_workbook(source: File) -> None:
         for place, column in enumerate(source.values(block, block.table).columns):
             if family(column.type) == "text":
                 texts = column.cast(TEXT).fill_null("")
-                for row in np.flatnonzero(pc.greater(pc.binary_length(texts), MOST_LETTERS)):
+                for row in np.flatnonzero(pc.greater(pc.binary_length(texts), MOST_LETTERS)).tolist():
                     escaped(texts[row].as_py(), first + row, place)
         first += len(block.table)
 
