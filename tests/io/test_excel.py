@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 from openpyxl.styles import Font
 
-from tests.io.filling import impute
+from tests.io.filling import impute, tiny_fit
 from vadfast.io import compression, writers
 from vadfast.io.excel import writing
 from vadfast.io.options import ReadOptions
@@ -330,6 +330,11 @@ def test_a_number_among_dates_is_kept_in_every_format(tmp_path, capsys):
         days = load(tmp_path / f"out.{suffix}")["day"].tolist()
         assert days[7:10] == ["2024-01-08", "20230115", "2024-01-10"]
         assert date.fromisoformat(days[3]).year in (2023, 2024)
+    for suffix, load in (("csv", pd.read_csv), ("parquet", pd.read_parquet)):
+        assert impute(source, tmp_path / f"long.{suffix}", "--draws", 2, "--long") == 0
+        assert load(tmp_path / f"long.{suffix}").query("`.id` == 9")["day"].tolist() == ["20230115"] * 3
+    with pytest.warns(UserWarning, match="20230115"):
+        assert tiny_fit(source).impute(source)["day"][8].as_py() == "20230115"
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,9 @@ def impute(args: Namespace) -> None:
     options = _fit_options(args)
     model = load_generator(args.model, device=args.device) if args.model else None
     source = _read(args, model)
-    check_holds(outputs, StackedFile(source, args.draws) if args.long else source)
+    check_holds(outputs, source)
+    if args.long:
+        check_holds(outputs, StackedFile(source, args.draws))
     for name, _ in args.shift:
         place_of(FileSource(source), name, "--shift")  # refuses a wrong name before the fit
     model = model or fit_model(source, **options)

@@ -43,6 +43,10 @@ class File(ABC):
         """What goes into a text file of another format."""
         return self.values(block, filled)
 
+    def with_kept(self, block: Block, table: pa.Table) -> pa.Table:
+        """Puts back the observed cells that the model cannot read, and so was shown as gaps."""
+        return table
+
     def gap_counts(self) -> list[int]:
         return [sum(counts) for counts in zip(*map(gap_counts, self.batches()), strict=True)]
 

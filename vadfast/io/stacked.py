@@ -37,9 +37,9 @@ class StackedFile(File):
             if family(column.type) == "text":
                 texts = pc.unique(column.cast(TEXT))
                 self._like_gaps.update(texts.filter(matches(texts, "^(NA_*)?$")).to_pylist())
-        if number == 1:
-            self._places[0].append(self._parts.append(_with_gaps_of(block.table, values)))
-        self._places[number].append(self._parts.append(_with_gaps_of(filled, values)))
+        for each, table in ({0: block.table, 1: filled} if number == 1 else {number: filled}).items():
+            part = self._source.with_kept(block, _with_gaps_of(table, values))
+            self._places[each].append(self._parts.append(part))
 
     def blocks(self) -> Iterator[Block]:
         for number in sorted(self._places):

@@ -130,7 +130,7 @@ def _parquet(file: BinaryIO, source: File, stack: contextlib.ExitStack) -> Write
             writer = ParquetWriter(
                 file, table.schema, source.storage if isinstance(source, ParquetFile) else Storage()
             )
-            _on_success(stack, writer.annotate)
+            _on_success(stack, writer.check)
             stack.callback(writer.close)
         writer.write(table)
 

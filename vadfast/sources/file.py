@@ -100,7 +100,7 @@ class FileSource(Source):
     def filled(self, filling: Filling) -> list[pa.Table]:
         batches = []
         for block, tables in self._filled_blocks(filling):
-            batches.append(list(tables))
+            batches.append([self._file.with_kept(block, table) for table in tables])
             if len(batches) == 1:
                 nbytes = batches[0][0].nbytes * filling.n * self.rows // max(len(block.table), 1)
                 check_fits(nbytes, "the result", _SMALLER)

@@ -67,12 +67,12 @@ class SheetFile(DelimitedFile):
         self._check_rows(options, uncalculated)
 
     def cells(self, block: Block, filled: pa.Table) -> pa.Table:
-        return self._with_kept(block, super().cells(block, filled))
+        return self.with_kept(block, super().cells(block, filled))
 
     def values(self, block: Block, filled: pa.Table) -> pa.Table:
-        return self._with_kept(block, super().values(block, filled))
+        return self.with_kept(block, super().values(block, filled))
 
-    def _with_kept(self, block: Block, table: pa.Table) -> pa.Table:
+    def with_kept(self, block: Block, table: pa.Table) -> pa.Table:
         """Only as text can a column hold both dates and numbers."""
         places = {place for row, place in self.kept if 0 <= row - self.first_row < self.rows}
         for index, (name, place) in enumerate(self._places.items()):

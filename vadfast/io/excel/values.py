@@ -54,7 +54,7 @@ def _convert(
     if kept := [row for row in strays if cells[row] not in gaps]:
         warn(
             f"{len(kept):,} number(s) among dates, from {cells[kept[0]]} in cell {letters(place)}{kept[0]}, "
-            "are left out of the fit. A filled file keeps them, but --long and a returned table fill them"
+            "are left out of the fit, and kept as they are"
         )
     if odd := next((row for row, each in moments.items() if each is None and cells[row] not in gaps), None):
         warn(
