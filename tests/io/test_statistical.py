@@ -243,3 +243,11 @@ def test_an_encoding_goes_by_any_of_its_names(tmp_path, encoding):
     assert table_of(tmp_path / "in.dta", encoding=encoding)["town"].to_pylist() == ["Köln"]
     with pytest.raises(ValueError, match="unsupported character set"):
         table_of(tmp_path / "in.dta", encoding="nonsense")
+
+
+@pytest.mark.parametrize("version", [12, 13])
+def test_an_old_stata_file_is_utf_8_if_the_user_says_so(tmp_path, version):
+    frame = pd.DataFrame({"town": ["Zürich"] * 2, "x": [0.5, np.nan]})
+    pyreadstat.write_dta(frame, tmp_path / "in.dta", version=version)
+    assert impute(tmp_path / "in.dta", tmp_path / "out.csv", "--encoding", "utf-8") == 0
+    assert pd.read_csv(tmp_path / "out.csv")["town"].tolist() == ["Zürich"] * 2

@@ -72,7 +72,7 @@ def _add_table_flags(parser: argparse.ArgumentParser, output: str, output_help: 
 
     add = parser.add_argument_group("for text files that can be read in more than one way").add_argument
     repeatable = partial(add, action="append", default=[])
-    add("--encoding", default="utf-8", metavar="NAME", help="such as cp1252 or utf-16 (default: utf-8)")
+    add("--encoding", metavar="NAME", help="such as cp1252 or utf-16 (default: utf-8)")
     add("--delimiter", type=_delimiter, metavar="CHAR", help="between cells: a character, or tab")
     add("--decimal", choices=(".", ","), metavar="MARK", help="a point or a comma")
     repeatable("--date-format", dest="date_formats", metavar="FORMAT", help="such as %%d/%%m/%%Y; repeatable")

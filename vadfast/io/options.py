@@ -13,7 +13,7 @@ class ReadOptions:
     not_na: Sequence[str] = ()
     kinds: Mapping[str, str] = field(default_factory=dict)
     schema: Mapping[str | int, str] | None = None  # that of the model that will fill the file
-    encoding: str = "utf-8"
+    encoding: str | None = None
     delimiter: str | None = None
     decimal: str | None = None
     date_formats: Sequence[str] = ()

@@ -35,7 +35,7 @@ class DelimitedFile(File):
     """
 
     def __init__(self, path: Path, options: ReadOptions, show: Callable[[float], None]) -> None:
-        self.path, self.encoding = path, options.encoding
+        self.path, self.encoding = path, options.encoding or "utf-8"
         self.header_rows = options.header + (options.label_rows or 0)
         self._grids, self._tables = Spool(), Spool()
         header, samples = self._scan(options, show)
@@ -97,7 +97,7 @@ class DelimitedFile(File):
     def _scan(self, options: ReadOptions, show: Callable[[float], None]) -> tuple[list[str], list[Sample]]:
         """The first pass. Returns the first row, and a sample of each column."""
         data, size = self._open()
-        with data, opened_text(data, options.encoding) as file:
+        with data, opened_text(data, self.encoding) as file:
             self.layout = layout = find_layout(file, options)
             if options.skip is None and layout.title.strip(f"{BOM} \r\n{layout.delimiter}"):
                 warn(f"line {layout.first_line} is taken for the table's first; pass --skip if it is not")

@@ -87,11 +87,11 @@ class StatisticalFile(TypedFile):
         return (self._table.slice(start, step) for start in range(0, self.rows, step))
 
 
-def _read(path: Path, suffix: str, encoding: str) -> tuple[dict[str, list[Any]], Any]:
+def _read(path: Path, suffix: str, encoding: str | None) -> tuple[dict[str, list[Any]], Any]:
     pyreadstat = library("pyreadstat", suffix)
     read, size = getattr(pyreadstat, _READERS[suffix]), path.stat().st_size
     options: dict[str, Any] = {"output_format": "dict", "disable_datetime_conversion": True}
-    if encoding != ReadOptions.encoding:  # else as the file says
+    if encoding:  # else as the file says
         try:  # iconv lacks Python's aliases
             options["encoding"] = codecs.lookup(encoding).name.replace("_", "-")
         except LookupError:
