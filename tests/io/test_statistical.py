@@ -149,6 +149,11 @@ def test_labels_go_from_one_package_to_the_other(tmp_path, capsys):
         (".dta", "%tdDD/NN/CCYY", 366, date(1961, 1, 1)),
         (".dta", "%tcCCYY-NN-DD_HH:MM", -1500, datetime(1959, 12, 31, 23, 59, 58, 500_000)),
         (".dta", "%tcHH:MM", 60_000, time(0, 1)),
+        (".dta", "%tC", 1_893_456_027_000, datetime(2020, 1, 1)),
+        (".dta", "%-tCDDmonCCYY_HH:MM", 394_415_999_000, datetime(1972, 6, 30, 23, 59, 59)),
+        (".dta", "%tC", 394_416_000_000, datetime(1972, 6, 30, 23, 59, 59)),  # the leap second
+        (".dta", "%tC", 394_416_001_000, datetime(1972, 7, 1)),
+        (".dta", "%tCHH:MM", 60_000, time(0, 1)),
         (".dta", "%tm", 700, 700),
         (".sav", "EDATE10", 86_400, date(1582, 10, 15)),
         (".sav", "ADATE10", 13_798_425_600.123, datetime(2020, 1, 15, 0, 0, 0, 123_000)),
@@ -167,6 +172,19 @@ def test_a_display_format_makes_a_number_a_date(tmp_path, suffix, format, number
         variable_format={"x": format},
     )
     assert table_of(tmp_path / f"in{suffix}")["x"].to_pylist() == [value, None]
+
+
+@pytest.mark.parametrize(
+    ("moment", "leap_seconds"),
+    [(datetime(1965, 1, 1), 0), (datetime(2016, 12, 31, 23, 59, 59), 26), (datetime(2017, 1, 1), 27)],
+)
+def test_a_fill_counts_leap_seconds_if_its_variable_does(tmp_path, fill, moment, leap_seconds):
+    observed = [394_416_000_500, 1_893_456_027_000]
+    frame = pd.DataFrame({"at": [*observed, np.nan]})
+    pyreadstat.write_dta(frame, tmp_path / "in.dta", variable_format={"at": "%tC"})
+    fill(read(tmp_path / "in.dta", ReadOptions()), {"at": moment}, "out.dta")
+    seconds = (moment - datetime(1960, 1, 1)).total_seconds() + leap_seconds
+    assert as_stored(tmp_path / "out.dta")[0]["at"].tolist() == [*observed, 1000 * seconds]
 
 
 @pytest.mark.parametrize("suffix", [".dta", ".sav"])
