@@ -1,7 +1,6 @@
 """A Stata, SPSS or SAS file as a table. Labelled codes are categories, and missing codes are gaps."""
 
 import codecs
-import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,10 +19,10 @@ from ..options import ReadOptions
 from ..strings import TEXT, among, without
 from ..typed import TypedFile
 from . import dates
+from .records import examine
 
 _READERS = {".dta": "read_dta", ".sav": "read_sav", ".sas7bdat": "read_sas7bdat", ".xpt": "read_xport"}
 _CELL_BYTES = 48  # as a Python object, and then in two arrays
-_XPT_RECORD, _XPT_MEMBER = 80, b"HEADER RECORD*******MEMB"
 
 
 @dataclass(frozen=True)
@@ -58,8 +57,10 @@ class StatisticalFile(TypedFile):
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
         self.suffix = suffix_of(path)
-        cells, self.about = _read(path, self.suffix, options.encoding)
-        self.variables = {name: _variable(name, cells.pop(name), self.about) for name in list(cells)}
+        _, about = read_stored(path, self.suffix, options.encoding, metadataonly=True)
+        _check_size(path, self.suffix, about)
+        self.losses = examine(path, self.suffix, about)
+        self.variables, self.about = read_stored(path, self.suffix, options.encoding)
         columns, stray_labels = {}, []
         for (name, variable), kind in zip(
             self.variables.items(), options.kinds_of(list(self.variables)), strict=True
@@ -87,10 +88,12 @@ class StatisticalFile(TypedFile):
         return (self._table.slice(start, step) for start in range(0, self.rows, step))
 
 
-def _read(path: Path, suffix: str, encoding: str | None) -> tuple[dict[str, list[Any]], Any]:
+def read_stored(
+    path: Path, suffix: str, encoding: str | None = None, **options: Any
+) -> tuple[dict[str, Variable], Any]:
+    """The variables, and pyreadstat's account of the file."""
     pyreadstat = library("pyreadstat", suffix)
-    read, size = getattr(pyreadstat, _READERS[suffix]), path.stat().st_size
-    options: dict[str, Any] = {"output_format": "dict", "disable_datetime_conversion": True}
+    options |= {"output_format": "dict", "disable_datetime_conversion": True}
     if encoding:  # else as the file says
         try:  # iconv lacks Python's aliases
             options["encoding"] = codecs.lookup(encoding).name.replace("_", "-")
@@ -99,26 +102,19 @@ def _read(path: Path, suffix: str, encoding: str | None) -> tuple[dict[str, list
     if suffix in (".dta", ".sav"):  # so that a gap that is not filled can be written as it was
         options["user_missing"] = True
     try:
-        _, about = read(path.resolve(), metadataonly=True, **options)
-        rows = about.number_rows or 0
-        if suffix == ".sav":
-            check_expansion(size, rows * sum(about.variable_storage_width.values()), "save it uncompressed")
-        elif suffix == ".xpt":
-            _check_transport_file(path)
-        check_fits(rows * about.number_columns * _CELL_BYTES, str(path), "Convert it to Parquet")
-        return read(path.resolve(), **options)
+        cells, about = getattr(pyreadstat, _READERS[suffix])(path.resolve(strict=True), **options)
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError) as error:
         cure = ". Pass its --encoding, such as latin1" if "encod" in f"{error!r}".lower() else ""
         raise ValueError(f"it is damaged, or is not a {suffix} table ({error}){cure}") from error
+    return {name: _variable(name, cells.pop(name), about) for name in list(cells)}, about
 
 
-def _check_transport_file(path: Path) -> None:
-    """It does not state its rows, so pyreadstat would take whatever it finds for them."""
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        if len(data) % _XPT_RECORD:
-            raise ValueError("it is damaged, since it ends in the middle of a record")
-        if data.find(_XPT_MEMBER) != data.rfind(_XPT_MEMBER):
-            raise ValueError("it holds more than one data set; export each to a file of its own")
+def _check_size(path: Path, suffix: str, about: Any) -> None:
+    rows = about.number_rows or 0
+    if suffix == ".sav":
+        expanded = rows * sum(about.variable_storage_width.values())
+        check_expansion(path.stat().st_size, expanded, "save it uncompressed")
+    check_fits(rows * about.number_columns * _CELL_BYTES, str(path), "Convert it to Parquet")
 
 
 def _variable(name: str, cells: list[Any], about: Any) -> Variable:
