@@ -1,5 +1,6 @@
 """Stata, SPSS and SAS files."""
 
+import struct
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 
@@ -231,7 +232,7 @@ def test_labels_that_spss_cannot_hold_are_cut_with_a_warning_and_between_letters
     frame = pd.DataFrame({"x": [1.5, np.nan, 2.5], "c": pd.Categorical(["a" + "é" * 70, "b", "b"])})
     frame.to_stata(tmp_path / "in.dta", version=118, write_index=False, data_label="a" + "é" * 70)
     assert impute(tmp_path / "in.dta", tmp_path / "out.sav") == 0
-    assert "the labels of 'c' are cut short" in capsys.readouterr().err
+    assert "the labels of the file and 'c' are cut short" in capsys.readouterr().err
     about = as_stored(tmp_path / "out.sav")[1]
     assert (about.variable_value_labels["c"][0], about.file_label) == ("a" + "é" * 59, "a" + "é" * 31)
 
@@ -269,3 +270,49 @@ def test_an_old_stata_file_is_utf_8_if_the_user_says_so(tmp_path, version):
     pyreadstat.write_dta(frame, tmp_path / "in.dta", version=version)
     assert impute(tmp_path / "in.dta", tmp_path / "out.csv", "--encoding", "utf-8") == 0
     assert pd.read_csv(tmp_path / "out.csv")["town"].tolist() == ["Zürich"] * 2
+
+
+def latin_1_sav(path, frame, **options):
+    """Each ~ becomes an ü of one byte."""
+    pyreadstat.write_sav(frame, path, **options)
+    data = path.read_bytes().replace(struct.pack("i", 65001), struct.pack("i", 1252))
+    data = data.replace(b"\5\0\0\0UTF-8", b"\6\0\0\0CP1252")
+    path.write_bytes(data.replace(b"~", "ü".encode("latin-1")))
+    return read(path, ReadOptions())
+
+
+def test_text_that_grows_in_utf_8_is_written_whole(tmp_path, fill):
+    notes = ["Gr~n " * 15 + "s~~~e", "", "a" + "~" * 79]
+    source = latin_1_sav(
+        tmp_path / "in.sav",
+        pd.DataFrame({"x": [0.5, np.nan], "a": ["~" * 255, "b"], "b": ["abcde", "a"], "c": ["abcd", "a"]}),
+        note=notes,
+        variable_value_labels={"b": {"~~~~~": "f~nf"}},
+        missing_ranges={"c": ["~~~~"]},
+    )
+    fill(source, {"x": 1.5}, "in.sav")
+    after, about = as_stored(tmp_path / "in.sav")
+    assert after.iloc[0].tolist() == [0.5, "ü" * 255, "abcde", "abcd"]
+    assert about.notes == ["Grün " * 12 + "Grün", " Grün Grün süüüe", "", "a" + "ü" * 39, "ü" * 40]
+    assert about.variable_value_labels == {"b": {"üüüüü": "fünf"}}
+    assert about.missing_ranges == {"c": [{"lo": "üüüü", "hi": "üüüü"}]}
+    assert list(about.original_variable_types.values())[1:] == ["A510", "A10", "A8"]
+
+
+@pytest.mark.parametrize(
+    ("options", "whose"),
+    [
+        ({"file_label": "~" * 33}, "the file"),
+        ({"column_labels": {"x": "~" * 129}}, "'x'"),
+        ({"variable_value_labels": {"town": {"Bonn": "~" * 61}}}, "'town'"),
+        ({"missing_ranges": {"town": ["~" * 5]}}, "'town'"),
+    ],
+)
+def test_a_label_that_outgrows_its_room_is_a_loss(tmp_path, fill, options, whose):
+    frame = pd.DataFrame({"x": [0.5, np.nan], "town": ["Bonn", "Essen"]})
+    source = latin_1_sav(tmp_path / "in.sav", frame, **options)
+    with pytest.raises(ValueError, match=f"would lose its whole labels or missing codes for {whose};"):
+        fill(source, {"x": 1.5}, "in.sav")
+    with pytest.warns(UserWarning, match=f"will lack .* for {whose} of"):
+        fill(source, {"x": 1.5}, "out.sav")
+    assert as_stored(tmp_path / "out.sav")[0]["x"].tolist() == [0.5, 1.5]

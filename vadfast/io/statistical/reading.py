@@ -2,13 +2,11 @@
 
 import codecs
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ...data.batches import batch_rows
 from ...data.memory import check_fits
@@ -20,36 +18,11 @@ from ..strings import TEXT, among, without
 from ..typed import TypedFile
 from . import dates
 from .records import examine
+from .variables import Variable, cut_short
 
 _READERS = {".dta": "read_dta", ".sav": "read_sav", ".sas7bdat": "read_sas7bdat", ".xpt": "read_xport"}
+_WRITTEN = (".dta", ".sav")
 _CELL_BYTES = 48  # as a Python object, and then in two arrays
-
-
-@dataclass(frozen=True)
-class Variable:
-    """A column as its file has it.
-
-    Attributes:
-        stored: float64 or text. It holds SPSS's missing codes, and is null only for an empty cell or a tag.
-        type: pyreadstat's name for the type in the file.
-        tags: By row, Stata's missing values .a to .z.
-        missing: SPSS's missing codes, as ranges from `lo` to `hi`.
-    """
-
-    stored: pa.Array
-    type: str
-    format: str | None = None
-    label: str | None = None
-    value_labels: dict[Any, str] = field(default_factory=dict)
-    tags: dict[int, str] = field(default_factory=dict)
-    missing: list[dict[str, Any]] = field(default_factory=list)
-
-    def are_missing(self, cells: pa.Array) -> np.ndarray:
-        flags = np.zeros(len(cells), bool)
-        for codes in self.missing:
-            inside = pc.and_(pc.greater_equal(cells, codes["lo"]), pc.less_equal(cells, codes["hi"]))
-            flags |= np.asarray(inside.fill_null(False))
-        return flags
 
 
 class StatisticalFile(TypedFile):
@@ -61,6 +34,8 @@ class StatisticalFile(TypedFile):
         _check_size(path, self.suffix, about)
         self.losses = examine(path, self.suffix, about)
         self.variables, self.about = read_stored(path, self.suffix, options.encoding)
+        if self.suffix in _WRITTEN and (cut := cut_short(self.variables, about.file_label, self.suffix)):
+            self.losses = [*self.losses, f"whole labels or missing codes for {cut}"]
         columns, stray_labels = {}, []
         for (name, variable), kind in zip(
             self.variables.items(), options.kinds_of(list(self.variables)), strict=True
@@ -99,7 +74,7 @@ def read_stored(
             options["encoding"] = codecs.lookup(encoding).name.replace("_", "-")
         except LookupError:
             options["encoding"] = encoding
-    if suffix in (".dta", ".sav"):  # so that a gap that is not filled can be written as it was
+    if suffix in _WRITTEN:  # so that a gap that is not filled can be written as it was
         options["user_missing"] = True
     try:
         cells, about = getattr(pyreadstat, _READERS[suffix])(path.resolve(strict=True), **options)
@@ -126,7 +101,7 @@ def _variable(name: str, cells: list[Any], about: Any) -> Variable:
         pa.array(cells, TEXT if type == "string" else pa.float64(), from_pandas=True),
         type,
         about.original_variable_types.get(name),
-        about.column_names_to_labels.get(name),
+        about.column_names_to_labels.get(name) or "",
         about.variable_value_labels.get(name, {}),
         tags,
         about.missing_ranges.get(name, []),

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import re
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -19,16 +20,16 @@ from ..formats import library
 from ..serial_dates import have_serials
 from ..strings import TEXT
 from . import dates
-from .reading import StatisticalFile, Variable
+from .reading import StatisticalFile
+from .variables import LABEL_RULES, Variable, are_longs, cut_short, file_label_within
 
 _NAME_RULES = {
     ".dta": "up to 32 letters, digits and _, not starting with a digit, and no reserved word such as int",
-    ".sav": "up to 64 letters, digits, _ and points, starting with a letter, and no reserved word such as TO",
+    ".sav": "up to 64 bytes of letters, digits, _ and points, a letter first, and no reserved word such as TO",
 }
-_STATA_LONG = 2_147_483_620  # greater ones stand for missing values
-_STATA_LABEL_LETTERS, _STATA_NAME_BYTES = 80, 129
-_STATA_14_COLUMNS = 32_767
-_SPSS_TEXT_BYTES, _SPSS_LABEL_BYTES, _SPSS_VALUE_LABEL_BYTES, _SPSS_FILE_LABEL_BYTES = 32_767, 256, 120, 64
+_STATA_NAME_BYTES, _STATA_14_COLUMNS, _SPSS_TEXT_BYTES = 129, 32_767, 32_767
+# A line of an SPSS note has 80 bytes. It ends with a word if it can, or else with a letter.
+_SPSS_NOTE_LINE = rb"(?s).{1,80}(?![^ ])|.{1,80}(?![\x80-\xbf])|^$"
 
 
 def check_statistical(source: File, suffix: str) -> None:
@@ -96,6 +97,9 @@ class StatisticalWriter:
         for name, variable in variables.items():
             if variable.type == "string":
                 _check_text(name, variable.stored, suffix)
+        if about and source.suffix != suffix and (cut := cut_short(variables, about.file_label, suffix)):
+            warn(f"the labels of {cut} are cut short, since a {suffix} file has {LABEL_RULES[suffix]}")
+        variables = {name: variable.within(suffix) for name, variable in variables.items()}
         pyreadstat = library("pyreadstat", suffix)
         try:
             (_write_stata if suffix == ".dta" else _write_spss)(variables, self._path, about)
@@ -161,36 +165,34 @@ def _filled(old: Variable, values: pa.Array, gaps: pa.Array, suffix: str) -> Var
 
 
 def _write_spss(variables: dict[str, Variable], path: Path, about: Any) -> None:
-    columns, labels, cut = {}, {}, []
+    columns = {name: _cells(variable) for name, variable in variables.items()}
     for name, variable in variables.items():
-        columns[name] = cells = _cells(variable)
-        if variable.type == "string" and variable.format:
+        if variable.type == "string":
             # The longest cell sets the width. SPSS pads all text with spaces, so this changes no value.
-            cells[0] += " " * (int(variable.format.lstrip("AHEX") or 0) - len(cells[0].encode()))
-        is_text = variable.type == "string"
-        own = {code: text for code, text in variable.value_labels.items() if isinstance(code, str) == is_text}
-        labels[name] = {code: _cut(text, _SPSS_VALUE_LABEL_BYTES) for code, text in own.items()}
-        if labels[name] != own or _cut(variable.label, _SPSS_LABEL_BYTES) != variable.label:
-            cut.append(name)
-    if cut:
-        warn(
-            f"the labels of {listed(cut)} are cut short, since a .sav file has {_SPSS_LABEL_BYTES} bytes for "
-            f"a variable's label, and {_SPSS_VALUE_LABEL_BYTES} for a value's"
-        )
+            columns[name][:1] = [cell.encode().ljust(_width(variable)).decode() for cell in columns[name][:1]]
+    notes = about.notes if about else []
     measures = about.variable_measure if about else {}
     library("pyreadstat", ".sav").write_sav(
         library("pandas", ".sav").DataFrame(columns),
         path,
-        file_label=about and _cut(about.file_label, _SPSS_FILE_LABEL_BYTES),
-        note=about and about.notes,
-        column_labels=[_cut(variable.label, _SPSS_LABEL_BYTES) for variable in variables.values()],
-        variable_value_labels=labels,
+        file_label=about and file_label_within(about.file_label, ".sav"),
+        note=[line.decode() for note in notes for line in re.findall(_SPSS_NOTE_LINE, note.encode())],
+        column_labels=[variable.label for variable in variables.values()],
+        variable_value_labels={name: variable.value_labels for name, variable in variables.items()},
         variable_format={name: variable.format for name, variable in variables.items()},
         missing_ranges={name: variable.missing for name, variable in variables.items()},
         variable_display_width=about and about.variable_display_width,
         variable_measure={name: each for name, each in measures.items() if each != "undetermined"},
         row_compress=True,
     )
+
+
+def _width(variable: Variable) -> int:
+    """In bytes: that of an SPSS text as it was, or more if one of its codes has grown in UTF-8."""
+    format = variable.format or ""
+    declared = int(format.lstrip("AHEX") or 0) // (2 if "HEX" in format else 1)
+    codes = [*variable.value_labels, *(each["lo"] for each in variable.missing)]
+    return max([declared, *(len(code.encode()) for code in codes)])
 
 
 def _write_stata(variables: dict[str, Variable], path: Path, about: Any) -> None:
@@ -200,35 +202,23 @@ def _write_stata(variables: dict[str, Variable], path: Path, about: Any) -> None
     variables are written under short, distinct names, and renamed in the file.
     """
     pandas = library("pandas", ".dta")
-    columns, labels, tags, formats, cut = {}, {}, {}, {}, []
+    columns, labels, tags, formats = {}, {}, {}, {}
     for place, (name, variable) in enumerate(variables.items()):
-        key, cells, is_text = f"{name[:16]}_{place}_", _cells(variable), variable.type == "string"
-        labels[key] = {
-            code if isinstance(code, str) else int(code): label
-            for code, label in variable.value_labels.items()
-            if not is_text and (isinstance(code, str) or _are_longs(np.array([code])))
-        }
-        if len(labels[key]) < len(variable.value_labels) or len(variable.label or "") > _STATA_LABEL_LETTERS:
-            cut.append(name)
-        if variable.type.startswith("int") and _are_longs(cells):
+        key, cells = f"{name[:16]}_{place}_", _cells(variable)
+        if variable.type.startswith("int") and are_longs(cells):
             cells = pandas.array(cells, "Int32")
         if variable.tags:
             cells = cells.astype(object)
             cells[list(variable.tags)] = list(variable.tags.values())
-        columns[key], formats[key] = cells, variable.format
+        columns[key], labels[key], formats[key] = cells, variable.value_labels, variable.format
         tags[key] = sorted(
             {code for code in (*variable.tags.values(), *labels[key]) if isinstance(code, str)}
-        )
-    if cut:
-        warn(
-            f"the labels of {listed(cut)} are cut short, since a .dta file has {_STATA_LABEL_LETTERS} "
-            "characters for a variable's label, and labels only whole numbers"
         )
     library("pyreadstat", ".dta").write_dta(
         pandas.DataFrame(columns),
         path,
-        file_label=about and (about.file_label or "")[:_STATA_LABEL_LETTERS],
-        column_labels=[each.label and each.label[:_STATA_LABEL_LETTERS] for each in variables.values()],
+        file_label=about and file_label_within(about.file_label, ".dta"),
+        column_labels=[variable.label for variable in variables.values()],
         variable_value_labels=labels,
         variable_format=formats,
         missing_user_values=tags,
@@ -240,15 +230,6 @@ def _write_stata(variables: dict[str, Variable], path: Path, about: Any) -> None
         data.write(b"".join(name.encode().ljust(_STATA_NAME_BYTES, b"\0") for name in variables))
 
 
-def _cut(label: str | None, most_bytes: int) -> str | None:
-    """Never in the middle of a letter."""
-    return label and label.encode()[:most_bytes].decode(errors="ignore")
-
-
 def _cells(variable: Variable) -> Any:
     stored = variable.stored.fill_null("") if variable.type == "string" else variable.stored
     return stored.to_numpy(zero_copy_only=False, writable=True)
-
-
-def _are_longs(numbers: np.ndarray) -> bool:
-    return not ((np.abs(numbers) > _STATA_LONG) | (np.floor(numbers) < numbers)).any()
