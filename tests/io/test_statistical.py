@@ -316,3 +316,11 @@ def test_a_label_that_outgrows_its_room_is_a_loss(tmp_path, fill, options, whose
     with pytest.warns(UserWarning, match=f"will lack .* for {whose} of"):
         fill(source, {"x": 1.5}, "out.sav")
     assert as_stored(tmp_path / "out.sav")[0]["x"].tolist() == [0.5, 1.5]
+
+
+@pytest.mark.parametrize(("name", "signature"), [("in.zsav", b"$FL3"), ("out.sav", b"$FL2")])
+def test_a_zsav_file_is_an_spss_file(tmp_path, fill, name, signature):
+    frame = pd.DataFrame({"x": [0.5, 9], "y": [9.0, 1]})
+    pyreadstat.write_sav(frame, tmp_path / "in.zsav", compress=True, missing_ranges={"x": [9], "y": [9]})
+    assert fill(read(tmp_path / "in.zsav", ReadOptions()), {"x": 1.5}, name).startswith(signature)
+    assert table_of(tmp_path / name).to_pydict() == {"x": [0.5, 1.5], "y": [None, 1]}

@@ -7,7 +7,7 @@ from typing import Any
 from .compression import is_gzip
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
-STATISTICAL_SUFFIXES = (".dta", ".sav", ".sas7bdat", ".xpt")
+STATISTICAL_SUFFIXES = (".dta", ".sav", ".zsav", ".sas7bdat", ".xpt")
 READ_ONLY_SUFFIXES = (".sas7bdat", ".xpt")
 _SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".npy", ".xlsx", *STATISTICAL_SUFFIXES)
 
@@ -20,6 +20,11 @@ def suffix_of(path: Path) -> str:
             f"{path}: the name must end in one of {', '.join(_SUFFIXES)}; a text file's may add .gz"
         )
     return suffix
+
+
+def uncompressed(suffix: str) -> str:
+    """A .zsav file is a .sav file whose rows are compressed with zlib."""
+    return ".sav" if suffix == ".zsav" else suffix
 
 
 def numbered(path: Path, number: str) -> Path:

@@ -12,7 +12,7 @@ from ...data.batches import batch_rows
 from ...data.memory import check_fits
 from ...data.notices import terms, warn
 from ..compression import check_expansion
-from ..formats import library, suffix_of
+from ..formats import library, suffix_of, uncompressed
 from ..options import ReadOptions
 from ..strings import TEXT, among, without
 from ..typed import TypedFile
@@ -29,7 +29,7 @@ class StatisticalFile(TypedFile):
     """`about` is pyreadstat's account of the file."""
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
-        self.suffix = suffix_of(path)
+        self.suffix = uncompressed(suffix_of(path))
         _, about = read_stored(path, self.suffix, options.encoding, metadataonly=True)
         _check_size(path, self.suffix, about)
         self.losses = examine(path, self.suffix, about)

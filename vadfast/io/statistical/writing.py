@@ -16,7 +16,7 @@ from ...data.frames.cells import TEMPORAL, family, plain
 from ...data.notices import warn
 from ...data.schema import listed
 from ..base import Block, File
-from ..formats import library
+from ..formats import library, uncompressed
 from ..serial_dates import have_serials
 from ..strings import TEXT
 from . import dates
@@ -34,7 +34,7 @@ _SPSS_NOTE_LINE = rb"(?s).{1,80}(?![^ ])|.{1,80}(?![\x80-\xbf])|^$"
 
 def check_statistical(source: File, suffix: str) -> None:
     """Refuses a table that the format cannot hold."""
-    _check_names(source.schema.names, suffix)
+    _check_names(source.schema.names, uncompressed(suffix))
 
 
 def _check_names(names: list[str], suffix: str) -> None:
@@ -67,7 +67,8 @@ class StatisticalWriter:
     """Holds the rows until `finish`."""
 
     def __init__(self, path: Path, suffix: str, source: File) -> None:
-        self._path, self._suffix, self._source = path, suffix, source
+        self._path, self._suffix, self._source = path, uncompressed(suffix), source
+        self._has_zlib = suffix == ".zsav"
         self._before: list[pa.Table] = []
         self._after: list[pa.Table] = []
 
@@ -102,7 +103,10 @@ class StatisticalWriter:
         variables = {name: variable.within(suffix) for name, variable in variables.items()}
         pyreadstat = library("pyreadstat", suffix)
         try:
-            (_write_stata if suffix == ".dta" else _write_spss)(variables, self._path, about)
+            if suffix == ".dta":
+                _write_stata(variables, self._path, about)
+            else:
+                _write_spss(variables, self._path, about, self._has_zlib)
         except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError) as error:
             full = "; the disk may be full" if "Unable to write" in str(error) else ""
             raise OSError(f"{error}{full}") from error
@@ -164,7 +168,7 @@ def _filled(old: Variable, values: pa.Array, gaps: pa.Array, suffix: str) -> Var
     return replace(old, stored=pc.replace_with_mask(old.stored, rows, fills), tags=tags)
 
 
-def _write_spss(variables: dict[str, Variable], path: Path, about: Any) -> None:
+def _write_spss(variables: dict[str, Variable], path: Path, about: Any, has_zlib: bool) -> None:
     columns = {name: _cells(variable) for name, variable in variables.items()}
     for name, variable in variables.items():
         if variable.type == "string":
@@ -183,7 +187,8 @@ def _write_spss(variables: dict[str, Variable], path: Path, about: Any) -> None:
         missing_ranges={name: variable.missing for name, variable in variables.items()},
         variable_display_width=about and about.variable_display_width,
         variable_measure={name: each for name, each in measures.items() if each != "undetermined"},
-        row_compress=True,
+        compress=has_zlib,
+        row_compress=not has_zlib,
     )
 
 
