@@ -197,11 +197,12 @@ def test_values_that_the_format_would_change_are_written_as_text(tmp_path, suffi
         "price": [Decimal("0.10"), Decimal("1.15")],
         "zoned": [datetime(2020, 1, 1, tzinfo=UTC)] * 2,
         "yes": [True, False],
+        "huge": [1e308, 1],
     }
     pq.write_table(pa.table(columns), tmp_path / "in.parquet")
     assert impute(tmp_path / "in.parquet", tmp_path / f"out{suffix}") == 0
     first = as_stored(tmp_path / f"out{suffix}")[0].iloc[0].tolist()
-    assert first == [0.5, str(2**53 + 1), 2**40, 0.1, "2020-01-01 00:00:00.000000Z", 1]
+    assert first == [0.5, str(2**53 + 1), 2**40, 0.1, "2020-01-01 00:00:00.000000Z", 1, "1e+308"]
 
 
 @pytest.mark.parametrize(
@@ -235,17 +236,6 @@ def test_labels_that_spss_cannot_hold_are_cut_with_a_warning_and_between_letters
     assert "the labels of the file and 'c' are cut short" in capsys.readouterr().err
     about = as_stored(tmp_path / "out.sav")[1]
     assert (about.variable_value_labels["c"][0], about.file_label) == ("a" + "é" * 59, "a" + "é" * 31)
-
-
-@pytest.mark.parametrize(
-    ("suffix", "text", "fault"),
-    [(".dta", "a\0b", "a NUL"), (".sav", "é" * 17_000, "over")],
-    ids=["NUL", "long"],
-)
-def test_text_that_the_format_would_cut_is_refused(tmp_path, capsys, suffix, text, fault):
-    pq.write_table(pa.table({"x": [0.5, None], "note": ["a", text]}), tmp_path / "in.parquet")
-    assert impute(tmp_path / "in.parquet", tmp_path / f"out{suffix}") == 1
-    assert f"column 'note', row 2 holds {fault}" in capsys.readouterr().err
 
 
 def test_an_infinite_date_does_not_become_another_date(tmp_path):

@@ -22,7 +22,7 @@ from .variables import Variable, cut_short
 
 _READERS = {".dta": "read_dta", ".sav": "read_sav", ".sas7bdat": "read_sas7bdat", ".xpt": "read_xport"}
 _WRITTEN = (".dta", ".sav")
-_CELL_BYTES = 48  # as a Python object, and then in two arrays
+CELL_BYTES = 48  # as a Python object, and then in two arrays
 
 
 class StatisticalFile(TypedFile):
@@ -89,7 +89,7 @@ def _check_size(path: Path, suffix: str, about: Any) -> None:
     if suffix == ".sav":
         expanded = rows * sum(about.variable_storage_width.values())
         check_expansion(path.stat().st_size, expanded, "save it uncompressed")
-    check_fits(rows * about.number_columns * _CELL_BYTES, str(path), "Convert it to Parquet")
+    check_fits(rows * about.number_columns * CELL_BYTES, str(path), "Convert it to Parquet")
 
 
 def _variable(name: str, cells: list[Any], about: Any) -> Variable:

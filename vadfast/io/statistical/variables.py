@@ -22,7 +22,7 @@ LABEL_RULES = {
 
 @dataclass(frozen=True)
 class Variable:
-    """A column as its file has it.
+    """A column as its file has it. Two are equal if their cells, labels and missing codes are.
 
     Attributes:
         stored: float64 or text. It holds SPSS's missing codes, and is null only for an empty cell or a tag.
@@ -32,8 +32,8 @@ class Variable:
     """
 
     stored: pa.Array
-    type: str
-    format: str | None = None
+    type: str = field(compare=False)
+    format: str | None = field(default=None, compare=False)
     label: str = ""
     value_labels: dict[Any, str] = field(default_factory=dict)
     tags: dict[int, str] = field(default_factory=dict)
@@ -49,21 +49,22 @@ class Variable:
     def within(self, suffix: str) -> "Variable":
         """Without what the format has no room for. Even its own text may have grown in UTF-8."""
         is_text = self.type == "string"
+        # Some programs give a label or a missing code to SPSS's empty cell, which is read as NaN.
+        labels = {code: text for code, text in self.value_labels.items() if code == code}
+        missing = [each for each in self.missing if each["lo"] == each["lo"]]
         if suffix == ".dta":
             labels = {
                 code if isinstance(code, str) else int(code): _cut(text, _STATA_VALUE_LABEL_BYTES)
-                for code, text in self.value_labels.items()
+                for code, text in labels.items()
                 if not is_text and (isinstance(code, str) or are_longs(np.array([code])))
             }
             return replace(self, label=self.label[:_STATA_LABEL_LETTERS].rstrip(" "), value_labels=labels)
         labels = {
             code: _cut(text, _SPSS_VALUE_LABEL_BYTES)
-            for code, text in self.value_labels.items()
+            for code, text in labels.items()
             if isinstance(code, str) == is_text
         }
-        missing = [
-            each for each in self.missing if not is_text or len(each["lo"].encode()) <= _SPSS_CODE_BYTES
-        ]
+        missing = [each for each in missing if not is_text or len(each["lo"].encode()) <= _SPSS_CODE_BYTES]
         return replace(self, label=_cut(self.label, _SPSS_LABEL_BYTES), value_labels=labels, missing=missing)
 
 

@@ -1,9 +1,9 @@
 """Writes a Stata or SPSS file, with the labels and formats of the file that was read."""
 
-import mmap
 import os
 import re
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...data.frames.cells import TEMPORAL, family, plain
+from ...data.memory import check_fits
 from ...data.notices import warn
 from ...data.schema import listed
 from ..base import Block, File
@@ -20,38 +21,76 @@ from ..formats import library, uncompressed
 from ..serial_dates import have_serials
 from ..strings import TEXT
 from . import dates
-from .reading import StatisticalFile
+from .reading import CELL_BYTES, StatisticalFile, read_stored
+from .records import examine
 from .variables import LABEL_RULES, Variable, are_longs, cut_short, file_label_within
 
 _NAME_RULES = {
     ".dta": "up to 32 letters, digits and _, not starting with a digit, and no reserved word such as int",
-    ".sav": "up to 64 bytes of letters, digits, _ and points, a letter first, and no reserved word such as TO",
+    ".sav": "up to 64 bytes of letters, digits, _ and points, a letter first, and no reserved word like TO",
 }
-_STATA_NAME_BYTES, _STATA_14_COLUMNS, _SPSS_TEXT_BYTES = 129, 32_767, 32_767
+_STATA_HEADER_BYTES, _STATA_NAME_BYTES, _STATA_14_COLUMNS, _SPSS_TEXT_BYTES = 1024, 129, 32_767, 32_767
+_STATA_DOUBLE = 2.0**1023  # from here on they stand for missing values
+_MORE_THAN_A_DISK_BLOCK = 1 << 20
 # A line of an SPSS note has 80 bytes. It ends with a word if it can, or else with a letter.
 _SPSS_NOTE_LINE = rb"(?s).{1,80}(?![^ ])|.{1,80}(?![\x80-\xbf])|^$"
 
 
+class StatisticalWriter:
+    """Holds the rows until `finish`."""
+
+    def __init__(self, path: Path, suffix: str, source: File) -> None:
+        self._path, self._suffix, self._source = path, suffix, source
+        self._tables: list[pa.Table] = []
+
+    def write(self, block: Block, filled: pa.Table) -> None:
+        self._tables.append(self._source.values(block, filled))
+
+    def finish(self) -> None:
+        """pyreadstat misses a write that fails outright, so the file is read back."""
+        variables = _variables(self._source, self._tables, uncompressed(self._suffix))
+        fault = _refusal(_write, variables, self._path, self._suffix, self._source)
+        if fault or not _reads_back(variables, self._path, uncompressed(self._suffix)):
+            # If the system refused a write, it refuses this one too, and says why.
+            with self._path.open("ab") as file:
+                file.write(bytes(_MORE_THAN_A_DISK_BLOCK))
+            raise OSError(fault or "it did not read back as it was written")
+
+
 def check_statistical(source: File, suffix: str) -> None:
-    """Refuses a table that the format cannot hold."""
-    _check_names(source.schema.names, uncompressed(suffix))
+    """Refuses a table that the format cannot hold, and warns of labels that it has no room for."""
+    suffix = uncompressed(suffix)
+    _check_names(source.schema.names, suffix)
+    check_fits(source.rows * len(source.schema) * CELL_BYTES, f"a {suffix} file", "Write Parquet or CSV")
+    variables = _variables(source, [source.values(block, block.table) for block in source.blocks()], suffix)
+    for name, variable in variables.items():
+        if variable.type == "string":
+            _check_text(name, variable.stored, suffix)
+    _check_first_row(variables, suffix, source)
+    if not isinstance(source, StatisticalFile) or source.suffix == suffix:
+        return  # in the file's own format, what is cut is among its losses
+    if cut := cut_short(variables, source.about.file_label, suffix):
+        warn(f"the labels of {cut} are cut short, since a {suffix} file has {LABEL_RULES[suffix]}")
+
+
+def _refusal(write: Callable[..., None], *arguments: Any) -> str:
+    """What pyreadstat has against a write, if anything."""
+    pyreadstat = library("pyreadstat", ".dta or .sav")
+    try:
+        write(*arguments)
+    except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError) as error:
+        return str(error)
+    return ""
 
 
 def _check_names(names: list[str], suffix: str) -> None:
     """By writing them to nowhere, since only the library knows all its rules."""
-    pyreadstat, pandas = library("pyreadstat", suffix), library("pandas", suffix)
+    write, pandas = getattr(library("pyreadstat", suffix), f"write_{suffix[1:]}"), library("pandas", suffix)
 
-    def fit(some: list[str]) -> bool:
-        try:
-            getattr(pyreadstat, f"write_{suffix[1:]}")(
-                pandas.DataFrame(columns=some, dtype=float), os.devnull
-            )
-        except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError):
-            return False
-        return True
+    def refusal(some: list[str]) -> str:
+        return _refusal(write, pandas.DataFrame(columns=some, dtype=float), os.devnull)
 
-    if not fit(names):
-        wrong = [name for name in names if not fit([name])]
+    if refusal(names) and (wrong := [name for name in names if refusal([name])]):
         raise ValueError(
             f"a {suffix} file cannot have a column named {listed(wrong)}. A name there has "
             f"{_NAME_RULES[suffix]}. Rename the column, or write another format"
@@ -63,53 +102,16 @@ def _check_names(names: list[str], suffix: str) -> None:
         )
 
 
-class StatisticalWriter:
-    """Holds the rows until `finish`."""
+def _check_first_row(variables: dict[str, Variable], suffix: str, source: File) -> None:
+    """The library reads some formats, labels and missing codes that it does not write."""
+    row = {name: replace(each, stored=each.stored[:1], tags={}) for name, each in variables.items()}
 
-    def __init__(self, path: Path, suffix: str, source: File) -> None:
-        self._path, self._suffix, self._source = path, uncompressed(suffix), source
-        self._has_zlib = suffix == ".zsav"
-        self._before: list[pa.Table] = []
-        self._after: list[pa.Table] = []
+    def refusal(some: Iterable[str]) -> str:
+        return _refusal(_write, {name: row[name] for name in some}, Path(os.devnull), suffix, source)
 
-    def write(self, block: Block, filled: pa.Table) -> None:
-        self._before.append(block.table)
-        self._after.append(self._source.values(block, filled))
-
-    def finish(self) -> None:
-        source, suffix = self._source, self._suffix
-        before, after = (
-            pa.concat_tables(self._before),
-            pa.concat_tables(self._after, promote_options="default"),
-        )
-        variables, about = {}, None
-        for name in after.column_names:
-            values = plain(after[name].combine_chunks())
-            variables[name] = new = _new_variable(values, suffix)
-            if isinstance(source, StatisticalFile):
-                old, about = source.variables[name], source.about
-                variables[name] = replace(new, label=old.label)
-                if family(values.type) != family(before[name].type):  # the model's labels made it text
-                    continue
-                if source.suffix == suffix:
-                    variables[name] = _filled(old, values, before[name].is_null().combine_chunks(), suffix)
-                elif family(values.type) not in TEMPORAL:
-                    variables[name] = replace(variables[name], value_labels=old.value_labels)
-        for name, variable in variables.items():
-            if variable.type == "string":
-                _check_text(name, variable.stored, suffix)
-        if about and source.suffix != suffix and (cut := cut_short(variables, about.file_label, suffix)):
-            warn(f"the labels of {cut} are cut short, since a {suffix} file has {LABEL_RULES[suffix]}")
-        variables = {name: variable.within(suffix) for name, variable in variables.items()}
-        pyreadstat = library("pyreadstat", suffix)
-        try:
-            if suffix == ".dta":
-                _write_stata(variables, self._path, about)
-            else:
-                _write_spss(variables, self._path, about, self._has_zlib)
-        except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError) as error:
-            full = "; the disk may be full" if "Unable to write" in str(error) else ""
-            raise OSError(f"{error}{full}") from error
+    if fault := refusal(row):
+        wrong = listed([name for name in row if refusal([name])]) or "this table"
+        raise ValueError(f"cannot write {wrong} to a {suffix} file ({fault}); write another format")
 
 
 def _check_text(name: str, cells: pa.Array, suffix: str) -> None:
@@ -123,6 +125,26 @@ def _check_text(name: str, cells: pa.Array, suffix: str) -> None:
                 f"column {name!r}, row {row + 1} holds {fault}, which a {suffix} file cannot; write another "
                 "format"
             )
+
+
+def _variables(source: File, tables: list[pa.Table], suffix: str) -> dict[str, Variable]:
+    """The tables' columns, with what the source's own variables say of them."""
+    table = pa.concat_tables(tables or [source.schema.empty_table()], promote_options="default")
+    columns = {name: plain(table[name].combine_chunks()) for name in table.column_names}
+    variables = {name: _new_variable(values, suffix) for name, values in columns.items()}
+    if not isinstance(source, StatisticalFile):
+        return variables
+    before = pa.concat_tables([source.schema.empty_table(), *source.batches()])
+    for name, values in columns.items():
+        old = source.variables[name]
+        variables[name] = replace(variables[name], label=old.label)
+        if family(values.type) != family(before[name].type):  # the model's labels made it text
+            continue
+        if source.suffix == suffix:
+            variables[name] = _filled(old, values, before[name].is_null().combine_chunks(), suffix)
+        elif family(values.type) not in TEMPORAL:
+            variables[name] = replace(variables[name], value_labels=old.value_labels)
+    return variables
 
 
 def _new_variable(values: pa.Array, suffix: str) -> Variable:
@@ -146,7 +168,7 @@ def _as_doubles(values: pa.Array) -> pa.Array:
 def _fit_doubles(values: pa.Array) -> bool:
     if pa.types.is_boolean(values.type):
         return True
-    most = np.inf if pa.types.is_floating(values.type) else 2**53
+    most = _STATA_DOUBLE if pa.types.is_floating(values.type) else 2**53
     if pa.types.is_decimal(values.type):
         most = 10.0 ** (15 - values.type.scale)
     return not pc.greater_equal(pc.abs(_as_doubles(values)), float(most)).true_count
@@ -166,6 +188,31 @@ def _filled(old: Variable, values: pa.Array, gaps: pa.Array, suffix: str) -> Var
         fills = pa.array(numbers)
     tags = {row: tag for row, tag in old.tags.items() if not rows[row].as_py()}
     return replace(old, stored=pc.replace_with_mask(old.stored, rows, fills), tags=tags)
+
+
+def _write(variables: dict[str, Variable], path: Path, suffix: str, source: File) -> None:
+    variables = {name: variable.within(uncompressed(suffix)) for name, variable in variables.items()}
+    about = source.about if isinstance(source, StatisticalFile) else None
+    if suffix == ".dta":
+        _write_stata(variables, path, about)
+    else:
+        _write_spss(variables, path, about, has_zlib=suffix == ".zsav")
+
+
+def _reads_back(variables: dict[str, Variable], path: Path, suffix: str) -> bool:
+    try:
+        written, about = read_stored(path, suffix)
+        examine(path, suffix, about)
+    except ValueError:
+        return False
+    return all(written.get(name) == _as_read(variable, suffix) for name, variable in variables.items())
+
+
+def _as_read(variable: Variable, suffix: str) -> Variable:
+    cells = pa.array(_cells(variable), variable.stored.type, from_pandas=True)
+    if variable.type == "string" and suffix == ".sav":
+        cells = pc.utf8_rtrim(cells, " ")
+    return replace(variable.within(suffix), stored=cells)
 
 
 def _write_spss(variables: dict[str, Variable], path: Path, about: Any, has_zlib: bool) -> None:
@@ -194,8 +241,8 @@ def _write_spss(variables: dict[str, Variable], path: Path, about: Any, has_zlib
 
 def _width(variable: Variable) -> int:
     """In bytes: that of an SPSS text as it was, or more if one of its codes has grown in UTF-8."""
-    format = variable.format or ""
-    declared = int(format.lstrip("AHEX") or 0) // (2 if "HEX" in format else 1)
+    format = re.fullmatch(r"A(HEX)?(\d+)", variable.format or "")
+    declared = int(format[2]) // (2 if format[1] else 1) if format else 0
     codes = [*variable.value_labels, *(each["lo"] for each in variable.missing)]
     return max([declared, *(len(code.encode()) for code in codes)])
 
@@ -229,10 +276,12 @@ def _write_stata(variables: dict[str, Variable], path: Path, about: Any) -> None
         missing_user_values=tags,
         version=14 if len(columns) <= _STATA_14_COLUMNS else 15,
     )
-    with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as data:
+    with path.open("r+b") as file:
         before = b"</variable_types><varnames>"
-        data.seek(data.find(before) + len(before))
-        data.write(b"".join(name.encode().ljust(_STATA_NAME_BYTES, b"\0") for name in variables))
+        start = file.read(_STATA_HEADER_BYTES + 2 * len(variables)).find(before)
+        if start >= 0:  # else the file is cut short, or went nowhere
+            file.seek(start + len(before))
+            file.write(b"".join(name.encode().ljust(_STATA_NAME_BYTES, b"\0") for name in variables))
 
 
 def _cells(variable: Variable) -> Any:
