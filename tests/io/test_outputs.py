@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import json
 import os
 import re
@@ -175,3 +176,21 @@ def test_a_write_over_the_input_that_fails_at_any_block_leaves_it_whole(suffix, 
         assert (status, path.read_bytes()) == (1, old), room
         assert re.fullmatch(f"vadfast: error: cannot write {path}: .*\n", capsys.readouterr().err), room
         assert sorted(os.listdir()) == [path.name, "model", "table.csv"]
+
+
+@pytest.mark.parametrize("failing", [0, 1, 2])
+@pytest.mark.parametrize("suffix", [".csv", ".parquet", ".xlsx", ".dta"])
+def test_no_draw_replaces_an_old_one_unless_all_are_written(suffix, failing, monkeypatch, capsys):
+    def sync(descriptor):
+        if next(calls) == failing:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    pd.DataFrame(X, columns=list("abcdef")).to_csv("in.csv", index=False)
+    draws, calls = [Path(f"out-0{draw}{suffix}") for draw in (1, 2, 3)], itertools.count()
+    for path in draws:
+        path.write_bytes(b"old")
+    monkeypatch.setattr(os, "fsync", sync)
+    assert impute("in.csv", f"out{suffix}", "--draws", 3, "--quiet") == 1
+    assert f"error: cannot write {draws[-1 - failing]}: No space" in capsys.readouterr().err
+    assert [path.read_bytes() for path in draws] == [b"old"] * 3
+    assert len(os.listdir()) == 4

@@ -29,11 +29,16 @@ def replacing(path: str | os.PathLike[str], prefix: str = ".vadfast-") -> Iterat
             prefix=prefix, dir=target.parent, ignore_cleanup_errors=True
         ) as folder:
             yield (temporary := Path(folder, "new"))
-            with temporary.open("r+b") as file:  # Windows syncs only a file that is open for writing
-                os.fsync(file.fileno())
+            sync(temporary)
             if target.exists():
                 shutil.copymode(target, temporary)
             os.replace(temporary, target)
+
+
+def sync(path: Path) -> None:
+    """Some file systems report a full disk only now."""
+    with path.open("r+b") as file:  # Windows syncs only a file that is open for writing
+        os.fsync(file.fileno())
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from .excel.sheet import SheetFile
 from .excel.writing import FilledWorkbook, NewWorkbook, check_new_workbook
 from .formats import READ_ONLY_SUFFIXES, STATISTICAL_SUFFIXES, suffix_of
 from .npy import NpyWriter
-from .outputs import replacing, saving
+from .outputs import replacing, saving, sync
 from .parquet import ParquetFile
 from .parquet_writer import ParquetWriter, Storage
 from .readers import format_of
@@ -69,14 +69,16 @@ def _check_types(suffix: str, schema: pa.Schema) -> None:
 
 
 @contextlib.contextmanager
-def writing(path: Path, source: File) -> Iterator[Write]:
+def writing(path: Path, source: File, replacements: contextlib.ExitStack | None = None) -> Iterator[Write]:
     """Yields a function of each of the source's blocks and its filled table. Those all have one schema.
 
-    The path must have passed `check_holds`.
+    The path must have passed `check_holds`. With `replacements`, the old file stays until that stack ends.
     """
     suffix = written_suffix(path)
-    with replacing(path) as temporary, temporary.open("w+b") as opened, contextlib.ExitStack() as stack:
-        file: BinaryIO = opened
+    with saving(path), contextlib.ExitStack() as stack:
+        temporary = (replacements or stack).enter_context(replacing(path))
+        _on_success(stack, lambda: sync(temporary))
+        file: BinaryIO = stack.enter_context(temporary.open("w+b"))
         if is_gzip(path):
             file = cast(BinaryIO, stack.enter_context(gzip.GzipFile("", "wb", _GZIP_LEVEL, file, mtime=0)))
         if suffix == ".npy":

@@ -122,8 +122,9 @@ class FileSource(Source):
                 if write is writers[0]:
                     counts[:] += gap_counts(block.table), gap_counts(table)
 
-        with contextlib.ExitStack() as stack:
-            writers = [stack.enter_context(writing(path, self._file)) for path in paths]
+        # All are whole before any replaces an old file, or a failure would leave draws of two runs.
+        with contextlib.ExitStack() as replacements, contextlib.ExitStack() as stack:
+            writers = [stack.enter_context(writing(path, self._file, replacements)) for path in paths]
             start = stack.enter_context(write_behind()) if self._overlaps(filling) else operator.call
             for block, tables in stack.enter_context(contextlib.closing(self._filled_blocks(filling))):
                 start(partial(write_copies, block, tables))
