@@ -189,3 +189,8 @@ def test_an_ordinary_file_is_filled_in_place_without_a_warning(tmp_path, fill):
         fill(read(path, ReadOptions()), {"x": 0.5}, path.name)
         after = read(path, ReadOptions())
         assert (sum(after.gap_counts()), after.losses) == (0, [])
+
+
+def test_a_compressed_copy_is_said_to_lack_the_same(tmp_path, capsys):
+    assert impute(spss(tmp_path / "in.sav", weight=1), tmp_path / "out.zsav") == 0
+    assert "will lack the weight variable" in capsys.readouterr().err

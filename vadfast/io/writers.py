@@ -18,7 +18,7 @@ from .csv.delimited import DelimitedFile
 from .csv.grid import concatenated, quoted
 from .excel.sheet import SheetFile
 from .excel.writing import FilledWorkbook, NewWorkbook, check_new_workbook
-from .formats import READ_ONLY_SUFFIXES, STATISTICAL_SUFFIXES, suffix_of
+from .formats import READ_ONLY_SUFFIXES, STATISTICAL_SUFFIXES, suffix_of, uncompressed
 from .npy import NpyWriter
 from .outputs import replacing, saving, sync
 from .parquet import ParquetFile
@@ -56,7 +56,7 @@ def check_holds(paths: Sequence[Path], source: File) -> None:
     for path in paths:
         if path.exists() and path.samefile(source.path):
             raise ValueError(f"cannot replace {path}, since it would lose its {lost}; name another file")
-    if suffix == format_of(source.path):
+    if uncompressed(suffix) == uncompressed(format_of(source.path)):
         warn(f"{paths[0]} will lack the {lost} of {source.path}, so keep that file")
 
 
