@@ -250,8 +250,15 @@ def test_an_infinite_date_does_not_become_another_date(tmp_path):
 def test_an_encoding_goes_by_any_of_its_names(tmp_path, encoding):
     pd.DataFrame({"town": ["Köln"]}).to_stata(tmp_path / "in.dta", version=114)
     assert table_of(tmp_path / "in.dta", encoding=encoding)["town"].to_pylist() == ["Köln"]
-    with pytest.raises(ValueError, match="unsupported character set"):
+    with pytest.raises(ValueError, match="dta: --encoding nonsense is not known"):
         table_of(tmp_path / "in.dta", encoding="nonsense")
+
+
+@pytest.mark.parametrize("encoding", ["macintosh", "mac_roman", "utf-8-sig"])
+def test_an_encoding_that_only_python_calls_so_is_known(tmp_path, encoding):
+    stored = "Köln".encode(encoding.removesuffix("-sig")).decode("latin-1")
+    pd.DataFrame({"town": [stored]}).to_stata(tmp_path / "in.dta", version=114)
+    assert table_of(tmp_path / "in.dta", encoding=encoding)["town"].to_pylist() == ["Köln"]
 
 
 @pytest.mark.parametrize("version", [12, 13])

@@ -22,6 +22,7 @@ from .variables import Variable, cut_short
 
 _READERS = {".dta": "read_dta", ".sav": "read_sav", ".sas7bdat": "read_sas7bdat", ".xpt": "read_xport"}
 _WRITTEN = (".dta", ".sav")
+_ICONV_NAMES = {"mac-roman": "macintosh", "utf-8-sig": "utf-8"}
 CELL_BYTES = 48  # as a Python object, and then in two arrays
 
 
@@ -70,18 +71,26 @@ def read_stored(
     pyreadstat = library("pyreadstat", suffix)
     options |= {"output_format": "dict", "disable_datetime_conversion": True}
     if encoding:  # else as the file says
-        try:  # iconv lacks Python's aliases
-            options["encoding"] = codecs.lookup(encoding).name.replace("_", "-")
-        except LookupError:
-            options["encoding"] = encoding
+        options["encoding"] = _iconv_name(encoding)
     if suffix in _WRITTEN:  # so that a gap that is not filled can be written as it was
         options["user_missing"] = True
     try:
         cells, about = getattr(pyreadstat, _READERS[suffix])(path.resolve(strict=True), **options)
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError) as error:
+        if encoding and "unsupported character set" in str(error):
+            raise ValueError(f"--encoding {encoding} is not known for a {suffix} file") from error
         cure = ". Pass its --encoding, such as latin1" if "encod" in f"{error!r}".lower() else ""
         raise ValueError(f"it is damaged, or is not a {suffix} table ({error}){cure}") from error
     return {name: _variable(name, cells.pop(name), about) for name in list(cells)}, about
+
+
+def _iconv_name(encoding: str) -> str:
+    """iconv lacks Python's aliases."""
+    try:
+        name = codecs.lookup(encoding).name.replace("_", "-")
+    except LookupError:
+        return encoding
+    return _ICONV_NAMES.get(name, name)
 
 
 def _check_size(path: Path, suffix: str, about: Any) -> None:
