@@ -447,3 +447,11 @@ def test_offices_older_container_is_named_for_what_it_holds(tmp_path, stream, ca
     (tmp_path / "in.xlsx").write_bytes(header + stream.encode("utf-16-le"))
     with pytest.raises(ValueError, match=f"in.xlsx: it {cause}"):
         columns(tmp_path / "in.xlsx")
+
+
+def test_a_number_among_dates_is_kept_in_a_clocks_format_too(tmp_path, fill):
+    source = with_odd_cell(tmp_path / "in.xlsx", 1.5, "h:mm")
+    with pytest.warns(UserWarning, match="1.5 in cell C10, are left out of the fit"):
+        file = read(source, ReadOptions())
+    fill(file, {"day": date(2024, 2, 2)}, "out.xlsx")
+    assert cell_xml(tmp_path / "out.xlsx", "C10") == cell_xml(source, "C10")

@@ -48,7 +48,9 @@ def _convert(
     """Puts a column's dates and times in place of their numbers. Returns the rows that are `KEPT`."""
     moments = {row: _moment(cells[row], each, epoch) for row, each in shown.items() if each != "number"}
     dates = {row: each for row, each in moments.items() if isinstance(each, datetime)}
-    strays = [row for row in moments if dates and row not in dates and shown[row] == "day"]
+    others = [row for row in moments if row not in dates] if dates else []
+    is_dates = len(dates) > len(others)  # else it may be times, with a date or two among them
+    strays = [row for row in others if shown[row] == "day" or (is_dates and moments[row] is None)]
     for row in strays:
         del moments[row]
     if kept := [row for row in strays if cells[row] not in gaps]:
