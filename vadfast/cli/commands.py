@@ -98,13 +98,13 @@ def reproduce(args: Namespace) -> None:
 
 
 def _table_paths(args: Namespace) -> list[Path]:
-    suffix, draws = written_suffix(args.output), args.draws or 0
+    written_suffix(args.output)  # refuses a wrong one before the input is read
+    draws = args.draws or 0
     if draws > _MOST_DRAWS:
         raise ValueError(f"--draws can be at most {_MOST_DRAWS:,}, and that many need --long")
     if args.long or not draws:
         return [args.output]
-    each = 2 if suffix == ".xlsx" else 1  # a new sheet waits in a file of its own
-    if not _allow_open_files(each * draws + _OTHER_FILES):
+    if not _allow_open_files(draws + _OTHER_FILES):
         raise ValueError(f"--draws {draws} needs more open files than this system allows; pass --long")
     digits = max(2, len(str(draws)))
     return [numbered(args.output, f"{draw + 1:0{digits}}") for draw in range(draws)]
