@@ -35,12 +35,8 @@ def read(path: Path, options: ReadOptions, show: Callable[[float], None] = lambd
             return StatisticalFile(path, options)
         return (SheetFile if suffix == ".xlsx" else DelimitedFile)(path, options, show)
     except ValueError as error:
-        if (
-            suffix in TEXT_SUFFIXES
-            and not is_gzip(path)
-            and path.is_file()
-            and (found := _binary_format(path))
-        ):
+        is_plain_text = suffix in TEXT_SUFFIXES and not is_gzip(path) and path.is_file()
+        if is_plain_text and (found := _binary_format(path)):
             raise ValueError(f"{path}: it is not text, but {found}") from error
         raise ValueError(f"{path}: {error}{terms().flags_hint * (' --' in str(error))}") from error
 

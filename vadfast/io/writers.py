@@ -5,7 +5,7 @@ import contextlib
 import gzip
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, Protocol, cast
+from typing import BinaryIO, cast
 
 import numpy as np
 import pyarrow as pa
@@ -29,11 +29,6 @@ from .strings import TEXT, join
 
 Write = Callable[[Block, pa.Table], object]
 _GZIP_LEVEL = 6  # the command gzip's; Python's own 9 is several times slower
-
-
-class _WholeFileWriter(Protocol):
-    def write(self, block: Block, filled: pa.Table) -> None: ...
-    def finish(self) -> None: ...
 
 
 def written_suffix(path: Path) -> str:
@@ -88,11 +83,10 @@ def writing(path: Path, source: File, replacements: contextlib.ExitStack | None 
         elif suffix in STATISTICAL_SUFFIXES:
             file.close()  # pyreadstat opens it by name, and on Windows shares it with no one
             write = _whole(StatisticalWriter(temporary, suffix, source), stack)
+        elif suffix == ".xlsx" and isinstance(source, SheetFile):
+            write = _whole(FilledWorkbook(file, source), stack)
         elif suffix == ".xlsx":
-            book = (
-                FilledWorkbook(file, source) if isinstance(source, SheetFile) else NewWorkbook(file, source)
-            )
-            write = _whole(book, stack)
+            write = _whole(NewWorkbook(file, source), stack)
         elif isinstance(source, DelimitedFile) and suffix == suffix_of(source.path):
             write = _spliced_text(file, source, stack)
         else:
@@ -104,7 +98,7 @@ def _on_success(stack: contextlib.ExitStack, action: Callable[[], None]) -> None
     stack.push(lambda error, *_: None if error else action())
 
 
-def _whole(writer: _WholeFileWriter, stack: contextlib.ExitStack) -> Write:
+def _whole(writer: StatisticalWriter | FilledWorkbook | NewWorkbook, stack: contextlib.ExitStack) -> Write:
     _on_success(stack, writer.finish)
     return writer.write
 

@@ -38,13 +38,10 @@ class SheetMarkup:
         opening = re.search(r"<(\w+:|)sheetData\b[^>]*>", text)
         if not opening:
             raise ValueError("it holds no table")
-        self.prefix, self._start, self._rows, number = (
-            opening[1],
-            opening.end(),
-            dict[int, re.Match[str]](),
-            0,
-        )
-        self._end = text.rfind(f"</{self.prefix}sheetData>")
+        self.prefix = opening[1]
+        self._start, self._end = opening.end(), text.rfind(f"</{self.prefix}sheetData>")
+        self._rows: dict[int, re.Match[str]] = {}
+        number = 0
         for row in _ROW.finditer(text, self._start, self._end):
             number = int(_attribute(row[1], "r") or number + 1)
             if self._rows.setdefault(number, row) is not row:
