@@ -269,6 +269,16 @@ def test_an_old_stata_file_is_utf_8_if_the_user_says_so(tmp_path, version):
     assert pd.read_csv(tmp_path / "out.csv")["town"].tolist() == ["Zürich"] * 2
 
 
+@pytest.mark.parametrize(
+    ("version", "town", "is_warned"),
+    [(114, "ZÃ¼rich", True), (117, "ZÃ¼rich", True), (117, "Zürich", False), (118, "ZÃ¼rich", False)],
+)
+def test_utf_8_in_an_old_stata_file_is_not_misread_in_silence(tmp_path, recwarn, version, town, is_warned):
+    pd.DataFrame({"town": [town]}).to_stata(tmp_path / "in.dta", version=version)
+    read(tmp_path / "in.dta", ReadOptions())
+    assert any("pass --encoding utf-8" in str(each.message) for each in recwarn) == is_warned
+
+
 def latin_1_sav(path, frame, **options):
     """Each ~ becomes an ü of one byte."""
     pyreadstat.write_sav(frame, path, **options)

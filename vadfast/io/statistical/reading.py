@@ -1,6 +1,8 @@
 """A Stata, SPSS or SAS file as a table. Labelled codes are categories, and missing codes are gaps."""
 
 import codecs
+import contextlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -35,6 +37,8 @@ class StatisticalFile(TypedFile):
         _check_size(path, self.suffix, about)
         self.losses = examine(path, self.suffix, about)
         self.variables, self.about = read_stored(path, self.suffix, options.encoding)
+        if self.suffix == ".dta" and not options.encoding:
+            _warn_of_utf_8(path, self.variables)
         if self.suffix in _WRITTEN and (cut := cut_short(self.variables, about.file_label, self.suffix)):
             self.losses = [*self.losses, f"whole labels or missing codes for {cut}"]
         columns, stray_labels = {}, []
@@ -91,6 +95,20 @@ def _iconv_name(encoding: str) -> str:
     except LookupError:
         return encoding
     return _ICONV_NAMES.get(name, name)
+
+
+def _warn_of_utf_8(path: Path, variables: dict[str, Variable]) -> None:
+    """A file of Stata 13 or earlier states no encoding, and some programs put UTF-8 in it."""
+    with path.open("rb") as file:
+        if re.search(rb"<release>(?!117)", file.read(32)):
+            return
+    for name, variable in variables.items():
+        cells = variable.stored.drop_null().unique().to_pylist() if variable.type == "string" else []
+        text = " ".join([variable.label, *variable.value_labels.values(), *cells])
+        with contextlib.suppress(UnicodeError):
+            if text.encode("cp1252").decode() != text:
+                warn(f"column {name!r} is read as Windows-1252, but looks like UTF-8; pass --encoding utf-8")
+                return
 
 
 def _check_size(path: Path, suffix: str, about: Any) -> None:
