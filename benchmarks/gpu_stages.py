@@ -14,7 +14,7 @@ from .gpu_runner import Command, Runner
 STAGE_SECONDS = 340
 TRITON_KERNELS = (
     *("step_tiles", "update_decoder", "weigh_tiles", "masked_gaussian", "reparameterize", "latent_adam"),
-    *("attend", "pick", "condition", "train_networks", "run_network"),
+    *("attend", "pick", "condition", "train_networks", "run_network", "run_trees"),
 )
 CUDA_KERNELS = ("vadfast",)  # their namespace
 

@@ -3,11 +3,13 @@
 import contextlib
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from unittest import mock
 
 import torch
 
 from vadfast.data.transform_fit import choose_transform
+from vadfast.regressions.stacking import weigh_corrections, weigh_latent_model
 
 
 def _without_quantisation(*arguments):
@@ -20,8 +22,18 @@ def _anneal_from_here(loop, epochs: int) -> None:
     loop._pause = loop._schedule.epochs
 
 
-def _plain_weight(weight, relative_std):
-    return weight.expand_as(relative_std)
+def _no_weights(ops, block, held):
+    return block.weights
+
+
+def _without_latent_draws(ops, block, held):
+    weights = weigh_latent_model(ops, block, held)
+    return replace(weights, latent_draws=0 * weights.latent_draws)
+
+
+def _without_shrinkage(ops, block, held):
+    weights = weigh_corrections(ops, block, held)
+    return replace(weights, shrinkage=0 * weights.shrinkage)
 
 
 # These change the latent model's training.
@@ -45,24 +57,21 @@ AFTER_TRAINING = {
     "member-weights": {"inference.means._FAR_WORSE": math.inf},
     "amortisation": {"training.amortised._LEAST_ROWS": math.inf},
     "dependencies": {"model.dependencies._MOST_SOURCES": 0},
-    "networks": {"regressions.fitting._LEAST_NETWORK_ROWS": math.inf},
-    "neighbours": {"regressions.fitting._MOST_NEIGHBOURS": 0},
-    "shrunk-normal": {"regressions.stacking._LEAST_SHRINKING_GAIN": math.inf},
+    "latent-model": {"regressions.fitting.weigh_latent_model": _no_weights},
+    "regressions": {"training.regressions.choose_blocks": lambda *_: []},
+    "networks": {"regressions.networks._LEAST_EXAMPLES": math.inf},
+    "trees": {"regressions.trees._MOST_TREES": 0},
+    "shrinkage": {"regressions.fitting.weigh_corrections": _without_shrinkage},
+    "bent-copies": {"regressions.features._NEARLY_STRAIGHT": 0},
+    "strong-slopes": {"regressions.linear.normal._STRONG_SLOPES": 0},
     "pooled-weights": {"regressions.stacking._FEW_CELLS": math.inf},
-    "precision-weights": {
-        f"regressions.{file}.by_precision": _plain_weight for file in ("block", "stacking")
-    },
-    "linear-extrapolation": {
-        "regressions.block.Block.in_range": lambda self, mean, *_: torch.ones_like(mean)
-    },
     "rare-value-ridge": {"regressions.linear.normal._RARE_RIDGE": 0},
-    "copy-guards": {
-        "regressions.linear.normal._DETERMINED": 0,
-        "regressions.examples._TOGETHER": 2,
-        "regressions.block.Choices._within_examples": lambda self, std, features: torch.ones_like(std),
-    },
-    "widening": {"regressions.calibration._PRIOR_CELLS": math.inf},
-    "latent-draws": {"regressions.calibration._calibrated": lambda cells, *_: -torch.ones_like(cells.count)},
+    "causes": {"regressions.examples._MOST_CAUSES": 0},
+    "donors": {"regressions.donors._LEAST_EXAMPLES": math.inf},
+    "rounding": {"regressions.rounding._FURTHEST": 0},
+    "mending": {"regressions.mending._RIDGE": 1e9},
+    "widening": {"regressions.noise._PRIOR_CELLS": math.inf},
+    "latent-draws": {"regressions.fitting.weigh_latent_model": _without_latent_draws},
 }
 HEURISTICS = IN_TRAINING | AFTER_TRAINING
 

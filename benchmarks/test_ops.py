@@ -12,6 +12,7 @@ from vadfast.kernels.philox import Stream
 from vadfast.kernels.steps import DecoderAdam, Problem
 from vadfast.kernels.torch_ops.bank import Entries
 from vadfast.kernels.torch_ops.networks import BATCH, NetworkData, network_size
+from vadfast.kernels.torch_ops.trees import Splits
 
 from . import eager
 from .shapes import BATCH_SIZE, SHAPES, make_table, wait
@@ -211,3 +212,29 @@ def test_run_network(case):
     weights, inputs = case.randn(network_size(11)) / 6, torch.randperm(columns, device=case.device)[:11]
     rows = torch.arange(count, device=case.device)
     case.time(lambda: case.ops.run_network(weights, inputs, mean, std, rows))
+
+
+def test_grow_trees(case):
+    """A tree of depth 7 for each column, on 3,000 cells with 16 inputs."""
+    if case.peer:
+        pytest.skip("the reference stands for torch")
+    trees, cells = case.shape.columns, 3000
+    inputs, targets = case.randn(trees * cells, 16), case.randn(trees * cells, 1)
+    first = cells * torch.arange(trees, device=case.device)
+    ranges, chances = torch.stack([first, first + cells], 1), torch.rand(trees, 127, 2, device=case.device)
+    case.time(lambda: case.ops.grow_trees(inputs, targets, ranges, chances, 4).inputs)
+
+
+@pytest.mark.parametrize("each", [1, 50])
+def test_run_trees(case, each):
+    """Each column has 50 trees of depth 7. A cell goes through them all, or through one of its own."""
+    if case.peer:
+        pytest.skip("the reference stands for torch")
+    case.benchmark.group += f", {each} a cell"
+    trees, cells = 50 * case.shape.columns, ROWS[case.device]
+    chosen = torch.randint(16, (trees, 127), dtype=torch.uint8, device=case.device)
+    splits, leaves = Splits(chosen, case.randn(trees, 127)), case.randn(trees, 128)
+    inputs, cell = case.randn(cells, 16), torch.arange(cells, device=case.device)
+    first = 50 * (cell * case.shape.columns // cells) + (cell % 50 if each == 1 else 0)
+    stop = first + each
+    case.time(lambda: case.ops.run_trees(splits, leaves, inputs, first, stop))

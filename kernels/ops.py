@@ -12,6 +12,7 @@ from .torch_ops.bank import Attention, Entries, bank_attention
 from .torch_ops.conditional import Conditional, Extra, condition
 from .torch_ops.networks import NetworkData, run_network, train_networks
 from .torch_ops.quadrature import curve_means
+from .torch_ops.trees import Splits, grow_trees, run_trees
 
 
 class Likelihood(NamedTuple):
@@ -104,6 +105,26 @@ class Ops(ABC):
             self.run_network(layers, chosen, mean, std, own) for layers, chosen, own in each if len(own)
         ]
         return torch.cat([mean.new_empty(2, 0, mean.shape[2]), *outputs], dim=1)
+
+    def grow_trees(
+        self,
+        inputs: Tensor,  # float32 [cells, inputs], all finite
+        targets: Tensor,  # float32 [cells, targets]
+        ranges: Tensor,  # int64 [trees, 2] the start and stop of the cells that each tree grows on
+        chances: Tensor,  # float32 [trees, nodes, 2] in [0, 1), which pick each node's two cells
+        least_cells: int,  # in a leaf; 1 or more
+    ) -> Splits:
+        """Grows a regression tree on each range of cells."""
+        return grow_trees(inputs, targets, ranges, chances, least_cells)
+
+    def run_trees(
+        self, splits: Splits, leaves: Tensor, inputs: Tensor, first: Tensor, stop: Tensor
+    ) -> Tensor:
+        """[cells] the sum of the `leaves` [trees, nodes + 1] that each reaches in trees `first` to `stop`.
+
+        `stop` is left out. The leaves are added in the trees' order, so every backend gives the same bits.
+        """
+        return run_trees(splits, leaves, inputs, first, stop)
 
     def curve_means(self, curves: Tensor, mean: Tensor, std: Tensor) -> Tensor:
         """[rows, columns] the means of the columns' `curves`, at normals of this `mean` and `std`."""

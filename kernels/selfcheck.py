@@ -21,6 +21,7 @@ from .torch_ops.bank import Entries
 from .torch_ops.conditional import Extra
 from .torch_ops.networks import BATCH as NETWORK_BATCH
 from .torch_ops.networks import NetworkData, network_size
+from .torch_ops.trees import Splits
 
 CPU = torch.device("cpu")
 TOLERANCE = 1e-3  # far above float32's rounding, far below a wrong term
@@ -40,6 +41,7 @@ def check_against_reference(ops: Ops, device: torch.device) -> None:
         results = _results(ops, width, device, torch.float32)
         _compare(ops, device, results, _results(ReferenceOps(), width, CPU, torch.float64), TOLERANCE)
     _compare(ops, device, _conditionals(ops, device), _conditionals(ReferenceOps(), CPU), FLOAT64_TOLERANCE)
+    _compare(ops, device, _tree_results(ops, device), _tree_results(ReferenceOps(), CPU), 0)
     # A backend may leave the networks to torch.
     with torch.autocast(device.type, enabled=False), full_precision():
         results = _network_results(ops, device, torch.float32)
@@ -144,6 +146,17 @@ def _network_results(ops: Ops, device: torch.device, dtype: torch.dtype) -> Resu
     shift, factor = ops.run_network(state[1, 0], chosen, mean, std, rows)
     yield "run_network", "shift", shift
     yield "run_network", "factor", factor
+
+
+def _tree_results(ops: Ops, device: torch.device) -> Results:
+    """Cells have from no trees to three, and fill several tiles. The sums are in a fixed order, so exact."""
+    uniform = partial(_uniform, torch.Generator(CPU).manual_seed(0), device, torch.float32)
+    trees, nodes, width, cells = 5, 7, 16, 150
+    splits = Splits((width * uniform(trees, nodes)).to(torch.uint8), uniform(trees, nodes))
+    cell = torch.arange(cells, device=device)
+    first, stop = cell % 3, cell % 3 + cell % 4
+    sums = ops.run_trees(splits, uniform(trees, nodes + 1), uniform(cells, width), first, stop)
+    yield "run_trees", "sum", sums
 
 
 def _step_results(steps: Steps, device: torch.device, dtype: torch.dtype) -> Results:

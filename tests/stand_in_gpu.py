@@ -31,7 +31,9 @@ _CROSSING = {"copy_", "_has_compatible_shallow_copy_type", "data"}
 _UNORDERED = {"bincount", "histc", "index_add", "index_reduce", "put", "scatter_add", "scatter_reduce"}
 _ATOMS = (Tensor, int, float, slice, torch.dtype)
 
-_OPS = "masked_gaussian reparameterize latent_adam bank_attention condition train_networks run_network"
+_OPS = (
+    "masked_gaussian reparameterize latent_adam bank_attention condition train_networks run_network run_trees"
+)
 _STEPS = "train_step infer_steps weigh_samples"
 
 

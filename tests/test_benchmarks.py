@@ -217,7 +217,7 @@ def test_a_shared_training_run_gives_the_same_model():
         return {"sum": vadfast.fit(table, hidden=(8,), epochs=2, effort="fast").impute(table).sum()}
 
     first, again, ablated = (
-        ablation.measure(case, name, shared)["sum"] for name in ("none", "none", "networks")
+        ablation.measure(case, name, shared)["sum"] for name in ("none", "none", "regressions")
     )
     assert first == again == case()["sum"] != ablated
     assert shared.seconds_saved > 0

@@ -196,7 +196,9 @@ def fit(
                     ensemble, structure, extended, sample, options.seed
                 )
             structure = learning.with_nonresponse(ensemble, structure, data, options.seed, ranks)
-        return Model(ensemble, progress=progress, structure=structure)._trained_on(X, mask, data, posteriors)
+        return Model(ensemble.without_hashes(), progress=progress, structure=structure)._trained_on(
+            X, mask, data, posteriors
+        )
 
 
 def _sized(

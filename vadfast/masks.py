@@ -7,12 +7,14 @@ observed. Gaps that X already has are false. Columns that `fit` would pass throu
 import numbers
 import warnings
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from .checks import whole_number
 from .data.notices import PassthroughWarning
+from .data.schema import Schema
 from .kernels.randomness import generator
 from .sources.inputs import open_source
 from .sources.schema_inference import with_inferred_schema
@@ -122,6 +124,11 @@ class _Cells:
         )
         with warnings.catch_warnings(action="ignore", category=PassthroughWarning):
             table = with_inferred_schema(open_source(X).whole())
+        schema = Schema(
+            tuple(replace(each, categories=()) if each.is_key else each for each in table.schema.columns),
+            table.named,
+        )
+        table = table.under(schema) if table.schema.keys else table
         self.rows, self._schema, self.places = table.rows, table.schema, sorted(table.schema.modelled)
         self.values = table.read(slice(None)).cpu().numpy()[:, np.argsort(table.schema.modelled)]
         self._observed = ~np.stack([table.gaps(place) for place in range(len(table.names))], axis=1)

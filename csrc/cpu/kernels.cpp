@@ -7,11 +7,12 @@
 #include "cpu/pointwise_ops.h"
 #include "cpu/quadrature.h"
 #include "cpu/tile_ops.h"
+#include "cpu/trees.h"
 
 namespace vadfast {
 
 const Kernels VAD_KERNELS = {masked_gaussian, reparameterize, latent_adam,  train_step,     infer_steps,
                              weigh_samples,   decode,         gauss_newton, bank_attention, condition,
-                             train_networks,  run_network,    curve_means};
+                             train_networks,  run_network,    curve_means,  grow_trees,     run_trees};
 
 }  // namespace vadfast

@@ -135,6 +135,31 @@ struct RunNetworkArgs {
   int features, inputs;
 };
 
+// kernels/torch_ops/trees.py defines these two ops.
+constexpr int kTreeInputStep = 16, kMostTreeInputs = 64, kMostTreeTargets = 4;
+
+struct GrowTreesArgs {
+  const float* inputs;    // [cells, width]
+  const float* targets;   // [cells, outputs]
+  const int64_t* ranges;  // [trees, 2] of the cells that each tree grows on
+  const float* chances;   // [trees, nodes, 2]
+  uint8_t* splits;        // [trees, nodes] zeros at first
+  float* thresholds;      // [trees, nodes] infinite at first
+  int64_t trees, most_cells;
+  int width, outputs, nodes, least_cells;
+};
+
+struct RunTreesArgs {
+  const uint8_t* splits;        // [trees, nodes]
+  const float* thresholds;      // [trees, nodes]
+  const float* leaves;          // [trees, nodes + 1]
+  const float* inputs;          // [cells, width]
+  const int64_t *first, *stop;  // [cells] of the trees that each goes through
+  float* sums;                  // [cells]
+  int64_t cells;
+  int width, nodes;
+};
+
 // kernels/torch_ops/quadrature.py defines this op.
 struct CurveArgs {
   const float* curves;      // [7, 2, columns]
@@ -157,6 +182,8 @@ struct Kernels {
   void (*train_networks)(const TrainNetworksArgs&, Worker&);
   void (*run_network)(const RunNetworkArgs&, Worker&);
   void (*curve_means)(const CurveArgs&, Worker&);
+  void (*grow_trees)(const GrowTreesArgs&, Worker&);
+  void (*run_trees)(const RunTreesArgs&, Worker&);
 };
 
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;

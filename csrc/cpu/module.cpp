@@ -175,6 +175,38 @@ void run_network(const py::kwargs& call) {
       call);
 }
 
+// The nodes of each of these [trees, nodes, ...]. A walk down an incomplete tree would leave its arrays.
+int tree_nodes(py::handle tensor) {
+  const int nodes = int(extent(tensor, 1));
+  if (nodes & (nodes + 1)) throw py::value_error("a tree needs 2^depth - 1 nodes");
+  return nodes;
+}
+
+void grow_trees(const py::kwargs& call) {
+  const py::object inputs = call["inputs"], targets = call["targets"], chances = call["chances"];
+  const int width = int(extent(inputs, 1)), outputs = int(extent(targets, 1));
+  if (width % kTreeInputStep || width > kMostTreeInputs || outputs < 1 || outputs > kMostTreeTargets)
+    throw py::value_error("a tree cannot take these numbers of inputs and targets");
+  const auto most_cells = call["most_cells"].cast<int64_t>();
+  const int least_cells = call["least_cells"].cast<int>();
+  if (least_cells < 1) throw py::value_error("least_cells must be at least 1");
+  if (most_cells > INT32_MAX) throw py::value_error("a tree must have fewer than 2^31 cells");
+  run(&Kernels::grow_trees,
+      {address<float>(inputs), address<float>(targets), address<int64_t>(call["ranges"]),
+       address<float>(chances), address<uint8_t>(call["splits"]), address<float>(call["thresholds"]),
+       extent(chances, 0), most_cells, width, outputs, tree_nodes(chances), least_cells},
+      call);
+}
+
+void run_trees(const py::kwargs& call) {
+  const py::object splits = call["splits"], inputs = call["inputs"];
+  run(&Kernels::run_trees,
+      {address<uint8_t>(splits), address<float>(call["thresholds"]), address<float>(call["leaves"]),
+       address<float>(inputs), address<int64_t>(call["first"]), address<int64_t>(call["stop"]),
+       address<float>(call["sums"]), extent(inputs, 0), int(extent(inputs, 1)), tree_nodes(splits)},
+      call);
+}
+
 void curve_means(const py::kwargs& call) {
   const py::object mean = call["mean"];
   run(&Kernels::curve_means,
@@ -211,5 +243,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("condition", condition);
   module.def("train_networks", train_networks);
   module.def("run_network", run_network);
+  module.def("grow_trees", grow_trees);
+  module.def("run_trees", run_trees);
   module.def("curve_means", curve_means);
 }

@@ -16,6 +16,7 @@ from ..threads import native_threads
 from ..torch_ops.bank import Attention, Entries
 from ..torch_ops.conditional import Conditional, Extra
 from ..torch_ops.networks import BATCH, NetworkData
+from ..torch_ops.trees import Splits, no_splits
 from .base import NativeOps
 
 _module = importlib.import_module(".._cpu", __package__)
@@ -26,8 +27,10 @@ _ROWS_PER_THREAD = 1024
 _TILE_ROWS_PER_THREAD = 32
 # Rows x samples in a full tile, and rows in the widest panel. Cutting finer would leave lanes idle.
 _TILE_ROWS, _PANEL_ROWS = 128, 32
-# What an entry's exponential and a cell's quadrature cost, in multiply-adds.
-_SOFTMAX_WORK, _CURVE_WORK = 16, 200
+# What an entry's exponential, a cell's quadrature and a step down a tree cost, in multiply-adds.
+_SOFTMAX_WORK, _CURVE_WORK, _STEP_WORK = 16, 200, 16
+# What one input of a cell costs at each level of a growing tree. More targets add little to it.
+_SPLIT_WORK = 4
 # The multiply-adds that pay for starting a thread.
 _WORK_PER_THREAD = 1 << 20
 
@@ -127,6 +130,31 @@ class CpuOps(NativeOps):
         for part in pieces(len(rows), max(1, work) / threads):
             self.call("run_network", threads=threads, **shared, **_cut(by_row, part))
         return outputs
+
+    def grow_trees(
+        self, inputs: Tensor, targets: Tensor, ranges: Tensor, chances: Tensor, least_cells: int
+    ) -> Splits:
+        trees, nodes, _ = chances.shape
+        result, most = no_splits(trees, nodes, inputs.device), int(ranges.diff().max()) if trees else 0
+        work = max(1, _SPLIT_WORK * most * nodes.bit_length() * inputs.shape[1])
+        threads = _threads(min(trees, trees * work // (2 * _WORK_PER_THREAD)))
+        shared = {"inputs": inputs, "targets": targets, "most_cells": most, "least_cells": least_cells}
+        by_tree = {"ranges": ranges, "chances": chances, "splits": result[0], "thresholds": result[1]}
+        for part in pieces(trees, work / threads, threads):
+            self.call("grow_trees", threads=threads, **shared, **_cut(by_tree, part))
+        return result
+
+    def run_trees(
+        self, splits: Splits, leaves: Tensor, inputs: Tensor, first: Tensor, stop: Tensor
+    ) -> Tensor:
+        sums, most = leaves.new_empty(len(inputs)), int((stop - first).max()) if len(inputs) else 0
+        work = max(1, _STEP_WORK * most * splits.inputs.shape[1].bit_length())
+        threads = _threads(len(inputs) * work // (2 * _WORK_PER_THREAD))
+        shared = {"splits": splits.inputs, "thresholds": splits.thresholds, "leaves": leaves}
+        by_cell = {"inputs": inputs, "first": first, "stop": stop, "sums": sums}
+        for part in pieces(len(inputs), work / threads):
+            self.call("run_trees", threads=threads, **shared, **_cut(by_cell, part))
+        return sums
 
     def curve_means(self, curves: Tensor, mean: Tensor, std: Tensor) -> Tensor:
         by_row, work = (

@@ -9,6 +9,7 @@ from ..ops import Ops
 from ..reference import ReferenceOps
 from ..torch_ops.conditional import Conditional, Extra
 from ..torch_ops.networks import NetworkData
+from ..torch_ops.trees import Splits
 from .base import NativeOps
 
 
@@ -36,6 +37,11 @@ class CudaOps(NativeOps):
 
     def run_network(self, weights: Tensor, inputs: Tensor, mean: Tensor, std: Tensor, rows: Tensor) -> Tensor:
         return _lender(mean.device).run_network(weights, inputs, mean, std, rows)
+
+    def run_trees(
+        self, splits: Splits, leaves: Tensor, inputs: Tensor, first: Tensor, stop: Tensor
+    ) -> Tensor:
+        return _lender(inputs.device).run_trees(splits, leaves, inputs, first, stop)
 
     def parts(self, batch: int) -> int:
         # A part is a block: enough to fill a card, and several waves once the partial sums are cheap

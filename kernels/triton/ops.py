@@ -15,10 +15,12 @@ from ..philox import Stream
 from ..torch_ops.bank import Attention, Entries
 from ..torch_ops.conditional import Conditional, Extra
 from ..torch_ops.networks import NetworkData
+from ..torch_ops.trees import Splits
 from . import bank as triton_bank
 from . import condition as triton_condition
 from . import networks as triton_networks
 from . import pointwise as triton_kernels
+from . import trees as triton_trees
 
 # Triton decides this as each kernel is defined, from TRITON_INTERPRET.
 INTERPRETED = not isinstance(triton_kernels.masked_gaussian, triton.runtime.JITFunction)
@@ -40,6 +42,9 @@ CONDITION_TILE, CONDITION_WARPS, CONDITION_CELLS = 1024, 8, 1 << 25
 TRAIN_ROWS, TRAIN_DESIGN, TRAIN_WARPS = 32, 32, 8
 # The cells and the inputs that a program of `run_network` takes at once.
 RUN_ROWS, RUN_STRIP, RUN_WARPS = 64, 16, 8
+
+# A thread of `run_trees` takes one cell.
+TREE_CELLS, TREE_WARPS = 128, 4
 
 
 class TritonOps(Ops):
@@ -202,6 +207,21 @@ class TritonOps(Ops):
             *(cells, draws, features, len(inputs), RUN_ROWS, RUN_STRIP),
         )
         return outputs
+
+    def run_trees(
+        self, splits: Splits, leaves: Tensor, inputs: Tensor, first: Tensor, stop: Tensor
+    ) -> Tensor:
+        cells, width = inputs.shape
+        sums = leaves.new_empty(cells)
+        stop_if_asked()
+        _launch(
+            triton_trees.run_trees,
+            triton.cdiv(cells, TREE_CELLS),
+            TREE_WARPS,
+            *(*splits, leaves, inputs, first, stop, sums),
+            *(cells, width, splits.inputs.shape[1], TREE_CELLS),
+        )
+        return sums
 
 
 def _by_gaps(counts: Tensor) -> Iterator[tuple[Tensor, int, int]]:

@@ -306,7 +306,7 @@ def test_what_is_passed_through(name, values, reason):
         table = training_table(X, None, None)
     assert [each.filename for each in caught] == [__file__]
     pd.testing.assert_frame_equal(filled(table, 0.5, every_cell=True), X)
-    assert schema_of(X, table.schema.kinds) == table.schema
+    assert schema_of(X, table.schema.kinds).kinds == table.schema.kinds
     assert made_like(table, 2, 0.5)[name].isna().all()
     with pytest.raises(ValueError, match=f"no column to model.*{reason}|X has {reason}"):
         training_table(X[[name]], None, None)

@@ -4,6 +4,7 @@ import os
 import pickle
 import signal
 import sys
+import warnings
 from collections import OrderedDict
 from pathlib import Path
 
@@ -72,12 +73,13 @@ def fits(folder):
     towns = pd.DataFrame(
         {"x": np.arange(600.0), "town": [f"t{i % (150 if rank else 5)}" for i in range(600)]}
     )
+    with warnings.catch_warnings(action="ignore"):
+        results["towns"] = vadfast.fit(towns.assign(x=towns.index % 5.0), distributed=True, **TINY)
     for name, X, options in (
         ("options", np.eye(3), {"seed": rank, "checkpoint": folder / "state" if rank else None}),
         ("kinds", np.eye(3), {"kinds": {rank: "integer"}}),
         ("bounds", np.eye(3), {"bounds": (np.full(3, -1 - 1e-10 * rank), None)}),  # NumPy prints these alike
         ("columns", np.eye(3 + rank), {}),
-        ("towns", towns, {}),
     ):
         try:
             vadfast.fit(X, distributed=True, **options)

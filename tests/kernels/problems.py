@@ -97,6 +97,35 @@ def network_problem(inputs, rows, draws, features=7):
     }
 
 
+def growing_problem(sizes, depth, targets=1, least_cells=4, width=16):
+    """Small whole targets make every sum exact. Inputs tie, and no tree has the first or the last cell."""
+    generator, sizes = torch.Generator().manual_seed(7), torch.tensor(sizes, dtype=torch.int64)
+    cells, stops = int(sizes.sum()) + 2, sizes.cumsum(0) + 1
+    return {
+        "inputs": torch.randint(-20, 21, (cells, width), generator=generator) / 8,
+        "targets": torch.randint(-8, 9, (cells, targets), generator=generator).float(),
+        "ranges": torch.stack([stops - sizes, stops], dim=1),
+        "chances": torch.rand(len(sizes), 2**depth - 1, 2, generator=generator),
+        "least_cells": least_cells,
+    }
+
+
+def forest_problem(runs, depth, width=16):
+    """Each of `runs` is a number of cells, and their `first` and `stop`. Some inputs equal a threshold."""
+    generator, runs = torch.Generator().manual_seed(8), torch.tensor(runs, dtype=torch.int64).view(-1, 3)
+    first, stop = (runs[:, i].repeat_interleave(runs[:, 0]) for i in (1, 2))
+    shape = max(runs[:, 2].tolist(), default=0), 2**depth - 1
+    thresholds = torch.randint(-4, 6, shape, generator=generator) / 4
+    return {
+        "splits": torch.randint(width, shape, generator=generator, dtype=torch.uint8),
+        "thresholds": thresholds.masked_fill(thresholds > 1, torch.inf),
+        "leaves": torch.randn(shape[0], 2**depth, generator=generator),
+        "inputs": torch.randint(-6, 7, (len(first), width), generator=generator) / 4,
+        "first": first,
+        "stop": stop,
+    }
+
+
 def posteriors(batch, size, gather):
     """A table part of the way through training, with every row at a different step."""
     generator = torch.Generator().manual_seed(2)

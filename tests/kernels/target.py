@@ -15,6 +15,7 @@ from vadfast.kernels.reference import ReferenceOps
 from vadfast.kernels.steps import DecoderAdam, Problem, Steps
 from vadfast.kernels.torch_ops.bank import Entries
 from vadfast.kernels.torch_ops.networks import NetworkData
+from vadfast.kernels.torch_ops.trees import Splits
 
 MARGIN = 64  # elements, which keeps the alignment
 POISON = 0x7FF5A5A5  # a NaN that no arithmetic gives, in float32 and, twice over, in float64
@@ -118,13 +119,15 @@ def _convert(problem, convert):
 
 def call(ops, op, arguments):
     arguments = dict(arguments)
-    if op in ("masked_gaussian", "condition"):
+    if op in ("masked_gaussian", "condition", "grow_trees"):
         return list(getattr(ops, op)(**arguments))
     if op == "run_network":
         return list(ops.run_network(**arguments))
     if op == "train_networks":
         ops.train_networks(data=NetworkData(*map(arguments.pop, NetworkData._fields)), **arguments)
         return list(arguments["state"].unbind(1))
+    if op == "run_trees":
+        return [ops.run_trees(Splits(*map(arguments.pop, ("splits", "thresholds"))), **arguments)]
     if op == "bank_attention":
         entries = Entries(*map(arguments.pop, ("keys", "values", "entry_tags")))
         return list(ops.bank_attention(entries, **arguments))

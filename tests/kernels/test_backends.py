@@ -29,7 +29,8 @@ class Faulty(ReferenceOps):
         def spoilt(*arguments):
             results = getattr(ReferenceOps(), op)(*arguments)
             changed = (arguments[0].table, arguments[0].steps) if op == "latent_adam" else arguments[:1]
-            spoil((changed if results is None else results)[output].view(-1)[-1:])
+            outputs = (results,) if op == "run_trees" else results
+            spoil((changed if outputs is None else outputs)[output].view(-1)[-1:])
             return results
 
         setattr(self, op, spoilt)
@@ -114,6 +115,7 @@ def test_a_wrong_gpu_backend_raises_on_every_attempt_and_auto_does_not_hide_it(u
         *(("condition", output) for output in range(3)),
         ("train_networks", 0),
         *(("run_network", output) for output in range(2)),
+        ("run_trees", 0),
     ],
 )
 def test_the_self_check_catches_one_wrong_element(op, output, spoil):

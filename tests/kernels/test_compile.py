@@ -50,7 +50,8 @@ def compile_triton(capability, group, cache):
 def test_every_triton_variant_compiles(capability, tmp_path):
     kernels = compile_triton(capability, "ops", tmp_path)
     names = {kernel["op"] for kernel in kernels}
-    most_stack = {"condition": 64, "train_networks": 256, "run_network": 0}  # these gather their elements
+    # These gather their elements.
+    most_stack = {"condition": 64, "train_networks": 256, "run_network": 0, "run_trees": 0}
     assert names == {"masked_gaussian", "reparameterize", "latent_adam", "attend", "pick", *most_stack}
     for kernel in kernels:
         if kernel["op"] in most_stack:

@@ -10,7 +10,9 @@ from tests.kernels.problems import (
     STREAM,
     adam_problem,
     condition_problem,
+    forest_problem,
     gaussian_problem,
+    growing_problem,
     network_problem,
     training_problem,
 )
@@ -139,6 +141,27 @@ def test_run_network(bank_target, offset):
     far |= {name: after_zeros(first_row, problem[name], device) for name in ("mean", "std")}
     results = bank_target.ops.run_network(rows=first_row + problem["rows"].to(device), **far)
     assert_match(results.float(), expected("run_network", problem))
+
+
+@either_limit
+def test_grow_trees(bank_target, offset):
+    device, problem, first_cell = bank_target.device, growing_problem([40], 2), offset // 16 - 9
+    far = {name: after_zeros(first_cell, problem[name], device) for name in ("inputs", "targets")}
+    far |= {"ranges": first_cell + problem["ranges"].to(device), "chances": problem["chances"].to(device)}
+    results = call(bank_target.ops, "grow_trees", problem | far)
+    for far_part, near_part in zip(results, bank_target.run("grow_trees", problem), strict=True):
+        assert torch.equal(far_part.cpu(), near_part)
+
+
+@either_limit
+def test_run_trees(bank_target, offset):
+    device, problem, first_tree = bank_target.device, forest_problem([(17, 0, 3)], 3), offset // 7 - 1
+    far = {
+        name: after_zeros(first_tree, problem[name], device) for name in ("splits", "thresholds", "leaves")
+    }
+    far |= {name: first_tree + problem[name].to(device) for name in ("first", "stop")}
+    results = call(bank_target.ops, "run_trees", far | {"inputs": problem["inputs"].to(device)})
+    assert_match(results, expected("run_trees", problem))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -372,6 +372,61 @@ void curve_means(const Pointwise& s, Run& run) {
   run.keep(result);
 }
 
+struct Grove {
+  int depth, width, outputs, least_cells;
+  std::vector<int64_t> sizes;  // the cells of each tree
+};
+
+const Grove kGroves[] = {{1, 16, 1, 1, {2}},        {0, 16, 1, 4, {9}},           {2, 16, 1, 4, {0, 0}},
+                         {8, 16, 2, 1, {3, 0, 90}}, {3, 16, 3, 10, {19, 20, 77}}, {2, 64, 4, 4, {33}}};
+
+void grow_trees(const Grove& s, Run& run) {
+  Random random;
+  const int trees = int(s.sizes.size()), nodes = (1 << s.depth) - 1;
+  std::vector<int64_t> ranges;
+  int64_t cells = 0, most_cells = 0;
+  for (const int64_t size : s.sizes) {
+    ranges.push_back(cells);
+    ranges.push_back(cells += size);
+    if (size > most_cells) most_cells = size;
+  }
+  const Floats inputs = random.floats(cells * s.width);
+  Floats targets(cells * s.outputs), chances = random.floats(trees * nodes * 2, 0, 1);
+  for (float& target : targets) target = float(random.below(17) - 8);  // so that no rounding picks a split
+  for (size_t i = 0; i < chances.size(); i += 5) chances[i] = 1 - 0x1p-24f;  // a node's last cell
+  std::vector<uint8_t> splits(trees * nodes);
+  Floats thresholds(trees * nodes, INFINITY);
+  run.call(&Kernels::grow_trees,
+           {inputs.data(), targets.data(), ranges.data(), chances.data(), splits.data(), thresholds.data(),
+            trees, most_cells, s.width, s.outputs, nodes, s.least_cells});
+  for (float& threshold : thresholds) threshold = threshold == INFINITY ? 2 : threshold;
+  run.keep(Floats(splits.begin(), splits.end()), thresholds, Floats{0});  // a depth of 0 has no other result
+}
+
+// A thread takes 256 cells at a time, and 16 with the same trees go side by side.
+struct Forest {
+  int cells, width, depth, trees;
+  int alike;  // how many neighbours have the same trees
+};
+
+const Forest kForests[] = {{1, 1, 1, 1, 1},   {9, 16, 3, 0, 9},   {39, 16, 0, 3, 17},
+                           {16, 5, 8, 2, 16}, {259, 16, 2, 5, 1}, {777, 16, 3, 4, 43}};
+
+void run_trees(const Forest& s, Run& run) {
+  Random random;
+  const int nodes = (1 << s.depth) - 1;
+  std::vector<uint8_t> splits(s.trees * nodes);
+  for (uint8_t& input : splits) input = uint8_t(random.below(s.width));
+  const Floats thresholds = random.floats(splits.size()), leaves = random.floats(s.trees * (nodes + 1));
+  const Floats inputs = random.floats(s.cells * s.width);
+  std::vector<int64_t> first(s.cells), stop(s.cells, s.trees);
+  for (int i = 0; i < s.cells; ++i) first[i] = i / s.alike % (s.trees + 1);  // from all the trees to none
+  Floats sums = blank(s.cells);
+  run.call(&Kernels::run_trees, {splits.data(), thresholds.data(), leaves.data(), inputs.data(), first.data(),
+                                 stop.data(), sums.data(), s.cells, s.width, nodes});
+  run.keep(sums);
+}
+
 // One worker's failure must free those at a barrier, and reach the caller.
 void check_failing_worker() {
   std::snprintf(context, sizeof context, "run_team");
@@ -426,7 +481,7 @@ int main(int count, char** arguments) {
   prints_results = count > 1 && !std::strcmp(arguments[1], "results");
   if (count > 1 && !prints_results) return commit_fault(arguments[1]), 0;
   for (const Build& build : usable_builds()) std::printf("build: %s\n", build.name);
-  static_assert(sizeof(Kernels) == 13 * sizeof(void (*)()), "every op needs a line below");
+  static_assert(sizeof(Kernels) == 15 * sizeof(void (*)()), "every op needs a line below");
   check("masked_gaussian", masked_gaussian, kPointwise);
   check("reparameterize", reparameterize, kPointwise);
   check("latent_adam", latent_adam, kPointwise);
@@ -440,6 +495,8 @@ int main(int count, char** arguments) {
   check("train_networks", train_networks, kTrainings);
   check("run_network", run_network, kCells);
   check("curve_means", curve_means, kPointwise);
+  check("grow_trees", grow_trees, kGroves);
+  check("run_trees", run_trees, kForests);
   check_failing_worker();
   check_subnormals();
   std::puts("all passed");

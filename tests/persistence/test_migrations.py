@@ -6,6 +6,7 @@ folder `samples` has rows that each generated, and its error on those at 029ccb2
 
 import json
 import pickle
+import re
 
 import numpy as np
 import pandas as pd
@@ -58,14 +59,16 @@ def test_a_stored_model_has_the_error_that_it_had(folder, name, suffix):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_no_array_of_format_4_is_lost_or_changed(name, tmp_path):
-    def contents(path):
-        arrays = safetensors.numpy.load_file(path)
-        return sorted(array.tobytes() for key, array in arrays.items() if key not in ("info", "sha256"))
-
+def test_format_4_loses_only_its_biased_networks_and_what_it_held_of_rows(name, tmp_path):
     old = FIXTURES / "v4" / f"{name}.safetensors"
     vadfast.load(old).save(tmp_path / "new")
-    assert contents(tmp_path / "new") == contents(old)
+    before, after = map(safetensors.numpy.load_file, (old, tmp_path / "new"))
+    kept = {array.tobytes() for array in after.values()}
+    gone = r"info|sha256|.*bank\.tags|block\.\d+\.(networks|neighbours|residuals|choices)\..*"
+    assert not [key for key in before if not re.fullmatch(gone, key) and before[key].tobytes() not in kept]
+    of_rows = [key for key in before if re.search(r"tags|neighbours\.x|residuals\.values", key)]
+    assert of_rows
+    assert not [key for key in of_rows if before[key].size and before[key].tobytes() in kept]
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -72,17 +72,20 @@ def test_format_4_opens_with_rules_groups_and_time():
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("features.column", 9, "names no column"),
+        ("features.column", 99, "names no column"),
         ("features.level", 7, "do not match"),
         ("features.scale", 0, "out of range"),
         ("normal.covariance", -1, "not positive definite"),
-        ("networks.inputs", 99, "names no feature"),
+        ("inputs", 99, "names no feature"),
+        ("forest.starts", -5, "counts trees"),
+        ("donors.splits.inputs", 16, "splits on no input"),
+        ("rounding.counts", 10**6, "counts levels"),
         ("networks.weights", np.nan, "not finite"),
-        ("residuals.counts", 10**6, "predictions is float64"),
+        ("donors.counts", -1, "counts donors"),
     ],
 )
 def test_regressions_that_no_fit_could_make_are_refused(name, value, message, tmp_path):
-    arrays, info = storage.read(FIXTURES / "v4-regressions.safetensors")
+    arrays, info = storage.read(FIXTURES / "v5" / "neighbours.safetensors")
     arrays[f"block.0.{name}"].flat[0] = value
     storage.write(tmp_path / "model", arrays, info)
     with pytest.raises(ValueError, match=f"damaged.*{message}"):

@@ -1,7 +1,5 @@
 """Relations that run straight from some columns to another, which a few latents cannot carry."""
 
-import itertools
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import vadfast
 from tests.tables import TINY, correlated, coverage, hide, rmse
-from vadfast.regressions import calibration, features
+from vadfast.regressions import partners
 from vadfast.training import regressions as regressing
 from vadfast.training.validation import held_out
 
@@ -134,26 +132,24 @@ def test_draws_far_from_the_observed_rows_carry_doubt_about_the_slope():
     assert far > 1.8 * near
 
 
-def test_a_line_is_drawn_into_its_gaps_even_if_the_latent_model_wins_by_chance(monkeypatch):
-    # The latent model's draws are scored second, and get no loss at all.
-    losses = itertools.cycle([1.0, 0.0])
-    score = calibration._score
-    monkeypatch.setattr(calibration, "_score", lambda *given: next(losses) * (9 + score(*given)))
-    monkeypatch.setattr(calibration, "CLEARLY", 100)
+def test_a_line_is_drawn_into_its_gaps():
     x, noise = np.random.default_rng(0).standard_normal((2, 600))
     table = np.column_stack([x, np.where(x > 0, np.nan, x + noise / 2)])
     slopes = [np.polyfit(*each.T, 1)[0] for each in vadfast.fit(table, **FAST).draw(table, n=10)]
     assert abs(np.mean(slopes) - np.polyfit(*table[x <= 0].T, 1)[0]) < 0.08
 
 
-def test_a_table_of_several_blocks_is_filled_from_each(monkeypatch, tmp_path):
-    monkeypatch.setattr(features, "MOST_FEATURES", 6)
+def test_a_table_of_several_blocks_is_filled_from_partners_wherever_they_lie(monkeypatch, tmp_path):
+    monkeypatch.setattr(partners, "MOST_FEATURES", 11)
+    monkeypatch.setattr(partners, "_LEAST_FEATURES", 11)
     truth = np.hstack([with_total(400, 5), with_total(400, 5, seed=1)])
     table = truth.copy()
     table[:100, [5, 11]] = np.nan
+    order = np.random.default_rng(0).permutation(12)
+    truth, table = truth[:, order], table[:, order]
     vadfast.fit(table, **TINY).save(tmp_path / "model")
     model = vadfast.load(tmp_path / "model")
-    assert len(model._ensemble.regressions.blocks) == 2
+    assert len(model._ensemble.regressions.blocks) > 1
     for filled in (model.impute(table), *model.draw(table, n=2)):
         assert rmse(filled, truth, table) < 0.1
 

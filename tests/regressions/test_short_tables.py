@@ -1,16 +1,10 @@
 """Tables with few rows and many gaps in each, over which the regressions can afford few passes."""
 
-import math
-
 import numpy as np
-import torch
+import pytest
 
 import vadfast
-from tests.tables import coverage, hide, rmse
-from vadfast.data.ranks import ALONE
-from vadfast.kernels.backends import select
-from vadfast.regressions.examples import left_out_examples
-from vadfast.regressions.linear import normal
+from tests.tables import TINY, coverage, hide, rmse
 
 
 def short_table():
@@ -20,28 +14,27 @@ def short_table():
     )
 
 
-def test_few_passes_fill_about_as_well_as_many_and_their_draws_cover(monkeypatch):
+def test_a_short_table_is_filled_near_its_noise_and_its_draws_cover():
     truth = short_table()
-    table, calls, quickly_tuned = hide(truth), [], normal.NormalFit.quickly_tuned
-    monkeypatch.setattr(
-        normal.NormalFit, "quickly_tuned", lambda *each: calls.append(1) or quickly_tuned(*each)
+    table = hide(truth)
+    model = vadfast.fit(table, effort="fast")
+    assert rmse(model.impute(table), truth, table) < 0.5
+    assert 0.86 < coverage(model.draw(table, n=39), truth, table) < 0.95
+
+
+def kept_share(columns, seed):
+    """Of a treatment's effect, in the draws for people who are alike but for it."""
+    random = np.random.default_rng(seed)
+    x, arm = random.normal(size=(300, columns)), random.integers(2, size=300)
+    y = np.where(random.random(300) < 0.4, np.nan, 1.5 * arm + random.normal(size=300))
+    table, seen = np.column_stack([x, arm, y]), ~np.isnan(y)
+    pairs = np.column_stack([np.tile(random.permuted(x[:100], axis=0), (2, 1)), np.arange(200) // 100])
+    drawn = np.mean(
+        vadfast.fit(table, **TINY).draw(np.pad(pairs, ((0, 0), (0, 1)), constant_values=np.nan)), 0
     )
-    quick = vadfast.fit(table, effort="fast")
-    monkeypatch.setattr(normal, "_MANY_GAPS", math.inf)
-    slow = vadfast.fit(table, effort="fast")
-    assert len(calls) == 1
-    assert rmse(quick.impute(table), truth, table) < 1.04 * rmse(slow.impute(table), truth, table)
-    assert 0.86 < coverage(quick.draw(table, n=39), truth, table) < 0.95
+    return (drawn[100:, -1] - drawn[:100, -1]).mean() / np.polyfit(arm[seen], y[seen], 1)[0]
 
 
-def test_where_all_rows_have_the_same_gaps_a_left_out_cell_gets_its_exact_prediction():
-    x, ops = torch.from_numpy(short_table()[:, :9]), select("reference", torch.device("cpu"))
-    fitted = normal.NormalFit(ops, x, ALONE)
-    fitted = fitted.converged(fitted.start(), 1.0)
-    x[:, 6:] = math.nan
-    features = type("Features", (), {"support": torch.zeros(2, 9)})
-    examples = left_out_examples(features, fitted, x, normal.NormalFit(ops, x, ALONE).expected(fitted), ALONE)
-    x[:, 2] = math.nan
-    exact = fitted.given(ops, x)
-    torch.testing.assert_close(examples.mean[2, :, 0], exact.mean[:, 2])
-    torch.testing.assert_close(examples.std[2, :, 0], exact.variance[:, 2].sqrt())
+@pytest.mark.parametrize("columns", [100, 250])
+def test_a_strong_effect_is_not_shrunk_with_the_noise(columns):
+    assert np.mean([kept_share(columns, seed) for seed in range(4)]) == pytest.approx(1, abs=0.12)

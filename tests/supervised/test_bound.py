@@ -11,7 +11,6 @@ from torch import nn
 
 import vadfast
 from tests.tables import correlated, hide
-from vadfast.model.bank import hash_rows
 from vadfast.model.likelihoods import encode
 from vadfast.supervised import prediction
 from vadfast.supervised.objectives import Joint, Separate, Task
@@ -55,7 +54,7 @@ class LinearGaussian:
         values = torch.from_numpy(np.tile(self.X, (copies, 1)))
         x, y = encode(self.fitted.generator.transform, values), torch.from_numpy(np.tile(self.y, copies))
         weights = torch.ones(len(x))
-        return Task(x, hash_rows(values), y, weights, x.isnan(), self.fitted.network, self.fitted.outcome)
+        return Task(x, y, weights, x.isnan(), self.fitted.network, self.fitted.outcome)
 
     def log_joint(self):
         rows = np.column_stack([self.X, self.y])
@@ -167,8 +166,8 @@ def test_the_joint_gradient_is_that_of_the_exact_likelihood():
 
     x = torch.tensor([[0.5, math.nan], [math.nan, 2], [math.nan, math.nan]])
     copies, shares = x.repeat(600, 1), torch.tensor([1.5, 1.0, 0.5])
-    hashes, y = torch.zeros(1800).int(), torch.ones(1800).double()
-    task = Task(copies, hashes, y, shares.repeat(600), copies.isnan(), network, fitted.outcome)
+    y = torch.ones(1800).double()
+    task = Task(copies, y, shares.repeat(600), copies.isnan(), network, fitted.outcome)
     objective = Joint(task, [member], 64)
     (weights,) = objective.parameters(0)
     (found,) = torch.autograd.grad(objective(torch.arange(1800), 0, noise()).sum() / 600, weights)

@@ -52,7 +52,8 @@ def ranks(tmp_path_factory):
 def test_two_uneven_sorted_partitions_reach_the_error_of_one_process(ranks):
     truth = curved(3000, seed=5)
     partial = hide(truth, seed=6)
-    alone = rmse(vadfast.fit(hide(curved(4000, 0)), **OPTIONS).impute(partial), truth, partial)
+    models = [vadfast.fit(hide(curved(4000, 0)), **OPTIONS, seed=seed) for seed in range(3)]
+    alone = np.mean([rmse(each.impute(partial), truth, partial) for each in models])
     assert alone < 0.5 * truth.std()
     assert rmse(ranks[0]["curved"].impute(partial), truth, partial) == pytest.approx(alone, rel=0.02)
 
@@ -67,6 +68,7 @@ def test_two_uneven_sorted_partitions_reach_the_error_of_one_process(ranks):
         ("module", (150, 250)),
         ("paper", (150, 250)),
         ("spelled", (150, 250)),
+        ("towns", (600, 600)),
     ],
 )
 def test_each_rank_has_the_same_model_and_its_own_posteriors(ranks, name, rows, tmp_path):
@@ -93,7 +95,6 @@ def test_ranks_that_disagree_all_say_so(ranks):
         assert results["kinds"].endswith("they differ in kinds")
         assert results["bounds"].endswith("they differ in bounds")
         assert "same columns" in results["columns"]
-        assert "'town' for categories, and some pass them through" in results["towns"]
 
 
 def test_every_shard_of_every_rank_is_visited(ranks):

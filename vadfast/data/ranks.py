@@ -1,10 +1,12 @@
 """The processes that train one model, each on its own partition of the rows, and what passes between them."""
 
 import atexit
+import bisect
 import contextlib
+import itertools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +14,8 @@ from torch import Tensor
 from torch import distributed as dist
 
 Value = TypeVar("Value")
+
+_GOLDEN = (5**0.5 - 1) / 2  # steps of this size spread evenly round a circle
 
 
 class Ranks:
@@ -23,6 +27,7 @@ class Ranks:
     """
 
     index, count, lead, share = 0, 1, 0, 1.0
+    _ends: Sequence[float] = ()  # of each rank's share but the last, counted from the first
 
     def sum(self, values: Tensor) -> Tensor:
         return values
@@ -36,7 +41,14 @@ class Ranks:
 
     def of_lead(self, values: Tensor) -> Tensor:
         """For values that should be equal already, but that different processors may round differently."""
-        return self.sum(values if self.index == self.lead else torch.zeros_like(values))
+        return self.of_rank(self.lead, values)
+
+    def of_rank(self, index: int, values: Tensor) -> Tensor:
+        return self.sum(values if self.index == index else torch.zeros_like(values))
+
+    def in_turn(self, turn: int) -> int:
+        """The rank whose turn it is, where each has turns in proportion to its rows."""
+        return bisect.bisect(self._ends, (0.5 + turn * _GOLDEN) % 1)
 
     def part(self, count: int) -> int:
         """This rank's part of a sample of `count` rows from them all."""
@@ -67,6 +79,7 @@ class TorchRanks(Ranks):
         self._gpu = device if device.type == "cuda" else None
         sizes = self.gather(rows)
         self.lead, self.share = sizes.index(max(sizes)), rows / sum(sizes)
+        self._ends = [end / sum(sizes) for end in itertools.accumulate(sizes[:-1])]
 
     def sum(self, values: Tensor) -> Tensor:
         with self._communicating():

@@ -18,6 +18,7 @@ NUMERIC = ("number", "integer", "date")
 CATEGORICAL = ("category", "boolean")
 KINDS = (*NUMERIC, *CATEGORICAL, "passthrough")
 MOST_COLUMNS, MOST_CATEGORIES = 1_000_000, 10_000
+LEAST_KEY_ROWS = 3  # a level with fewer counts as unseen, or its effects would give its rows away
 
 Name = str | int
 Label = str | int | float | bool
@@ -40,6 +41,11 @@ class Column:
         return {label: code for code, label in enumerate(self.categories)}
 
     @property
+    def is_key(self) -> bool:
+        """It has too many categories to fill, and only predicts the others. Its codes are a number."""
+        return self.kind == "passthrough" and bool(self.categories)
+
+    @property
     def spacing(self) -> float:
         """The values that the model gives are multiples of this, unless it is 0."""
         return 1.0 if self.kind == "integer" else self.step
@@ -59,7 +65,12 @@ class Schema:
 
     @cached_property
     def numeric(self) -> list[int]:
-        return [place for place, column in enumerate(self.columns) if column.kind in NUMERIC]
+        return [place for place, column in enumerate(self.columns) if column.kind in NUMERIC or column.is_key]
+
+    @cached_property
+    def keys(self) -> list[int]:
+        """Their places in a row. The latent model takes each for a constant."""
+        return [index for index, place in enumerate(self.numeric) if self.columns[place].is_key]
 
     @cached_property
     def categorical(self) -> list[int]:
@@ -68,6 +79,11 @@ class Schema:
     @cached_property
     def modelled(self) -> list[int]:
         return self.numeric + self.categorical
+
+    @cached_property
+    def index_of(self) -> dict[Name, int]:
+        """Each modelled column's place in a row."""
+        return {self.columns[place].name: index for index, place in enumerate(self.modelled)}
 
     @cached_property
     def classes(self) -> tuple[int, ...]:
@@ -124,9 +140,14 @@ class Schema:
         return self._places[name]
 
     def match(self, names: Sequence[Name], named: bool = True) -> dict[int, Column]:
-        """The modelled columns in order, keyed by their places in a frame, or in an array if not `named`."""
+        """The modelled columns in order, keyed by their places in a frame, or in an array if not `named`.
+
+        A frame may lack a key.
+        """
         columns = [self.columns[place] for place in self.modelled]
         if named and self.named:
+            given = {str(name).strip() for name in names}
+            columns = [each for each in columns if not each.is_key or str(each.name).strip() in given]
             return dict(zip(self._find(names, [column.name for column in columns]), columns, strict=True))
         if len(names) != len(self.columns):
             raise ValueError(
@@ -211,7 +232,7 @@ def _read_column(categories: Any = (), levels: Any = (), codes: Any = (), **fiel
         and all(map(_is_label, labels))
         and all(len(set(map(type, each))) <= 1 for each in (column.categories, column.levels))
         and len(set(map(label_key, column.categories))) == count <= MOST_CATEGORIES
-        and (count > 0) == (column.kind in CATEGORICAL)
+        and ((count > 0) == (column.kind in CATEGORICAL) or column.is_key)
         and (column.kind != "boolean" or column.categories == (False, True))
         and (0 < column.step < math.inf if column.kind == "date" else column.step == 0)
         and all(isinstance(code, float) and code.is_integer() for code in codes)

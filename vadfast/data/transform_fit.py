@@ -60,6 +60,7 @@ def choose_transform(
     lowest, highest = np.min(lows, axis=0), np.max(highs, axis=0)
     if np.isinf(lowest).all() and not table.schema.categorical:
         raise nothing_observed()
+    lowest[table.schema.keys] = highest[table.schema.keys] = 0
     shaped = robust and scale == "column"
     columns = [_Column(low if np.isfinite(low) else math.nan, 0.0) for low in lowest]
     samples = _sample_columns(table, lowest < highest, random, ranks)

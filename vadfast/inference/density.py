@@ -16,12 +16,12 @@ _SAMPLES = 48  # from each part of the proposal
 _CHUNK_CELLS = 1 << 22
 
 
-def log_density(member: Member, x: Tensor, exact: Tensor, hashes: Tensor) -> Tensor:
+def log_density(member: Member, x: Tensor, exact: Tensor) -> Tensor:
     """[rows] in the model's units. `x` finds the proposal; `exact` is x without the clip, and is scored.
 
     The proposal is an equal mixture of refined posteriors and the prior, which keeps the weights bounded.
     """
-    optimiser = proposal_optimiser(member, x, hashes, _STARTS, _STEP_SAMPLES)
+    optimiser = proposal_optimiser(member, x, _STARTS, _STEP_SAMPLES)
     optimiser.converge(length=max(12, member.decoder.latent_dim // 2))
     decoder, fitted = member.generator, optimiser.problem.latents
     size = decoder.latent_dim

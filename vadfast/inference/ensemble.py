@@ -13,7 +13,7 @@ from ..data.transform import Transform
 from ..kernels.decoder import Mlp
 from ..kernels.philox import derive_key
 from ..kernels.threads import even_parts, in_parallel
-from ..model.bank import hash_rows
+from ..model.bank import hash_rows, no_hashes, unowned
 from ..model.dependencies import Dependencies
 from ..model.likelihoods import encode
 from ..model.member import Member
@@ -52,6 +52,14 @@ class Ensemble:
         """With other decoders, and without what was fitted to the old ones."""
         return replace(self, members=members, amortised=None)
 
+    def without_hashes(self) -> "Ensemble":
+        members = [
+            replace(each, bank=each.bank._replace(hashes=unowned(each.bank.z))) for each in self.members
+        ]
+        return replace(
+            self, members=members, amortised=self.amortised and replace(self.amortised, members=members)
+        )
+
     def fill(self, values: Tensor, hashes: Tensor | None = None) -> Tensor:
         """If cells were hidden on purpose, `hashes` are those of the rows before that."""
         if self.amortised and len(parts := even_parts(len(values), values.shape[1], values.device)) > 1:
@@ -77,7 +85,7 @@ class Ensemble:
         gaps = known.isnan()
         if not len(incomplete := gaps.sum(1).nonzero()[:, 0]):
             return known
-        rows, hashes = known, hash_rows(values) if hashes is None else hashes
+        rows, hashes = known, no_hashes(values) if hashes is None else hashes
         if len(incomplete) < _MOSTLY * len(known):
             rows, hashes, gaps = known[incomplete], hashes[incomplete], gaps[incomplete]
         latent = (gaps & self.regressions.latent_means).sum(1).nonzero()[:, 0]
@@ -87,12 +95,12 @@ class Ensemble:
             expectation = first.centre.repeat(len(rows), 1)
             if len(latent):
                 expectation[latent] = self._expectations(encode(self.transform, rows[latent]), hashes[latent])
-        self.regressions.blend(rows, hashes, expectation)
+        self.regressions.blend(rows, expectation)
         filled = self.allowed(first.best_guess(expectation)).where(gaps, rows)
         return filled if rows is known else known.index_copy(0, incomplete, filled)
 
     def reconstruct(self, values: Tensor) -> Tensor:
-        expectation = self._expectations(encode(self.transform, values), hash_rows(values))
+        expectation = self._expectations(encode(self.transform, values), no_hashes(values))
         return self._checked(self.members[0].best_guess(expectation))
 
     def draws(
@@ -109,17 +117,25 @@ class Ensemble:
         If cells were hidden on purpose, `whole` has the rows before that, to leave their entries out. Each
         `retry` of a draw has new noise, and the same coefficients.
         """
-        known, hashes = self.dependencies.fill(values), hash_rows(values if whole is None else whole)
+        known, hashes = (
+            self.dependencies.fill(values),
+            no_hashes(values) if whole is None else hash_rows(whole),
+        )
         latent = (known.isnan() & self.regressions.latent_draws).any()
+        keys = self.schema.keys
         at_once = max(_DRAWN_CELLS // known.numel(), len(self.members))
         noise_seed = derive_key(seed, "retry", retry) if retry else seed
         for draws in (numbers[first : first + at_once] for first in range(0, len(numbers), at_once)):
             if latent:
-                cells = self._latent_draws(known, hashes, draws, noise_seed, first_row)
+                cells = self._latent_draws(known, hashes, draws, noise_seed, first_row).where(
+                    known.isnan(), known
+                )
             else:
-                cells = known.nan_to_num().repeat(len(draws), 1, 1)
+                cells = known.repeat(len(draws), 1, 1)
+            cells[:, :, keys] = known[:, keys]
             self.regressions.sweep(known, cells, draws, seed, noise_seed, first_row)
             for draw, drawn in zip(draws, cells, strict=True):
+                drawn[:, keys] = 0  # a key's gap is not drawn
                 yield draw, self.dependencies.agree(self.allowed(drawn), known)
 
     def replay(self, rows: int, seed: int) -> Tensor:
@@ -134,14 +150,14 @@ class Ensemble:
 
     def posterior(self, values: Tensor, steps: int) -> Tensor:
         """[2, members, rows, latents] means and stds."""
-        x, hashes = encode(self.transform, values), hash_rows(values)
-        each = [torch.stack(latent_moments(member, x, hashes, steps)) for member in self.members]
+        x = encode(self.transform, values)
+        each = [torch.stack(latent_moments(member, x, steps)) for member in self.members]
         return _finite(torch.stack(each, dim=1))
 
     def sampled_posterior(self, values: Tensor, sampling: Sampling) -> dict[str, Tensor]:
         """[members, rows, ...] by name, from Metropolis-Hastings."""
-        x, hashes = encode(self.transform, values), hash_rows(values)
-        each = [sampled_posterior(member, x, hashes, sampling) for member in self.members]
+        x = encode(self.transform, values)
+        each = [sampled_posterior(member, x, sampling) for member in self.members]
         for results in each:
             _finite(results["mean"])
         return {name: torch.stack([results[name] for results in each]) for name in each[0]}
@@ -149,8 +165,7 @@ class Ensemble:
     def log_likelihood(self, values: Tensor) -> Tensor:
         x = encode(self.transform, values)
         exact = encode(self.transform, values, clipped=False)
-        hashes = hash_rows(values)
-        each = torch.stack([log_density(member, x, exact, hashes) for member in self.members]).double()
+        each = torch.stack([log_density(member, x, exact) for member in self.members]).double()
         top = each.amax(0)
         log_slope = self.transform.log_slope(values[:, : self.transform.columns])
         return _finite(top + (each - top).exp().mean(0).log() + log_slope)

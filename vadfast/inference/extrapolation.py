@@ -34,6 +34,7 @@ class RangeCheck:
             transform.forward(end).clamp(-transform.clip, transform.clip) for end in numbers.aminmax(dim=0)
         )
         far = (low - least).maximum(most - high) > _MARGIN * (high - low)
+        far[self._schema.keys] = False
         if names := [name for name in self._schema.numeric_names(far) if name not in self._named]:
             self._named.update(names)
             warn(

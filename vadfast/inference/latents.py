@@ -37,12 +37,12 @@ def count_starts(member: Member) -> int:
     return 4 if member.uses_bank and not member.wide else 1
 
 
-def find_posteriors(member: Member, x: Tensor, hashes: Tensor, starts: int) -> Problem:
+def find_posteriors(member: Member, x: Tensor, starts: int) -> Problem:
     """A diagonal Gaussian from each of a row's `starts`, which lie together. Only a bank offers several."""
     stream = member.shared_stream("infer")
     if not member.uses_bank:
         return without_bank(member, x, stream)
-    picked, x = member.pick_evenly(x, hashes, starts).flatten(), x.repeat_interleave(starts, 0)
+    picked, x = member.pick_evenly(x, starts).flatten(), x.repeat_interleave(starts, 0)
     latents = Latents(member.bank.z[picked], member.bank.log_std[picked])
     for block in laplace.row_blocks(member, len(x), 1):
         mode = laplace.find_modes(member, x[block], member.bank.z[picked[block]])
@@ -54,15 +54,15 @@ def find_posteriors(member: Member, x: Tensor, hashes: Tensor, starts: int) -> P
     return Problem(member.decoder, x, latents, WEIGHED_SAMPLES, stream)
 
 
-def latent_moments(member: Member, x: Tensor, hashes: Tensor, steps: int) -> tuple[Tensor, Tensor]:
+def latent_moments(member: Member, x: Tensor, steps: int) -> tuple[Tensor, Tensor]:
     """The posterior's mean and std, each [rows, latents], after so many further `steps`."""
     settings, starts = member.settings, count_starts(member)
     if member.uses_bank and not steps:
         blocks = laplace.row_blocks(member, len(x), starts)
-        parts = [_laplace_moments(member, x[block], hashes[block], starts) for block in blocks]
+        parts = [_laplace_moments(member, x[block], starts) for block in blocks]
         *each, evidence = map(torch.cat, zip(*parts, strict=True))
     else:
-        problem = find_posteriors(member, x, hashes, starts)
+        problem = find_posteriors(member, x, starts)
         if steps:
             further = replace(problem, samples=_FURTHER_SAMPLES if settings.uses.prior else 1)
             LatentOptimiser(member.steps, further, settings.latent_rule()).run(steps)
@@ -80,9 +80,9 @@ def latent_moments(member: Member, x: Tensor, hashes: Tensor, steps: int) -> tup
     return mean, (weight * (stds.square() + (means - mean[:, None]).square())).sum(1).sqrt()
 
 
-def _laplace_moments(member: Member, x: Tensor, hashes: Tensor, starts: int) -> tuple[Tensor, Tensor, Tensor]:
+def _laplace_moments(member: Member, x: Tensor, starts: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each start's mean, std and log evidence. Where the weights are even, they are the normal's own."""
-    picked, x = member.pick_evenly(x, hashes, starts).flatten(), x.repeat_interleave(starts, 0)
+    picked, x = member.pick_evenly(x, starts).flatten(), x.repeat_interleave(starts, 0)
     mode = laplace.find_modes(member, x, member.bank.z[picked])
     spread, shape = laplace.covariance_root(mode), (starts, WEIGHED_SAMPLES // 2, member.decoder.latent_dim)
     eps = normal(member.ops, member.shared_stream("infer"), 1, math.prod(shape), x.device).view(shape)

@@ -39,16 +39,14 @@ class Proposal(NamedTuple):
         return -0.5 * z.square().sum(-1) - log_q
 
 
-def proposal_optimiser(
-    member: Member, x: Tensor, hashes: Tensor, starts: int, samples: int
-) -> LatentOptimiser:
+def proposal_optimiser(member: Member, x: Tensor, starts: int, samples: int) -> LatentOptimiser:
     """For `starts` posteriors of each row in turn, under `member.generator`, from the bank's best entries.
 
     More `samples` in a step make a posterior wider, as a proposal should be. A model with no prior has one
     start for each row, at the centre of its latents.
     """
     if member.settings.uses.prior:
-        picked = member.pick_evenly(x, hashes, starts).flatten()
+        picked = member.pick_evenly(x, starts).flatten()
         log_std = member.bank.log_std[picked] if member.settings.posterior_std is None else -1.0
         x, latents = x.repeat_interleave(starts, 0), Latents(member.bank.z[picked], log_std)
     else:

@@ -16,7 +16,7 @@ class Bank(NamedTuple):
     z: Tensor  # [entries, latents]
     log_std: Tensor  # [entries, latents] of the posterior that each came from
     log_weight: Tensor  # [entries] each one's share of the mixture, over an equal share
-    hashes: Tensor  # int32 [entries] of the row that each came from
+    hashes: Tensor  # int32 [entries] of the row that each came from; only a fit in progress knows them
 
     def first(self, entries: int) -> "Bank":
         return Bank._make(part[:entries] for part in self)
@@ -32,11 +32,24 @@ def merge_banks(banks: list[Bank], random: np.random.Generator) -> Bank:
 
 
 def hash_rows(x: Tensor) -> Tensor:
-    """A 31-bit hash of each float64 row, by which a training row knows its own entries."""
+    """A 31-bit hash of each float64 row, by which a training row knows its own entries.
+
+    Those must be left out where cells are hidden on purpose, since they were drawn with the cells in view.
+    """
     bits = (x + 0.0).nan_to_num_(math.inf).view(torch.int64)  # one pattern for gaps, and one for zeros
     odd = torch.arange(1, 2 * x.shape[1], 2, device=x.device) * 0x2545F4914F6CDD1D  # products wrap
     mixed = (bits ^ (bits >> 32)).mul_(odd)
     return ((mixed ^ (mixed >> 29)).mul_(odd).sum(1) >> 32 & 0x7FFFFFFF).int()
+
+
+def no_hashes(rows: Tensor) -> Tensor:
+    """For rows that are to see every entry."""
+    return torch.full((len(rows),), -1, dtype=torch.int32, device=rows.device)
+
+
+def unowned(entries: Tensor) -> Tensor:
+    """The hashes of entries whose rows are forgotten. With a row's hash, a guess at it could be checked."""
+    return torch.full((len(entries),), -2, dtype=torch.int32, device=entries.device)
 
 
 def refinement_weight(attention: Attention) -> Tensor:

@@ -15,7 +15,7 @@ from ..kernels.philox import Stream, derive_key
 from ..kernels.steps import Steps
 from ..kernels.threads import serial_torch
 from ..kernels.torch_ops.bank import Attention, Entries
-from .bank import Bank
+from .bank import Bank, no_hashes
 from .decoders import whiten
 from .encoder import Encoder
 from .likelihoods import Likelihood
@@ -120,8 +120,8 @@ class Member:
             Entries(self.keys, values, self.bank.hashes), queries, hashes, uniforms
         )
 
-    def pick_evenly(self, x: Tensor, hashes: Tensor, picks: int) -> Tensor:
-        return self.attend(x, hashes, evenly(x, picks)).picked
+    def pick_evenly(self, x: Tensor, picks: int) -> Tensor:
+        return self.attend(x, no_hashes(x), evenly(x, picks)).picked
 
 
 def evenly(x: Tensor, picks: int) -> Tensor:

@@ -44,14 +44,14 @@ class Reader:
     arrays: Arrays
     device: torch.device
 
-    def __call__(self, name: str, dtype: type, *shape: int) -> Tensor:
+    def __call__(self, name: str, dtype: type, *shape: int, endless: bool = False) -> Tensor:
         """An array as a tensor, if it has the type and shape that are asked for."""
         array, wanted = self.arrays[name], np.dtype(dtype)
         if wanted in _NARROWER and array.dtype == _NARROWER[wanted]:
             array = array.astype(wanted)
         if array.dtype != wanted or array.shape != shape:
             raise ValueError(f"{name} is {array.dtype} {array.shape}, where {wanted} {shape} belongs")
-        if dtype is np.float32 and not np.isfinite(array).all():
+        if dtype is np.float32 and not endless and not np.isfinite(array).all():
             raise ValueError(f"{name} is not finite")
         return torch.tensor(array, device=self.device)
 

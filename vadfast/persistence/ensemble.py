@@ -13,7 +13,7 @@ from ..inference.amortised import Amortised, Route, empty_network
 from ..inference.ensemble import Ensemble
 from ..kernels.backends import select
 from ..kernels.decoder import Decoder
-from ..model.bank import Bank
+from ..model.bank import Bank, unowned
 from ..model.decoders import Columns, ModuleDecoder, adopt_module, empty_mlp
 from ..model.dependencies import Dependencies
 from ..model.encoder import Encoder, empty_encoder
@@ -24,12 +24,12 @@ from ..runtime import choose_device, plain_torch
 from ..training.history import CURVES, ERRORS
 from .arrays import Reader, check_module, narrowed, reading, to_arrays, transform_arrays
 from .recorded_types import with_usable_types
-from .regressions import block_sizes, read_block, stored_tensors
+from .regressions import read_block, tensors_of
 from .storage import Arrays
 from .validation import check_bank_size, check_dependencies, check_history
 
-_BANK = ("bank.z", "bank.log_std", "bank.log_weight", "bank.hashes")
-_NARROWED = ("bank.z", "bank.log_std", "networks.weights", "residuals.predictions", "neighbours.x")
+_BANK = ("bank.z", "bank.log_std", "bank.log_weight")
+_NARROWED = ("bank.z", "bank.log_std", "networks.weights", "forest.leaves", "splits.thresholds")
 
 
 @plain_torch()
@@ -43,7 +43,7 @@ def pack(ensemble: Ensemble) -> tuple[Arrays, dict[str, Any]]:
     for member in ensemble.members:
         arrays |= to_arrays(_member_tensors(member), f"{member.index}.")
     for index, block in enumerate(blocks):
-        arrays |= to_arrays(stored_tensors(block), f"block.{index}.")
+        arrays |= to_arrays(tensors_of(block), f"block.{index}.")
     arrays |= {name: narrowed(array) for name, array in arrays.items() if name.endswith(_NARROWED)}
     return arrays, {
         "settings": asdict(first.settings),
@@ -51,12 +51,12 @@ def pack(ensemble: Ensemble) -> tuple[Arrays, dict[str, Any]]:
         "own_decoder": isinstance(first.decoder, ModuleDecoder),
         "rows": ensemble.rows,
         "amortised": amortised and asdict(amortised.route),
-        "blocks": list(map(block_sizes, blocks)),
+        "blocks": len(blocks),
     }
 
 
 def _member_tensors(member: Member) -> dict[str, Tensor]:
-    decoder, tensors = member.decoder, dict(zip(_BANK, member.bank, strict=True))
+    decoder, tensors = member.decoder, dict(zip(_BANK, member.bank[:3], strict=True))
     if member.encoder is not None:
         tensors["encoder"] = member.encoder.weights
     if isinstance(decoder, ModuleDecoder):
@@ -92,7 +92,7 @@ def unpack(
         check_history(history)
         dependencies = Dependencies(take("dependencies", np.float64, len(arrays["dependencies"]), 5))
         check_dependencies(dependencies, schema)
-        blocks = [read_block(take, f"block.{i}.", sizes, schema) for i, sizes in enumerate(info["blocks"])]
+        blocks = [read_block(take, f"block.{index}.", schema) for index in range(info["blocks"])]
         regressions = Regressions(blocks, schema, ops, device)
         rows = whole_number("rows", info["rows"], 1, 2**53)
         amortised = _amortised(take, Route(**info["amortised"]), members) if info["amortised"] else None
@@ -109,10 +109,10 @@ def _member(
     else:
         raw_std = take(f"{index}.raw_std", np.float32, len(layout.floor) * (settings.noise == "column"))
         decoder = adopt_module(take.module(module, f"{index}.module.", "decoder"), settings, layout, raw_std)
-    entries = max(1, len(take.arrays[f"{index}.bank.hashes"]))
+    entries = max(1, len(take.arrays[f"{index}.bank.z"]))
     z, log_std = (take(f"{index}.{key}", np.float32, entries, settings.latent_dim) for key in _BANK[:2])
     log_weight = take(f"{index}.bank.log_weight", np.float32, entries)
-    bank = Bank(z, log_std, log_weight, take(f"{index}.bank.hashes", np.int32, entries))
+    bank = Bank(z, log_std, log_weight, unowned(z))
     check_bank_size(decoder, entries)
     encoder = empty_encoder(settings, decoder) if settings.inference == "encoder" else None
     if encoder is not None:

@@ -67,25 +67,28 @@ _NAMES_IN_5 = {
     r"warp\.fence": "transform.clip",
     r"warp\.(\w+)": r"transform.\1",
     r"lookups": "dependencies",
-    r"(\d+)\.bank\.tags": r"\1.bank.hashes",
     r"(\d+)\.starter": r"\1.amortised_encoder",
 }
 
 
 def _from_4(arrays: Arrays, info: Info) -> None:
-    """Format 4 had other names, and settings for refinement by Adam. Its layout also changed twice."""
+    """Format 4 had other names, and settings for refinement by Adam. It also held the hashes of rows."""
     for old, new in _NAMES_IN_5.items():
         for name in [name for name in arrays if re.fullmatch(old, name)]:
             arrays[re.sub(old, new, name)] = arrays.pop(name)
-    arrays.pop("sharpness", None)  # it narrowed the draws of a model without regressions
+    for name in [name for name in arrays if re.fullmatch(r"sharpness|\d+\.bank\.tags", name)]:
+        del arrays[name]
+    if "states.features.column" in arrays:
+        _add_no_bends(arrays, "states.features.")
     if "settings" in info:
         info["settings"] = _without(info["settings"], "refinement")
         route = info.pop("shortcut")
         info["amortised"] = route and _without(route, "steps", "rate")
+        info["blocks"] = len(info["blocks"])
+        for index in range(info["blocks"]):
+            _keep_the_normal(arrays, f"block.{index}.", info["schema"]["columns"])
     if "predictor" in info and "flags" not in info["predictor"]:
         _add_no_flags(arrays, info)
-    for name in [name for name in arrays if name.endswith(".residuals.donors")]:
-        _unpad_donors(arrays, name.removesuffix("donors"))
 
 
 def _add_no_flags(arrays: Arrays, info: Info) -> None:
@@ -97,11 +100,63 @@ def _add_no_flags(arrays: Arrays, info: Info) -> None:
     arrays["predictor.shift"] = np.empty((0, outputs), np.float32)
 
 
-def _unpad_donors(arrays: Arrays, prefix: str) -> None:
-    padded = arrays.pop(f"{prefix}donors").transpose(1, 0, 2)  # [3, pools, most donors]
-    in_use = np.arange(padded.shape[2]) < arrays[f"{prefix}counts"][:, None]
-    donors = np.ascontiguousarray(padded[:, in_use])
-    arrays[f"{prefix}predictions"], arrays[f"{prefix}values"] = donors[:2], donors[2]
+def _add_no_bends(arrays: Arrays, prefix: str) -> None:
+    size = len(arrays[f"{prefix}column"])
+    arrays[f"{prefix}bend"], arrays[f"{prefix}is_two_valued"] = np.zeros((2, size)), np.zeros(size, bool)
+
+
+def _keep_the_normal(arrays: Arrays, prefix: str, columns: list[Info]) -> None:
+    """A block keeps its normal and the latent model's weights.
+
+    Its networks had learned from which cells were missing. Its neighbours and donors were training cells.
+    """
+    gone = [
+        name
+        for name in arrays
+        if re.match(rf"{re.escape(prefix)}(networks|residuals|neighbours|choices)", name)
+    ]
+    old = {name.removeprefix(prefix): arrays.pop(name) for name in gone}
+    _add_no_bends(arrays, f"{prefix}features.")
+    size, is_number = len(old["choices.cells"]), arrays[f"{prefix}features.level"] < 0
+    numeric = sum(each["kind"] in ("number", "integer", "date") for each in columns)
+    counts = [len(each["categories"]) for each in columns if "categories" in each]
+    keys = {column: 1 + count for column, count in enumerate(counts, numeric) if count > 64}
+    ends, endless = np.cumsum([0, *keys.values()]), np.array([[-np.inf], [np.inf]])
+    new = {
+        "features.is_two_valued": is_number & (old["residuals.ties"][:size] == 2),
+        "is_own": np.ones(size, bool),
+        "is_drawn": np.ones(size, bool),
+        "turn": np.zeros(size, np.int64),
+        "inputs": np.arange(size)[:, None].repeat(16, axis=1),
+        "keys.columns": np.array([*keys], np.int64),
+        "keys.starts": ends[:-1],
+        "keys.effects": np.zeros((ends[-1], size), np.float32),
+        "keys.doubts": np.zeros((ends[-1], size), np.float32),
+        "networks.weights": np.zeros((size, 2178), np.float32),
+        "forest.splits.inputs": np.zeros((0, 63), np.uint8),
+        "forest.splits.thresholds": np.zeros((0, 63), np.float32),
+        "forest.leaves": np.zeros((0, 64), np.float32),
+        "forest.starts": np.zeros(size + 1, np.int64),
+        "weights.shrinkage": np.zeros(size),
+        "weights.network": np.zeros(size),
+        "weights.trees": np.zeros(size),
+        "weights.latent": old["choices.latent"],
+        "weights.latent_draws": (old["choices.latent_draws"] > 0).astype(float),
+        "weights.cells": old["choices.cells"],
+        "weights.usual_std": old["choices.usual_std"],
+        "weights.exact_std": np.zeros(size),
+        "weights.most_std": np.full(size, np.inf),
+        "weights.linear_range": np.where(old["choices.curved"] > 0, endless, old["choices.linear_range"]),
+        "slopes": np.zeros((size, 33, 2), np.float32),
+        "donors.splits.inputs": np.zeros((4 * size, 0), np.uint8),
+        "donors.splits.thresholds": np.zeros((4 * size, 0), np.float32),
+        "donors.counts": np.zeros((4 * size, 1), np.int16),
+        "donors.residuals": np.zeros(0, np.int8),
+        "donors.spread": old["choices.widening"],
+        "rounding.counts": np.zeros(size, np.int64),
+        "rounding.levels": np.zeros((3, 0)),
+    }
+    arrays |= {prefix + name: array for name, array in new.items()}
 
 
 def _without(entries: Info, *names: str) -> Info:

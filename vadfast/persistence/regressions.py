@@ -1,6 +1,6 @@
 """Blocks to named tensors and back. docs/format.md describes them."""
 
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -9,114 +9,129 @@ from torch import Tensor
 
 from ..data.schema import Schema
 from ..kernels.torch_ops.networks import network_size
+from ..kernels.torch_ops.trees import Splits
+from ..regressions import donors, trees
 from ..regressions.block import Block
-from ..regressions.features import MOST_FEATURES
-from ..regressions.residuals import MOST_DONORS
+from ..regressions.cells import INPUTS
+from ..regressions.features import Features
+from ..regressions.keys import keys_of
+from ..regressions.mending import TERMS
+from ..regressions.partners import MOST_FEATURES
 from .arrays import Reader
 
-_RANGES = ("features.credible", "features.clip", "features.limits")
+_ENDLESS = ("credible", "clip", "limits", "thresholds", "most_std", "linear_range")  # may be infinite
 
 
-def block_tensors(block: Block) -> dict[str, Tensor]:
-    parts = {part.name: getattr(block, part.name) for part in fields(Block)}
-    return {f"{name}.{f.name}": getattr(part, f.name) for name, part in parts.items() for f in fields(part)}
+def tensors_of(part: Any, prefix: str = "") -> dict[str, Tensor]:
+    """Every tensor in a record of records, by its dotted name."""
+    if isinstance(part, Tensor):
+        return {prefix[:-1]: part}
+    each = (tensors_of(getattr(part, name), f"{prefix}{name}.") for name in _field_types(type(part)))
+    return {name: tensor for tensors in each for name, tensor in tensors.items()}
 
 
-def stored_tensors(block: Block) -> dict[str, Tensor]:
-    """The pools' donors are stored one pool after another, without their padding."""
-    tensors, residuals = block_tensors(block), block.residuals
-    donors = tensors.pop("residuals.donors").transpose(0, 1)[
-        :, _are_donors(residuals.counts, residuals.donors.shape[2])
-    ]
-    return tensors | {"residuals.predictions": donors[:2], "residuals.values": donors[2]}
+def read_features(take: Reader, prefix: str) -> Features:
+    return _read(take, Features, prefix, _feature_layouts(len(take.arrays[f"{prefix}column"])), "")
 
 
-def _are_donors(counts: Tensor, most: int) -> Tensor:
-    return torch.arange(most, device=counts.device) < counts[:, None]
+def read_block(take: Reader, prefix: str, schema: Schema) -> Block:
+    def length(name: str, axis: int = 0) -> int:
+        return take.arrays[prefix + name].shape[axis]
 
-
-def _padded_donors(take: Reader, prefix: str, pools: int, most: int) -> Tensor:
-    if not 1 <= most <= MOST_DONORS:
-        raise ValueError(f"a block has {most} donors in a pool")
-    real = _are_donors(take(f"{prefix}residuals.counts", np.int64, pools), most)
-    count, donors = int(real.sum()), torch.zeros(pools, 3, most, dtype=torch.float64, device=real.device)
-    donors.transpose(0, 1)[:2, real] = take(f"{prefix}residuals.predictions", np.float64, 2, count)
-    donors[:, 2][real] = take(f"{prefix}residuals.values", np.float64, count)
-    return donors
-
-
-def block_sizes(block: Block) -> dict[str, int]:
-    return {
-        "features": len(block.features),
-        "inputs": block.networks.inputs.shape[1],
-        "pools": len(block.residuals.donors),
-        "donors": block.residuals.donors.shape[2],
-        "neighbours": len(block.neighbours.x),
-    }
-
-
-def read_block(take: Reader, prefix: str, sizes: dict[str, int], schema: Schema) -> Block:
-    size, inputs, rows = sizes["features"], sizes["inputs"], sizes["neighbours"]
-    if not (1 <= size <= MOST_FEATURES and inputs >= 1 and sizes["pools"] <= 2 * size):
-        raise ValueError(f"a block has {size} features, {inputs} inputs and {sizes['pools']} pools")
-    # Any other array is float64 [features].
+    size, count, nodes = length("is_own"), length("forest.leaves"), length("donors.splits.inputs", 1)
+    if not (1 <= size <= MOST_FEATURES and nodes < 2**donors.MOST_DEPTH and (nodes + 1).bit_count() == 1):
+        raise ValueError(f"a block has {size} features, and {nodes} nodes in a tree")
+    keys, leaves = keys_of(schema, size, take.device), 2**trees.DEPTH
     layouts: dict[str, tuple[Any, ...]] = {
-        **dict.fromkeys(("features.column", "features.level", "features.base"), (np.int64, size)),
-        **dict.fromkeys(("residuals.counts", "residuals.ties"), (np.int64, sizes["pools"])),
-        **dict.fromkeys((*_RANGES, "choices.linear_range"), (np.float64, 2, size)),
+        **{f"features.{name}": layout for name, layout in _feature_layouts(size).items()},
+        "": (np.float64, size),  # of any other array
+        **dict.fromkeys(("is_own", "is_drawn"), (np.bool_, size)),
+        **dict.fromkeys(("turn", "rounding.counts"), (np.int64, size)),
         **dict.fromkeys(("normal.covariance", "observed.mean"), (np.float64, size, size)),
-        **dict.fromkeys(
-            ("normal.rows", "normal.ridge", "choices.ridge", "neighbours.threshold"), (np.float64,)
-        ),
-        "networks.inputs": (np.int64, size, inputs),
-        "networks.weights": (np.float32, size, network_size(inputs)),
-        "neighbours.x": (np.float64, rows, size),
-        "neighbours.hashes": (np.int32, rows),
+        **dict.fromkeys(("normal.rows", "normal.ridge"), (np.float64,)),
+        **dict.fromkeys(("keys.columns", "keys.starts"), (np.int64, len(keys.columns))),
+        **dict.fromkeys(("keys.effects", "keys.doubts"), (np.float32, *keys.effects.shape)),
+        "inputs": (np.int64, size, INPUTS),
+        "networks.weights": (np.float32, size, network_size(INPUTS)),
+        "forest.splits.inputs": (np.uint8, count, leaves - 1),
+        "forest.splits.thresholds": (np.float32, count, leaves - 1),
+        "forest.leaves": (np.float32, count, leaves),
+        "forest.starts": (np.int64, size + 1),
+        "weights.linear_range": (np.float64, 2, size),
+        "slopes": (np.float32, size, TERMS, 2),
+        "donors.splits.inputs": (np.uint8, donors.TREES * size, nodes),
+        "donors.splits.thresholds": (np.float32, donors.TREES * size, nodes),
+        "donors.counts": (np.int16, donors.TREES * size, nodes + 1),
+        "donors.residuals": (np.int8, length("donors.residuals")),
+        "rounding.levels": (np.float64, 3, length("rounding.levels", 1)),
     }
-
-    def read(name: str) -> Tensor:
-        if name == "residuals.donors":
-            return _padded_donors(take, prefix, sizes["pools"], sizes["donors"])
-        return take(prefix + name, *layouts.get(name, (np.float64, size)))
-
-    def part(name: str, kind: Any) -> Any:
-        return kind(*(read(f"{name}.{field.name}") for field in fields(kind)))
-
-    block = Block(*(part(field.name, field.type) for field in fields(Block)))
+    block = _read(take, Block, prefix, layouts, "")
     _check_numbers(block)
-    _check_places(block, schema)
+    _check_features(block.features, schema)
+    _check_places(block)
+    if not (block.keys.columns.equal(keys.columns) and block.keys.starts.equal(keys.starts)):
+        raise ValueError("a block's keys do not match its columns' categories")
     return block
 
 
+def _feature_layouts(size: int) -> dict[str, tuple[Any, ...]]:
+    return {
+        **dict.fromkeys(("column", "level", "base"), (np.int64, size)),
+        **dict.fromkeys(("centre", "scale"), (np.float64, size)),
+        **dict.fromkeys(("credible", "clip", "limits", "bend"), (np.float64, 2, size)),
+        "is_two_valued": (np.bool_, size),
+    }
+
+
+def _field_types(kind: Any) -> dict[str, Any]:
+    return (
+        {f.name: f.type for f in fields(kind)}
+        if is_dataclass(kind)
+        else dict.fromkeys(Splits._fields, Tensor)
+    )
+
+
+def _read(take: Reader, kind: Any, prefix: str, layouts: dict[str, tuple[Any, ...]], name: str) -> Any:
+    if kind is Tensor:
+        return take(prefix + name, *(layouts.get(name) or layouts[""]), endless=name.endswith(_ENDLESS))
+    inner = {f"{name}.{field}".lstrip("."): each for field, each in _field_types(kind).items()}
+    return kind(*(_read(take, each, prefix, layouts, own) for own, each in inner.items()))
+
+
 def _check_numbers(block: Block) -> None:
-    for name, values in block_tensors(block).items():
-        allowed = values.isfinite()
-        if name in _RANGES:
-            allowed |= values.isinf()
-        if not (allowed | (values.isnan() & (name == "neighbours.x"))).all():
+    for name, values in tensors_of(block).items():
+        if not (~values.isnan() if name.endswith(_ENDLESS) else values.isfinite()).all():
             raise ValueError(f"a block's {name} is not finite")
     normal = block.normal
-    empty = (block.features.scale <= 0).any() or normal.rows <= 0
-    if empty or (normal.counts < 0).any() or block.choices.ridge < 0:
-        raise ValueError("a block has a scale, count or ridge that is out of range")
-    if torch.linalg.cholesky_ex(block.normal.covariance).info:
+    if (block.features.scale <= 0).any() or normal.rows <= 0 or (normal.counts < 0).any():
+        raise ValueError("a block has a scale or a count that is out of range")
+    if torch.linalg.cholesky_ex(normal.covariance).info:
         raise ValueError("a block's covariance is not positive definite")
 
 
-def _check_places(block: Block, schema: Schema) -> None:
-    features, residuals = block.features, block.residuals
+def _check_features(features: Features, schema: Schema) -> None:
     classes = [0] * len(schema.numeric) + list(schema.classes)
     columns, levels, bases = (each.tolist() for each in (features.column, features.level, features.base))
     for span in features.spans:
-        column, base = columns[span.start], bases[span.start]
-        if not 0 <= column < len(classes) or columns.count(column) != span.stop - span.start:
+        column, base, size = columns[span.start], bases[span.start], span.stop - span.start
+        if not 0 <= column < len(classes) or columns.count(column) != size:
             raise ValueError("a block names no column, or names one twice")
-        wanted = list(range(classes[column])) if classes[column] else [-1, -1]
+        wanted = list(range(classes[column])) if classes[column] else [-1] * (1 + min(size, 2))
         if sorted([*levels[span], base]) != wanted or set(bases[span]) != {base}:
             raise ValueError("a block's features do not match its columns' categories")
-    inputs, counts = block.networks.inputs, residuals.counts
-    if not ((inputs >= 0) & (inputs < len(features))).all():
-        raise ValueError("a network's input names no feature")
-    pools = len(features) + residuals.split.count_nonzero()
-    if pools != len(counts) or not ((counts >= 1) & (counts <= residuals.donors.shape[2])).all():
-        raise ValueError("a block counts donors that it does not have")
+
+
+def _check_places(block: Block) -> None:
+    """The kernels trust them."""
+    forest, starts = block.forest, block.forest.starts
+    if not ((block.inputs >= 0) & (block.inputs < len(block.features))).all():
+        raise ValueError("a block's input names no feature")
+    if any((each.splits.inputs >= INPUTS).any() for each in (forest, block.donors)):
+        raise ValueError("a tree splits on no input")
+    for what, counts, total in (
+        ("trees", starts.diff(prepend=starts.new_zeros(1)), len(forest.leaves)),
+        ("donors", block.donors.counts, len(block.donors.residuals)),
+        ("levels", block.rounding.counts, block.rounding.levels.shape[1]),
+    ):
+        if ((counts < 0) | (counts.long() > total)).any() or counts.sum() != total:
+            raise ValueError(f"a block counts {what} that it does not have")

@@ -1,6 +1,6 @@
 """A model's rules, groups and time to arrays and JSON, and back. docs/format.md describes them."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,17 +8,16 @@ import torch
 
 from ..data.memory import CPU
 from ..data.schema import Schema
-from ..regressions.features import Features
 from ..structure.calendar import LINE, SIZES
 from ..structure.rules import Rules
 from ..structure.scales import Scales
 from ..structure.states import StateModel
 from ..structure.structure import Structure
 from .arrays import Reader, reading, to_arrays
+from .regressions import read_features, tensors_of
 from .storage import Arrays
 
 _MATRICES = ("period", "effects", "loadings", "lifetimes", "noise", "axes")
-_PLACES, _RANGES = ("column", "level", "base"), ("credible", "clip", "limits")
 
 
 def pack(structure: Structure) -> tuple[Arrays, dict[str, Any]]:
@@ -36,9 +35,7 @@ def pack(structure: Structure) -> tuple[Arrays, dict[str, Any]]:
         return {}, {"structure": about}
     sizes = {"features": len(states.features), "components": len(states.loadings)}
     about["states"] = sizes | {"context": structure.context_columns, "cycles": list(states.cycles)}
-    tensors = {
-        f"features.{field.name}": getattr(states.features.linear, field.name) for field in fields(Features)
-    }
+    tensors = tensors_of(states.features.linear, "features.")
     tensors |= {name: getattr(states, name) for name in _MATRICES} | {"bends": states.features.bends}
     return to_arrays(tensors, "states."), {"structure": about}
 
@@ -71,10 +68,6 @@ def unpack(arrays: Arrays, info: dict[str, Any], schema: Schema) -> Structure:
 
 
 def _states(take: Reader, features: int, components: int, context: int, cycles: list[str]) -> StateModel:
-    def feature_field(name: str) -> torch.Tensor:
-        shape = (2, features) if name in _RANGES else (features,)
-        return take(f"states.features.{name}", np.int64 if name in _PLACES else np.float64, *shape)
-
     terms = LINE + sum(SIZES[name] for name in cycles)
     shapes = [
         (2,),
@@ -88,7 +81,7 @@ def _states(take: Reader, features: int, components: int, context: int, cycles: 
         name: take(f"states.{name}", np.float64, *shape)
         for name, shape in zip(_MATRICES, shapes, strict=True)
     }
-    linear = Features(*(feature_field(field.name) for field in fields(Features)))
+    linear = read_features(take, "states.features.")
     bends = take("states.bends", np.float64, 4, features)
     states = StateModel(Scales(linear, bends), tuple(cycles), **matrices)
     finite = [
@@ -100,7 +93,7 @@ def _states(take: Reader, features: int, components: int, context: int, cycles: 
         linear.centre,
         bends,
     ]
-    positive = (states.lifetimes > 0).all() and (linear.scale > 0).all()
+    positive = len(linear) == features and (states.lifetimes > 0).all() and (linear.scale > 0).all()
     if (
         not (positive and all(each.isfinite().all() for each in finite))
         or torch.linalg.cholesky_ex(states.noise).info

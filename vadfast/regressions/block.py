@@ -1,149 +1,127 @@
-"""The regressions of one block of columns, and their means. Most tables are a single block."""
+"""The regressions of a block of columns, and the one definition of their blend. Most tables are one block."""
 
-from dataclasses import dataclass, fields, replace
-from functools import cached_property
+import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kernels.ops import Ops
+from .cells import Cells, choose_inputs, gather_cells
+from .donors import Donors, normal_donors
 from .features import Features
+from .keys import Keys
 from .linear.coefficients import ObservedRows
 from .linear.normal import Normal
-from .neighbours import Neighbours
-from .networks import Networks
-from .residuals import Residuals
+from .mending import TERMS
+from .networks import Networks, no_networks
+from .rounding import Rounding
+from .trees import Forest, no_forest
 
-_MOST_SHARE = 0.99
-_LEAST_NETWORK_WEIGHT = 0.04  # in a mean; below it, the network is not run
+_MOST_WEIGHT = 0.99  # or the latent model would overrule the normal even where that has no doubt
+_UNSHRINKING = 3.0
+_EXACT_NOISE = 0.3  # of the std that the ridge leaves to a cell which its row determines
+_TIGHT = 3.0  # stds of a timestamp, given all the rest of its row
 
 
 @dataclass(frozen=True, eq=False)
-class Choices:
-    """What held-out cells have decided for each feature. Every field is float64, with features last."""
+class Weights:
+    """What each feature takes from each part. All are float64, with features last."""
 
-    cells: Tensor  # how many decided it
-    ridge: Tensor  # [] of the shrunk normal, or 0 where there is none
-    shrunk: Tensor  # weights in the mean, each of a step from the prediction so far towards that part's
+    shrinkage: Tensor  # of a fill towards the column's mean; from 0 to 1, as are the next four
     network: Tensor
+    trees: Tensor
     latent: Tensor
-    neighbours: Tensor
+    latent_draws: Tensor
+    cells: Tensor  # how many held-out cells decided them
     usual_std: Tensor  # the normal's, in those cells
-    curved: Tensor  # above 0 where the linear prediction alone was clearly worse
-    linear_range: Tensor  # [2] of the linear predictions of observed cells
-    most_std: Tensor  # the normal's, in the examples that the networks learned from
-    latent_draws: Tensor  # above 0 where the latent model's draws were clearly better
-    widening: Tensor  # makes up for residuals that were fitted, and so are too small
-
-    def network_in_means(self, std: Tensor, features: Tensor) -> Tensor:
-        return self.network[features] * self._within_examples(std, features)
-
-    def network_in_draws(self, std: Tensor, features: slice = slice(None)) -> Tensor:
-        """Shrinking a correction lowers a fill's error, but would weaken the interactions in the draws."""
-        return (3 * self.network[features]).clamp(max=1) * self._within_examples(std, features)
-
-    def _within_examples(self, std: Tensor, features: slice | Tensor) -> Tensor:
-        """Falls from 1 to 0 where the normal's `std` is larger than in any example that a network saw."""
-        return (3 - 2 * std / self.most_std[features].clamp(min=1e-12)).clamp_(0, 1)
-
-    @classmethod
-    def undecided(cls, normal: Normal, linear_range: Tensor) -> "Choices":
-        zeros = dict.fromkeys((field.name for field in fields(cls)), torch.zeros_like(normal.mean))
-        return replace(
-            cls(**zeros),
-            ridge=torch.zeros_like(normal.ridge),
-            usual_std=torch.ones_like(normal.mean),
-            linear_range=linear_range,
-            widening=normal.optimism,
-        )
+    exact_std: Tensor  # a cell with a smaller std takes nothing from any of them
+    most_std: Tensor  # a cell with a larger std is corrected as if it had this one
+    linear_range: Tensor  # [2] of the normal's predictions, beyond which the latent model fades
 
 
 class Predicted(NamedTuple):
-    """Each is [rows, features], and holds for the gaps."""
+    """Each is [cells]."""
 
-    linear: Tensor
-    std: Tensor  # the normal's
-    shift: Tensor  # the network's, before its weight
-    factor: Tensor  # the network's, on the std
+    mean: Tensor
+    std: Tensor
+    latent_share: Tensor  # of the latent model, against that mean or that distribution
 
 
 @dataclass(frozen=True, eq=False)
 class Block:
     features: Features
+    is_own: Tensor  # bool [features]; the others are here as predictors, and another block fills them
+    is_drawn: Tensor  # bool [features]; of a number and its bent copy, one is
+    turn: Tensor  # int64 [features] in a draw, the least first
+    inputs: Tensor  # int64 [features, inputs] of its network and its trees
     normal: Normal
     observed: ObservedRows
+    keys: Keys
     networks: Networks
-    residuals: Residuals
-    neighbours: Neighbours
-    choices: Choices
+    forest: Forest
+    weights: Weights
+    slopes: Tensor  # float32 [features, terms, 2] that mend the regressions' draws, and the latent model's
+    donors: Donors
+    rounding: Rounding
 
-    @cached_property
-    def networked(self) -> list[bool]:
-        return (self.choices.network > 0).tolist()
+    def cells(self, ops: Ops, values: Tensor, wanted: Tensor) -> Cells:
+        """Those of its own gaps that are `wanted` [rows, features], in rows of the user's units."""
+        x = self.features.encode(values)
+        mean, variance, _ = self.normal.given(ops, x)
+        wanted = wanted & self.is_own & x.isnan()
+        return gather_cells(wanted, mean, variance.sqrt_(), self.inputs, self.keys.levels_of(values))
 
-    @cached_property
-    def _shrunk(self) -> Normal:
-        return self.normal.shrunk(self.choices.ridge)
+    def predict(self, ops: Ops, cells: Cells, drawing: bool = False) -> Predicted:
+        weights, feature = self.weights, cells.feature
+        network, trees, latent = weights.network[feature], weights.trees[feature], weights.latent[feature]
+        unit = cells.std.minimum(weights.most_std[feature]) * (cells.std > weights.exact_std[feature])
+        shrinkage = weights.shrinkage[feature] * (not drawing)
+        if drawing:  # Shrinking a network lowers a fill's error, but would weaken interactions in the draws.
+            network = (_UNSHRINKING * network).clamp_(max=1)
+            trees, latent = trees.minimum(1 - network), weights.latent_draws[feature]
+        shift, factor = self.networks(ops, cells, network > 0)
+        correction = self.keys.of_cells(cells) + network * shift + trees * self.forest(ops, cells, trees > 0)
 
-    def means(self, ops: Ops, x: Tensor, hashes: Tensor, latent: Tensor, is_date: Tensor) -> Tensor:
-        """[rows, features], for the gaps of `x`. `latent` has the latent model's, and `is_date` [columns].
+        # The latent model counts for less where the normal is surer than usual, as of a complete total.
+        latent = latent.clamp(max=_MOST_WEIGHT)
+        odds = latent / (1 - latent) * (cells.std / weights.usual_std[feature]).clamp(max=1).square()
+        # Beyond the training rows it levels off, where a line goes on.
+        beyond = (cells.mean - cells.mean.clamp(*weights.linear_range[:, feature])) / cells.std
+        share = odds / (1 + odds) * (-beyond.square()).exp() * unit / cells.std
+        factor = (factor ** (network * ~self.features.is_class[feature])).where(unit > 0, _EXACT_NOISE)
+        std = cells.std * factor
+        linear = cells.mean.lerp(self.normal.mean[feature], shrinkage * unit.square().clamp(max=1))
+        return Predicted(linear + unit * correction, std, share)
 
-        Most cells are observed, so the work is done on a flat list of the gaps.
-        """
-        choices, gaps = self.choices, x.isnan()
-        features, rows = gaps.T.nonzero().T.contiguous()
-        cells = rows * x.shape[1] + features
-        completed, stds, _ = self.normal.given(ops, x)
-        linear, std = completed.take(cells), stds.take(cells).sqrt_()
-        stds.view(-1)[cells] = std
-        in_range, relative_std = self.in_range(linear, std, features), std / choices.usual_std[features]
-        share = choices.latent
-        if (close := is_date[self.features.column] & self.normal.are_determined).sum() > 1:
-            # Corrections to two timestamps that lie close together would swamp the time between them.
-            in_range.masked_fill_(close[features] & ((gaps & close).sum(1)[rows] > 1), 0)
-            # A weight of 1 would overrule the normal even where the other timestamp leaves it no doubt.
-            share = share.clamp(max=_MOST_SHARE).where(close, share)
-        share, mean = in_range * by_precision(share[features], relative_std), linear.clone()
-        weight = in_range * choices.network_in_means(std, features)
-        if len(used := (weight * (1 - share) > _LEAST_NETWORK_WEIGHT).nonzero()[:, 0]):
-            shift = self.networks.of_cells(ops, completed, stds, rows[used], features[used])[0]
-            mean[used] += (weight * std)[used] * shift
-        if choices.ridge > 0:
-            step = self._shrunk.given(ops, x).mean.take(cells) - linear
-            mean += in_range * by_precision(choices.shrunk[features], relative_std) * step
-        mean = mean.clamp_(*self.features.support[:, features]).lerp_(latent.take(cells), share)
-        if len(self.neighbours.x):
-            theirs, log_weight = (each.take(cells) for each in self.neighbours.around(ops, x, hashes))
-            weight = by_precision(choices.neighbours[features], relative_std)
-            mean.lerp_(theirs, in_range * weight * (log_weight - self.neighbours.threshold).sigmoid())
-        completed.view(-1)[cells] = mean
-        return completed
-
-    def in_range(self, linear: Tensor, std: Tensor, features: slice | Tensor = slice(None)) -> Tensor:
-        """1 among the training rows, and 0 far beyond them unless the feature is known to be curved.
-
-        Held-out cells cannot tell a line from a curve that levels off where the observed rows end.
-        """
-        low, high = self.choices.linear_range[:, features]
-        beyond = (linear - linear.clamp(low, high)) / std.clamp(min=1e-9)
-        return beyond.square_().neg_().exp_().masked_fill_(self.choices.curved[features] > 0, 1)
+    def means(self, ops: Ops, cells: Cells, latent: Tensor) -> Tensor:
+        """[cells] the whole model's, where `latent` has the latent model's."""
+        mean, _, share = self.predict(ops, cells)
+        return mean.clamp_(*self.features.support[:, cells.feature]).lerp_(latent, share)
 
 
-def predict(ops: Ops, networks: Networks, linear: Tensor, variance: Tensor, wanted: Tensor) -> Predicted:
-    """From the normal's means and variances. The networks run on the `wanted` cells alone."""
-    std, shift, factor = variance.sqrt(), torch.zeros_like(linear), torch.ones_like(linear)
-    if networks.are_trained:
-        features, rows = wanted.T.nonzero().T.contiguous()
-        shift[rows, features], factor[rows, features] = networks.of_cells(ops, linear, std, rows, features)
-    return Predicted(linear, std, shift.mul_(std), factor)
-
-
-def rows_by_feature(cells: Tensor) -> tuple[Tensor, ...]:
-    return cells.T.nonzero()[:, 1].contiguous().split(cells.sum(0).tolist())
-
-
-def by_precision(weight: Tensor, relative_std: Tensor) -> Tensor:
-    """Lowers another part's weight in rows where the normal is surer than usual, as for a complete total."""
-    odds = weight * relative_std.clamp(max=1).square()
-    return odds / (odds + 1 - weight).clamp(min=1e-30)
+def linear_block(
+    features: Features, is_own: Tensor, normal: Normal, observed: ObservedRows, keys: Keys, is_date: Tensor
+) -> Block:
+    """The normal alone, with every other part idle."""
+    size, zeros, device = len(features), torch.zeros_like(normal.mean), normal.mean.device
+    # Corrections to two timestamps that lie close together would swamp the time between them.
+    is_close = is_date & normal.are_determined
+    most_std = (_TIGHT * normal.precision.diagonal().rsqrt()).where(is_close & (is_close.sum() > 1), math.inf)
+    return Block(
+        features,
+        is_own,
+        ~features.is_bent,
+        torch.zeros_like(features.column),
+        choose_inputs(normal, features),
+        normal,
+        observed,
+        keys,
+        no_networks(size, device),
+        no_forest(size, device),
+        Weights(zeros, zeros, zeros, zeros, zeros, zeros, zeros + 1, zeros, most_std, zeros.repeat(2, 1)),
+        zeros.new_zeros(size, TERMS, 2, dtype=torch.float32),
+        normal_donors(normal.optimism),
+        Rounding(torch.zeros_like(features.column), zeros.new_zeros(3, 0)),
+    )

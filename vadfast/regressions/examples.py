@@ -1,7 +1,14 @@
-"""What the networks and the residuals learn from: the normal's prediction of each observed cell."""
+"""What the keys, trees and donors learn from: cells, each with the normal's prediction from its row.
+
+The gaps around an example must say nothing of its value. Real gaps often do: if people with a high b
+drop out, then "c is missing" means "b is high", which is false where b itself is the gap.
+
+So each column's gaps are first traced to their *causes*, the columns whose values predict them. Where an
+example shows all of a column's causes, the real gap adds nothing, and stays. Elsewhere the cell is completed
+by a draw, and takes the gap or not of another row, as in stochastic EM (Celeux and Diebolt, 1985).
+"""
 
 import math
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,104 +18,153 @@ from torch import Tensor
 from ..data.ranks import Ranks
 from ..kernels.ops import Ops
 from ..kernels.threads import in_parallel
-from .features import Features, widest
-from .linear.normal import Expected, Normal
+from .block import Block
+from .cells import Cells, totals
+from .features import Features
+from .linear.normal import Normal
+from .selection import forward_selection
 
-_FOLDS = 8
-_TOGETHER = 0.5  # the correlation of two columns' gaps
-_PATTERN_ROWS = 2048
-_RARE_CELLS = 10  # a network learns nothing of so few
+FOLDS = 8
+_CLEARLY = 3.0  # standard errors
+_MOST_CAUSES, _MARGIN = 8, 2.0
+_LEAST_BESIDE = 0.05  # of a column's gaps, in which a cause must be observed
+_MOST_SCORE = 3.0  # stds
+_EXACT = 0.1  # of the normal's variance
+_MOST_LOSSES = 64  # since the work on a row grows with the cube of its gaps
+_SPARSE_ROWS = 0.15  # these lose further cells, since new rows may have more gaps than training's
 
 
 class Examples(NamedTuple):
-    target: Tensor  # [features, rows] NaN where there is no example
-    mean: Tensor  # [features, rows, inputs] the normal's, given the row without that cell; its own is first
-    std: Tensor
-    support: Tensor  # [features, 2]
+    cells: Cells
+    value: Tensor  # [cells] standardised
+    observed: Tensor  # [cells] in the user's units, and NaN where the value is a draw
+    fold: Tensor  # int64 [cells]
+    shown: Tensor  # [folds, rows, columns] the rows as each fold's examples see them, in the user's units
+    features: int
 
-    def limit(self, predicted: Tensor) -> Tensor:
-        return predicted.clamp(self.support[:, :1], self.support[:, 1:])
+    def take(self, places: Tensor) -> "Examples":
+        return Examples(
+            self.cells.take(places), self.value[places], self.observed[places], self.fold[places], *self[4:]
+        )
 
-    def mean_squared_error(self, predicted: Tensor, ranks: Ranks) -> Tensor:
-        squares = (self.target - self.limit(predicted)).square_()
-        return ranks.sum(squares.nansum(1)) / ranks.sum((~squares.isnan()).sum(1)).clamp(min=1)
+    def mean(self, values: Tensor, ranks: Ranks) -> Tensor:
+        """[features] of `values` [cells], and NaN for a feature that has no examples."""
+        pairs = torch.stack([values, torch.ones_like(values)], dim=1)
+        total, count = ranks.sum(totals(pairs, self.cells.feature, self.features)).T
+        return total / count
 
-    def linear_range(self, ranks: Ranks) -> Tensor:
-        """[2, features] the least and greatest of the normal's predictions."""
-        linear, absent = self.mean[:, :, 0], self.target.isnan()
-        own = [linear.masked_fill(absent, math.inf).amin(1), linear.masked_fill(absent, -math.inf).amax(1)]
-        return widest(ranks.gather(torch.stack(own).cpu())).nan_to_num(0, 0, 0).to(linear.device)
 
-    def most_std(self, ranks: Ranks) -> Tensor:
-        """[features] the normal's largest std, but for a few cells."""
-        std = self.std[:, :, 0].masked_fill(self.target.isnan(), 0)
-        own = std.topk(min(ranks.part(_RARE_CELLS), std.shape[1])).values[:, -1]
-        return torch.stack(ranks.gather(own.cpu())).amax(0).to(std.device)
+def find_causes(x: Tensor, features: Features, ranks: Ranks) -> Tensor:
+    """bool [columns, columns], true where the gaps of the first depend on the second, even through others."""
+    seen = ~x.isnan()
+    scores = x.clamp(-_MOST_SCORE, _MOST_SCORE)
+    scores = torch.cat([scores, scores.abs()], dim=1)  # the second half finds gaps at both ends
+    centre = ranks.sum(scores.nansum(0)) / ranks.sum(seen.sum(0)).clamp(min=1).repeat(2)
+    gaps, rows = (~seen[:, features.firsts]).double(), ranks.total(len(x))
+    gaps -= ranks.sum(gaps.sum(0)) / rows
+    scores = (scores - centre).nan_to_num_()
+    covariance = ranks.sum((scores.float().T @ scores.float()).double()) / rows
+    cross, variance = ranks.sum(gaps.T @ scores) / rows, ranks.sum(gaps.square().sum(0)) / rows
+    # A cause is seen beside the gaps that it explains, so no column is its own.
+    beside = ranks.sum((~seen[:, features.firsts]).double().T @ seen.double())  # [columns, features]
+    may_cause = (beside > _LEAST_BESIDE * beside.amax(1, keepdim=True)).repeat(1, 2)
+    margin = _MARGIN + 2 * math.log(len(variance))  # so that few tables get even one cause by chance
+    slopes = forward_selection(covariance, cross, variance, rows * may_cause, _MOST_CAUSES, margin)
+    causes = ranks.of_lead(slopes.abs() @ features.membership.repeat(2, 1)) > 0
+    for _ in range(len(causes).bit_length() * bool(causes.any())):
+        causes |= causes.float() @ causes.float() > 0
+    return causes
 
 
 def make_examples(
-    ops: Ops, features: Features, normal: Normal, x: Tensor, inputs: Tensor, random: np.random.Generator
+    ops: Ops, block: Block, values: Tensor, drawn: Tensor | None, causes: Tensor, random: np.random.Generator
 ) -> Examples:
-    """Each cell is hidden once, with a few others. A fill made with it in view would give it away.
+    """Each cell is hidden once, with a few others. A prediction made with it in view would give it away.
 
-    Columns that go missing together are hidden together in every other row, as they will be in use.
+    `drawn` has the rows `values` with a draw in each gap. Without it, a cell that lacks a cause is left out.
     """
-    columns = len(features.spans)
-    order = random.permuted(np.broadcast_to(np.arange(columns) % _FOLDS, (len(x), columns)), axis=1)
-    folds = torch.from_numpy(order).to(x.device)
-    folds[::2] = folds[::2, _first_missing_with(x[:_PATTERN_ROWS, [span.start for span in features.spans]])]
-    folds = folds[:, features.owner]
-    mean, std = x.new_zeros(2, len(features), len(x), inputs.shape[1])
+    features, x = block.features, block.features.encode(values)
+    gaps = x[:, features.firsts].isnan()  # [rows, columns]
+    whole, columns = values if drawn is None else drawn, features.column[features.firsts]
+    completed = features.encode(whole)
+    folds, lost = _folds(gaps, causes, random), torch.from_numpy(_further_losses(gaps.shape, random)).to(gaps)
+    log_seen, log_kept = _log_chances(gaps)
+    row_chance, cell_chance = (
+        torch.from_numpy(random.random(shape, np.float32)).to(x.device).log()
+        for shape in ((len(x), 1), gaps.shape)
+    )
 
-    def hide(fold: int) -> None:
-        hidden = folds == fold
-        given = normal.given(ops, x.masked_fill(hidden, math.nan))
-        row, feature = hidden.nonzero().unbind(1)
-        cells = row[:, None], inputs[feature]
-        mean[feature, row], std[feature, row] = given.mean[cells], given.variance[cells].sqrt_()
+    def of_fold(number: int) -> Examples:
+        is_target = folds == number
+        hidden = is_target | lost | (row_chance > is_target.float() @ log_kept)
+        absent = (hidden | gaps).float()
+        lacks_cause = absent @ causes.T.float() > 0
+        made_up = (cell_chance > absent @ (log_seen * causes.T)) | (drawn is None)
+        hidden |= made_up.where(lacks_cause, gaps)
+        is_example = (is_target & torch.where(lacks_cause, drawn is not None, ~gaps))[:, features.owner]
+        shown = whole.clone()
+        shown[:, columns] = whole[:, columns].masked_fill(hidden, math.nan)
+        cells = block.cells(ops, shown, is_example & ~completed.isnan())
+        fold = torch.full_like(cells.row, number)
+        observed = values[cells.row, features.column[cells.feature]]
+        return Examples(cells, completed[cells.row, cells.feature], observed, fold, shown, len(features))
 
-    in_parallel(hide, range(min(_FOLDS, columns)))
-    return Examples(x.T, mean, std, features.support.T)
+    cells, value, observed, fold, shown, _ = zip(
+        *in_parallel(of_fold, range(int(folds.max()) + 1)), strict=True
+    )
+    joined = _jittered(Cells._make(map(torch.cat, zip(*cells, strict=True))), block.normal, random)
+    return Examples(
+        joined, torch.cat(value), torch.cat(observed), torch.cat(fold), torch.stack(shown), len(features)
+    )
 
 
-def left_out_examples(
-    features: Features, normal: Normal, x: Tensor, completed: Expected, ranks: Ranks
-) -> Examples:
-    """Examples with no further inputs, from rows that the normal has completed already.
+def _jittered(cells: Cells, normal: Normal, random: np.random.Generator) -> Cells:
+    """Inputs get the normal's own error, or a tree could split on detail that the next fit of it changes."""
+    noise = torch.from_numpy(random.standard_normal((len(cells.means), 2), np.float32)).to(cells.means)
+    error = normal.slope_variance.clamp(max=1).sqrt().float()[cells.feature, None] * cells.stds
+    return cells._replace(
+        means=cells.means + error * noise[:, :1], stds=cells.stds + error * noise[:, 1:] / 2
+    )
 
-    With Q the precision of a row's observed cells, a cell that is left out has the residual (Q x) / Q_jj and
-    the variance 1 / Q_jj. Q x is P times the completed row. Q_jj is taken as its mean over the rows, which
-    follows from Q = P - P C P, where C is the gaps' covariance.
+
+def find_exact_stds(examples: Examples, normal: Normal, ranks: Ranks) -> Tensor:
+    """[features] the std below which a row determines the cell, as a total's parts do, or 0 if none does.
+
+    Such a cell's std is only that of the ridge, so its residual is nothing like the others'.
     """
-    precision, covariance = normal.precision, ranks.sum(completed.covariance)
-    rows = ranks.total(int((~x.isnan()).any(1).sum()))
-    total = rows * precision.diagonal() - (precision @ covariance * precision).sum(1)
-    own = (total / normal.counts.clamp(min=1)).clamp(1 / normal.covariance.diagonal(), precision.diagonal())
-    mean = completed.mean - (completed.mean - normal.mean) @ precision / own
-    return Examples(x.T, mean.T[:, :, None], own.rsqrt().expand_as(x).T[:, :, None], features.support.T)
+    halfway = (normal.covariance.diagonal() / normal.precision.diagonal()) ** 0.25  # of its stds, in logs
+    cells = examples.cells
+    excess = ((examples.value - cells.mean) / cells.std).square() - _EXACT
+    is_exact = examples.mean(excess * (cells.std < halfway[cells.feature]), ranks) < 0
+    return halfway * (is_exact & normal.are_determined)
 
 
-def blind_to_follow_ups(
-    make: Callable[[Tensor], Examples], features: Features, x: Tensor, follow_ups: Sequence[tuple[int, int]]
-) -> Examples:
-    """The examples of `x`, where those of filter questions are made with all follow-ups hidden.
+def _log_chances(gaps: Tensor) -> tuple[Tensor, Tensor]:
+    """Two of [columns, columns], for a row that lacks the first column.
 
-    A network would learn that an empty follow-up means no, which is false for those who refused the filter.
-    It drew 3% of them as yes, where 30% were.
+    One is the chance that the second is observed. The other is the chance that it stays so when the first is
+    hidden, since columns that go missing together must be learned so. The excess chance of a gap is squared
+    there, because a draw sees the gaps that were drawn before it.
     """
-    examples = make(x)
-    if follow_ups:
-        filters, hidden = (
-            torch.isin(features.column, features.column.new_tensor(each))
-            for each in zip(*follow_ups, strict=True)
-        )
-        blind = make(x.masked_fill(hidden, math.nan))
-        examples.mean[filters], examples.std[filters] = blind.mean[filters], blind.std[filters]
-    return examples
+    seen, rows = (~gaps).float(), gaps.sum(0)[:, None] + 1
+    usual = seen.mean(0)
+    chance = (gaps.float().T @ seen + usual) / rows
+    is_less = usual - chance > _CLEARLY * (usual * (1 - usual) / rows).sqrt()
+    return chance.clamp(min=1e-9).log(), (1 - (1 - chance / usual) ** 2).where(is_less, 1).clamp(
+        min=1e-9
+    ).log()
 
 
-def _first_missing_with(x: Tensor) -> Tensor:
-    """[columns] the first column whose gaps go with this one's, which may be itself."""
-    gaps = x.isnan().float()
-    gaps = torch.nn.functional.normalize(gaps - gaps.mean(0), dim=0)
-    return (gaps.T @ gaps > _TOGETHER).fill_diagonal_(True).byte().argmax(1)
+def _folds(gaps: Tensor, causes: Tensor, random: np.random.Generator) -> Tensor:
+    """[rows, columns]. Causes that are never missing have folds apart, so the others' gaps can stay real."""
+    is_apart = (causes.any(0) & ~gaps.any(0)).cpu().numpy()
+    folds = np.empty(gaps.shape, np.int64)
+    for own, first, count in ((~is_apart, 0, FOLDS), (is_apart, min(FOLDS, (~is_apart).sum()), FOLDS // 2)):
+        in_turn = np.broadcast_to(first + np.arange(own.sum()) % count, (len(gaps), own.sum()))
+        folds[:, own] = random.permuted(in_turn, axis=1)
+    return torch.from_numpy(folds).to(gaps.device)
+
+
+def _further_losses(shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
+    share = random.random((shape[0], 1)) * (random.random((shape[0], 1)) < _SPARSE_ROWS)
+    return random.random(shape) < share * min(1, _MOST_LOSSES / shape[1])

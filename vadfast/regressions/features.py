@@ -1,10 +1,11 @@
 """The regressions' variables: standardised numbers, and an indicator for each class but the commonest.
 
-Numbers stay linear in the user's units, since that is where totals and conversions are exact.
+A number stays linear in the user's units, since that is where totals and conversions are exact. A skewed one
+also has a *bent* copy, on the nearly logarithmic scale of its transform, where concentrations are related.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 
 import torch
@@ -14,11 +15,11 @@ from ..data.ranks import Ranks
 from ..data.schema import Schema
 from ..data.transform import Transform
 
-MOST_FEATURES = 768  # in one block; the work on a row grows with the cube of its gaps
-_LEAST_BLOCK = 192
-MOST_CLASSES = 64  # a column with more is left to the latent model
+MOST_CLASSES = 64  # a column with more predicts the others as a key
 _MARGIN = 4.0  # standard deviations beyond the training range, so that one wild cell cannot rule a row
 _WILD = 100  # spreads beyond the training range; such a cell would rule a least-squares fit
+_NEARLY_STRAIGHT = 0.97  # a bent copy that has this correlation with its number adds too little
+_MOST_MASS = 0.3  # of cells at the least value; bent copies of such columns cost rand_hie 2%
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,14 +34,28 @@ class Features:
     credible: Tensor  # [2] in the user's units; a cell outside counts as a gap
     clip: Tensor  # [2] the range of an input, likewise
     limits: Tensor  # [2] the range of a prediction, likewise
+    bend: Tensor  # [2] a and b of asinh((cell - a) / b), which is taken first unless b is 0
+    is_two_valued: Tensor  # bool; such a number's limits are its values
 
     def __len__(self) -> int:
         return len(self.column)
 
+    def subset(self, kept: Tensor) -> "Features":
+        return Features(*(getattr(self, field.name)[..., kept] for field in fields(Features)))
+
+    @cached_property
+    def is_bent(self) -> Tensor:
+        return self.bend[1] > 0
+
+    @cached_property
+    def is_class(self) -> Tensor:
+        """Whether its mean is a chance."""
+        return (self.level >= 0) | self.is_two_valued
+
     @cached_property
     def support(self) -> Tensor:
         """The limits, standardised."""
-        return (self.limits - self.centre) / self.scale
+        return self.standardised(self.limits, slice(None))
 
     @cached_property
     def spans(self) -> list[slice]:
@@ -49,102 +64,84 @@ class Features:
         return [slice(*ends) for ends in zip([0, *stops], stops, strict=False)]
 
     @cached_property
+    def firsts(self) -> list[int]:
+        return [span.start for span in self.spans]
+
+    @cached_property
     def owner(self) -> Tensor:
         """[features] the number of its span."""
         return self.column.unique_consecutive(return_inverse=True)[1]
 
     @cached_property
-    def _shares(self) -> Tensor:
-        """[features, spans] a class's squared error counts as in the Brier score."""
-        own = self.owner[:, None] == torch.arange(len(self.spans), device=self.owner.device)
-        shares = own * self.scale.where(self.level >= 0, 1).square()[:, None]
-        return shares / shares.sum(0)
+    def membership(self) -> Tensor:
+        """[features, spans] 1 where the feature is in the span."""
+        return torch.nn.functional.one_hot(self.owner).double()
 
-    def by_column(self, squares: Tensor) -> Tensor:
-        """[..., features] to [..., spans]."""
-        return squares @ self._shares
+    def by_column(self, sums: Tensor, with_copies: bool = True) -> Tensor:
+        """[features, ...] to the mean over each one's column, where classes count as in the Brier score.
+
+        A bent copy takes its number's if `with_copies`, and otherwise keeps its own.
+        """
+        weight = self.scale.square().where(self.level >= 0, ~self.is_bent)
+        shares = self.membership * weight[:, None]
+        pooled = torch.tensordot((shares / shares.sum(0)).T, sums, 1)[self.owner]
+        return pooled if with_copies else sums.where(self.is_bent.view(-1, *[1] * (sums.dim() - 1)), pooled)
+
+    def of_expectation(self, expectation: Tensor, starts: Tensor, row: Tensor, feature: Tensor) -> Tensor:
+        """[cells] standardised. `starts` is where each column begins in an expectation."""
+        cells = expectation[row, (starts[self.column] + self.level.clamp(min=0))[feature]]
+        return self.standardised(cells, feature).nan_to_num_()  # where it has no weight, it was not computed
 
     def encode(self, values: Tensor) -> Tensor:
         """float64 rows in the user's units to [rows, features], with NaN in the gaps."""
-        cells = values.clone() if self._is_whole(values) else values.index_select(-1, self.column)
-        if self._spans_of_classes:
-            cells = cells.where((self.level < 0) | cells.isnan(), cells == self.level)
-        wild = cells.clamp(*self.credible).sub_(cells).abs_().nan_to_num_(0)  # how far beyond that range
-        if wild.numel() and wild.amax() > 0:
-            cells.masked_fill_(wild > 0, math.nan)
-        return cells.clamp_(*self.clip).sub_(self.centre).div_(self.scale)
+        cells = values.index_select(-1, self.column)
+        cells = cells.where((self.level < 0) | cells.isnan(), cells == self.level)
+        cells.masked_fill_((cells < self.credible[0]) | (cells > self.credible[1]), math.nan)
+        return self.standardised(cells.clamp_(*self.clip), slice(None))
 
-    def decode(self, x: Tensor, feature: int | slice = slice(None)) -> Tensor:
+    def encode_one(self, cells: Tensor, feature: int) -> Tensor:
+        """Cells of the feature's column that are not gaps."""
+        cells = cells.where(self.level[feature] < 0, cells == self.level[feature])
+        return self.standardised(cells.clamp(*self.clip[:, feature]), feature)
+
+    def decode(self, x: Tensor, feature: int | slice | Tensor = slice(None)) -> Tensor:
         """To the user's units, in which a point mass must be hit exactly."""
         cells = x * self.scale[feature] + self.centre[feature]
+        if self.is_bent[feature].any():
+            unbent = cells.sinh() * self.bend[1, feature] + self.bend[0, feature]
+            cells = unbent.clamp(*self.clip[:, feature]).where(self.is_bent[feature], cells)
         (low, high), (least, most) = self.support[:, feature], self.limits[:, feature]
         return least.where(x <= low, most.where(x >= high, cells))
 
-    def limit(self, x: Tensor) -> Tensor:
-        return x.clamp(*self.support)
+    def slope(self, x: Tensor, feature: int | Tensor) -> Tensor:
+        """Of `decode`."""
+        bent = (x * self.scale[feature] + self.centre[feature]).cosh() * self.bend[1, feature]
+        return self.scale[feature] * bent.where(self.is_bent[feature], 1)
 
-    def from_expectation(self, expectation: Tensor, starts: Tensor) -> Tensor:
-        """`starts` [columns] is where each column begins in an expectation (see model/likelihoods.py)."""
-        if not self._is_whole(expectation):
-            expectation = expectation[:, starts[self.column] + self.level.clamp(min=0)]
-        return (expectation - self.centre).div_(self.scale)
+    def classes_of(self, span: list[int]) -> Tensor:
+        """The cell that each feature's chance is of, and then the one that is left."""
+        if self.is_two_valued[span[0]]:
+            return self.limits[:, span[0]].flip(0)
+        return torch.cat([self.level[span], self.base[span[:1]]]).double()
 
-    def into_expectation(self, x: Tensor, expectation: Tensor, starts: Tensor) -> None:
-        cells, first = self.decode(x), starts[self.column]
-        expectation[:, slice(None) if self._is_whole(expectation) else first + self.level.clamp(min=0)] = (
-            cells
-        )
-        if spans := self._spans_of_classes:
-            bases = (first + self.base)[[span.start for span in spans]]
-            expectation[:, bases] = 1 - torch.stack([cells[:, span].sum(1) for span in spans], dim=1)
-
-    def _is_whole(self, rows: Tensor) -> bool:
-        """Whether the features are just the cells of these rows, in order, so that none need be picked."""
-        return self._are_first_numbers and rows.shape[-1] == len(self)
-
-    @cached_property
-    def _are_first_numbers(self) -> bool:
-        return not self._spans_of_classes and self.column.tolist() == list(range(len(self)))
-
-    @cached_property
-    def _spans_of_classes(self) -> list[slice]:
-        bases = self.base.tolist()
-        return [span for span in self.spans if bases[span.start] >= 0]
+    def standardised(self, cells: Tensor, feature: int | slice | Tensor) -> Tensor:
+        if self.is_bent[feature].any():
+            bent = ((cells - self.bend[0, feature]) / self.bend[1, feature]).asinh()
+            cells = bent.where(self.is_bent[feature], cells)
+        return (cells - self.centre[feature]) / self.scale[feature]
 
 
-def expectation_starts(schema: Schema, device: torch.device) -> Tensor:
-    sizes = torch.tensor([0, *[1] * len(schema.numeric), *schema.classes], device=device)
-    return sizes.cumsum(0)[:-1]
-
-
-def block_size(features: int) -> int:
-    """The most in a block. Their work is in proportion to its square, and to the features of all blocks."""
-    return min(max(MOST_FEATURES**2 // max(features, 1), _LEAST_BLOCK), MOST_FEATURES)
-
-
-def find_features(values: Tensor, transform: Transform, schema: Schema, ranks: Ranks) -> list[Features]:
-    """Blocks of neighbouring columns, from a sample of rows. Columns that do not vary in it are left out."""
-    parts = _numbers(values[:, : transform.columns], transform, ranks)  # [the fields of Features, features]
-    columns = {int(part[0]): part[:, None] for part in parts.cpu().T}
-    for place, count in enumerate(schema.classes, transform.columns):
-        codes = values[:, place]
-        counts = ranks.sum(codes[~codes.isnan()].long().bincount(minlength=count)).cpu().double()
+def find_features(values: Tensor, transform: Transform, schema: Schema, ranks: Ranks) -> Features:
+    """In the table's order, from a sample of rows. Columns that do not vary in it are left out."""
+    parts = [_numbers(values[:, : transform.columns], transform, ranks)]
+    for index, place in enumerate(schema.categorical, transform.columns):
+        codes, count = values[:, index], len(schema.columns[place].categories)
+        counts = ranks.sum(codes[~codes.isnan()].long().bincount(minlength=count)).double()
         if count <= MOST_CLASSES and (counts > 0).sum() > 1:
-            columns[place] = _classes(place, counts)
-    ordered = [columns[place] for place in sorted(columns, key=schema.modelled.__getitem__)]
-    total = sum(each.shape[1] for each in ordered)
-    most = block_size(total)
-    size = min(total // max(math.ceil(total / most), 1) + MOST_CLASSES, most)
-    blocks: list[list[Tensor]] = []
-    room = 0
-    for each in ordered:
-        if each.shape[1] > room:
-            blocks.append([])
-            room = size
-        blocks[-1].append(each)
-        room -= each.shape[1]
-    tables = [torch.cat(block, dim=1).to(values.device) for block in blocks]
-    return [Features(t[0].long(), t[1].long(), t[2].long(), t[3], t[4], *t[5:].split(2)) for t in tables]
+            parts.append(_classes(index, counts))
+    joined = _joined(parts)
+    places = torch.tensor(schema.modelled, device=values.device)
+    return joined.subset(places[joined.column].argsort(stable=True))
 
 
 def widest(ranges: list[Tensor]) -> Tensor:
@@ -153,31 +150,54 @@ def widest(ranges: list[Tensor]) -> Tensor:
     return torch.stack([lows.amin(0), highs.amax(0)])
 
 
-def _numbers(values: Tensor, transform: Transform, ranks: Ranks) -> Tensor:
+def _joined(parts: list[Features]) -> Features:
+    return Features(*(torch.cat([getattr(each, f.name) for each in parts], -1) for f in fields(Features)))
+
+
+def _numbers(values: Tensor, transform: Transform, ranks: Ranks) -> Features:
     known = transform.training_range()
-    credible = known[0] - _WILD * transform.spread, known[1] + _WILD * transform.spread
+    credible = torch.stack([known[0] - _WILD * transform.spread, known[1] + _WILD * transform.spread])
     tame = (credible[0] <= values) & (values <= credible[1])
     own = [values.where(tame, math.inf).amin(0), values.where(tame, -math.inf).amax(0)]
     ends = widest(ranks.gather(torch.stack(own).cpu())).to(values.device).clamp(known[0], known[1])
     # Where wild cells stretched the training range to the clip, the sample's own range is the real one.
-    ends, values = ends.where(transform.reach.abs() >= transform.clip, known), values.where(tame, math.nan)
+    ends = ends.where(transform.reach.abs() >= transform.clip, known)
+    values = values.where(tame, math.nan).clamp(*ends)
+    count = ranks.sum(tame.sum(0))
+
+    def mean_of(cells: Tensor) -> Tensor:
+        return ranks.sum(cells.nansum(0)) / count
+
     # In the transform's units first, so that squares neither overflow nor vanish.
-    scaled = (values.clamp(*ends) - transform.centre) / transform.spread
-    count = ranks.sum((~scaled.isnan()).sum(0))
-    mean = ranks.sum(scaled.nansum(0)) / count
-    std = (ranks.sum((scaled - mean).square_().nansum(0)) / count).sqrt()
+    scaled = (values - transform.centre) / transform.spread
+    mean = mean_of(scaled)
+    std = mean_of((scaled - mean).square_()).sqrt()
+    bent = ((values - transform.centre) / transform.scale).asinh_()
+    bent_mean = mean_of(bent)
+    bent_std = mean_of((bent - bent_mean).square_()).sqrt()
+    correlation = mean_of((scaled - mean) * (bent - bent_mean)) / (std * bent_std)
+
     centre, scale = transform.centre + transform.spread * mean, transform.spread * std
-    place, none = torch.arange(transform.columns).to(centre), torch.full_like(centre, -1)
-    clip = ends[0] - _MARGIN * scale, ends[1] + _MARGIN * scale
-    fields = torch.stack(
-        [place, none, none, centre, scale, *credible, *clip, *map(transform.bound, transform.censored)]
+    column = torch.arange(transform.columns, device=values.device)
+    none, limits = torch.full_like(column, -1), transform.bound(transform.censored)
+    is_two_valued = mean_of(((values > limits[0]) & (values < limits[1])).double()) == 0
+    clip = torch.stack([ends[0] - _MARGIN * scale, ends[1] + _MARGIN * scale])
+    bend = torch.stack([transform.centre, transform.scale])
+    straight = Features(
+        column, none, none, centre, scale, credible, clip, limits, torch.zeros_like(bend), is_two_valued
     )
-    return fields[:, (transform.scale > 0) & (std > 1e-9 * mean.abs()) & (scale > 0)]
+    copies = Features(column, none, none, bent_mean, bent_std, credible, clip, limits, bend, is_two_valued)
+    varies = (transform.scale > 0) & (std > 1e-9 * mean.abs()) & (scale > 0)
+    is_skewed = varies & (transform.curved > 0) & (correlation < _NEARLY_STRAIGHT)
+    is_skewed &= mean_of((values == limits[0]).double()) < _MOST_MASS
+    return _joined([straight.subset(varies), copies.subset(is_skewed)])
 
 
-def _classes(place: int, counts: Tensor) -> Tensor:
-    base = int(counts.argmax())
-    level = torch.tensor([each for each in range(len(counts)) if each != base])
+def _classes(column: int, counts: Tensor) -> Features:
+    base = counts.argmax()
+    level = torch.arange(len(counts), device=counts.device)
+    level = level[level != base]
     share = counts[level].clamp(min=1) / counts.sum()
-    scale, one = (share * (1 - share)).sqrt(), torch.ones_like(share)
-    return torch.stack([place * one, level * one, base * one, share, scale, *[0 * one, one] * 3])
+    unit = torch.stack([torch.zeros_like(share), torch.ones_like(share)])
+    places = torch.full_like(level, column), level, base.expand_as(level)
+    return Features(*places, share, (share * (1 - share)).sqrt(), unit, unit, unit, 0 * unit, level < 0)

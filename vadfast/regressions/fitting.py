@@ -1,7 +1,8 @@
-"""Fits the regressions of a block: first without the held-out cells, which judge them, and then with."""
+"""Fits the regressions of a block, one part after another, and judges each on held-out cells."""
 
 import math
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,178 +11,178 @@ import torch
 from torch import Tensor
 
 from ..data.ranks import Ranks
+from ..data.schema import Schema
 from ..kernels.ops import Ops
-from .block import Block, Choices, predict
-from .calibration import calibrate
-from .examples import Examples, blind_to_follow_ups, left_out_examples, make_examples
+from .block import Block, linear_block
+from .examples import FOLDS, Examples, find_causes, find_exact_stds, make_examples
 from .features import Features, widest
-from .held_out import Validation
-from .linear.coefficients import describe_rows
-from .linear.normal import LEAST_RIDGE, NormalFit
-from .linear.timestamps import Prior, prior_for
-from .neighbours import Neighbours
-from .networks import Networks, idle_networks, screen, train_networks
-from .residuals import collect_residuals
-from .stacking import stack
+from .keys import fit_keys, keys_of
+from .linear.fitting import Normals, fit_normals, update_normals
+from .linear.normal import Normal
+from .networks import train_networks
+from .noise import with_noise
+from .stacking import HeldOutCells, weigh_corrections, weigh_latent_model
+from .stage import draw_block
+from .trees import boost
 
-_EXAMPLE_ROWS, _EXAMPLE_CELLS = 16_384, 1 << 19
-_LEAST_NETWORK_ROWS = 100
-_MOST_NEIGHBOURS = 8192  # in a larger table, searching for them would cost more than the rest
-_FINAL_STEPS = 3
-_WARM_START_ROWS = 32_768
+_EXAMPLE_ROWS, _EXAMPLE_CELLS, _EXAMPLE_WORK, _LEAST_EXAMPLE_ROWS = 16_384, 1 << 19, 1e9, 128
+_STOPPING_ROWS = 0.25  # the share that tells the trees when to stop
+_SKEWED = 2.0  # a line is no guide to such a column beyond its training rows; following one cost spambase 2%
 
 
 class Sample(NamedTuple):
-    """Training rows in the user's units. The held-out ones come first, and the rest in random order."""
+    """Training rows in the user's units. The held-out ones come first, and both sorts are in random order."""
 
+    schema: Schema
     values: Tensor  # [rows, columns]
-    held_out: Tensor  # bool [held-out rows, columns]
-    hashes: Tensor  # [rows]
-    latent_mean: Tensor  # the latent model's expectations of the held-out rows
-    latent_draws: Tensor  # [draws, held-out rows, columns]
+    is_held: Tensor  # bool [rows, columns]
+    expectation: Tensor  # the latent model's, of the held-out rows
     starts: Tensor  # [columns] where each begins in an expectation
-    is_date: Tensor  # bool [columns]
-    follow_ups: tuple[tuple[int, int], ...]  # a column, and one that is asked depending on it
-    table_rows: int
+    draw_latent: Callable[[Tensor, Tensor], Tensor]  # from rows, and the same before cells were hidden
     share: float  # in an update, the new rows' share of all
-    replayed: Tensor | None  # rows like those behind an earlier block
+    replayed: Tensor | None  # rows like those behind an earlier block, if it is to learn anew
 
 
-def fit_block(
-    ops: Ops,
-    features: Features,
-    sample: Sample,
-    random: np.random.Generator,
-    ranks: Ranks,
-    earlier: Block | None,
-) -> tuple[Block, Tensor]:
-    """Also its means of the held-out rows, from before it saw their held-out cells.
+@dataclass(frozen=True, eq=False)
+class BlockFit:
+    """It gives two blocks, of which the second has not seen the held-out cells."""
 
-    An `earlier` block is carried on. Its networks and residuals are learned anew only beside replayed rows.
-    """
-    x, past, weight = features.encode(sample.values), None, 1.0
-    if earlier:  # the two samples must weigh as the rows that they were taken from do
-        weight = len(x) * (1 / sample.share - 1) / earlier.normal.rows.item()
-        past = earlier.normal.weighted(weight)
-    shown, validation = _hold_out(x, features, sample, ranks, earlier)
-    prior = _prior(x, features, sample.is_date, ranks, earlier)
-    fit = NormalFit(ops, shown, ranks, past, prior)
-    completed, error = None, partial(_error, validation)
-    if past:
-        normal = fit.converged(past, 0)  # whose moments have its ridge in them
-    elif fit.has_enough_rows:
-        start = fit.start()
-        if fit.rows >= _WARM_START_ROWS:  # most of the steps can be taken on an eighth of the rows
-            start = NormalFit(ops, shown[-len(shown) // 8 :], ranks, None, prior).converged(
-                start, LEAST_RIDGE
-            )
-        normal = fit.converged(start, LEAST_RIDGE)
-    elif fit.is_slow:
-        normal, completed = fit.quickly_tuned(error)
-    else:
-        normal = fit.tuned(error)
-    final, ridge = NormalFit(ops, x, ranks, past, prior), 0 if past else normal.ridge.item()
-    last = final.expected(final.converged(normal, ridge, 0 if completed else _FINAL_STEPS - 1))
-    whole = final.maximised(last, ridge)
-    observed = describe_rows(whole, last.mean, ~x.isnan(), ranks)
+    ops: Ops
+    sample: Sample
+    random: np.random.Generator
+    ranks: Ranks
 
-    kept = earlier if sample.replayed is None else None
-    rows = ranks.part(min(_EXAMPLE_ROWS, _EXAMPLE_CELLS // len(features)))
-    seen = shown[:rows] if sample.replayed is None else _mixed(shown, features.encode(sample.replayed), rows)
-    inputs = kept.networks.inputs if kept else ranks.of_lead(screen(normal, features, sample.follow_ups))
-    if completed:
-        examples = left_out_examples(features, normal, shown, completed, ranks)
-    else:
-        make = partial(make_examples, ops, features, normal, inputs=inputs, random=random)
-        examples = blind_to_follow_ups(make, features, seen, sample.follow_ups)
-    networks = kept.networks if kept else _networks(ops, fit, inputs, examples, random, ranks)
-    linear, std = examples.mean[:, :, 0], examples.std[:, :, 0]
-    shift, factor = networks.of_examples(ops, examples)
-    noise = examples.mean_squared_error(linear + shift * std, ranks)
+    def new(self, features: Features, is_own: Tensor) -> tuple[Block, Block]:
+        normals = fit_normals(self.ops, features, *self._encoded(features), self.ranks)
+        return self._learned(self._linear(features, is_own, normals), normals.partial, self.sample.values)
 
-    linear_range = examples.linear_range(ranks)
-    if earlier and past:
-        observed = earlier.observed.joined(observed, 1 - past.counts / whole.counts)
-        whole = whole.weighted(1 / max(weight, 1))  # no more rows than were really sampled
-        choices = replace(
-            earlier.choices,
-            linear_range=widest([linear_range, earlier.choices.linear_range]),
-            widening=earlier.choices.widening * whole.optimism / earlier.normal.optimism,
+    def updated(self, earlier: Block) -> tuple[Block, Block]:
+        """The normal takes in every update. The other parts are learned anew only beside replayed rows."""
+        sample, features = self.sample, earlier.features
+        past = earlier.normal, earlier.observed, sample.share
+        normals = update_normals(self.ops, *past, *self._encoded(features), self.ranks)
+        if sample.replayed is not None:
+            block = replace(self._linear(features, earlier.is_own, normals), weights=earlier.weights)
+            share = min(1, _example_rows(normals.whole) / (len(sample.values) + len(sample.replayed)))
+            rows = [each[: math.ceil(share * len(each))] for each in (sample.values, sample.replayed)]
+            return self._learned(block, normals.partial, torch.cat(rows), len(rows[0]))
+        spread = earlier.donors.spread * normals.whole.optimism / earlier.normal.optimism
+        block = replace(earlier, normal=normals.whole, observed=normals.observed)
+        judged = replace(block, normal=normals.partial)
+        held = self._held_out(judged, (block.weights.usual_std * spread).square())
+        weights = weigh_latent_model(self.ops, judged, held)
+        block = replace(block, weights=weights, donors=replace(block.donors, spread=spread))
+        return block, replace(judged, weights=weights)
+
+    def _encoded(self, features: Features) -> tuple[Tensor, Tensor, Tensor]:
+        """The rows, their held-out cells, and which features are dates."""
+        x = features.encode(self.sample.values)
+        return x, self.sample.is_held[:, features.column] & ~x.isnan(), self._are_dates(features)
+
+    def _are_dates(self, features: Features) -> Tensor:
+        kinds = [self.sample.schema.columns[place].kind for place in self.sample.schema.modelled]
+        is_date = torch.tensor([kind == "date" for kind in kinds], device=features.column.device)
+        return is_date[features.column] & ~features.is_bent
+
+    def _linear(self, features: Features, is_own: Tensor, normals: Normals) -> Block:
+        keys = keys_of(self.sample.schema, len(features), is_own.device)
+        block = linear_block(
+            features, is_own, normals.whole, normals.observed, keys, self._are_dates(features)
         )
-        neighbours = earlier.neighbours
-    else:
-        # Rows never leave their rank, so they cannot be another's neighbours.
-        near = slice(None if ranks.count == 1 and sample.table_rows <= _MOST_NEIGHBOURS else 0)
-        choices = Choices.undecided(normal, linear_range)
-        neighbours = Neighbours(shown[near], sample.hashes[near], x.new_zeros(()))
+        return replace(block, inputs=self.ranks.of_lead(block.inputs))
 
-    if not kept:
-        choices = replace(choices, most_std=examples.most_std(ranks))
-    held = slice(len(validation.shown))
-    given = (
-        (completed.mean[held], completed.variance[held]) if completed else normal.given(ops, shown[held])[:2]
-    )
-    predicted = predict(ops, networks, *given, validation.cells)
-    choices, neighbours, means = stack(
-        ops, validation, normal, predicted, neighbours, choices, noise, bool(completed)
-    )
-    used = choices.network_in_draws(std.T).T
-    mean, std = examples.limit(linear + used * shift * std), std * factor**used
-    residuals = kept.residuals if kept else collect_residuals(mean, std, examples, normal, ranks)
-    block = Block(features, normal, observed, networks, residuals, neighbours, choices)
-    block = replace(block, choices=calibrate(validation, predicted, block, random))
+    def _learned(
+        self, linear: Block, normal: Normal, values: Tensor, real: int | None = None
+    ) -> tuple[Block, Block]:
+        """`normal` lacks the held-out cells. All `values` after the first `real` are replayed."""
+        features = linear.features
+        causes = find_causes(features.encode(values[:_EXAMPLE_ROWS][:real]), features, self.ranks)
+        linear = replace(linear, turn=causes.sum(1)[features.owner])
+        values, drawn = values[: self.ranks.part(_example_rows(linear.normal))], None
+        is_held = self.sample.is_held[: len(values)][:real]
+        is_held = torch.nn.functional.pad(is_held, (0, 0, 0, len(values) - len(is_held)))
+        if causes.any():  # a first round learns from the examples that need no draws, and then makes those
+            examples = make_examples(self.ops, linear, values, None, causes, self.random)
+            drawn = self._completed(self._from_examples(linear, normal, examples, is_held, None)[0], values)
+        examples = make_examples(self.ops, linear, values, drawn, causes, self.random)
+        return self._from_examples(linear, normal, examples, is_held, values)
 
-    if not completed or len(neighbours.x):
-        means = block.means(ops, validation.shown, validation.hashes, validation.latent_mean, sample.is_date)
-    if len(neighbours.x) and not earlier:
-        neighbours = replace(neighbours, x=x.float().double())  # so a file holds a cell in four bytes
-    return replace(block, normal=whole, neighbours=neighbours), means
+    def _completed(self, block: Block, values: Tensor) -> Tensor:
+        """By the regressions alone. The block draws its partners too, from the normal."""
+        weights = replace(block.weights, latent_draws=0 * block.weights.latent_draws)
+        block = replace(block, weights=weights, is_own=torch.ones_like(block.is_own))
+        chances = torch.from_numpy(self.random.random((1, len(values), 1 + values.shape[1]))).to(values)
+        drawn = values.clone()[None]
+        draw_block(self.ops, block, values, drawn, chances, ~block.is_own, [self.random])
+        return drawn[0]
+
+    def _from_examples(
+        self, block: Block, normal: Normal, examples: Examples, is_held: Tensor, values: Tensor | None
+    ) -> tuple[Block, Block]:
+        """The first round has no `values`, and does without the trees and the latent model's draws."""
+        ops, random, ranks, features = self.ops, self.random, self.ranks, block.features
+        is_drawn, cells = self._choose_scales(features, examples), examples.cells
+        held = is_held[cells.row, features.column[cells.feature]]
+        stops_trees = (
+            held | torch.from_numpy(random.random(len(is_held)) < _STOPPING_ROWS).to(held)[cells.row]
+        )
+        order = (2 * cells.feature + stops_trees).argsort(stable=True)
+        exact_std = find_exact_stds(examples, block.normal, ranks)
+        is_useful = (is_drawn | ~features.is_bent)[cells.feature] & (cells.std > exact_std[cells.feature])
+        order = order[is_useful[order]]
+        examples, held, stops_trees = examples.take(order), held[order], stops_trees[order]
+        cells = examples.cells
+
+        plain = (examples.value - cells.mean) / cells.std
+        partial_keys, _ = fit_keys(block.keys, cells, plain, ~held, ranks)
+        keys, residual = fit_keys(block.keys, cells, plain, torch.ones_like(held), ranks)
+        networks = train_networks(ops, cells.take(~held), residual[~held], len(features), random, ranks)
+        partial_forest = forest = block.forest
+        if values is not None:
+            partial_forest, forest = boost(ops, cells, residual, stops_trees, len(features), random, ranks)
+
+        weights = replace(
+            block.weights, exact_std=exact_std, linear_range=self._linear_range(block, examples)
+        )
+        block = replace(block, is_drawn=is_drawn, keys=keys, networks=networks, forest=forest)
+        judged = replace(block, normal=normal, keys=partial_keys, forest=partial_forest, weights=weights)
+        held_out = self._held_out(judged, examples.mean((residual * cells.std).square(), ranks).nan_to_num(1))
+        judged = replace(judged, weights=weigh_corrections(ops, judged, held_out))
+        judged = replace(judged, weights=weigh_latent_model(ops, judged, held_out))
+
+        block, draw = replace(block, weights=judged.weights), None
+        if values is not None:
+            draw = partial(self.sample.draw_latent, values)
+        return with_noise(ops, block, examples, plain - residual, judged, held_out, draw, random), judged
+
+    def _choose_scales(self, features: Features, examples: Examples) -> Tensor:
+        """[features] of a number and its bent copy, the one whose normal makes the examples likelier."""
+        cells = examples.cells
+        spread = examples.mean(((examples.value - cells.mean) / cells.std).square(), self.ranks).sqrt()
+        log_std = examples.mean((cells.std * features.slope(examples.value, cells.feature)).log(), self.ranks)
+        loss = log_std + spread.log()
+        is_better = features.is_bent & (loss < loss.roll(1))
+        return is_better | ~(features.is_bent | is_better.roll(-1))
+
+    def _linear_range(self, block: Block, examples: Examples) -> Tensor:
+        examples = examples.take(~examples.observed.isnan())
+        cells, old = examples.cells, block.weights.linear_range
+        parts = cells.mean.split(cells.feature.bincount(minlength=old.shape[1]).tolist())
+        own = [torch.stack(torch.cat(each).aminmax()) for each in zip(parts, old.T, strict=True)]
+        found = widest(self.ranks.gather(torch.stack(own, dim=1).cpu())).to(old)
+        is_skewed = examples.mean(examples.value**3, self.ranks).abs() > _SKEWED
+        return found.where(~is_skewed, found.new_tensor([[-math.inf], [math.inf]]))
+
+    def _held_out(self, block: Block, noise: Tensor) -> HeldOutCells:
+        features, sample = block.features, self.sample
+        values, is_held = (each[: len(sample.expectation)] for each in (sample.values, sample.is_held))
+        x, shown = features.encode(values), values.masked_fill(is_held, math.nan)
+        cells = block.cells(self.ops, shown, is_held[:, features.column] & ~x.isnan())
+        latent = features.of_expectation(sample.expectation, sample.starts, cells.row, cells.feature)
+        return HeldOutCells(cells, x[cells.row, cells.feature], latent, noise, self.ranks)
 
 
-def _prior(
-    x: Tensor, features: Features, is_date: Tensor, ranks: Ranks, earlier: Block | None
-) -> Prior | None:
-    dates = is_date[features.column]
-    if dates.sum() < 2:
-        return None
-    if earlier:  # the new rows may be too few to show how close the timestamps are
-        identity = torch.eye(len(features)).to(x)
-        return Prior(earlier.normal.mean, earlier.normal.covariance.where(dates.outer(dates), identity))
-    return Prior(*map(ranks.of_lead, prior_for(x, features, is_date)))
-
-
-def _hold_out(
-    x: Tensor, features: Features, sample: Sample, ranks: Ranks, earlier: Block | None
-) -> tuple[Tensor, Validation]:
-    """Also all of `x` without the held-out cells."""
-    cells, shown, held = sample.held_out[:, features.column], x.clone(), slice(len(sample.held_out))
-    return shown, Validation(
-        features,
-        shown[held].masked_fill_(cells, math.nan),
-        x[held].masked_fill(~cells, math.nan),
-        sample.hashes[held],
-        features.from_expectation(sample.latent_mean, sample.starts),
-        features.encode(sample.latent_draws).nan_to_num_(),
-        earlier.choices.cells if earlier else torch.zeros_like(features.scale),
-        ranks,
-    )
-
-
-def _error(validation: Validation, completed: Tensor) -> float:
-    """The columns' mean RMSE on held-out cells, or NaN if there are none."""
-    mean = validation.features.limit(completed[: len(validation.shown)])
-    return float((validation.squared_error(mean) / validation.count).sqrt().nanmean())
-
-
-def _networks(
-    ops: Ops, fit: NormalFit, inputs: Tensor, examples: Examples, random: np.random.Generator, ranks: Ranks
-) -> Networks:
-    if fit.has_enough_rows and fit.counts.max() >= _LEAST_NETWORK_ROWS:
-        return train_networks(ops, inputs, examples, random, ranks)
-    return idle_networks(inputs)
-
-
-def _mixed(new: Tensor, old: Tensor, rows: int) -> Tensor:
-    """At most `rows` of both, in their present proportion."""
-    share = min(1, rows / (len(new) + len(old)))
-    return torch.cat([each[: math.ceil(share * len(each))] for each in (new, old)])
+def _example_rows(normal: Normal) -> int:
+    size = len(normal.mean)
+    gaps = size * (1 + 1 / FOLDS) - float(normal.counts.sum() / normal.rows)  # in an example's row
+    return max(min(_EXAMPLE_ROWS, _EXAMPLE_CELLS // size, int(_EXAMPLE_WORK / gaps**3)), _LEAST_EXAMPLE_ROWS)

@@ -1,117 +1,100 @@
-"""Weighs the parts of the model in each column's mean, on held-out cells."""
+"""Sets a block's weights on held-out cells, by stacked regression (Breiman, 1996).
 
-from dataclasses import replace
-from functools import cache
+A part's *step* is what the prediction gains when its weight goes from 0 to 1. So the weights are fitted
+through `Block.predict` itself.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from ..data.ranks import Ranks
 from ..kernels.ops import Ops
-from .block import Choices, Predicted, by_precision
-from .held_out import Validation
-from .linear.normal import Normal
-from .neighbours import Neighbours
+from .block import Block, Weights
+from .cells import INPUTS, Cells, totals
 
-_PRIOR_CELLS = 5.0  # a weight is drawn towards the other columns' by this many squared errors
-_FEW_CELLS = 3  # with fewer, it is drawn towards the linear prediction instead
-_LEAST_WEIGHT = 0.05
-_RIDGES = (0.05, 0.5, 4.0, 32.0)  # made-up rows for each feature
-_LEAST_SHRINKING_GAIN = 0.004
-_THRESHOLDS = (4.0, 6.0, 8.0, 10.0, 13.0)
-_LEAST_GAIN = 0.015  # of the squared error, for which neighbours are kept
+_CORRECTIONS = ("shrinkage", "network", "trees")
+_PRIOR_CELLS = 20.0  # a weight is drawn towards the other columns' by this many squared errors
+_PRIOR_COLUMNS = 0.2  # and that common weight towards 0, by so many columns that found nothing
+_FEW_CELLS = 3.0  # with fewer, it is drawn towards 0 instead
+_LEAST_WEIGHT = 0.05  # a part with less is not worth running
+_USUAL_DRAWS = 0.85  # the latent model's share of the draws, where held-out cells cannot tell
+_FULL_GAIN = 0.2  # of the linear squared error; a latent model that saves so much draws as often as it may
 
 
-def stack(
-    ops: Ops,
-    validation: Validation,
-    normal: Normal,
-    predicted: Predicted,
-    neighbours: Neighbours,
-    old: Choices,
-    noise: Tensor,
-    quick: bool,
-) -> tuple[Choices, Neighbours, Tensor]:
-    """`noise` [features] is the mean squared error on training cells, which include the rare values.
+@dataclass(frozen=True, eq=False)
+class HeldOutCells:
+    cells: Cells
+    value: Tensor  # [cells] standardised
+    latent: Tensor  # [cells] the latent model's mean
+    noise: Tensor  # [features] the linear mean squared error in training, which has the rare values too
+    ranks: Ranks
 
-    If it must be `quick`, it tries a single ridge for the shrunk normal.
-    Also returns the blended means, without the neighbours and the guards against extrapolation.
-    """
-    limit, (linear, std, shift, _) = validation.features.limit, predicted
-    usual = (
-        (validation.sum(std.square()) / validation.count).sqrt().where(validation.count > 0, old.usual_std)
+    def total(self, values: Tensor) -> Tensor:
+        """[cells, ...] to [features, ...]."""
+        return self.ranks.sum(totals(values, self.cells.feature, len(self.noise)))
+
+
+def weigh_corrections(ops: Ops, block: Block, held: HeldOutCells) -> Weights:
+    """Those of the parts that correct the normal."""
+    zeros = torch.zeros_like(held.noise)
+    idle = replace(block.weights, **dict.fromkeys((*_CORRECTIONS, "latent"), zeros))
+    tried = [idle, *(replace(idle, **{name: zeros + 1}) for name in _CORRECTIONS)]
+    linear, *means = (replace(block, weights=each).means(ops, held.cells, held.latent) for each in tried)
+    found = _stacked(block, held, torch.stack(means, dim=1) - linear[:, None], held.value - linear)
+    return replace(block.weights, **dict(zip(_CORRECTIONS, found.T, strict=True)))
+
+
+def weigh_latent_model(ops: Ops, block: Block, held: HeldOutCells) -> Weights:
+    """In an update, what these cells find is averaged with what the earlier ones did."""
+    old, features, cells = block.weights, block.features, held.cells
+    regression = replace(block, weights=replace(old, latent=0 * old.latent)).means(ops, cells, held.latent)
+    is_straight = ~features.is_bent[cells.feature]
+    step = (held.latent - regression) * is_straight
+    stacked = partial(_stacked, block, held, step[:, None], held.value - regression, by_column=True)
+    # Where the means agree, the latent model may still know the shape better, as of a circle.
+    latent, draws = stacked()[:, 0], stacked(usual=step.new_tensor([_USUAL_DRAWS]))[:, 0]
+
+    # Its draws can be mended only in a feature's inputs. In a wider table, it must earn them by curves.
+    linear = (cells.mean + cells.std * block.keys.of_cells(cells)).clamp(*features.support[:, cells.feature])
+    linear_error, latent_error = (
+        features.by_column(held.total((held.value - each).square())) for each in (linear, held.latent)
     )
-    plain = limit(linear)
-    network = _weights(validation, plain, limit(linear + shift) - plain, noise, old.network)
-    mean = linear + network * shift
-
-    @cache
-    def shrinking(ridge: float) -> Tensor:
-        return normal.shrunk(noise.new_tensor(ridge)).given(ops, validation.shown).mean - linear
-
-    tried = _RIDGES[2:3] if quick else _RIDGES
-    ridges = [old.ridge.item()] if validation.is_update else [each * len(noise) for each in tried]
-    steps = {ridge: limit(mean + shrinking(ridge)) - limit(mean) for ridge in ridges}
-    gain, ridge, shrunk = _best(validation, limit(mean), steps, noise, old.shrunk)
-    if validation.is_update or gain > _LEAST_SHRINKING_GAIN:
-        mean = mean + by_precision(shrunk, std / usual) * shrinking(ridge)
-    else:
-        ridge = 0.0
-
-    mean = limit(mean)
-    latent = _weights(validation, mean, validation.latent_mean - mean, noise, old.latent)
-    mean = mean.lerp(validation.latent_mean, by_precision(latent, std / usual))
-    weights, neighbours = _neighbours(ops, validation, neighbours, mean, noise, old.neighbours)
-    whole, straight = (((each - validation.truth) / std).square() for each in (mean, plain))
-    curved = validation.clearly_less(whole, 0.9 * straight)
-    choices = replace(
-        old,
-        ridge=noise.new_tensor(ridge),
-        shrunk=shrunk,
-        network=network,
-        latent=latent,
-        neighbours=weights,
-        usual_std=usual,
-        curved=validation.averaged(old.curved, curved),
-    )
-    return choices, neighbours, mean
+    gain = (1 - latent_error / linear_error * (1 + block.normal.slope_variance)).nan_to_num(0, 0, 0)
+    count = held.total(torch.ones_like(step))
+    gain = (gain + gain[features.firsts].median()) / 2 * count / (count + _PRIOR_CELLS)
+    mended = min(INPUTS / len(features), 1) ** 2
+    draws = draws * (mended + gain.clamp(min=0) / _FULL_GAIN).clamp(max=1)
+    found = {
+        "latent": latent,
+        "latent_draws": draws.masked_fill(draws < _LEAST_WEIGHT, 0),
+        "usual_std": (held.total(cells.std.square()) / count).sqrt().nan_to_num(1),
+    }
+    share = count / (count + old.cells).clamp(min=1)
+    averaged = {name: getattr(old, name).lerp(value, share) for name, value in found.items()}
+    return replace(old, **averaged, cells=old.cells + count)
 
 
-def _neighbours(
-    ops: Ops, validation: Validation, neighbours: Neighbours, mean: Tensor, noise: Tensor, old: Tensor
-) -> tuple[Tensor, Neighbours]:
-    """Their weights, and the neighbours with their best threshold, or with no rows if they gain little."""
-    if not len(neighbours.x):
-        return torch.zeros_like(noise), neighbours
-    theirs, log_weight = neighbours.around(ops, validation.shown, validation.hashes)
-    thresholds = [neighbours.threshold.item()] if validation.is_update else _THRESHOLDS
-    steps = {threshold: (theirs - mean) * (log_weight - threshold).sigmoid() for threshold in thresholds}
-    gain, threshold, weights = _best(validation, mean, steps, noise, old)
-    rows = slice(None if validation.is_update or gain > _LEAST_GAIN else 0)
-    return weights, Neighbours(neighbours.x[rows], neighbours.hashes[rows], noise.new_tensor(threshold))
-
-
-def _best(
-    validation: Validation, mean: Tensor, steps: dict[float, Tensor], noise: Tensor, old: Tensor
-) -> tuple[float, float, Tensor]:
-    """The share of a column's squared error that the best step saves, with its key and its weights."""
-    before, tried = validation.features.by_column(validation.squared_error(mean)), []
-    for key, step in steps.items():
-        weights = _weights(validation, mean, step, noise, old)
-        after = validation.features.by_column(validation.squared_error(mean + weights * step))
-        tried.append((1 - float((after / before).nanmean()), key, weights))
-    return max(tried, key=lambda each: each[0])
-
-
-def _weights(validation: Validation, mean: Tensor, step: Tensor, noise: Tensor, old: Tensor) -> Tensor:
-    """[features] from 0 to 1: the ridge regression of each column's error on the `step`."""
-    along, size = (
-        validation.by_column(validation.sum(step * each)) for each in (validation.truth - mean, step)
-    )
-    ridge = _PRIOR_CELLS * validation.by_column(noise).clamp(min=1e-30)
-    if validation.is_update:
-        return validation.averaged(old, ((along + ridge * old) / (size + ridge)).clamp(0, 1))
-    # The columns' usual weight, in which no one of them counts for much.
-    usual = (along / (size + ridge)).clamp(0, 1).sum() / (size / (size + ridge)).sum().clamp(min=1e-9)
-    prior = usual.clamp(max=1) * validation.count / (validation.count + _FEW_CELLS)
-    weights = ((along + ridge * prior) / (size + ridge)).clamp(0, 1)
+def _stacked(
+    block: Block,
+    held: HeldOutCells,
+    steps: Tensor,
+    error: Tensor,
+    by_column: bool = False,
+    usual: Tensor | None = None,
+) -> Tensor:
+    """[features, parts] from 0 to 1: the ridge regression of the `error` on the `steps` [cells, parts]."""
+    sums = held.total(steps[:, :, None] * steps[:, None]), held.total(steps * error[:, None]), held.noise
+    gram, cross, noise = (block.features.by_column(each, by_column) for each in sums)
+    identity, count = torch.eye(steps.shape[1]).to(steps), held.total(torch.ones_like(error))[:, None]
+    ridge = _PRIOR_CELLS * noise.clamp(min=1e-30)[:, None]
+    inverse = torch.linalg.inv(gram + ridge[:, :, None] * identity)
+    own = (inverse @ cross[:, :, None])[:, :, 0]
+    if usual is None:  # those of all the columns, in which no one of them counts for much
+        information = (inverse @ gram).sum(0) + _PRIOR_COLUMNS * identity
+        usual = torch.linalg.solve(information, own.clamp(-1, 1).sum(0)).clamp(0, 1)
+    prior = usual * count / (count + _FEW_CELLS)
+    weights = (own + (inverse @ (ridge * prior)[:, :, None])[:, :, 0]).clamp(0, 1)
     return weights.masked_fill(weights < _LEAST_WEIGHT, 0)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,6 @@ from ..kernels.philox import Stream, derive_key
 from ..kernels.randomness import generator, uniform
 from ..kernels.threads import even_parts, in_parallel
 from .block import Block
-from .features import expectation_starts
 from .linear.coefficients import CoefficientDraws
 from .sweep import Sweep
 
@@ -21,7 +21,7 @@ _SWEEP_CELLS = {"cpu": 1 << 22, "cuda": 1 << 26}  # at once
 
 @dataclass(frozen=True, eq=False)
 class Regressions:
-    blocks: list[Block]  # none for the paper's recipe, and in files of formats 1 to 3
+    blocks: list[Block]  # the paper's recipe has none
     schema: Schema
     ops: Ops
     device: torch.device
@@ -29,66 +29,87 @@ class Regressions:
     @cached_property
     def latent_means(self) -> Tensor:
         """bool [columns] whose means need the latent model."""
-        return self._by_column([block.choices.latent > 0 for block in self.blocks])
+        return self._by_column([block.weights.latent > 0 for block in self.blocks])
 
     @cached_property
     def latent_draws(self) -> Tensor:
-        """bool [columns] that the latent model draws."""
-        return self._by_column([block.choices.latent_draws > 0 for block in self.blocks])
+        """bool [columns] whose draws do."""
+        return self._by_column([block.weights.latent_draws > 0 for block in self.blocks])
 
     @cached_property
     def starts(self) -> Tensor:
-        return expectation_starts(self.schema, self.device)
+        """[columns] where each begins in an expectation (see model/likelihoods.py)."""
+        sizes = [0, *[1] * len(self.schema.numeric), *self.schema.classes]
+        return torch.tensor(sizes, device=self.device).cumsum(0)[:-1]
 
-    @cached_property
-    def is_date(self) -> Tensor:
-        """bool [columns]"""
-        kinds = (self.schema.columns[place].kind for place in self.schema.modelled)
-        return torch.tensor([kind == "date" for kind in kinds], device=self.device)
-
-    def blend(self, values: Tensor, hashes: Tensor, expectation: Tensor) -> None:
+    def blend(self, values: Tensor, expectation: Tensor) -> None:
         """Turns the latent model's `expectation` of the rows into the whole model's, in their gaps."""
-        for block in self.blocks:
-            features = block.features
 
-            def fill(rows: slice, block: Block = block) -> Tensor:
-                latent = block.features.from_expectation(expectation[rows], self.starts)
-                latent.nan_to_num_()  # where it has no weight, it was not computed
-                return block.means(
-                    self.ops, block.features.encode(values[rows]), hashes[rows], latent, self.is_date
-                )
+        def blend_part(rows: slice) -> None:
+            for block in self.blocks:
+                blend_block(self.ops, block, values[rows], expectation[rows], self.starts)
 
-            parts = even_parts(len(values), len(features), self.device)
-            features.into_expectation(torch.cat(in_parallel(fill, parts)), expectation, self.starts)
+        widest = max((len(block.features) for block in self.blocks), default=1)
+        in_parallel(blend_part, even_parts(len(values), widest, self.device))
 
     def sweep(
         self, values: Tensor, cells: Tensor, draws: range, seed: int, noise_seed: int, first_row: int
     ) -> None:
-        """Completes `cells` [draws, rows, columns], which hold the latent model's draws of its columns."""
+        """Completes `cells` [draws, rows, columns], whose gaps hold any draws of the latent model."""
         rows, columns = values.shape
         streams = [Stream(derive_key(noise_seed, "sweep", draw), first_row) for draw in draws]
-        chances = torch.stack([uniform(self.ops, stream, rows, columns, self.device) for stream in streams])
+        chances = torch.stack(
+            [uniform(self.ops, stream, rows, 1 + columns, self.device) for stream in streams]
+        )
+        is_done = self._by_column([~block.is_own for block in self.blocks])
         for index, block in enumerate(self.blocks):
-            if (block.choices.latent_draws > 0).all():
-                continue
             randoms = [generator(seed, f"coefficients {index}", draw) for draw in draws]
-            coefficients = CoefficientDraws(block.normal, block.observed, randoms)
-            x, size = block.features.encode(values), len(block.features)
-
-            def run(
-                rows: slice, block: Block = block, x: Tensor = x, own: CoefficientDraws = coefficients
-            ) -> None:
-                Sweep(self.ops, block, x[rows], own).run(cells[:, rows], chances[:, rows])
-
-            gaps = int(x.isnan().sum()) // len(x)
-            in_parallel(run, _parts(len(x), _SWEEP_CELLS[self.device.type] // (size * (len(draws) + gaps))))
+            draw_block(self.ops, block, values, cells, chances, is_done[block.features.column], randoms)
+            is_done[block.features.column[block.is_own]] = True
 
     def _by_column(self, flags: list[Tensor]) -> Tensor:
         """True for the columns that are in no block."""
         result = torch.ones(len(self.schema.modelled), dtype=torch.bool, device=self.device)
         for block, own in zip(self.blocks, flags, strict=True):
-            result[block.features.column] = own
+            result[block.features.column[block.is_own]] = own[block.is_own]
         return result
+
+
+def blend_block(ops: Ops, block: Block, values: Tensor, expectation: Tensor, starts: Tensor) -> None:
+    features, cells = block.features, block.cells(ops, values, ~block.features.is_bent)
+    first, feature = starts[features.column], cells.feature
+    latent = features.of_expectation(expectation, starts, cells.row, feature)
+    means = features.decode(block.means(ops, cells, latent), feature)
+    expectation[cells.row, (first + features.level.clamp(min=0))[feature]] = means
+    # A category's commonest class has what the others leave.
+    is_class = features.level[feature] >= 0
+    bases = cells.row[is_class], (first + features.base)[feature[is_class]]
+    expectation[bases] = 1
+    expectation.index_put_(bases, -means[is_class], accumulate=True)
+
+
+def draw_block(
+    ops: Ops,
+    block: Block,
+    values: Tensor,
+    cells: Tensor,
+    chances: Tensor,
+    is_done: Tensor,
+    randoms: list[np.random.Generator],
+) -> None:
+    """Each draw has parameters of its own, from its generator."""
+    coefficients = CoefficientDraws(block.normal, block.observed, randoms)
+    noise = np.stack([each.standard_normal(block.keys.effects.shape, np.float32) for each in randoms], axis=2)
+    key_noise = torch.from_numpy(noise).to(values.device)
+
+    def run(rows: slice) -> None:
+        Sweep(ops, block, values[rows], is_done, coefficients, key_noise).run(
+            cells[:, rows], chances[:, rows]
+        )
+
+    gaps = int(values[:, block.features.column].isnan().sum()) // len(values)
+    most = _SWEEP_CELLS[values.device.type] // (len(block.features) * (len(randoms) + gaps))
+    in_parallel(run, _parts(len(values), most))
 
 
 def _parts(rows: int, most: int) -> list[slice]:

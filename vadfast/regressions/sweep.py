@@ -1,8 +1,8 @@
 """Draws a block's gaps one column after another, each given the observed cells and those drawn before it.
 
 One pass is an exact draw from the model, so there is no chain to mix, even where several cells of one exact
-relation are missing. The columns that the latent model draws come first. Categories and two-valued columns
-are next, since a number is easier to draw given a class than the other way round.
+relation are missing. A column comes after the causes of its gaps. Among equals, those that take most from the
+latent model come first, and then categories, since a number is easier to draw given a class.
 """
 
 import torch
@@ -10,81 +10,129 @@ from torch import Tensor
 
 from ..kernels.interrupts import stop_if_asked
 from ..kernels.ops import Ops
-from .block import Block, rows_by_feature
+from .block import Block
+from .cells import Cells
 from .linear.coefficients import CoefficientDraws
+from .mending import mend_classes, terms_of
 
 _MOST_SURPRISE = 50  # stds; a value that breaks an exact relation must not be blown up by its tiny std
 
 
 class Sweep:
-    """Several draws of the rows `x` [rows, features]."""
+    """Several draws of the rows `values`, which are in the user's units.
 
-    def __init__(self, ops: Ops, block: Block, x: Tensor, coefficients: CoefficientDraws) -> None:
-        self._ops, self._block, self._coefficients, normal = ops, block, coefficients, block.normal
-        self._latent, gaps = block.choices.latent_draws > 0, x.isnan()
-        turn = 3 * ~self._latent + (block.features.level < 0) * (1 + (block.residuals.feature_ties < 2))
-        order = turn.argsort(stable=True)
-        back, precision = order.argsort(), normal.precision[order[:, None], order]
+    `is_done` [features] marks those of other blocks that have been drawn already.
+    """
+
+    def __init__(
+        self,
+        ops: Ops,
+        block: Block,
+        values: Tensor,
+        is_done: Tensor,
+        coefficients: CoefficientDraws,
+        key_noise: Tensor,  # [levels, features, draws] standard normal
+    ) -> None:
+        self._ops, self._block, self._coefficients, self._key_noise = ops, block, coefficients, key_noise
+        features, normal, x = block.features, block.normal, block.features.encode(values)
+        turn = torch.where(block.is_own, block.turn, 2 * len(features)).masked_fill(is_done, -1)
+        self._is_done, order = is_done, torch.arange(len(features), device=x.device)
+        for key in (~block.is_drawn, features.owner, ~features.is_class, -block.weights.latent_draws, turn):
+            order = order[key[order].argsort(stable=True)]
+        self._order, self._back = order, order.argsort()
+        precision = normal.precision[order[:, None], order]
         mean, variance, factor = ops.condition(precision, (x - normal.mean).index_select(1, order), "factor")
         assert factor is not None
-        self._order, self._back, self._factor, self._rows = order, back, factor, rows_by_feature(gaps)
+        gaps = x.isnan()
+        self._factor, self._rows = factor, gaps.T.nonzero()[:, 1].contiguous().split(gaps.sum(0).tolist())
         # Where each gap's column of the factor is.
-        self._place = (gaps[:, order].flatten().cumsum(0) - 1).view(x.shape)[:, back]
-        completed = mean.index_select(1, back) + normal.mean
-        self._std = variance.index_select(1, back).sqrt_()
+        self._place = (gaps[:, order].flatten().cumsum(0) - 1).view(x.shape)[:, self._back]
+        completed = mean.index_select(1, self._back) + normal.mean
+        self._std = variance.index_select(1, self._back).sqrt_()  # [rows, features]
         self._whitened = coefficients.whitened(completed)
-        self._mean = completed[:, :, None].repeat(1, 1, coefficients.factors.shape[1])
+        self._mean = completed[:, :, None].repeat(1, 1, key_noise.shape[2])  # [rows, features, draws]
 
     def run(self, cells: Tensor, chances: Tensor) -> None:
-        """Fills `cells` [draws, rows, columns], in the user's units, where the latent model has not.
+        """Completes `cells` [draws, rows, columns], whose gaps hold any draws of the latent model.
 
-        `chances` is uniform, and has the same shape.
+        `chances` is uniform, and has one more column, which decides between the two for the whole row.
         """
-        features, latent, back = self._block.features, self._latent.tolist(), self._back.tolist()
-        columns, bases = features.column.tolist(), features.base.tolist()
+        block, features, back = self._block, self._block.features, self._back.tolist()
+        columns, is_own, is_done = features.column.tolist(), block.is_own.tolist(), self._is_done.tolist()
+        levels = block.keys.levels_of(cells).transpose(0, 1)  # [rows, draws, keys]
+        mixing = chances[:, :, -1].T.clone()
         for span in sorted(features.spans, key=lambda span: back[span.start]):
             stop_if_asked()
-            rows, column, base = self._rows[span.start], columns[span.start], bases[span.start]
-            if not len(rows):
+            rows, column = self._rows[span.start], columns[span.start]
+            if not len(rows) or not (is_own[span.start] or is_done[span.start]):
                 continue
-            if not latent[span.start]:
-                draw = self._number if base < 0 else self._category
-                cells[:, rows, column] = draw(span, rows, chances[:, rows, column].T).T
-            drawn = cells[:, rows, column].T  # [rows, draws]
-            for feature in range(span.start, span.stop):
-                value = drawn if base < 0 else (drawn == features.level[feature]).double()
-                value = value.clamp(*features.clip[:, feature]) - features.centre[feature]
-                self._observe(feature, rows, value / features.scale[feature])
+            in_order, drawn = (
+                sorted(range(span.start, span.stop), key=back.__getitem__),
+                cells[:, rows, column].T,
+            )
+            if is_own[span.start]:
+                draw = self._class if features.is_class[span.start] else self._number
+                drawn, is_latent = draw(
+                    in_order, rows, levels[rows], chances[:, rows, column].T, drawn, mixing[rows]
+                )
+                # The latent model's later cells know nothing of one that it did not draw.
+                mixing[rows] = mixing[rows].where(is_latent, 1)
+                cells[:, rows, column] = drawn.T
+            for feature in in_order:
+                self._observe(feature, rows, features.encode_one(drawn, feature))
 
-    def _number(self, span: slice, rows: Tensor, chance: Tensor) -> Tensor:
-        features, feature = self._block.features, span.start
-        mean, std = self._predict(feature, rows)
-        linear_std, support = self._std[rows, feature, None], features.support[:, feature]
-        drawn = self._block.residuals.draw(feature, mean, std, linear_std, chance, support)
-        return features.decode(drawn, feature)
+    def _number(
+        self, span: list[int], rows: Tensor, levels: Tensor, chance: Tensor, latent: Tensor, mixing: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        block, features, feature = self._block, self._block.features, span[0]
+        cells = self._cells(feature, rows, levels)
+        mean, std, share, mending = self._predict(feature, rows, cells)
+        drawn = mean + std * block.donors.draw(self._ops, cells, chance.flatten().double()).view_as(chance)
+        drawn = (features.encode_one(latent, feature) + mending).where(mixing < share, drawn)
+        linear_std = self._std[rows, feature, None] * features.slope(drawn, feature)
+        return block.rounding(
+            feature, features.decode(drawn, feature).contiguous(), linear_std
+        ), mixing < share
 
-    def _category(self, span: slice, rows: Tensor, chance: Tensor) -> Tensor:
-        features = self._block.features
-        means = torch.stack([self._predict(feature, rows)[0] for feature in range(span.start, span.stop)], 2)
-        shares = features.decode(means, span)
-        running = (shares / shares.sum(2, keepdim=True).clamp_(min=1)).cumsum(2)
-        classes = torch.cat([features.level[span], features.base[span][:1]])
-        return classes[(running < chance[:, :, None]).sum(2)].double()
+    def _class(
+        self, span: list[int], rows: Tensor, levels: Tensor, chance: Tensor, latent: Tensor, mixing: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        features, each = (
+            self._block.features,
+            (self._predict(f, rows, self._cells(f, rows, levels)) for f in span),
+        )
+        mean, _, share, mending = (torch.stack(part, dim=2) for part in zip(*each, strict=True))
+        (low, high), classes = features.support[:, span], features.classes_of(span)
+        chances = ((mean - low) / (high - low)).clamp_(0, 1)  # [rows, draws, classes less one]
+        chances /= chances.sum(2, keepdim=True).clamp_(min=1)
+        chances = torch.cat([chances, 1 - chances.sum(2, keepdim=True)], dim=2)
+        if (is_latent := mixing < share.mean(2)).any():
+            mended = mend_classes(latent[:, :, None] == classes, chances, mending / (high - low))
+            chances = mended.where(is_latent[:, :, None], chances)
+        return classes[(chances.cumsum(2)[:, :, :-1] < chance[:, :, None]).sum(2)], is_latent
 
-    def _predict(self, feature: int, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Each draw's mean and std, [rows, draws]."""
-        block, choices = self._block, self._block.choices
-        mean, linear_std = self._mean[rows, feature], self._std[rows, feature, None].clamp(min=1e-12)
-        std = linear_std * choices.widening[feature]
-        if block.networked[feature]:
-            shift, factor = block.networks(self._ops, feature, self._mean, self._std, rows)
-            own = slice(feature, feature + 1)
-            weight = choices.network_in_draws(linear_std, own)
-            in_range = block.in_range(mean, linear_std, own)
-            mean = mean + in_range * weight * shift * linear_std
-            std = std * factor ** (weight * in_range.masked_fill(factor > 1, 1))  # wider is always safe
-        mean = mean + std * self._coefficients.shifts(feature, self._whitened[rows])
-        return mean, std * self._coefficients.factors[feature]
+    def _predict(self, feature: int, rows: Tensor, cells: Cells) -> tuple[Tensor, ...]:
+        """Each is [rows, draws]: `Predicted` under each draw's parameters, and a latent draw's shift."""
+        block, shape = self._block, (len(rows), self._mean.shape[2])
+        mean, std, share = (each.view(shape) for each in block.predict(self._ops, cells, drawing=True))
+        std, levels = std * block.donors.spread[feature], cells.levels.unflatten(0, shape)
+        noise = self._key_noise[levels, feature, torch.arange(shape[1], device=rows.device)[:, None]]
+        error = cells.std.view(shape) * (block.keys.doubts[levels, feature] * noise).sum(2)
+        error += std * self._coefficients.shifts(feature, self._whitened[rows])
+        own, latent = (terms_of(cells, mean.flatten()) @ block.slopes[feature]).T.unflatten(1, shape)
+        mean = mean + cells.std.view(shape) * own
+        return mean + error, std * self._coefficients.factors[feature], share, latent + error
+
+    def _cells(self, feature: int, rows: Tensor, levels: Tensor) -> Cells:
+        """One for each row and draw."""
+        draws, places = self._mean.shape[2], (rows[:, None], self._block.inputs[feature])
+        means = self._mean[places].float().transpose(1, 2).flatten(0, 1)
+        stds = self._std[places].float().repeat_interleave(draws, 0)
+        row = rows.repeat_interleave(draws)
+        mean, std = self._mean[rows, feature].flatten(), self._std[row, feature].clamp(min=1e-12)
+        return Cells(
+            torch.full_like(row, feature), row, mean, std, means.contiguous(), stds, levels.flatten(0, 1)
+        )
 
     def _observe(self, feature: int, rows: Tensor, value: Tensor) -> None:
         """Conditions the rows' later gaps on this feature's `value` [rows, draws]."""

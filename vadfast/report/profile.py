@@ -41,7 +41,8 @@ class Profile:
         self.schema, self.rows, self._draw = table.schema, table.rows, draw
         self.columns = [self.schema.columns[place] for place in self.schema.modelled]
         self.gaps, self.bands, self.complete_rows = self._count(table)
-        self.shown = np.argsort(-self.gaps, kind="stable")[:MOST_SHOWN]
+        self.shown = np.argsort(-self.gaps, kind="stable")
+        self.shown = self.shown[~np.isin(self.shown, self.schema.keys)][:MOST_SHOWN]
         self.uniform, self.stratified, self.picked = self._sample(table)
 
     def _count(self, table: Source) -> tuple[np.ndarray, np.ndarray, int]:

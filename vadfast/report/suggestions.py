@@ -93,9 +93,8 @@ def _beyond(
         return
     numbers, margin = fill(rows)[:, : len(low)], _MARGIN * (high - low)
     outside = ((numbers < low - margin) | (numbers > high + margin)).any(0)
-    outside[[column for column in structure.rules.targets("derived", "low", "high") if column < len(low)]] = (
-        False
-    )
+    ruled = [column for column in structure.rules.targets("derived", "low", "high") if column < len(low)]
+    outside[[*ruled, *structure.schema.keys]] = False
     if names := structure.schema.numeric_names(outside):
         yield (
             f"Some fills of {listed(names)} lie beyond every observed value. If they are impossible, "

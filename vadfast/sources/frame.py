@@ -88,7 +88,8 @@ class FrameTable(Table):
         table._read_as_objects = set()
         table._values = np.empty((self.rows, table.columns), order="F")
         few = self.frame.objects() if self.rows <= objects.MOST_ROWS and self._hidden is None else None
-        for numbers, (place, column) in zip(table._values.T, table._modelled, strict=True):
+        table._values[:, schema.keys] = np.nan  # for those that the frame lacks
+        for numbers, place, column in table._columns_of(table._values):
             if (
                 few is not None
                 and few[place] is not None
@@ -104,9 +105,13 @@ class FrameTable(Table):
                 refuse_cell(numbers[infinite[0]], self.positions[infinite[0]], self.names[place])
         return table
 
+    def _columns_of(self, values: np.ndarray) -> list[tuple[np.ndarray, int, Column]]:
+        """Of `values` [rows, modelled], each with its place in the frame and the schema's entry for it."""
+        return [(values[:, self.schema.index_of[each.name]], place, each) for place, each in self._modelled]
+
     def unseen(self) -> dict[Name, list[Label]]:
         unseen = {}
-        for numbers, (place, column) in zip(self._values.T, self._modelled, strict=True):
+        for numbers, place, column in self._columns_of(self._values):
             if column.kind in CATEGORICAL and (rows := np.isnan(numbers) & ~self.gaps(place)).any():
                 found = cells.distinct(self.array(place).filter(rows))
                 unseen[self.names[place]] = list(cells.labels_of(found))
@@ -129,7 +134,9 @@ class FrameTable(Table):
 
     def _finish(self, result: Array, every_cell: bool) -> Any:
         columns = {}
-        for numbers, (place, column) in zip(np.asarray(result).T, self._modelled, strict=True):
+        for numbers, place, column in self._columns_of(np.asarray(result)):
+            if column.is_key:
+                continue
             rows = np.arange(self.rows) if every_cell else np.flatnonzero(self.gaps(place))
             values = numbers[rows]
             if np.isnan(values).all() and (not len(rows) or (self._hidden is None and not every_cell)):

@@ -18,7 +18,7 @@ def with_inferred_schema(table: Table, kinds: Any = None, amounts: Container[Any
     found = [_described(table, place, kind, amounts) for place, kind in enumerate(given_kinds(table, kinds))]
     schema = Schema(tuple(column for column, _ in found), table.named)
     cure = f"{terms().kinds_usage} overrides this"
-    if not schema.modelled:
+    if len(schema.modelled) == len(schema.keys):
         if all(reason == "no observed cell" for _, reason in found):
             raise nothing_observed()
         why = ", ".join(
@@ -29,7 +29,7 @@ def with_inferred_schema(table: Table, kinds: Any = None, amounts: Container[Any
         )
     if why := ", ".join(f"{column.name!r} ({reason})" for column, reason in found if reason):
         warn(
-            f"these columns are passed through, neither modelled nor filled: {why}. {cure}",
+            f"these columns are passed through, and not filled: {why}. {cure}",
             PassthroughWarning,
         )
     if blank := [column.name for column in schema.columns if any(map(_is_blank, column.categories))]:

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -26,14 +26,12 @@ class TrainingData:
         table: All of X if it has at most `most_rows`, and otherwise a subsample of about that many.
         rows: How many X has.
         positions: The subsample's rows in X, sorted. It is None if `table` is all of X.
-        follow_ups: Pairs of places in a row: a column, and one whose gaps its value decides.
     """
 
     source: Source
     table: Table
     rows: int
     positions: np.ndarray | None
-    follow_ups: tuple[tuple[int, int], ...] = field(default=(), kw_only=True)
 
     def chunks(self) -> Chunks:
         """Every row of X, under the table's schema."""

@@ -170,7 +170,7 @@ class _Parser(ast.NodeVisitor):
                 f"names column {name!r}, but {terms().table} has only {listed(list(self._schema.kinds))}. "
                 "Put text in quotes, and a name with spaces or signs in `backticks`"
             )
-        if places[name] not in self._schema.modelled:
+        if self._schema.columns[places[name]].kind == "passthrough":
             raise self._error(
                 f"uses column {name!r}, which is passed through; set its kind with {terms().kinds_usage}"
             )

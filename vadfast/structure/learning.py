@@ -104,21 +104,18 @@ def with_shared_parts(
 ) -> tuple[Structure, Run]:
     """Finds the constant columns and fits the states. Also returns the rows that it did so on."""
     schema, random = structure.schema, generator(seed, "states")
-    blocks = find_features(
-        data.table.read(random.permutation(data.table.rows)[:_MOST_ROWS]).cpu(),
-        transform.to(CPU),
-        schema,
-        ALONE,
-    )
-    size = min(sum(map(len, blocks)), MOST_FEATURES)
+    values = data.table.read(random.permutation(data.table.rows)[:_MOST_ROWS]).cpu()
+    found = find_features(values, transform.to(CPU), schema, ALONE)
+    linear = found.subset(~found.is_bent)
+    size = min(len(linear), MOST_FEATURES)
     sample = _sample(
         structure, data, int(np.clip(_WORK / max(size, 1) ** 2, _LEAST_ROWS, _MOST_ROWS)), random
     )
     if structure.groups is not None:
         structure = replace(structure, constant=_constant_columns(structure, data))
-    if not blocks:
+    if not len(linear):
         return structure, sample
-    features, clock = scales_of(blocks, transform.to(CPU)), structure.clock
+    features, clock = scales_of(linear, transform.to(CPU)), structure.clock
     timing = torch.tensor(sorted(clock.columns if clock else ()), dtype=torch.int64)
     features = features.subset(~torch.isin(features.linear.column, timing))
     varying = torch.ones(len(schema.modelled), dtype=torch.bool).index_fill_(
@@ -180,7 +177,7 @@ def with_contexts(data: TrainingData, structure: Structure, seed: int) -> Traini
     The rows of a group take different draws, or a network could tell the groups apart by their noise.
     """
     if not (states := structure.states):
-        return replace(data, follow_ups=structure.follow_ups)
+        return data
     random, context = generator(seed, "contexts"), large_zeros((data.rows, structure.context_columns), CPU)
     for rows, values, layout in structure.runs(data.under_schema(), copies=_TRAINING_DRAWS):
         noise = random.standard_normal((_TRAINING_DRAWS, len(values), len(states.loadings)), np.float32)
@@ -193,16 +190,7 @@ def with_contexts(data: TrainingData, structure: Structure, seed: int) -> Traini
     own = context if data.positions is None else context[data.positions]
     values = structure.extended(data.table.read(slice(None)), own)
     table = ExtendedTable(values, structure.extended_schema, data.table)
-    return _ExtendedData(
-        data.source,
-        table,
-        data.rows,
-        data.positions,
-        structure,
-        data,
-        context,
-        follow_ups=structure.follow_ups,
-    )
+    return _ExtendedData(data.source, table, data.rows, data.positions, structure, data, context)
 
 
 def extended_transform(

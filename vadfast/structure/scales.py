@@ -4,7 +4,7 @@ A person's incomes differ by a factor rather than by an amount. On a linear scal
 set the noise, and everybody else's rows would seem to tell nothing of each other.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -31,14 +31,10 @@ class Scales:
         return self.linear.decode(unbent).clamp(*self.linear.clip)
 
     def subset(self, kept: Tensor) -> "Scales":
-        linear = Features(*(getattr(self.linear, field.name)[..., kept] for field in fields(Features)))
-        return Scales(linear, self.bends[:, kept])
+        return Scales(self.linear.subset(kept), self.bends[:, kept])
 
 
-def scales_of(blocks: list[Features], transform: Transform) -> Scales:
-    linear = Features(
-        *(torch.cat([getattr(each, field.name) for each in blocks], -1) for field in fields(Features))
-    )
+def scales_of(linear: Features, transform: Transform) -> Scales:
     bends, numbers = torch.zeros(4, len(linear), dtype=torch.float64), linear.level < 0
     column, centre, unit = linear.column[numbers], linear.centre[numbers], linear.scale[numbers]
     own = [(transform.centre[column] - centre) / unit, (transform.scale * transform.curved)[column] / unit]

@@ -77,22 +77,6 @@ class Structure:
         added = (Column(f"{stem}{place}" if schema.named else place, "number") for place in places)
         return replace(schema, columns=(*schema.columns, *added))
 
-    @property
-    def follow_ups(self) -> tuple[tuple[int, int], ...]:
-        """As `TrainingData` has them, with each column's place in an extended row."""
-        behind: dict[int, set[int]] = {}  # by column, those that decide whether it has a value
-        for rule in self.rules.rules:
-            read = rule.expression.columns if rule.kind in ("where", "derived") else ()
-            own = behind.setdefault(rule.target, set())
-            own.update(
-                read if rule.kind == "where" and rule.is_stated else (),
-                *(behind.get(each, ()) for each in read),
-            )
-        places = self.own(torch.arange(len(self.extended_schema.modelled))[None])[0].tolist()
-        return tuple(
-            (places[column], places[target]) for target in behind for column in sorted(behind[target])
-        )
-
     def extended(self, values: Tensor, context: Tensor | None = None) -> Tensor:
         """Rows as the ensemble takes them. With no `context`, each stands alone."""
         if not self.context_columns:

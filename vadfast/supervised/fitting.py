@@ -12,7 +12,7 @@ from ..kernels.latents import Latents
 from ..kernels.philox import derive_key
 from ..kernels.randomness import generator as random_for
 from ..kernels.steps import Problem
-from ..model.bank import hash_rows
+from ..model.bank import unowned
 from ..model.member import Member
 from ..runtime import Progress
 from ..sources.training_data import TrainingData
@@ -51,8 +51,8 @@ def fit_predictor(
         transform = generator.transform
     transform, schema, labelled = transform.to(y.device), data.table.schema, ~y.isnan()
     chunks = (values.to(y.device) for _, values in data.chunks())
-    parts = ((encoded(each, transform, generator, recipe), hash_rows(each), each.isnan()) for each in chunks)
-    x, hashes, missing = map(torch.cat, zip(*parts, strict=True))
+    parts = ((encoded(each, transform, generator, recipe), each.isnan()) for each in chunks)
+    x, missing = map(torch.cat, zip(*parts, strict=True))
     features = Inputs.fit(transform, schema.classes, x)
     weights = (weights / weights[labelled].mean()).float().clamp(1e-30, 1e30)
     rows = torch.from_numpy(_training_rows(data, labelled.cpu().numpy(), recipe)).to(y.device)
@@ -69,7 +69,7 @@ def fit_predictor(
 
     candidates = taught.any(0) & ~taught.all(0) & _may_use_gaps(generator, recipe)
     network = new_network(candidates & (recipe.use_gaps is True))
-    task = Task(x[rows], hashes[rows], y[rows], weights[rows], missing[rows], network, outcome)
+    task = Task(x[rows], y[rows], weights[rows], missing[rows], network, outcome)
     objective: Objective
     if generator is None or not recipe.samples_gaps:
         objective = Filled(task)
@@ -116,5 +116,5 @@ def _renewed(member: Member, proposals: Proposals, task: Task) -> Member:
     latents = Latents(proposal.mean[0], proposal.log_std[0])
     problem = Problem(member.decoder, task.x[rows], latents, 2, member.shared_stream("renewal"))
     return replace(
-        member, bank=draw_bank(member.ops, problem, places, task.hashes[owners], settings, member.index)
+        member, bank=draw_bank(member.ops, problem, places, unowned(places), settings, member.index)
     )

@@ -30,7 +30,6 @@ _SAMPLES_AT_ONCE = {"cpu": 1 << 12, "cuda": 1 << 18}  # rows x K, so that memory
 @dataclass(frozen=True, eq=False)
 class Task:
     x: Tensor  # [rows, columns] as the kernels take them
-    hashes: Tensor  # [rows] by which a row knows its own entries in a bank
     y: Tensor  # float64 [rows], NaN where there is no label
     weights: Tensor  # [rows], whose mean over the labelled rows is 1
     missing: Tensor  # bool [rows, columns] as the user gave them, since some of the gaps in `x` are filled
@@ -110,10 +109,10 @@ class Separate(Objective):
         self.members, self.samples, self._members = len(members), samples, members
         self._open = task.network.features.gaps(task.x).any(1)
         self._place = self._open.cumsum(0) - 1  # in the pools
-        x, hashes = task.x[self._open], task.hashes[self._open]
+        x = task.x[self._open]
         room = _POOL_CELLS // (max(len(x), 1) * len(members) * members[0].decoder.latent_dim)
         kept = max(min(max(2 * samples, 32 // len(members)), room), 1)
-        jobs = [partial(_pool, member, x, hashes, kept, noise.apart()) for member in members if len(x)]
+        jobs = [partial(_pool, member, x, kept, noise.apart()) for member in members if len(x)]
         self._pools = in_parallel(operator.call, jobs)
 
     def log_lik(self, rows: Tensor, member: int, noise: Noise) -> Tensor:
@@ -169,9 +168,9 @@ class Separate(Objective):
         return complete(generator, task.network.features, task.x[rows], decoded, cells)
 
 
-def _pool(member: Member, x: Tensor, hashes: Tensor, kept: int, noise: Noise) -> Tensor:
+def _pool(member: Member, x: Tensor, kept: int, noise: Noise) -> Tensor:
     """[kept, rows, latents] by systematic resampling."""
-    proposals, proposed = proposals_for(member, x, hashes), _PROPOSED_PER_KEPT * kept
+    proposals, proposed = proposals_for(member, x), _PROPOSED_PER_KEPT * kept
     pool = x.new_empty(kept, len(x), member.decoder.latent_dim)
     step = max(1, _CHUNK_CELLS // (proposed * max(member.decoder.outputs, 128)))
     for rows in torch.arange(len(x), device=x.device).split(step):
@@ -192,7 +191,7 @@ class Joint(Objective):
     def __init__(self, task: Task, members: list[Member], samples: int) -> None:
         super().__init__(task)
         self.members, self.samples, self._members = len(members), samples, members
-        self.proposals = [proposals_for(member, task.x, task.hashes) for member in members]
+        self.proposals = [proposals_for(member, task.x) for member in members]
         self._weights = [member.decoder.weights.detach().requires_grad_() for member in members]
 
     def parameters(self, member: int) -> list[Tensor]:

@@ -14,7 +14,6 @@ from torch.quasirandom import SobolEngine
 
 from ..kernels.philox import derive_key
 from ..kernels.threads import in_parallel
-from ..model.bank import hash_rows
 from ..model.member import Member, evenly
 from .outcomes import Numbers, Outcome
 from .predictor import Predictor, encoded
@@ -52,9 +51,9 @@ def predict(predictor: Predictor, values: Tensor, samples: int, summary: Summary
     if not is_open.all():
         results.append(_by_tiles(whole, (~is_open).nonzero()[:, 0], tile // 16))
     if generator is not None and is_open.any():
-        gappy, hashes, gaps = x[is_open], hash_rows(values[is_open]), missing[is_open]
+        gappy, gaps = x[is_open], missing[is_open]
         share = math.ceil(samples / len(generator.members))
-        samplers = [_sampler(predictor, member, gappy, gaps, hashes, share) for member in generator.members]
+        samplers = [_sampler(predictor, member, gappy, gaps, share) for member in generator.members]
         size = tile * _thinning(generator.members[0], share) // min(max(share, 16), _SAMPLES_AT_ONCE)
         results.append(_by_tiles(sampled, torch.arange(len(gappy), device=x.device), size))
     return torch.cat(results)[is_open.byte().argsort(stable=True).argsort()].cpu().numpy()
@@ -72,10 +71,10 @@ def _by_tiles(work: Callable[[Tensor], Tensor], rows: Tensor, size: int) -> Tens
 
 
 def _sampler(
-    predictor: Predictor, member: Member, x: Tensor, missing: Tensor, hashes: Tensor, samples: int
+    predictor: Predictor, member: Member, x: Tensor, missing: Tensor, samples: int
 ) -> Callable[[Tensor], Iterator[WeightedOutputs]]:
     """Every row sees the same noise, a scrambled Sobol sequence, which covers its space evenly."""
-    network, proposals = predictor.network, proposals_for(member, x, hashes)
+    network, proposals = predictor.network, proposals_for(member, x)
     key = derive_key(predictor.recipe.seed, "prediction", member.index)
     sobol = SobolEngine(min(noise_width(member), SobolEngine.MAXDIM), True, key)
 

@@ -17,12 +17,12 @@ _PRIOR_SHARE = 0.1
 class RowProposals:
     """A mixture of the prior and a few posteriors, which are optimised from the bank's best entries."""
 
-    def __init__(self, member: Member, x: Tensor, hashes: Tensor) -> None:
+    def __init__(self, member: Member, x: Tensor) -> None:
         fewer = 2 if member.wide else 1
         self.parameters: list[Tensor] = []
         # With the bank, half as many predict as well.
         samples = _STEP_SAMPLES // fewer // (2 if member.uses_bank else 1)
-        self._optimiser = proposal_optimiser(member, x, hashes, _STARTS // fewer, samples)
+        self._optimiser = proposal_optimiser(member, x, _STARTS // fewer, samples)
         self._places = self._optimiser.problem.all_rows().view(len(x), -1)  # [rows, starts]
         steps = max(_STEPS, member.decoder.latent_dim) * (1 if member.settings.uses.prior else _FROM_CENTRE)
         self._optimiser.run(steps, start=_SPEED, stop=0.1 * _SPEED)
@@ -53,8 +53,8 @@ class EncoderProposals:
 Proposals = RowProposals | EncoderProposals
 
 
-def proposals_for(member: Member, x: Tensor, hashes: Tensor) -> Proposals:
+def proposals_for(member: Member, x: Tensor) -> Proposals:
     # With no prior, the latents are whitened, and are no longer those of the encoder.
     if member.encoder is not None and member.settings.uses.prior:
         return EncoderProposals(member.encoder, x)
-    return RowProposals(member, x, hashes)
+    return RowProposals(member, x)

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from ..inference.ensemble import Ensemble
 from ..kernels.ops import Ops
 from ..kernels.threads import in_parallel
-from ..model.bank import Bank, hash_rows
+from ..model.bank import hash_rows
 from ..model.dependencies import find_dependencies
 from ..model.member import Member
 from .amortised import fit_amortised
@@ -15,6 +16,7 @@ from .bank import choose_rows, draw_bank
 from .history import make_history
 from .initialisation.initial_model import Initialiser
 from .loop import Run
+from .privacy import without_copies
 from .regressions import fit_regressions
 
 
@@ -36,14 +38,26 @@ def finalise(run: Run, origin: Initialiser, ops: Ops, old: Ensemble | None = Non
 def _members(run: Run, origin: Initialiser, ops: Ops) -> list[Member]:
     settings, training = run.settings, origin.training
 
-    def own_bank(index: int) -> Bank:
-        problem = run.trainers[index].problem
-        owners = choose_rows(len(problem.x), problem.decoder, settings, index, origin.share)
-        places = torch.from_numpy(owners).to(problem.x.device)
-        return draw_bank(ops, problem, places, hash_rows(training.read(owners)), settings, index)
+    problems, device = [trainer.problem for trainer in run.trainers], training.x.device
+    owners = [
+        choose_rows(len(each.x), each.decoder, settings, i, origin.share) for i, each in enumerate(problems)
+    ]
+    rows, places = np.unique(np.concatenate(owners), return_inverse=True)
+    values, own_places = training.read(rows), torch.from_numpy(places).to(device).split([*map(len, owners)])
+    hashes = hash_rows(values)
 
-    banks = [origin.whole_bank(*each) for each in enumerate(in_parallel(own_bank, range(len(run.trainers))))]
+    def member(index: int) -> Member:
+        problem, own = problems[index], torch.from_numpy(owners[index]).to(device)
+        bank = draw_bank(ops, problem, own, hashes[own_places[index]], settings, index)
+        return Member(
+            index, problem.decoder, bank, training.transform, settings, ops, run.trainers[index].encoder
+        )
+
+    members = in_parallel(member, range(len(problems)))
+    banks = [each.bank for each in members]
+    if settings.uses.regressions:  # the paper's recipe has nothing added
+        banks = without_copies(members, own_places, values, training.data.table.schema)
     return [
-        Member(index, trainer.problem.decoder, bank, training.transform, settings, ops, trainer.encoder)
-        for index, (trainer, bank) in enumerate(zip(run.trainers, banks, strict=True))
+        replace(each, bank=origin.whole_bank(each.index, bank))
+        for each, bank in zip(members, banks, strict=True)
     ]

@@ -45,4 +45,5 @@ def make_history(
         ):
             history[name] = np.full(len(schema.columns), np.nan)
             history[name][places] = errors.cpu().numpy()
+        history[rmse_name][[schema.numeric[key] for key in schema.keys]] = np.nan
     return history

@@ -17,7 +17,7 @@ from ..inference.latents import find_posteriors
 from ..kernels.latents import Latents
 from ..kernels.philox import derive_key
 from ..kernels.randomness import generator
-from ..model.bank import Bank, hash_rows, merge_banks
+from ..model.bank import Bank, merge_banks
 from ..model.decoders import copy_decoder
 from ..model.member import Member
 from ..runtime import Progress
@@ -45,7 +45,7 @@ def carry_on(
     _check_new_rows(old, data.table)
     origin = _Update(old, data)
     run = replace(train(origin, first.ops, progress), settings=first.settings)
-    new = finalise(run, origin, first.ops, old)
+    new = finalise(run, origin, first.ops, old).without_hashes()
     for name in new.history.keys() - CURVES:  # a few new rows have no cells to spare
         new.history[name] = np.where(np.isnan(new.history[name]), old.history[name], new.history[name])
     return new, trained_posteriors(run, origin, first.ops)
@@ -58,6 +58,7 @@ def _check_new_rows(old: Ensemble, table: Table) -> None:
         observed = observed or not values.isnan().all()
         numbers = values[:, : transform.columns].to(old.device)
         stuck |= (transform.scale == 0) & (~numbers.isnan() & (numbers != transform.centre)).any(0)
+    stuck[old.schema.keys] = False
     if not observed:
         raise nothing_observed()
     if names := old.schema.numeric_names(stuck):
@@ -99,8 +100,5 @@ class _Update(Initialiser):
 
     def _infer(self, member: Member) -> Tensor:
         """[rows, 2, latents] means and log stds."""
-        x, found = self._x[member.index], []
-        for places in np.split(np.arange(len(x)), range(_BLOCK, len(x), _BLOCK)):
-            block, hashes = x[places[0] : places[-1] + 1], hash_rows(self.training.read(places))
-            found.append(find_posteriors(member, block, hashes, 1).latents.table[:, 0].clone())
-        return torch.cat(found)
+        blocks = self._x[member.index].split(_BLOCK)
+        return torch.cat([find_posteriors(member, x, 1).latents.table[:, 0].clone() for x in blocks])

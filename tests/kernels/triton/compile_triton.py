@@ -20,6 +20,7 @@ from tests.kernels.problems import (
     PROBLEMS,
     bank_problem,
     condition_problem,
+    forest_problem,
     network_problem,
     training_problem,
 )
@@ -33,6 +34,7 @@ from vadfast.kernels.triton import condition as triton_condition
 from vadfast.kernels.triton import networks as triton_networks
 from vadfast.kernels.triton import pointwise as triton_kernels
 from vadfast.kernels.triton import tiles as triton_tiles
+from vadfast.kernels.triton import trees as triton_trees
 from vadfast.kernels.triton.ops import TritonOps
 
 # Each op's options that select a different kernel.
@@ -48,9 +50,10 @@ BANK_SHAPES = ((15, 0, 1), (32, 16, 20), (3001, 1003, 100))
 # The fewest and the most gaps that each binary of `condition` serves, up to 768 features.
 GAP_RANGES = ((1, 4), (5, 16), (17, 64), (65, 256), (257, 768))
 # One binary must serve each list.
-NETWORK_PROBLEMS = {
+REGRESSION_PROBLEMS = {
     "train_networks": [training_problem(1, [1], 1, 0), training_problem(16, [16, 0], 16, 2**40)],
     "run_network": [network_problem(1, 1, 1, 1), network_problem(48, 32, 16, 16)],
+    "run_trees": [forest_problem([(1, 0, 1)], 1, 1), *(forest_problem([(16, 0, 3)], d) for d in (0, 8))],
 }
 TILE_KERNELS = ("step_tiles", "update_decoder", "weigh_tiles")
 BENCHMARK = {"noise": "column", "activation": "relu", "samples": 1, "classes": (), "row_weights": None}
@@ -136,9 +139,10 @@ def report_condition(fewest, most):
     return {"op": "condition", "width": most} | line | resources(first)
 
 
-def report_networks(op):
-    setattr(triton_networks, op, kernel := CompileOnly(getattr(triton_networks, op)))
-    for problem in NETWORK_PROBLEMS[op]:
+def report_regression(op):
+    module = triton_trees if op == "run_trees" else triton_networks
+    setattr(module, op, kernel := CompileOnly(getattr(module, op)))
+    for problem in REGRESSION_PROBLEMS[op]:
         call(TritonOps(), op, problem)
         call(TritonOps(), op, {name: misaligned(value) for name, value in problem.items()})
     first, *others = kernel.launches
@@ -207,8 +211,8 @@ def compile_ops():
     triton_condition.condition = CompileOnly(triton_condition.condition)
     for gaps in GAP_RANGES:
         print(json.dumps(report_condition(*gaps)))
-    for op in NETWORK_PROBLEMS:
-        print(json.dumps(report_networks(op)))
+    for op in REGRESSION_PROBLEMS:
+        print(json.dumps(report_regression(op)))
 
 
 if __name__ == "__main__":

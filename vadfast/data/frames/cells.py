@@ -79,6 +79,12 @@ def distinct(array: pa.Array) -> pa.Array:
     return values.sort() if len(values) else values
 
 
+def repeated(array: pa.Array, least: int) -> pa.Array:
+    """As `distinct`, of the values that occur `least` times or more."""
+    values, counts = pc.value_counts(_hashable(plain(array))).flatten()
+    return distinct(values.filter(pc.greater_equal(counts, least)))
+
+
 def words(text: pa.Array) -> np.ndarray:
     """True where a cell holds something other than a number."""
     return ~pc.match_substring_regex(text, _NUMBER).fill_null(True).to_numpy(zero_copy_only=False)
@@ -89,7 +95,7 @@ def to_numbers(array: pa.Array, column: Column, name: Name, positions: range | n
     if array.null_count == len(array):
         return np.full(len(array), np.nan)
     found, trained = family(array.type), value_type(parse_type(column.storage))
-    if column.kind in CATEGORICAL and found != "other":
+    if column.categories and found != "other":
         array = encoded(array)
         labels = labels_of(array.dictionary)
         codes = [

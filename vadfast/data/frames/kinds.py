@@ -8,12 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..notices import terms
-from ..schema import CATEGORICAL, Column, Name, categorical_column
+from ..schema import CATEGORICAL, LEAST_KEY_ROWS, MOST_CATEGORIES, Column, Name, categorical_column
 from ..subsample import have_fractions
 from . import cells, dates
 from .codes import are_unordered, find_codes
 
 _MOST_INFERRED_CATEGORIES = 100
+_ONLY_PREDICTS = ", so it only helps to predict the others"
 _ID_WORDS = {"id", "uid", "uuid", "guid"}
 _SAVED_INDEX = r"Unnamed: 0|__index_level_\d+__"  # what pandas calls its index in a CSV or Arrow file
 _DATE = r"^(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([ T]|$)"
@@ -36,6 +37,8 @@ def describe(
         column, reason = categorical_column(column, len(found), lambda: cells.labels_of(found))
         if column.kind in CATEGORICAL and pa.types.is_dictionary(array.type):
             column = replace(column, levels=cells.labels_of(array.dictionary))
+    elif reason.endswith(_ONLY_PREDICTS):
+        column = replace(column, categories=cells.labels_of(cells.repeated(array, LEAST_KEY_ROWS)))
     elif kind == "date":
         if cells.family(array.type) not in cells.TEMPORAL:
             raise TypeError(
@@ -63,7 +66,7 @@ def _infer(name: Name, array: pa.Array, positions: range | np.ndarray) -> tuple[
     if family == "boolean":
         return "boolean", ""
     if pa.types.is_dictionary(array.type) or family in ("text", "empty"):
-        reason = _why_not_categories(array, observed, positions) if observed else ""
+        reason = _why_not_categories(name, array, observed, positions) if observed else ""
         return "passthrough" if reason else "category", reason
     if family in cells.TEMPORAL:
         return "date", ""
@@ -92,7 +95,7 @@ def _finite(array: pa.Array) -> np.ndarray:
     return values[np.isfinite(values)]
 
 
-def _why_not_categories(array: pa.Array, observed: int, positions: range | np.ndarray) -> str:
+def _why_not_categories(name: Name, array: pa.Array, observed: int, positions: range | np.ndarray) -> str:
     declared = pa.types.is_dictionary(array.type)
     found = pc.unique(array.indices if declared else array).drop_null()
     count, reason = len(found), ""
@@ -100,6 +103,7 @@ def _why_not_categories(array: pa.Array, observed: int, positions: range | np.nd
         reason = f"{count:,} different values in {observed:,} cells"
     elif count > _MOST_INFERRED_CATEGORIES:
         reason = f"{count:,} categories, over {_MOST_INFERRED_CATEGORIES}"
+        reason += _ONLY_PREDICTS * (count <= MOST_CATEGORIES and not names_identifier(str(name)))
     if declared:
         return reason
     words = int(cells.words(found).sum())

@@ -40,6 +40,6 @@ def new_frame(values: np.ndarray, schema: Schema, container: str) -> Any:
     """`[rows, modelled]` values as a frame like the one that the model was fitted on."""
     frame, modelled, columns = FRAMES[container](), dict(zip(schema.modelled, values.T, strict=True)), {}
     for place, column in enumerate(schema.columns):
-        array = new(modelled[place], column) if place in modelled else blank(len(values), column)
+        array = new(modelled[place], column) if column.kind != "passthrough" else blank(len(values), column)
         columns[column.name] = frame.make(array, column)
     return frame.build(columns)

@@ -29,7 +29,7 @@ def to_numbers(cells: Iterable[Any], column: Column) -> list[float] | None:
             numbers.append(math.nan)
         elif type(cell) in _PLAIN_NUMBERS and not abs(cell) < 2**53:  # pandas may have rounded it
             return None
-        elif column.kind in CATEGORICAL and isinstance(cell, Label) and cell in column.code_of:
+        elif isinstance(cell, Label) and cell in column.code_of:
             numbers.append(float(column.code_of[cell]))
         elif column.kind in ("number", "integer") and type(cell) in _PLAIN_NUMBERS:
             numbers.append(float(cell))

@@ -80,12 +80,12 @@ def rows_at_once(decoder: Decoder, sampling: Sampling) -> int:
     return max(1, _CHUNK_BYTES[decoder.weights.device.type] // sampling.working_bytes(decoder))
 
 
-def sampled_posterior(member: Member, x: Tensor, hashes: Tensor, sampling: Sampling) -> dict[str, Tensor]:
+def sampled_posterior(member: Member, x: Tensor, sampling: Sampling) -> dict[str, Tensor]:
     """As `Sampling.shapes`, for each row, in the decoder's own z. A row with no finite density gets NaN."""
     decoder = member.generator
     stream = Stream(derive_key(member.settings.seed, f"metropolis {sampling.seed}", member.index))
     target = Target(member.ops, decoder, x)
-    centres = _centres(member, target, hashes, sampling.chains, stream)
+    centres = _centres(member, target, sampling.chains, stream)
     path, acceptance = sample(target, centres, sampling.draws, stream)
     z = path.permute(2, 3, 1, 0).to(torch.float64, memory_format=torch.contiguous_format)
     pooled = z.flatten(2)  # [rows, latents, chains x draws]
@@ -105,14 +105,14 @@ def sampled_posterior(member: Member, x: Tensor, hashes: Tensor, sampling: Sampl
     return results
 
 
-def _centres(member: Member, target: Target, hashes: Tensor, chains: int, stream: Stream) -> Tensor:
+def _centres(member: Member, target: Target, chains: int, stream: Stream) -> Tensor:
     """[chains, rows, latents] modes to start from, since a random walk seldom crosses between them.
 
     They are optimised from bank entries, picked by their likelihood. Every other chain also tries a draw
     from the prior, which can find a mode that no training row is in, and keeps it unless it is far lower.
     """
     decoder, x = target.decoder, target.x
-    z = member.bank.z[member.pick_evenly(x, hashes, chains).T]
+    z = member.bank.z[member.pick_evenly(x, chains).T]
     if isinstance(decoder, Whitened):
         z = (z - decoder.centre) @ torch.linalg.pinv(decoder.root, rtol=1e-4, hermitian=True)
     stream = Stream(derive_key(stream.key, "starts"))

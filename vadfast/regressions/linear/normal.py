@@ -19,6 +19,7 @@ from ...data.ranks import Ranks
 from ...kernels.ops import Ops
 from ...kernels.threads import even_parts, in_parallel
 from ...kernels.torch_ops.conditional import Conditional, Extra
+from ..selection import forward_selection
 from .timestamps import Prior
 
 # A ridge is a number of made-up rows in which the features are independent. Shrinking a slope would bias
@@ -26,13 +27,13 @@ from .timestamps import Prior
 LEAST_RIDGE = 0.01
 _LEAST_RIDGE_PER_ROW = 1e-7
 _ROWS_PER_FEATURE = 3  # with fewer, held-out cells choose the ridge
-_SAME_ERROR = 1.002  # on a tie, the lesser ridge wins: it may matter to columns with no held-out cells
 _RIDGE_PER_ERROR, _LEAST_GAIN = 0.3, 0.01  # the second is the share of the error that a step must save
 _MOST_STEPS, _TOLERANCE = 40, 0.05  # the latter in standard errors of a correlation
 _LEAST_TIGHTENING = 0.02  # of a typical feature's variance given the others
 _RARE_RIDGE, _MEDIAN_ROWS = 0.25, 1024  # the first lowers the error on caravan by 1 to 23%, by the mask
 _DETERMINED = 0.05  # of a feature's variance is left, given all the others
 _GROUP_SHARE = 0.85  # features share a regression while they have this much of its first one's rows
+_STRONG_SLOPES, _LEAST_LEFT = 4, 0.05  # for each feature, and the share of its variance that they must leave
 _SLOW_GROUP_SHARE, _MANY_GAPS = 0.1, 32
 
 
@@ -58,6 +59,11 @@ class Normal:
         """[features] about how much smaller fitted residuals are than new ones."""
         return (1 - (len(self.mean) / self.counts.clamp(min=1)).clamp(max=0.5)).rsqrt()
 
+    @property
+    def slope_variance(self) -> Tensor:
+        """[features] what the error of the slopes adds to a prediction's, over the residuals' variance."""
+        return len(self.mean) / (self.counts + self.ridge).clamp(min=1)
+
     def weighted(self, weight: float) -> "Normal":
         return replace(self, counts=weight * self.counts, rows=weight * self.rows)
 
@@ -65,13 +71,6 @@ class Normal:
         result = ops.condition(self.precision, x - self.mean, extra)
         result.mean.add_(self.mean)
         return result
-
-    def shrunk(self, ridge: Tensor) -> "Normal":
-        """As if each feature had been seen in `ridge` more rows, in which all were independent."""
-        kept = self.counts / (self.counts + ridge)
-        covariance = self.covariance * kept.sqrt().outer(kept.sqrt())
-        covariance.diagonal().copy_(self.covariance.diagonal())
-        return replace(self, covariance=covariance, ridge=self.ridge + ridge)
 
     def moments(self) -> Tensor:
         """[1 + features, 1 + features] the mean of (1, x)(1, x)'."""
@@ -83,9 +82,7 @@ class Expected(NamedTuple):
     """Rows as a normal completes them."""
 
     mean: Tensor  # [rows, features]
-    variance: Tensor
     grams: list[Tensor]  # for each group of rows, the expected sum of (1, x)(1, x)'
-    covariance: Tensor  # of the gaps, summed over the rows that have an observed cell
 
 
 class NormalFit:
@@ -146,58 +143,35 @@ class NormalFit:
         return normal
 
     def tuned(self, error: Callable[[Tensor], float]) -> Normal:
-        """Lowers the ridge until the held-out `error` of the completed rows rises."""
-        ridge = len(self.counts) / 2
-        best = self.converged(self.start(), ridge, 5)
-        least = error((found := self.expected(best)).mean)
-        while (ridge := ridge / 4) > LEAST_RIDGE:
-            tried = self.converged(self.maximised(found, ridge), ridge, 2)
-            if not (own := error((found := self.expected(tried)).mean)) < _SAME_ERROR * least:
-                break
-            best, least = tried, min(least, own)
-        return best
-
-    def quickly_tuned(self, error: Callable[[Tensor], float]) -> tuple[Normal, Expected]:
-        """Takes steps while the held-out `error` falls, with a ridge in proportion to its square.
-
-        Also returns the rows as the result completes them.
-        """
+        """Takes steps while the held-out `error` of the fills falls. The ridge follows its square."""
         size = len(self.counts)
         best = self.maximised(self.expected(self.start(), self._is_independent), ridge := size / 2)
         least = error((found := self.expected(best)).mean)
         for _ in range(_MOST_STEPS):
             ridge = max(min(ridge, _RIDGE_PER_ERROR * size * least**2), LEAST_RIDGE)
             tried = self.maximised(found, ridge)
-            if not (own := error((completed := self.expected(tried)).mean)) < least:
+            if not (own := error((found := self.expected(tried)).mean)) < least:
                 break
-            best, found, gain, least = tried, completed, 1 - own / least, own
+            best, gain, least = tried, 1 - own / least, own
             if gain < _LEAST_GAIN:
                 break
-        return best, found
+        return best
 
     def expected(self, normal: Normal, independent: bool = False) -> Expected:
         """The E-step, in parts that stay in cache. An `independent` standard normal needs no solving."""
         completed, size = normal.mean.expand(self._shape).clone(), 1 + len(normal.mean)
-        variances = normal.covariance.diagonal().expand(self._shape).clone()
 
-        def of_part(part: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        def of_part(part: tuple[Tensor, Tensor]) -> Tensor:
             rows, x = part
-            covariance: Tensor | None
             if independent:
-                mean, variance = x.nan_to_num(), x.isnan().to(x)
-                covariance = variance.sum(0).diag()
+                mean, covariance = x.nan_to_num(), x.isnan().sum(0).to(x).diag()
             else:
-                mean, variance, covariance = normal.given(self._ops, x, "covariance")
-            assert covariance is not None
-            completed[rows], variances[rows], whole = mean, variance, functional.pad(mean, (1, 0), value=1)
-            return torch.addmm(functional.pad(covariance, (1, 0, 1, 0)), whole.T, whole), covariance
+                mean, _, covariance = normal.given(self._ops, x, "covariance")  # type: ignore[assignment]
+            completed[rows], whole = mean, functional.pad(mean, (1, 0), value=1)
+            return torch.addmm(functional.pad(covariance, (1, 0, 1, 0)), whole.T, whole)
 
-        grams, total = [], completed.new_zeros(size - 1, size - 1)
-        for parts in self._parts:
-            found = in_parallel(of_part, parts)
-            grams.append(sum((gram for gram, _ in found), start=total.new_zeros(size, size)))
-            total = sum((covariance for _, covariance in found), start=total)
-        return Expected(completed, variances, grams, total)
+        zeros = completed.new_zeros(size, size)
+        return Expected(completed, [sum(in_parallel(of_part, parts), start=zeros) for parts in self._parts])
 
     def maximised(self, expected: Expected, ridge: float) -> Normal:
         """The M-step."""
@@ -208,12 +182,13 @@ class NormalFit:
             gram = gram + self._ranks.sum(own)[order][:, order]
             grams.append(gram)
 
-        moments = torch.ones_like(gram)
+        moments, counts = torch.ones_like(gram), self.counts[self._order]
+        together = counts.outer(counts) / self._all_rows  # the rows that show both of a pair
         made_up = functional.pad(self._prior.covariance, (1, 0, 1, 0))[order][:, order]
         for group, gram in zip(self._groups, reversed(grams), strict=True):
             known, new = slice(1 + group.start), slice(1 + group.start, 1 + group.stop)
             gram = gram + self._past[group.stop - 1] * past + self._rarity.diag()
-            slopes, noise = _regression(gram, made_up, known, new, ridge)
+            slopes, noise = _regression(gram, made_up, known, new, ridge, together[group, : group.stop])
             moments[known, new] = moments[known, known] @ slopes
             moments[new, known] = moments[known, new].T
             moments[new, new] = slopes.T @ moments[known, new] + noise
@@ -242,27 +217,50 @@ def _rarity(x: Tensor, ranks: Ranks) -> Tensor:
 
 
 def _regression(
-    gram: Tensor, made_up: Tensor, known: slice, new: slice, ridge: float
+    gram: Tensor, made_up: Tensor, known: slice, new: slice, ridge: float, together: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The slopes [known, new] with their intercept, and the residuals' covariance."""
-    rows, inputs = float(gram[0, 0]), known.stop - 1
-    penalty = max(ridge, _likeliest_ridge(gram, known, new)) if 1 < rows < 2 * inputs else ridge
-    # A feature that is tied to a known one takes all the made-up rows, or its variance could be negative.
-    unused = (penalty - ridge) * made_up[new, new] * (not made_up[known, new].any())
-    gram = gram + penalty * made_up
-    gram[0, 0] += 1e-12
-    slopes = torch.linalg.solve(gram[known, known], gram[known, new])
-    squares = gram[new, new] - gram[new, known] @ slopes - unused
-    return slopes, squares / (rows + ridge)
+    """The slopes [known, new] with their intercept, and the residuals' covariance.
+
+    A ridge beyond the least shrinks towards the strong slopes, so that those are not lost with the noise.
+    """
+    rows, gram = float(gram[0, 0]), gram[: new.stop, : new.stop]
+    least, is_short = (
+        min(ridge, max(LEAST_RIDGE, _LEAST_RIDGE_PER_ROW * rows)),
+        1 < rows < 2 * (known.stop - 1),
+    )
+    total = gram + least * made_up[: new.stop, : new.stop]
+    total[0, 0] += 1e-12
+    if is_short or ridge > 2 * least:
+        strong, noise = _strong_slopes(gram, new, together)
+        penalty = (max(ridge, _likeliest_ridge(gram, known, new, strong)) if is_short else ridge) - least
+        total.diagonal()[1 : known.stop] += penalty
+        total[known, new] += penalty * strong
+        total[new, new] += penalty * strong.T @ strong + (ridge - least) * noise
+    slopes = torch.linalg.solve(total[known, known], total[known, new])
+    return slopes, (total[new, new] - total[known, new].T @ slopes) / (rows + ridge)
 
 
-def _likeliest_ridge(gram: Tensor, known: slice, new: slice) -> float:
-    """By the marginal likelihood, for columns seen in too few rows to hold any out."""
+def _strong_slopes(gram: Tensor, new: slice, together: Tensor) -> tuple[Tensor, Tensor]:
+    """As `_regression`, for a sparse model in which each new feature depends on a few of those before it."""
+    rows, own = gram[0, 0].clamp(min=1), slice(new.start - 1, None)
+    covariance = ((gram - gram[0].outer(gram[0]) / rows) / rows)[1:, 1:]
+    cross, variance = covariance[own], covariance.diagonal()[own]
+    sparse = forward_selection(covariance, cross, variance, together.tril(own.start - 1), _STRONG_SLOPES, 0)
+    left = (1 - (sparse * cross).sum(1) / variance.clamp(min=1e-9)).clamp(_LEAST_LEFT, 1)
+    identity = torch.eye(len(sparse)).to(gram)
+    paths = torch.linalg.solve_triangular(identity - sparse[:, own], identity, upper=False)  # [new, new]
+    return functional.pad((paths @ sparse[:, : own.start]).T, (0, 0, 1, 0)), paths * left @ paths.T
+
+
+def _likeliest_ridge(gram: Tensor, known: slice, new: slice, strong: Tensor) -> float:
+    """By the marginal likelihood of what the `strong` slopes leave, for columns with few rows."""
     rows, inputs = gram[0, 0], slice(1, known.stop)
     centred = gram - gram[0].outer(gram[0]) / rows
+    cross = centred[known, new] - centred[known, known] @ strong
+    squares = centred[new, new].diagonal() - (strong * (centred[known, new] + cross)).sum(0)
     sizes, axes = torch.linalg.eigh(centred[inputs, inputs])
     ridges = torch.logspace(-2, 4, 25, dtype=gram.dtype, device=gram.device)[:, None]
-    explained = (1 / (sizes + ridges)) @ (axes.T @ centred[inputs, new]).square()  # [ridges, new]
-    left = (centred[new, new].diagonal() - explained).clamp(min=1e-9)
+    explained = (1 / (sizes + ridges)) @ (axes.T @ cross[inputs]).square()  # [ridges, new]
+    left = (squares - explained).clamp(min=1e-9)
     loss = (rows - 1) * left.log().mean(1) + (sizes / ridges).log1p().sum(1)
     return float(ridges[loss.argmin()])

@@ -1,0 +1,55 @@
+"""A default model file holds no training row, nor anything from which one can be read back."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file
+
+import vadfast
+from vadfast.model.bank import hash_rows
+
+
+def households(rows, seed):
+    """Members share most of their cells, so that stored rows would be the best guide to a gap."""
+    random = np.random.default_rng(seed)
+    shared = random.normal(50, 10, (rows // 3, 8)).repeat(3, axis=0)
+    return np.column_stack([shared, random.normal(500, 100, (len(shared), 2))]).round(1)
+
+
+def exact_scores(rows, seed):
+    """Two whole numbers fix a row, so a latent that is near the row's decodes to it."""
+    a, b = np.random.default_rng(seed).integers(0, 150, (2, rows))
+    return np.column_stack([a, b, a + b, a - b]).astype(float)
+
+
+def test_no_array_of_a_file_holds_a_column_or_the_hashes_of_the_rows(tmp_path):
+    table = households(600, 0)
+    vadfast.fit(table).save(tmp_path / "model")
+    hashes = hash_rows(torch.from_numpy(table)).numpy()
+    own = table[:, -2:]
+    for name, array in load_file(tmp_path / "model").items():
+        assert len(table) not in array.shape, name
+        assert not np.isin(hashes, array).any(), name
+        for cells in (own, (own - own.mean(0)) / own.std(0)):
+            assert np.isin(cells.astype(np.float32), array.astype(np.float32)).mean() < 0.2, name
+
+
+@pytest.mark.parametrize("make", [households, exact_scores])
+def test_the_bank_decodes_to_no_more_training_rows_than_unseen_ones(make, tmp_path):
+    table, unseen = make(600, 0), make(6000, 1)
+    vadfast.fit(table).save(tmp_path / "model")
+    members = vadfast.load(tmp_path / "model")._ensemble.members
+    decoded = torch.cat([each.best_guess(each.expectation(each.decoded)) for each in members]).numpy()
+    entries = set(map(tuple, decoded.round(1 if make is households else 0)))
+    trained, others = (np.mean([tuple(row) in entries for row in rows]) for rows in (table, unseen))
+    assert trained <= others + 0.01
+
+
+def test_a_pickle_without_its_posteriors_has_no_hashes():
+    table = households(300, 0)
+    model = vadfast.fit(table, epochs=2)
+    model.posteriors = None
+    stored = pickle.dumps(model)
+    assert sum(each.tobytes() in stored for each in hash_rows(torch.from_numpy(table)).numpy()) < 5

@@ -1,0 +1,80 @@
+"""What the regressions know of each cell that they predict: the normal's view of it and of its row."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels.torch_ops.trees import INPUT_STEP
+from .features import Features
+from .linear.normal import Normal
+
+INPUTS = INPUT_STEP
+_RIDGE = 0.05  # or near copies would take all of each other's partial correlation
+
+
+class Cells(NamedTuple):
+    """A flat list, in order of feature."""
+
+    feature: Tensor  # int64 [cells]
+    row: Tensor  # int64 [cells]
+    mean: Tensor  # [cells] the normal's, given the row's other cells
+    std: Tensor  # [cells]
+    means: Tensor  # float32 [cells, INPUTS] the same of its own feature, and then of the most related ones
+    stds: Tensor  # likewise, and so 0 where the input is observed
+    levels: Tensor  # int64 [cells, keys] as `Keys.levels_of` gives them
+
+    @property
+    def is_spare(self) -> Tensor:
+        """bool [cells, INPUTS] the cell's own mean, and its copies, which fill a narrow table's places."""
+        return self.means == self.means[:, :1]
+
+    @property
+    def inputs(self) -> Tensor:
+        """Of the trees, at half precision. The last is the cell's own std, and spare places have others'."""
+        stds = self.stds.flip(1)
+        inputs = stds.where(self.is_spare, self.means)
+        inputs[:, 0], inputs[:, -1] = self.means[:, 0], stds[:, -1]
+        return inputs.clamp_(-6e4, 6e4).half().float()
+
+    def take(self, places: Tensor) -> "Cells":
+        return Cells._make(part[places] for part in self)
+
+
+def gather_cells(wanted: Tensor, mean: Tensor, std: Tensor, inputs: Tensor, levels: Tensor) -> Cells:
+    """`wanted`, `mean` and `std` are [rows, features]. `inputs` is as `choose_inputs` gives it."""
+    feature, row = wanted.T.nonzero().T.contiguous()
+    places = inputs[feature].add_(row[:, None] * mean.shape[1])
+    own = mean[row, feature], std[row, feature].clamp(min=1e-12)
+    return Cells(feature, row, *own, mean.float().take(places), std.float().take(places), levels[row])
+
+
+def choose_inputs(normal: Normal, features: Features) -> Tensor:
+    """int64 [features, INPUTS]: each feature, and then those with the largest plain and partial correlations.
+
+    Where other columns are too few, its own feature fills the places.
+    """
+    identity = torch.eye(len(features)).to(normal.mean)
+    partial = _correlations(torch.linalg.inv(normal.covariance + _RIDGE * identity))
+    score = _correlations(normal.covariance) + 2 * partial
+    # A bent copy tells nothing that its number does not.
+    is_other = (features.owner[:, None] != features.owner) & ~features.is_bent
+    score = score.where(is_other, -1) + 9 * identity
+    score = torch.nn.functional.pad(score, (0, INPUTS), value=-1)
+    best = score.argsort(dim=1, descending=True, stable=True)[:, :INPUTS]
+    return best.where(score.gather(1, best) >= 0, best[:, :1])
+
+
+def _correlations(matrix: Tensor) -> Tensor:
+    root = matrix.diagonal().sqrt()
+    return (matrix / root / root[:, None]).abs()
+
+
+def totals(values: Tensor, group: Tensor, groups: int) -> Tensor:
+    """[groups, ...] sums of `values` [cells, ...]. On a GPU, `index_add_` would add in no fixed order."""
+    zeros = values.new_zeros(groups, *values.shape[1:])
+    return (
+        zeros.index_put_((group,), values, accumulate=True)
+        if values.is_cuda
+        else zeros.index_add_(0, group, values)
+    )

@@ -1,0 +1,86 @@
+"""The noise of a draw: the residual of a training cell that is like the gap.
+
+Cells are alike if they share a leaf of a deep tree, as in CART imputation (Burgette and Reiter, 2010). The
+tree is not pruned, so its leaves also hold what the mean has missed: a weak interaction, a second mode, or a
+spread that changes. Each feature has a few such trees, and a draw takes one at random.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.ranks import Ranks
+from ..kernels.ops import Ops
+from ..kernels.torch_ops.trees import Splits, no_splits
+from .cells import Cells, totals
+from .trees import find_leaves, grow
+
+TREES, MOST_DEPTH = 4, 8
+_LEAST_CELLS = 20  # in a leaf
+_LEAST_EXAMPLES = 20  # a feature with fewer gets normal residuals
+_STEPS = 24.0  # a residual is kept as round(24 asinh(it)): one byte, and too coarse to give a cell away
+
+
+@dataclass(frozen=True, eq=False)
+class Donors:
+    splits: Splits  # [trees, nodes]; a feature's trees lie together
+    counts: Tensor  # int16 [trees, nodes + 1] the donors in each leaf, which has normal residuals if none
+    residuals: Tensor  # int8 [donors] leaf after leaf, each in rising order, with a mean square of 1
+    spread: Tensor  # [features] what they are multiplied by, in units of the normal's std
+
+    @cached_property
+    def _starts(self) -> Tensor:
+        return self.counts.flatten().cumsum(0) - self.counts.flatten()
+
+    def draw(self, ops: Ops, cells: Cells, chance: Tensor) -> Tensor:
+        """[cells] residuals. The uniform `chance` picks a tree, a donor, and a place in its step."""
+        tree, chance = (chance * TREES).long(), chance * TREES % 1
+        leaves = find_leaves(ops, self.splits, cells.inputs, TREES * cells.feature + tree)
+        count, normal = self.counts.flatten()[leaves], torch.special.ndtri(chance.clamp(1e-6, 1 - 1e-6))
+        if not len(self.residuals):
+            return normal
+        donor = (self._starts[leaves] + (chance * count).long()).clamp_(max=len(self.residuals) - 1)
+        return ((self.residuals[donor] + chance * count % 1 - 0.5) / _STEPS).sinh().where(count > 0, normal)
+
+
+def normal_donors(spread: Tensor) -> Donors:
+    trees, device = TREES * len(spread), spread.device
+    counts = torch.zeros(trees, 1, dtype=torch.int16, device=device)
+    return Donors(no_splits(trees, 0, device), counts, counts.new_zeros(0, dtype=torch.int8), spread)
+
+
+def collect_donors(
+    ops: Ops,
+    cells: Cells,
+    value: Tensor,
+    residual: Tensor,
+    features: int,
+    random: np.random.Generator,
+    ranks: Ranks,
+) -> Donors:
+    """`residual` [cells] is what the whole regression leaves of each `value`, in units of its std."""
+    sizes = cells.feature.bincount(minlength=features)
+    count = ranks.sum(sizes)
+    spread = (ranks.sum(totals(residual.square(), cells.feature, features)) / count).sqrt()
+    spread = spread.clamp(min=1e-6).where(count >= _LEAST_EXAMPLES, 1)
+    residual = residual / spread[cells.feature]
+    # An interaction is no help to the first split on the residual, but its main effects are on the value.
+    targets = torch.stack([value, residual, residual.abs()], dim=1).float()
+    ranges = torch.stack([sizes.cumsum(0) - sizes, sizes.cumsum(0)], dim=1)
+    depth = min((int(count.max()) // _LEAST_CELLS).bit_length() + 1, MOST_DEPTH)
+    grown = [
+        grow(ops, cells.inputs, targets, ranges, depth, _LEAST_CELLS, random, ranks, i) for i in range(TREES)
+    ]
+    splits = Splits._make(torch.stack(part, dim=1).flatten(0, 1) for part in zip(*grown, strict=True))
+
+    codes = (residual.asinh() * _STEPS).round_().clamp_(-127, 127).long() + 128
+    leaves = (find_leaves(ops, splits, cells.inputs, TREES * cells.feature + i) for i in range(TREES))
+    own = torch.cat([(256 * leaf + codes)[count[cells.feature] >= _LEAST_EXAMPLES] for leaf in leaves])
+    # Sorted, the residuals of different features no longer make rows.
+    pooled = np.sort(np.concatenate(ranks.gather(np.sort(own.cpu().numpy()))), kind="stable")
+    donors = torch.from_numpy(pooled).to(residual.device)
+    counts = (donors // 256).bincount(minlength=len(splits.inputs) << depth).view(len(splits.inputs), -1)
+    return Donors(splits, counts.short(), (donors % 256 - 128).to(torch.int8), spread)

@@ -1,0 +1,70 @@
+"""Gives draws back the relations that shrinkage took from them.
+
+The latent model keeps a table's curves and modes, but weakens a direct link, such as a treatment's effect.
+Networks and trees lose a weak interaction. So what each sort of draw leaves of the examples is regressed on
+their inputs and on products of those, and the result is added to such draws.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..data.ranks import Ranks
+from .cells import INPUTS, Cells
+
+_PAIRS = torch.combinations(torch.arange(1, 7, device="cpu")).T.tolist()  # of the six closest inputs
+_PRODUCTS = len(_PAIRS[0])
+TERMS = _PRODUCTS + INPUTS + 2
+_MOST_FACTOR, _MOST_TERM, _MOST_RESIDUAL = 2.5, 4.0, 8.0  # stds, so that no one cell rules a slope
+_CORRECTION_SCALE = 4.0  # which brings a typical correction to the size of an input
+_RIDGE = 0.03  # of the examples; an input that was a gap in all of them is a sum of the others
+_FEW_EXAMPLES = 50  # products get a ridge of its square over the examples
+_HALF_KEPT = (
+    6.0  # the z² at which a product keeps half its slope; with all kept, real tables' draws were worse
+)
+_LEAST_CHANCE = 0.05
+
+
+def terms_of(cells: Cells, mean: Tensor) -> Tensor:
+    """[cells, TERMS]: the products, the inputs, what the regressions' `mean` adds to the normal's, and 1."""
+    factors = cells.means.clamp(-_MOST_FACTOR, _MOST_FACTOR).masked_fill_(cells.is_spare, 0)  # so, no squares
+    correction = _CORRECTION_SCALE * (mean - cells.mean).float()
+    terms = torch.cat(
+        [factors[:, _PAIRS[0]] * factors[:, _PAIRS[1]], cells.means, correction[:, None]], dim=1
+    )
+    return functional.pad(terms.clamp_(-_MOST_TERM, _MOST_TERM), (0, 1), value=1)
+
+
+def fit_slopes(
+    cells: Cells, terms: Tensor, residual: Tensor, features: int, ranks: Ranks, only_products: bool
+) -> Tensor:
+    """float32 [features, TERMS]. With `only_products`, a constant is all that joins them."""
+    table = torch.cat([terms, residual.clamp(-_MOST_RESIDUAL, _MOST_RESIDUAL).float()[:, None]], dim=1)
+    parts = table.split(cells.feature.bincount(minlength=features).tolist())
+    sums = ranks.sum(torch.stack([part.T @ part for part in parts]).double())
+    cross, squares, count = sums[:, :-1, -1:], sums[:, -1, -1:], sums[:, -2, -2, None].clamp(min=1)
+    is_product = torch.arange(TERMS, device=sums.device) < _PRODUCTS
+    gram = sums[:, :-1, :-1] + torch.diag_embed(0.5 + _RIDGE * count + is_product * _FEW_EXAMPLES**2 / count)
+    inverse = torch.linalg.inv(gram)
+    slopes = (inverse @ cross)[:, :, 0]
+    strength = slopes.square() / (inverse.diagonal(dim1=1, dim2=2) * squares / count).clamp(min=1e-30)  # z²
+    slopes *= is_product * strength / (strength + _HALF_KEPT)
+
+    # The other terms are fitted again, around the shrunk products.
+    free = slice(-1 if only_products else _PRODUCTS, None)
+    left = (0 if only_products else cross) - gram @ slopes[:, :, None]
+    slopes[:, free] = torch.linalg.solve(gram[:, free, free], left[:, free])[:, :, 0]
+    return slopes.float()
+
+
+def mend_classes(drawn: Tensor, chances: Tensor, shifts: Tensor) -> Tensor:
+    """[..., classes] the chances of a new class, given the one-hot `drawn` one.
+
+    A class that has too many draws gives some up to those that have too few. `shifts` lacks the last class.
+    The regressions' `chances` less the shifts stand in for the latent model's own.
+    """
+    shifts = torch.cat([shifts, -shifts.sum(-1, keepdim=True)], dim=-1)
+    gains = shifts.clamp(min=0)
+    own = (chances - shifts).clamp(min=_LEAST_CHANCE)
+    leaves = (drawn * (gains - shifts) / own).sum(-1, keepdim=True).clamp_(max=1)
+    return drawn * (1 - leaves) + leaves * gains / gains.sum(-1, keepdim=True).clamp_(min=1e-30)

@@ -1,0 +1,120 @@
+"""Boosted trees on what the linear prediction leaves (Friedman, 2001). They add curves and interactions.
+
+Each feature has trees of its own, and all grow side by side. A feature's trees stop when they no longer help
+on its validation cells, so one that gains nothing has none.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.ranks import Ranks
+from ..kernels.ops import Ops
+from ..kernels.torch_ops.trees import Splits, no_splits
+from .cells import Cells, totals
+
+DEPTH = 6
+_RATE, _MOST_TREES, _PATIENCE = 0.15, 100, 7
+_LEAST_CELLS, _PRIOR_CELLS = 4, 10.0  # in a leaf, and the made-up cells of 0 that shrink it
+
+
+@dataclass(frozen=True, eq=False)
+class Forest:
+    splits: Splits
+    leaves: Tensor  # float32 [trees, leaves]
+    starts: Tensor  # int64 [features + 1] where each feature's trees begin
+
+    def __call__(self, ops: Ops, cells: Cells, wanted: Tensor) -> Tensor:
+        first, stop = self.starts[cells.feature], self.starts[cells.feature + 1]
+        return ops.run_trees(self.splits, self.leaves, cells.inputs, first, stop.where(wanted, first))
+
+
+def no_forest(features: int, device: torch.device) -> Forest:
+    leaves = torch.zeros(0, 2**DEPTH, dtype=torch.float32, device=device)
+    starts = torch.zeros(features + 1, dtype=torch.int64, device=device)
+    return Forest(no_splits(0, 2**DEPTH - 1, device), leaves, starts)
+
+
+def grow(
+    ops: Ops,
+    inputs: Tensor,
+    targets: Tensor,
+    ranges: Tensor,
+    depth: int,
+    least_cells: int,
+    random: np.random.Generator,
+    ranks: Ranks,
+    turn: int,
+) -> Splits:
+    """A tree for each of the `ranges` of cells. Rows never leave their rank, so the ranks take turns."""
+    chances = torch.from_numpy(random.random((len(ranges), 2**depth - 1, 2), np.float32)).to(inputs.device)
+    grower = ranks.in_turn(turn)
+    own = ranges if grower == ranks.index else torch.zeros_like(ranges)
+    splits = ops.grow_trees(inputs, targets, own, chances, least_cells)
+    # Inputs have half precision, so a threshold that is rounded down to that sends every cell the same way.
+    near = splits.thresholds.half()
+    near = near.where(near <= splits.thresholds, near.nextafter(near.new_tensor(-torch.inf)))
+    return Splits(ranks.of_rank(grower, splits.inputs), ranks.of_rank(grower, near.float()))
+
+
+def find_leaves(ops: Ops, splits: Splits, inputs: Tensor, tree: Tensor) -> Tensor:
+    """int64 [cells] the leaf of each cell in its `tree`, numbered through all the trees."""
+    size = splits.inputs.shape[1] + 1
+    numbers = torch.arange(size, dtype=torch.float32, device=tree.device).repeat(len(splits.inputs), 1)
+    return ops.run_trees(splits, numbers, inputs, tree, tree + 1).long() + size * tree
+
+
+def boost(
+    ops: Ops,
+    cells: Cells,
+    residual: Tensor,
+    validates: Tensor,
+    features: int,
+    random: np.random.Generator,
+    ranks: Ranks,
+) -> tuple[Forest, Forest]:
+    """A feature's cells that `validates` marks must come last. They take no part in the first forest.
+
+    The second has the same splits, with leaves that all the cells have set.
+    """
+    feature, inputs, device = cells.feature, cells.inputs, residual.device
+    sizes = torch.stack(
+        [feature[~validates].bincount(minlength=features), feature.bincount(minlength=features)]
+    )
+    weights = torch.stack([~validates, torch.ones_like(validates)]).float()  # [forests, cells]
+    left = residual.float().repeat(2, 1)
+    growing = ranks.sum(sizes[0]) >= 2 * _LEAST_CELLS
+    least = _validation_loss(left[0], weights[0], feature, features, ranks)
+    counts = torch.zeros(features, dtype=torch.int64, device=device)
+    grown = []
+    for turn in range(_MOST_TREES):
+        if not growing.any():
+            break
+        first = sizes[1].cumsum(0) - sizes[1]
+        ranges = torch.stack([first, first + sizes[0] * growing], dim=1)
+        splits = grow(ops, inputs, left[0, :, None], ranges, DEPTH, _LEAST_CELLS, random, ranks, turn)
+        leaf = find_leaves(ops, splits, inputs, feature)
+        sums = totals(torch.cat([weights * left, weights]).T, leaf, features << DEPTH)
+        total, count = ranks.sum(sums).T.chunk(2)
+        leaves = (_RATE * total / (count + _PRIOR_CELLS)).half().float()  # so a file holds one in two bytes
+        left -= leaves[:, leaf]
+        grown.append((*splits, *leaves.view(2, features, -1)))
+        loss = _validation_loss(left[0], weights[0], feature, features, ranks)
+        is_best = growing & (loss < least)
+        least, counts = loss.where(is_best, least), counts.masked_fill(is_best, turn + 1)
+        growing &= turn + 1 - counts < _PATIENCE
+        if 4 * int(sizes[1][~growing].sum()) > len(feature):  # drop the cells that are done with
+            kept, sizes = growing[feature].nonzero()[:, 0], sizes * growing
+            feature, inputs, left, weights = feature[kept], inputs[kept], left[:, kept], weights[:, kept]
+    if not grown:
+        return no_forest(features, device), no_forest(features, device)
+    is_kept = torch.arange(len(grown), device=device) < counts[:, None]  # [features, turns]
+    *parts, without, whole = (torch.stack(part, dim=1)[is_kept] for part in zip(*grown, strict=True))
+    starts = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+    return Forest(Splits(*parts), without, starts), Forest(Splits(*parts), whole, starts)
+
+
+def _validation_loss(left: Tensor, trains: Tensor, feature: Tensor, features: int, ranks: Ranks) -> Tensor:
+    return ranks.sum(totals(left.square() * (1 - trains), feature, features))

@@ -1,0 +1,58 @@
+"""Takes out of the banks what would give a training row away."""
+
+import torch
+from torch import Tensor
+
+from ..data.schema import Schema
+from ..kernels.interrupts import stop_if_asked
+from ..model.bank import Bank, hash_rows
+from ..model.member import Member
+
+_PAIRS_AT_ONCE = 1 << 22
+_COMMON_ROWS, _COMMON_SOURCES = 3, 8  # equal rows, or rows whose entries decode to one, that make it common
+
+
+def without_copies(
+    members: list[Member], owners: tuple[Tensor, ...], values: Tensor, schema: Schema
+) -> list[Bank]:
+    """Drops each entry that decodes to a training row at its recorded precision, unless that row is common.
+
+    `owners` has each member's entries' places in `values` [rows, columns].
+    """
+    decoded = torch.cat([member.best_guess(member.expectation(member.decoded)) for member in members])
+    decoded = schema.snap(decoded, members[0].transform.bounds)
+    owner, origin, steps = torch.cat(owners), values.nanmedian(0).values, _steps(values)
+    rows, entries = (((each - origin) / steps).round_() for each in (values, decoded))
+    # A complete row is looked up among all entries. One with gaps is suspect if its own entries match it.
+    hashes = hash_rows(rows)
+    is_suspect = torch.isin(hashes, hash_rows(entries))
+    is_suspect[owner[~((entries - rows[owner]).abs() > 0).any(1)]] = True
+    _, places, counts = hashes.unique(return_inverse=True, return_counts=True)
+    is_suspect &= counts[places] < _COMMON_ROWS
+    kept = torch.ones_like(owner, dtype=torch.bool)
+    for part in rows[is_suspect].split(max(1, _PAIRS_AT_ONCE // len(owner))):
+        stop_if_asked()
+        row, entry = _matches(part, entries)
+        sources = ((row * len(rows) + owner[entry]).unique() // len(rows)).bincount(minlength=len(part))
+        kept[entry[sources[row] < _COMMON_SOURCES]] = False
+    return list(map(_some, (member.bank for member in members), kept.split([*map(len, owners)])))
+
+
+def _steps(values: Tensor) -> Tensor:
+    """[columns] the precision to which each is recorded, as the least difference of two of its values."""
+    differences = torch.nn.functional.pad(values.sort(dim=0).values.diff(dim=0), (0, 0, 0, 1))
+    return differences.where(differences > 0, torch.inf).amin(0)
+
+
+def _matches(rows: Tensor, entries: Tensor) -> Tensor:
+    """[2, pairs] of a row and an entry that has its observed cells. Both hold whole numbers."""
+    x, y = (each.nan_to_num(0, 0, 0).clamp_(-1e6, 1e6) for each in (rows, entries))
+    distances = torch.cat([~rows.isnan(), -2 * x], dim=1) @ torch.cat([y.square(), y], dim=1).T
+    return (distances == -x.square().sum(1, keepdim=True)).nonzero().T
+
+
+def _some(bank: Bank, kept: Tensor) -> Bank:
+    """If no entry is kept, the prior's centre takes their place."""
+    if kept.any():
+        return Bank._make(part[kept] for part in bank)
+    return Bank._make(torch.zeros_like(part[:1]) for part in bank)
