@@ -97,11 +97,8 @@ def test_concentrations_keep_the_relation_of_their_logs():
 def test_a_drug_that_works_in_one_subgroup_keeps_most_of_its_effect():
     def kept(seed):
         random = np.random.default_rng(seed)
-        arm, marker, (base, noise) = (
-            random.integers(2, size=1000),
-            random.random(1000) < 0.3,
-            random.normal(size=(2, 1000)),
-        )
+        arm, marker = random.integers(2, size=1000), random.random(1000) < 0.3
+        base, noise = random.normal(size=(2, 1000))
         y = np.where(random.random(1000) < 0.4, np.nan, base / 2 + 0.8 * arm * marker + noise)
         table, seen = np.column_stack([arm, marker, base, y]), ~np.isnan(y)
         design = np.column_stack([arm * marker, arm, marker, base, np.ones(1000)])

@@ -6,12 +6,14 @@ import contextlib
 import itertools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch import distributed as dist
+
+from ..kernels.threads import in_parallel
 
 Value = TypeVar("Value")
 
@@ -53,6 +55,10 @@ class Ranks:
     def part(self, count: int) -> int:
         """This rank's part of a sample of `count` rows from them all."""
         return math.ceil(count * self.share)
+
+    def run(self, jobs: Iterable[Callable[[], Value]]) -> list[Value]:
+        """On threads, unless there are other ranks, with which the jobs must exchange sums in one order."""
+        return in_parallel(lambda job: job(), jobs) if self.count == 1 else [job() for job in jobs]
 
 
 ALONE = Ranks()

@@ -117,19 +117,16 @@ class Ensemble:
         If cells were hidden on purpose, `whole` has the rows before that, to leave their entries out. Each
         `retry` of a draw has new noise, and the same coefficients.
         """
-        known, hashes = (
-            self.dependencies.fill(values),
-            no_hashes(values) if whole is None else hash_rows(whole),
-        )
+        known = self.dependencies.fill(values)
+        hashes = no_hashes(values) if whole is None else hash_rows(whole)
         latent = (known.isnan() & self.regressions.latent_draws).any()
         keys = self.schema.keys
         at_once = max(_DRAWN_CELLS // known.numel(), len(self.members))
         noise_seed = derive_key(seed, "retry", retry) if retry else seed
         for draws in (numbers[first : first + at_once] for first in range(0, len(numbers), at_once)):
             if latent:
-                cells = self._latent_draws(known, hashes, draws, noise_seed, first_row).where(
-                    known.isnan(), known
-                )
+                cells = self._latent_draws(known, hashes, draws, noise_seed, first_row)
+                cells = cells.where(known.isnan(), known)
             else:
                 cells = known.repeat(len(draws), 1, 1)
             cells[:, :, keys] = known[:, keys]

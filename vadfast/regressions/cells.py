@@ -73,8 +73,6 @@ def _correlations(matrix: Tensor) -> Tensor:
 def totals(values: Tensor, group: Tensor, groups: int) -> Tensor:
     """[groups, ...] sums of `values` [cells, ...]. On a GPU, `index_add_` would add in no fixed order."""
     zeros = values.new_zeros(groups, *values.shape[1:])
-    return (
-        zeros.index_put_((group,), values, accumulate=True)
-        if values.is_cuda
-        else zeros.index_add_(0, group, values)
-    )
+    if values.is_cuda:
+        return zeros.index_put_((group,), values, accumulate=True)
+    return zeros.index_add_(0, group, values)

@@ -71,13 +71,12 @@ def collect_donors(
     targets = torch.stack([value, residual, residual.abs()], dim=1).float()
     ranges = torch.stack([sizes.cumsum(0) - sizes, sizes.cumsum(0)], dim=1)
     depth = min((int(count.max()) // _LEAST_CELLS).bit_length() + 1, MOST_DEPTH)
-    grown = [
-        grow(ops, cells.inputs, targets, ranges, depth, _LEAST_CELLS, random, ranks, i) for i in range(TREES)
-    ]
+    inputs = cells.inputs
+    grown = [grow(ops, inputs, targets, ranges, depth, _LEAST_CELLS, random, ranks, i) for i in range(TREES)]
     splits = Splits._make(torch.stack(part, dim=1).flatten(0, 1) for part in zip(*grown, strict=True))
 
     codes = (residual.asinh() * _STEPS).round_().clamp_(-127, 127).long() + 128
-    leaves = (find_leaves(ops, splits, cells.inputs, TREES * cells.feature + i) for i in range(TREES))
+    leaves = (find_leaves(ops, splits, inputs, TREES * cells.feature + i) for i in range(TREES))
     own = torch.cat([(256 * leaf + codes)[count[cells.feature] >= _LEAST_EXAMPLES] for leaf in leaves])
     # Sorted, the residuals of different features no longer make rows.
     pooled = np.sort(np.concatenate(ranks.gather(np.sort(own.cpu().numpy()))), kind="stable")

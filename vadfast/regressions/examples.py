@@ -109,22 +109,19 @@ def make_examples(
         observed = values[cells.row, features.column[cells.feature]]
         return Examples(cells, completed[cells.row, cells.feature], observed, fold, shown, len(features))
 
-    cells, value, observed, fold, shown, _ = zip(
-        *in_parallel(of_fold, range(int(folds.max()) + 1)), strict=True
-    )
+    each = in_parallel(of_fold, range(int(folds.max()) + 1))
+    cells, *parts, shown, _ = zip(*each, strict=True)
     joined = _jittered(Cells._make(map(torch.cat, zip(*cells, strict=True))), block.normal, random)
-    return Examples(
-        joined, torch.cat(value), torch.cat(observed), torch.cat(fold), torch.stack(shown), len(features)
-    )
+    value, observed, fold = map(torch.cat, parts)
+    return Examples(joined, value, observed, fold, torch.stack(shown), len(features))
 
 
 def _jittered(cells: Cells, normal: Normal, random: np.random.Generator) -> Cells:
     """Inputs get the normal's own error, or a tree could split on detail that the next fit of it changes."""
     noise = torch.from_numpy(random.standard_normal((len(cells.means), 2), np.float32)).to(cells.means)
     error = normal.slope_variance.clamp(max=1).sqrt().float()[cells.feature, None] * cells.stds
-    return cells._replace(
-        means=cells.means + error * noise[:, :1], stds=cells.stds + error * noise[:, 1:] / 2
-    )
+    means, stds = cells.means + error * noise[:, :1], cells.stds + error * noise[:, 1:] / 2
+    return cells._replace(means=means, stds=stds)
 
 
 def find_exact_stds(examples: Examples, normal: Normal, ranks: Ranks) -> Tensor:
@@ -150,9 +147,8 @@ def _log_chances(gaps: Tensor) -> tuple[Tensor, Tensor]:
     usual = seen.mean(0)
     chance = (gaps.float().T @ seen + usual) / rows
     is_less = usual - chance > _CLEARLY * (usual * (1 - usual) / rows).sqrt()
-    return chance.clamp(min=1e-9).log(), (1 - (1 - chance / usual) ** 2).where(is_less, 1).clamp(
-        min=1e-9
-    ).log()
+    stays = (1 - (1 - chance / usual) ** 2).where(is_less, 1)
+    return chance.clamp(min=1e-9).log(), stays.clamp(min=1e-9).log()
 
 
 def _folds(gaps: Tensor, causes: Tensor, random: np.random.Generator) -> Tensor:

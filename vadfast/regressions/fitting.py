@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -86,9 +86,8 @@ class BlockFit:
 
     def _linear(self, features: Features, is_own: Tensor, normals: Normals) -> Block:
         keys = keys_of(self.sample.schema, len(features), is_own.device)
-        block = linear_block(
-            features, is_own, normals.whole, normals.observed, keys, self._are_dates(features)
-        )
+        is_date = self._are_dates(features)
+        block = linear_block(features, is_own, normals.whole, normals.observed, keys, is_date)
         return replace(block, inputs=self.ranks.of_lead(block.inputs))
 
     def _learned(
@@ -123,9 +122,8 @@ class BlockFit:
         ops, random, ranks, features = self.ops, self.random, self.ranks, block.features
         is_drawn, cells = self._choose_scales(features, examples), examples.cells
         held = is_held[cells.row, features.column[cells.feature]]
-        stops_trees = (
-            held | torch.from_numpy(random.random(len(is_held)) < _STOPPING_ROWS).to(held)[cells.row]
-        )
+        is_stopping_row = torch.from_numpy(random.random(len(is_held)) < _STOPPING_ROWS).to(held)
+        stops_trees = held | is_stopping_row[cells.row]
         order = (2 * cells.feature + stops_trees).argsort(stable=True)
         exact_std = find_exact_stds(examples, block.normal, ranks)
         is_useful = (is_drawn | ~features.is_bent)[cells.feature] & (cells.std > exact_std[cells.feature])
@@ -136,14 +134,15 @@ class BlockFit:
         plain = (examples.value - cells.mean) / cells.std
         partial_keys, _ = fit_keys(block.keys, cells, plain, ~held, ranks)
         keys, residual = fit_keys(block.keys, cells, plain, torch.ones_like(held), ranks)
-        networks = train_networks(ops, cells.take(~held), residual[~held], len(features), random, ranks)
-        partial_forest = forest = block.forest
+        shown, seeds = (cells.take(~held), residual[~held]), random.spawn(2)
+        jobs: list[Callable[[], Any]] = [partial(train_networks, ops, *shown, len(features), seeds[0], ranks)]
         if values is not None:
-            partial_forest, forest = boost(ops, cells, residual, stops_trees, len(features), random, ranks)
+            jobs.append(partial(boost, ops, cells, residual, stops_trees, len(features), seeds[1], ranks))
+        networks, *forests = ranks.run(jobs)
+        partial_forest, forest = forests[0] if forests else (block.forest, block.forest)
 
-        weights = replace(
-            block.weights, exact_std=exact_std, linear_range=self._linear_range(block, examples)
-        )
+        linear_range = self._linear_range(block, examples)
+        weights = replace(block.weights, exact_std=exact_std, linear_range=linear_range)
         block = replace(block, is_drawn=is_drawn, keys=keys, networks=networks, forest=forest)
         judged = replace(block, normal=normal, keys=partial_keys, forest=partial_forest, weights=weights)
         held_out = self._held_out(judged, examples.mean((residual * cells.std).square(), ranks).nan_to_num(1))

@@ -65,9 +65,8 @@ def _variances(count: Tensor, total: Tensor, squares: Tensor) -> tuple[Tensor, T
     """[features] within and between the levels, by the analysis of variance."""
     cells, levels = count.sum(0).clamp(min=1), (count > 0).sum(0)
     explained = (total.square() / count.clamp(min=1)).sum(0)
-    within = ((squares.sum(0) - explained + 1) / (cells - levels + 1)).clamp(
-        min=1e-9
-    )  # with one made-up cell
+    left = squares.sum(0) - explained + 1  # with one made-up cell
+    within = (left / (cells - levels + 1)).clamp(min=1e-9)
     return within, ((explained - levels * within) / cells).clamp(min=0)
 
 

@@ -19,9 +19,7 @@ _MOST_FACTOR, _MOST_TERM, _MOST_RESIDUAL = 2.5, 4.0, 8.0  # stds, so that no one
 _CORRECTION_SCALE = 4.0  # which brings a typical correction to the size of an input
 _RIDGE = 0.03  # of the examples; an input that was a gap in all of them is a sum of the others
 _FEW_EXAMPLES = 50  # products get a ridge of its square over the examples
-_HALF_KEPT = (
-    6.0  # the z² at which a product keeps half its slope; with all kept, real tables' draws were worse
-)
+_HALF_KEPT = 6.0  # the z² at which a product keeps half its slope; with all kept, real draws were worse
 _LEAST_CHANCE = 0.05
 
 
@@ -29,9 +27,8 @@ def terms_of(cells: Cells, mean: Tensor) -> Tensor:
     """[cells, TERMS]: the products, the inputs, what the regressions' `mean` adds to the normal's, and 1."""
     factors = cells.means.clamp(-_MOST_FACTOR, _MOST_FACTOR).masked_fill_(cells.is_spare, 0)  # so, no squares
     correction = _CORRECTION_SCALE * (mean - cells.mean).float()
-    terms = torch.cat(
-        [factors[:, _PAIRS[0]] * factors[:, _PAIRS[1]], cells.means, correction[:, None]], dim=1
-    )
+    products = factors[:, _PAIRS[0]] * factors[:, _PAIRS[1]]
+    terms = torch.cat([products, cells.means, correction[:, None]], dim=1)
     return functional.pad(terms.clamp_(-_MOST_TERM, _MOST_TERM), (0, 1), value=1)
 
 

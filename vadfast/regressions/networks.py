@@ -84,9 +84,8 @@ def _table(
     squares = ranks.sum(totals(residual.square(), cells.feature, len(counts)))
     unit = (squares / ranks.sum(counts).clamp(min=1)).sqrt().clamp(min=0.1)[cells.feature]
     wanted = torch.stack([residual / unit, 1 / unit], dim=1).float()
-    examples = torch.nn.functional.pad(
-        torch.cat([design(cells.means, cells.stds), wanted], dim=1), (0, 0, 0, 1)
-    )
+    examples = torch.cat([design(cells.means, cells.stds), wanted], dim=1)
+    examples = torch.nn.functional.pad(examples, (0, 0, 0, 1))
     order = (cells.feature + torch.from_numpy(random.random(len(residual))).to(residual)).argsort()
     order = torch.nn.functional.pad(order, (0, 1), value=len(order))  # for features that have no examples
     places = torch.arange(int(counts.max()) + BATCH, device=counts.device) % counts.clamp(min=1)[:, None]

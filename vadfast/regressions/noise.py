@@ -32,8 +32,7 @@ def with_noise(
     key_effects: Tensor,  # [cells] as the level's other cells give them, in units of the normal's std
     judged: Block,  # the same block, without the held-out cells
     held: HeldOutCells,
-    draw_latent: Callable[[Tensor], Tensor]
-    | None,  # from rows to [draws, rows, columns], in the user's units
+    draw_latent: Callable[[Tensor], Tensor] | None,  # from rows to [draws, rows, columns]
     random: np.random.Generator,
 ) -> Block:
     features, ranks = block.features, held.ranks

@@ -60,9 +60,8 @@ def _related_pairs(features: Features, values: Tensor, ranks: Ranks) -> np.ndarr
     for part in torch.arange(size, device=x.device).split(max(1, _PAIRS_AT_ONCE // size)):
         stop_if_asked()
         squares = ranks.sum(x[:, part].T @ x).square_().mul_(rows)  # z²
-        found.append(
-            squares.masked_fill_(features.owner[part, None] == features.owner, 0).topk(min(_PARTNERS, size))
-        )
+        squares.masked_fill_(features.owner[part, None] == features.owner, 0)
+        found.append(squares.topk(min(_PARTNERS, size)))
     strength, partner = (torch.cat(each).cpu().numpy() for each in zip(*found, strict=True))
     feature, turn = (strength > 2 * math.log(size)).nonzero()
     order = np.lexsort((-strength[feature, turn], turn))

@@ -103,9 +103,8 @@ def draw_block(
     key_noise = torch.from_numpy(noise).to(values.device)
 
     def run(rows: slice) -> None:
-        Sweep(ops, block, values[rows], is_done, coefficients, key_noise).run(
-            cells[:, rows], chances[:, rows]
-        )
+        sweep = Sweep(ops, block, values[rows], is_done, coefficients, key_noise)
+        sweep.run(cells[:, rows], chances[:, rows])
 
     gaps = int(values[:, block.features.column].isnan().sum()) // len(values)
     most = _SWEEP_CELLS[values.device.type] // (len(block.features) * (len(randoms) + gaps))

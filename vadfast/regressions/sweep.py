@@ -66,15 +66,12 @@ class Sweep:
             rows, column = self._rows[span.start], columns[span.start]
             if not len(rows) or not (is_own[span.start] or is_done[span.start]):
                 continue
-            in_order, drawn = (
-                sorted(range(span.start, span.stop), key=back.__getitem__),
-                cells[:, rows, column].T,
-            )
+            in_order = sorted(range(span.start, span.stop), key=back.__getitem__)
+            drawn = cells[:, rows, column].T
             if is_own[span.start]:
                 draw = self._class if features.is_class[span.start] else self._number
-                drawn, is_latent = draw(
-                    in_order, rows, levels[rows], chances[:, rows, column].T, drawn, mixing[rows]
-                )
+                chance = chances[:, rows, column].T
+                drawn, is_latent = draw(in_order, rows, levels[rows], chance, drawn, mixing[rows])
                 # The latent model's later cells know nothing of one that it did not draw.
                 mixing[rows] = mixing[rows].where(is_latent, 1)
                 cells[:, rows, column] = drawn.T
@@ -90,17 +87,14 @@ class Sweep:
         drawn = mean + std * block.donors.draw(self._ops, cells, chance.flatten().double()).view_as(chance)
         drawn = (features.encode_one(latent, feature) + mending).where(mixing < share, drawn)
         linear_std = self._std[rows, feature, None] * features.slope(drawn, feature)
-        return block.rounding(
-            feature, features.decode(drawn, feature).contiguous(), linear_std
-        ), mixing < share
+        decoded = features.decode(drawn, feature).contiguous()
+        return block.rounding(feature, decoded, linear_std), mixing < share
 
     def _class(
         self, span: list[int], rows: Tensor, levels: Tensor, chance: Tensor, latent: Tensor, mixing: Tensor
     ) -> tuple[Tensor, Tensor]:
-        features, each = (
-            self._block.features,
-            (self._predict(f, rows, self._cells(f, rows, levels)) for f in span),
-        )
+        features = self._block.features
+        each = (self._predict(feature, rows, self._cells(feature, rows, levels)) for feature in span)
         mean, _, share, mending = (torch.stack(part, dim=2) for part in zip(*each, strict=True))
         (low, high), classes = features.support[:, span], features.classes_of(span)
         chances = ((mean - low) / (high - low)).clamp_(0, 1)  # [rows, draws, classes less one]
@@ -130,9 +124,8 @@ class Sweep:
         stds = self._std[places].float().repeat_interleave(draws, 0)
         row = rows.repeat_interleave(draws)
         mean, std = self._mean[rows, feature].flatten(), self._std[row, feature].clamp(min=1e-12)
-        return Cells(
-            torch.full_like(row, feature), row, mean, std, means.contiguous(), stds, levels.flatten(0, 1)
-        )
+        own = torch.full_like(row, feature)
+        return Cells(own, row, mean, std, means.contiguous(), stds, levels.flatten(0, 1))
 
     def _observe(self, feature: int, rows: Tensor, value: Tensor) -> None:
         """Conditions the rows' later gaps on this feature's `value` [rows, draws]."""

@@ -1,6 +1,7 @@
 """Fits the columns' regressions after a run, and weighs them against it on its held-out cells."""
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,7 +12,6 @@ from ..inference.ensemble import Ensemble
 from ..inference.means import expectations
 from ..kernels.decoder import Decoded
 from ..kernels.randomness import generator
-from ..kernels.threads import in_parallel
 from ..model.bank import hash_rows, no_hashes
 from ..model.likelihoods import encode
 from ..model.member import Member
@@ -48,12 +48,10 @@ def fit_regressions(
     expectation = expectations([member], encode(transform, shown), no_hashes(shown))
 
     def draw_latent(whole: Tensor, rows: Tensor) -> Tensor:
-        given = (
-            encode(transform, rows),
-            hash_rows(whole[: len(rows)]),
-            torch.arange(len(rows), device=rows.device),
-        )
-        return torch.stack([*draw_cells(member, *given, range(_LATENT_DRAWS), seed, 0, transform.spread)])
+        x, hashes = encode(transform, rows), hash_rows(whole[: len(rows)])
+        wanted = torch.arange(len(rows), device=rows.device)
+        each = draw_cells(member, x, hashes, wanted, range(_LATENT_DRAWS), seed, 0, transform.spread)
+        return torch.stack([*each])
 
     replayed = None
     if old and origin.share >= _LEAST_NEW_SHARE:
@@ -72,8 +70,7 @@ def fit_regressions(
         blend_block(member.ops, without_held_out, shown, expectation, result.starts)
         return block
 
-    each = range(len(blocks or earlier))  # ranks must exchange their sums in one order
-    result.blocks.extend(in_parallel(fit, each) if ranks.count == 1 else map(fit, each))
+    result.blocks.extend(ranks.run(partial(fit, index) for index in range(len(blocks or earlier))))
     return result, expectation[order.argsort()]
 
 

@@ -64,9 +64,8 @@ def update_normals(
     normal = NormalFit(ops, x.masked_fill(is_held, torch.nan), ranks, past, prior).converged(past, 0)
     _, whole, observed = _finished(NormalFit(ops, x, ranks, past, prior), normal, 0, x, ranks)
     observed = earlier_rows.joined(observed, 1 - past.counts / whole.counts)
-    return Normals(
-        normal, whole.weighted(1 / max(weight, 1)), observed
-    )  # no more rows than were really sampled
+    whole = whole.weighted(1 / max(weight, 1))  # no more rows than were really sampled
+    return Normals(normal, whole, observed)
 
 
 def _finished(fit: NormalFit, start: Normal, ridge: float, x: Tensor, ranks: Ranks) -> Normals:
