@@ -69,7 +69,7 @@ AFTER_TRAINING = {
     "causes": {"regressions.examples._MOST_CAUSES": 0},
     "donors": {"regressions.donors._LEAST_EXAMPLES": math.inf},
     "rounding": {"regressions.rounding._FURTHEST": 0},
-    "mending": {"regressions.mending._RIDGE": 1e9},
+    "mending": {"regressions.mending._RIDGE": 1e9, "regressions.mending._PRODUCT_RIDGE": 1e9},
     "widening": {"regressions.noise._PRIOR_CELLS": math.inf},
     "latent-draws": {"regressions.fitting.weigh_latent_model": _without_latent_draws},
 }

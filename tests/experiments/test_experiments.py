@@ -24,6 +24,7 @@ def data(tmp_path_factory):
         folder / "mosei.npz", X=correlated(rows=120, columns=9), modality_ranges=[[0, 2], [2, 6], [6, 9]]
     )
     pixels = (100 * correlated(rows=156, columns=784) + 100).clip(0, 255).astype(np.uint8)
+    pixels[:, 60:] = 0  # most real pixels are blank too
     np.savez(folder / "mnist.npz", X=pixels, n_train=140)
     return folder
 

@@ -1,5 +1,8 @@
 """Small forms of the studies in benchmarks/validity.py: pooled slopes must not be biased."""
 
+import functools
+
+import numpy as np
 import pytest
 
 import vadfast
@@ -11,19 +14,32 @@ def briefly(table, seed, n):
     return vadfast.fit(table, seed=seed, effort="fast", epochs=30).draw(table, n=n, seed=seed)
 
 
-@pytest.mark.parametrize(
-    ("study", "repetitions", "sizes", "within"),
-    [
-        (validity.trial, 6, {"columns": 40}, 0.1),
-        (validity.survey_trial, 6, {"people": validity.simulate_people()}, 0.1),
-        (validity.sparse_links, 2, {"rows": 1500, "columns": 50}, 0.15),
-        (validity.cutoff, 2, {}, 0.06),
-        (validity.exposure, 3, {}, 0.09),
-    ],
-    ids=lambda value: getattr(value, "__name__", ""),
-)
-def test_a_pooled_slope_is_unbiased(study, repetitions, sizes, within):
-    assert validity.run(study, repetitions, briefly, **sizes).ratio == pytest.approx(1, abs=within)
+STUDIES = {
+    "wide trial": (validity.trial, 6, {"rows": 3000, "columns": 30}),
+    "small trial": (validity.trial, 30, {"rows": 500, "columns": 8}),
+    "survey": (validity.survey_trial, 6, {"people": validity.simulate_people(3000, 16), "rows": 3000}),
+    "sparse links": (validity.sparse_links, 3, {"rows": 6000, "columns": 24}),
+    "cutoff": (validity.cutoff, 6, {"rows": 3000}),
+    "few rows": (validity.small, 60, {"rows": 100}),
+    "exposure": (validity.exposure, 6, {"rows": 4000, "columns": 12}),
+}
+
+
+@functools.cache
+def result_of(name):
+    study, repetitions, sizes = STUDIES[name]
+    return validity.run(study, repetitions, briefly, **sizes)
+
+
+@pytest.mark.parametrize("name", STUDIES)
+def test_a_pooled_slope_is_within_three_percent_give_or_take_its_standard_error(name):
+    result = result_of(name)
+    assert abs(result.ratio - 1) < 0.03 + min(result.error, 0.02)
+
+
+def test_the_studies_share_no_bias():
+    """This mean has a standard error of about 0.006."""
+    assert np.mean([result_of(name).ratio for name in STUDIES]) == pytest.approx(1, abs=0.02)
 
 
 def test_squares_and_products_keep_most_of_their_coefficients():

@@ -145,7 +145,8 @@ def test_an_empty_follow_up_counts_against_its_condition_as_much_as_it_should(sk
     table["daily"] = np.where(smokes & ~unanswered, random.poisson(9, 3000), np.nan)
     draws = vadfast.fit(table, where={"daily": "smokes"}, **TINY).draw(table, n=5)
     # Ignoring the empty follow-up gives 0.47 in the first case, and always counting it 0.08 in the second.
-    assert pd.concat(draws).loc[np.flatnonzero(lost), "smokes"].mean() == pytest.approx(0.3, abs=0.05)
+    drawn = pd.concat(draws).loc[np.flatnonzero(lost), "smokes"]
+    assert drawn.mean() == pytest.approx(smokes[~lost].mean(), abs=0.04)
 
 
 def test_other_columns_agree_with_a_cell_that_a_rule_has_moved():

@@ -55,20 +55,21 @@ def normal_donors(spread: Tensor) -> Donors:
 def collect_donors(
     ops: Ops,
     cells: Cells,
-    value: Tensor,
+    mean: Tensor,
     residual: Tensor,
     features: int,
     random: np.random.Generator,
     ranks: Ranks,
 ) -> Donors:
-    """`residual` [cells] is what the whole regression leaves of each `value`, in units of its std."""
+    """`residual` [cells] is what the whole regression's `mean` leaves of each cell, in units of its std."""
     sizes = cells.feature.bincount(minlength=features)
     count = ranks.sum(sizes)
     spread = (ranks.sum(totals(residual.square(), cells.feature, features)) / count).sqrt()
     spread = spread.clamp(min=1e-6).where(count >= _LEAST_EXAMPLES, 1)
     residual = residual / spread[cells.feature]
-    # An interaction is no help to the first split on the residual, but its main effects are on the value.
-    targets = torch.stack([value, residual, residual.abs()], dim=1).float()
+    # An interaction is no help to the first split on the residual, but its main effects are on the mean.
+    # Splitting on the cells themselves would favour noise that adds to an effect, and so inflate it.
+    targets = torch.stack([mean, residual, residual.abs()], dim=1).float()
     ranges = torch.stack([sizes.cumsum(0) - sizes, sizes.cumsum(0)], dim=1)
     depth = min((int(count.max()) // _LEAST_CELLS).bit_length() + 1, MOST_DEPTH)
     inputs = cells.inputs

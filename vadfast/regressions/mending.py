@@ -17,9 +17,9 @@ _PRODUCTS = len(_PAIRS[0])
 TERMS = _PRODUCTS + INPUTS + 2
 _MOST_FACTOR, _MOST_TERM, _MOST_RESIDUAL = 2.5, 4.0, 8.0  # stds, so that no one cell rules a slope
 _CORRECTION_SCALE = 4.0  # which brings a typical correction to the size of an input
-_RIDGE = 0.03  # of the examples; an input that was a gap in all of them is a sum of the others
+_RIDGE, _PRODUCT_RIDGE = 0.2, 0.03  # of the examples; an input that was always a gap is a sum of the others
 _FEW_EXAMPLES = 50  # products get a ridge of its square over the examples
-_HALF_KEPT = 6.0  # the z² at which a product keeps half its slope; with all kept, real draws were worse
+_HALF_KEPT = 4.0  # the z² at which a product keeps half its slope; with all kept, real draws were worse
 _LEAST_CHANCE = 0.05
 
 
@@ -41,7 +41,8 @@ def fit_slopes(
     sums = ranks.sum(torch.stack([part.T @ part for part in parts]).double())
     cross, squares, count = sums[:, :-1, -1:], sums[:, -1, -1:], sums[:, -2, -2, None].clamp(min=1)
     is_product = torch.arange(TERMS, device=sums.device) < _PRODUCTS
-    gram = sums[:, :-1, :-1] + torch.diag_embed(0.5 + _RIDGE * count + is_product * _FEW_EXAMPLES**2 / count)
+    ridge = 0.5 + torch.where(is_product, _PRODUCT_RIDGE * count + _FEW_EXAMPLES**2 / count, _RIDGE * count)
+    gram = sums[:, :-1, :-1] + torch.diag_embed(ridge)
     inverse = torch.linalg.inv(gram)
     slopes = (inverse @ cross)[:, :, 0]
     strength = slopes.square() / (inverse.diagonal(dim1=1, dim2=2) * squares / count).clamp(min=1e-30)  # z²
@@ -51,6 +52,8 @@ def fit_slopes(
     free = slice(-1 if only_products else _PRODUCTS, None)
     left = (0 if only_products else cross) - gram @ slopes[:, :, None]
     slopes[:, free] = torch.linalg.solve(gram[:, free, free], left[:, free])[:, :, 0]
+    if not only_products:  # twicing (Tukey, 1977) frees a clear slope of the ridge, but not a collinear one
+        slopes[:, free] += torch.linalg.solve(gram[:, free, free], (ridge * slopes)[:, free])
     return slopes.float()
 
 

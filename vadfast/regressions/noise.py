@@ -48,7 +48,7 @@ def with_noise(
 
     numbers = (~features.is_class[cells.feature]).nonzero()[:, 0]
     residual = ((value - mean) / std)[numbers]
-    donors = collect_donors(ops, cells.take(numbers), value[numbers], residual, len(features), random, ranks)
+    donors = collect_donors(ops, cells.take(numbers), mean[numbers], residual, len(features), random, ranks)
     donors = replace(donors, spread=donors.spread * block.normal.optimism)
     slope_variance = _slope_variance(ops, block, examples.shown[0, :_LEVERAGE_ROWS], ranks)
     widening = _widening(ops, replace(judged, donors=donors), held, slope_variance, random)
@@ -56,7 +56,10 @@ def with_noise(
     drawn, latent_slopes = mean + std * _residuals(ops, block, cells, random), torch.zeros_like(slopes)
 
     if draw_latent and block.weights.latent_draws.any():
-        latent_slopes, mended = _mended_latent_draws(block, examples, terms, draw_latent, ranks)
+        # All the examples smooth those that are drawn, whose own noise would be in every draw alike.
+        left = fit_slopes(cells, terms, value - mean, len(features), ranks, only_products=False)
+        smoothed = examples._replace(value=mean + (terms * left[cells.feature]).sum(1))
+        latent_slopes, mended = _mended_latent_draws(block, smoothed, terms, draw_latent, ranks)
         drawn = mended.where(_uniform(cells, random) < share.where(~mended.isnan(), 0), drawn)
     rounding = _rounding(block, examples, features.decode(drawn, cells.feature), ranks)
     return replace(block, slopes=torch.stack([slopes, latent_slopes], dim=2), rounding=rounding)

@@ -20,7 +20,7 @@ _PRIOR_CELLS = 20.0  # a weight is drawn towards the other columns' by this many
 _PRIOR_COLUMNS = 0.2  # and that common weight towards 0, by so many columns that found nothing
 _FEW_CELLS = 3.0  # with fewer, it is drawn towards 0 instead
 _LEAST_WEIGHT = 0.05  # a part with less is not worth running
-_USUAL_DRAWS = 0.85  # the latent model's share of the draws, where held-out cells cannot tell
+_USUAL_DRAWS = 0.65  # the latent model's share of the draws, where held-out cells cannot tell
 _FULL_GAIN = 0.2  # of the linear squared error; a latent model that saves so much draws as often as it may
 
 

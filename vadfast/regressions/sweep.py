@@ -1,8 +1,8 @@
 """Draws a block's gaps one column after another, each given the observed cells and those drawn before it.
 
 One pass is an exact draw from the model, so there is no chain to mix, even where several cells of one exact
-relation are missing. A column comes after the causes of its gaps. Among equals, those that take most from the
-latent model come first, and then categories, since a number is easier to draw given a class.
+relation are missing. A column comes after the causes of its gaps. Among equals, categories come first, since
+a number is easier to draw given a class. Then come those that take most from the latent model.
 """
 
 import torch
@@ -37,7 +37,7 @@ class Sweep:
         features, normal, x = block.features, block.normal, block.features.encode(values)
         turn = torch.where(block.is_own, block.turn, 2 * len(features)).masked_fill(is_done, -1)
         self._is_done, order = is_done, torch.arange(len(features), device=x.device)
-        for key in (~block.is_drawn, features.owner, ~features.is_class, -block.weights.latent_draws, turn):
+        for key in (~block.is_drawn, features.owner, -block.weights.latent_draws, ~features.is_class, turn):
             order = order[key[order].argsort(stable=True)]
         self._order, self._back = order, order.argsort()
         precision = normal.precision[order[:, None], order]
@@ -103,7 +103,8 @@ class Sweep:
         if (is_latent := mixing < share.mean(2)).any():
             mended = mend_classes(latent[:, :, None] == classes, chances, mending / (high - low))
             chances = mended.where(is_latent[:, :, None], chances)
-        return classes[(chances.cumsum(2)[:, :, :-1] < chance[:, :, None]).sum(2)], is_latent
+        drawn = classes[(chances.cumsum(2)[:, :, :-1] < chance[:, :, None]).sum(2)]
+        return drawn, is_latent & (drawn == latent)
 
     def _predict(self, feature: int, rows: Tensor, cells: Cells) -> tuple[Tensor, ...]:
         """Each is [rows, draws]: `Predicted` under each draw's parameters, and a latent draw's shift."""
