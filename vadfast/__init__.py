@@ -35,6 +35,7 @@ _FIRST_PROCESS = os.getpid()
 if TYPE_CHECKING:
     from . import kernels as kernels
     from . import masks as masks
+    from .data.notices import DriftWarning as DriftWarning
     from .estimators import VADImputer as VADImputer
     from .fitting import fit as fit
     from .interface import Model as Model
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
     from .predictors import VADRegressor as VADRegressor
 else:
     _MODULES = {
+        "DriftWarning": "data.notices",
         "Model": "interface",
         "Pooled": "pooling",
         "Posterior": "interface",

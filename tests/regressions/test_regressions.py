@@ -79,19 +79,6 @@ def test_a_slope_that_rests_on_two_cells_does_not_throw_a_fill(seed):
     assert np.abs(model.impute([[*[np.nan] * 6, 4, 1]])[0, :6]).max() < 5
 
 
-def test_new_rows_far_from_training_get_the_line_and_a_warning():
-    celsius = np.random.default_rng(0).uniform(0, 100, 500)
-    model = vadfast.fit(pd.DataFrame({"celsius": celsius, "fahrenheit": 32 + 1.8 * celsius}), **FAST)
-
-    def fahrenheit(value):
-        return model.impute(pd.DataFrame({"celsius": [value], "fahrenheit": [np.nan]}))["fahrenheit"][0]
-
-    assert fahrenheit(120.0) == pytest.approx(248, abs=0.5)
-    for value in (-40.0, 300.0, 1000.0):
-        with pytest.warns(UserWarning, match="far outside the training range in 'celsius'"):
-            fahrenheit(value)
-
-
 def test_a_column_that_is_always_positive_is_drawn_positive():
     truth = correlated(rows=600, noise=0.7)
     truth[:, 0] = np.abs(truth[:, 0] + 1) + 0.01

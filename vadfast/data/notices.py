@@ -16,6 +16,20 @@ class UnseenCategoryWarning(UserWarning):
     """New rows hold a category that training did not."""
 
 
+class DriftWarning(UserWarning):
+    """A batch is, as a whole, unlike the training rows.
+
+    `impute`, `draw` and `reconstruct` give it when a tenth of the rows lie far outside a column's training
+    range. To stop a pipeline there, make it an error.
+
+    Examples:
+        >>> import warnings
+        >>> import vadfast
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", vadfast.DriftWarning)
+    """
+
+
 class Terms(NamedTuple):
     """The parts of a message that depend on whether the user called Python or the command line."""
 

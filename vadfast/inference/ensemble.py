@@ -11,13 +11,14 @@ from ..data.notices import terms
 from ..data.schema import Schema
 from ..data.transform import Transform
 from ..kernels.decoder import Mlp
-from ..kernels.philox import derive_key
+from ..kernels.philox import Stream, derive_key
+from ..kernels.randomness import uniform
 from ..kernels.threads import even_parts, in_parallel
 from ..model.bank import hash_rows, no_hashes, unowned
 from ..model.dependencies import Dependencies
 from ..model.likelihoods import encode
 from ..model.member import Member
-from ..regressions.stage import Regressions
+from ..regressions.stage import Regressions, Unfamiliar
 from .amortised import Amortised
 from .density import log_density
 from .draws import draw_cells, sample_rows
@@ -81,11 +82,20 @@ class Ensemble:
         return self._fill(values, hashes)
 
     def _fill(self, values: Tensor, hashes: Tensor | None) -> Tensor:
-        known, first = self.dependencies.fill(values), self.members[0]
-        gaps = known.isnan()
+        known, hashes = self.dependencies.fill(values), no_hashes(values) if hashes is None else hashes
+        filled = self._means(known, hashes)
+        if unfamiliar := self.regressions.unfamiliar(known):
+            rows, hidden, trust = unfamiliar
+            trust[:, self.transform.columns :].round_()  # a class is one or the other
+            blended = self.allowed(self._means(hidden, hashes[rows]).lerp_(filled[rows], trust))
+            filled[rows] = blended.where(known[rows].isnan(), known[rows])
+        return filled
+
+    def _means(self, known: Tensor, hashes: Tensor) -> Tensor:
+        gaps, first = known.isnan(), self.members[0]
         if not len(incomplete := gaps.sum(1).nonzero()[:, 0]):
             return known
-        rows, hashes = known, no_hashes(values) if hashes is None else hashes
+        rows = known
         if len(incomplete) < _MOSTLY * len(known):
             rows, hashes, gaps = known[incomplete], hashes[incomplete], gaps[incomplete]
         latent = (gaps & self.regressions.latent_means).sum(1).nonzero()[:, 0]
@@ -119,21 +129,48 @@ class Ensemble:
         """
         known = self.dependencies.fill(values)
         hashes = no_hashes(values) if whole is None else hash_rows(whole)
-        latent = (known.isnan() & self.regressions.latent_draws).any()
-        keys = self.schema.keys
         at_once = max(_DRAWN_CELLS // known.numel(), len(self.members))
-        noise_seed = derive_key(seed, "retry", retry) if retry else seed
+        seeds = seed, derive_key(seed, "retry", retry) if retry else seed
+        unfamiliar = self.regressions.unfamiliar(known)
         for draws in (numbers[first : first + at_once] for first in range(0, len(numbers), at_once)):
-            if latent:
-                cells = self._latent_draws(known, hashes, draws, noise_seed, first_row)
-                cells = cells.where(known.isnan(), known)
-            else:
-                cells = known.repeat(len(draws), 1, 1)
-            cells[:, :, keys] = known[:, keys]
-            self.regressions.sweep(known, cells, draws, seed, noise_seed, first_row)
+            cells = self._drawn(known, hashes, draws, seeds, first_row)
+            if unfamiliar:
+                self._fall_back(cells, unfamiliar, hashes, draws, seeds, first_row)
             for draw, drawn in zip(draws, cells, strict=True):
-                drawn[:, keys] = 0  # a key's gap is not drawn
+                drawn[:, self.schema.keys] = 0  # a key's gap is not drawn
                 yield draw, self.dependencies.agree(self.allowed(drawn), known)
+
+    def _drawn(
+        self, known: Tensor, hashes: Tensor, draws: range, seeds: tuple[int, int], first_row: int
+    ) -> Tensor:
+        """[draws, rows, columns]. The `seeds` are those of the coefficients and of the noise."""
+        if (known.isnan() & self.regressions.latent_draws).any():
+            cells = self._latent_draws(known, hashes, draws, seeds[1], first_row).where(known.isnan(), known)
+        else:
+            cells = known.repeat(len(draws), 1, 1)
+        cells[:, :, self.schema.keys] = known[:, self.schema.keys]
+        self.regressions.sweep(known, cells, draws, *seeds, first_row)
+        return cells
+
+    def _fall_back(
+        self,
+        cells: Tensor,
+        unfamiliar: Unfamiliar,
+        hashes: Tensor,
+        draws: range,
+        seeds: tuple[int, int],
+        first_row: int,
+    ) -> None:
+        """Each of those rows' `cells` stays by the chance of its trust. The mixture is wider than either."""
+        rows, hidden, trust = unfamiliar
+        start, stop = int(rows[0]), int(rows[-1]) + 1
+        # Noise is keyed by position, so the rows between stay in place, with no gaps.
+        given = cells[0, start:stop].nan_to_num().index_copy_(0, rows - start, hidden)
+        cautious = self._drawn(given, hashes[start:stop], draws, seeds, first_row + start)
+        for draw, own, other in zip(draws, cells, cautious, strict=True):
+            stream = Stream(derive_key(seeds[1], "trust", draw), first_row + start)
+            chance = uniform(self.members[0].ops, stream, stop - start, 1, self.device)[rows - start]
+            own[rows] = own[rows].where(chance < trust, other[rows - start])
 
     def replay(self, rows: int, seed: int) -> Tensor:
         """Rows like those of training, with the regressions' relations in them."""

@@ -8,8 +8,8 @@ from typing import Any
 
 from ..checks import whole_number
 from ..data.table import LEAST_CHUNK_ROWS, Chunks, Filling, Source
+from ..inference.drift import DriftCheck
 from ..inference.ensemble import Ensemble
-from ..inference.extrapolation import RangeCheck
 from ..kernels.threads import serial_torch
 from ..model.decoders import own_module
 from ..runtime import plain_torch, progress_bar
@@ -72,7 +72,7 @@ class Runner:
         return self._fill(X, mask, "draw", plan, use)
 
     def reconstruct(self, X: Any, mask: Any) -> Any:
-        ensemble, structure, checked = self.ensemble, self.structure, RangeCheck(self.ensemble)
+        ensemble, structure, checked = self.ensemble, self.structure, DriftCheck(self.ensemble)
         filling = Filling(
             lambda values, _: [(0, structure.own(ensemble.reconstruct(checked(structure.extended(values)))))],
             every_cell=True,

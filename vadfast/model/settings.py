@@ -25,7 +25,7 @@ class Preset(NamedTuple):
     dependencies: bool = True  # functional dependencies are kept as rules
     regressions: bool = True  # each column gets a regression on the others
     amortisation: bool = True  # a large table gets amortised inference
-    range_warning: bool = True  # values far outside the training range are named in a warning
+    drift_warning: bool = True  # a batch that lies outside the training range gets a warning
 
 
 PRESETS = {"default": Preset(), "paper": Preset._make(False for _ in Preset._fields)}

@@ -155,6 +155,8 @@ def _keep_the_normal(arrays: Arrays, prefix: str, columns: list[Info]) -> None:
         "donors.spread": old["choices.widening"],
         "rounding.counts": np.zeros(size, np.int64),
         "rounding.levels": np.zeros((3, 0)),
+        "extrapolation.ends": endless.repeat(size, axis=1),
+        "extrapolation.curvature": np.zeros((size, size), np.float32),
     }
     arrays |= {prefix + name: array for name, array in new.items()}
 

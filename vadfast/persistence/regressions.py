@@ -19,7 +19,7 @@ from ..regressions.mending import TERMS
 from ..regressions.partners import MOST_FEATURES
 from .arrays import Reader
 
-_ENDLESS = ("credible", "clip", "limits", "thresholds", "most_std", "linear_range")  # may be infinite
+_ENDLESS = ("credible", "clip", "limits", "thresholds", "most_std", "linear_range", "ends")  # or infinite
 
 
 def tensors_of(part: Any, prefix: str = "") -> dict[str, Tensor]:
@@ -57,7 +57,8 @@ def read_block(take: Reader, prefix: str, schema: Schema) -> Block:
         "forest.splits.thresholds": (np.float32, count, leaves - 1),
         "forest.leaves": (np.float32, count, leaves),
         "forest.starts": (np.int64, size + 1),
-        "weights.linear_range": (np.float64, 2, size),
+        **dict.fromkeys(("weights.linear_range", "extrapolation.ends"), (np.float64, 2, size)),
+        "extrapolation.curvature": (np.float32, size, size),
         "slopes": (np.float32, size, TERMS, 2),
         "donors.splits.inputs": (np.uint8, donors.TREES * size, nodes),
         "donors.splits.thresholds": (np.float32, donors.TREES * size, nodes),

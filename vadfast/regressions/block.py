@@ -10,6 +10,7 @@ from torch import Tensor
 from ..kernels.ops import Ops
 from .cells import Cells, choose_inputs, gather_cells
 from .donors import Donors, normal_donors
+from .extrapolation import Extrapolation, unlimited
 from .features import Features
 from .keys import Keys
 from .linear.coefficients import ObservedRows
@@ -65,6 +66,7 @@ class Block:
     slopes: Tensor  # float32 [features, terms, 2] that mend the regressions' draws, and the latent model's
     donors: Donors
     rounding: Rounding
+    extrapolation: Extrapolation
 
     def cells(self, ops: Ops, values: Tensor, wanted: Tensor) -> Cells:
         """Those of its own gaps that are `wanted` [rows, features], in rows of the user's units."""
@@ -100,6 +102,13 @@ class Block:
         mean, _, share = self.predict(ops, cells)
         return mean.clamp_(*self.features.support[:, cells.feature]).lerp_(latent, share)
 
+    def trust(self, ops: Ops, values: Tensor) -> Tensor:
+        """As `Extrapolation.trust`. An exact relation, such as a total, holds at any distance."""
+        features = self.features
+        std = self.normal.given(ops, features.encode(values)).variance.sqrt()
+        is_exact = (std < self.weights.exact_std)[:, features.firsts]
+        return self.extrapolation.trust(features, self.normal, values).masked_fill_(is_exact, 1)
+
 
 def linear_block(
     features: Features, is_own: Tensor, normal: Normal, observed: ObservedRows, keys: Keys, is_date: Tensor
@@ -124,4 +133,5 @@ def linear_block(
         zeros.new_zeros(size, TERMS, 2, dtype=torch.float32),
         normal_donors(normal.optimism),
         Rounding(torch.zeros_like(features.column), zeros.new_zeros(3, 0)),
+        unlimited(size, device),
     )

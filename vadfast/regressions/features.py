@@ -57,6 +57,12 @@ class Features:
         """The limits, standardised."""
         return self.standardised(self.limits, slice(None))
 
+    @property
+    def training_range(self) -> Tensor:
+        """[2, features] of a plain number in the user's units, and a little more, for rounding."""
+        margin = (_MARGIN - 1e-3) * self.scale
+        return self.clip + torch.stack([margin, -margin])
+
     @cached_property
     def spans(self) -> list[slice]:
         """Each column's features."""

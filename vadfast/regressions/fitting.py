@@ -15,6 +15,7 @@ from ..data.schema import Schema
 from ..kernels.ops import Ops
 from .block import Block, linear_block
 from .examples import FOLDS, Examples, find_causes, find_exact_stds, make_examples
+from .extrapolation import fit_extrapolation
 from .features import Features, widest
 from .keys import fit_keys, keys_of
 from .linear.fitting import Normals, fit_normals, update_normals
@@ -54,20 +55,24 @@ class BlockFit:
 
     def new(self, features: Features, is_own: Tensor) -> tuple[Block, Block]:
         normals = fit_normals(self.ops, features, *self._encoded(features), self.ranks)
-        return self._learned(self._linear(features, is_own, normals), normals.partial, self.sample.values)
+        extrapolation = fit_extrapolation(features, normals.whole, self.sample.values, self.ranks)
+        block = replace(self._linear(features, is_own, normals), extrapolation=extrapolation)
+        return self._learned(block, normals.partial, self.sample.values)
 
     def updated(self, earlier: Block) -> tuple[Block, Block]:
         """The normal takes in every update. The other parts are learned anew only beside replayed rows."""
         sample, features = self.sample, earlier.features
         past = earlier.normal, earlier.observed, sample.share
         normals = update_normals(self.ops, *past, *self._encoded(features), self.ranks)
+        extrapolation = earlier.extrapolation.widened(features, sample.values, self.ranks)
         if sample.replayed is not None:
-            block = replace(self._linear(features, earlier.is_own, normals), weights=earlier.weights)
+            block = self._linear(features, earlier.is_own, normals)
+            block = replace(block, weights=earlier.weights, extrapolation=extrapolation)
             share = min(1, _example_rows(normals.whole) / (len(sample.values) + len(sample.replayed)))
             rows = [each[: math.ceil(share * len(each))] for each in (sample.values, sample.replayed)]
             return self._learned(block, normals.partial, torch.cat(rows), len(rows[0]))
         spread = earlier.donors.spread * normals.whole.optimism / earlier.normal.optimism
-        block = replace(earlier, normal=normals.whole, observed=normals.observed)
+        block = replace(earlier, normal=normals.whole, observed=normals.observed, extrapolation=extrapolation)
         judged = replace(block, normal=normals.partial)
         held = self._held_out(judged, (block.weights.usual_std * spread).square())
         weights = weigh_latent_model(self.ops, judged, held)

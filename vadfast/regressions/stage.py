@@ -1,7 +1,9 @@
 """All of a model's regressions, and their answers for rows in the user's units."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +19,15 @@ from .linear.coefficients import CoefficientDraws
 from .sweep import Sweep
 
 _SWEEP_CELLS = {"cpu": 1 << 22, "cuda": 1 << 26}  # at once
+_AMPLE_TRUST = 0.999  # a row whose gaps all have so much is not worth a second prediction
+
+
+class Unfamiliar(NamedTuple):
+    """Rows that have cells beyond the training range, which some of their gaps should not wholly follow."""
+
+    rows: Tensor  # int64 [rows] their places
+    values: Tensor  # [rows, columns] with gaps in place of those cells
+    trust: Tensor  # [rows, columns] in a prediction that is made with those cells
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +52,31 @@ class Regressions:
         """[columns] where each begins in an expectation (see model/likelihoods.py)."""
         sizes = [0, *[1] * len(self.schema.numeric), *self.schema.classes]
         return torch.tensor(sizes, device=self.device).cumsum(0)[:-1]
+
+    @cached_property
+    def _ends(self) -> Tensor:
+        """[2, columns] of the training range."""
+        ends = torch.tensor([[-math.inf], [math.inf]], dtype=torch.float64, device=self.device)
+        ends = ends.repeat(1, len(self.schema.modelled))
+        for block in self.blocks:
+            firsts = block.features.firsts
+            ends[:, block.features.column[firsts]] = block.extrapolation.ends[:, firsts]
+        return ends
+
+    def unfamiliar(self, values: Tensor) -> Unfamiliar | None:
+        is_outside = (values < self._ends[0]) | (values > self._ends[1])
+        if not is_outside.any():
+            return None
+        rows = is_outside.any(1).nonzero()[:, 0]
+        values = values[rows]
+        trust = torch.ones_like(values)
+        for block in self.blocks:
+            firsts = block.features.firsts
+            is_own = block.is_own[firsts]
+            trust[:, block.features.column[firsts][is_own]] = block.trust(self.ops, values)[:, is_own]
+        kept = ((trust < _AMPLE_TRUST) & values.isnan()).any(1)
+        hidden = values.masked_fill(is_outside[rows], math.nan)
+        return Unfamiliar(rows[kept], hidden[kept], trust[kept]) if kept.any() else None
 
     def blend(self, values: Tensor, expectation: Tensor) -> None:
         """Turns the latent model's `expectation` of the rows into the whole model's, in their gaps."""

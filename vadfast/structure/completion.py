@@ -15,8 +15,8 @@ from torch import Tensor
 from ..data.batches import batch_rows
 from ..data.memory import CPU
 from ..data.table import Filling, Source
+from ..inference.drift import DriftCheck
 from ..inference.ensemble import Ensemble
-from ..inference.extrapolation import RangeCheck
 from ..kernels.backends import select
 from ..kernels.philox import Stream, derive_key
 from ..kernels.randomness import normal, uniform
@@ -36,7 +36,7 @@ class Completion:
     """For one call. Rows are float64 on the CPU, with the user's columns."""
 
     def __init__(self, ensemble: Ensemble, structure: Structure) -> None:
-        self._ensemble, self._structure, self._checked = ensemble, structure, RangeCheck(ensemble)
+        self._ensemble, self._structure, self._checked = ensemble, structure, DriftCheck(ensemble)
         self._repair = Repair(structure.rules, ensemble.transform) if structure.rules else None
         self._broken = torch.zeros(len(structure.rules.rules), dtype=torch.int64)
         self._step = batch_rows(len(ensemble.schema.modelled))

@@ -1,0 +1,83 @@
+"""How far a prediction may follow cells that lie beyond the training range.
+
+A line goes on where the training rows bear it out. Where they show a curve, or too little to tell, the error
+of going on soon exceeds the gain. A prediction then falls back to the one that is made without those cells.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..data.ranks import Ranks
+from .features import Features, widest
+from .linear.normal import Normal
+
+_ROWS = 16_384
+_MOST_BEND = 6.0  # stds over which a slope goes on changing; with no limit, heavy tails cost california 3%
+_CURVE_ERROR = 2.0  # since a square is not the only way to bend
+_SLOPE_ERROR = 0.2  # of a pair's residual variance, for each squared std beyond the range
+
+
+@dataclass(frozen=True, eq=False)
+class Extrapolation:
+    ends: (
+        Tensor  # [2, features] of the training range in the user's units; finite only for plain numbers
+    )
+    curvature: Tensor  # float32 [features, features] the expected c² in: second = a + b first + c first²
+
+    def widened(self, features: Features, values: Tensor, ranks: Ranks) -> "Extrapolation":
+        """To take in these rows."""
+        cells = values[:, features.column].clamp(*features.clip)
+        own = torch.stack([cells.nan_to_num(math.inf).amin(0), cells.nan_to_num(-math.inf).amax(0)])
+        return replace(self, ends=widest([*ranks.gather(own.cpu()), self.ends.cpu()]).to(self.ends))
+
+    def trust(self, features: Features, normal: Normal, values: Tensor) -> Tensor:
+        """[rows, the block's columns]: the gain of following the line, over that gain plus its error."""
+        cells = values[:, features.column]
+        excess = ((cells - cells.clamp(*self.ends)) / features.scale).nan_to_num_().clamp_(-1e9, 1e9)
+        used = excess.any(0).nonzero()[:, 0]
+        edge = ((cells.clamp(*self.ends) - features.centre) / features.scale - normal.mean)[:, used]
+        edge, excess = edge.where(excess[:, used] != 0, 0), excess[:, used]  # [rows, used]
+        slopes = _slopes(normal)[used]  # [used, features]
+        residual = normal.covariance.diagonal() - slopes * normal.covariance[used]
+
+        gain = (edge + excess).square() @ (slopes.square() + residual / normal.rows)
+        bend = excess * (2 * edge + excess).clamp(-_MOST_BEND, _MOST_BEND)  # what the square gains out there
+        error = _CURVE_ERROR * bend.square() @ self.curvature[used].double()
+        error += _SLOPE_ERROR * excess.square() @ residual
+        own = features.membership * ~features.is_bent[:, None]
+        return (gain @ own) / ((gain + error) @ own).clamp(min=1e-30)
+
+
+def unlimited(features: int, device: torch.device) -> Extrapolation:
+    ends = torch.tensor([[-math.inf], [math.inf]], dtype=torch.float64, device=device).repeat(1, features)
+    return Extrapolation(ends, torch.zeros(features, features, dtype=torch.float32, device=device))
+
+
+def fit_extrapolation(features: Features, normal: Normal, values: Tensor, ranks: Ranks) -> Extrapolation:
+    x = features.encode(values[: ranks.part(_ROWS)]) - normal.mean
+    seen, x = ~x.isnan(), x.nan_to_num_()
+
+    def summed(first: Tensor, second: Tensor) -> Tensor:
+        return ranks.sum((first.float().T @ second.float()).double())
+
+    # Each feature's square, less the part that its own line explains.
+    count, total, squares, cubes = ranks.sum(torch.stack([seen.sum(0), *((x**k).sum(0) for k in (1, 2, 3))]))
+    mean = total / count.clamp(min=1)
+    tilt = (cubes - mean * squares) / (squares - mean * total).clamp(min=1e-9)
+    square = (x.square() - squares / count.clamp(min=1) - tilt * (x - mean)) * seen
+
+    slopes, information = _slopes(normal), summed(square.square(), seen) + 1e-6
+    residual = normal.covariance.diagonal() - slopes * normal.covariance
+    estimate = (summed(square, x) - slopes * summed(square * x, seen)) / information
+    curvature = (estimate.square() + residual.clamp(min=0) / information).clamp(max=1)
+    is_plain = (features.level < 0) & ~features.is_bent
+    ends = features.training_range.where(is_plain, unlimited(len(features), x.device).ends)
+    return Extrapolation(ends, ranks.of_lead(curvature.float()))
+
+
+def _slopes(normal: Normal) -> Tensor:
+    """[features, features] of the second on the first alone."""
+    return normal.covariance / normal.covariance.diagonal()[:, None]
