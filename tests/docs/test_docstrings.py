@@ -24,7 +24,7 @@ def public_objects():
 
 
 def is_ours(method):
-    return inspect.unwrap(method).__module__.startswith("vadfast.")
+    return getattr(inspect.unwrap(method), "__module__", "").startswith("vadfast.")
 
 
 PUBLIC = public_objects()

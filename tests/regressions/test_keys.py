@@ -72,8 +72,42 @@ def test_a_file_is_filled_as_its_frame_is(fitted, tmp_path):
     assert filled.site.tolist() == table.site.tolist()
 
 
-def test_a_column_named_as_an_identifier_is_not_stored(tmp_path):
-    table, mean = clinics(150, "patient_id")
+def sites_with_effects(seed):
+    random = np.random.default_rng(seed)
+    site = random.integers(120, size=2400)
+    return random, pd.DataFrame({"site": [f"site {each}" for each in site]}), random.normal(size=120)[site]
+
+
+def test_a_relation_between_sites_is_not_drawn_within_them():
+    """With the pooled slope of 0.8 in every draw, this one would be 0.3."""
+    random, table, effect = sites_with_effects(0)
+    table[["x", "y"]] = effect[:, None] + 0.5 * random.normal(size=(2400, 2))
+    table.loc[random.random(2400) < 0.4, "y"] = np.nan
+    drawn = vadfast.fit(table, effort="fast").draw(table, n=5)
+    within = pd.concat(each[["x", "y"]] - each.groupby("site").transform("mean") for each in drawn)
+    assert abs(np.polyfit(within.x, within.y, 1)[0]) < 0.12
+
+
+def test_sites_that_seldom_answer_are_not_taken_for_those_that_do():
+    """The observed cells' mean is 0.6 too low."""
+    random, table, effect = sites_with_effects(1)
+    truth = effect + 0.5 * random.normal(size=2400)
+    table["x"] = random.normal(size=2400)
+    table["y"] = np.where(random.logistic(size=2400) < 2 * effect, np.nan, truth)
+    drawn = vadfast.fit(table, effort="fast").draw(table, n=5)
+    assert pd.concat(drawn).y.mean() == pytest.approx(truth.mean(), abs=0.1)
+
+
+def test_an_update_with_some_sites_keeps_the_others():
+    table, mean = clinics(150)
+    model, is_early = vadfast.fit(table, effort="fast"), table.site < "clinic 3"
+    model.partial_fit(table[is_early])
+    assert error(model.impute(table[~is_early]), table[~is_early], mean[~is_early]) < 0.3
+
+
+@pytest.mark.parametrize("name", ["patient_id", "Patient name"])
+def test_a_column_that_names_people_is_not_stored(name, tmp_path):
+    table, mean = clinics(150, name)
     model = vadfast.fit(table, **TINY)
     model.save(tmp_path / "model")
     assert b"clinic" not in (tmp_path / "model").read_bytes()

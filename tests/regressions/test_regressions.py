@@ -1,7 +1,6 @@
 """Relations that run straight from some columns to another, which a few latents cannot carry."""
 
 import numpy as np
-import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -69,6 +68,13 @@ def test_a_column_seen_in_a_few_rows_is_learned_from_those(seen):
     truth = np.column_stack([x, 3 * x + 0.1 * noise])
     table = without_last(truth, slice(seen, None))
     assert rmse(vadfast.fit(table).impute(table), truth, table) < 0.15
+
+
+@pytest.mark.parametrize("seen", [2, 4])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_few_cells_are_not_explained_by_chance(seed, seen):
+    table = without_last(np.random.default_rng(seed).standard_normal((300, 6)), slice(seen, None))
+    assert np.abs(vadfast.fit(table, **TINY).impute(table)[:, -1]).max() < 4
 
 
 @pytest.mark.parametrize("seed", range(3))

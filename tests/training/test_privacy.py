@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from safetensors.numpy import load_file
@@ -36,15 +37,49 @@ def test_no_array_of_a_file_holds_a_column_or_the_hashes_of_the_rows(tmp_path):
             assert np.isin(cells.astype(np.float32), array.astype(np.float32)).mean() < 0.2, name
 
 
-@pytest.mark.parametrize("make", [households, exact_scores])
-def test_the_bank_decodes_to_no_more_training_rows_than_unseen_ones(make, tmp_path):
+def shares_in_the_bank(model, decimals, *tables):
+    members = model._ensemble.members
+    decoded = torch.cat([each.best_guess(each.expectation(each.decoded)) for each in members]).numpy()
+    entries = set(map(tuple, decoded.round(decimals)))
+    return [np.mean([tuple(row) in entries for row in rows]) for rows in tables]
+
+
+@pytest.mark.parametrize(("make", "decimals"), [(households, 1), (exact_scores, 0)])
+def test_the_bank_decodes_to_no_more_training_rows_than_unseen_ones(make, decimals, tmp_path):
     table, unseen = make(600, 0), make(6000, 1)
     vadfast.fit(table).save(tmp_path / "model")
-    members = vadfast.load(tmp_path / "model")._ensemble.members
-    decoded = torch.cat([each.best_guess(each.expectation(each.decoded)) for each in members]).numpy()
-    entries = set(map(tuple, decoded.round(1 if make is households else 0)))
-    trained, others = (np.mean([tuple(row) in entries for row in rows]) for rows in (table, unseen))
+    model = vadfast.load(tmp_path / "model")
+    trained, others = shares_in_the_bank(model, decimals, table, unseen)
     assert trained <= others + 0.01
+    model.partial_fit(make(60, 2))
+    trained, others = shares_in_the_bank(model, decimals, table, unseen)
+    assert trained <= others + 0.01
+
+
+def clinic(tmp_path):
+    """Row 7 has the only rare diagnosis, and row 42 the only gap. Gives the rows, and the file's arrays."""
+    numbers = np.random.default_rng(0).normal(size=(300, 8))
+    table = pd.DataFrame(numbers).add_prefix("x").assign(diagnosis=np.tile(["a", "b"], 150))
+    table.loc[7, "diagnosis"], table.loc[42, "x7"] = "rare", np.nan
+    vadfast.fit(table, effort="fast").save(tmp_path / "model")
+    arrays = load_file(tmp_path / "model")
+    return numbers, {name.removeprefix("block.0."): array for name, array in arrays.items()}
+
+
+def test_the_only_row_with_a_gap_is_not_the_difference_of_two_means(tmp_path):
+    numbers, block = clinic(tmp_path)
+    sums = block["normal.counts"][:, None] * block["observed.mean"]
+    guess = (sums[0] - sums[7]) * block["features.scale"] + block["features.centre"]
+    assert np.abs(guess[:7] - numbers[42, :7]).mean() > 0.3
+
+
+def test_nothing_is_learned_of_the_only_row_of_a_class(tmp_path):
+    _, block = clinic(tmp_path)
+    rare = len(block["normal.mean"]) - 1
+    assert block["features.level"][rare] == 2
+    assert np.flatnonzero(block["normal.covariance"][rare]).tolist() == [rare]
+    assert not block["slopes"][rare].any()
+    assert block["forest.starts"][rare] == block["forest.starts"][rare + 1]
 
 
 def test_a_pickle_without_its_posteriors_has_no_hashes():

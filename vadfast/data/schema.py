@@ -18,7 +18,7 @@ NUMERIC = ("number", "integer", "date")
 CATEGORICAL = ("category", "boolean")
 KINDS = (*NUMERIC, *CATEGORICAL, "passthrough")
 MOST_COLUMNS, MOST_CATEGORIES = 1_000_000, 10_000
-LEAST_KEY_ROWS = 3  # a level with fewer counts as unseen, or its effects would give its rows away
+LEAST_ROWS = 3  # of a level; what is learned from fewer would give those rows away
 
 Name = str | int
 Label = str | int | float | bool

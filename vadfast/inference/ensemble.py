@@ -12,7 +12,7 @@ from ..data.schema import Schema
 from ..data.transform import Transform
 from ..kernels.decoder import Mlp
 from ..kernels.philox import Stream, derive_key
-from ..kernels.randomness import uniform
+from ..kernels.randomness import generator, uniform
 from ..kernels.threads import even_parts, in_parallel
 from ..model.bank import hash_rows, no_hashes, unowned
 from ..model.dependencies import Dependencies
@@ -175,8 +175,14 @@ class Ensemble:
     def replay(self, rows: int, seed: int) -> Tensor:
         """Rows like those of training, with the regressions' relations in them."""
         cells = sample_rows(self.members, rows, seed, 0)[None]
+        keys, columns = self.schema.keys, [self.schema.columns[place] for place in self.schema.modelled]
+        counts = [len(columns[key].categories) for key in keys]
+        levels = torch.from_numpy(generator(seed, "replayed keys").integers(counts, size=(rows, len(keys))))
+        cells[0, :, keys] = levels.to(cells)
         self.regressions.sweep(torch.full_like(cells[0], torch.nan), cells, range(1), seed, seed, 0)
-        return self.allowed(cells[0])
+        replayed = self.allowed(cells[0])
+        replayed[:, keys] = levels.to(cells)
+        return replayed
 
     def sample(self, rows: int, seed: int, first_row: int) -> Tensor:
         drawn = self.allowed(sample_rows(self.members, rows, seed, first_row))

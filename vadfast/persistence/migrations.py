@@ -63,6 +63,7 @@ def _from_3(arrays: Arrays, info: Info) -> None:
         info["blocks"] = []
 
 
+_INHERITED = 0.6  # of a dropped part's weight goes to the latent model, which saves 1 to 2% of the error
 _NAMES_IN_5 = {
     r"warp\.fence": "transform.clip",
     r"warp\.(\w+)": r"transform.\1",
@@ -110,11 +111,8 @@ def _keep_the_normal(arrays: Arrays, prefix: str, columns: list[Info]) -> None:
 
     Its networks had learned from which cells were missing. Its neighbours and donors were training cells.
     """
-    gone = [
-        name
-        for name in arrays
-        if re.match(rf"{re.escape(prefix)}(networks|residuals|neighbours|choices)", name)
-    ]
+    dropped = re.compile(rf"{re.escape(prefix)}(networks|residuals|neighbours|choices)")
+    gone = list(filter(dropped.match, arrays))
     old = {name.removeprefix(prefix): arrays.pop(name) for name in gone}
     _add_no_bends(arrays, f"{prefix}features.")
     size, is_number = len(old["choices.cells"]), arrays[f"{prefix}features.level"] < 0
@@ -122,6 +120,8 @@ def _keep_the_normal(arrays: Arrays, prefix: str, columns: list[Info]) -> None:
     counts = [len(each["categories"]) for each in columns if "categories" in each]
     keys = {column: 1 + count for column, count in enumerate(counts, numeric) if count > 64}
     ends, endless = np.cumsum([0, *keys.values()]), np.array([[-np.inf], [np.inf]])
+    lost = np.maximum(old["choices.network"], old["choices.neighbours"])
+    levels = _levels_of_donors(old, arrays[f"{prefix}features.centre"], arrays[f"{prefix}features.scale"])
     new = {
         "features.is_two_valued": is_number & (old["residuals.ties"][:size] == 2),
         "is_own": np.ones(size, bool),
@@ -132,6 +132,8 @@ def _keep_the_normal(arrays: Arrays, prefix: str, columns: list[Info]) -> None:
         "keys.starts": ends[:-1],
         "keys.effects": np.zeros((ends[-1], size), np.float32),
         "keys.doubts": np.zeros((ends[-1], size), np.float32),
+        "keys.reliabilities": np.zeros((ends[-1], size), np.float32),
+        "keys.slopes": np.zeros((len(keys), size, 16), np.float32),
         "networks.weights": np.zeros((size, 2178), np.float32),
         "forest.splits.inputs": np.zeros((0, 63), np.uint8),
         "forest.splits.thresholds": np.zeros((0, 63), np.float32),
@@ -140,7 +142,7 @@ def _keep_the_normal(arrays: Arrays, prefix: str, columns: list[Info]) -> None:
         "weights.shrinkage": np.zeros(size),
         "weights.network": np.zeros(size),
         "weights.trees": np.zeros(size),
-        "weights.latent": old["choices.latent"],
+        "weights.latent": 1 - (1 - old["choices.latent"]) * (1 - _INHERITED * lost),
         "weights.latent_draws": (old["choices.latent_draws"] > 0).astype(float),
         "weights.cells": old["choices.cells"],
         "weights.usual_std": old["choices.usual_std"],
@@ -148,17 +150,36 @@ def _keep_the_normal(arrays: Arrays, prefix: str, columns: list[Info]) -> None:
         "weights.most_std": np.full(size, np.inf),
         "weights.linear_range": np.where(old["choices.curved"] > 0, endless, old["choices.linear_range"]),
         "slopes": np.zeros((size, 33, 2), np.float32),
-        "donors.splits.inputs": np.zeros((4 * size, 0), np.uint8),
-        "donors.splits.thresholds": np.zeros((4 * size, 0), np.float32),
-        "donors.counts": np.zeros((4 * size, 1), np.int16),
+        "donors.firsts": np.zeros(size, np.int64),
+        "donors.splits.inputs": np.zeros((4, 0), np.uint8),
+        "donors.splits.thresholds": np.zeros((4, 0), np.float32),
+        "donors.counts": np.zeros((4, 1), np.int16),
         "donors.residuals": np.zeros(0, np.int8),
         "donors.spread": old["choices.widening"],
-        "rounding.counts": np.zeros(size, np.int64),
-        "rounding.levels": np.zeros((3, 0)),
+        "rounding.counts": np.array([each.shape[1] for each in levels], np.int64),
+        "rounding.levels": np.hstack(levels),
         "extrapolation.ends": endless.repeat(size, axis=1),
         "extrapolation.curvature": np.zeros((size, size), np.float32),
     }
     arrays |= {prefix + name: array for name, array in new.items()}
+
+
+def _levels_of_donors(old: Arrays, centre: np.ndarray, scale: np.ndarray) -> list[np.ndarray]:
+    """For each feature, [3, levels]: its values if it has few, each with the interval nearest to it."""
+    counts = old["residuals.counts"]
+    if "residuals.donors" in old:  # the earlier layout, [pools, 3, most donors]
+        pools = [pool[2, :count] for pool, count in zip(old["residuals.donors"], counts, strict=True)]
+    else:
+        pools = np.split(old["residuals.values"], counts.cumsum()[:-1])
+    levels = []
+    for feature, pool in enumerate(pools[: len(centre)]):
+        values, times = np.unique(pool * scale[feature] + centre[feature], return_counts=True)
+        has_few = (
+            old["residuals.ties"][feature] == 1 and len(values) <= 256 and 20 * sum(times == 1) <= len(pool)
+        )
+        edges = np.concatenate([values[:1], (values[1:] + values[:-1]) / 2, values[-1:]])
+        levels.append(np.stack([values, edges[:-1], edges[1:]]) if has_few else np.empty((3, 0)))
+    return levels
 
 
 def _without(entries: Info, *names: str) -> Info:

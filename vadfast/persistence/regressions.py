@@ -42,15 +42,17 @@ def read_block(take: Reader, prefix: str, schema: Schema) -> Block:
     if not (1 <= size <= MOST_FEATURES and nodes < 2**donors.MOST_DEPTH and (nodes + 1).bit_count() == 1):
         raise ValueError(f"a block has {size} features, and {nodes} nodes in a tree")
     keys, leaves = keys_of(schema, size, take.device), 2**trees.DEPTH
+    by_level, donor_trees = (np.float32, *keys.effects.shape), length("donors.counts")
     layouts: dict[str, tuple[Any, ...]] = {
         **{f"features.{name}": layout for name, layout in _feature_layouts(size).items()},
         "": (np.float64, size),  # of any other array
         **dict.fromkeys(("is_own", "is_drawn"), (np.bool_, size)),
-        **dict.fromkeys(("turn", "rounding.counts"), (np.int64, size)),
+        **dict.fromkeys(("turn", "rounding.counts", "donors.firsts"), (np.int64, size)),
         **dict.fromkeys(("normal.covariance", "observed.mean"), (np.float64, size, size)),
         **dict.fromkeys(("normal.rows", "normal.ridge"), (np.float64,)),
         **dict.fromkeys(("keys.columns", "keys.starts"), (np.int64, len(keys.columns))),
-        **dict.fromkeys(("keys.effects", "keys.doubts"), (np.float32, *keys.effects.shape)),
+        **dict.fromkeys(("keys.effects", "keys.doubts", "keys.reliabilities"), by_level),
+        "keys.slopes": (np.float32, *keys.slopes.shape),
         "inputs": (np.int64, size, INPUTS),
         "networks.weights": (np.float32, size, network_size(INPUTS)),
         "forest.splits.inputs": (np.uint8, count, leaves - 1),
@@ -60,9 +62,9 @@ def read_block(take: Reader, prefix: str, schema: Schema) -> Block:
         **dict.fromkeys(("weights.linear_range", "extrapolation.ends"), (np.float64, 2, size)),
         "extrapolation.curvature": (np.float32, size, size),
         "slopes": (np.float32, size, TERMS, 2),
-        "donors.splits.inputs": (np.uint8, donors.TREES * size, nodes),
-        "donors.splits.thresholds": (np.float32, donors.TREES * size, nodes),
-        "donors.counts": (np.int16, donors.TREES * size, nodes + 1),
+        "donors.splits.inputs": (np.uint8, donor_trees, nodes),
+        "donors.splits.thresholds": (np.float32, donor_trees, nodes),
+        "donors.counts": (np.int16, donor_trees, nodes + 1),
         "donors.residuals": (np.int8, length("donors.residuals")),
         "rounding.levels": (np.float64, 3, length("rounding.levels", 1)),
     }
@@ -127,6 +129,8 @@ def _check_places(block: Block) -> None:
     forest, starts = block.forest, block.forest.starts
     if not ((block.inputs >= 0) & (block.inputs < len(block.features))).all():
         raise ValueError("a block's input names no feature")
+    if ((block.donors.firsts < 0) | (block.donors.firsts > len(block.donors.counts) - donors.TREES)).any():
+        raise ValueError("a block's feature names no trees")
     if any((each.splits.inputs >= INPUTS).any() for each in (forest, block.donors)):
         raise ValueError("a tree splits on no input")
     for what, counts, total in (

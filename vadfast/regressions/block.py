@@ -103,11 +103,9 @@ class Block:
         return mean.clamp_(*self.features.support[:, cells.feature]).lerp_(latent, share)
 
     def trust(self, ops: Ops, values: Tensor) -> Tensor:
-        """As `Extrapolation.trust`. An exact relation, such as a total, holds at any distance."""
-        features = self.features
-        std = self.normal.given(ops, features.encode(values)).variance.sqrt()
-        is_exact = (std < self.weights.exact_std)[:, features.firsts]
-        return self.extrapolation.trust(features, self.normal, values).masked_fill_(is_exact, 1)
+        """As `Extrapolation.trust`."""
+        variance = self.normal.given(ops, self.features.encode(values)).variance
+        return self.extrapolation.trust(self.features, self.normal, values, variance)
 
 
 def linear_block(

@@ -26,7 +26,8 @@ _STEPS = 24.0  # a residual is kept as round(24 asinh(it)): one byte, and too co
 
 @dataclass(frozen=True, eq=False)
 class Donors:
-    splits: Splits  # [trees, nodes]; a feature's trees lie together
+    firsts: Tensor  # int64 [features] the first of each one's trees; those with no donors share theirs
+    splits: Splits  # [trees, nodes]
     counts: Tensor  # int16 [trees, nodes + 1] the donors in each leaf, which has normal residuals if none
     residuals: Tensor  # int8 [donors] leaf after leaf, each in rising order, with a mean square of 1
     spread: Tensor  # [features] what they are multiplied by, in units of the normal's std
@@ -38,7 +39,7 @@ class Donors:
     def draw(self, ops: Ops, cells: Cells, chance: Tensor) -> Tensor:
         """[cells] residuals. The uniform `chance` picks a tree, a donor, and a place in its step."""
         tree, chance = (chance * TREES).long(), chance * TREES % 1
-        leaves = find_leaves(ops, self.splits, cells.inputs, TREES * cells.feature + tree)
+        leaves = find_leaves(ops, self.splits, cells.inputs, self.firsts[cells.feature] + tree)
         count, normal = self.counts.flatten()[leaves], torch.special.ndtri(chance.clamp(1e-6, 1 - 1e-6))
         if not len(self.residuals):
             return normal
@@ -47,9 +48,9 @@ class Donors:
 
 
 def normal_donors(spread: Tensor) -> Donors:
-    trees, device = TREES * len(spread), spread.device
-    counts = torch.zeros(trees, 1, dtype=torch.int16, device=device)
-    return Donors(no_splits(trees, 0, device), counts, counts.new_zeros(0, dtype=torch.int8), spread)
+    firsts, device = torch.zeros_like(spread, dtype=torch.int64), spread.device
+    counts = torch.zeros(TREES, 1, dtype=torch.int16, device=device)
+    return Donors(firsts, no_splits(TREES, 0, device), counts, counts.new_zeros(0, dtype=torch.int8), spread)
 
 
 def collect_donors(
@@ -83,4 +84,10 @@ def collect_donors(
     pooled = np.sort(np.concatenate(ranks.gather(np.sort(own.cpu().numpy()))), kind="stable")
     donors = torch.from_numpy(pooled).to(residual.device)
     counts = (donors // 256).bincount(minlength=len(splits.inputs) << depth).view(len(splits.inputs), -1)
-    return Donors(splits, counts.short(), (donors % 256 - 128).to(torch.int8), spread)
+
+    # The first feature with no donors lends its empty trees to the others.
+    is_empty, feature = count < _LEAST_EXAMPLES, torch.arange(features, device=count.device)
+    kept, place = feature.where(~is_empty, is_empty.long().argmax()).unique(return_inverse=True)
+    trees = (TREES * kept[:, None] + torch.arange(TREES, device=count.device)).flatten()
+    splits, codes = Splits._make(part[trees] for part in splits), (donors % 256 - 128).to(torch.int8)
+    return Donors(TREES * place, splits, counts[trees].short(), codes, spread)

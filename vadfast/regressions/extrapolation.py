@@ -17,14 +17,13 @@ from .linear.normal import Normal
 _ROWS = 16_384
 _MOST_BEND = 6.0  # stds over which a slope goes on changing; with no limit, heavy tails cost california 3%
 _CURVE_ERROR = 2.0  # since a square is not the only way to bend
+_NEARLY_EXACT = 0.4  # over the rows, a variance some 20 times what the ridge leaves to an exact relation
 _SLOPE_ERROR = 0.2  # of a pair's residual variance, for each squared std beyond the range
 
 
 @dataclass(frozen=True, eq=False)
 class Extrapolation:
-    ends: (
-        Tensor  # [2, features] of the training range in the user's units; finite only for plain numbers
-    )
+    ends: Tensor  # [2, features] of the training range in the user's units; finite only for plain numbers
     curvature: Tensor  # float32 [features, features] the expected c² in: second = a + b first + c first²
 
     def widened(self, features: Features, values: Tensor, ranks: Ranks) -> "Extrapolation":
@@ -33,8 +32,11 @@ class Extrapolation:
         own = torch.stack([cells.nan_to_num(math.inf).amin(0), cells.nan_to_num(-math.inf).amax(0)])
         return replace(self, ends=widest([*ranks.gather(own.cpu()), self.ends.cpu()]).to(self.ends))
 
-    def trust(self, features: Features, normal: Normal, values: Tensor) -> Tensor:
-        """[rows, the block's columns]: the gain of following the line, over that gain plus its error."""
+    def trust(self, features: Features, normal: Normal, values: Tensor, variance: Tensor) -> Tensor:
+        """[rows, the block's columns]: the gain of following the line, over that gain plus its error.
+
+        `variance` [rows, features] is the normal's, given each whole row.
+        """
         cells = values[:, features.column]
         excess = ((cells - cells.clamp(*self.ends)) / features.scale).nan_to_num_().clamp_(-1e9, 1e9)
         used = excess.any(0).nonzero()[:, 0]
@@ -47,6 +49,8 @@ class Extrapolation:
         bend = excess * (2 * edge + excess).clamp(-_MOST_BEND, _MOST_BEND)  # what the square gains out there
         error = _CURVE_ERROR * bend.square() @ self.curvature[used].double()
         error += _SLOPE_ERROR * excess.square() @ residual
+        inexact = variance * normal.rows.clamp(max=_ROWS) / _NEARLY_EXACT
+        error *= inexact.clamp(max=1) ** 4  # a total holds at any distance
         own = features.membership * ~features.is_bent[:, None]
         return (gain @ own) / ((gain + error) @ own).clamp(min=1e-30)
 
@@ -72,6 +76,7 @@ def fit_extrapolation(features: Features, normal: Normal, values: Tensor, ranks:
     slopes, information = _slopes(normal), summed(square.square(), seen) + 1e-6
     residual = normal.covariance.diagonal() - slopes * normal.covariance
     estimate = (summed(square, x) - slopes * summed(square * x, seen)) / information
+    estimate *= normal.covariance != 0  # that of a rare feature would give its rows away
     curvature = (estimate.square() + residual.clamp(min=0) / information).clamp(max=1)
     is_plain = (features.level < 0) & ~features.is_bent
     ends = features.training_range.where(is_plain, unlimited(len(features), x.device).ends)

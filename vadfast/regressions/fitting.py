@@ -19,7 +19,7 @@ from .extrapolation import fit_extrapolation
 from .features import Features, widest
 from .keys import fit_keys, keys_of
 from .linear.fitting import Normals, fit_normals, update_normals
-from .linear.normal import Normal
+from .linear.normal import Normal, are_rare
 from .networks import train_networks
 from .noise import with_noise
 from .stacking import HeldOutCells, weigh_corrections, weigh_latent_model
@@ -39,7 +39,7 @@ class Sample(NamedTuple):
     is_held: Tensor  # bool [rows, columns]
     expectation: Tensor  # the latent model's, of the held-out rows
     starts: Tensor  # [columns] where each begins in an expectation
-    draw_latent: Callable[[Tensor, Tensor], Tensor]  # from rows, and the same before cells were hidden
+    draw_latent: Callable[[Tensor, Tensor, int], Tensor]  # from whole rows, the same as shown, and a turn
     share: float  # in an update, the new rows' share of all
     replayed: Tensor | None  # rows like those behind an earlier block, if it is to learn anew
 
@@ -67,7 +67,7 @@ class BlockFit:
         extrapolation = earlier.extrapolation.widened(features, sample.values, self.ranks)
         if sample.replayed is not None:
             block = self._linear(features, earlier.is_own, normals)
-            block = replace(block, weights=earlier.weights, extrapolation=extrapolation)
+            block = replace(block, keys=earlier.keys, weights=earlier.weights, extrapolation=extrapolation)
             share = min(1, _example_rows(normals.whole) / (len(sample.values) + len(sample.replayed)))
             rows = [each[: math.ceil(share * len(each))] for each in (sample.values, sample.replayed)]
             return self._learned(block, normals.partial, torch.cat(rows), len(rows[0]))
@@ -105,11 +105,13 @@ class BlockFit:
         values, drawn = values[: self.ranks.part(_example_rows(linear.normal))], None
         is_held = self.sample.is_held[: len(values)][:real]
         is_held = torch.nn.functional.pad(is_held, (0, 0, 0, len(values) - len(is_held)))
+        is_rare = are_rare(features.encode(values), self.ranks)
+        learn = partial(self._from_examples, linear, normal, is_held, is_rare)
         if causes.any():  # a first round learns from the examples that need no draws, and then makes those
             examples = make_examples(self.ops, linear, values, None, causes, self.random)
-            drawn = self._completed(self._from_examples(linear, normal, examples, is_held, None)[0], values)
+            drawn = self._completed(learn(examples, None)[0], values)
         examples = make_examples(self.ops, linear, values, drawn, causes, self.random)
-        return self._from_examples(linear, normal, examples, is_held, values)
+        return learn(examples, values)
 
     def _completed(self, block: Block, values: Tensor) -> Tensor:
         """By the regressions alone. The block draws its partners too, from the normal."""
@@ -121,7 +123,13 @@ class BlockFit:
         return drawn[0]
 
     def _from_examples(
-        self, block: Block, normal: Normal, examples: Examples, is_held: Tensor, values: Tensor | None
+        self,
+        block: Block,
+        normal: Normal,
+        is_held: Tensor,
+        is_rare: Tensor,
+        examples: Examples,
+        values: Tensor | None,
     ) -> tuple[Block, Block]:
         """The first round has no `values`, and does without the trees and the latent model's draws."""
         ops, random, ranks, features = self.ops, self.random, self.ranks, block.features
@@ -132,13 +140,19 @@ class BlockFit:
         order = (2 * cells.feature + stops_trees).argsort(stable=True)
         exact_std = find_exact_stds(examples, block.normal, ranks)
         is_useful = (is_drawn | ~features.is_bent)[cells.feature] & (cells.std > exact_std[cells.feature])
+        # What is learned from a feature's one or two unusual cells would give their rows away.
+        is_unusual = features.is_class[cells.feature] | (examples.value.abs() > 1)
+        is_useful &= ~(is_rare[cells.feature] & is_unusual)
         order = order[is_useful[order]]
         examples, held, stops_trees = examples.take(order), held[order], stops_trees[order]
         cells = examples.cells
 
         plain = (examples.value - cells.mean) / cells.std
-        partial_keys, _ = fit_keys(block.keys, cells, plain, ~held, ranks)
-        keys, residual = fit_keys(block.keys, cells, plain, torch.ones_like(held), ranks)
+        if self.sample.replayed is None:
+            partial_keys, _ = fit_keys(block.keys, cells, plain, ~held, ranks)
+            keys, residual = fit_keys(block.keys, cells, plain, torch.ones_like(held), ranks)
+        else:  # replayed rows are too few to show each level's effects again
+            partial_keys, keys, residual = block.keys, block.keys, plain - block.keys.of_cells(cells)
         shown, seeds = (cells.take(~held), residual[~held]), random.spawn(2)
         jobs: list[Callable[[], Any]] = [partial(train_networks, ops, *shown, len(features), seeds[0], ranks)]
         if values is not None:

@@ -32,7 +32,7 @@ def with_noise(
     key_effects: Tensor,  # [cells] as the level's other cells give them, in units of the normal's std
     judged: Block,  # the same block, without the held-out cells
     held: HeldOutCells,
-    draw_latent: Callable[[Tensor], Tensor] | None,  # from rows to [draws, rows, columns]
+    draw_latent: Callable[[Tensor, int], Tensor] | None,  # from rows and a turn to [draws, rows, columns]
     random: np.random.Generator,
 ) -> Block:
     features, ranks = block.features, held.ranks
@@ -66,12 +66,13 @@ def with_noise(
 
 
 def _mended_latent_draws(
-    block: Block, examples: Examples, terms: Tensor, draw: Callable[[Tensor], Tensor], ranks: Ranks
+    block: Block, examples: Examples, terms: Tensor, draw: Callable[[Tensor, int], Tensor], ranks: Ranks
 ) -> tuple[Tensor, Tensor]:
     """The slopes, and a draw for each example. Only some rows are drawn, and the others repeat those."""
     features, size = block.features, len(block.features)
     rows = max(ranks.part(_LEAST_LATENT_ROWS), examples.shown.shape[1] // 4)
-    folds = in_parallel(lambda shown: features.encode(draw(shown[:rows])), examples.shown)
+    shown = examples.shown[:, :rows]
+    folds = in_parallel(lambda fold: features.encode(draw(shown[fold], fold)), range(len(shown)))
     kept = (examples.cells.row < rows).nonzero()[:, 0]
     some, terms, feature = examples.take(kept), terms[kept], examples.cells.feature
     latent = torch.stack(folds, dim=1)[:, some.fold, some.cells.row, some.cells.feature].nan_to_num_()

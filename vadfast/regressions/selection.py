@@ -27,7 +27,9 @@ def forward_selection(
     for _ in range(min(steps, len(covariance))):
         is_new = left > _COLLINEAR * covariance.diagonal()
         saved = (unexplained.square() / left).where(is_new, 0)
-        strength, best = (rows * saved / (noise - saved).clamp(min=_COLLINEAR)).max(1)
+        # The likelihood ratio, since in a few rows a plain z² is often huge by chance.
+        freedom = (rows - 3 - len(picks)).clamp(min=0)
+        strength, best = (freedom * (saved / (noise - saved).clamp(min=_COLLINEAR)).log1p()).max(1)
         # Gram-Schmidt: each input's covariance with what the best one adds to the earlier picks.
         axis = covariance[best] - sum(each * each[target, best, None] for each in axes)
         unit = left[target, best, None].rsqrt().where(strength[:, None] > least, 0)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..data.memory import CPU
 from ..data.ranks import ALONE
 from ..kernels.backends import select
-from ..regressions.linear.normal import LEAST_RIDGE, NormalFit
+from ..regressions.linear.normal import LEAST_RIDGE, NormalFit, are_rare
 from .calendar import LINE, period_of, terms_of
 from .layout import Layout
 from .scales import Scales
@@ -37,13 +37,14 @@ def fit_states(
     random: np.random.Generator,
 ) -> StateModel:
     """`varying` flags the columns that vary within groups. The others need no context."""
+    is_rare = are_rare(features.encode(values), ALONE)
+    if not is_rare.all():
+        features = features.subset((~is_rare).nonzero()[:, 0])
     features = _most_shared(features, values, layout)
     x, terms = features.encode(values), terms_of(layout.times, cycles, period_of(layout.times))
     model = _start(features, x, terms, layout, cycles)
-    steps, count = (
-        [],
-        int(np.clip(_WORK / max(len(x) * model.loadings.numel(), 1), _LEAST_STEPS, _MOST_STEPS)),
-    )
+    count = int(np.clip(_WORK / max(len(x) * model.loadings.numel(), 1), _LEAST_STEPS, _MOST_STEPS))
+    steps = []
     for _ in range(count if len(model.loadings) else 0):
         steps.append(model := _step(model, x, terms, layout, random))
     if late := steps[count // 2 :]:

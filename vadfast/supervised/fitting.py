@@ -17,6 +17,7 @@ from ..model.member import Member
 from ..runtime import Progress
 from ..sources.training_data import TrainingData
 from ..training.bank import choose_rows, draw_bank
+from ..training.privacy import without_copies
 from .features import Flags, Inputs
 from .network import Network, adopt, new_perceptron
 from .objectives import Filled, Joint, Objective, Separate, Task
@@ -82,8 +83,8 @@ def fit_predictor(
     if recipe.use_gaps == "auto" and candidates.any():
         network, losses = with_informative_gaps(objective, losses, new_network, recipe, progress)
     if generator is not None and isinstance(objective, Joint):
-        members = [_renewed(*each, task) for each in zip(generator.members, objective.proposals, strict=True)]
-        generator = generator.with_members(members)
+        values = torch.cat([each.to(y.device) for _, each in data.chunks()])[rows]
+        generator = _with_new_banks(generator, objective.proposals, task, values)
     return Predictor(recipe, schema, network.requires_grad_(False), outcome, generator, losses)
 
 
@@ -106,15 +107,25 @@ def _training_rows(data: TrainingData, labelled: np.ndarray, recipe: Recipe) -> 
     return rows[np.lexsort((~np.isin(rows, data.positions), ~labelled[rows]))[: len(data.positions)]]
 
 
-def _renewed(member: Member, proposals: Proposals, task: Task) -> Member:
-    """With a bank for the decoder as it now is, and none of the old one's cached results."""
-    settings, device = member.settings, task.x.device
-    owners = torch.from_numpy(choose_rows(len(task.x), member.decoder, settings, member.index)).to(device)
+def _with_new_banks(generator: Ensemble, proposals: list[Proposals], task: Task, values: Tensor) -> Ensemble:
+    """For the decoders as they now are. `values` has the task's rows in the user's units."""
+    members, owners = [], []
+    for member, own in zip(generator.members, proposals, strict=True):
+        chosen = choose_rows(len(task.x), member.decoder, member.settings, member.index)
+        owners.append(torch.from_numpy(chosen).to(task.x.device))
+        members.append(_renewed(member, own, task, owners[-1]))
+    if members[0].settings.uses.regressions:  # the paper's recipe has nothing added
+        banks = without_copies(members, tuple(owners), values, generator.schema)
+        members = [replace(member, bank=bank) for member, bank in zip(members, banks, strict=True)]
+    return generator.with_members(members)
+
+
+def _renewed(member: Member, proposals: Proposals, task: Task, owners: Tensor) -> Member:
+    """With a bank from those rows, and none of the old one's cached results."""
     rows, places = owners.unique(return_inverse=True)
     proposals.catch_up(rows, _RENEWAL_STEPS)
     proposal = proposals(rows)
     latents = Latents(proposal.mean[0], proposal.log_std[0])
     problem = Problem(member.decoder, task.x[rows], latents, 2, member.shared_stream("renewal"))
-    return replace(
-        member, bank=draw_bank(member.ops, problem, places, unowned(places), settings, member.index)
-    )
+    bank = draw_bank(member.ops, problem, places, unowned(places), member.settings, member.index)
+    return replace(member, bank=bank)

@@ -16,15 +16,15 @@ from .bank import choose_rows, draw_bank
 from .history import make_history
 from .initialisation.initial_model import Initialiser
 from .loop import Run
-from .privacy import without_copies
+from .privacy import without_copies, without_new_copies
 from .regressions import fit_regressions
 
 
 def finalise(run: Run, origin: Initialiser, ops: Ops, old: Ensemble | None = None) -> Ensemble:
     """In an update, `old` is the model that the run carried on."""
     training, held_out, table = origin.training, origin.held_out, origin.training.data.table
-    members, truth = _members(run, origin, ops), training.read(held_out.rows.cpu().numpy())
-    regressions, expectation = fit_regressions(members[0], run.prediction, origin, old)
+    members, truth = _members(run, origin, ops, old), training.read(held_out.rows.cpu().numpy())
+    regressions, expectation = fit_regressions(members, run.prediction, origin, old)
     if old:
         dependencies = old.dependencies.confirmed_by(table, training.ranks)
     else:
@@ -35,9 +35,8 @@ def finalise(run: Run, origin: Initialiser, ops: Ops, old: Ensemble | None = Non
     return replace(ensemble, amortised=fit_amortised(ensemble, run, origin, truth, old))
 
 
-def _members(run: Run, origin: Initialiser, ops: Ops) -> list[Member]:
+def _members(run: Run, origin: Initialiser, ops: Ops, old: Ensemble | None) -> list[Member]:
     settings, training = run.settings, origin.training
-
     problems, device = [trainer.problem for trainer in run.trainers], training.x.device
     owners = [
         choose_rows(len(each.x), each.decoder, settings, i, origin.share) for i, each in enumerate(problems)
@@ -54,10 +53,12 @@ def _members(run: Run, origin: Initialiser, ops: Ops) -> list[Member]:
         )
 
     members = in_parallel(member, range(len(problems)))
-    banks = [each.bank for each in members]
+    banks, schema = [each.bank for each in members], training.data.table.schema
+    earlier = [each.bank for each in old.members] if old else []
     if settings.uses.regressions:  # the paper's recipe has nothing added
-        banks = without_copies(members, own_places, values, training.data.table.schema)
+        banks = without_copies(members, own_places, values, schema)
+        earlier = without_new_copies(old.members, members, values, schema) if old else []
     return [
-        replace(each, bank=origin.whole_bank(each.index, bank))
+        replace(each, bank=origin.whole_bank(each.index, bank, earlier))
         for each, bank in zip(members, banks, strict=True)
     ]

@@ -87,10 +87,10 @@ class _Update(Initialiser):
             shard = Shard(x, Latents(*posterior.unbind(1)))
             yield InitialMember(copy_decoder(member.decoder), [shard], replayed=(member, self.share))
 
-    def whole_bank(self, member: int, own: Bank) -> Bank:
+    def whole_bank(self, member: int, own: Bank, earlier: list[Bank]) -> Bank:
         """Old entries make room for the new rows', and each sort weighs as much as its rows."""
-        old = self._old[member]
-        kept = old.bank.first(max(bank_size(self._rows, old.decoder, self.settings) - len(own.z), 1))
+        room = bank_size(self._rows, self._old[member].decoder, self.settings) - len(own.z)
+        kept = earlier[member].first(max(room, 1))
         entries = len(kept.z) + len(own.z)
         parts = [
             bank._replace(log_weight=bank.log_weight.log_softmax(0) + math.log(share * entries))

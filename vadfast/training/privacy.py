@@ -1,5 +1,7 @@
 """Takes out of the banks what would give a training row away."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -19,10 +21,8 @@ def without_copies(
 
     `owners` has each member's entries' places in `values` [rows, columns].
     """
-    decoded = torch.cat([member.best_guess(member.expectation(member.decoded)) for member in members])
-    decoded = schema.snap(decoded, members[0].transform.bounds)
-    owner, origin, steps = torch.cat(owners), values.nanmedian(0).values, _steps(values)
-    rows, entries = (((each - origin) / steps).round_() for each in (values, decoded))
+    owner, steps = torch.cat(owners), _steps(values)
+    rows, entries = (_on_grid(each, values, steps) for each in (values, _decoded(members, schema)))
     # A complete row is looked up among all entries. One with gaps is suspect if its own entries match it.
     hashes = hash_rows(rows)
     is_suspect = torch.isin(hashes, hash_rows(entries))
@@ -36,6 +36,34 @@ def without_copies(
         sources = ((row * len(rows) + owner[entry]).unique() // len(rows)).bincount(minlength=len(part))
         kept[entry[sources[row] < _COMMON_SOURCES]] = False
     return list(map(_some, (member.bank for member in members), kept.split([*map(len, owners)])))
+
+
+def without_new_copies(old: list[Member], new: list[Member], values: Tensor, schema: Schema) -> list[Bank]:
+    """The `old` members' banks, for the `new` decoders of an update, whose rows include `values`.
+
+    The old rows are gone, but none that is rare is among those that the entries decoded to before. So an
+    entry that now decodes to another row is dropped, unless rows are so precise that no two entries meet.
+    """
+    moved = [replace(member, bank=earlier.bank) for member, earlier in zip(new, old, strict=True)]
+    steps = _steps(values)  # a few new rows may show too long a one
+    steps = steps.clamp(max=1).where((values.nan_to_num() % 1 == 0).all(0), steps)
+    each = [_on_grid(_decoded(members, schema), values, steps).nan_to_num_() for members in (old, moved)]
+    _, places, counts = torch.cat(each).unique(dim=0, return_inverse=True, return_counts=True)
+    before, after = places.chunk(2)
+    kept = torch.isin(after, before) | ((counts[before] == 1) & (counts[after] == 1))
+    banks = [member.bank for member in old]
+    return list(map(_some, banks, kept.split([len(bank.z) for bank in banks])))
+
+
+def _decoded(members: list[Member], schema: Schema) -> Tensor:
+    """[entries, columns] in the user's units."""
+    decoded = torch.cat([member.best_guess(member.expectation(member.decoded)) for member in members])
+    return schema.snap(decoded, members[0].transform.bounds)
+
+
+def _on_grid(cells: Tensor, values: Tensor, steps: Tensor) -> Tensor:
+    """As whole numbers of `steps` from one of the `values`."""
+    return ((cells - values.nanmedian(0).values) / steps).round_()
 
 
 def _steps(values: Tensor) -> Tensor:

@@ -23,19 +23,24 @@ from ..regressions.stage import Regressions, blend_block
 from .initialisation.initial_model import Initialiser
 
 _WORK, _LEAST_ROWS = 4e8, 4096  # multiply-adds in a step of EM, which set the rows of its sample
-_LATENT_DRAWS = 2  # of each example
+_LEAST_DRAWS, _DRAWN_CELLS = (
+    2,
+    32,
+)  # of the latent model: for each example, and for each row of a narrow table
+_COMMON_ROWS = 3
 _MOST_REPLAYED = 16_384
 _LEAST_NEW_SHARE = 0.25  # the share of new rows for which all the parts learn anew
 
 
 def fit_regressions(
-    member: Member, prediction: Decoded, origin: Initialiser, old: Ensemble | None
+    members: list[Member], prediction: Decoded, origin: Initialiser, old: Ensemble | None
 ) -> tuple[Regressions, Tensor]:
     """Also returns the model's expectations of the held-out rows, from before it saw their held-out cells.
 
     `prediction` is that of the first member, which trained without them. An update carries `old` on.
     """
-    training, ranks, transform = origin.training, origin.training.ranks, member.transform
+    training, ranks, member = origin.training, origin.training.ranks, members[0]
+    transform = member.transform
     schema, seed = training.data.table.schema, origin.settings.seed
     result = Regressions([], schema, member.ops, training.x.device)
     if not member.settings.uses.regressions or (old and not old.regressions.blocks):
@@ -47,11 +52,12 @@ def fit_regressions(
     shown = values[: len(cells)].masked_fill(cells, math.nan)
     expectation = expectations([member], encode(transform, shown), no_hashes(shown))
 
-    def draw_latent(whole: Tensor, rows: Tensor) -> Tensor:
-        x, hashes = encode(transform, rows), hash_rows(whole[: len(rows)])
+    def draw_latent(whole: Tensor, rows: Tensor, turn: int) -> Tensor:
+        x, hashes = encode(transform, rows), _own_hashes(whole)[: len(rows)]
         wanted = torch.arange(len(rows), device=rows.device)
-        each = draw_cells(member, x, hashes, wanted, range(_LATENT_DRAWS), seed, 0, transform.spread)
-        return torch.stack([*each])
+        own = members[turn % len(members)]  # as in real draws, since each member has errors of its own
+        draws = range(max(_LEAST_DRAWS, _DRAWN_CELLS // rows.shape[1]))
+        return torch.stack([*draw_cells(own, x, hashes, wanted, draws, seed, 0, transform.spread)])
 
     replayed = None
     if old and origin.share >= _LEAST_NEW_SHARE:
@@ -72,6 +78,13 @@ def fit_regressions(
 
     result.blocks.extend(ranks.run(partial(fit, index) for index in range(len(blocks or earlier))))
     return result, expectation[order.argsort()]
+
+
+def _own_hashes(values: Tensor) -> Tensor:
+    """None for a common row. Leaving out the entries of all its copies would make its draws avoid it."""
+    hashes = hash_rows(values)
+    _, places, counts = hashes.unique(return_inverse=True, return_counts=True)
+    return hashes.where(counts[places] < _COMMON_ROWS, no_hashes(values))
 
 
 def _places(origin: Initialiser, order: np.ndarray) -> np.ndarray:

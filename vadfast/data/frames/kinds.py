@@ -8,14 +8,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..notices import terms
-from ..schema import CATEGORICAL, LEAST_KEY_ROWS, MOST_CATEGORIES, Column, Name, categorical_column
+from ..schema import CATEGORICAL, LEAST_ROWS, MOST_CATEGORIES, Column, Name, categorical_column
 from ..subsample import have_fractions
 from . import cells, dates
 from .codes import are_unordered, find_codes
 
 _MOST_INFERRED_CATEGORIES = 100
-_ONLY_PREDICTS = ", so it only helps to predict the others"
+_ONLY_PREDICTS = ", so it only helps to predict the others, and the model stores averages for each"
 _ID_WORDS = {"id", "uid", "uuid", "guid"}
+_PEOPLE_WORDS = {"patient", "person", "subject", "participant", "respondent", "email", "mrn", "ssn"}
 _SAVED_INDEX = r"Unnamed: 0|__index_level_\d+__"  # what pandas calls its index in a CSV or Arrow file
 _DATE = r"^(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([ T]|$)"
 
@@ -38,7 +39,7 @@ def describe(
         if column.kind in CATEGORICAL and pa.types.is_dictionary(array.type):
             column = replace(column, levels=cells.labels_of(array.dictionary))
     elif reason.endswith(_ONLY_PREDICTS):
-        column = replace(column, categories=cells.labels_of(cells.repeated(array, LEAST_KEY_ROWS)))
+        column = replace(column, categories=cells.labels_of(cells.repeated(array, LEAST_ROWS)))
     elif kind == "date":
         if cells.family(array.type) not in cells.TEMPORAL:
             raise TypeError(
@@ -85,6 +86,10 @@ def names_identifier(name: str) -> bool:
     return bool(_ID_WORDS.intersection(words[:1] + words[-1:]) or re.fullmatch(_SAVED_INDEX, name))
 
 
+def _names_people(name: str) -> bool:
+    return names_identifier(name) or bool(_PEOPLE_WORDS.intersection(_words(name)))
+
+
 def _is_whole(array: pa.Array) -> bool:
     values = array.drop_null().cast(pa.float64(), safe=False).to_numpy()
     return bool(not have_fractions(values).any() and np.abs(values).max() < 2.0**64)
@@ -103,7 +108,7 @@ def _why_not_categories(name: Name, array: pa.Array, observed: int, positions: r
         reason = f"{count:,} different values in {observed:,} cells"
     elif count > _MOST_INFERRED_CATEGORIES:
         reason = f"{count:,} categories, over {_MOST_INFERRED_CATEGORIES}"
-        reason += _ONLY_PREDICTS * (count <= MOST_CATEGORIES and not names_identifier(str(name)))
+        reason += _ONLY_PREDICTS * (count <= MOST_CATEGORIES and not _names_people(str(name)))
     if declared:
         return reason
     words = int(cells.words(found).sum())

@@ -15,6 +15,7 @@ from ...data.ranks import Ranks
 from .normal import Normal
 
 _LEAST_VARIANCE = 0.01
+_STEP = 0.5  # standard errors; exact means of two sets that differ by one row would give that row away
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,9 @@ def describe_rows(normal: Normal, completed: Tensor, seen: Tensor, ranks: Ranks)
     count = ranks.sum(seen.sum(0)).clamp(min=1)
     centred = completed - normal.mean
     shift = ranks.sum(seen.double().T @ centred) / count[:, None]
+    root, step = torch.linalg.cholesky(normal.covariance), _STEP * count.double().rsqrt()
+    whitened = torch.linalg.solve_triangular(root, shift.T, upper=False)  # [axes, features]
+    shift = (root @ ((whitened / step).round_() * step)).T
     direction = shift @ normal.precision
     distance = (direction * shift).sum(1).clamp(min=1e-18).sqrt()
     along = centred @ direction.T / distance - distance  # [rows, features]

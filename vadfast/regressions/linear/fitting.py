@@ -9,7 +9,7 @@ from ...data.ranks import Ranks
 from ...kernels.ops import Ops
 from ..features import Features
 from .coefficients import ObservedRows, describe_rows
-from .normal import LEAST_RIDGE, Normal, NormalFit
+from .normal import LEAST_RIDGE, Normal, NormalFit, are_rare
 from .timestamps import Prior, prior_for
 
 _FINAL_STEPS = 3
@@ -42,7 +42,8 @@ def fit_normals(
     else:  # most of the steps can be taken on an eighth of the rows
         start = NormalFit(ops, shown[-len(x) // 8 :], ranks, None, prior).converged(fit.start(), LEAST_RIDGE)
         normal = fit.converged(start, LEAST_RIDGE)
-    return _finished(NormalFit(ops, x, ranks, None, prior), normal, normal.ridge.item(), x, ranks)
+    fit = NormalFit(ops, x, ranks, None, prior)
+    return _finished(fit, normal, normal.ridge.item(), x, are_rare(x, ranks), ranks)
 
 
 def update_normals(
@@ -62,13 +63,16 @@ def update_normals(
     if is_date.sum() > 1:  # the new rows may be too few to show how close the timestamps are
         prior = Prior(past.mean, past.covariance.where(is_date.outer(is_date), torch.eye(len(is_date)).to(x)))
     normal = NormalFit(ops, x.masked_fill(is_held, torch.nan), ranks, past, prior).converged(past, 0)
-    _, whole, observed = _finished(NormalFit(ops, x, ranks, past, prior), normal, 0, x, ranks)
+    is_rare = are_rare(x, ranks) & earlier.are_independent
+    normal, whole, observed = _finished(NormalFit(ops, x, ranks, past, prior), normal, 0, x, is_rare, ranks)
     observed = earlier_rows.joined(observed, 1 - past.counts / whole.counts)
     whole = whole.weighted(1 / max(weight, 1))  # no more rows than were really sampled
     return Normals(normal, whole, observed)
 
 
-def _finished(fit: NormalFit, start: Normal, ridge: float, x: Tensor, ranks: Ranks) -> Normals:
+def _finished(
+    fit: NormalFit, start: Normal, ridge: float, x: Tensor, is_rare: Tensor, ranks: Ranks
+) -> Normals:
     last = fit.expected(fit.converged(start, ridge, 0 if fit.is_slow else _FINAL_STEPS - 1))
-    whole = fit.maximised(last, ridge)
-    return Normals(start, whole, describe_rows(whole, last.mean, ~x.isnan(), ranks))
+    start, whole = (each.with_independent(is_rare) for each in (start, fit.maximised(last, ridge)))
+    return Normals(start, whole, describe_rows(whole, last.mean, ~x.isnan() | is_rare, ranks))

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...data.ranks import Ranks
+from ...data.schema import LEAST_ROWS
 from ...kernels.ops import Ops
 from ...kernels.threads import even_parts, in_parallel
 from ...kernels.torch_ops.conditional import Conditional, Extra
@@ -63,6 +64,15 @@ class Normal:
     def slope_variance(self) -> Tensor:
         """[features] what the error of the slopes adds to a prediction's, over the residuals' variance."""
         return len(self.mean) / (self.counts + self.ridge).clamp(min=1)
+
+    @property
+    def are_independent(self) -> Tensor:
+        return (self.covariance != 0).sum(1) == 1
+
+    def with_independent(self, features: Tensor) -> "Normal":
+        """The `features` [features] keep only their own variances."""
+        kept = (~features).outer(~features) | torch.eye(len(features)).to(features)
+        return replace(self, covariance=self.covariance * kept)
 
     def weighted(self, weight: float) -> "Normal":
         return replace(self, counts=weight * self.counts, rows=weight * self.rows)
@@ -211,9 +221,19 @@ def _rarity(x: Tensor, ranks: Ranks) -> Tensor:
 
     Such cells lie dozens of stds out, so a slope that rests on two of them can throw a fill as far.
     """
+    usual, unusual = _usual_and_not(x, ranks)
+    return _RARE_RIDGE * (usual - 1).clamp(min=0) / unusual.clamp(min=1).double().square()
+
+
+def are_rare(x: Tensor, ranks: Ranks) -> Tensor:
+    """bool [features] in which so few rows stand out that a covariance with it would give them away."""
+    return _usual_and_not(x, ranks)[1] < LEAST_ROWS
+
+
+def _usual_and_not(x: Tensor, ranks: Ranks) -> tuple[Tensor, Tensor]:
+    """[features] counts of the cells that equal the median, and of the other observed ones."""
     usual = ranks.sum((x == x[:_MEDIAN_ROWS].nanmedian(0).values).sum(0))
-    unusual = (ranks.sum((~x.isnan()).sum(0)) - usual).clamp(min=1).double()
-    return _RARE_RIDGE * (usual - 1).clamp(min=0) / unusual.square()
+    return usual, ranks.sum((~x.isnan()).sum(0)) - usual
 
 
 def _regression(

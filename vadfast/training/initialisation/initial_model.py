@@ -57,8 +57,8 @@ class Initialiser(ABC):
     def members(self, count: int) -> Iterator[InitialMember]: ...
 
     @abstractmethod
-    def whole_bank(self, member: int, own: Bank) -> Bank:
-        """With the entries of the rows outside `share`."""
+    def whole_bank(self, member: int, own: Bank, earlier: list[Bank]) -> Bank:
+        """With the entries of the rows outside `share`. In an update, each member has `earlier` ones."""
 
     def most_epochs(self, weights: int) -> int:
         training = self.training
@@ -128,7 +128,7 @@ class InitialModel(Initialiser):
                 initialise_encoder(encoder, self.held_out.x, own[0].latents, random)
             yield InitialMember(decoder, own, encoder)
 
-    def whole_bank(self, member: int, own: Bank) -> Bank:
+    def whole_bank(self, member: int, own: Bank, earlier: list[Bank]) -> Bank:
         ranks, random = self.training.ranks, generator(self.settings.seed, "mixed bank")
         return own if ranks.count == 1 else merge_banks(ranks.gather(own.to(CPU)), random).to(own.z.device)
 
