@@ -22,6 +22,7 @@ from .trees import Forest, no_forest
 
 _MOST_WEIGHT = 0.99  # or the latent model would overrule the normal even where that has no doubt
 _UNSHRINKING = 3.0
+_LATENT_NOISE = 0.05  # stds; without it, 90% intervals covered 96% of dry_bean's cells, in place of 93%
 _EXACT_NOISE = 0.3  # of the std that the ridge leaves to a cell which its row determines
 _TIGHT = 3.0  # stds of a timestamp, given all the rest of its row
 
@@ -92,6 +93,8 @@ class Block:
         # Beyond the training rows it levels off, where a line goes on.
         beyond = (cells.mean - cells.mean.clamp(*weights.linear_range[:, feature])) / cells.std
         share = odds / (1 + odds) * (-beyond.square()).exp() * unit / cells.std
+        if drawing:  # Its noise has a floor, which would swamp a cell that its row all but determines.
+            share = share / (1 + (_LATENT_NOISE / cells.std).square())
         factor = (factor ** (network * ~self.features.is_class[feature])).where(unit > 0, _EXACT_NOISE)
         std = cells.std * factor
         linear = cells.mean.lerp(self.normal.mean[feature], shrinkage * unit.square().clamp(max=1))
