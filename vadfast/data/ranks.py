@@ -5,6 +5,7 @@ import bisect
 import contextlib
 import itertools
 import math
+import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -58,7 +59,7 @@ class Ranks:
 
     def run(self, jobs: Iterable[Callable[[], Value]]) -> list[Value]:
         """On threads, unless there are other ranks, with which the jobs must exchange sums in one order."""
-        return in_parallel(lambda job: job(), jobs) if self.count == 1 else [job() for job in jobs]
+        return in_parallel(operator.call, jobs) if self.count == 1 else [job() for job in jobs]
 
 
 ALONE = Ranks()

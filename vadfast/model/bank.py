@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.schema import LEAST_ROWS
 from ..kernels.torch_ops.bank import Attention
 
 
@@ -40,6 +41,12 @@ def hash_rows(x: Tensor) -> Tensor:
     odd = torch.arange(1, 2 * x.shape[1], 2, device=x.device) * 0x2545F4914F6CDD1D  # products wrap
     mixed = (bits ^ (bits >> 32)).mul_(odd)
     return ((mixed ^ (mixed >> 29)).mul_(odd).sum(1) >> 32 & 0x7FFFFFFF).int()
+
+
+def are_common(hashes: Tensor) -> Tensor:
+    """bool [rows] that have so many copies that none of them stands out."""
+    _, places, counts = hashes.unique(return_inverse=True, return_counts=True)
+    return counts[places] >= LEAST_ROWS
 
 
 def no_hashes(rows: Tensor) -> Tensor:

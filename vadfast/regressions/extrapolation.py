@@ -55,9 +55,14 @@ class Extrapolation:
         return (gain @ own) / ((gain + error) @ own).clamp(min=1e-30)
 
 
+def endless(count: int, device: torch.device) -> Tensor:
+    """[2, count] ranges that hold every value."""
+    return torch.tensor([[-math.inf], [math.inf]], dtype=torch.float64, device=device).repeat(1, count)
+
+
 def unlimited(features: int, device: torch.device) -> Extrapolation:
-    ends = torch.tensor([[-math.inf], [math.inf]], dtype=torch.float64, device=device).repeat(1, features)
-    return Extrapolation(ends, torch.zeros(features, features, dtype=torch.float32, device=device))
+    curvature = torch.zeros(features, features, dtype=torch.float32, device=device)
+    return Extrapolation(endless(features, device), curvature)
 
 
 def fit_extrapolation(features: Features, normal: Normal, values: Tensor, ranks: Ranks) -> Extrapolation:
@@ -79,7 +84,7 @@ def fit_extrapolation(features: Features, normal: Normal, values: Tensor, ranks:
     estimate *= normal.covariance != 0  # that of a rare feature would give its rows away
     curvature = (estimate.square() + residual.clamp(min=0) / information).clamp(max=1)
     is_plain = (features.level < 0) & ~features.is_bent
-    ends = features.training_range.where(is_plain, unlimited(len(features), x.device).ends)
+    ends = features.training_range.where(is_plain, endless(len(features), x.device))
     return Extrapolation(ends, ranks.of_lead(curvature.float()))
 
 

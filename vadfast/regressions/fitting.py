@@ -15,7 +15,7 @@ from ..data.schema import Schema
 from ..kernels.ops import Ops
 from .block import Block, linear_block
 from .examples import FOLDS, Examples, find_causes, find_exact_stds, make_examples
-from .extrapolation import fit_extrapolation
+from .extrapolation import endless, fit_extrapolation
 from .features import Features, widest
 from .keys import fit_keys, keys_of
 from .linear.fitting import Normals, fit_normals, update_normals
@@ -189,7 +189,7 @@ class BlockFit:
         own = [torch.stack(torch.cat(each).aminmax()) for each in zip(parts, old.T, strict=True)]
         found = widest(self.ranks.gather(torch.stack(own, dim=1).cpu())).to(old)
         is_skewed = examples.mean(examples.value**3, self.ranks).abs() > _SKEWED
-        return found.where(~is_skewed, found.new_tensor([[-math.inf], [math.inf]]))
+        return found.where(~is_skewed, endless(1, found.device))
 
     def _held_out(self, block: Block, noise: Tensor) -> HeldOutCells:
         features, sample = block.features, self.sample

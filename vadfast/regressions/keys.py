@@ -149,9 +149,8 @@ def _centres(count: Tensor, total: Tensor, weight: Tensor) -> Tensor:
     odds = (odds - (weight * odds).sum(0) / weight.sum(0).clamp(min=1e-9)) * (rows > 0)
     centre = (weight * means).sum(0) / levels
     cross, squares = (weight * odds * means).sum(0), (weight * odds.square()).sum(0) + 1
-    strength = (
-        cross.square() / squares * levels / (weight * (means - centre).square()).sum(0).clamp(min=1e-30)
-    )
+    spread = (weight * (means - centre).square()).sum(0).clamp(min=1e-30)
+    strength = cross.square() / squares * levels / spread  # z²
     return centre + odds * cross / squares * strength / (strength + _HALF_KEPT)
 
 

@@ -15,6 +15,7 @@ from ..kernels.philox import Stream, derive_key
 from ..kernels.randomness import generator, uniform
 from ..kernels.threads import even_parts, in_parallel
 from .block import Block
+from .extrapolation import endless
 from .linear.coefficients import CoefficientDraws
 from .sweep import Sweep
 
@@ -56,8 +57,7 @@ class Regressions:
     @cached_property
     def _ends(self) -> Tensor:
         """[2, columns] of the training range."""
-        ends = torch.tensor([[-math.inf], [math.inf]], dtype=torch.float64, device=self.device)
-        ends = ends.repeat(1, len(self.schema.modelled))
+        ends = endless(len(self.schema.modelled), self.device)
         for block in self.blocks:
             firsts = block.features.firsts
             ends[:, block.features.column[firsts]] = block.extrapolation.ends[:, firsts]

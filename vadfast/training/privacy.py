@@ -7,11 +7,11 @@ from torch import Tensor
 
 from ..data.schema import Schema
 from ..kernels.interrupts import stop_if_asked
-from ..model.bank import Bank, hash_rows
+from ..model.bank import Bank, are_common, hash_rows
 from ..model.member import Member
 
 _PAIRS_AT_ONCE = 1 << 22
-_COMMON_ROWS, _COMMON_SOURCES = 3, 8  # equal rows, or rows whose entries decode to one, that make it common
+_COMMON_SOURCES = 8  # a row is common too if the entries of so many rows decode to it
 
 
 def without_copies(
@@ -27,8 +27,7 @@ def without_copies(
     hashes = hash_rows(rows)
     is_suspect = torch.isin(hashes, hash_rows(entries))
     is_suspect[owner[~((entries - rows[owner]).abs() > 0).any(1)]] = True
-    _, places, counts = hashes.unique(return_inverse=True, return_counts=True)
-    is_suspect &= counts[places] < _COMMON_ROWS
+    is_suspect &= ~are_common(hashes)
     kept = torch.ones_like(owner, dtype=torch.bool)
     for part in rows[is_suspect].split(max(1, _PAIRS_AT_ONCE // len(owner))):
         stop_if_asked()

@@ -12,7 +12,7 @@ from ..inference.ensemble import Ensemble
 from ..inference.means import expectations
 from ..kernels.decoder import Decoded
 from ..kernels.randomness import generator
-from ..model.bank import hash_rows, no_hashes
+from ..model.bank import are_common, hash_rows, no_hashes
 from ..model.likelihoods import encode
 from ..model.member import Member
 from ..regressions.block import Block
@@ -23,11 +23,7 @@ from ..regressions.stage import Regressions, blend_block
 from .initialisation.initial_model import Initialiser
 
 _WORK, _LEAST_ROWS = 4e8, 4096  # multiply-adds in a step of EM, which set the rows of its sample
-_LEAST_DRAWS, _DRAWN_CELLS = (
-    2,
-    32,
-)  # of the latent model: for each example, and for each row of a narrow table
-_COMMON_ROWS = 3
+_LEAST_DRAWS, _DRAWN_CELLS = 2, 32  # latent draws of each example, and cells drawn for a narrow table's row
 _MOST_REPLAYED = 16_384
 _LEAST_NEW_SHARE = 0.25  # the share of new rows for which all the parts learn anew
 
@@ -83,8 +79,7 @@ def fit_regressions(
 def _own_hashes(values: Tensor) -> Tensor:
     """None for a common row. Leaving out the entries of all its copies would make its draws avoid it."""
     hashes = hash_rows(values)
-    _, places, counts = hashes.unique(return_inverse=True, return_counts=True)
-    return hashes.where(counts[places] < _COMMON_ROWS, no_hashes(values))
+    return no_hashes(values).where(are_common(hashes), hashes)
 
 
 def _places(origin: Initialiser, order: np.ndarray) -> np.ndarray:
