@@ -31,6 +31,7 @@ from .training.checkpoint import checked_path, layout_of, open_checkpoint, reser
 from .training.finalisation import finalise
 from .training.initialisation.initial_model import LATENT_SIZES, InitialModel
 from .training.limits import check_room
+from .training.lookups import with_lookups
 from .training.loop import train
 from .training.posteriors import trained_posteriors
 from .training.training_set import TrainingSet
@@ -93,8 +94,8 @@ def fit(
         noise: The cells' std is 1 ("fixed"), learned by "column", or predicted for each "cell".
         posterior_std: Fixes the std of every posterior.
         scale: Each "column" is scaled by itself, all by one "shared" factor, or "none".
-        kinds: `{column: kind}`, in place of the inferred "number", "integer", "category", "boolean",
-            "date" or "passthrough".
+        kinds: `{column: kind}`, in place of the inferred "number", "integer", "category", "key",
+            "boolean", "date" or "passthrough".
         bounds: `(low, high)` or `{column: (low, high)}`, for the values that the model gives. In a dict, a
             side may be an expression of other columns, as in `{"children": (0, "pregnancies")}`.
         where: `{column: condition}`, such as `{"pay": "age >= 16"}`. Elsewhere the question was not asked,
@@ -195,6 +196,8 @@ def fit(
                 ensemble = learning.with_validation_errors(
                     ensemble, structure, extended, sample, options.seed
                 )
+            elif options.uses.regressions:
+                ensemble = with_lookups(ensemble, data, options.seed, ranks)
             structure = learning.with_nonresponse(ensemble, structure, data, options.seed, ranks)
         return Model(ensemble.without_hashes(), progress=progress, structure=structure)._trained_on(
             X, mask, data, posteriors

@@ -31,7 +31,7 @@ def column_lines(model: Model, names: list[str], counts: dict[str, list[int]]) -
 def _errors(model: Model, place: int, kind: str) -> list[str]:
     if kind == "passthrough":
         return ["", ""]
-    rate = kind in CATEGORICAL
+    rate = kind in (*CATEGORICAL, "key")
     keys = CATEGORICAL_ERRORS if rate else NUMERIC_ERRORS
     errors = [float(model.history[key][place]) for key in keys]
     if math.isnan(errors[0]):

@@ -23,7 +23,7 @@ def read_bounds(bounds: Any, schema: Schema) -> np.ndarray:
             _set(result, place, _seconds(pair, column) if column.kind == "date" else pair)
     elif bounds is not None:
         _set(result, slice(None), bounds)
-        result[:, [column.kind == "date" for column in schema.columns]] = np.nan
+        result[:, [column.kind in ("date", "key") for column in schema.columns]] = np.nan
     for place in schema.numeric:
         column, (low, high) = schema.columns[place], result[:, place]
         if spacing := column.spacing:  # inward, so that rounding cannot leave them

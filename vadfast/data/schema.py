@@ -4,7 +4,7 @@ import math
 import numbers
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, Self
 
@@ -16,8 +16,8 @@ from .notices import terms
 
 NUMERIC = ("number", "integer", "date")
 CATEGORICAL = ("category", "boolean")
-KINDS = (*NUMERIC, *CATEGORICAL, "passthrough")
-MOST_COLUMNS, MOST_CATEGORIES = 1_000_000, 10_000
+KINDS = (*NUMERIC, *CATEGORICAL, "key", "passthrough")
+MOST_COLUMNS, MOST_CATEGORIES, MOST_LEVELS = 1_000_000, 10_000, 1_000_000  # the last is a key's
 LEAST_ROWS = 3  # of a level; what is learned from fewer would give those rows away
 
 Name = str | int
@@ -42,8 +42,12 @@ class Column:
 
     @property
     def is_key(self) -> bool:
-        """It has too many categories to fill, and only predicts the others. Its codes are a number."""
-        return self.kind == "passthrough" and bool(self.categories)
+        """A category with too many classes for the latent model. A row has its code among the numbers."""
+        return self.kind == "key"
+
+    @cached_property
+    def finder(self) -> "Finder":
+        return Finder(self.categories)
 
     @property
     def spacing(self) -> float:
@@ -184,7 +188,7 @@ class Schema:
 
     def to_json(self) -> dict[str, Any]:
         """Fields that have their default are left out."""
-        fields = map(asdict, self.columns)
+        fields = ({name: getattr(each, name) for name in Column.__dataclass_fields__} for each in self.columns)
         columns = [{key: value for key, value in each.items() if value or key == "name"} for each in fields]
         return {"named": self.named, "columns": columns}
 
@@ -208,7 +212,7 @@ def categorical_column(
     if count > MOST_CATEGORIES:
         raise ValueError(
             f"column {column.name!r} has {count:,} different values, and a category can have "
-            f"{MOST_CATEGORIES:,}; group the rare ones, or give it another kind"
+            f"{MOST_CATEGORIES:,}; give it the kind 'key'"
         )
     found = tuple({label_key(label): label for label in labels()}.values())
     if column.kind == "category":
@@ -221,6 +225,15 @@ def categorical_column(
     return replace(column, categories=(False, True)), ""
 
 
+def key_column(column: Column, counts: np.ndarray, labels: Callable[[np.ndarray], Sequence[Label]]) -> tuple[Column, str]:
+    """`column` as a key, or passed through, with the reason. `labels` gives those at some places in `counts`."""
+    commonest = np.sort((-counts).argsort(kind="stable")[:MOST_LEVELS])
+    if not len(kept := commonest[counts[commonest] >= LEAST_ROWS]):
+        return replace(column, kind="passthrough", categories=()), f"no value is in {LEAST_ROWS} rows"
+    found = {label_key(label): label for label in labels(kept)}
+    return replace(column, kind="key", categories=tuple(found.values())), ""
+
+
 def _read_column(categories: Any = (), levels: Any = (), codes: Any = (), **fields: Any) -> Column:
     column = Column(categories=tuple(categories), levels=tuple(levels), codes=tuple(codes), **fields)
     count, labels = len(column.categories), column.categories + column.levels
@@ -231,8 +244,8 @@ def _read_column(categories: Any = (), levels: Any = (), codes: Any = (), **fiel
         and isinstance(column.dtype, str)
         and all(map(_is_label, labels))
         and all(len(set(map(type, each))) <= 1 for each in (column.categories, column.levels))
-        and len(set(map(label_key, column.categories))) == count <= MOST_CATEGORIES
-        and ((count > 0) == (column.kind in CATEGORICAL) or column.is_key)
+        and len(set(map(label_key, column.categories))) == count <= (MOST_LEVELS if column.is_key else MOST_CATEGORIES)
+        and (count > 0) == (column.kind in CATEGORICAL or column.is_key)
         and (column.kind != "boolean" or column.categories == (False, True))
         and (0 < column.step < math.inf if column.kind == "date" else column.step == 0)
         and all(isinstance(code, float) and code.is_integer() for code in codes)
@@ -268,11 +281,26 @@ def bare_key(label: Any) -> str:
     return {"true": "1", "false": "0"}.get(key.lower()) or re.sub(r"^(-?\d+)\.0+$", r"\1", key)
 
 
+class Finder:
+    """Says where labels are `among` some others. One that is not there may be there in another spelling."""
+
+    def __init__(self, among: Sequence[Any]) -> None:
+        self._among, self._exact = among, {label_key(each): place for place, each in enumerate(among)}
+
+    @cached_property
+    def _bare(self) -> dict[str, int]:
+        return {bare_key(each): place for place, each in enumerate(self._among)}
+
+    def __call__(self, wanted: Sequence[Any]) -> list[int | None]:
+        exact = map(self._exact.get, map(label_key, wanted))
+        return [
+            self._bare.get(bare_key(each)) if place is None else place
+            for each, place in zip(wanted, exact, strict=True)
+        ]
+
+
 def find(wanted: Sequence[Any], among: Sequence[Any]) -> list[int | None]:
-    """Where each label is. One that is not there as it stands may be there in another spelling."""
-    exact = {label_key(each): place for place, each in enumerate(among)}
-    bare = {bare_key(each): place for place, each in enumerate(among)}
-    return [exact.get(label_key(each), bare.get(bare_key(each))) for each in wanted]
+    return Finder(among)(wanted)
 
 
 def listed(items: list[Any], most: int = 10) -> str:

@@ -1,7 +1,7 @@
 """All of a trained model, and its answers for a chunk of rows. Rows are float64, in the user's units."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from ..kernels.decoder import Mlp
 from ..kernels.philox import Stream, derive_key
 from ..kernels.randomness import generator, uniform
 from ..kernels.threads import even_parts, in_parallel
+from ..lookups.lookup import Lookups
 from ..model.bank import hash_rows, no_hashes, unowned
 from ..model.dependencies import Dependencies
 from ..model.likelihoods import encode
@@ -40,6 +41,7 @@ class Ensemble:
     regressions: Regressions
     rows: int  # that the model has learned from
     amortised: Amortised | None = None
+    lookups: Lookups = field(default_factory=Lookups)
 
     @property
     def transform(self) -> Transform:
@@ -82,36 +84,52 @@ class Ensemble:
         return self._fill(values, hashes)
 
     def _fill(self, values: Tensor, hashes: Tensor | None) -> Tensor:
-        known, hashes = self.dependencies.fill(values), no_hashes(values) if hashes is None else hashes
+        known, hashes = self._determined(values), no_hashes(values) if hashes is None else hashes
         filled = self._means(known, hashes)
         if unfamiliar := self.regressions.unfamiliar(known):
             rows, hidden, trust = unfamiliar
             trust[:, self.transform.columns :].round_()  # a class is one or the other
             blended = self.allowed(self._means(hidden, hashes[rows]).lerp_(filled[rows], trust))
+            blended[:, self.schema.keys] = filled[rows][:, self.schema.keys]
             filled[rows] = blended.where(known[rows].isnan(), known[rows])
         return filled
 
+    def _determined(self, values: Tensor) -> Tensor:
+        return self.dependencies.fill(self.lookups.fill(values))
+
     def _means(self, known: Tensor, hashes: Tensor) -> Tensor:
-        gaps, first = known.isnan(), self.members[0]
+        gaps = known.isnan()
         if not len(incomplete := gaps.sum(1).nonzero()[:, 0]):
             return known
         rows = known
         if len(incomplete) < _MOSTLY * len(known):
             rows, hashes, gaps = known[incomplete], hashes[incomplete], gaps[incomplete]
-        latent = (gaps & self.regressions.latent_means).sum(1).nonzero()[:, 0]
+        expectation = self.expectation(rows, hashes)
+        self.lookups.blend(rows, expectation, self.regressions.starts, self.schema)
+        filled = self.allowed(self.members[0].best_guess(expectation)).where(gaps, rows)
+        return filled if rows is known else known.index_copy(0, incomplete, filled)
+
+    def expectation(self, rows: Tensor, hashes: Tensor) -> Tensor:
+        """That of the latent model and the regressions. It holds only in the gaps."""
+        latent = (rows.isnan() & self.regressions.latent_means).sum(1).nonzero()[:, 0]
         if len(latent) == len(rows):
             expectation = self._expectations(encode(self.transform, rows), hashes)
         else:
-            expectation = first.centre.repeat(len(rows), 1)
+            expectation = self.members[0].centre.repeat(len(rows), 1)
             if len(latent):
                 expectation[latent] = self._expectations(encode(self.transform, rows[latent]), hashes[latent])
         self.regressions.blend(rows, expectation)
-        filled = self.allowed(first.best_guess(expectation)).where(gaps, rows)
-        return filled if rows is known else known.index_copy(0, incomplete, filled)
+        return self._without_keys(expectation)
+
+    def _without_keys(self, cells: Tensor) -> Tensor:
+        """The latent model takes a key for the constant 0, which is no guess at it."""
+        if self.schema.keys:
+            cells[:, self.schema.keys] = torch.nan
+        return cells
 
     def reconstruct(self, values: Tensor) -> Tensor:
         expectation = self._expectations(encode(self.transform, values), no_hashes(values))
-        return self._checked(self.members[0].best_guess(expectation))
+        return self._without_keys(self._checked(self.members[0].best_guess(expectation)))
 
     def draws(
         self,
@@ -127,7 +145,7 @@ class Ensemble:
         If cells were hidden on purpose, `whole` has the rows before that, to leave their entries out. Each
         `retry` of a draw has new noise, and the same coefficients.
         """
-        known = self.dependencies.fill(values)
+        known = self._determined(values)
         hashes = no_hashes(values) if whole is None else hash_rows(whole)
         at_once = max(_DRAWN_CELLS // known.numel(), len(self.members))
         seeds = seed, derive_key(seed, "retry", retry) if retry else seed
@@ -137,7 +155,6 @@ class Ensemble:
             if unfamiliar:
                 self._fall_back(cells, unfamiliar, hashes, draws, seeds, first_row)
             for draw, drawn in zip(draws, cells, strict=True):
-                drawn[:, self.schema.keys] = 0  # a key's gap is not drawn
                 yield draw, self.dependencies.agree(self.allowed(drawn), known)
 
     def _drawn(
@@ -180,12 +197,10 @@ class Ensemble:
         levels = torch.from_numpy(generator(seed, "replayed keys").integers(counts, size=(rows, len(keys))))
         cells[0, :, keys] = levels.to(cells)
         self.regressions.sweep(torch.full_like(cells[0], torch.nan), cells, range(1), seed, seed, 0)
-        replayed = self.allowed(cells[0])
-        replayed[:, keys] = levels.to(cells)
-        return replayed
+        return self.allowed(cells[0])
 
     def sample(self, rows: int, seed: int, first_row: int) -> Tensor:
-        drawn = self.allowed(sample_rows(self.members, rows, seed, first_row))
+        drawn = self.allowed(self._without_keys(sample_rows(self.members, rows, seed, first_row)))
         return self.dependencies.agree(drawn, torch.full_like(drawn, torch.nan))
 
     def posterior(self, values: Tensor, steps: int) -> Tensor:
@@ -248,10 +263,12 @@ class Ensemble:
         return errors.where(~errors.isnan(), self.transform.spread)
 
     def _checked(self, cells: Tensor) -> Tensor:
-        """With integers made whole. Only a column that was empty in training may come back missing."""
+        """With integers made whole. Only a key, or a column that was empty in training, may be missing."""
         if not cells.sum().isfinite():
             numbers, codes = cells.tensor_split([self.transform.columns], dim=1)
-            _finite(numbers[:, ~self.transform.centre.isnan()])
+            is_modelled = ~self.transform.centre.isnan()
+            is_modelled[self.schema.keys] = False
+            _finite(numbers[:, is_modelled])
             _finite(codes)
         return self.schema.snap(cells, self.transform.bounds)
 

@@ -27,9 +27,11 @@ class ReadOptions:
     def kinds_of(self, names: Sequence[str]) -> list[str | None]:
         """None where the cells are to decide. A model fitted on an array knows its columns by place."""
         if self.schema is None:
-            return [self.kinds.get(name) for name in names]
-        known = {str(name).strip(): kind for name, kind in self.schema.items()}
-        return [known.get(name) or self.schema.get(place, "passthrough") for place, name in enumerate(names)]
+            kinds = [self.kinds.get(name) for name in names]
+        else:
+            known = {str(name).strip(): kind for name, kind in self.schema.items()}
+            kinds = [known.get(name) or self.schema.get(place, "passthrough") for place, name in enumerate(names)]
+        return ["category" if kind == "key" else kind for kind in kinds]  # they are read alike
 
     def names(self, width: int) -> list[str]:
         """For a file that has none: the model's, or the columns' numbers."""

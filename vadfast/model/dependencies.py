@@ -50,6 +50,13 @@ class Dependencies:
                 cells.copy_(_look_up(values[:, source], table).where(cells.isnan(), cells))
         return values
 
+    def determines(self, values: Tensor) -> Tensor:
+        """bool [rows, columns] the cells that `fill` would fill, if each were the gap."""
+        result = torch.zeros_like(values, dtype=torch.bool)
+        for source, target, table in self._pairs:
+            result[:, target] |= ~_look_up(values[:, source], table).isnan()
+        return result
+
     def agree(self, drawn: Tensor, known: Tensor) -> Tensor:
         """Rows with their `known` cells, and the drawn ones brought into line with each other."""
         free = known.isnan()

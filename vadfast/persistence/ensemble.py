@@ -13,6 +13,7 @@ from ..inference.amortised import Amortised, Route, empty_network
 from ..inference.ensemble import Ensemble
 from ..kernels.backends import select
 from ..kernels.decoder import Decoder
+from ..lookups.lookup import Lookups
 from ..model.bank import Bank, unowned
 from ..model.decoders import Columns, ModuleDecoder, adopt_module, empty_mlp
 from ..model.dependencies import Dependencies
@@ -23,6 +24,7 @@ from ..regressions.stage import Regressions
 from ..runtime import choose_device, plain_torch
 from ..training.history import CURVES, ERRORS
 from .arrays import Reader, check_module, narrowed, reading, to_arrays, transform_arrays
+from .lookups import lookup_arrays, read_lookup
 from .recorded_types import with_usable_types
 from .regressions import read_block, tensors_of
 from .storage import Arrays
@@ -44,6 +46,8 @@ def pack(ensemble: Ensemble) -> tuple[Arrays, dict[str, Any]]:
         arrays |= to_arrays(_member_tensors(member), f"{member.index}.")
     for index, block in enumerate(blocks):
         arrays |= to_arrays(tensors_of(block), f"block.{index}.")
+    for index, lookup in enumerate(ensemble.lookups.each):
+        arrays |= lookup_arrays(lookup, f"lookup.{index}.")
     arrays |= {name: narrowed(array) for name, array in arrays.items() if name.endswith(_NARROWED)}
     return arrays, {
         "settings": asdict(first.settings),
@@ -52,6 +56,7 @@ def pack(ensemble: Ensemble) -> tuple[Arrays, dict[str, Any]]:
         "rows": ensemble.rows,
         "amortised": amortised and asdict(amortised.route),
         "blocks": len(blocks),
+        "lookups": len(ensemble.lookups.each),
     }
 
 
@@ -96,7 +101,8 @@ def unpack(
         regressions = Regressions(blocks, schema, ops, device)
         rows = whole_number("rows", info["rows"], 1, 2**53)
         amortised = _amortised(take, Route(**info["amortised"]), members) if info["amortised"] else None
-        return Ensemble(members, schema, history, dependencies, regressions, rows, amortised)
+        lookups = tuple(read_lookup(take, f"lookup.{index}.", schema) for index in range(info["lookups"]))
+        return Ensemble(members, schema, history, dependencies, regressions, rows, amortised, Lookups(lookups))
 
 
 def _member(

@@ -85,7 +85,7 @@ def _from_4(arrays: Arrays, info: Info) -> None:
         info["settings"] = _without(info["settings"], "refinement")
         route = info.pop("shortcut")
         info["amortised"] = route and _without(route, "steps", "rate")
-        info["blocks"] = len(info["blocks"])
+        info["blocks"], info["lookups"] = len(info["blocks"]), 0
         for index in range(info["blocks"]):
             _keep_the_normal(arrays, f"block.{index}.", info["schema"]["columns"])
     if "predictor" in info and "flags" not in info["predictor"]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..data.notices import warn
-from ..data.schema import Column, Schema
+from ..data.schema import MOST_CATEGORIES, Column, Schema
 from ..data.table import FRAME_CONTAINERS
 
 
@@ -50,7 +50,7 @@ def _fault(column: Column, library: str) -> str:
     from ..data.frames.libraries import new_frame  # arrays do not wait for Arrow
 
     schema = Schema((column,), named=True)
-    codes = np.arange(len(column.categories) or 2, dtype=float)
+    codes = np.arange(min(len(column.categories), MOST_CATEGORIES) or 2, dtype=float)
     try:
         new_frame(codes[:, None][:, : len(schema.modelled)], schema, library)
     except Exception as error:  # each library has errors of its own

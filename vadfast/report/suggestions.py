@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.identifiers import names_identifier
 from ..data.notices import terms
 from ..data.schema import listed
 from ..data.table import Source, Table
@@ -70,8 +71,6 @@ def _repeated_identifiers(structure: Structure, batch: Table) -> Iterator[str]:
     schema = structure.schema
     if structure.groups is not None or not (schema.named and batch.named):
         return
-    from ..data.frames.kinds import names_identifier  # arrays do not wait for Arrow
-
     for place, name in enumerate(batch.names):
         if schema.kinds.get(name) == "passthrough" and names_identifier(str(name)):
             try:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..data.batches import LEAST_BATCH_ROWS, batch_rows
 from ..data.memory import CPU, check_disk, check_fits, is_roomy, mapped_zeros
-from ..data.schema import CATEGORICAL, Column, Label, Name, Schema, categorical_column
+from ..data.schema import CATEGORICAL, MOST_CATEGORIES, Column, Label, Name, Schema, categorical_column, key_column
 from ..data.subsample import Sampler
 from ..data.table import CONTAINERS, MASK_SENSE, Array, Filling, Table, check_shape, refuse_cell
 from .forced_rows_on_gpu import show_columns
@@ -79,9 +79,12 @@ class ArrayTable(Table):
                 f"kinds makes column {place} 'date', but an array holds no dates; pass a data frame"
             )
         column = Column(place, kind or "number")
-        if kind not in CATEGORICAL:
+        if kind not in (*CATEGORICAL, "key"):
             return column, ""
         found = self._distinct(place)
+        if kind == "key" or (kind == "category" and len(found) > MOST_CATEGORIES):
+            codes = self.codes(place)
+            return key_column(column, np.bincount(codes[codes >= 0]), lambda kept: _as_labels(found[kept]))
         return categorical_column(column, len(found), lambda: _as_labels(found))
 
     def under(self, schema: Schema) -> Self:
@@ -90,14 +93,15 @@ class ArrayTable(Table):
         table.schema = schema
         table._labels = {
             place: torch.tensor(schema.columns[place].categories, dtype=torch.float64, device=self.device)
-            for place in schema.categorical
+            for place, column in enumerate(schema.columns)
+            if column.categories
         }
         return table
 
     def unseen(self) -> dict[Name, list[Label]]:
         unseen = {}
-        for place, labels in self._labels.items():
-            found = self._distinct(place)
+        for place in self.schema.categorical:
+            found, labels = self._distinct(place), self._labels[place]
             if len(strange := found[~torch.isin(found, labels)]):
                 unseen[self.schema.columns[place].name] = _as_labels(strange)
         return unseen
@@ -133,7 +137,7 @@ class ArrayTable(Table):
 
     def _is_all_numeric(self) -> bool:
         """If so, the model has the same columns as the array, in the same order."""
-        return len(self.schema.numeric) == len(self.names)
+        return len(self.schema.numeric) == len(self.names) and not self.schema.keys
 
     def _raw(self, rows: slice | np.ndarray, places: slice | list[int]) -> Tensor:
         """As `read`, but with the array's own columns and values."""
@@ -193,6 +197,7 @@ class ArrayTable(Table):
         for place, labels in self._labels.items():
             codes = cells[:, place]
             cells[:, place] = labels[codes.nan_to_num().long()].where(~codes.isnan(), torch.nan)
+            wanted[:, place] &= where is not None or not self.schema.columns[place].is_key
         return cells, wanted
 
     def _finish(self, result: Array, every_cell: bool) -> Array:

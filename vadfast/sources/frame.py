@@ -135,7 +135,7 @@ class FrameTable(Table):
     def _finish(self, result: Array, every_cell: bool) -> Any:
         columns = {}
         for numbers, place, column in self._columns_of(np.asarray(result)):
-            if column.is_key:
+            if column.is_key and every_cell:
                 continue
             rows = np.arange(self.rows) if every_cell else np.flatnonzero(self.gaps(place))
             values = numbers[rows]

@@ -23,7 +23,7 @@ class Reconciled:
     """
 
     def __init__(self, file: File, batches: Iterable[FrameTable], schema: Schema, every_cell: bool) -> None:
-        columns = {place: each for place, each in schema.match(file.schema.names).items() if not each.is_key}
+        columns = schema.match(file.schema.names)
         self._types = {place: file.schema.field(place).type for place in columns}
         doubtful = {
             place: columns[place] for place, type in self._types.items() if _in_doubt(type, columns[place])

@@ -8,7 +8,7 @@ from ..data.bounds import read_bounds
 from ..data.ranks import Ranks
 from ..data.schema import (
     CATEGORICAL,
-    MOST_CATEGORIES,
+    MOST_LEVELS,
     Column,
     Label,
     Name,
@@ -67,9 +67,7 @@ def _merged(columns: tuple[Column, ...]) -> Column:
     """A partition that passes a column through is ignored, as it may only lack observed cells there."""
     if any(column.is_key for column in columns):
         labels = _union([label for column in columns for label in column.categories])
-        return replace(
-            columns[0], kind="passthrough", categories=labels if len(labels) <= MOST_CATEGORIES else ()
-        )
+        return replace(columns[0], kind="key", categories=labels[:MOST_LEVELS], levels=(), codes=())
     modelled = [column for column in columns if column.kind != "passthrough"] or [columns[0]]
     if any(column.kind in ("integer", "number") for column in modelled):  # others may have seen only codes
         modelled = list(map(_as_integers, modelled))

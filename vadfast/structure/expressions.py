@@ -170,10 +170,9 @@ class _Parser(ast.NodeVisitor):
                 f"names column {name!r}, but {terms().table} has only {listed(list(self._schema.kinds))}. "
                 "Put text in quotes, and a name with spaces or signs in `backticks`"
             )
-        if self._schema.columns[places[name]].kind == "passthrough":
-            raise self._error(
-                f"uses column {name!r}, which is passed through; set its kind with {terms().kinds_usage}"
-            )
+        if (kind := self._schema.columns[places[name]].kind) in ("passthrough", "key"):
+            what = "a key; make it a category" if kind == "key" else "passed through; set its kind"
+            raise self._error(f"uses column {name!r}, which is {what} with {terms().kinds_usage}")
         return column_at(self._schema.modelled.index(places[name]), self._schema)
 
     def generic_visit(self, node: ast.AST) -> Expression:

@@ -141,10 +141,9 @@ class Rules:
     def _compiled(self, kind: str, place: int, text: str | int) -> Rule:
         schema, column = self.schema, self.schema.columns[place]
         argument = f"{'bounds' if kind in SIDES else kind}[{column.name!r}]"
-        if column.kind == "passthrough":
-            raise ValueError(
-                f"{argument} is for a passed-through column; give it a kind with {terms().kinds_usage}"
-            )
+        if column.kind in ("passthrough", "key"):
+            what = "a key; make it a category" if column.is_key else "a passed-through column; give it a kind"
+            raise ValueError(f"{argument} is for {what} with {terms().kinds_usage}")
         target = schema.modelled.index(place)
         if kind == "after":
             return Rule("low", target, column_at(schema.modelled.index(int(text)), schema), is_stated=False)

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -79,10 +80,11 @@ def distinct(array: pa.Array) -> pa.Array:
     return values.sort() if len(values) else values
 
 
-def repeated(array: pa.Array, least: int) -> pa.Array:
-    """As `distinct`, of the values that occur `least` times or more."""
-    values, counts = pc.value_counts(_hashable(plain(array))).flatten()
-    return distinct(values.filter(pc.greater_equal(counts, least)))
+def counted(array: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """The values that occur, sorted, and how often each does."""
+    values, counts = pc.value_counts(_hashable(plain(array)).drop_null()).flatten()
+    order = pc.sort_indices(values)
+    return values.take(order), counts.take(order).to_numpy()
 
 
 def words(text: pa.Array) -> np.ndarray:
@@ -96,11 +98,12 @@ def to_numbers(array: pa.Array, column: Column, name: Name, positions: range | n
         return np.full(len(array), np.nan)
     found, trained = family(array.type), value_type(parse_type(column.storage))
     if column.categories and found != "other":
-        array = encoded(array)
+        is_short = pa.types.is_dictionary(array.type) and len(array) < len(array.dictionary)
+        array = encoded(plain(array) if is_short else array)
         labels = labels_of(array.dictionary)
         codes = [
             label if label in (np.inf, -np.inf) else code  # to be refused, as in numbers
-            for label, code in zip(labels, find(labels, column.categories), strict=True)
+            for label, code in zip(labels, column.finder(labels), strict=True)
         ]
         return pa.array(codes, pa.float64()).take(array.indices).to_numpy(zero_copy_only=False)
     array = plain(array)
@@ -125,6 +128,11 @@ def as_floats(array: pa.Array) -> np.ndarray:
 
 def fill(array: pa.Array, rows: np.ndarray, values: np.ndarray, column: Column) -> pa.Array:
     """`array` with the model's values in `rows`. Its type is kept if it can hold them."""
+    if column.is_key:  # it may have a million classes, so only those in use are converted
+        used = np.unique(np.nan_to_num(values))
+        labels = tuple(column.categories[int(code)] for code in used)
+        few = replace(column, kind="category", categories=labels)
+        return fill(array, rows, np.searchsorted(used, np.nan_to_num(values)) + 0 * values, few)
     if column.kind in CATEGORICAL:
         codes = pa.array(np.nan_to_num(values).astype(np.int64), mask=np.isnan(values))
         if pa.types.is_dictionary(array.type):

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..schema import CATEGORICAL, Column, Label
+from ..schema import Column, Label
 
 MOST_ROWS = 64
 _MISSING = ("NAType", "NaTType")
@@ -42,7 +42,7 @@ def from_numbers(numbers: np.ndarray, column: Column) -> list[Any] | None:
     """With None for NaN."""
     if column.kind == "date":
         return None
-    of_code = column.categories.__getitem__ if column.kind in CATEGORICAL else int
+    of_code = column.categories.__getitem__ if column.categories else int
     return [
         None if math.isnan(each) else each if column.kind == "number" else of_code(int(each))
         for each in numbers.tolist()

@@ -1,0 +1,213 @@
+"""A group-by's table. A *level* is one combination of values in the columns that the rows are grouped by.
+
+A single row is a level too. So one function, `merged`, serves rows, batches, ranks and updates.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..data.schema import LEAST_ROWS
+
+MOST_LEVELS = 1 << 21
+_LEAST_VARIANCE = 1e-7  # of a level whose cells differ; half precision can just hold it
+_MOST_VARIANCE = 6e4
+_MOST_COUNT = 2048  # half precision holds every count up to this
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """Which columns a group-by has. A number is adjusted for its inputs, as in an analysis of covariance."""
+
+    sources: np.ndarray  # int64 [sources] the columns that the rows are grouped by
+    targets: np.ndarray  # int64 [targets] those that each level describes
+    is_class: np.ndarray  # bool [targets]
+    units: np.ndarray  # [targets] the error of the rest of the model: its RMSE, or its rate of wrong classes
+    source_is_class: np.ndarray  # bool [sources]
+    source_units: np.ndarray  # [sources]
+    inputs: np.ndarray  # int64 [inputs] columns
+    classes: np.ndarray  # int64 [inputs] the class that each indicates, or -1 for a number
+    limits: np.ndarray  # [inputs] of the distance from a level's centre, so that a wild cell cannot rule
+    slopes: np.ndarray  # [targets, inputs] within levels
+
+    @property
+    def columns(self) -> list[int]:
+        """Those that it can predict."""
+        return [*self.targets.tolist(), *self.sources.tolist()]
+
+    def subset(self, kept: np.ndarray) -> "Design":
+        """With the targets that are `kept`, and the inputs that they use."""
+        used = self.slopes[kept].any(0)
+        targets = self.targets[kept], self.is_class[kept], self.units[kept]
+        inputs = self.inputs[used], self.classes[used], self.limits[used]
+        sources = self.source_is_class, self.source_units
+        return Design(self.sources, *targets, *sources, *inputs, self.slopes[kept][:, used])
+
+    def shifts(self, inputs: np.ndarray, centres: np.ndarray) -> np.ndarray:
+        """[targets, rows] from two of [inputs, rows]. A gap in either adds nothing."""
+        distances = (inputs - centres).clip(-self.limits[:, None], self.limits[:, None])
+        return self.slopes @ np.where(np.isnan(distances), 0, distances)
+
+
+class Rows(NamedTuple):
+    values: np.ndarray  # [rows, columns] in the user's units
+    people: list[np.ndarray]  # the codes of each column that identifies people
+
+
+class Levels(NamedTuple):
+    """All have levels on their last axis."""
+
+    hashes: np.ndarray  # int64 of the sources' values, in rising order once merged
+    cells: np.ndarray  # [sources] those values
+    rows: np.ndarray  # how many it has; this and the next are infinite once published
+    people: np.ndarray  # how many it has at least, and infinite if the table names none
+    values: np.ndarray  # [targets] the mean, at the inputs' centres, or the commonest class
+    counts: np.ndarray  # [targets] of observed cells
+    variances: np.ndarray  # [targets] in squared units, or the share of other classes; 0 if all cells agree
+    centres: np.ndarray  # [inputs] means, or NaN
+    centre_counts: np.ndarray  # [inputs]
+
+    def take(self, places: np.ndarray) -> "Levels":
+        return Levels._make(part[..., places] for part in self)
+
+    def agreement(self) -> np.ndarray:
+        """[targets] the share of the levels with several cells in which those are all equal."""
+        several = self.counts >= LEAST_ROWS
+        return (several & (self.variances == 0)).sum(1) / several.sum(1).clip(min=1)
+
+    def errors(self) -> np.ndarray:
+        """[targets, levels] what a new cell's is expected to be, in the terms of the `variances`."""
+        squares, counts = self.counts * self.variances, self.counts.clip(min=1)
+        typical = squares.sum(1, keepdims=True) / self.counts.sum(1, keepdims=True).clip(min=1)
+        # With one made-up cell of the typical variance, and the error of the mean itself.
+        return (squares + typical) / counts * (1 + 1 / counts)
+
+
+def hash_sources(values: np.ndarray, sources: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of `values` [rows, columns] that show all the sources, and their hashes."""
+    cells = values[:, sources] + 0.0  # -0 + 0 is 0
+    rows = np.flatnonzero(~np.isnan(cells.sum(1)))
+    hashes = np.zeros(len(rows), np.uint64)
+    for bits in np.ascontiguousarray(cells[rows].T).view(np.uint64):
+        for odd in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+            hashes ^= bits
+            hashes = (hashes ^ (hashes >> np.uint64(31))) * np.uint64(odd)  # products wrap
+    return rows, hashes.view(np.int64)
+
+
+def encode_inputs(cells: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """`cells` [inputs, rows] with indicators in place of the classes."""
+    return np.where((classes[:, None] < 0) | np.isnan(cells), cells, cells == classes[:, None])
+
+
+def summarise(design: Design, table: Rows) -> Levels:
+    values, people = table
+    rows, hashes = hash_sources(values, design.sources)
+    columns = design.sources, design.targets, design.inputs
+    cells, targets, inputs = (values.T[each].take(rows, axis=1) for each in columns)
+    inputs, ones = encode_inputs(inputs, design.classes), np.ones(len(rows))
+    single = Levels(hashes, cells, ones, ones, targets, ~np.isnan(targets), 0 * targets, inputs, ~np.isnan(inputs))
+    levels = merged(design, [single])
+    if not people:
+        return levels._replace(people=np.full(len(levels.hashes), np.inf))
+    level = np.searchsorted(levels.hashes, hashes)
+    pairs = (np.unique((level << 32) + codes[rows] + 1) >> 32 for codes in people)
+    return levels._replace(people=np.min([np.bincount(each) for each in pairs], axis=0).astype(float))
+
+
+def merged(design: Design, parts: list[Levels]) -> Levels:
+    """Beyond MOST_LEVELS, the rarest are dropped."""
+    whole = parts[0] if len(parts) == 1 else Levels._make(np.hstack(each) for each in zip(*parts, strict=True))
+    hashes, level = np.unique(whole.hashes, return_inverse=True)
+    size = len(hashes)
+    sources, people = np.empty((len(design.sources), size)), np.zeros(size)
+    sources[:, level] = whole.cells
+    np.maximum.at(people, level, whole.people)  # not the sum, since a person may be in several parts
+
+    centres, centre_counts = np.empty((2, len(design.inputs), size))
+    for input, (cells, counts) in enumerate(zip(whole.centres, whole.centre_counts, strict=True)):
+        centre_counts[input] = np.bincount(level, counts, size)
+        total = np.bincount(level, np.where(counts > 0, cells, 0) * counts, size)
+        centres[input] = total / np.where(centre_counts[input] > 0, centre_counts[input], np.nan)
+    shifts = design.shifts(whole.centres, centres[:, level])
+
+    summaries = np.empty((3, len(design.targets), size))
+    for target, unit in enumerate(design.units):
+        seen = np.flatnonzero(whole.counts[target])
+        own = level[seen], size, *(each[target, seen] for each in (whole.values, whole.counts, whole.variances))
+        if design.is_class[target]:
+            summaries[:, target] = _commonest(*own)
+        else:
+            summaries[:, target] = _mean(*own, shifts[target, seen], unit)
+    rows = np.bincount(level, whole.rows, size)
+    levels = Levels(hashes, sources, rows, people, summaries[0], summaries[1], summaries[2], centres, centre_counts)
+    if size <= MOST_LEVELS:
+        return levels
+    return levels.take(np.sort((-levels.counts.max(0)).argsort(kind="stable")[:MOST_LEVELS]))
+
+
+def _mean(
+    level: np.ndarray,
+    size: int,
+    values: np.ndarray,
+    counts: np.ndarray,
+    variances: np.ndarray,
+    shifts: np.ndarray,
+    unit: float,
+) -> tuple[np.ndarray, ...]:
+    first = np.zeros(size)
+    first[level] = values  # any one of them, which keeps the sums small, and a constant exact
+    differs = np.bincount(level, (values != first[level]) | (variances > 0), size) > 0
+    count = np.bincount(level, counts, size)
+    offsets = (values - first[level] - shifts) / unit
+    mean = np.bincount(level, counts * offsets, size) / count.clip(min=1)
+    variance = np.bincount(level, counts * (variances + (offsets - mean[level]) ** 2), size) / count.clip(min=1)
+    return first + differs * mean * unit, count, differs * variance.clip(_LEAST_VARIANCE, _MOST_VARIANCE)
+
+
+def _commonest(
+    level: np.ndarray, size: int, values: np.ndarray, counts: np.ndarray, variances: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """A part votes for its own commonest class alone."""
+    pairs, pair = np.unique((level << 32) + values.astype(np.int64), return_inverse=True)
+    votes, most, winner = np.bincount(pair, counts * (1 - variances)), np.zeros(size), np.zeros(size)
+    np.maximum.at(most, pairs >> 32, votes)
+    winners = pairs[votes == most[pairs >> 32]]
+    winner[winners >> 32] = winners & 0xFFFFFFFF
+    count = np.bincount(level, counts, size)
+    return winner, count, (count - most) / count.clip(min=1)
+
+
+def published(design: Design, levels: Levels, bounds: np.ndarray, is_constant: np.ndarray) -> Levels:
+    """What a model may keep: nothing from fewer than LEAST_ROWS rows or people, or beyond the `bounds`.
+
+    One cell is enough of a target that `is_constant` within levels, since its value is that of all their rows.
+    """
+    support = np.where(design.is_class[:, None], (levels.counts * (1 - levels.variances)).round(), levels.counts)
+    is_kept = (support >= LEAST_ROWS) | (is_constant[:, None] & (support > 0) & (levels.variances == 0))
+    is_kept &= np.minimum(levels.rows, levels.people) >= LEAST_ROWS
+    is_kept &= levels.values == levels.values.clip(*bounds[:, design.targets, None])
+    places = np.flatnonzero(is_kept.any(0))
+    levels, is_kept = levels.take(places), is_kept[:, places]
+    has_centre = levels.centre_counts >= LEAST_ROWS
+    variances = np.where(levels.variances > 0, levels.variances.clip(min=_LEAST_VARIANCE), 0)
+    return Levels(
+        levels.hashes,
+        levels.cells,
+        np.full(len(places), np.inf),
+        np.full(len(places), np.inf),
+        np.where(variances > 0, _rounded(levels.values), levels.values) * is_kept,
+        (levels.counts * is_kept).clip(max=_MOST_COUNT).astype(np.float32),
+        (variances * is_kept).astype(np.float16).astype(np.float32),
+        np.where(has_centre, _rounded(levels.centres), np.nan),
+        (levels.centre_counts * has_centre).clip(max=_MOST_COUNT).astype(np.float32),
+    )
+
+
+def _rounded(means: np.ndarray) -> np.ndarray:
+    """To single precision, which halves a file, in each row where that loses next to nothing."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        single = means.astype(np.float32)
+        loss, span = (np.fmax.reduce(np.abs(means - each), 1, initial=0) for each in (single, means[:, :1]))
+    return np.where((loss <= 1e-6 * span)[:, None], single, means)

@@ -1,0 +1,102 @@
+"""Gives a fitted model its group-bys, and adds new rows to them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.identifiers import names_people
+from ..data.ranks import ALONE, Ranks
+from ..data.schema import LEAST_ROWS, Schema
+from ..data.table import Table
+from ..inference.ensemble import Ensemble
+from ..kernels.randomness import generator
+from ..lookups.fitting import Rest, choose_lookups, with_rows
+from ..lookups.levels import Rows
+from ..lookups.lookup import Lookups
+from ..model.bank import hash_rows
+from ..sources.training_data import TrainingData
+from .history import CATEGORICAL_ERRORS, NUMERIC_ERRORS
+
+_LEAST_PEOPLE = 20  # an identifier with fewer values names sites or arms
+_JUDGED_AT_ONCE = 4096  # rows
+
+
+def with_lookups(ensemble: Ensemble, data: TrainingData, seed: int, ranks: Ranks) -> Ensemble:
+    """The rank with the most rows chooses them. The errors in the history take in their gain."""
+    schema, history = ensemble.schema, dict(ensemble.history)
+    chosen, rows = None, _rows(data.table, schema)
+    if ranks.index == ranks.lead:
+        rest = _rest(ensemble, rows.values)
+        chosen = *choose_lookups(rows, rest, generator(seed, "group-bys")), rest.errors
+    lookups, factors, errors = ranks.gather(chosen)[ranks.lead] or (Lookups(), np.ones(0), np.ones(0))
+    keys = np.array(schema.modelled)[schema.keys]
+    for name in CATEGORICAL_ERRORS:
+        history[name] = history[name].copy()
+        history[name][keys] = errors[schema.keys]
+    for name in (NUMERIC_ERRORS[0], CATEGORICAL_ERRORS[0]):
+        history[name] = history[name].copy()
+        history[name][schema.modelled] *= factors
+    batches = [rows] if data.positions is None else _batches(data)
+    return replace(ensemble, history=history, lookups=with_rows(lookups, batches, _bounds(ensemble), ranks))
+
+
+def with_new_rows(ensemble: Ensemble, lookups: Lookups, data: TrainingData) -> Ensemble:
+    return replace(ensemble, lookups=with_rows(lookups, _batches(data), _bounds(ensemble), ALONE))
+
+
+def _batches(data: TrainingData) -> Iterator[Rows]:
+    schema = data.table.schema
+    tables = (batch.under(schema) for batch in data.source.batches())
+    return (_rows(table, schema) for table in ([data.table] if data.positions is None else tables))
+
+
+def _rows(table: Table, schema: Schema) -> Rows:
+    people = []
+    for place, name in enumerate(table.names if table.named else ()):
+        if name not in schema.index_of and names_people(str(name)):
+            try:
+                codes = table.codes(place)
+            except TypeError:  # such as lists
+                continue
+            counts = np.bincount(codes + 1)[1:]
+            if np.count_nonzero(counts) >= _LEAST_PEOPLE and counts.max() >= LEAST_ROWS - 1:
+                people.append(codes)
+    return Rows(np.asfortranarray(table.read(slice(None)).cpu().numpy()), people)
+
+
+def _bounds(ensemble: Ensemble) -> np.ndarray:
+    """[2, columns]."""
+    bounds = np.repeat([[-np.inf], [np.inf]], len(ensemble.schema.modelled), axis=1)
+    numbers = np.delete(np.arange(ensemble.transform.columns), ensemble.schema.keys)
+    bounds[:, numbers] = ensemble.transform.bounds.cpu().numpy()[:, numbers]
+    return bounds
+
+
+def _rest(ensemble: Ensemble, values: np.ndarray) -> Rest:
+    schema, history, numbers = ensemble.schema, ensemble.history, ensemble.transform.columns
+    errors = np.fmax(history[NUMERIC_ERRORS[0]], history[CATEGORICAL_ERRORS[0]])[schema.modelled]
+    is_class = np.arange(len(errors)) >= numbers
+    for key in schema.keys:
+        counts = np.bincount(values[~np.isnan(values[:, key]), key].astype(int), minlength=1)
+        is_class[key], errors[key] = True, 1 - counts.max() / max(counts.sum(), 1)
+
+    def determines(rows: np.ndarray) -> np.ndarray:
+        return ensemble.dependencies.determines(torch.from_numpy(rows).to(ensemble.device)).cpu().numpy()
+
+    def expect(whole: Tensor, shown: Tensor) -> list[np.ndarray]:
+        whole, shown = whole.to(ensemble.device), ensemble.dependencies.fill(shown.to(ensemble.device))
+        parts = zip(shown.split(_JUDGED_AT_ONCE), hash_rows(whole).split(_JUDGED_AT_ONCE), strict=True)
+        expectation = torch.cat([ensemble.expectation(*each) for each in parts]).cpu().numpy()
+        columns = np.split(expectation, ensemble.regressions.starts.tolist()[1:], axis=1)
+        for column, cells in enumerate(shown.cpu().numpy().T):  # those that a dependency has filled
+            known = np.flatnonzero(~np.isnan(cells))
+            classes = np.arange(columns[column].shape[1])
+            columns[column][known] = cells[known, None] if column < numbers else cells[known, None] == classes
+        for column in range(numbers):
+            columns[column] = columns[column][:, :0] if column in schema.keys else columns[column][:, 0]
+        return columns
+
+    return Rest(is_class, np.where(errors > 0, errors, np.nan), schema.keys, _bounds(ensemble), determines, expect)
