@@ -12,8 +12,9 @@ import numpy as np
 from ..kernels.interrupts import stop_if_asked
 from .levels import Design, Levels, encode_inputs, hash_sources
 
-_MOST_CANDIDATES = 4096  # of a row; the largest levels are taken
-_CELLS_AT_ONCE = 1 << 17
+_MOST_CANDIDATES, _MOST_SCREENED = 64, 32_768  # for a row; the largest levels are taken
+_NEAREST = 8  # candidates, where the group-by has no other source to narrow them down
+_CELLS_AT_ONCE, _SCORES_AT_ONCE = 1 << 17, 1 << 20
 _FREEDOM = 4.0  # of Student's t, since a level's variance rests on few cells
 _LEAST_VARIANCE, _LEAST_CHANCE = 1e-4, 0.01
 
@@ -51,19 +52,55 @@ class Candidates:
         return means, variances.clip(min=_LEAST_VARIANCE)
 
     @property
-    def usual_count(self) -> float:
-        """Of a level's rivals."""
+    def are_few(self) -> bool:
+        """Whether a usual row can weigh all of its candidates."""
         counts = np.unique(self._index[1], return_counts=True)[1]
-        return float(counts @ counts / counts.sum())
+        return bool(counts @ counts / counts.sum() <= _MOST_CANDIDATES / 2)
 
-    def predict(self, values: np.ndarray, is_class: bool) -> tuple[np.ndarray, ...]:
-        """The rows that it can, their means or likeliest classes, and the errors that it expects of those."""
+    @cached_property
+    def _normals(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each target's scale, and [3 targets, screened] the coefficients of its z², z and 1 in a log density.
+
+        A class counts as a number where all of a level's cells agree.
+        """
+        (means, variances), design, screened = self._moments, self.design, self._index[0][:_MOST_SCREENED]
+        scale = np.sqrt(variances[:, -1:]) * np.where(design.is_class, 1, design.units)[:, None]
+        mean = (means[:, screened] - means[:, -1:]) / scale
+        variance = (variances[:, screened] / variances[:, -1:]).clip(min=_LEAST_CHANCE)
+        precision = 1 / variance
+        precision[design.is_class] *= (self.levels.counts * (self.levels.variances == 0))[design.is_class][:, screened] > 0
+        terms = [-precision, 2 * precision * mean, -precision * mean**2 - np.log(variance)]
+        return scale[:, 0], np.concatenate(terms).astype(np.float32)
+
+    def _nearest(self, values: np.ndarray) -> np.ndarray:
+        """[rows, _NEAREST] the likeliest levels under plain normals, by one product of matrices."""
+        scale, coefficients = self._normals
+        z = ((values[:, self.design.targets] - self._moments[0][:, -1]) / scale).clip(-1e3, 1e3)
+        terms = np.nan_to_num(np.hstack([z**2, z, 0 * z + 1])).astype(np.float32)
+        nearest = np.empty((len(values), min(_NEAREST, coefficients.shape[1])), np.int64)
+        for first in range(0, len(values), step := _SCORES_AT_ONCE // coefficients.shape[1]):
+            stop_if_asked()
+            scores = terms[first : first + step] @ coefficients
+            for place in range(nearest.shape[1]):  # several times as fast as a partition
+                best = nearest[first : first + step, place] = scores.argmax(1)
+                scores[np.arange(len(scores)), best] = -np.inf
+        return self._index[0][nearest]
+
+    def _of_rows(self, values: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The rows that have candidates, a list of levels, and where each row's start in it, and how many."""
         sources, (order, known) = self.design.sources, self._index
         gaps = np.flatnonzero(np.isnan(values[:, sources[self.source]]))
+        if len(sources) == 1:
+            nearest = self._nearest(values[gaps])
+            return gaps, nearest.ravel(), np.arange(len(gaps)) * nearest.shape[1], np.full(len(gaps), nearest.shape[1])
         rows, hashes = hash_sources(values[gaps], sources[self._others])
         firsts = np.searchsorted(known, hashes)
         counts = (np.searchsorted(known, hashes, "right") - firsts).clip(max=_MOST_CANDIDATES)
-        rows, firsts, counts = gaps[rows][counts > 0], firsts[counts > 0], counts[counts > 0]
+        return gaps[rows][counts > 0], order, firsts[counts > 0], counts[counts > 0]
+
+    def predict(self, values: np.ndarray, is_class: bool) -> tuple[np.ndarray, ...]:
+        """The rows that it can, their means or likeliest classes, and the errors that it expects of those."""
+        rows, order, firsts, counts = self._of_rows(values)
         work = counts.cumsum() * len(self.design.targets) // _CELLS_AT_ONCE
         found, is_like = np.empty((2, len(rows))), np.empty(len(rows), bool)
         for part in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(work)) + 1) if len(rows) else ():

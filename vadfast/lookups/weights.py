@@ -12,7 +12,6 @@ _MOST_EXACT_ERROR = 0.1  # of the model's squared error
 _ODDS = np.append(0, 2.0 ** np.arange(-5, 10))
 _PRIOR_CELLS = 2.0  # in each grade, at which the model was right and the vote a typical error away
 _LEAST_GAIN = 0.002  # of the model's squared error in the column
-_MOST_RIVALS = 32
 _CLEARLY = 2.5  # standard errors
 
 
@@ -146,5 +145,5 @@ def _worth_trying(lookup: Lookup, shown: np.ndarray, blends: dict[int, Blend]) -
     """By their places in its columns. Only a key, which has no other model, repays many candidates."""
     yield from enumerate(lookup.votes(shown))
     for source, column in enumerate(lookup.design.sources.tolist()):
-        if blends[column].is_key or lookup.candidates[source].usual_count <= _MOST_RIVALS:
+        if lookup.candidates[source].are_few or (blends[column].is_key and len(lookup.design.sources) == 1):
             yield len(lookup.design.targets) + source, lookup.source_votes(shown, source)
