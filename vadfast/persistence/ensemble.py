@@ -31,7 +31,7 @@ from .storage import Arrays
 from .validation import check_bank_size, check_dependencies, check_history
 
 _BANK = ("bank.z", "bank.log_std", "bank.log_weight")
-_NARROWED = ("bank.z", "bank.log_std", "networks.weights", "forest.leaves", "splits.thresholds")
+_NARROWED = ("bank.z", "bank.log_std", "networks.weights", "forest.leaves", "splits.thresholds", "keys.effects", "keys.counts")
 
 
 @plain_torch()

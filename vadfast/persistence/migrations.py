@@ -119,6 +119,7 @@ def _keep_the_normal(arrays: Arrays, prefix: str, columns: list[Info]) -> None:
     numeric = sum(each["kind"] in ("number", "integer", "date") for each in columns)
     counts = [len(each["categories"]) for each in columns if "categories" in each]
     keys = {column: 1 + count for column, count in enumerate(counts, numeric) if count > 64}
+    keys = dict(sorted(keys.items(), key=lambda key: key[1]))
     ends, endless = np.cumsum([0, *keys.values()]), np.array([[-np.inf], [np.inf]])
     lost = np.maximum(old["choices.network"], old["choices.neighbours"])
     levels = _levels_of_donors(old, arrays[f"{prefix}features.centre"], arrays[f"{prefix}features.scale"])
@@ -131,8 +132,8 @@ def _keep_the_normal(arrays: Arrays, prefix: str, columns: list[Info]) -> None:
         "keys.columns": np.array([*keys], np.int64),
         "keys.starts": ends[:-1],
         "keys.effects": np.zeros((ends[-1], size), np.float32),
-        "keys.doubts": np.zeros((ends[-1], size), np.float32),
-        "keys.reliabilities": np.zeros((ends[-1], size), np.float32),
+        "keys.counts": np.zeros((ends[-1], size), np.float32),
+        "keys.variances": np.eye(3, 1, dtype=np.float32)[:, :, None] * np.ones((size, len(keys)), np.float32),
         "keys.slopes": np.zeros((len(keys), size, 16), np.float32),
         "networks.weights": np.zeros((size, 2178), np.float32),
         "forest.splits.inputs": np.zeros((0, 63), np.uint8),

@@ -51,7 +51,8 @@ def read_block(take: Reader, prefix: str, schema: Schema) -> Block:
         **dict.fromkeys(("normal.covariance", "observed.mean"), (np.float64, size, size)),
         **dict.fromkeys(("normal.rows", "normal.ridge"), (np.float64,)),
         **dict.fromkeys(("keys.columns", "keys.starts"), (np.int64, len(keys.columns))),
-        **dict.fromkeys(("keys.effects", "keys.doubts", "keys.reliabilities"), by_level),
+        **dict.fromkeys(("keys.effects", "keys.counts"), by_level),
+        "keys.variances": (np.float32, *keys.variances.shape),
         "keys.slopes": (np.float32, *keys.slopes.shape),
         "inputs": (np.int64, size, INPUTS),
         "networks.weights": (np.float32, size, network_size(INPUTS)),
@@ -108,6 +109,8 @@ def _check_numbers(block: Block) -> None:
     normal = block.normal
     if (block.features.scale <= 0).any() or normal.rows <= 0 or (normal.counts < 0).any():
         raise ValueError("a block has a scale or a count that is out of range")
+    if (block.keys.counts < 0).any() or (block.keys.variances < 0).any() or not block.keys.variances[0].all():
+        raise ValueError("a block's key has a count or a variance that is out of range")
     if torch.linalg.cholesky_ex(normal.covariance).info:
         raise ValueError("a block's covariance is not positive definite")
 

@@ -9,6 +9,8 @@ by a draw, and takes the gap or not of another row, as in stochastic EM (Celeux 
 """
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +27,7 @@ from .linear.normal import Normal
 from .selection import forward_selection
 
 FOLDS = 8
+_STOPPING_ROWS = 0.25  # the share that tells the trees when to stop
 _CLEARLY = 3.0  # standard errors
 _MOST_CAUSES, _MARGIN = 8, 2.0
 _LEAST_BESIDE = 0.05  # of a column's gaps, in which a cause must be observed
@@ -47,11 +50,47 @@ class Examples(NamedTuple):
             self.cells.take(places), self.value[places], self.observed[places], self.fold[places], *self[4:]
         )
 
+    @property
+    def residual(self) -> Tensor:
+        """[cells] what the normal leaves, in units of its std."""
+        return (self.value - self.cells.mean) / self.cells.std
+
     def mean(self, values: Tensor, ranks: Ranks) -> Tensor:
         """[features] of `values` [cells], and NaN for a feature that has no examples."""
         pairs = torch.stack([values, torch.ones_like(values)], dim=1)
         total, count = ranks.sum(totals(pairs, self.cells.feature, self.features)).T
         return total / count
+
+
+@dataclass(frozen=True, eq=False)
+class ExampleMaker:
+    ops: Ops
+    block: Block
+    causes: Tensor
+    is_rare: Tensor  # bool [features]
+    random: np.random.Generator
+    complete: Callable[[Tensor], Tensor] | None = None  # draws the gaps of rows
+
+    def every(self, values: Tensor) -> Examples:
+        drawn = self.complete(values) if self.complete else None
+        examples = make_examples(self.ops, self.block, values, drawn, self.causes, self.random)
+        return jittered(examples, self.block.normal, self.random)
+
+    def are_useful(self, examples: Examples) -> Tensor:
+        block, feature = self.block, examples.cells.feature
+        is_useful = (block.is_drawn | ~block.features.is_bent)[feature]
+        is_useful &= examples.cells.std > block.weights.exact_std[feature]
+        # What is learned from a feature's one or two unusual cells would give their rows away.
+        is_unusual = block.features.is_class[feature] | (examples.value.abs() > 1)
+        return is_useful & ~(self.is_rare[feature] & is_unusual)
+
+    def order(self, examples: Examples, is_held: Tensor) -> tuple[Tensor, Tensor]:
+        """The useful examples as `boost` wants them, and which of those tell the trees when to stop."""
+        cells, rows = examples.cells, examples.shown.shape[1]
+        stops = is_held | torch.from_numpy(self.random.random(rows) < _STOPPING_ROWS).to(is_held)[cells.row]
+        order = (2 * cells.feature + stops).argsort(stable=True)
+        order = order[self.are_useful(examples)[order]]
+        return order, stops[order]
 
 
 def find_causes(x: Tensor, features: Features, ranks: Ranks) -> Tensor:
@@ -111,17 +150,18 @@ def make_examples(
 
     each = in_parallel(of_fold, range(int(folds.max()) + 1))
     cells, *parts, shown, _ = zip(*each, strict=True)
-    joined = _jittered(Cells._make(map(torch.cat, zip(*cells, strict=True))), block.normal, random)
+    joined = Cells._make(map(torch.cat, zip(*cells, strict=True)))
     value, observed, fold = map(torch.cat, parts)
     return Examples(joined, value, observed, fold, torch.stack(shown), len(features))
 
 
-def _jittered(cells: Cells, normal: Normal, random: np.random.Generator) -> Cells:
+def jittered(examples: Examples, normal: Normal, random: np.random.Generator) -> Examples:
     """Inputs get the normal's own error, or a tree could split on detail that the next fit of it changes."""
+    cells = examples.cells
     noise = torch.from_numpy(random.standard_normal((len(cells.means), 2), np.float32)).to(cells.means)
     error = normal.slope_variance.clamp(max=1).sqrt().float()[cells.feature, None] * cells.stds
-    means, stds = cells.means + error * noise[:, :1], cells.stds + error * noise[:, 1:] / 2
-    return cells._replace(means=means, stds=stds)
+    means, stds = cells.means.addcmul(error, noise[:, :1]), cells.stds.addcmul(error, noise[:, 1:] / 2)
+    return examples._replace(cells=cells._replace(means=means, stds=stds))
 
 
 def find_exact_stds(examples: Examples, normal: Normal, ranks: Ranks) -> Tensor:

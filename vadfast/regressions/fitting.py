@@ -14,9 +14,10 @@ from ..data.ranks import Ranks
 from ..data.schema import Schema
 from ..kernels.ops import Ops
 from .block import Block, linear_block
-from .examples import FOLDS, Examples, find_causes, find_exact_stds, make_examples
+from .examples import FOLDS, ExampleMaker, Examples, find_causes, find_exact_stds
 from .extrapolation import endless, fit_extrapolation
 from .features import Features, widest
+from .further import FurtherRows, key_sums, more_trees
 from .keys import fit_keys, keys_of
 from .linear.fitting import Normals, fit_normals, update_normals
 from .linear.normal import Normal, are_rare
@@ -27,7 +28,7 @@ from .stage import draw_block
 from .trees import boost
 
 _EXAMPLE_ROWS, _EXAMPLE_CELLS, _EXAMPLE_WORK, _LEAST_EXAMPLE_ROWS = 16_384, 1 << 19, 1e9, 128
-_STOPPING_ROWS = 0.25  # the share that tells the trees when to stop
+_TREES = 100  # of a feature at most, before further rows add theirs
 _SKEWED = 2.0  # a line is no guide to such a column beyond its training rows; following one cost spambase 2%
 
 
@@ -40,6 +41,7 @@ class Sample(NamedTuple):
     expectation: Tensor  # the latent model's, of the held-out rows
     starts: Tensor  # [columns] where each begins in an expectation
     draw_latent: Callable[[Tensor, Tensor, int], Tensor]  # from whole rows, the same as shown, and a turn
+    further: FurtherRows
     share: float  # in an update, the new rows' share of all
     replayed: Tensor | None  # rows like those behind an earlier block, if it is to learn anew
 
@@ -102,16 +104,14 @@ class BlockFit:
         features = linear.features
         causes = find_causes(features.encode(values[:_EXAMPLE_ROWS][:real]), features, self.ranks)
         linear = replace(linear, turn=causes.sum(1)[features.owner])
-        values, drawn = values[: self.ranks.part(_example_rows(linear.normal))], None
+        values = values[: self.ranks.part(_example_rows(linear.normal))]
         is_held = self.sample.is_held[: len(values)][:real]
         is_held = torch.nn.functional.pad(is_held, (0, 0, 0, len(values) - len(is_held)))
-        is_rare = are_rare(features.encode(values), self.ranks)
-        learn = partial(self._from_examples, linear, normal, is_held, is_rare)
+        maker = ExampleMaker(self.ops, linear, causes, are_rare(features.encode(values), self.ranks), self.random)
         if causes.any():  # a first round learns from the examples that need no draws, and then makes those
-            examples = make_examples(self.ops, linear, values, None, causes, self.random)
-            drawn = self._completed(learn(examples, None)[0], values)
-        examples = make_examples(self.ops, linear, values, drawn, causes, self.random)
-        return learn(examples, values)
+            first = self._from_examples(maker, normal, values, is_held, is_last=False)[0]
+            maker = replace(maker, complete=partial(self._completed, first))
+        return self._from_examples(maker, normal, values, is_held, is_last=True)
 
     def _completed(self, block: Block, values: Tensor) -> Tensor:
         """By the regressions alone. The block draws its partners too, from the normal."""
@@ -123,54 +123,47 @@ class BlockFit:
         return drawn[0]
 
     def _from_examples(
-        self,
-        block: Block,
-        normal: Normal,
-        is_held: Tensor,
-        is_rare: Tensor,
-        examples: Examples,
-        values: Tensor | None,
+        self, maker: ExampleMaker, normal: Normal, values: Tensor, is_held: Tensor, is_last: bool
     ) -> tuple[Block, Block]:
-        """The first round has no `values`, and does without the trees and the latent model's draws."""
-        ops, random, ranks, features = self.ops, self.random, self.ranks, block.features
-        is_drawn, cells = self._choose_scales(features, examples), examples.cells
-        held = is_held[cells.row, features.column[cells.feature]]
-        is_stopping_row = torch.from_numpy(random.random(len(is_held)) < _STOPPING_ROWS).to(held)
-        stops_trees = held | is_stopping_row[cells.row]
-        order = (2 * cells.feature + stops_trees).argsort(stable=True)
-        exact_std = find_exact_stds(examples, block.normal, ranks)
-        is_useful = (is_drawn | ~features.is_bent)[cells.feature] & (cells.std > exact_std[cells.feature])
-        # What is learned from a feature's one or two unusual cells would give their rows away.
-        is_unusual = features.is_class[cells.feature] | (examples.value.abs() > 1)
-        is_useful &= ~(is_rare[cells.feature] & is_unusual)
-        order = order[is_useful[order]]
-        examples, held, stops_trees = examples.take(order), held[order], stops_trees[order]
-        cells = examples.cells
+        """The first round does without further rows, the trees and the latent model's draws."""
+        ops, random, ranks, features = self.ops, self.random, self.ranks, maker.block.features
+        examples = maker.every(values)
+        exact_std = find_exact_stds(examples, maker.block.normal, ranks)
+        weights = replace(maker.block.weights, exact_std=exact_std)
+        block = replace(maker.block, is_drawn=self._choose_scales(features, examples), weights=weights)
+        maker, has_further = replace(maker, block=block), is_last and self.sample.replayed is None
+        held = is_held[examples.cells.row, features.column[examples.cells.feature]]
+        order, stops_trees = maker.order(examples, held)
+        examples, held = examples.take(order), held[order]
+        cells, plain = examples.cells, examples.residual
 
-        plain = (examples.value - cells.mean) / cells.std
         if self.sample.replayed is None:
-            partial_keys, _ = fit_keys(block.keys, cells, plain, ~held, ranks)
-            keys, residual = fit_keys(block.keys, cells, plain, torch.ones_like(held), ranks)
+            keys, residual = fit_keys(block.keys, cells, plain, torch.ones_like(held), None, ranks)
+            sums = key_sums(maker, keys, self.sample.further, len(values), ranks) if has_further else None
+            if sums:
+                keys, residual = fit_keys(block.keys, cells, plain, torch.ones_like(held), sums, ranks)
+            partial_keys, _ = fit_keys(block.keys, cells, plain, ~held, sums, ranks)
         else:  # replayed rows are too few to show each level's effects again
             partial_keys, keys, residual = block.keys, block.keys, plain - block.keys.of_cells(cells)
         shown, seeds = (cells.take(~held), residual[~held]), random.spawn(2)
         jobs: list[Callable[[], Any]] = [partial(train_networks, ops, *shown, len(features), seeds[0], ranks)]
-        if values is not None:
-            jobs.append(partial(boost, ops, cells, residual, stops_trees, len(features), seeds[1], ranks))
+        if is_last:
+            jobs.append(partial(boost, ops, cells.feature, cells.inputs, residual, stops_trees, len(features), _TREES, seeds[1], ranks))
         networks, *forests = ranks.run(jobs)
         partial_forest, forest = forests[0] if forests else (block.forest, block.forest)
 
-        linear_range = self._linear_range(block, examples)
-        weights = replace(block.weights, exact_std=exact_std, linear_range=linear_range)
-        block = replace(block, is_drawn=is_drawn, keys=keys, networks=networks, forest=forest)
+        weights = replace(weights, linear_range=self._linear_range(block, examples))
+        block = replace(block, keys=keys, networks=networks, forest=forest)
         judged = replace(block, normal=normal, keys=partial_keys, forest=partial_forest, weights=weights)
         held_out = self._held_out(judged, examples.mean((residual * cells.std).square(), ranks).nan_to_num(1))
         judged = replace(judged, weights=weigh_corrections(ops, judged, held_out))
+        if has_further and (more := more_trees(maker, block, judged, held_out, self.sample.further, len(values))):
+            block, judged = (replace(each, forest=each.forest.joined(more)) for each in (block, judged))
+            judged = replace(judged, weights=weigh_corrections(ops, judged, held_out))
         judged = replace(judged, weights=weigh_latent_model(ops, judged, held_out))
 
-        block, draw = replace(block, weights=judged.weights), None
-        if values is not None:
-            draw = partial(self.sample.draw_latent, values)
+        block = replace(block, weights=judged.weights)
+        draw = partial(self.sample.draw_latent, values) if is_last else None
         return with_noise(ops, block, examples, plain - residual, judged, held_out, draw, random), judged
 
     def _choose_scales(self, features: Features, examples: Examples) -> Tensor:

@@ -7,8 +7,7 @@ to those within levels (Mundlak, 1978).
 Residuals and effects are in units of the normal's std, so a cell that its row determines stays exact.
 """
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -25,13 +24,13 @@ _MOST_RESPONSE, _HALF_KEPT = 0.95, 4.0  # the second is the z² at which half of
 
 @dataclass(frozen=True, eq=False)
 class Keys:
-    """The levels of all keys follow each other. Each key's first stands for a gap in it."""
+    """The levels of all keys follow each other, the smallest key first. Each key's first stands for a gap in it."""
 
     columns: Tensor  # int64 [keys] places in a row
     starts: Tensor  # int64 [keys] where each one's levels begin
     effects: Tensor  # float32 [levels, features]
-    doubts: Tensor  # float32 [levels, features] the effects' posterior stds
-    reliabilities: Tensor  # float32 [levels, features] the share of an effect that is not shrunk away
+    counts: Tensor  # float32 [levels, features] the cells behind each
+    variances: Tensor  # float32 [3, features, keys] within levels, between them, and of a level that is not known
     slopes: Tensor  # float32 [keys, features, INPUTS] of the residuals, within levels
 
     def levels_of(self, values: Tensor) -> Tensor:
@@ -39,74 +38,127 @@ class Keys:
         return self.starts + 1 + values[..., self.columns].nan_to_num(-1).long()
 
     def of_cells(self, cells: Cells) -> Tensor:
+        return self.parts(cells)[0].sum(1) if len(self.columns) else torch.zeros_like(cells.mean)
+
+    def parts(self, cells: Cells) -> tuple[Tensor, Tensor]:
+        """Two of [cells, keys]: what each key adds to a residual, and what its slopes alone would."""
         places = cells.levels, cells.feature[:, None]
-        within = (self.slopes[:, cells.feature] * _inputs(cells)).sum(2).T if len(self.slopes) else 0
-        return (self.effects[places] + self.reliabilities[places] * within).sum(1)
+        line = (self.slopes[:, cells.feature] * _inputs(cells)).sum(2).T
+        share, _ = _posterior(self.counts[places], self.variances[:, cells.feature])
+        return self.effects[places] + share * line, line
+
+    def errors(self, levels: Tensor, feature: int, seeds: Tensor) -> Tensor:
+        """[rows, draws] of the effects, in the draws with these `seeds`. `levels` is [rows, draws, keys].
+
+        The noise is a hash of the level, so that all its rows share it however they are batched.
+        """
+        if not len(self.columns):
+            return levels.new_zeros(levels.shape[:2], dtype=torch.float32)
+        bits = levels * self.effects.shape[1] + feature + seeds[:, None]
+        for odd in (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x14057B7EF767814F):
+            bits = (bits ^ (bits >> 31 & 0x1FFFFFFFF)) * odd  # products wrap
+        noise = torch.special.ndtri(((bits >> 32) + 0.5).double() / 2**32 + 0.5)
+        return (_posterior(self.counts[levels, feature], self.variances[:, feature])[1] * noise).sum(2)
+
+    def updated(self, sums: "Sums") -> "Keys":
+        """With further cells, under the same variances."""
+        sizes = self.starts.diff(append=self.starts.new_tensor([len(self.effects)]))
+        within, between, _ = self.variances.transpose(1, 2).repeat_interleave(sizes, dim=1)
+        count, total = (each.to(self.effects) for each in (sums.count, sums.within))
+        count = count * (count + self.counts >= LEAST_ROWS)
+        step = (total - count * self.effects) * between / ((self.counts + count) * between + within)
+        return replace(self, effects=_rounded(self.effects + step * (count > 0)), counts=_kept(self.counts + count))
 
 
 def keys_of(schema: Schema, features: int, device: torch.device) -> Keys:
     """With no effects yet."""
     counts = [len(schema.columns[place].categories) for place in schema.modelled]
-    sizes = {column: 1 + count for column, count in enumerate(counts) if count > MOST_CLASSES}
-    ends = torch.tensor([0, *sizes.values()], device=device).cumsum(0)
+    columns = [each for each in range(len(counts)) if counts[each] > MOST_CLASSES or each in schema.keys]
+    columns.sort(key=counts.__getitem__)
+    ends = torch.tensor([0, *(1 + counts[column] for column in columns)], device=device).cumsum(0)
     zeros = torch.zeros(int(ends[-1]), features, dtype=torch.float32, device=device)
-    columns = torch.tensor([*sizes], dtype=torch.int64, device=device)
-    return Keys(columns, ends[:-1], zeros, zeros, zeros, zeros.new_zeros(len(sizes), features, INPUTS))
+    variances, slopes = zeros.new_zeros(3, features, len(columns)), zeros.new_zeros(len(columns), features, INPUTS)
+    variances[0] = 1
+    return Keys(torch.tensor(columns, dtype=torch.int64, device=device), ends[:-1], zeros, zeros, variances, slopes)
 
 
-def fit_keys(keys: Keys, cells: Cells, residual: Tensor, used: Tensor, ranks: Ranks) -> tuple[Keys, Tensor]:
+class Sums:
+    """Of cells that are too many to keep. They are on the host, which adds in a fixed order.
+
+    Attributes:
+        count, plain, within: [levels, features] of 1, the residuals, and those less the slopes within levels.
+        squares: [2, features, keys] of the last two.
+    """
+
+    def __init__(self, keys: Keys) -> None:
+        self._keys = keys
+        self.count, self.plain, self.within = torch.zeros(3, *keys.effects.shape, dtype=torch.float32, device="cpu")
+        self.squares = torch.zeros(2, *keys.variances.shape[1:], dtype=torch.float64, device="cpu")
+
+    def add(self, cells: Cells, residual: Tensor) -> None:
+        """Each key gets what those before it leave."""
+        parts, line = self._keys.parts(cells)
+        plain, is_known = residual[:, None] - (parts.cumsum(1) - parts), cells.levels > self._keys.starts
+        places = (cells.levels * self.count.shape[1] + cells.feature[:, None]).flatten().cpu()
+        each = [(is_known * values).cpu() for values in (1.0, plain, plain - line)]  # [cells, keys]
+        for total, values in zip((self.count, self.plain, self.within), each, strict=True):
+            total.view(-1).index_add_(0, places, values.flatten().float())
+        self.squares.index_add_(1, cells.feature.cpu(), torch.stack(each[1:]).square().double())
+
+
+def fit_keys(
+    keys: Keys, cells: Cells, residual: Tensor, used: Tensor, further: Sums | None, ranks: Ranks
+) -> tuple[Keys, Tensor]:
     """One key after another, on the cells that are `used`. Also returns what they leave of each `residual`.
 
     That is by the effects of the level's other cells, as it will be for a gap, and without their error.
     """
     if not len(keys.columns):
         return keys, residual
-    bounds, features, parts = [*keys.starts.tolist(), len(keys.effects)], keys.effects.shape[1], []
-    for levels, start, stop in zip(cells.levels.T, bounds, bounds[1:], strict=False):
-        weight = (used & (levels > start)).double()
-        key = _Key(cells, levels - start, weight, (stop - start, features), ranks)
+    bounds, parts, further = [*keys.starts.tolist(), len(keys.effects)], [], further or Sums(keys)
+    for index, (levels, start, stop) in enumerate(zip(cells.levels.T, bounds, bounds[1:], strict=False)):
+        sums = *(each[start:stop] for each in (further.count, further.plain, further.within)), *further.squares[..., index]
+        key = _Key(cells, levels - start, (used & (levels > start)).double(), sums, ranks)
         *part, residual = key.fit(residual)
         parts.append([each.float() for each in part])
-    effects, doubts, reliabilities, slopes = map(torch.cat, zip(*parts, strict=True))
-    return Keys(keys.columns, keys.starts, effects, doubts, reliabilities, slopes), residual
+    effects, counts, variances, slopes = zip(*parts, strict=True)
+    by_level = _rounded(torch.cat(effects)), _kept(torch.cat(counts))
+    return Keys(keys.columns, keys.starts, *by_level, torch.stack(variances, dim=2), torch.stack(slopes)), residual
 
 
 class _Key:
-    """The cells of one key. Their `weight` is 1 or 0, and `shape` is (levels, features)."""
+    """The cells of one key. Their `weight` is 1 or 0, and `further` has its part of each of the `Sums`."""
 
-    def __init__(
-        self, cells: Cells, level: Tensor, weight: Tensor, shape: tuple[int, int], ranks: Ranks
-    ) -> None:
-        self._cells, self._weight, self._shape, self._ranks = cells, weight, shape, ranks
-        self._place = level * shape[1] + cells.feature
-        self._count = self._total(torch.ones_like(weight))
+    def __init__(self, cells: Cells, level: Tensor, weight: Tensor, further: tuple[Tensor, ...], ranks: Ranks) -> None:
+        self._cells, self._weight, self._ranks, self._shape = cells, weight, ranks, further[0].shape
+        self._further = [each.to(weight.device) for each in further]
+        self._place = level * self._shape[1] + cells.feature
 
     def fit(self, residual: Tensor) -> tuple[Tensor, ...]:
-        """The four arrays of `Keys`, and the residuals that are left."""
-        count, weight, place, feature = self._count, self._weight, self._place, self._cells.feature
+        """The last four arrays of `Keys`, and the residuals that are left."""
+        weight, place, feature = self._weight, self._place, self._cells.feature
         slopes = self._slopes(residual)
         line = (slopes[feature] * _inputs(self._cells)).sum(1)
-        total = self._total(residual - line)
-        within, between = _variances(count, total, self._total((residual - line).square()))
+        terms = 1, residual, residual - line, residual.square(), (residual - line).square()
+        count, plain, total, plain_squares, squares = map(self._total, terms, self._further)
+        within, between = _variances(count, total, squares)
         # Of a level that is not known, whose cells keep the normal's slopes.
-        unknown = (self._total(residual.square()).sum(0) / count.sum(0).clamp(min=1) - within).clamp(min=0)
+        unknown = (plain_squares / count.sum(0).clamp(min=1) - within).clamp(min=0)
+        variances = torch.stack([within, between, unknown])
+        share, _ = _posterior(count, variances)
+        centres = _centres(count, plain, share)
 
-        centres = _centres(count, self._total(residual), _reliability(count, within, between))
+        others = count.take(place) - weight
+        mean = (total.take(place) - weight * (residual - line)) / others.clamp(min=1)
+        own_share, doubt = _posterior(others, variances[:, feature])
+        left = residual - centres.take(place).lerp(mean, own_share) - own_share * line
+        left /= (1 + doubt.square() / within[feature]).sqrt()
+        return centres.lerp(total / count.clamp(min=1), share), count, variances, slopes, left
 
-        def posterior(count: Tensor, total: Tensor, centre: Tensor, own: Tensor | slice) -> list[Tensor]:
-            share = _reliability(count, within[own], between[own])
-            variance = (1 - share) * unknown[own].lerp(between[own], share)
-            return [centre.lerp(total / count.clamp(min=1), share), variance.sqrt(), share]
-
-        others = count.take(place) - weight, total.take(place) - weight * (residual - line)
-        effect, doubt, share = posterior(*others, centres.take(place), feature)
-        left = (residual - effect - share * line) / (1 + doubt.square() / within[feature]).sqrt()
-        return *posterior(count, total, centres, slice(None)), slopes[None], left
-
-    def _total(self, values: Tensor) -> Tensor:
-        """[cells] to [levels, features]."""
-        sums = totals(values * self._weight, self._place, math.prod(self._shape))
-        return self._ranks.sum(sums).view(self._shape)
+    def _total(self, values: Tensor | float, further: Tensor) -> Tensor:
+        """[cells] to the shape of the `further` sums: [levels, features], or [features]."""
+        places = self._place if further.dim() == 2 else self._cells.feature
+        return self._ranks.sum(totals(values * self._weight, places, further.numel()).view_as(further) + further)
 
     def _slopes(self, residual: Tensor) -> Tensor:
         """[features, INPUTS] by least squares about each level's means, shrunk as by James and Stein."""
@@ -117,7 +169,8 @@ class _Key:
         table = (table - (totals(table, group, len(groups)) / sizes)[group]) * weight
         parts = table.split(self._cells.feature.bincount(minlength=features).tolist())
         sums = self._ranks.sum(torch.stack([part.T @ part for part in parts]))
-        freedom = (self._count - 1).clamp(min=0).sum(0).clamp(min=1)
+        freedom = totals(weight * (1 - 1 / sizes[group]), self._cells.feature, features)[:, 0]
+        freedom = self._ranks.sum(freedom).clamp(min=1)
         gram = sums[:, :-1, :-1] + (1 + _RIDGE * freedom)[:, None, None] * torch.eye(INPUTS).to(sums)
         slopes = torch.linalg.solve(gram, sums[:, :-1, -1])
         explained = (slopes * sums[:, :-1, -1]).sum(1)
@@ -134,7 +187,7 @@ def _variances(count: Tensor, total: Tensor, squares: Tensor) -> tuple[Tensor, T
     """[features] within and between the levels, by the analysis of variance."""
     cells, levels = count.sum(0).clamp(min=1), (count > 0).sum(0)
     explained = (total.square() / count.clamp(min=1)).sum(0)
-    left = squares.sum(0) - explained + 1  # with one made-up cell
+    left = squares - explained + 1  # with one made-up cell
     within = (left / (cells - levels + 1)).clamp(min=1e-9)
     return within, ((explained - levels * within) / cells).clamp(min=0)
 
@@ -154,6 +207,17 @@ def _centres(count: Tensor, total: Tensor, weight: Tensor) -> Tensor:
     return centre + odds * cross / squares * strength / (strength + _HALF_KEPT)
 
 
-def _reliability(count: Tensor, within: Tensor, between: Tensor) -> Tensor:
+def _posterior(count: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
+    """The share of an effect that is not shrunk away, and the effect's std."""
+    within, between, unknown = variances
     signal = count * (count >= LEAST_ROWS) * between
-    return signal / (signal + within)
+    share = signal / (signal + within)
+    return share, ((1 - share) * unknown.lerp(between, share)).sqrt()
+
+
+def _rounded(effects: Tensor) -> Tensor:
+    return effects.clamp(-6e4, 6e4).half().float()  # so a file holds one in two bytes
+
+
+def _kept(counts: Tensor) -> Tensor:
+    return _rounded(counts * (counts >= LEAST_ROWS))

@@ -135,11 +135,10 @@ def draw_block(
 ) -> None:
     """Each draw has parameters of its own, from its generator."""
     coefficients = CoefficientDraws(block.normal, block.observed, randoms)
-    noise = np.stack([each.standard_normal(block.keys.effects.shape, np.float32) for each in randoms], axis=2)
-    key_noise = torch.from_numpy(noise).to(values.device)
+    seeds = torch.tensor([int(each.integers(2**62)) for each in randoms], device=values.device)
 
     def run(rows: slice) -> None:
-        sweep = Sweep(ops, block, values[rows], is_done, coefficients, key_noise)
+        sweep = Sweep(ops, block, values[rows], is_done, coefficients, seeds)
         sweep.run(cells[:, rows], chances[:, rows])
 
     gaps = int(values[:, block.features.column].isnan().sum()) // len(values)

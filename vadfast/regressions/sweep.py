@@ -31,9 +31,9 @@ class Sweep:
         values: Tensor,
         is_done: Tensor,
         coefficients: CoefficientDraws,
-        key_noise: Tensor,  # [levels, features, draws] standard normal
+        seeds: Tensor,  # int64 [draws] of the errors in the keys' effects
     ) -> None:
-        self._ops, self._block, self._coefficients, self._key_noise = ops, block, coefficients, key_noise
+        self._ops, self._block, self._coefficients, self._seeds = ops, block, coefficients, seeds
         features, normal, x = block.features, block.normal, block.features.encode(values)
         turn = torch.where(block.is_own, block.turn, 2 * len(features)).masked_fill(is_done, -1)
         self._is_done, order = is_done, torch.arange(len(features), device=x.device)
@@ -50,7 +50,7 @@ class Sweep:
         completed = mean.index_select(1, self._back) + normal.mean
         self._std = variance.index_select(1, self._back).sqrt_()  # [rows, features]
         self._whitened = coefficients.whitened(completed)
-        self._mean = completed[:, :, None].repeat(1, 1, key_noise.shape[2])  # [rows, features, draws]
+        self._mean = completed[:, :, None].repeat(1, 1, len(seeds))  # [rows, features, draws]
 
     def run(self, cells: Tensor, chances: Tensor) -> None:
         """Completes `cells` [draws, rows, columns], whose gaps hold any draws of the latent model.
@@ -111,8 +111,7 @@ class Sweep:
         block, shape = self._block, (len(rows), self._mean.shape[2])
         mean, std, share = (each.view(shape) for each in block.predict(self._ops, cells, drawing=True))
         std, levels = std * block.donors.spread[feature], cells.levels.unflatten(0, shape)
-        noise = self._key_noise[levels, feature, torch.arange(shape[1], device=rows.device)[:, None]]
-        error = cells.std.view(shape) * (block.keys.doubts[levels, feature] * noise).sum(2)
+        error = cells.std.view(shape) * block.keys.errors(levels, feature, self._seeds)
         error += std * self._coefficients.shifts(feature, self._whitened[rows])
         own, latent = (terms_of(cells, mean.flatten()) @ block.slopes[feature]).T.unflatten(1, shape)
         mean = mean + cells.std.view(shape) * own

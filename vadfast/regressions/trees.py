@@ -16,7 +16,7 @@ from ..kernels.torch_ops.trees import Splits, no_splits
 from .cells import Cells, totals
 
 DEPTH = 6
-_RATE, _MOST_TREES, _PATIENCE = 0.15, 100, 7
+_RATE, _PATIENCE = 0.15, 7
 _LEAST_CELLS, _PRIOR_CELLS = 4, 10.0  # in a leaf, and the made-up cells of 0 that shrink it
 
 
@@ -29,6 +29,13 @@ class Forest:
     def __call__(self, ops: Ops, cells: Cells, wanted: Tensor) -> Tensor:
         first, stop = self.starts[cells.feature], self.starts[cells.feature + 1]
         return ops.run_trees(self.splits, self.leaves, cells.inputs, first, stop.where(wanted, first))
+
+    def joined(self, other: "Forest") -> "Forest":
+        """With the trees of both."""
+        owners = torch.cat([torch.repeat_interleave(each.starts.diff()) for each in (self, other)])
+        pairs = zip((*self.splits, self.leaves), (*other.splits, other.leaves), strict=True)
+        *splits, leaves = (torch.cat(pair)[owners.argsort(stable=True)] for pair in pairs)
+        return Forest(Splits(*splits), leaves, self.starts + other.starts)
 
 
 def no_forest(features: int, device: torch.device) -> Forest:
@@ -68,10 +75,12 @@ def find_leaves(ops: Ops, splits: Splits, inputs: Tensor, tree: Tensor) -> Tenso
 
 def boost(
     ops: Ops,
-    cells: Cells,
+    feature: Tensor,
+    inputs: Tensor,
     residual: Tensor,
     validates: Tensor,
     features: int,
+    most_trees: int,
     random: np.random.Generator,
     ranks: Ranks,
 ) -> tuple[Forest, Forest]:
@@ -79,42 +88,40 @@ def boost(
 
     The second has the same splits, with leaves that all the cells have set.
     """
-    feature, inputs, device = cells.feature, cells.inputs, residual.device
+    device = residual.device
     sizes = torch.stack(
         [feature[~validates].bincount(minlength=features), feature.bincount(minlength=features)]
     )
-    weights = torch.stack([~validates, torch.ones_like(validates)]).float()  # [forests, cells]
-    left = residual.float().repeat(2, 1)
+    left, side = residual.float().repeat(2, 1), validates.long()  # [forests, cells]
     growing = ranks.sum(sizes[0]) >= 2 * _LEAST_CELLS
-    least = _validation_loss(left[0], weights[0], feature, features, ranks)
+    loss, least = left.new_zeros(2, features)  # on the validation cells, less what it was at first
     counts = torch.zeros(features, dtype=torch.int64, device=device)
     grown = []
-    for turn in range(_MOST_TREES):
+    for turn in range(most_trees):
         if not growing.any():
             break
         first = sizes[1].cumsum(0) - sizes[1]
         ranges = torch.stack([first, first + sizes[0] * growing], dim=1)
         splits = grow(ops, inputs, left[0, :, None], ranges, DEPTH, _LEAST_CELLS, random, ranks, turn)
         leaf = find_leaves(ops, splits, inputs, feature)
-        sums = totals(torch.cat([weights * left, weights]).T, leaf, features << DEPTH)
-        total, count = ranks.sum(sums).T.chunk(2)
-        leaves = (_RATE * total / (count + _PRIOR_CELLS)).half().float()  # so a file holds one in two bytes
-        left -= leaves[:, leaf]
+        places, size = side.add(leaf, alpha=2), 2 * features << DEPTH
+        sums = torch.stack([places.bincount(minlength=size), *(totals(each, places, size) for each in left)])
+        count, own, whole = ranks.sum(sums).view(3, -1, 2)  # each [leaves, training and validation]
+        leaves = torch.stack([own[:, 0] / (count[:, 0] + _PRIOR_CELLS), whole.sum(1) / (count.sum(1) + _PRIOR_CELLS)])
+        leaves = (_RATE * leaves).half().float()  # so a file holds one in two bytes
+        for residuals, values in zip(left, leaves, strict=True):
+            residuals -= values.index_select(0, leaf)
         grown.append((*splits, *leaves.view(2, features, -1)))
-        loss = _validation_loss(left[0], weights[0], feature, features, ranks)
+        loss = loss + (leaves[0] * (leaves[0] * count[:, 1] - 2 * own[:, 1])).view(features, -1).sum(1)
         is_best = growing & (loss < least)
         least, counts = loss.where(is_best, least), counts.masked_fill(is_best, turn + 1)
         growing &= turn + 1 - counts < _PATIENCE
         if 4 * int(sizes[1][~growing].sum()) > len(feature):  # drop the cells that are done with
             kept, sizes = growing[feature].nonzero()[:, 0], sizes * growing
-            feature, inputs, left, weights = feature[kept], inputs[kept], left[:, kept], weights[:, kept]
+            feature, inputs, left, side = feature[kept], inputs[kept], left[:, kept], side[kept]
     if not grown:
         return no_forest(features, device), no_forest(features, device)
     is_kept = torch.arange(len(grown), device=device) < counts[:, None]  # [features, turns]
     *parts, without, whole = (torch.stack(part, dim=1)[is_kept] for part in zip(*grown, strict=True))
     starts = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
     return Forest(Splits(*parts), without, starts), Forest(Splits(*parts), whole, starts)
-
-
-def _validation_loss(left: Tensor, trains: Tensor, feature: Tensor, features: int, ranks: Ranks) -> Tensor:
-    return ranks.sum(totals(left.square() * (1 - trains), feature, features))

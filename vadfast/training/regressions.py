@@ -1,6 +1,7 @@
 """Fits the columns' regressions after a run, and weighs them against it on its held-out cells."""
 
 import math
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -24,6 +25,7 @@ from .initialisation.initial_model import Initialiser
 
 _WORK, _LEAST_ROWS = 4e8, 4096  # multiply-adds in a step of EM, which set the rows of its sample
 _LEAST_DRAWS, _DRAWN_CELLS = 2, 32  # latent draws of each example, and cells drawn for a narrow table's row
+_CHUNK_CELLS, _LEAST_CHUNK_ROWS = 1 << 17, 1024
 _MOST_REPLAYED = 16_384
 _LEAST_NEW_SHARE = 0.25  # the share of new rows for which all the parts learn anew
 
@@ -43,7 +45,8 @@ def fit_regressions(
         return result, member.expectation(prediction)
 
     order = generator(seed, "held-out rows' order").permutation(len(origin.held_out.rows))
-    values, cells = training.read(_places(origin, order)), origin.held_out.cells[order]
+    places = _places(origin, order)
+    values, cells = training.read(places[: _sample_size(origin)]), origin.held_out.cells[order]
     is_held = torch.nn.functional.pad(cells, (0, 0, 0, len(values) - len(cells)))
     shown = values[: len(cells)].masked_fill(cells, math.nan)
     expectation = expectations([member], encode(transform, shown), no_hashes(shown))
@@ -60,9 +63,9 @@ def fit_regressions(
         replayed = old.replay(min(math.ceil(len(values) * (1 / origin.share - 1)), _MOST_REPLAYED), seed)
         # With the gaps of new rows, so that no part can tell the two apart by those.
         replayed = replayed.masked_fill(values.isnan()[np.arange(len(replayed)) % len(values)], math.nan)
-    sample = Sample(
-        schema, values, is_held, expectation.clone(), result.starts, draw_latent, origin.share, replayed
-    )
+    further = partial(_further_rows, origin, places)
+    latent = expectation.clone(), result.starts, draw_latent
+    sample = Sample(schema, values, is_held, *latent, further, origin.share, replayed)
     earlier = old.regressions.blocks if old else []
     blocks = [] if old else choose_blocks(find_features(values, transform, schema, ranks), values, ranks)
 
@@ -83,13 +86,34 @@ def _own_hashes(values: Tensor) -> Tensor:
 
 
 def _places(origin: Initialiser, order: np.ndarray) -> np.ndarray:
-    """The held-out rows in that `order`, and then as many others as there is time for."""
-    training, held = origin.training, origin.held_out.rows.cpu().numpy()
+    """The held-out rows in that `order`, and then the others in a random one."""
+    held = origin.held_out.rows.cpu().numpy()
+    others = np.delete(np.arange(len(origin.training.x)), held)
+    return np.concatenate([held[order], generator(origin.settings.seed, "regressions' sample").permutation(others)])
+
+
+def _sample_size(origin: Initialiser) -> int:
+    """The held-out rows, and as many others as there is time for."""
+    training = origin.training
     classes = training.data.table.schema.classes
     features = training.x.shape[1] + sum(count for count in classes if count <= MOST_CLASSES)
     size = min(features, block_size(features))
     blocks = math.ceil(training.x.shape[1] / size)
     rows = training.ranks.part(max(int(_WORK / blocks / (2 * size**2 + (size / 3) ** 3)), _LEAST_ROWS))
-    others = np.delete(np.arange(len(training.x)), held)
-    others = generator(origin.settings.seed, "regressions' sample").permutation(others)
-    return np.concatenate([held[order], others[: max(rows - len(held), 0)]])
+    return max(rows, len(origin.held_out.rows))
+
+
+def _further_rows(origin: Initialiser, places: np.ndarray, first: int, count: int) -> Iterator[Tensor]:
+    """See `FurtherRows`. Beyond a subsample, they come from X itself."""
+    training, data = origin.training, origin.training.data
+    own = places[max(first, len(origin.held_out.rows)) :][: max(count, 0)]
+    step = max(_CHUNK_CELLS // data.table.columns, _LEAST_CHUNK_ROWS)
+    yield from (training.read(own[start : start + step]) for start in range(0, len(own), step))
+    if data.positions is None or count <= len(own):
+        return
+    is_wanted = generator(origin.settings.seed, "further rows").random(data.rows, np.float32)
+    is_wanted = is_wanted < (count - len(own)) / (data.rows - len(data.positions))
+    is_wanted[data.positions] = False
+    for rows, values in data.chunks():
+        if is_wanted[rows].any():
+            yield values[torch.from_numpy(is_wanted[rows]).to(values.device)].to(training.x.device)

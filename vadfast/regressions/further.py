@@ -1,0 +1,74 @@
+"""What a large table's further rows teach, beyond those that all the regressions learn from.
+
+Only two parts go on gaining: the effects of keys with many levels, and the trees of a rough feature.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ..data.ranks import Ranks
+from .block import Block
+from .examples import ExampleMaker, make_examples
+from .keys import Keys, Sums
+from .stacking import HeldOutCells
+from .trees import Forest, boost
+
+_LEVEL_ROWS = 50  # in an average level; more would tell little
+_LEAST_GAIN = 0.01  # of a feature's squared error, which its first trees must save
+_TREE_ROWS, _TREE_CELLS, _WORK, _TREES = 1 << 17, 1 << 20, 1 << 22, 400  # the third is rows times features
+
+
+class FurtherRows(Protocol):
+    def __call__(self, first: int, count: int) -> Iterator[Tensor]:
+        """Chunks of about `count` random rows, or of all there are, without the sample's `first` ones."""
+
+
+def key_sums(maker: ExampleMaker, keys: Keys, further: FurtherRows, first: int, ranks: Ranks) -> Sums | None:
+    """None if there are no rows to add."""
+    if not len(keys.columns):
+        return None
+    sums, found = Sums(keys), 0
+    wanted = ranks.part(_LEVEL_ROWS * (len(keys.effects) - int(keys.starts[-1]))) - first
+    for values in further(first, wanted):
+        examples = make_examples(maker.ops, maker.block, values, None, maker.causes, maker.random)
+        examples = examples.take(maker.are_useful(examples))
+        sums.add(examples.cells, examples.residual)
+        found += len(values)
+    return sums if ranks.total(found) else None
+
+
+def more_trees(
+    maker: ExampleMaker, block: Block, judged: Block, held: HeldOutCells, further: FurtherRows, first: int
+) -> Forest | None:
+    """They are boosted on what the `block`'s keys and trees leave. `judged` lacks the `held` cells."""
+    ops, ranks, size = maker.ops, held.ranks, len(block.features)
+    is_rough = _gains(maker, judged, held) > _LEAST_GAIN
+    if not is_rough.any():
+        return None
+    maker = replace(maker, block=replace(maker.block, is_own=is_rough))
+    wanted = ranks.part(min(_TREE_ROWS, _TREE_CELLS // int(is_rough.sum()), _WORK // size))
+    parts, found = [], 0
+    for values in further(first, wanted):
+        examples = maker.every(values)
+        order, stops = maker.order(examples, torch.zeros_like(examples.value, dtype=torch.bool))
+        cells, residual = examples.cells.take(order), examples.residual[order]
+        left = residual - block.keys.of_cells(cells) - block.forest(ops, cells, torch.ones_like(stops))
+        parts.append((cells.feature, cells.inputs, left, stops))
+        found += len(values)
+    if min(ranks.gather(found)) == 0:
+        return None
+    feature, inputs, left, stops = map(torch.cat, zip(*parts, strict=True))
+    parts.clear()
+    order = (2 * feature + stops).argsort(stable=True)
+    return boost(ops, feature[order], inputs[order], left[order], stops[order], size, _TREES, maker.random, ranks)[1]
+
+
+def _gains(maker: ExampleMaker, judged: Block, held: HeldOutCells) -> Tensor:
+    """[features] the trees' part of what the corrections save, over the squared error."""
+    without = replace(judged, weights=replace(judged.weights, trees=0 * judged.weights.trees))
+    errors = [held.total((held.value - each.predict(maker.ops, held.cells).mean).square()) for each in (judged, without)]
+    return (1 - errors[0] / errors[1]).nan_to_num(0)
