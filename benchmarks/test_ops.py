@@ -222,7 +222,7 @@ def test_grow_trees(case):
     inputs, targets = case.randn(trees * cells, 16), case.randn(trees * cells, 1)
     first = cells * torch.arange(trees, device=case.device)
     ranges, chances = torch.stack([first, first + cells], 1), torch.rand(trees, 127, 2, device=case.device)
-    case.time(lambda: case.ops.grow_trees(inputs, targets, ranges, chances, 4).inputs)
+    case.time(lambda: case.ops.grow_trees(inputs, targets, ranges, chances, 4, True).inputs)
 
 
 @pytest.mark.parametrize("each", [1, 50])

@@ -113,9 +113,10 @@ class Ops(ABC):
         ranges: Tensor,  # int64 [trees, 2] the start and stop of the cells that each tree grows on
         chances: Tensor,  # float32 [trees, nodes, 2] in [0, 1), which pick each node's two cells
         least_cells: int,  # in a leaf; 1 or more
+        refines: bool,  # whether more thresholds are tried on each node's input
     ) -> Splits:
         """Grows a regression tree on each range of cells."""
-        return grow_trees(inputs, targets, ranges, chances, least_cells)
+        return grow_trees(inputs, targets, ranges, chances, least_cells, refines)
 
     def run_trees(
         self, splits: Splits, leaves: Tensor, inputs: Tensor, first: Tensor, stop: Tensor

@@ -147,6 +147,7 @@ struct GrowTreesArgs {
   float* thresholds;      // [trees, nodes] infinite at first
   int64_t trees, most_cells;
   int width, outputs, nodes, least_cells;
+  bool refines;
 };
 
 struct RunTreesArgs {

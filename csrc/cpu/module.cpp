@@ -194,7 +194,8 @@ void grow_trees(const py::kwargs& call) {
   run(&Kernels::grow_trees,
       {address<float>(inputs), address<float>(targets), address<int64_t>(call["ranges"]),
        address<float>(chances), address<uint8_t>(call["splits"]), address<float>(call["thresholds"]),
-       extent(chances, 0), most_cells, width, outputs, tree_nodes(chances), least_cells},
+       extent(chances, 0), most_cells, width, outputs, tree_nodes(chances), least_cells,
+       call["refines"].cast<bool>()},
       call);
 }
 

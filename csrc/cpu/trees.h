@@ -36,24 +36,40 @@ class TreeGrower {
     const float* other = row(cells[least(int64_t(chances_[2 * node + 1] * float(count)), count - 1)]);
     for (int i = 0; i < a_.width; i += kLanes)
       store(candidates + i, 0.5f * (load(one + i) + load(other + i)));
-    for (int i = 0; i < a_.width; i += kTreeInputStep) score(cells, count, i, candidates + i, gains + i);
+    for (int i = 0; i < a_.width; i += kTreeInputStep) score<false>(cells, count, i, candidates + i, gains + i);
 
-    int best = -1;
-    float best_gain = -1;
-    for (int i = 0; i < a_.width; ++i) {
-      best = gains[i] > best_gain ? i : best;
-      best_gain = gains[i] > best_gain ? gains[i] : best_gain;
-    }
+    const int best = first_best(gains, a_.width);
     if (best < 0) return split(2 * node + 1, cells, count);  // which tries other thresholds
     splits_[node] = uint8_t(best);
-    thresholds_[node] = candidates[best];
+    thresholds_[node] = a_.refines ? refined(cells, count, best, candidates[best]) : candidates[best];
     if (2 * node + 1 >= a_.nodes) return;
-    const int64_t on_left = partition(cells, count, best, candidates[best]);
+    const int64_t on_left = partition(cells, count, best, thresholds_[node]);
     split(2 * node + 1, cells, on_left);
     split(2 * node + 2, cells + on_left, count - on_left);
   }
 
-  // The gains of kTreeInputStep inputs from `first`, or -1 where a side would have too few cells.
+  // The best of `threshold` and of the input's values in cells that are evenly spaced in the node's order.
+  float refined(const int32_t* cells, int64_t count, int input, float threshold) const {
+    float candidates[kTreeInputStep] = {threshold}, gains[kTreeInputStep];
+    for (int i = 1; i < kTreeInputStep; ++i) candidates[i] = row(cells[i * count / kTreeInputStep])[input];
+    score<true>(cells, count, input, candidates, gains);
+    return candidates[first_best(gains, kTreeInputStep)];
+  }
+
+  // Or -1 if every gain is.
+  static int first_best(const float* gains, int count) {
+    int best = -1;
+    float best_gain = -1;
+    for (int i = 0; i < count; ++i) {
+      best = gains[i] > best_gain ? i : best;
+      best_gain = gains[i] > best_gain ? gains[i] : best_gain;
+    }
+    return best;
+  }
+
+  // The gains of kTreeInputStep thresholds, or -1 where a side would have too few cells. They are of the
+  // inputs from `first`, or all of that one.
+  template <bool OneInput>
   void score(const int32_t* cells, int64_t count, int first, const float* candidates, float* gains) const {
     constexpr int kVectors = kTreeInputStep / kLanes;
     Vec limit[kVectors], left_sums[kVectors][Outputs] = {}, sums[Outputs] = {};
@@ -63,7 +79,7 @@ class TreeGrower {
       const float *inputs = row(cells[i]) + first, *targets = targets_ + int64_t(cells[i]) * Outputs;
       VAD_UNROLL for (int k = 0; k < Outputs; ++k) sums[k] += splat(targets[k]);
       VAD_UNROLL for (int v = 0; v < kVectors; ++v) {
-        const IVec is_left = load(inputs + v * kLanes) <= limit[v];  // -1 where true
+        const IVec is_left = (OneInput ? splat(*inputs) : load(inputs + v * kLanes)) <= limit[v];  // -1 where true
         left_counts[v] -= is_left;
         VAD_UNROLL for (int k = 0; k < Outputs; ++k) {
           left_sums[v][k] += Vec(is_left & IVec(splat(targets[k])));

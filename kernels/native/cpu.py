@@ -132,7 +132,7 @@ class CpuOps(NativeOps):
         return outputs
 
     def grow_trees(
-        self, inputs: Tensor, targets: Tensor, ranges: Tensor, chances: Tensor, least_cells: int
+        self, inputs: Tensor, targets: Tensor, ranges: Tensor, chances: Tensor, least_cells: int, refines: bool
     ) -> Splits:
         trees, nodes, _ = chances.shape
         result, most = no_splits(trees, nodes, inputs.device), int(ranges.diff().max()) if trees else 0
@@ -141,7 +141,7 @@ class CpuOps(NativeOps):
         shared = {"inputs": inputs, "targets": targets, "most_cells": most, "least_cells": least_cells}
         by_tree = {"ranges": ranges, "chances": chances, "splits": result[0], "thresholds": result[1]}
         for part in pieces(trees, work / threads, threads):
-            self.call("grow_trees", threads=threads, **shared, **_cut(by_tree, part))
+            self.call("grow_trees", threads=threads, refines=refines, **shared, **_cut(by_tree, part))
         return result
 
     def run_trees(

@@ -107,6 +107,7 @@ def growing_problem(sizes, depth, targets=1, least_cells=4, width=16):
         "ranges": torch.stack([stops - sizes, stops], dim=1),
         "chances": torch.rand(len(sizes), 2**depth - 1, 2, generator=generator),
         "least_cells": least_cells,
+        "refines": False,
     }
 
 

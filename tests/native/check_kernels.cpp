@@ -398,7 +398,7 @@ void grow_trees(const Grove& s, Run& run) {
   Floats thresholds(trees * nodes, INFINITY);
   run.call(&Kernels::grow_trees,
            {inputs.data(), targets.data(), ranges.data(), chances.data(), splits.data(), thresholds.data(),
-            trees, most_cells, s.width, s.outputs, nodes, s.least_cells});
+            trees, most_cells, s.width, s.outputs, nodes, s.least_cells, /* refines */ s.outputs % 2 == 0});
   for (float& threshold : thresholds) threshold = threshold == INFINITY ? 2 : threshold;
   run.keep(Floats(splits.begin(), splits.end()), thresholds, Floats{0});  // a depth of 0 has no other result
 }

@@ -93,6 +93,7 @@ def with_rows(lookups: Lookups, batches: Iterable[Rows], bounds: np.ndarray, ran
         return lookups
     found: list[list[Levels]] = [[] for _ in lookups.each]
     for rows in batches:
+        rows = rows._replace(values=np.asfortranarray(rows.values))
 
         def add(index: int, rows: Rows = rows) -> None:
             stop_if_asked()

@@ -14,9 +14,6 @@ _NARROW, _WIDE_SHARE = 16, 0.5  # the columns that get the whole budget of train
 _SHORT, _SHORT_SHARE = 4, 0.1  # with fewer rows than this for each column, the least share is less
 
 
-_GROWTH = 0.5
-
-
 class Preset(NamedTuple):
     """What a preset switches on. The default has all of it, and the paper's recipe has none."""
 
@@ -172,7 +169,7 @@ class Settings(Options):
         size_factor *= max(
             min(1, _NARROW / columns), _SHORT_SHARE if rows < _SHORT * columns else _WIDE_SHARE
         )
-        visits = self.level.visits * min(math.sqrt(rows / 5000), (rows / 5000) ** _GROWTH) * size_factor
+        visits = self.level.visits * math.sqrt(rows / 5000) * size_factor
         return min(max(round(visits / rows), _LEAST_EPOCHS), round(self.level.visits / 1000))
 
     def latent_rule(self) -> LatentRule:

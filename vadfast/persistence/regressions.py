@@ -134,7 +134,7 @@ def _check_places(block: Block) -> None:
         raise ValueError("a block's input names no feature")
     if ((block.donors.firsts < 0) | (block.donors.firsts > len(block.donors.counts) - donors.TREES)).any():
         raise ValueError("a block's feature names no trees")
-    if any((each.splits.inputs >= INPUTS).any() for each in (forest, block.donors)):
+    if (forest.splits.inputs >= 2 * INPUTS).any() or (block.donors.splits.inputs >= INPUTS).any():
         raise ValueError("a tree splits on no input")
     for what, counts, total in (
         ("trees", starts.diff(prepend=starts.new_zeros(1)), len(forest.leaves)),

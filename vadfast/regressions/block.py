@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.ops import Ops
-from .cells import Cells, choose_inputs, gather_cells
+from .cells import Cells, gather_cells
 from .donors import Donors, normal_donors
 from .extrapolation import Extrapolation, unlimited
 from .features import Features
@@ -112,7 +112,7 @@ class Block:
 
 
 def linear_block(
-    features: Features, is_own: Tensor, normal: Normal, observed: ObservedRows, keys: Keys, is_date: Tensor
+    features: Features, is_own: Tensor, inputs: Tensor, normal: Normal, observed: ObservedRows, keys: Keys, is_date: Tensor
 ) -> Block:
     """The normal alone, with every other part idle."""
     size, zeros, device = len(features), torch.zeros_like(normal.mean), normal.mean.device
@@ -124,7 +124,7 @@ def linear_block(
         is_own,
         ~features.is_bent,
         torch.zeros_like(features.column),
-        choose_inputs(normal, features),
+        inputs,
         normal,
         observed,
         keys,

@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 
 from ..kernels.torch_ops.trees import INPUT_STEP
-from .features import Features
-from .linear.normal import Normal
 
 INPUTS = INPUT_STEP
-_RIDGE = 0.05  # or near copies would take all of each other's partial correlation
+_GAP_OFFSET = 32.0  # stds
 
 
 class Cells(NamedTuple):
@@ -31,11 +29,20 @@ class Cells(NamedTuple):
 
     @property
     def inputs(self) -> Tensor:
-        """Of the trees, at half precision. The last is the cell's own std, and spare places have others'."""
+        """Of the donors' trees, at half precision. The last is the cell's own std, and spare places have others'."""
         stds = self.stds.flip(1)
         inputs = stds.where(self.is_spare, self.means)
         inputs[:, 0], inputs[:, -1] = self.means[:, 0], stds[:, -1]
         return inputs.clamp_(-6e4, 6e4).half().float()
+
+    @property
+    def flagged_inputs(self) -> Tensor:
+        """Of the boosted trees: the same, and then the means with those of gaps moved above all the rest.
+
+        A gap's mean lies among the observed values, from which a tree could hardly split it.
+        """
+        moved = self.means.clamp(-_GAP_OFFSET / 2, _GAP_OFFSET / 2).add_(self.stds > 0, alpha=_GAP_OFFSET)
+        return torch.cat([self.inputs, moved.half().float()], dim=1)
 
     def take(self, places: Tensor) -> "Cells":
         return Cells._make(part[places] for part in self)
@@ -47,27 +54,6 @@ def gather_cells(wanted: Tensor, mean: Tensor, std: Tensor, inputs: Tensor, leve
     places = inputs[feature].add_(row[:, None] * mean.shape[1])
     own = mean[row, feature], std[row, feature].clamp(min=1e-12)
     return Cells(feature, row, *own, mean.float().take(places), std.float().take(places), levels[row])
-
-
-def choose_inputs(normal: Normal, features: Features) -> Tensor:
-    """int64 [features, INPUTS]: each feature, and then those with the largest plain and partial correlations.
-
-    Where other columns are too few, its own feature fills the places.
-    """
-    identity = torch.eye(len(features)).to(normal.mean)
-    partial = _correlations(torch.linalg.inv(normal.covariance + _RIDGE * identity))
-    score = _correlations(normal.covariance) + 2 * partial
-    # A bent copy tells nothing that its number does not.
-    is_other = (features.owner[:, None] != features.owner) & ~features.is_bent
-    score = score.where(is_other, -1) + 9 * identity
-    score = torch.nn.functional.pad(score, (0, INPUTS), value=-1)
-    best = score.argsort(dim=1, descending=True, stable=True)[:, :INPUTS]
-    return best.where(score.gather(1, best) >= 0, best[:, :1])
-
-
-def _correlations(matrix: Tensor) -> Tensor:
-    root = matrix.diagonal().sqrt()
-    return (matrix / root / root[:, None]).abs()
 
 
 def totals(values: Tensor, group: Tensor, groups: int) -> Tensor:

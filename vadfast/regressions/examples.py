@@ -27,6 +27,7 @@ from .linear.normal import Normal
 from .selection import forward_selection
 
 FOLDS = 8
+EXAMPLE_ROWS, _EXAMPLE_CELLS, _EXAMPLE_WORK, _LEAST_EXAMPLE_ROWS = 16_384, 1 << 19, 1e9, 128
 _STOPPING_ROWS = 0.25  # the share that tells the trees when to stop
 _CLEARLY = 3.0  # standard errors
 _MOST_CAUSES, _MARGIN = 8, 2.0
@@ -91,6 +92,12 @@ class ExampleMaker:
         order = (2 * cells.feature + stops).argsort(stable=True)
         order = order[self.are_useful(examples)[order]]
         return order, stops[order]
+
+
+def example_rows(normal: Normal) -> int:
+    size = len(normal.mean)
+    gaps = size * (1 + 1 / FOLDS) - float(normal.counts.sum() / normal.rows)  # in an example's row
+    return max(min(EXAMPLE_ROWS, _EXAMPLE_CELLS // size, int(_EXAMPLE_WORK / gaps**3)), _LEAST_EXAMPLE_ROWS)
 
 
 def find_causes(x: Tensor, features: Features, ranks: Ranks) -> Tensor:

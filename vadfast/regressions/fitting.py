@@ -14,10 +14,11 @@ from ..data.ranks import Ranks
 from ..data.schema import Schema
 from ..kernels.ops import Ops
 from .block import Block, linear_block
-from .examples import FOLDS, ExampleMaker, Examples, find_causes, find_exact_stds
+from .examples import EXAMPLE_ROWS, ExampleMaker, Examples, example_rows, find_causes, find_exact_stds
 from .extrapolation import endless, fit_extrapolation
 from .features import Features, widest
 from .further import FurtherRows, key_sums, more_trees
+from .inputs import choose_inputs
 from .keys import fit_keys, keys_of
 from .linear.fitting import Normals, fit_normals, update_normals
 from .linear.normal import Normal, are_rare
@@ -27,8 +28,6 @@ from .stacking import HeldOutCells, weigh_corrections, weigh_latent_model
 from .stage import draw_block
 from .trees import boost
 
-_EXAMPLE_ROWS, _EXAMPLE_CELLS, _EXAMPLE_WORK, _LEAST_EXAMPLE_ROWS = 16_384, 1 << 19, 1e9, 128
-_TREES = 100  # of a feature at most, before further rows add theirs
 _SKEWED = 2.0  # a line is no guide to such a column beyond its training rows; following one cost spambase 2%
 
 
@@ -70,7 +69,7 @@ class BlockFit:
         if sample.replayed is not None:
             block = self._linear(features, earlier.is_own, normals)
             block = replace(block, keys=earlier.keys, weights=earlier.weights, extrapolation=extrapolation)
-            share = min(1, _example_rows(normals.whole) / (len(sample.values) + len(sample.replayed)))
+            share = min(1, example_rows(normals.whole) / (len(sample.values) + len(sample.replayed)))
             rows = [each[: math.ceil(share * len(each))] for each in (sample.values, sample.replayed)]
             return self._learned(block, normals.partial, torch.cat(rows), len(rows[0]))
         spread = earlier.donors.spread * normals.whole.optimism / earlier.normal.optimism
@@ -94,17 +93,17 @@ class BlockFit:
     def _linear(self, features: Features, is_own: Tensor, normals: Normals) -> Block:
         keys = keys_of(self.sample.schema, len(features), is_own.device)
         is_date = self._are_dates(features)
-        block = linear_block(features, is_own, normals.whole, normals.observed, keys, is_date)
-        return replace(block, inputs=self.ranks.of_lead(block.inputs))
+        inputs = self.ranks.of_lead(choose_inputs(self.ops, normals.whole, features, self.sample.values))
+        return linear_block(features, is_own, inputs, normals.whole, normals.observed, keys, is_date)
 
     def _learned(
         self, linear: Block, normal: Normal, values: Tensor, real: int | None = None
     ) -> tuple[Block, Block]:
         """`normal` lacks the held-out cells. All `values` after the first `real` are replayed."""
         features = linear.features
-        causes = find_causes(features.encode(values[:_EXAMPLE_ROWS][:real]), features, self.ranks)
+        causes = find_causes(features.encode(values[:EXAMPLE_ROWS][:real]), features, self.ranks)
         linear = replace(linear, turn=causes.sum(1)[features.owner])
-        values = values[: self.ranks.part(_example_rows(linear.normal))]
+        values = values[: self.ranks.part(example_rows(linear.normal))]
         is_held = self.sample.is_held[: len(values)][:real]
         is_held = torch.nn.functional.pad(is_held, (0, 0, 0, len(values) - len(is_held)))
         maker = ExampleMaker(self.ops, linear, causes, are_rare(features.encode(values), self.ranks), self.random)
@@ -148,7 +147,7 @@ class BlockFit:
         shown, seeds = (cells.take(~held), residual[~held]), random.spawn(2)
         jobs: list[Callable[[], Any]] = [partial(train_networks, ops, *shown, len(features), seeds[0], ranks)]
         if is_last:
-            jobs.append(partial(boost, ops, cells.feature, cells.inputs, residual, stops_trees, len(features), _TREES, seeds[1], ranks))
+            jobs.append(partial(boost, ops, cells.feature, cells.flagged_inputs, residual, stops_trees, len(features), seeds[1], ranks))
         networks, *forests = ranks.run(jobs)
         partial_forest, forest = forests[0] if forests else (block.forest, block.forest)
 
@@ -191,9 +190,3 @@ class BlockFit:
         cells = block.cells(self.ops, shown, is_held[:, features.column] & ~x.isnan())
         latent = features.of_expectation(sample.expectation, sample.starts, cells.row, cells.feature)
         return HeldOutCells(cells, x[cells.row, cells.feature], latent, noise, self.ranks)
-
-
-def _example_rows(normal: Normal) -> int:
-    size = len(normal.mean)
-    gaps = size * (1 + 1 / FOLDS) - float(normal.counts.sum() / normal.rows)  # in an example's row
-    return max(min(_EXAMPLE_ROWS, _EXAMPLE_CELLS // size, int(_EXAMPLE_WORK / gaps**3)), _LEAST_EXAMPLE_ROWS)

@@ -12,14 +12,15 @@ from torch import Tensor
 
 from ..data.ranks import Ranks
 from .block import Block
-from .examples import ExampleMaker, make_examples
+from .examples import ExampleMaker, example_rows, make_examples
 from .keys import Keys, Sums
 from .stacking import HeldOutCells
 from .trees import Forest, boost
 
 _LEVEL_ROWS = 50  # in an average level; more would tell little
-_LEAST_GAIN = 0.01  # of a feature's squared error, which its first trees must save
-_TREE_ROWS, _TREE_CELLS, _WORK, _TREES = 1 << 17, 1 << 20, 1 << 22, 400  # the third is rows times features
+_LEAST_GAIN = 0.005  # of a feature's squared error, which its first trees must save
+_LEAST_TREES = 10  # fewer are often found by chance
+_TREE_CELLS, _MOST_GROWTH = 1 << 20, 8  # the second is of the rows, over those of the first trees
 
 
 class FurtherRows(Protocol):
@@ -46,29 +47,29 @@ def more_trees(
 ) -> Forest | None:
     """They are boosted on what the `block`'s keys and trees leave. `judged` lacks the `held` cells."""
     ops, ranks, size = maker.ops, held.ranks, len(block.features)
-    is_rough = _gains(maker, judged, held) > _LEAST_GAIN
+    is_rough = _are_rough(maker, judged, held) & (block.forest.starts.diff() >= _LEAST_TREES)
     if not is_rough.any():
         return None
     maker = replace(maker, block=replace(maker.block, is_own=is_rough))
-    wanted = ranks.part(min(_TREE_ROWS, _TREE_CELLS // int(is_rough.sum()), _WORK // size))
+    wanted = ranks.part(min(_TREE_CELLS // int(is_rough.sum()), _MOST_GROWTH * example_rows(block.normal)))
     parts, found = [], 0
     for values in further(first, wanted):
         examples = maker.every(values)
         order, stops = maker.order(examples, torch.zeros_like(examples.value, dtype=torch.bool))
         cells, residual = examples.cells.take(order), examples.residual[order]
         left = residual - block.keys.of_cells(cells) - block.forest(ops, cells, torch.ones_like(stops))
-        parts.append((cells.feature, cells.inputs, left, stops))
+        parts.append((cells.feature, cells.flagged_inputs, left, stops))
         found += len(values)
     if min(ranks.gather(found)) == 0:
         return None
     feature, inputs, left, stops = map(torch.cat, zip(*parts, strict=True))
     parts.clear()
     order = (2 * feature + stops).argsort(stable=True)
-    return boost(ops, feature[order], inputs[order], left[order], stops[order], size, _TREES, maker.random, ranks)[1]
+    return boost(ops, feature[order], inputs[order], left[order], stops[order], size, maker.random, ranks)[1]
 
 
-def _gains(maker: ExampleMaker, judged: Block, held: HeldOutCells) -> Tensor:
-    """[features] the trees' part of what the corrections save, over the squared error."""
+def _are_rough(maker: ExampleMaker, judged: Block, held: HeldOutCells) -> Tensor:
+    """bool [features] whose held-out cells would miss their trees."""
     without = replace(judged, weights=replace(judged.weights, trees=0 * judged.weights.trees))
-    errors = [held.total((held.value - each.predict(maker.ops, held.cells).mean).square()) for each in (judged, without)]
-    return (1 - errors[0] / errors[1]).nan_to_num(0)
+    own, other = ((held.value - each.predict(maker.ops, held.cells).mean).square() for each in (judged, without))
+    return held.total(other - own) > _LEAST_GAIN * held.total(other)

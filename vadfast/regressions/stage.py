@@ -19,7 +19,7 @@ from .extrapolation import endless
 from .linear.coefficients import CoefficientDraws
 from .sweep import Sweep
 
-_SWEEP_CELLS = {"cpu": 1 << 22, "cuda": 1 << 26}  # at once
+_SWEEP_CELLS = {"cpu": 1 << 23, "cuda": 1 << 26}  # at once
 _AMPLE_TRUST = 0.999  # a row whose gaps all have so much is not worth a second prediction
 
 

@@ -16,7 +16,7 @@ from ..kernels.torch_ops.trees import Splits, no_splits
 from .cells import Cells, totals
 
 DEPTH = 6
-_RATE, _PATIENCE = 0.15, 7
+_RATE, _MOST_TREES, _PATIENCE = 0.15, 300, 7
 _LEAST_CELLS, _PRIOR_CELLS = 4, 10.0  # in a leaf, and the made-up cells of 0 that shrink it
 
 
@@ -28,7 +28,7 @@ class Forest:
 
     def __call__(self, ops: Ops, cells: Cells, wanted: Tensor) -> Tensor:
         first, stop = self.starts[cells.feature], self.starts[cells.feature + 1]
-        return ops.run_trees(self.splits, self.leaves, cells.inputs, first, stop.where(wanted, first))
+        return ops.run_trees(self.splits, self.leaves, cells.flagged_inputs, first, stop.where(wanted, first))
 
     def joined(self, other: "Forest") -> "Forest":
         """With the trees of both."""
@@ -54,12 +54,13 @@ def grow(
     random: np.random.Generator,
     ranks: Ranks,
     turn: int,
+    refines: bool,
 ) -> Splits:
     """A tree for each of the `ranges` of cells. Rows never leave their rank, so the ranks take turns."""
     chances = torch.from_numpy(random.random((len(ranges), 2**depth - 1, 2), np.float32)).to(inputs.device)
     grower = ranks.in_turn(turn)
     own = ranges if grower == ranks.index else torch.zeros_like(ranges)
-    splits = ops.grow_trees(inputs, targets, own, chances, least_cells)
+    splits = ops.grow_trees(inputs, targets, own, chances, least_cells, refines)
     # Inputs have half precision, so a threshold that is rounded down to that sends every cell the same way.
     near = splits.thresholds.half()
     near = near.where(near <= splits.thresholds, near.nextafter(near.new_tensor(-torch.inf)))
@@ -80,7 +81,6 @@ def boost(
     residual: Tensor,
     validates: Tensor,
     features: int,
-    most_trees: int,
     random: np.random.Generator,
     ranks: Ranks,
 ) -> tuple[Forest, Forest]:
@@ -97,12 +97,12 @@ def boost(
     loss, least = left.new_zeros(2, features)  # on the validation cells, less what it was at first
     counts = torch.zeros(features, dtype=torch.int64, device=device)
     grown = []
-    for turn in range(most_trees):
+    for turn in range(_MOST_TREES):
         if not growing.any():
             break
         first = sizes[1].cumsum(0) - sizes[1]
         ranges = torch.stack([first, first + sizes[0] * growing], dim=1)
-        splits = grow(ops, inputs, left[0, :, None], ranges, DEPTH, _LEAST_CELLS, random, ranks, turn)
+        splits = grow(ops, inputs, left[0, :, None], ranges, DEPTH, _LEAST_CELLS, random, ranks, turn, refines=True)
         leaf = find_leaves(ops, splits, inputs, feature)
         places, size = side.add(leaf, alpha=2), 2 * features << DEPTH
         sums = torch.stack([places.bincount(minlength=size), *(totals(each, places, size) for each in left)])

@@ -64,7 +64,7 @@ def _rows(table: Table, schema: Schema) -> Rows:
             counts = np.bincount(codes + 1)[1:]
             if np.count_nonzero(counts) >= _LEAST_PEOPLE and counts.max() >= LEAST_ROWS - 1:
                 people.append(codes)
-    return Rows(np.asfortranarray(table.read(slice(None)).cpu().numpy()), people)
+    return Rows(table.read(slice(None)).cpu().numpy(), people)
 
 
 def _bounds(ensemble: Ensemble) -> np.ndarray:

@@ -25,6 +25,8 @@ each_op = pytest.mark.parametrize("op", SMALL)
 
 GROVES = {
     "boosting": growing_problem([300, 0, 7, 8, 120], 7),
+    "refined": growing_problem([300, 0, 7, 8, 120], 7, width=2 * trees.INPUT_STEP) | {"refines": True},
+    "refined, with two targets": growing_problem([90, 15], 4, targets=2) | {"refines": True},
     "three targets": growing_problem([19, 20, 250], 4, targets=3, least_cells=10),
     "deep": growing_problem([150], 8, targets=2, least_cells=1),
     "widest": growing_problem([60, 30], 2, trees.MOST_TARGETS, width=trees.MOST_INPUTS),
@@ -60,26 +62,33 @@ def squared_error(targets):
     return sum(int(each @ each) - Fraction(int(each.sum()) ** 2, len(each)) for each in targets.T)
 
 
-def assert_best_splits(splits, thresholds, inputs, targets, chances, least_cells, node=0):
+def assert_best_splits(splits, thresholds, inputs, targets, chances, least_cells, refines, node=0):
     """Follows the tree that was grown, since rounding may pick either of two inputs that save as much."""
     if node >= len(splits):
         return
-    saved = {}
+
+    def saving(is_left):
+        if least_cells <= is_left.sum() <= len(inputs) - least_cells:
+            return float(squared_error(targets) - squared_error(targets[is_left]) - squared_error(targets[~is_left]))
+        return -1
+
+    saved = [-1]
     if len(inputs):
         one, other = (inputs[int(chance * np.float32(len(inputs)))] for chance in chances[node])
         candidates = (one + other) / 2
-        for i, is_left in enumerate((inputs <= candidates).T):
-            if least_cells <= is_left.sum() <= len(inputs) - least_cells:
-                remaining = squared_error(targets[is_left]) + squared_error(targets[~is_left])
-                saved[i] = float(squared_error(targets) - remaining)
-    if saved:
-        assert thresholds[node] == candidates[splits[node]]
-        assert saved[splits[node]] == pytest.approx(max(saved.values()), rel=1e-4, abs=1e-4)
+        saved = [saving(is_left) for is_left in (inputs <= candidates).T]
+    if max(saved) >= 0:
+        assert saved[splits[node]] == pytest.approx(max(saved), rel=1e-4, abs=1e-4)
+        own = inputs[:, splits[node]]
+        tried = [candidates[splits[node]], *(own[i * len(own) // 16] for i in range(1, 16) if refines)]
+        assert thresholds[node] in tried
+        best = max(saving(own <= each) for each in tried)
+        assert saving(own <= thresholds[node]) == pytest.approx(best, rel=1e-4, abs=1e-4)
     else:
         assert (splits[node], thresholds[node]) == (0, math.inf)
     is_right = inputs[:, splits[node]] > thresholds[node]
     for child, own in ((2 * node + 1, ~is_right), (2 * node + 2, is_right)):
-        assert_best_splits(splits, thresholds, inputs[own], targets[own], chances, least_cells, child)
+        assert_best_splits(splits, thresholds, inputs[own], targets[own], chances, least_cells, refines, child)
 
 
 def leaf_of(splits, thresholds, row, node=0):
@@ -97,7 +106,7 @@ def test_the_reference_keeps_the_split_that_saves_the_most_squared_error(name):
     for tree, (first, stop) in enumerate(problem["ranges"].tolist()):
         own = (problem[part][first:stop].numpy() for part in ("inputs", "targets"))
         chances, least_cells = problem["chances"][tree].numpy(), problem["least_cells"]
-        assert_best_splits(splits[tree].tolist(), thresholds[tree].tolist(), *own, chances, least_cells)
+        assert_best_splits(splits[tree].tolist(), thresholds[tree].tolist(), *own, chances, least_cells, problem["refines"])
 
 
 @pytest.mark.parametrize("name", FORESTS)

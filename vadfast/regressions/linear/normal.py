@@ -21,6 +21,7 @@ from ...kernels.ops import Ops
 from ...kernels.threads import even_parts, in_parallel
 from ...kernels.torch_ops.conditional import Conditional, Extra
 from ..selection import forward_selection
+from .sparse_rows import condition_on_few
 from .timestamps import Prior
 
 # A ridge is a number of made-up rows in which the features are independent. Shrinking a slope would bias
@@ -35,6 +36,7 @@ _RARE_RIDGE, _MEDIAN_ROWS = 0.25, 1024  # the first lowers the error on caravan 
 _DETERMINED = 0.05  # of a feature's variance is left, given all the others
 _GROUP_SHARE = 0.85  # features share a regression while they have this much of its first one's rows
 _STRONG_SLOPES, _LEAST_LEFT = 4, 0.05  # for each feature, and the share of its variance that they must leave
+_WIDE, _SPARSE = 96, 0.75  # the features, and the share of gaps, from which `condition_on_few` is the faster
 _SLOW_GROUP_SHARE, _MANY_GAPS = 0.1, 32
 
 
@@ -78,7 +80,16 @@ class Normal:
         return replace(self, counts=weight * self.counts, rows=weight * self.rows)
 
     def given(self, ops: Ops, x: Tensor, extra: Extra = None) -> Conditional:
-        result = ops.condition(self.precision, x - self.mean, extra)
+        x, size = x - self.mean, len(self.mean)
+        is_sparse = x.isnan().sum(1) > _SPARSE * size if size >= _WIDE and extra != "factor" else None
+        if is_sparse is None or not is_sparse.any():
+            result = ops.condition(self.precision, x, extra)
+        else:
+            result = ops.condition(self.precision, x.masked_fill(is_sparse[:, None], 0), extra)
+            few = condition_on_few(ops, self.covariance.contiguous(), x[is_sparse], extra is not None)
+            result.mean[is_sparse], result.variance[is_sparse] = few.mean, few.variance
+            if result.extra is not None and few.extra is not None:
+                result.extra.add_(few.extra)
         result.mean.add_(self.mean)
         return result
 
