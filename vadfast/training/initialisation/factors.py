@@ -6,10 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ...data.ranks import Ranks
 
 _LEAST_NOISE = 0.02  # of a column's variance; the decoder can go lower
+_LEAST_PRIOR_VARIANCE, _PRIOR_CELLS = 1e-3, 5.0  # of loadings, and the cells that pool a column's noise
+_CELLS_PER_LOADING = 20  # with so many, a column starts from half its loadings; 0 costs sparse ratings 4%
 _EM_WORK = 1e9  # multiply-adds
 _FURTHEST = 10.0  # a wild cell must not start a row far outside the prior
 
@@ -65,22 +68,48 @@ def fit_factors(
     centred /= spread
     loadings = ranks.of_lead(_principal_axes(centred, count / rows, latents, random, ranks))
     noise = (1 - loadings.square().sum(1)).clamp(min=0.2)
-    identity = torch.eye(latents, dtype=x.dtype, device=x.device)
     # A batched inverse costs about as much as 200 columns do, and a batched solve as 200 rows.
-    for _ in range(min(int(_EM_WORK / ((rows + 200) * (x.shape[1] + 200) * latents**2)), 12)):
-        outer = (loadings[:, :, None] * loadings[:, None]).flatten(1)  # [columns, latents²]
-        covariance = torch.linalg.inv(((seen / noise) @ outer).view(-1, latents, latents) + identity)
-        z = (covariance @ ((centred / noise) @ loadings)[:, :, None])[:, :, 0]
-        second = total(seen.T @ (covariance + z[:, :, None] * z[:, None]).flatten(1)).view(
-            -1, latents, latents
-        )
-        cross = total(centred.T @ z)  # [columns, latents]
-        loadings = torch.linalg.solve(second + identity, cross[:, :, None])[:, :, 0]
-        noise = (1 - (loadings * cross).sum(1) / count).clamp(min=_LEAST_NOISE)
+    steps = min(int(_EM_WORK / ((rows + 200) * (x.shape[1] + 200) * latents**2)), 12)
+    loadings, shift, noise = _variational_em(centred, seen, loadings, noise, steps, ranks)
+    mean = mean + shift * spread
     # Rotate so that the average row's posterior is diagonal, as every row's q will be.
     _, rotation = _on_host(torch.linalg.eigh, (loadings.T @ (loadings * (count / noise)[:, None])).double())
     loadings = loadings @ rotation.flip(1).float() * spread[:, None]
     return Factors(*map(ranks.of_lead, (loadings, mean, noise * spread.square())))
+
+
+def _variational_em(
+    centred: Tensor, seen: Tensor, loadings: Tensor, noise: Tensor, steps: int, ranks: Ranks
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The loadings, the intercepts and the noise.
+
+    A factor's loadings have a normal prior, whose mean and variance are learned (Bishop, 1999). So a column
+    that is seen in few rows, such as a rare film's ratings, borrows from the others.
+    """
+    latents, count = loadings.shape[1], ranks.sum(seen.sum(0))
+    squares, identity = ranks.sum(centred.square().sum(0)), torch.eye(latents).to(loadings)
+    # EM is slow to shrink loadings that the principal axes have fitted to noise.
+    loadings = loadings * (count / (count + _CELLS_PER_LOADING * latents))[:, None] if steps else loadings
+    weights = functional.pad(loadings, (0, 1))  # [columns, latents + 1] the last is the intercept
+    outer = weights[:, :, None] * weights[:, None]  # its expectation
+    for _ in range(steps):
+        gram = ((seen / noise) @ outer.flatten(1)).view(-1, latents + 1, latents + 1)
+        covariance = torch.linalg.inv(gram[:, :-1, :-1] + identity)
+        pull = (centred / noise) @ weights[:, :-1] - gram[:, :-1, -1]
+        z = functional.pad((covariance @ pull[:, :, None])[:, :, 0], (0, 1), value=1)
+        moments = functional.pad(covariance, (0, 1, 0, 1)) + z[:, :, None] * z[:, None]
+        second, cross = ranks.sum(seen.T @ moments.flatten(1)).view_as(outer), ranks.sum(centred.T @ z)
+
+        prior_mean = weights.mean(0)
+        prior_variance = (outer.mean(0).diagonal() - prior_mean.square()).clamp(min=_LEAST_PRIOR_VARIANCE)
+        prior_variance[-1] = 1
+        doubt = torch.linalg.inv(second / noise[:, None, None] + (1 / prior_variance).diag())
+        weights = (doubt @ (cross / noise[:, None] + prior_mean / prior_variance)[:, :, None])[:, :, 0]
+        outer = doubt + weights[:, :, None] * weights[:, None]
+        left = squares - 2 * (weights * cross).sum(1) + (outer * second).sum((1, 2))
+        pooled = left.sum() / count.sum().clamp(min=1)
+        noise = ((left + _PRIOR_CELLS * pooled) / (count + _PRIOR_CELLS)).clamp(min=_LEAST_NOISE)
+    return weights[:, :-1], weights[:, -1], noise
 
 
 def _principal_axes(
