@@ -125,7 +125,10 @@ class _Cells:
         with warnings.catch_warnings(action="ignore", category=PassthroughWarning):
             table = with_inferred_schema(open_source(X).whole())
         schema = Schema(
-            tuple(replace(each, kind="passthrough", categories=()) if each.is_key else each for each in table.schema.columns),
+            tuple(
+                replace(each, kind="passthrough", categories=()) if each.is_key else each
+                for each in table.schema.columns
+            ),
             table.named,
         )
         table = table.under(schema) if table.schema.keys else table

@@ -132,7 +132,13 @@ class CpuOps(NativeOps):
         return outputs
 
     def grow_trees(
-        self, inputs: Tensor, targets: Tensor, ranges: Tensor, chances: Tensor, least_cells: int, refines: bool
+        self,
+        inputs: Tensor,
+        targets: Tensor,
+        ranges: Tensor,
+        chances: Tensor,
+        least_cells: int,
+        refines: bool,
     ) -> Splits:
         trees, nodes, _ = chances.shape
         result, most = no_splits(trees, nodes, inputs.device), int(ranges.diff().max()) if trees else 0

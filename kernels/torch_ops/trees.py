@@ -34,7 +34,9 @@ def no_splits(trees: int, nodes: int, device: torch.device) -> Splits:
     return Splits(inputs, torch.full((trees, nodes), math.inf, dtype=torch.float32, device=device))
 
 
-def grow_trees(inputs: Tensor, targets: Tensor, ranges: Tensor, chances: Tensor, least_cells: int, refines: bool) -> Splits:
+def grow_trees(
+    inputs: Tensor, targets: Tensor, ranges: Tensor, chances: Tensor, least_cells: int, refines: bool
+) -> Splits:
     """A level of all the trees at a time."""
     (trees, nodes, _), device, sizes = chances.shape, inputs.device, ranges[:, 1] - ranges[:, 0]
     result = no_splits(trees, nodes, device)
@@ -47,7 +49,9 @@ def grow_trees(inputs: Tensor, targets: Tensor, ranges: Tensor, chances: Tensor,
         stop_if_asked()
         level = slice(2**depth - 1, 2 ** (depth + 1) - 1)
         group = tree * 2**depth + node - level.start  # a node of this level, among those of all trees
-        best, threshold = _best_splits(inputs, targets, group, chances[:, level].flatten(0, 1), least_cells, refines)
+        best, threshold = _best_splits(
+            inputs, targets, group, chances[:, level].flatten(0, 1), least_cells, refines
+        )
         result.inputs[:, level], result.thresholds[:, level] = best.view(trees, -1), threshold.view(trees, -1)
         node = 2 * node + 1 + (inputs.gather(1, best[group, None])[:, 0] > threshold[group])
     return result

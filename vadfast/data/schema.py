@@ -188,7 +188,9 @@ class Schema:
 
     def to_json(self) -> dict[str, Any]:
         """Fields that have their default are left out."""
-        fields = ({name: getattr(each, name) for name in Column.__dataclass_fields__} for each in self.columns)
+        fields = (
+            {name: getattr(each, name) for name in Column.__dataclass_fields__} for each in self.columns
+        )
         columns = [{key: value for key, value in each.items() if value or key == "name"} for each in fields]
         return {"named": self.named, "columns": columns}
 
@@ -225,7 +227,9 @@ def categorical_column(
     return replace(column, categories=(False, True)), ""
 
 
-def key_column(column: Column, counts: np.ndarray, labels: Callable[[np.ndarray], Sequence[Label]]) -> tuple[Column, str]:
+def key_column(
+    column: Column, counts: np.ndarray, labels: Callable[[np.ndarray], Sequence[Label]]
+) -> tuple[Column, str]:
     """`column` as a key, or passed through, with the reason. `labels` gives those at some places in `counts`."""
     commonest = np.sort((-counts).argsort(kind="stable")[:MOST_LEVELS])
     if not len(kept := commonest[counts[commonest] >= LEAST_ROWS]):
@@ -244,7 +248,9 @@ def _read_column(categories: Any = (), levels: Any = (), codes: Any = (), **fiel
         and isinstance(column.dtype, str)
         and all(map(_is_label, labels))
         and all(len(set(map(type, each))) <= 1 for each in (column.categories, column.levels))
-        and len(set(map(label_key, column.categories))) == count <= (MOST_LEVELS if column.is_key else MOST_CATEGORIES)
+        and len(set(map(label_key, column.categories)))
+        == count
+        <= (MOST_LEVELS if column.is_key else MOST_CATEGORIES)
         and (count > 0) == (column.kind in CATEGORICAL or column.is_key)
         and (column.kind != "boolean" or column.categories == (False, True))
         and (0 < column.step < math.inf if column.kind == "date" else column.step == 0)
@@ -301,6 +307,15 @@ class Finder:
 
 def find(wanted: Sequence[Any], among: Sequence[Any]) -> list[int | None]:
     return Finder(among)(wanted)
+
+
+def union(labels: list[Label]) -> tuple[Label, ...]:
+    """In one type: a gap makes floats of a partition's whole numbers."""
+    found = {label_key(label): label for label in labels}
+    types = set(map(type, found.values()))
+    if len(types) > 1:
+        return tuple(found) if str in types else tuple(map(float, found.values()))
+    return tuple(found.values())
 
 
 def listed(items: list[Any], most: int = 10) -> str:

@@ -1,7 +1,7 @@
 """Each column's monotone map between the user's units and the model's."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Self
 
@@ -34,10 +34,20 @@ class Transform:
     reach: Tensor  # [2] the y between which the inverse follows sinh; outside, it goes on straight
     censored: Tensor  # [2] the point masses at the column's ends, in x; -inf and inf where there is none
     bounds: Tensor  # [2] what the inverse may give, in x
+    is_natural: Tensor  # [2] 1 for a bound that the training cells suggested, and 0 for one of the user's
     clip: Tensor  # the model sees y no further from 0 than this, so one wild cell cannot rule a row
 
     def to(self, device: torch.device) -> Self:
         return type(self)(**{field.name: getattr(self, field.name).to(device) for field in fields(self)})
+
+    def widened(self, ends: Tensor) -> Self:
+        """To take in new cells up to `ends` [2, columns]. A natural bound that they pass is dropped."""
+        y = self.forward(ends).clamp(-self.clip, self.clip)
+        reach = torch.stack([self.reach[0].fmin(y[0]), self.reach[1].fmax(y[1])])
+        is_passed = torch.stack([ends[0] < self.bounds[0], ends[1] > self.bounds[1]]) & (self.is_natural > 0)
+        bounds = self.bounds.where(~is_passed, ends.new_tensor([[-math.inf], [math.inf]]))
+        bounds[0].masked_fill_(is_passed[0] & (ends[0] >= 0), 0)
+        return replace(self, reach=reach, bounds=bounds)
 
     @property
     def columns(self) -> int:

@@ -86,9 +86,12 @@ def choose_transform(
     # A natural bound gives way to a given one that contradicts it.
     natural = np.where([given[1] < natural[0], given[0] > natural[1]], _UNBOUNDED, natural)
     limits = torch.from_numpy(np.where(np.isnan(given), natural, given))
+    is_natural = torch.from_numpy(np.isnan(given)).double()
     clip = torch.full_like(centre, _CLIP if shaped else math.inf)
     reach, censored = torch.zeros_like(limits), torch.stack([low, high])
-    transform = Transform(centre, unit, spread, gain, offset, curved, reach, censored, limits, clip)
+    transform = Transform(
+        centre, unit, spread, gain, offset, curved, reach, censored, limits, is_natural, clip
+    )
     reach[:] = (
         transform.forward(torch.from_numpy(np.stack([lowest, highest]))).nan_to_num().clamp(-clip, clip)
     )

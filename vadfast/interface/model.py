@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -290,8 +291,8 @@ class Model:
     def partial_fit(self, X: Any, mask: Any = None) -> Self:
         """Continues training with new rows, and returns the model.
 
-        Each new row counts as much as one that the model has seen. Kinds, categories, scales and bounds
-        stay those of `fit`. If this raises, the model is left as it was.
+        Each new row counts as much as one that the model has seen. It learns new categories and
+        wider ranges, while the kinds and your bounds stay those of `fit`. If this raises, the model is left as it was.
 
         Example:
             >>> import numpy as np, vadfast
@@ -302,11 +303,15 @@ class Model:
             True
         """
         with self._runner.working(), progress_bar("partial_fit", self._progress) as show:
-            data = self._read(X, mask)
+            data = self._read(X, mask, adds_categories=own_module(self._first.decoder) is None)
+            structure = replace(
+                self._structure, rules=replace(self._structure.rules, schema=data.table.schema)
+            )
             seed = derive_key(self._first.settings.seed, "update", self._ensemble.rows)
-            ensemble, posteriors = carry_on(self._ensemble, with_contexts(data, self._structure, seed), show)
+            ensemble, posteriors = carry_on(self._ensemble, with_contexts(data, structure, seed), show)
             if self._structure.links_rows:  # training's own errors do not allow for doubt about the context
                 ensemble.history.update({name: self._ensemble.history[name] for name in ERRORS})
+        self._structure = structure
         self._adopt(ensemble)
         return self._trained_on(X, mask, data, posteriors)
 
@@ -351,9 +356,9 @@ class Model:
         own = len(self._structure.schema.columns)  # without the context's columns
         self.history = ensemble.history | {name: ensemble.history[name][:own] for name in ERRORS}
 
-    def _read(self, X: Any, mask: Any) -> TrainingData:
+    def _read(self, X: Any, mask: Any, adds_categories: bool = False) -> TrainingData:
         random = generator(self._first.settings.seed, "working sample")
-        return training_data(X, mask, None, random, self._structure.schema)
+        return training_data(X, mask, None, random, self._structure.schema, adds_categories=adds_categories)
 
     def _trained_on(
         self, X: Any, mask: Any, data: TrainingData, posteriors: TrainedPosteriors | None

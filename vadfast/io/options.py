@@ -30,7 +30,9 @@ class ReadOptions:
             kinds = [self.kinds.get(name) for name in names]
         else:
             known = {str(name).strip(): kind for name, kind in self.schema.items()}
-            kinds = [known.get(name) or self.schema.get(place, "passthrough") for place, name in enumerate(names)]
+            kinds = [
+                known.get(name) or self.schema.get(place, "passthrough") for place, name in enumerate(names)
+            ]
         return ["category" if kind == "key" else kind for kind in kinds]  # they are read alike
 
     def names(self, width: int) -> list[str]:

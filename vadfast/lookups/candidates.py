@@ -68,7 +68,9 @@ class Candidates:
         mean = (means[:, screened] - means[:, -1:]) / scale
         variance = (variances[:, screened] / variances[:, -1:]).clip(min=_LEAST_CHANCE)
         precision = 1 / variance
-        precision[design.is_class] *= (self.levels.counts * (self.levels.variances == 0))[design.is_class][:, screened] > 0
+        precision[design.is_class] *= (self.levels.counts * (self.levels.variances == 0))[design.is_class][
+            :, screened
+        ] > 0
         terms = [-precision, 2 * precision * mean, -precision * mean**2 - np.log(variance)]
         return scale[:, 0], np.concatenate(terms).astype(np.float32)
 
@@ -92,7 +94,12 @@ class Candidates:
         gaps = np.flatnonzero(np.isnan(values[:, sources[self.source]]))
         if len(sources) == 1:
             nearest = self._nearest(values[gaps])
-            return gaps, nearest.ravel(), np.arange(len(gaps)) * nearest.shape[1], np.full(len(gaps), nearest.shape[1])
+            return (
+                gaps,
+                nearest.ravel(),
+                np.arange(len(gaps)) * nearest.shape[1],
+                np.full(len(gaps), nearest.shape[1]),
+            )
         rows, hashes = hash_sources(values[gaps], sources[self._others])
         firsts = np.searchsorted(known, hashes)
         counts = (np.searchsorted(known, hashes, "right") - firsts).clip(max=_MOST_CANDIDATES)

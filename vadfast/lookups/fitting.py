@@ -38,7 +38,9 @@ def choose_lookups(rows: Rows, rest: Rest, random: np.random.Generator) -> tuple
     values, columns = rows.values, rows.values.shape[1]
     sample = random.permutation(len(values))[: min(_SEARCH_ROWS, _SEARCH_CELLS // columns)]
     is_determined = rest.determines(values[sample[:PROBES]])
-    search = Search(values[sample], rest.is_class, rest.errors, rest.keys, is_determined, len(sample) / len(values))
+    search = Search(
+        values[sample], rest.is_class, rest.errors, rest.keys, is_determined, len(sample) / len(values)
+    )
     designs = search.designs()
     if not designs:
         return Lookups(), np.ones(columns)
@@ -49,13 +51,22 @@ def choose_lookups(rows: Rows, rest: Rest, random: np.random.Generator) -> tuple
 
     def tried(design: Design) -> Lookup:
         stop_if_asked()
-        levels = published(design, summarise(design, rows._replace(values=without)), rest.bounds, np.ones(len(design.targets), bool))
+        levels = published(
+            design,
+            summarise(design, rows._replace(values=without)),
+            rest.bounds,
+            np.ones(len(design.targets), bool),
+        )
         is_exact = np.zeros((len(design.targets), GRADES), bool)
         return Lookup(design, levels, is_exact, np.zeros((len(design.columns), GRADES)))
 
     lookups = [each for each in in_parallel(tried, designs) if len(each.levels.hashes)]
     lookups = with_exact_grades(lookups, whole, shown, ~rest.determines(shown))
-    lookups = [each for each in (_published(each, each.levels, rest.bounds) for each in lookups) if len(each.levels.hashes)]
+    lookups = [
+        each
+        for each in (_published(each, each.levels, rest.bounds) for each in lookups)
+        if len(each.levels.hashes)
+    ]
     known = Lookups(tuple(lookups)).fill(torch.from_numpy(shown)).numpy()
     expectations = rest.expect(torch.from_numpy(whole), torch.from_numpy(known))
     truth = np.where(np.isnan(known), whole, np.nan)

@@ -107,7 +107,9 @@ def summarise(design: Design, table: Rows) -> Levels:
     columns = design.sources, design.targets, design.inputs
     cells, targets, inputs = (values.T[each].take(rows, axis=1) for each in columns)
     inputs, ones = encode_inputs(inputs, design.classes), np.ones(len(rows))
-    single = Levels(hashes, cells, ones, ones, targets, ~np.isnan(targets), 0 * targets, inputs, ~np.isnan(inputs))
+    single = Levels(
+        hashes, cells, ones, ones, targets, ~np.isnan(targets), 0 * targets, inputs, ~np.isnan(inputs)
+    )
     levels = merged(design, [single])
     if not people:
         return levels._replace(people=np.full(len(levels.hashes), np.inf))
@@ -118,7 +120,9 @@ def summarise(design: Design, table: Rows) -> Levels:
 
 def merged(design: Design, parts: list[Levels]) -> Levels:
     """Beyond MOST_LEVELS, the rarest are dropped."""
-    whole = parts[0] if len(parts) == 1 else Levels._make(np.hstack(each) for each in zip(*parts, strict=True))
+    whole = (
+        parts[0] if len(parts) == 1 else Levels._make(np.hstack(each) for each in zip(*parts, strict=True))
+    )
     hashes, level = np.unique(whole.hashes, return_inverse=True)
     size = len(hashes)
     sources, people = np.empty((len(design.sources), size)), np.zeros(size)
@@ -135,13 +139,19 @@ def merged(design: Design, parts: list[Levels]) -> Levels:
     summaries = np.empty((3, len(design.targets), size))
     for target, unit in enumerate(design.units):
         seen = np.flatnonzero(whole.counts[target])
-        own = level[seen], size, *(each[target, seen] for each in (whole.values, whole.counts, whole.variances))
+        own = (
+            level[seen],
+            size,
+            *(each[target, seen] for each in (whole.values, whole.counts, whole.variances)),
+        )
         if design.is_class[target]:
             summaries[:, target] = _commonest(*own)
         else:
             summaries[:, target] = _mean(*own, shifts[target, seen], unit)
     rows = np.bincount(level, whole.rows, size)
-    levels = Levels(hashes, sources, rows, people, summaries[0], summaries[1], summaries[2], centres, centre_counts)
+    levels = Levels(
+        hashes, sources, rows, people, summaries[0], summaries[1], summaries[2], centres, centre_counts
+    )
     if size <= MOST_LEVELS:
         return levels
     return levels.take(np.sort((-levels.counts.max(0)).argsort(kind="stable")[:MOST_LEVELS]))
@@ -162,7 +172,9 @@ def _mean(
     count = np.bincount(level, counts, size)
     offsets = (values - first[level] - shifts) / unit
     mean = np.bincount(level, counts * offsets, size) / count.clip(min=1)
-    variance = np.bincount(level, counts * (variances + (offsets - mean[level]) ** 2), size) / count.clip(min=1)
+    variance = np.bincount(level, counts * (variances + (offsets - mean[level]) ** 2), size) / count.clip(
+        min=1
+    )
     return first + differs * mean * unit, count, differs * variance.clip(_LEAST_VARIANCE, _MOST_VARIANCE)
 
 
@@ -184,7 +196,9 @@ def published(design: Design, levels: Levels, bounds: np.ndarray, is_constant: n
 
     One cell is enough of a target that `is_constant` within levels, since its value is that of all their rows.
     """
-    support = np.where(design.is_class[:, None], (levels.counts * (1 - levels.variances)).round(), levels.counts)
+    support = np.where(
+        design.is_class[:, None], (levels.counts * (1 - levels.variances)).round(), levels.counts
+    )
     is_kept = (support >= LEAST_ROWS) | (is_constant[:, None] & (support > 0) & (levels.variances == 0))
     is_kept &= np.minimum(levels.rows, levels.people) >= LEAST_ROWS
     is_kept &= levels.values == levels.values.clip(*bounds[:, design.targets, None])

@@ -53,7 +53,9 @@ class Lookup:
         """[targets, levels]."""
         design, counts, variances = self.design, self.levels.counts, self.levels.variances
         error = self.levels.errors() / np.where(design.is_class, design.units, 1)[:, None]
-        grades = np.where(variances > 0, CONSTANT_GRADES + np.digitize(error, _ERRORS), np.digitize(counts, _COUNTS))
+        grades = np.where(
+            variances > 0, CONSTANT_GRADES + np.digitize(error, _ERRORS), np.digitize(counts, _COUNTS)
+        )
         return np.where(counts > 0, grades, GRADES - 1).astype(np.uint8)
 
     @cached_property
@@ -104,7 +106,9 @@ class Lookup:
         """The votes that count: a column, and the rows, values and odds of each."""
         size, is_used = len(self.design.targets), self.odds.any(1)
         each = dict(enumerate(self.votes(values))) if is_used[:size].any() else {}
-        each |= {size + source: self.source_votes(values, source) for source in np.flatnonzero(is_used[size:])}
+        each |= {
+            size + source: self.source_votes(values, source) for source in np.flatnonzero(is_used[size:])
+        }
         for place, votes in each.items():
             counted = np.flatnonzero(odds := self.odds[place, votes.grades])
             yield self.design.columns[place], votes.rows[counted], votes.values[counted], odds[counted]
@@ -113,6 +117,13 @@ class Lookup:
 @dataclass(frozen=True, eq=False)
 class Lookups:
     each: tuple[Lookup, ...] = ()
+
+    @property
+    def columns(self) -> set[int]:
+        """Those that they help to fill."""
+        exact = (each.design.targets[each.is_exact.any(1)] for each in self.each)
+        voted = (np.array(each.design.columns)[each.odds.any(1)] for each in self.each)
+        return {column for columns in (*exact, *voted) for column in columns.tolist()}
 
     def fill(self, values: Tensor) -> Tensor:
         """float64 rows, with the gaps filled that exact levels determine."""
@@ -130,7 +141,11 @@ class Lookups:
         """
         if not any(lookup.odds.any() for lookup in self.each):
             return
-        cells, means, firsts = np.asfortranarray(values.cpu().numpy()), expectation.cpu().numpy(), starts.tolist()
+        cells, means, firsts = (
+            np.asfortranarray(values.cpu().numpy()),
+            expectation.cpu().numpy(),
+            starts.tolist(),
+        )
         by_column: dict[int, list[Any]] = {}
         for lookup in self.each:
             for column, *votes in lookup.cast(cells):
@@ -143,7 +158,9 @@ class Lookups:
                 means[rising >> 32, column] = rising & 0xFFFFFFFF  # a row's last is its best
             elif column < len(schema.numeric):
                 total = 1 + np.bincount(rows, odds, len(cells))
-                means[:, column] += np.bincount(rows, odds * (voted - means[rows, column]), len(cells)) / total
+                means[:, column] += (
+                    np.bincount(rows, odds * (voted - means[rows, column]), len(cells)) / total
+                )
             else:  # only the likeliest class is taken from these, so they need not add up to 1
                 np.add.at(means, (rows, firsts[column] + voted.astype(np.int64)), odds)
         expectation.copy_(torch.from_numpy(means))

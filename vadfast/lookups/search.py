@@ -72,7 +72,10 @@ class Search:
     def _chosen(self, candidates: list[_Candidate], most: int) -> list[tuple[int, ...]]:
         """The sources of the best, greedily, by what each adds to those before it."""
         candidates = [each for each in candidates if each.gain > _LEAST_GAIN]
-        left, chosen = 1 - self.is_determined.astype(np.float32), list[int]()  # [probes, columns] of the error
+        left, chosen = (
+            1 - self.is_determined.astype(np.float32),
+            list[int](),
+        )  # [probes, columns] of the error
         covers = np.array([each.covers for each in candidates], np.float32)
         errors = np.array([each.errors for each in candidates], np.float32)
         while len(chosen) < min(most, len(candidates)):
@@ -89,7 +92,10 @@ class Search:
         rows = len(self.values)
         level, seen = np.zeros(rows, np.int64), np.ones(rows, bool)
         for source in sources:
-            level, seen = level * (self._codes[source].max() + 1) + self._codes[source], seen & (self._codes[source] >= 0)
+            level, seen = (
+                level * (self._codes[source].max() + 1) + self._codes[source],
+                seen & (self._codes[source] >= 0),
+            )
         bits = rows.bit_length()
         ordered = np.sort(((level << bits) + np.arange(rows))[seen])  # faster than argsort
         level, order = ordered >> bits, ordered & ((1 << bits) - 1)
@@ -145,7 +151,10 @@ class Search:
 
     def _commonest_levels(self) -> Design:
         """A key has no other model, so it falls back on a group-by of no columns."""
-        keys, none = np.array([key for key in self.keys if self.units[key] > 0], np.int64), np.empty(0, np.int64)
+        keys, none = (
+            np.array([key for key in self.keys if self.units[key] > 0], np.int64),
+            np.empty(0, np.int64),
+        )
         return Design(*self._columns((), keys), none, none, np.empty(0), np.empty((len(keys), 0)))
 
     def _columns(self, sources: tuple[int, ...], targets: np.ndarray) -> tuple[np.ndarray, ...]:

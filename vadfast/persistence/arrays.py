@@ -13,7 +13,7 @@ from ..data.transform import Transform
 from .migrations import Arrays
 
 _TRANSFORM_FIELDS = [field.name for field in fields(Transform)]
-_PAIRS = ("reach", "censored", "bounds")  # the transform's [2, columns] fields
+_PAIRS = ("reach", "censored", "bounds", "is_natural")  # the transform's [2, columns] fields
 _NARROWER = {np.dtype(np.float64): np.float32, np.dtype(np.float32): np.float16}
 _LEAST_NARROWED = 1024  # cells
 

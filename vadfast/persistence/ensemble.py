@@ -31,7 +31,15 @@ from .storage import Arrays
 from .validation import check_bank_size, check_dependencies, check_history
 
 _BANK = ("bank.z", "bank.log_std", "bank.log_weight")
-_NARROWED = ("bank.z", "bank.log_std", "networks.weights", "forest.leaves", "splits.thresholds", "keys.effects", "keys.counts")
+_NARROWED = (
+    "bank.z",
+    "bank.log_std",
+    "networks.weights",
+    "forest.leaves",
+    "splits.thresholds",
+    "keys.effects",
+    "keys.counts",
+)
 
 
 @plain_torch()
@@ -102,7 +110,9 @@ def unpack(
         rows = whole_number("rows", info["rows"], 1, 2**53)
         amortised = _amortised(take, Route(**info["amortised"]), members) if info["amortised"] else None
         lookups = tuple(read_lookup(take, f"lookup.{index}.", schema) for index in range(info["lookups"]))
-        return Ensemble(members, schema, history, dependencies, regressions, rows, amortised, Lookups(lookups))
+        return Ensemble(
+            members, schema, history, dependencies, regressions, rows, amortised, Lookups(lookups)
+        )
 
 
 def _member(

@@ -51,7 +51,12 @@ def read_lookup(take: Reader, prefix: str, schema: Schema) -> Lookup:
             raise ValueError(f"a group-by's {name} are negative")
     design = Design(*(found[field.name] for field in fields(Design)))
     hashes = hash_sources(found["cells"].T, np.arange(sources))[1]
-    table = Levels(hashes, rows=np.full(levels, np.inf), people=np.full(levels, np.inf), **{name: found[name] for name in _LEVELS})
+    table = Levels(
+        hashes,
+        rows=np.full(levels, np.inf),
+        people=np.full(levels, np.inf),
+        **{name: found[name] for name in _LEVELS},
+    )
     _check_places(design, table, schema)
     return Lookup(design, table, found["is_exact"], found["odds"])
 

@@ -79,6 +79,8 @@ def _from_4(arrays: Arrays, info: Info) -> None:
             arrays[re.sub(old, new, name)] = arrays.pop(name)
     for name in [name for name in arrays if re.fullmatch(r"sharpness|\d+\.bank\.tags", name)]:
         del arrays[name]
+    if "transform.bounds" in arrays:  # any of which may be the user's own
+        arrays["transform.is_natural"] = np.zeros_like(arrays["transform.bounds"])
     if "states.features.column" in arrays:
         _add_no_bends(arrays, "states.features.")
     if "settings" in info:

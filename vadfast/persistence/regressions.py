@@ -122,7 +122,8 @@ def _check_features(features: Features, schema: Schema) -> None:
         column, base, size = columns[span.start], bases[span.start], span.stop - span.start
         if not 0 <= column < len(classes) or columns.count(column) != size:
             raise ValueError("a block names no column, or names one twice")
-        wanted = list(range(classes[column])) if classes[column] else [-1] * (1 + min(size, 2))
+        # Classes that an update added may have no feature.
+        wanted = list(range(min(classes[column], size + 1))) if classes[column] else [-1] * (1 + min(size, 2))
         if sorted([*levels[span], base]) != wanted or set(bases[span]) != {base}:
             raise ValueError("a block's features do not match its columns' categories")
 

@@ -112,7 +112,13 @@ class Block:
 
 
 def linear_block(
-    features: Features, is_own: Tensor, inputs: Tensor, normal: Normal, observed: ObservedRows, keys: Keys, is_date: Tensor
+    features: Features,
+    is_own: Tensor,
+    inputs: Tensor,
+    normal: Normal,
+    observed: ObservedRows,
+    keys: Keys,
+    is_date: Tensor,
 ) -> Block:
     """The normal alone, with every other part idle."""
     size, zeros, device = len(features), torch.zeros_like(normal.mean), normal.mean.device

@@ -74,7 +74,10 @@ def collect_donors(
     ranges = torch.stack([sizes.cumsum(0) - sizes, sizes.cumsum(0)], dim=1)
     depth = min((int(count.max()) // _LEAST_CELLS).bit_length() + 1, MOST_DEPTH)
     inputs = cells.inputs
-    grown = [grow(ops, inputs, targets, ranges, depth, _LEAST_CELLS, random, ranks, i, refines=False) for i in range(TREES)]
+    grown = [
+        grow(ops, inputs, targets, ranges, depth, _LEAST_CELLS, random, ranks, i, refines=False)
+        for i in range(TREES)
+    ]
     splits = Splits._make(torch.stack(part, dim=1).flatten(0, 1) for part in zip(*grown, strict=True))
 
     codes = (residual.asinh() * _STEPS).round_().clamp_(-127, 127).long() + 128

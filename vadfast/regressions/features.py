@@ -5,7 +5,7 @@ also has a *bent* copy, on the nearly logarithmic scale of its transform, where 
 """
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 import torch
@@ -42,6 +42,19 @@ class Features:
 
     def subset(self, kept: Tensor) -> "Features":
         return Features(*(getattr(self, field.name)[..., kept] for field in fields(Features)))
+
+    def widened(self, ends: Tensor, spread: Tensor) -> "Features":
+        """To take in cells up to `ends` [2, features], where those are not NaN."""
+        scale = self.scale[torch.arange(len(self), device=ends.device) - self.is_bent.long()]  # of the number
+        wanted = (
+            credible_range(ends, spread),
+            torch.stack([ends[0] - _MARGIN * scale, ends[1] + _MARGIN * scale]),
+        )
+        credible, clip = (
+            widest([old, new.where(~new.isnan(), old)])
+            for old, new in zip((self.credible, self.clip), wanted, strict=True)
+        )
+        return replace(self, credible=credible, clip=clip)
 
     @cached_property
     def is_bent(self) -> Tensor:
@@ -150,6 +163,11 @@ def find_features(values: Tensor, transform: Transform, schema: Schema, ranks: R
     return joined.subset(places[joined.column].argsort(stable=True))
 
 
+def credible_range(ends: Tensor, spread: Tensor) -> Tensor:
+    """[2, ...] around the `ends` of a training range."""
+    return torch.stack([ends[0] - _WILD * spread, ends[1] + _WILD * spread])
+
+
 def widest(ranges: list[Tensor]) -> Tensor:
     """Of ranges that are each [2, ...]."""
     lows, highs = torch.stack(ranges).unbind(1)
@@ -162,7 +180,7 @@ def _joined(parts: list[Features]) -> Features:
 
 def _numbers(values: Tensor, transform: Transform, ranks: Ranks) -> Features:
     known = transform.training_range()
-    credible = torch.stack([known[0] - _WILD * transform.spread, known[1] + _WILD * transform.spread])
+    credible = credible_range(known, transform.spread)
     tame = (credible[0] <= values) & (values <= credible[1])
     own = [values.where(tame, math.inf).amin(0), values.where(tame, -math.inf).amax(0)]
     ends = widest(ranks.gather(torch.stack(own).cpu())).to(values.device).clamp(known[0], known[1])

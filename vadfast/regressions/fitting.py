@@ -19,7 +19,7 @@ from .extrapolation import endless, fit_extrapolation
 from .features import Features, widest
 from .further import FurtherRows, key_sums, more_trees
 from .inputs import choose_inputs
-from .keys import fit_keys, keys_of
+from .keys import Keys, fit_keys, keys_of
 from .linear.fitting import Normals, fit_normals, update_normals
 from .linear.normal import Normal, are_rare
 from .networks import train_networks
@@ -68,7 +68,12 @@ class BlockFit:
         extrapolation = earlier.extrapolation.widened(features, sample.values, self.ranks)
         if sample.replayed is not None:
             block = self._linear(features, earlier.is_own, normals)
-            block = replace(block, keys=earlier.keys, weights=earlier.weights, extrapolation=extrapolation)
+            block = replace(
+                block,
+                keys=self._updated_keys(earlier, normals.whole),
+                weights=earlier.weights,
+                extrapolation=extrapolation,
+            )
             share = min(1, example_rows(normals.whole) / (len(sample.values) + len(sample.replayed)))
             rows = [each[: math.ceil(share * len(each))] for each in (sample.values, sample.replayed)]
             return self._learned(block, normals.partial, torch.cat(rows), len(rows[0]))
@@ -77,8 +82,21 @@ class BlockFit:
         judged = replace(block, normal=normals.partial)
         held = self._held_out(judged, (block.weights.usual_std * spread).square())
         weights = weigh_latent_model(self.ops, judged, held)
-        block = replace(block, weights=weights, donors=replace(block.donors, spread=spread))
+        keys, donors = self._updated_keys(earlier, normals.whole), replace(block.donors, spread=spread)
+        block = replace(block, keys=keys, weights=weights, donors=donors)
         return block, replace(judged, weights=weights)
+
+    def _updated_keys(self, earlier: Block, normal: Normal) -> Keys:
+        if not len(earlier.keys.columns):
+            return earlier.keys
+        causes = find_causes(
+            earlier.features.encode(self.sample.values[:EXAMPLE_ROWS]), earlier.features, self.ranks
+        )
+        maker = ExampleMaker(
+            self.ops, replace(earlier, normal=normal), causes, normal.are_independent, self.random
+        )
+        sums = key_sums(maker, earlier.keys, self.sample.further, 0, self.ranks)
+        return earlier.keys.updated(sums) if sums else earlier.keys
 
     def _encoded(self, features: Features) -> tuple[Tensor, Tensor, Tensor]:
         """The rows, their held-out cells, and which features are dates."""
@@ -106,7 +124,9 @@ class BlockFit:
         values = values[: self.ranks.part(example_rows(linear.normal))]
         is_held = self.sample.is_held[: len(values)][:real]
         is_held = torch.nn.functional.pad(is_held, (0, 0, 0, len(values) - len(is_held)))
-        maker = ExampleMaker(self.ops, linear, causes, are_rare(features.encode(values), self.ranks), self.random)
+        maker = ExampleMaker(
+            self.ops, linear, causes, are_rare(features.encode(values), self.ranks), self.random
+        )
         if causes.any():  # a first round learns from the examples that need no draws, and then makes those
             first = self._from_examples(maker, normal, values, is_held, is_last=False)[0]
             maker = replace(maker, complete=partial(self._completed, first))
@@ -131,6 +151,7 @@ class BlockFit:
         weights = replace(maker.block.weights, exact_std=exact_std)
         block = replace(maker.block, is_drawn=self._choose_scales(features, examples), weights=weights)
         maker, has_further = replace(maker, block=block), is_last and self.sample.replayed is None
+        first = max(len(values), len(self.sample.expectation))  # of the further rows
         held = is_held[examples.cells.row, features.column[examples.cells.feature]]
         order, stops_trees = maker.order(examples, held)
         examples, held = examples.take(order), held[order]
@@ -138,7 +159,7 @@ class BlockFit:
 
         if self.sample.replayed is None:
             keys, residual = fit_keys(block.keys, cells, plain, torch.ones_like(held), None, ranks)
-            sums = key_sums(maker, keys, self.sample.further, len(values), ranks) if has_further else None
+            sums = key_sums(maker, keys, self.sample.further, first, ranks) if has_further else None
             if sums:
                 keys, residual = fit_keys(block.keys, cells, plain, torch.ones_like(held), sums, ranks)
             partial_keys, _ = fit_keys(block.keys, cells, plain, ~held, sums, ranks)
@@ -147,7 +168,19 @@ class BlockFit:
         shown, seeds = (cells.take(~held), residual[~held]), random.spawn(2)
         jobs: list[Callable[[], Any]] = [partial(train_networks, ops, *shown, len(features), seeds[0], ranks)]
         if is_last:
-            jobs.append(partial(boost, ops, cells.feature, cells.flagged_inputs, residual, stops_trees, len(features), seeds[1], ranks))
+            jobs.append(
+                partial(
+                    boost,
+                    ops,
+                    cells.feature,
+                    cells.flagged_inputs,
+                    residual,
+                    stops_trees,
+                    len(features),
+                    seeds[1],
+                    ranks,
+                )
+            )
         networks, *forests = ranks.run(jobs)
         partial_forest, forest = forests[0] if forests else (block.forest, block.forest)
 
@@ -156,7 +189,7 @@ class BlockFit:
         judged = replace(block, normal=normal, keys=partial_keys, forest=partial_forest, weights=weights)
         held_out = self._held_out(judged, examples.mean((residual * cells.std).square(), ranks).nan_to_num(1))
         judged = replace(judged, weights=weigh_corrections(ops, judged, held_out))
-        if has_further and (more := more_trees(maker, block, judged, held_out, self.sample.further, len(values))):
+        if has_further and (more := more_trees(maker, block, judged, held_out, self.sample.further, first)):
             block, judged = (replace(each, forest=each.forest.joined(more)) for each in (block, judged))
             judged = replace(judged, weights=weigh_corrections(ops, judged, held_out))
         judged = replace(judged, weights=weigh_latent_model(ops, judged, held_out))

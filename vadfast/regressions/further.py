@@ -71,5 +71,7 @@ def more_trees(
 def _are_rough(maker: ExampleMaker, judged: Block, held: HeldOutCells) -> Tensor:
     """bool [features] whose held-out cells would miss their trees."""
     without = replace(judged, weights=replace(judged.weights, trees=0 * judged.weights.trees))
-    own, other = ((held.value - each.predict(maker.ops, held.cells).mean).square() for each in (judged, without))
+    own, other = (
+        (held.value - each.predict(maker.ops, held.cells).mean).square() for each in (judged, without)
+    )
     return held.total(other - own) > _LEAST_GAIN * held.total(other)

@@ -30,7 +30,9 @@ class Keys:
     starts: Tensor  # int64 [keys] where each one's levels begin
     effects: Tensor  # float32 [levels, features]
     counts: Tensor  # float32 [levels, features] the cells behind each
-    variances: Tensor  # float32 [3, features, keys] within levels, between them, and of a level that is not known
+    variances: (
+        Tensor  # float32 [3, features, keys] within levels, between them, and of a level that is not known
+    )
     slopes: Tensor  # float32 [keys, features, INPUTS] of the residuals, within levels
 
     def levels_of(self, values: Tensor) -> Tensor:
@@ -67,7 +69,9 @@ class Keys:
         count, total = (each.to(self.effects) for each in (sums.count, sums.within))
         count = count * (count + self.counts >= LEAST_ROWS)
         step = (total - count * self.effects) * between / ((self.counts + count) * between + within)
-        return replace(self, effects=_rounded(self.effects + step * (count > 0)), counts=_kept(self.counts + count))
+        return replace(
+            self, effects=_rounded(self.effects + step * (count > 0)), counts=_kept(self.counts + count)
+        )
 
 
 def keys_of(schema: Schema, features: int, device: torch.device) -> Keys:
@@ -77,9 +81,14 @@ def keys_of(schema: Schema, features: int, device: torch.device) -> Keys:
     columns.sort(key=counts.__getitem__)
     ends = torch.tensor([0, *(1 + counts[column] for column in columns)], device=device).cumsum(0)
     zeros = torch.zeros(int(ends[-1]), features, dtype=torch.float32, device=device)
-    variances, slopes = zeros.new_zeros(3, features, len(columns)), zeros.new_zeros(len(columns), features, INPUTS)
+    variances, slopes = (
+        zeros.new_zeros(3, features, len(columns)),
+        zeros.new_zeros(len(columns), features, INPUTS),
+    )
     variances[0] = 1
-    return Keys(torch.tensor(columns, dtype=torch.int64, device=device), ends[:-1], zeros, zeros, variances, slopes)
+    return Keys(
+        torch.tensor(columns, dtype=torch.int64, device=device), ends[:-1], zeros, zeros, variances, slopes
+    )
 
 
 class Sums:
@@ -92,7 +101,9 @@ class Sums:
 
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
-        self.count, self.plain, self.within = torch.zeros(3, *keys.effects.shape, dtype=torch.float32, device="cpu")
+        self.count, self.plain, self.within = torch.zeros(
+            3, *keys.effects.shape, dtype=torch.float32, device="cpu"
+        )
         self.squares = torch.zeros(2, *keys.variances.shape[1:], dtype=torch.float64, device="cpu")
 
     def add(self, cells: Cells, residual: Tensor) -> None:
@@ -117,19 +128,26 @@ def fit_keys(
         return keys, residual
     bounds, parts, further = [*keys.starts.tolist(), len(keys.effects)], [], further or Sums(keys)
     for index, (levels, start, stop) in enumerate(zip(cells.levels.T, bounds, bounds[1:], strict=False)):
-        sums = *(each[start:stop] for each in (further.count, further.plain, further.within)), *further.squares[..., index]
+        sums = (
+            *(each[start:stop] for each in (further.count, further.plain, further.within)),
+            *further.squares[..., index],
+        )
         key = _Key(cells, levels - start, (used & (levels > start)).double(), sums, ranks)
         *part, residual = key.fit(residual)
         parts.append([each.float() for each in part])
     effects, counts, variances, slopes = zip(*parts, strict=True)
     by_level = _rounded(torch.cat(effects)), _kept(torch.cat(counts))
-    return Keys(keys.columns, keys.starts, *by_level, torch.stack(variances, dim=2), torch.stack(slopes)), residual
+    return Keys(
+        keys.columns, keys.starts, *by_level, torch.stack(variances, dim=2), torch.stack(slopes)
+    ), residual
 
 
 class _Key:
     """The cells of one key. Their `weight` is 1 or 0, and `further` has its part of each of the `Sums`."""
 
-    def __init__(self, cells: Cells, level: Tensor, weight: Tensor, further: tuple[Tensor, ...], ranks: Ranks) -> None:
+    def __init__(
+        self, cells: Cells, level: Tensor, weight: Tensor, further: tuple[Tensor, ...], ranks: Ranks
+    ) -> None:
         self._cells, self._weight, self._ranks, self._shape = cells, weight, ranks, further[0].shape
         self._further = [each.to(weight.device) for each in further]
         self._place = level * self._shape[1] + cells.feature
@@ -158,7 +176,9 @@ class _Key:
     def _total(self, values: Tensor | float, further: Tensor) -> Tensor:
         """[cells] to the shape of the `further` sums: [levels, features], or [features]."""
         places = self._place if further.dim() == 2 else self._cells.feature
-        return self._ranks.sum(totals(values * self._weight, places, further.numel()).view_as(further) + further)
+        return self._ranks.sum(
+            totals(values * self._weight, places, further.numel()).view_as(further) + further
+        )
 
     def _slopes(self, residual: Tensor) -> Tensor:
         """[features, INPUTS] by least squares about each level's means, shrunk as by James and Stein."""

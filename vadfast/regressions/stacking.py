@@ -18,7 +18,7 @@ from .cells import INPUTS, Cells, totals
 _CORRECTIONS = ("shrinkage", "network", "trees")
 _PRIOR_CELLS = 20.0  # a weight is drawn towards the other columns' by this many squared errors
 _PRIOR_COLUMNS = 0.2  # and that common weight towards 0, by so many columns that found nothing
-_FEW_CELLS = 3.0  # with fewer, it is drawn towards 0 instead
+_FEW_CELLS, _AMPLE_CELLS = 3.0, 30  # with fewer than the first, it is drawn towards 0 instead
 _LEAST_WEIGHT = 0.05  # a part with less is not worth running
 _USUAL_DRAWS = 0.65  # the latent model's share of the draws, where held-out cells cannot tell
 _FULL_GAIN = 0.2  # of the linear squared error; a latent model that saves so much draws as often as it may
@@ -92,9 +92,13 @@ def _stacked(
     ridge = _PRIOR_CELLS * noise.clamp(min=1e-30)[:, None]
     inverse = torch.linalg.inv(gram + ridge[:, :, None] * identity)
     own = (inverse @ cross[:, :, None])[:, :, 0]
+    few = _FEW_CELLS
     if usual is None:  # those of all the columns, in which no one of them counts for much
         information = (inverse @ gram).sum(0) + _PRIOR_COLUMNS * identity
         usual = torch.linalg.solve(information, own.clamp(-1, 1).sum(0)).clamp(0, 1)
-    prior = usual * count / (count + _FEW_CELLS)
+        few *= min(
+            1, float(count.median() + 0.1) / _AMPLE_CELLS
+        )  # where all are sparse, none is the exception
+    prior = usual * count / (count + few)
     weights = (own + (inverse @ (ridge * prior)[:, :, None])[:, :, 0]).clamp(0, 1)
     return weights.masked_fill(weights < _LEAST_WEIGHT, 0)

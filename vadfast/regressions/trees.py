@@ -102,12 +102,16 @@ def boost(
             break
         first = sizes[1].cumsum(0) - sizes[1]
         ranges = torch.stack([first, first + sizes[0] * growing], dim=1)
-        splits = grow(ops, inputs, left[0, :, None], ranges, DEPTH, _LEAST_CELLS, random, ranks, turn, refines=True)
+        splits = grow(
+            ops, inputs, left[0, :, None], ranges, DEPTH, _LEAST_CELLS, random, ranks, turn, refines=True
+        )
         leaf = find_leaves(ops, splits, inputs, feature)
         places, size = side.add(leaf, alpha=2), 2 * features << DEPTH
         sums = torch.stack([places.bincount(minlength=size), *(totals(each, places, size) for each in left)])
         count, own, whole = ranks.sum(sums).view(3, -1, 2)  # each [leaves, training and validation]
-        leaves = torch.stack([own[:, 0] / (count[:, 0] + _PRIOR_CELLS), whole.sum(1) / (count.sum(1) + _PRIOR_CELLS)])
+        leaves = torch.stack(
+            [own[:, 0] / (count[:, 0] + _PRIOR_CELLS), whole.sum(1) / (count.sum(1) + _PRIOR_CELLS)]
+        )
         leaves = (_RATE * leaves).half().float()  # so a file holds one in two bytes
         for residuals, values in zip(left, leaves, strict=True):
             residuals -= values.index_select(0, leaf)

@@ -15,7 +15,16 @@ from torch import Tensor
 
 from ..data.batches import LEAST_BATCH_ROWS, batch_rows
 from ..data.memory import CPU, check_disk, check_fits, is_roomy, mapped_zeros
-from ..data.schema import CATEGORICAL, MOST_CATEGORIES, Column, Label, Name, Schema, categorical_column, key_column
+from ..data.schema import (
+    CATEGORICAL,
+    MOST_CATEGORIES,
+    Column,
+    Label,
+    Name,
+    Schema,
+    categorical_column,
+    key_column,
+)
 from ..data.subsample import Sampler
 from ..data.table import CONTAINERS, MASK_SENSE, Array, Filling, Table, check_shape, refuse_cell
 from .forced_rows_on_gpu import show_columns

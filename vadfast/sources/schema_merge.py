@@ -10,12 +10,11 @@ from ..data.schema import (
     CATEGORICAL,
     MOST_LEVELS,
     Column,
-    Label,
     Name,
     Schema,
     categorical_column,
-    label_key,
     listed,
+    union,
 )
 from .training_data import TrainingData
 
@@ -66,7 +65,7 @@ def merge_schemas(schemas: list[Schema]) -> Schema:
 def _merged(columns: tuple[Column, ...]) -> Column:
     """A partition that passes a column through is ignored, as it may only lack observed cells there."""
     if any(column.is_key for column in columns):
-        labels = _union([label for column in columns for label in column.categories])
+        labels = union([label for column in columns for label in column.categories])
         return replace(columns[0], kind="key", categories=labels[:MOST_LEVELS], levels=(), codes=())
     modelled = [column for column in columns if column.kind != "passthrough"] or [columns[0]]
     if any(column.kind in ("integer", "number") for column in modelled):  # others may have seen only codes
@@ -86,7 +85,7 @@ def _merged(columns: tuple[Column, ...]) -> Column:
         codes = sorted({code for column in modelled for code in column.codes})
         return replace(first, codes=tuple(codes) if all(column.codes for column in modelled) else ())
     labels, levels = (
-        _union([label for column in modelled for label in getattr(column, field)])
+        union([label for column in modelled for label in getattr(column, field)])
         for field in ("categories", "levels")
     )
     return categorical_column(replace(first, levels=levels), len(labels), lambda: labels)[0]
@@ -100,12 +99,3 @@ def _as_integers(column: Column) -> Column:
     return replace(
         column, kind="integer", categories=(), levels=(), codes=tuple(sorted(map(float, column.categories)))
     )
-
-
-def _union(labels: list[Label]) -> tuple[Label, ...]:
-    """In one type: a gap makes floats of a partition's whole numbers."""
-    found = {label_key(label): label for label in labels}
-    types = set(map(type, found.values()))
-    if len(types) > 1:
-        return tuple(found) if str in types else tuple(map(float, found.values()))
-    return tuple(found.values())

@@ -11,7 +11,7 @@ from ..data.schema import Schema
 from ..data.subsample import Sampler
 from ..data.table import Chunks, Source, Table
 from .inputs import open_source
-from .schema_inference import given_kinds, place_of, with_inferred_schema
+from .schema_inference import given_kinds, place_of, with_inferred_schema, with_new_categories
 
 
 def most_rows(columns: int) -> int:
@@ -58,13 +58,15 @@ def training_data(
     schema: Schema | None = None,
     amounts: Container[Any] | None = (),
     groups: Any = None,
+    adds_categories: bool = False,
 ) -> TrainingData:
-    """With a `schema`, X is read as the model that has it reads new rows, and what follows is not used.
+    """With a `schema`, X is read as the model that has it reads new rows.
 
     Args:
         amounts: The columns that other options treat as numbers, so that they are not taken for categories.
             None stands for all.
         groups: A column that is passed through, unless `kinds` names it.
+        adds_categories: Whether the `schema` gains those that X has and it lacks.
     """
     source = open_source(X, mask, kinds=kinds, schema=schema)
     if schema is None:
@@ -81,5 +83,9 @@ def training_data(
         table = source.subsample(Sampler(source.rows, given, size, random))
         positions = np.asarray(table.positions) if table.rows < source.rows else None
     amounts = source.names if amounts is None else amounts
-    table = with_inferred_schema(table, kinds, amounts) if schema is None else table.read_as(schema)
+    whole = None if positions is None else source
+    if schema is None:
+        table = with_inferred_schema(table, kinds, amounts, whole)
+    else:
+        table = table.read_as(with_new_categories(schema, table, whole) if adds_categories else schema)
     return TrainingData(source, table, source.rows, positions)

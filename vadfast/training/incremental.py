@@ -26,11 +26,13 @@ from .bank import bank_size
 from .finalisation import finalise
 from .history import CURVES
 from .initialisation.initial_model import Initialiser, InitialMember
+from .lookups import with_new_rows
 from .loop import train
 from .posteriors import TrainedPosteriors, trained_posteriors
 from .shards import Shard
 from .training_set import TrainingSet
 from .validation.held_out import HeldOut
+from .widening import widened
 
 _BLOCK = 4096  # rows
 
@@ -43,11 +45,19 @@ def carry_on(
     if first.encoder is not None:
         raise ValueError("partial_fit cannot carry an encoder on; fit anew, on all the rows")
     _check_new_rows(old, data.table)
+    old = widened(old, data.table, data.rows)
     origin = _Update(old, data)
     run = replace(train(origin, first.ops, progress), settings=first.settings)
     new = finalise(run, origin, first.ops, old).without_hashes()
-    for name in new.history.keys() - CURVES:  # a few new rows have no cells to spare
-        new.history[name] = np.where(np.isnan(new.history[name]), old.history[name], new.history[name])
+    new = with_new_rows(new, old.lookups, data)
+    # A few new rows have no cells to spare, and the new errors leave out the group-bys.
+    is_kept = np.isin(
+        np.arange(len(old.schema.columns)), [old.schema.modelled[each] for each in old.lookups.columns]
+    )
+    for name in new.history.keys() - CURVES:
+        new.history[name] = np.where(
+            np.isnan(new.history[name]) | is_kept, old.history[name], new.history[name]
+        )
     return new, trained_posteriors(run, origin, first.ops)
 
 
@@ -81,6 +91,10 @@ class _Update(Initialiser):
         )
         self._x = [self.training.x if member.index else self.held_out.x for member in old.members]
         self._posteriors = list(map(self._infer, old.members))
+
+    def most_epochs(self, weights: int) -> int:
+        """Those of a fit to all the rows, so that the work is in proportion to the new ones."""
+        return self.settings.most_epochs(self._rows, self.training.x.shape[1], weights)
 
     def members(self, count: int) -> Iterator[InitialMember]:
         for member, x, posterior in zip(self._old, self._x, self._posteriors, strict=True):

@@ -99,4 +99,6 @@ def _rest(ensemble: Ensemble, values: np.ndarray) -> Rest:
             columns[column] = columns[column][:, :0] if column in schema.keys else columns[column][:, 0]
         return columns
 
-    return Rest(is_class, np.where(errors > 0, errors, np.nan), schema.keys, _bounds(ensemble), determines, expect)
+    return Rest(
+        is_class, np.where(errors > 0, errors, np.nan), schema.keys, _bounds(ensemble), determines, expect
+    )

@@ -89,7 +89,9 @@ def _places(origin: Initialiser, order: np.ndarray) -> np.ndarray:
     """The held-out rows in that `order`, and then the others in a random one."""
     held = origin.held_out.rows.cpu().numpy()
     others = np.delete(np.arange(len(origin.training.x)), held)
-    return np.concatenate([held[order], generator(origin.settings.seed, "regressions' sample").permutation(others)])
+    return np.concatenate(
+        [held[order], generator(origin.settings.seed, "regressions' sample").permutation(others)]
+    )
 
 
 def _sample_size(origin: Initialiser) -> int:
@@ -106,7 +108,7 @@ def _sample_size(origin: Initialiser) -> int:
 def _further_rows(origin: Initialiser, places: np.ndarray, first: int, count: int) -> Iterator[Tensor]:
     """See `FurtherRows`. Beyond a subsample, they come from X itself."""
     training, data = origin.training, origin.training.data
-    own = places[max(first, len(origin.held_out.rows)) :][: max(count, 0)]
+    own = places[first:][: max(count, 0)]
     step = max(_CHUNK_CELLS // data.table.columns, _LEAST_CHUNK_ROWS)
     yield from (training.read(own[start : start + step]) for start in range(0, len(own), step))
     if data.positions is None or count <= len(own):

@@ -69,7 +69,9 @@ def assert_best_splits(splits, thresholds, inputs, targets, chances, least_cells
 
     def saving(is_left):
         if least_cells <= is_left.sum() <= len(inputs) - least_cells:
-            return float(squared_error(targets) - squared_error(targets[is_left]) - squared_error(targets[~is_left]))
+            return float(
+                squared_error(targets) - squared_error(targets[is_left]) - squared_error(targets[~is_left])
+            )
         return -1
 
     saved = [-1]
@@ -88,7 +90,9 @@ def assert_best_splits(splits, thresholds, inputs, targets, chances, least_cells
         assert (splits[node], thresholds[node]) == (0, math.inf)
     is_right = inputs[:, splits[node]] > thresholds[node]
     for child, own in ((2 * node + 1, ~is_right), (2 * node + 2, is_right)):
-        assert_best_splits(splits, thresholds, inputs[own], targets[own], chances, least_cells, refines, child)
+        assert_best_splits(
+            splits, thresholds, inputs[own], targets[own], chances, least_cells, refines, child
+        )
 
 
 def leaf_of(splits, thresholds, row, node=0):
@@ -106,7 +110,9 @@ def test_the_reference_keeps_the_split_that_saves_the_most_squared_error(name):
     for tree, (first, stop) in enumerate(problem["ranges"].tolist()):
         own = (problem[part][first:stop].numpy() for part in ("inputs", "targets"))
         chances, least_cells = problem["chances"][tree].numpy(), problem["least_cells"]
-        assert_best_splits(splits[tree].tolist(), thresholds[tree].tolist(), *own, chances, least_cells, problem["refines"])
+        assert_best_splits(
+            splits[tree].tolist(), thresholds[tree].tolist(), *own, chances, least_cells, problem["refines"]
+        )
 
 
 @pytest.mark.parametrize("name", FORESTS)

@@ -14,6 +14,7 @@ from . import cells, dates
 from .codes import are_unordered, find_codes
 
 _MOST_INFERRED_CATEGORIES = 100  # text with more is a key, since the latent model pays for every class
+_DIFFERENT = " different values in "
 _DATE = r"^(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([ T]|$)"
 
 
@@ -51,6 +52,11 @@ def describe(
     return column, reason
 
 
+def is_free_text(reason: str) -> bool:
+    """Whether that is the `reason` for which a column is passed through."""
+    return _DIFFERENT in reason
+
+
 def holds_labels(column: Column) -> bool:
     """Whether a column of integers is better modelled as categories."""
     few = len(column.codes) <= _MOST_INFERRED_CATEGORIES
@@ -86,14 +92,14 @@ def _of_text(name: Name, array: pa.Array, observed: int, positions: range | np.n
     declared = pa.types.is_dictionary(array.type)
     found = pc.unique(array.indices if declared else array).drop_null()
     count = len(found)
-    is_free_text = not declared and count > observed / 2 + 2  # the 2 lets a few rows have categories
-    has_many = is_free_text or count > _MOST_INFERRED_CATEGORIES
+    hardly_repeats = not declared and count > observed / 2 + 2  # the 2 lets a few rows have categories
+    has_many = hardly_repeats or count > _MOST_INFERRED_CATEGORIES
     if not declared and (other := _other_type(array, found, observed, has_many, positions)):
         return "passthrough", other
-    if has_many and names_people(str(name)) and not is_free_text:
+    if has_many and names_people(str(name)) and not hardly_repeats:
         return "passthrough", "named as an identifier"
-    if is_free_text:
-        return "passthrough", f"{count:,} different values in {observed:,} cells"
+    if hardly_repeats:
+        return "passthrough", f"{count:,}{_DIFFERENT}{observed:,} cells"
     return "key" if has_many else "category", ""
 
 

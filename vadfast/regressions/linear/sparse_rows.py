@@ -21,7 +21,9 @@ def condition_on_few(ops: Ops, covariance: Tensor, x: Tensor, sums_covariances: 
     step = max(1, _CELLS_AT_ONCE // (len(covariance) * max(1, int(seen.sum()) // len(x))))
     means, variances, explained = [], [], torch.zeros_like(covariance)
     for cells, is_seen in zip(x.nan_to_num().split(step), seen.split(step), strict=True):
-        root = ops.condition(covariance, torch.zeros_like(cells).masked_fill_(is_seen, torch.nan), "factor").extra
+        root = ops.condition(
+            covariance, torch.zeros_like(cells).masked_fill_(is_seen, torch.nan), "factor"
+        ).extra
         assert root is not None
         row, gains = is_seen.nonzero()[:, 0], root @ covariance  # [observed cells], and W
         whitened = (root * cells[row]).sum(1, keepdim=True)
@@ -30,4 +32,8 @@ def condition_on_few(ops: Ops, covariance: Tensor, x: Tensor, sums_covariances: 
         if sums_covariances:
             explained.addmm_(gains.T, gains)
     variance = torch.cat(variances).clamp_(min=0).masked_fill_(seen, 0)
-    return Conditional(x.where(seen, torch.cat(means)), variance, len(x) * covariance - explained if sums_covariances else None)
+    return Conditional(
+        x.where(seen, torch.cat(means)),
+        variance,
+        len(x) * covariance - explained if sums_covariances else None,
+    )

@@ -179,6 +179,8 @@ def _choose_factors(
     for factors in candidates:
         predicted = torch.addmm(factors.mean, factors.posterior(partial)[0], factors.loadings.T)
         errors.append(held_out.mean((predicted - whole)[hidden].square()))
-    size = next((size for size, error in zip(sizes, errors, strict=True) if error <= 1.03 * min(errors)), sizes[-1])
+    size = next(
+        (size for size, error in zip(sizes, errors, strict=True) if error <= 1.03 * min(errors)), sizes[-1]
+    )
     # Fewer factors can afford more steps of EM.
     return full if size == sizes[-1] else fit_factors(sample, size, unseen, random, held_out.ranks)
