@@ -7,6 +7,8 @@ import torch
 
 import vadfast
 from tests.tables import TINY, correlated, hide, rmse
+from vadfast.model.likelihoods import encode
+from vadfast.training import amortised
 
 SMALL = {"effort": "fast", "members": 1, "hidden": (32, 32), "latent_dim": 2, "epochs": 30}
 
@@ -93,8 +95,7 @@ def test_a_frames_kinds_stay_and_a_broken_dependency_goes():
     )
     model = vadfast.fit(table, **TINY)
     rules = len(model._ensemble.dependencies.rules)
-    with pytest.warns(UserWarning, match="categories that training did not: 'z'"):
-        model.partial_fit(pd.DataFrame({"b": ["q", "z"], "a": ["a", "c"], "x": [np.nan, 2.0]}))
+    model.partial_fit(pd.DataFrame({"b": ["q", "r"], "a": ["a", "c"], "x": [np.nan, 2.0]}))
     assert len(model._ensemble.dependencies.rules) == rules - 2  # from "a" to "p", and from "q" to "b"
     assert model.schema == {"x": "number", "a": "category", "b": "category"}
 
@@ -114,3 +115,70 @@ def test_a_refusal_leaves_the_model_as_it_was():
 def test_a_model_of_an_earlier_format_carries_on(name):
     model = vadfast.load(Path(__file__).parents[1] / "fixtures" / f"{name}.safetensors")
     assert model.partial_fit(model.sample(30)).posteriors.mean.shape[1] == 30
+
+
+def shop(rows, kinds, seed, low=0.0):
+    """Each kind has a price of its own, and the price follows the weight."""
+    random = np.random.default_rng(seed)
+    kind, weight = random.choice([*kinds], rows), low + random.uniform(0, 1, rows)
+    price = np.array([3 * "cabd".index(each) for each in kind]) + 2 * weight + 0.1 * random.normal(size=rows)
+    size = np.where(weight - low > 0.5, "large", "small")
+    return pd.DataFrame({"kind": kind, "size": size, "weight": weight, "price": price})
+
+
+@pytest.mark.parametrize("rows", [200, 1500])  # of which the second fits all the parts again
+def test_a_new_category_is_learned(rows, tmp_path):
+    vadfast.fit(shop(2000, "abc", 0), effort="fast").partial_fit(shop(rows, "abcd", 1)).save(
+        tmp_path / "model"
+    )
+    model, truth = vadfast.load(tmp_path / "model"), shop(400, "abcd", 2)
+    errors = (model.impute(truth.assign(price=np.nan)).price - truth.price).abs()
+    assert (errors.groupby(truth.kind).mean() < 0.3).all()  # taken for a gap, "d" gives 6
+    for filled in (model.impute(truth.assign(kind=None)), *model.draw(truth.assign(kind=None), n=1)):
+        assert ((filled.kind == truth.kind).groupby(truth.kind).mean() > 0.7).all()
+
+
+@pytest.mark.parametrize("low", [6, -3, 500])
+def test_values_beyond_the_old_range_are_learned(low):
+    def table(rows, seed, low):
+        return shop(rows, "c", seed, low)[["weight", "price"]]
+
+    model = vadfast.fit(table(1000, 0, 0).abs(), effort="fast").partial_fit(table(200, 1, low))
+    for truth in (table(200, 2, low), table(200, 2, 0)):
+        for filled in (
+            model.impute(truth.assign(price=np.nan)),
+            *model.draw(truth.assign(price=np.nan), n=1),
+        ):
+            assert (filled.price - truth.price).abs().mean() < 0.3
+
+
+def test_a_scale_grows_but_the_users_bounds_stay():
+    def ratings(rows, top):
+        score = np.random.default_rng(top).integers(1, top + 1, rows)
+        return pd.DataFrame({"rating": score, "x": score + 0.1 * np.cos(np.arange(rows))})
+
+    for bounds, wanted in ((None, 8), ({"rating": (1, 5)}, 5)):
+        model = vadfast.fit(ratings(1000, 5), bounds=bounds, effort="fast").partial_fit(ratings(200, 8))
+        assert model.impute({"rating": None, "x": 8.0})["rating"] == wanted
+
+
+def test_an_update_keeps_amortised_inference_and_rules_with_a_new_category(monkeypatch, tmp_path):
+    monkeypatch.setattr(amortised, "_LEAST_ROWS", 0)
+    monkeypatch.setattr(amortised, "_AS_GOOD", 9)
+    old = shop(1500, "abc", 0)
+    model = vadfast.fit(old, effort="fast", bounds={"price": ("weight - 1", None)})
+    x = encode(model._first.transform, model._read(old, None).table.read(slice(50)))
+    before = model._ensemble.amortised.encoders[0](x)[0]
+    model.partial_fit(shop(100, "abcd", 1)).save(tmp_path / "model")
+    torch.testing.assert_close(vadfast.load(tmp_path / "model")._ensemble.amortised.encoders[0](x)[0], before)
+
+
+def test_an_update_can_take_a_category_past_the_limit_of_indicators(tmp_path):
+    def table(classes):
+        return pd.DataFrame(
+            {"kind": [f"k{each % classes}" for each in range(800)], "x": np.cos(np.arange(800))}
+        )
+
+    vadfast.fit(table(60), **TINY).partial_fit(table(70)[:140]).save(tmp_path / "model")
+    filled = vadfast.load(tmp_path / "model").impute(table(70).assign(x=np.nan))
+    assert filled.notna().all().all()

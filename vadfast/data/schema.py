@@ -230,7 +230,7 @@ def categorical_column(
 def key_column(
     column: Column, counts: np.ndarray, labels: Callable[[np.ndarray], Sequence[Label]]
 ) -> tuple[Column, str]:
-    """`column` as a key, or passed through, with the reason. `labels` gives those at some places in `counts`."""
+    """`column` as a key, or passed through with a reason. `labels` gives those at places in `counts`."""
     commonest = np.sort((-counts).argsort(kind="stable")[:MOST_LEVELS])
     if not len(kept := commonest[counts[commonest] >= LEAST_ROWS]):
         return replace(column, kind="passthrough", categories=()), f"no value is in {LEAST_ROWS} rows"

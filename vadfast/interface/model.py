@@ -292,7 +292,8 @@ class Model:
         """Continues training with new rows, and returns the model.
 
         Each new row counts as much as one that the model has seen. It learns new categories and
-        wider ranges, while the kinds and your bounds stay those of `fit`. If this raises, the model is left as it was.
+        wider ranges, while the kinds and your bounds stay those of `fit`. If this raises, the model is left
+        as it was.
 
         Example:
             >>> import numpy as np, vadfast

@@ -59,7 +59,7 @@ class Candidates:
 
     @cached_property
     def _normals(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each target's scale, and [3 targets, screened] the coefficients of its z², z and 1 in a log density.
+        """Each target's scale, and [3 targets, screened] the log density's coefficients of z², z and 1.
 
         A class counts as a number where all of a level's cells agree.
         """
@@ -68,9 +68,8 @@ class Candidates:
         mean = (means[:, screened] - means[:, -1:]) / scale
         variance = (variances[:, screened] / variances[:, -1:]).clip(min=_LEAST_CHANCE)
         precision = 1 / variance
-        precision[design.is_class] *= (self.levels.counts * (self.levels.variances == 0))[design.is_class][
-            :, screened
-        ] > 0
+        agrees = (self.levels.counts > 0) & (self.levels.variances == 0)  # [targets, levels]
+        precision[design.is_class] *= agrees[design.is_class][:, screened]
         terms = [-precision, 2 * precision * mean, -precision * mean**2 - np.log(variance)]
         return scale[:, 0], np.concatenate(terms).astype(np.float32)
 
@@ -94,12 +93,8 @@ class Candidates:
         gaps = np.flatnonzero(np.isnan(values[:, sources[self.source]]))
         if len(sources) == 1:
             nearest = self._nearest(values[gaps])
-            return (
-                gaps,
-                nearest.ravel(),
-                np.arange(len(gaps)) * nearest.shape[1],
-                np.full(len(gaps), nearest.shape[1]),
-            )
+            count = nearest.shape[1]
+            return gaps, nearest.ravel(), count * np.arange(len(gaps)), np.full(len(gaps), count)
         rows, hashes = hash_sources(values[gaps], sources[self._others])
         firsts = np.searchsorted(known, hashes)
         counts = (np.searchsorted(known, hashes, "right") - firsts).clip(max=_MOST_CANDIDATES)

@@ -63,6 +63,7 @@ class Levels(NamedTuple):
     rows: np.ndarray  # how many it has; this and the next are infinite once published
     people: np.ndarray  # how many it has at least, and infinite if the table names none
     values: np.ndarray  # [targets] the mean, at the inputs' centres, or the commonest class
+    offsets: np.ndarray  # [targets] the adjustment that is withheld from a level whose cells all agree
     counts: np.ndarray  # [targets] of observed cells
     variances: np.ndarray  # [targets] in squared units, or the share of other classes; 0 if all cells agree
     centres: np.ndarray  # [inputs] means, or NaN
@@ -107,9 +108,9 @@ def summarise(design: Design, table: Rows) -> Levels:
     columns = design.sources, design.targets, design.inputs
     cells, targets, inputs = (values.T[each].take(rows, axis=1) for each in columns)
     inputs, ones = encode_inputs(inputs, design.classes), np.ones(len(rows))
-    single = Levels(
-        hashes, cells, ones, ones, targets, ~np.isnan(targets), 0 * targets, inputs, ~np.isnan(inputs)
-    )
+    zeros = np.broadcast_to(0.0, targets.shape)
+    own = targets, zeros, ~np.isnan(targets), zeros
+    single = Levels(hashes, cells, ones, ones, *own, inputs, ~np.isnan(inputs))
     levels = merged(design, [single])
     if not people:
         return levels._replace(people=np.full(len(levels.hashes), np.inf))
@@ -134,54 +135,42 @@ def merged(design: Design, parts: list[Levels]) -> Levels:
         centre_counts[input] = np.bincount(level, counts, size)
         total = np.bincount(level, np.where(counts > 0, cells, 0) * counts, size)
         centres[input] = total / np.where(centre_counts[input] > 0, centre_counts[input], np.nan)
-    shifts = design.shifts(whole.centres, centres[:, level])
+    shifts = design.shifts(whole.centres, centres[:, level]) - whole.offsets
 
-    summaries = np.empty((3, len(design.targets), size))
+    values, offsets, counts, variances = np.zeros((4, len(design.targets), size))
     for target, unit in enumerate(design.units):
         seen = np.flatnonzero(whole.counts[target])
-        own = (
-            level[seen],
-            size,
-            *(each[target, seen] for each in (whole.values, whole.counts, whole.variances)),
-        )
+        own = [each[target, seen] for each in (whole.values, whole.counts, whole.variances)]
         if design.is_class[target]:
-            summaries[:, target] = _commonest(*own)
+            values[target], counts[target], variances[target] = _commonest(level[seen], size, own)
         else:
-            summaries[:, target] = _mean(*own, shifts[target, seen], unit)
+            found = _mean(level[seen], size, own, shifts[target, seen], unit)
+            values[target], offsets[target], counts[target], variances[target] = found
     rows = np.bincount(level, whole.rows, size)
-    levels = Levels(
-        hashes, sources, rows, people, summaries[0], summaries[1], summaries[2], centres, centre_counts
-    )
+    levels = Levels(hashes, sources, rows, people, values, offsets, counts, variances, centres, centre_counts)
     if size <= MOST_LEVELS:
         return levels
     return levels.take(np.sort((-levels.counts.max(0)).argsort(kind="stable")[:MOST_LEVELS]))
 
 
 def _mean(
-    level: np.ndarray,
-    size: int,
-    values: np.ndarray,
-    counts: np.ndarray,
-    variances: np.ndarray,
-    shifts: np.ndarray,
-    unit: float,
+    level: np.ndarray, size: int, parts: list[np.ndarray], shifts: np.ndarray, unit: float
 ) -> tuple[np.ndarray, ...]:
+    values, counts, variances = parts
     first = np.zeros(size)
     first[level] = values  # any one of them, which keeps the sums small, and a constant exact
     differs = np.bincount(level, (values != first[level]) | (variances > 0), size) > 0
     count = np.bincount(level, counts, size)
     offsets = (values - first[level] - shifts) / unit
     mean = np.bincount(level, counts * offsets, size) / count.clip(min=1)
-    variance = np.bincount(level, counts * (variances + (offsets - mean[level]) ** 2), size) / count.clip(
-        min=1
-    )
-    return first + differs * mean * unit, count, differs * variance.clip(_LEAST_VARIANCE, _MOST_VARIANCE)
+    squares = np.bincount(level, counts * (variances + (offsets - mean[level]) ** 2), size)
+    variance = (squares / count.clip(min=1)).clip(_LEAST_VARIANCE, _MOST_VARIANCE)
+    return first + differs * mean * unit, ~differs * mean * unit, count, differs * variance
 
 
-def _commonest(
-    level: np.ndarray, size: int, values: np.ndarray, counts: np.ndarray, variances: np.ndarray
-) -> tuple[np.ndarray, ...]:
+def _commonest(level: np.ndarray, size: int, parts: list[np.ndarray]) -> tuple[np.ndarray, ...]:
     """A part votes for its own commonest class alone."""
+    values, counts, variances = parts
     pairs, pair = np.unique((level << 32) + values.astype(np.int64), return_inverse=True)
     votes, most, winner = np.bincount(pair, counts * (1 - variances)), np.zeros(size), np.zeros(size)
     np.maximum.at(most, pairs >> 32, votes)
@@ -194,7 +183,7 @@ def _commonest(
 def published(design: Design, levels: Levels, bounds: np.ndarray, is_constant: np.ndarray) -> Levels:
     """What a model may keep: nothing from fewer than LEAST_ROWS rows or people, or beyond the `bounds`.
 
-    One cell is enough of a target that `is_constant` within levels, since its value is that of all their rows.
+    One cell is enough of a target that `is_constant` within levels, since all their rows have its value.
     """
     support = np.where(
         design.is_class[:, None], (levels.counts * (1 - levels.variances)).round(), levels.counts
@@ -212,6 +201,7 @@ def published(design: Design, levels: Levels, bounds: np.ndarray, is_constant: n
         np.full(len(places), np.inf),
         np.full(len(places), np.inf),
         np.where(variances > 0, _rounded(levels.values), levels.values) * is_kept,
+        np.broadcast_to(0.0, is_kept.shape),
         (levels.counts * is_kept).clip(max=_MOST_COUNT).astype(np.float32),
         (variances * is_kept).astype(np.float16).astype(np.float32),
         np.where(has_centre, _rounded(levels.centres), np.nan),

@@ -141,11 +141,8 @@ class Lookups:
         """
         if not any(lookup.odds.any() for lookup in self.each):
             return
-        cells, means, firsts = (
-            np.asfortranarray(values.cpu().numpy()),
-            expectation.cpu().numpy(),
-            starts.tolist(),
-        )
+        cells = np.asfortranarray(values.cpu().numpy())
+        means, firsts = expectation.cpu().numpy(), starts.tolist()
         by_column: dict[int, list[Any]] = {}
         for lookup in self.each:
             for column, *votes in lookup.cast(cells):

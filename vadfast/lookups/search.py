@@ -72,10 +72,8 @@ class Search:
     def _chosen(self, candidates: list[_Candidate], most: int) -> list[tuple[int, ...]]:
         """The sources of the best, greedily, by what each adds to those before it."""
         candidates = [each for each in candidates if each.gain > _LEAST_GAIN]
-        left, chosen = (
-            1 - self.is_determined.astype(np.float32),
-            list[int](),
-        )  # [probes, columns] of the error
+        left = 1 - self.is_determined.astype(np.float32)  # [probes, columns] of the error
+        chosen: list[int] = []
         covers = np.array([each.covers for each in candidates], np.float32)
         errors = np.array([each.errors for each in candidates], np.float32)
         while len(chosen) < min(most, len(candidates)):
@@ -92,10 +90,9 @@ class Search:
         rows = len(self.values)
         level, seen = np.zeros(rows, np.int64), np.ones(rows, bool)
         for source in sources:
-            level, seen = (
-                level * (self._codes[source].max() + 1) + self._codes[source],
-                seen & (self._codes[source] >= 0),
-            )
+            codes = self._codes[source]
+            level = level * (codes.max() + 1) + codes
+            seen &= codes >= 0
         bits = rows.bit_length()
         ordered = np.sort(((level << bits) + np.arange(rows))[seen])  # faster than argsort
         level, order = ordered >> bits, ordered & ((1 << bits) - 1)
@@ -114,7 +111,7 @@ class Search:
         return _Candidate(sources, covers, np.where(errors < _MOST_ERROR, errors, 1))
 
     def _errors(self, changes: np.ndarray, sources: tuple[int, ...]) -> np.ndarray:
-        """[columns] upper bounds, over the model's, from the `changes` [pairs, columns] between neighbours."""
+        """[columns] upper bounds, over the model's, from neighbours' `changes` [pairs, columns]."""
         is_seen = changes == changes
         squares = np.where(is_seen, np.minimum(np.abs(changes), 1e6), 0) ** 2
         squares = np.where(self.is_class, squares > 0, squares)
@@ -151,10 +148,8 @@ class Search:
 
     def _commonest_levels(self) -> Design:
         """A key has no other model, so it falls back on a group-by of no columns."""
-        keys, none = (
-            np.array([key for key in self.keys if self.units[key] > 0], np.int64),
-            np.empty(0, np.int64),
-        )
+        keys = np.array([key for key in self.keys if self.units[key] > 0], np.int64)
+        none = np.empty(0, np.int64)
         return Design(*self._columns((), keys), none, none, np.empty(0), np.empty((len(keys), 0)))
 
     def _columns(self, sources: tuple[int, ...], targets: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -183,7 +178,8 @@ def _codes(cells: np.ndarray) -> np.ndarray:
 
 def _slopes(inputs: np.ndarray, targets: np.ndarray, may_use: np.ndarray) -> np.ndarray:
     """[targets, inputs] by forward selection, from two of [..., pairs]. The targets have gaps."""
-    slopes, counts = np.zeros(may_use.shape), (targets == targets).sum(1, keepdims=True).clip(min=1)
+    slopes, is_seen = np.zeros(may_use.shape), ~np.isnan(targets)
+    counts = is_seen.sum(1, keepdims=True).clip(min=1)
     targets = np.nan_to_num(targets).astype(float)
     cross, variance = targets @ inputs.T / counts, (targets**2).sum(1) / counts[:, 0] + 1e-12
     strength = np.abs(cross) * may_use / np.sqrt(variance[:, None] * (inputs**2).sum(1) + 1e-12)
@@ -192,4 +188,9 @@ def _slopes(inputs: np.ndarray, targets: np.ndarray, may_use: np.ndarray) -> np.
     rows = counts / 2 * may_use[:, best]  # neighbouring pairs share a row
     moments = map(torch.from_numpy, (covariance, cross[:, best], variance, rows))
     slopes[:, best] = forward_selection(*moments, _MOST_INPUTS, _MARGIN).numpy()
+    # The pairs that show a target may vary less in its inputs than the others, so they alone set its slopes.
+    for target in np.flatnonzero(slopes.any(1)):
+        chosen = np.flatnonzero(slopes[target])
+        own = inputs[chosen] * is_seen[target]  # [chosen, pairs]
+        slopes[target, chosen] = np.linalg.lstsq(own @ own.T, own @ targets[target], rcond=1e-6)[0]
     return slopes

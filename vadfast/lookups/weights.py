@@ -18,7 +18,7 @@ _CLEARLY = 2.5  # standard errors
 def with_exact_grades(
     lookups: list[Lookup], truth: np.ndarray, shown: np.ndarray, is_open: np.ndarray
 ) -> list[Lookup]:
-    """The arrays are [rows, columns]. A lookup must fill cells that are open, and that those before it do not."""
+    """The arrays are [rows, columns]. A lookup must fill open cells that those before it do not."""
     is_hidden, result = np.isnan(shown) & ~np.isnan(truth), []
     hidden, is_left = is_hidden.sum(0), is_hidden & is_open
     for lookup in lookups:

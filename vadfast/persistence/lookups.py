@@ -11,7 +11,7 @@ from ..lookups.lookup import GRADES, Lookup
 from .arrays import Reader, narrowed
 from .migrations import Arrays
 
-_LEVELS = [name for name in Levels._fields if name not in ("hashes", "rows", "people")]
+_LEVELS = [name for name in Levels._fields if name not in ("hashes", "rows", "people", "offsets")]
 
 
 def lookup_arrays(lookup: Lookup, prefix: str) -> Arrays:
@@ -55,6 +55,7 @@ def read_lookup(take: Reader, prefix: str, schema: Schema) -> Lookup:
         hashes,
         rows=np.full(levels, np.inf),
         people=np.full(levels, np.inf),
+        offsets=np.broadcast_to(0.0, (targets, levels)),
         **{name: found[name] for name in _LEVELS},
     )
     _check_places(design, table, schema)

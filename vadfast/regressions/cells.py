@@ -29,7 +29,7 @@ class Cells(NamedTuple):
 
     @property
     def inputs(self) -> Tensor:
-        """Of the donors' trees, at half precision. The last is the cell's own std, and spare places have others'."""
+        """Of the donors' trees, at half precision. Spare places have stds, the cell's own last."""
         stds = self.stds.flip(1)
         inputs = stds.where(self.is_spare, self.means)
         inputs[:, 0], inputs[:, -1] = self.means[:, 0], stds[:, -1]

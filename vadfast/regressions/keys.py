@@ -24,15 +24,13 @@ _MOST_RESPONSE, _HALF_KEPT = 0.95, 4.0  # the second is the z² at which half of
 
 @dataclass(frozen=True, eq=False)
 class Keys:
-    """The levels of all keys follow each other, the smallest key first. Each key's first stands for a gap in it."""
+    """The levels of all keys follow each other, the smallest key's first. Each begins with one for a gap."""
 
     columns: Tensor  # int64 [keys] places in a row
     starts: Tensor  # int64 [keys] where each one's levels begin
     effects: Tensor  # float32 [levels, features]
     counts: Tensor  # float32 [levels, features] the cells behind each
-    variances: (
-        Tensor  # float32 [3, features, keys] within levels, between them, and of a level that is not known
-    )
+    variances: Tensor  # float32 [3, features, keys] within levels, between them, and of an unknown level
     slopes: Tensor  # float32 [keys, features, INPUTS] of the residuals, within levels
 
     def levels_of(self, values: Tensor) -> Tensor:

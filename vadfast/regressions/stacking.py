@@ -96,9 +96,8 @@ def _stacked(
     if usual is None:  # those of all the columns, in which no one of them counts for much
         information = (inverse @ gram).sum(0) + _PRIOR_COLUMNS * identity
         usual = torch.linalg.solve(information, own.clamp(-1, 1).sum(0)).clamp(0, 1)
-        few *= min(
-            1, float(count.median() + 0.1) / _AMPLE_CELLS
-        )  # where all are sparse, none is the exception
+        # Where all the columns are sparse, none is the exception.
+        few *= min(1, float(count.median() + 0.1) / _AMPLE_CELLS)
     prior = usual * count / (count + few)
     weights = (own + (inverse @ (ridge * prior)[:, :, None])[:, :, 0]).clamp(0, 1)
     return weights.masked_fill(weights < _LEAST_WEIGHT, 0)

@@ -83,9 +83,8 @@ class _Update(Initialiser):
         seed, self.share = derive_key(settings.seed, "update", old.rows), data.rows / self._rows
         self.training = TrainingSet(data, old.transform, seed, ALONE)
         self.held_out = HeldOut(self.training.x, generator(seed, "held out"), ALONE, settings.uses.validation)
-        rate = settings.learning_rate * math.sqrt(
-            self.share
-        )  # Adam would move as far for a few rows as for many
+        # Adam would move as far for a few rows as for many.
+        rate = settings.learning_rate * math.sqrt(self.share)
         self.settings = replace(
             settings, seed=seed, inference="adam", importance_samples=settings.samples, learning_rate=rate
         )
