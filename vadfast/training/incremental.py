@@ -35,6 +35,7 @@ from .validation.held_out import HeldOut
 from .widening import widened
 
 _BLOCK = 4096  # rows
+_LEAST_NOVEL_ROWS, _LEAST_NOVEL_SHARE = 10, 0.02
 
 
 def carry_on(
@@ -45,8 +46,9 @@ def carry_on(
     if first.encoder is not None:
         raise ValueError("partial_fit cannot carry an encoder on; fit anew, on all the rows")
     _check_new_rows(old, data.table)
+    is_novel = _is_novel(old, data.table)
     old = widened(old, data.table, data.rows)
-    origin = _Update(old, data)
+    origin = _Update(old, data, is_novel)
     run = replace(train(origin, first.ops, progress), settings=first.settings)
     new = finalise(run, origin, first.ops, old).without_hashes()
     new = with_new_rows(new, old.lookups, data)
@@ -75,10 +77,18 @@ def _check_new_rows(old: Ensemble, table: Table) -> None:
         warn(f"the model cannot learn columns that were empty or constant in fit: {listed(names)}; fit anew")
 
 
+def _is_novel(old: Ensemble, table: Table) -> bool:
+    """Whether so many rows have a new class that what was learned without it must be learned anew."""
+    classes = table.read(slice(None), slice(len(old.schema.numeric), None))
+    count = (classes >= classes.new_tensor(old.schema.classes)).any(1).sum()
+    return bool(count >= max(_LEAST_NOVEL_ROWS, _LEAST_NOVEL_SHARE * len(classes)))
+
+
 class _Update(Initialiser):
     """The old decoders, and the new rows' posteriors under them."""
 
-    def __init__(self, old: Ensemble, data: TrainingData) -> None:
+    def __init__(self, old: Ensemble, data: TrainingData, is_novel: bool) -> None:
+        self.is_novel = is_novel
         settings, self._old, self._rows = old.members[0].settings, old.members, old.rows + data.rows
         seed, self.share = derive_key(settings.seed, "update", old.rows), data.rows / self._rows
         self.training = TrainingSet(data, old.transform, seed, ALONE)

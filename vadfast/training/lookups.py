@@ -19,6 +19,7 @@ from ..lookups.lookup import Lookups
 from ..model.bank import hash_rows
 from ..sources.training_data import TrainingData
 from .history import CATEGORICAL_ERRORS, NUMERIC_ERRORS
+from .validation.copies import are_copies
 
 _LEAST_PEOPLE = 20  # an identifier with fewer values names sites or arms
 _JUDGED_AT_ONCE = 4096  # rows
@@ -64,7 +65,11 @@ def _rows(table: Table, schema: Schema) -> Rows:
             counts = np.bincount(codes + 1)[1:]
             if np.count_nonzero(counts) >= _LEAST_PEOPLE and counts.max() >= LEAST_ROWS - 1:
                 people.append(codes)
-    return Rows(table.read(slice(None)).cpu().numpy(), people)
+    values = torch.cat([chunk.cpu() for _, chunk in table.chunks()])
+    if not (is_copy := are_copies(values)).any():
+        return Rows(values.numpy(), people)
+    # A row's copies would make a level that gives the row away, and that seems to predict it.
+    return Rows(values.numpy()[~is_copy], [codes[~is_copy] for codes in people])
 
 
 def _bounds(ensemble: Ensemble) -> np.ndarray:

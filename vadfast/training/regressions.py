@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -59,7 +60,7 @@ def fit_regressions(
         return torch.stack([*draw_cells(own, x, hashes, wanted, draws, seed, 0, transform.spread)])
 
     replayed = None
-    if old and origin.share >= _LEAST_NEW_SHARE:
+    if old and (origin.share >= _LEAST_NEW_SHARE or origin.is_novel):
         replayed = old.replay(min(math.ceil(len(values) * (1 / origin.share - 1)), _MOST_REPLAYED), seed)
         # With the gaps of new rows, so that no part can tell the two apart by those.
         replayed = replayed.masked_fill(values.isnan()[np.arange(len(replayed)) % len(values)], math.nan)
@@ -67,6 +68,8 @@ def fit_regressions(
     latent = expectation.clone(), result.starts, draw_latent
     sample = Sample(schema, values, is_held, *latent, further, origin.share, replayed)
     earlier = old.regressions.blocks if old else []
+    if origin.is_novel:  # the old held-out cells say nothing of how the latent model does on such rows
+        earlier = [replace(each, weights=replace(each.weights, cells=0 * each.weights.cells)) for each in earlier]
     blocks = [] if old else choose_blocks(find_features(values, transform, schema, ranks), values, ranks)
 
     def fit(index: int) -> Block:

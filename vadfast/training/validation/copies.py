@@ -5,11 +5,12 @@ import math
 import numpy as np
 from torch import Tensor
 
+from ...kernels.threads import in_parallel
 from ...model.bank import hash_rows
 
 _CHANCE = 1e-3  # of a second such row, were the columns independent
 _MOST_SHARE = 0.05  # a row that makes up more of the table is a common answer
-_CHUNK_ROWS, _SAMPLE_ROWS = 16_384, 8192
+_CHUNK_CELLS, _SAMPLE_ROWS = 1 << 16, 8192
 
 
 def with_copies(x: Tensor, chosen: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -17,16 +18,10 @@ def with_copies(x: Tensor, chosen: np.ndarray, random: np.random.Generator) -> t
 
     If that more than doubles the rows, some are left out, together with their copies.
     """
-    hashes = np.concatenate([hash_rows(part.double()).cpu().numpy() for part in x.split(_CHUNK_ROWS)])
+    hashes = _hashes(x)
     rows = np.flatnonzero(np.isin(hashes, hashes[chosen]))
-    _, first, group, counts = np.unique(
-        hashes[rows], return_index=True, return_inverse=True, return_counts=True
-    )
-    repeated = (counts > 1) & (counts <= _MOST_SHARE * len(x))
-    if repeated.any():
-        repeated[repeated] = _too_rare_for_chance(x, rows[first[repeated]])
-    original = np.where(repeated[group], rows[first[group]], rows)
-    wanted = repeated[group] | np.isin(rows, chosen)
+    original, is_repeated = _originals(x, rows, hashes[rows])
+    wanted = is_repeated | np.isin(rows, chosen)
     rows, original = rows[wanted], original[wanted]
     if len(rows) > 2 * len(chosen):
         originals = np.unique(original)
@@ -35,6 +30,26 @@ def with_copies(x: Tensor, chosen: np.ndarray, random: np.random.Generator) -> t
         )
         rows, original = rows[kept], original[kept]
     return rows, np.searchsorted(rows, original)
+
+
+def are_copies(x: Tensor) -> np.ndarray:
+    """bool [rows] that repeat an earlier one."""
+    rows = np.arange(len(x))
+    return _originals(x, rows, _hashes(x))[0] != rows
+
+
+def _hashes(x: Tensor) -> np.ndarray:
+    parts = x.split(max(1, _CHUNK_CELLS // x.shape[1]))
+    return np.concatenate(in_parallel(lambda part: hash_rows(part.double()).cpu().numpy(), parts))
+
+
+def _originals(x: Tensor, rows: np.ndarray, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first copy of each of the `rows`, and whether it has any other."""
+    _, first, group, counts = np.unique(hashes, return_index=True, return_inverse=True, return_counts=True)
+    repeated = (counts > 1) & (counts <= _MOST_SHARE * len(x))
+    if repeated.any():
+        repeated[repeated] = _too_rare_for_chance(x, rows[first[repeated]])
+    return np.where(repeated[group], rows[first[group]], rows), repeated[group]
 
 
 def _too_rare_for_chance(x: Tensor, rows: np.ndarray) -> np.ndarray:
