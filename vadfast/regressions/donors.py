@@ -22,6 +22,7 @@ TREES, MOST_DEPTH = 4, 8
 _LEAST_CELLS = 20  # in a leaf
 _LEAST_EXAMPLES = 20  # a feature with fewer gets normal residuals
 _STEPS = 24.0  # a residual is kept as round(24 asinh(it)): one byte, and too coarse to give a cell away
+_LEAST_REACH = 4.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,14 @@ class Donors:
     @cached_property
     def _starts(self) -> Tensor:
         return self.counts.flatten().cumsum(0) - self.counts.flatten()
+
+    @cached_property
+    def reach(self) -> Tensor:
+        """[features] the size of each one's largest residual, or of one that is far out in a normal."""
+        tree = torch.repeat_interleave(self.counts.sum(1)) // TREES
+        most = self.residuals.new_zeros(len(self.counts), dtype=torch.float64)
+        most.scatter_reduce_(0, tree, self.residuals.double().abs(), "amax")
+        return (most[self.firsts // TREES] / _STEPS).sinh().clamp(min=_LEAST_REACH)
 
     def draw(self, ops: Ops, cells: Cells, chance: Tensor) -> Tensor:
         """[cells] residuals. The uniform `chance` picks a tree, a donor, and a place in its step."""

@@ -85,10 +85,13 @@ class Sweep:
         cells = self._cells(feature, rows, levels)
         mean, std, share, mending = self._predict(feature, rows, cells)
         drawn = mean + std * block.donors.draw(self._ops, cells, chance.flatten().double()).view_as(chance)
-        drawn = (features.encode_one(latent, feature) + mending).where(mixing < share, drawn)
+        latent = features.encode_one(latent, feature) + mending
+        # A draw that misses by more than any training cell did comes from a stray entry of the bank.
+        is_latent = (mixing < share) & ((latent - mean).abs() <= block.donors.reach[feature] * std)
+        drawn = latent.where(is_latent, drawn)
         linear_std = self._std[rows, feature, None] * features.slope(drawn, feature)
         decoded = features.decode(drawn, feature).contiguous()
-        return block.rounding(feature, decoded, linear_std), mixing < share
+        return block.rounding(feature, decoded, linear_std), is_latent
 
     def _class(
         self, span: list[int], rows: Tensor, levels: Tensor, chance: Tensor, latent: Tensor, mixing: Tensor

@@ -35,7 +35,9 @@ from .validation.held_out import HeldOut
 from .widening import widened
 
 _BLOCK = 4096  # rows
-_LEAST_NOVEL_ROWS, _LEAST_NOVEL_SHARE = 10, 0.02
+_MOST_REPLAYED = 16_384
+_LEAST_NEW_SHARE = 0.25  # the share of new rows for which all the regressions learn anew
+_LEAST_NOVEL_ROWS, _LEAST_NOVEL_SHARE = 10, 0.02  # so they do if so many of those have a new class
 
 
 def carry_on(
@@ -46,9 +48,8 @@ def carry_on(
     if first.encoder is not None:
         raise ValueError("partial_fit cannot carry an encoder on; fit anew, on all the rows")
     _check_new_rows(old, data.table)
-    is_novel = _is_novel(old, data.table)
-    old = widened(old, data.table, data.rows)
-    origin = _Update(old, data, is_novel)
+    narrow, old = old, widened(old, data.table, data.rows)
+    origin = _Update(old, narrow, data)
     run = replace(train(origin, first.ops, progress), settings=first.settings)
     new = finalise(run, origin, first.ops, old).without_hashes()
     new = with_new_rows(new, old.lookups, data)
@@ -87,8 +88,9 @@ def _is_novel(old: Ensemble, table: Table) -> bool:
 class _Update(Initialiser):
     """The old decoders, and the new rows' posteriors under them."""
 
-    def __init__(self, old: Ensemble, data: TrainingData, is_novel: bool) -> None:
-        self.is_novel = is_novel
+    def __init__(self, old: Ensemble, narrow: Ensemble, data: TrainingData) -> None:
+        """`narrow` is the `old` model before it had room for the new classes, which no old row had."""
+        self._narrow, self.is_novel = narrow, _is_novel(narrow, data.table)
         settings, self._old, self._rows = old.members[0].settings, old.members, old.rows + data.rows
         seed, self.share = derive_key(settings.seed, "update", old.rows), data.rows / self._rows
         self.training = TrainingSet(data, old.transform, seed, ALONE)
@@ -109,6 +111,12 @@ class _Update(Initialiser):
         for member, x, posterior in zip(self._old, self._x, self._posteriors, strict=True):
             shard = Shard(x, Latents(*posterior.unbind(1)))
             yield InitialMember(copy_decoder(member.decoder), [shard], replayed=(member, self.share))
+
+    def replayed(self, rows: int) -> Tensor | None:
+        if self.share < _LEAST_NEW_SHARE and not self.is_novel:
+            return None
+        count = min(math.ceil(rows * (1 / self.share - 1)), _MOST_REPLAYED)
+        return self._narrow.replay(count, self.settings.seed)
 
     def whole_bank(self, member: int, own: Bank, earlier: list[Bank]) -> Bank:
         """Old entries make room for the new rows', and each sort weighs as much as its rows."""

@@ -27,8 +27,6 @@ from .initialisation.initial_model import Initialiser
 _WORK, _LEAST_ROWS = 4e8, 4096  # multiply-adds in a step of EM, which set the rows of its sample
 _LEAST_DRAWS, _DRAWN_CELLS = 2, 32  # latent draws of each example, and cells drawn for a narrow table's row
 _CHUNK_CELLS, _LEAST_CHUNK_ROWS = 1 << 17, 1024
-_MOST_REPLAYED = 16_384
-_LEAST_NEW_SHARE = 0.25  # the share of new rows for which all the parts learn anew
 
 
 def fit_regressions(
@@ -59,9 +57,7 @@ def fit_regressions(
         draws = range(max(_LEAST_DRAWS, _DRAWN_CELLS // rows.shape[1]))
         return torch.stack([*draw_cells(own, x, hashes, wanted, draws, seed, 0, transform.spread)])
 
-    replayed = None
-    if old and (origin.share >= _LEAST_NEW_SHARE or origin.is_novel):
-        replayed = old.replay(min(math.ceil(len(values) * (1 / origin.share - 1)), _MOST_REPLAYED), seed)
+    if (replayed := origin.replayed(len(values))) is not None:
         # With the gaps of new rows, so that no part can tell the two apart by those.
         replayed = replayed.masked_fill(values.isnan()[np.arange(len(replayed)) % len(values)], math.nan)
     further = partial(_further_rows, origin, places)
@@ -69,7 +65,9 @@ def fit_regressions(
     sample = Sample(schema, values, is_held, *latent, further, origin.share, replayed)
     earlier = old.regressions.blocks if old else []
     if origin.is_novel:  # the old held-out cells say nothing of how the latent model does on such rows
-        earlier = [replace(each, weights=replace(each.weights, cells=0 * each.weights.cells)) for each in earlier]
+        earlier = [
+            replace(each, weights=replace(each.weights, cells=0 * each.weights.cells)) for each in earlier
+        ]
     blocks = [] if old else choose_blocks(find_features(values, transform, schema, ranks), values, ranks)
 
     def fit(index: int) -> Block:

@@ -61,6 +61,10 @@ class Initialiser(ABC):
     def whole_bank(self, member: int, own: Bank, earlier: list[Bank]) -> Bank:
         """With the entries of the rows outside `share`. In an update, each member has `earlier` ones."""
 
+    def replayed(self, rows: int) -> Tensor | None:
+        """In an update whose regressions learn anew, draws that stand for the old rows beside so many new."""
+        return None
+
     def most_epochs(self, weights: int) -> int:
         training = self.training
         held = training.ranks.total(len(training.x))
