@@ -26,7 +26,7 @@ class EagerInference:
         self.x, self.starts = encode(self.member.transform, table.double()), count_starts(self.member)
         member, x = self.member, self.x[:512]
         picked, samples = self._pick(x), 1 if member.wide else min(member.settings.samples, 2)
-        latents = Latents(member.bank.z[picked], member.bank.log_std[picked])
+        latents = Latents(member.bank.z[picked], member.bank.log_std)
         x = x.repeat_interleave(self.starts, 0)
         problem = Problem(member.decoder, x, latents, samples, member.shared_stream("infer"))
         LatentOptimiser(member.steps, problem).converge()
@@ -44,7 +44,7 @@ class EagerInference:
         bank, decoder, picked = self.member.bank, self.member.decoder, self._pick(x)
         x = x.repeat_interleave(self.starts, 0)
         x, seen = x.nan_to_num(), (~x.isnan()).float()
-        mean, log_std = bank.z[picked], bank.log_std[picked]
+        mean, log_std = bank.z[picked], bank.log_std.repeat(len(picked), 1)
         optimizer = torch.optim.Adam([mean, log_std], 0.05, betas=(0.7, 0.9), fused=True)
         for _ in range(self.steps):
             eps, std = torch.randn_like(mean), log_std.exp()

@@ -4,6 +4,7 @@ import importlib
 import os
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -93,7 +94,8 @@ class CpuOps(NativeOps):
         threads = _threads(min(rows // 8, rows * work // _WORK_PER_THREAD))
         mean, variance = x.new_empty(x.shape), x.new_empty(x.shape)
         upper = x.new_zeros(threads, features, features) if extra == "covariance" else None
-        factor = x.new_zeros(int(counts.sum()), features) if extra == "factor" else None
+        # NumPy asks for huge pages, and does not write zeros over those that the system gives it.
+        factor = torch.from_numpy(np.zeros((int(counts.sum()), features))) if extra == "factor" else None
         by_row = {"x": x, "ends": counts.cumsum(0), "mean": mean, "variance": variance}
         shared = {"precision": precision, "covariance": upper, "factor": factor, "most_gaps": most}
         for part in pieces(rows, 4 * work / threads, 8 * threads):

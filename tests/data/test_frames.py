@@ -274,12 +274,13 @@ def test_what_cannot_be_fitted(X, error, message):
         vadfast.fit(X)
 
 
-def test_free_text_and_thousands_of_categories_are_passed_through(convert):
+def test_free_text_is_passed_through_and_thousands_of_categories_are_a_key(convert):
     rows = np.arange(6000)
     X = pd.DataFrame({"x": np.sin(rows), "town": [f"town {i % 2000}" for i in rows]})
     X["note"] = [f"a remark on row {i}" if i % 2 else None for i in rows]
-    with pytest.warns(PassthroughWarning, match="'town'.*'note'"):
+    with pytest.warns(PassthroughWarning, match="'note'"):
         model = vadfast.fit(convert(X), **QUICK | {"epochs": 1})
+    assert model.schema["town"] == "key"
     assert_frame_equal(rows_of(model.impute(convert(X[:9]))), rows_of(X[:9]))
 
 

@@ -288,8 +288,8 @@ def test_an_empty_column_stays_missing(make):
             for name in ("ID", "PassengerId", "user_id", "userID", "Unnamed: 0")
         ),
         ("name", [f"person {i}" for i in range(200)], "200 different values in 200 cells"),
-        ("town", [f"town {i % 101}" for i in range(1000)], "101 categories"),
-        ("town", pd.Categorical(range(200)), "200 categories"),
+        ("patient_id", [f"p{i % 101}" for i in range(1000)], "identifier"),
+        ("town", pd.Categorical(range(200)), "no value is in 3 rows"),
         ("age", [str(i % 9) for i in range(199)] + ["ten"], "row 199 is 'ten'"),
         ("age", [str(i % 40) if i % 3 else "?" for i in range(200)], r"row 0 is '\?'"),
         ("age", [1.5, 2.5] * 99 + [3, "ten"], "row 199 is 'ten'"),
@@ -330,10 +330,11 @@ def test_polars_types_that_are_passed_through():
         ("colour", ["red", "green", "blue", "red", "red"], "category"),
         ("children", ["0", "1", "2", "3+"] * 10, "category"),
         ("town", [f"town {i % 100}" for i in range(1000)], "category"),
+        ("town", [f"town {i % 101}" for i in range(1000)], "key"),
     ],
 )
 def test_what_is_modelled(name, values, kind):
-    assert schema_of(pd.DataFrame({name: values})).kinds == {name: kind}
+    assert schema_of(pd.DataFrame({name: values, 'x': 0.5})).kinds[name] == kind
 
 
 @pytest.mark.parametrize(
@@ -342,7 +343,6 @@ def test_what_is_modelled(name, values, kind):
         ({"z": "number"}, ValueError, "column 'z', but X has only 'x', 'text'"),
         ({"x": "float"}, ValueError, "'float'; choose from 'number'"),
         (["x"], TypeError, "must be a dict"),
-        ({"x": "category"}, ValueError, "10,001 different values"),
         ({"text": "boolean"}, ValueError, "holds 'a'; use 'category'"),
         ({"text": "number"}, ValueError, "'text' must hold numbers, but row 0 is 'a'"),
         ({"text": "date"}, TypeError, "convert it to dates"),
@@ -352,6 +352,11 @@ def test_what_is_modelled(name, values, kind):
 def test_bad_kinds(kinds, error, message):
     with pytest.raises(error, match=message):
         training_table(pd.DataFrame({"x": range(10_001), "text": "a"}), None, kinds)
+
+
+def test_a_category_with_too_many_classes_is_a_key():
+    X = pd.DataFrame({"x": np.arange(10_001).repeat(3), "y": 0.5})
+    assert schema_of(X, {"x": "category"}).kinds["x"] == "key"
 
 
 def test_what_lies_under_a_false_mask_is_never_read():

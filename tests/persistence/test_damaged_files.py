@@ -144,7 +144,7 @@ def alter_array(choose, arrays):
 def resize_bank(choose, arrays):
     """All of its parts alike, so that their shapes still agree."""
     entries = choose([0, 1, 2, 97])
-    for name in [name for name in arrays if name.startswith("0.bank.")]:
+    for name in [name for name in arrays if name in ("0.bank.z", "0.bank.log_weight")]:
         arrays[name] = np.resize(arrays[name], (entries, *arrays[name].shape[1:]))
 
 

@@ -63,7 +63,9 @@ class Amortised:
 
     @cached_property
     def _taking_part(self) -> list[tuple[Member, Encoder]]:
-        smaller = (replace(each, bank=each.bank.first(max(self.route.entries, 1))) for each in self.members)
+        smaller = (
+            replace(each, bank=each.bank.take(slice(max(self.route.entries, 1)))) for each in self.members
+        )
         return list(zip(smaller, self.encoders, strict=False))
 
     def _expect(self, member: Member, encoder: Encoder, x: Tensor, hashes: Tensor) -> tuple[Tensor, Tensor]:

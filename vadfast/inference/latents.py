@@ -27,7 +27,7 @@ def without_bank(member: Member, x: Tensor, stream: Stream) -> Problem:
     """Asks the encoder if there is one. Otherwise it optimises from the origin, as the paper does."""
     if member.encoder is not None:
         return Problem(member.decoder, x, Latents(*member.encoder(x)), _ENCODER_SAMPLES, stream)
-    latents = Latents(x.new_zeros(len(x), member.decoder.latent_dim), member.bank.log_std[0])
+    latents = Latents(x.new_zeros(len(x), member.decoder.latent_dim), member.bank.log_std)
     problem = Problem(member.decoder, x, latents, member.settings.samples, stream)
     LatentOptimiser(member.steps, problem, member.settings.latent_rule()).converge(length=20)
     return problem
@@ -43,7 +43,7 @@ def find_posteriors(member: Member, x: Tensor, starts: int) -> Problem:
     if not member.uses_bank:
         return without_bank(member, x, stream)
     picked, x = member.pick_evenly(x, starts).flatten(), x.repeat_interleave(starts, 0)
-    latents = Latents(member.bank.z[picked], member.bank.log_std[picked])
+    latents = Latents(member.bank.z[picked], member.bank.log_std)
     for block in laplace.row_blocks(member, len(x), 1):
         mode = laplace.find_modes(member, x[block], member.bank.z[picked[block]])
         assert mode.root is not None

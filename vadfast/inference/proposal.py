@@ -47,7 +47,7 @@ def proposal_optimiser(member: Member, x: Tensor, starts: int, samples: int) -> 
     """
     if member.settings.uses.prior:
         picked = member.pick_evenly(x, starts).flatten()
-        log_std = member.bank.log_std[picked] if member.settings.posterior_std is None else -1.0
+        log_std = member.bank.log_std if member.settings.posterior_std is None else -1.0
         x, latents = x.repeat_interleave(starts, 0), Latents(member.bank.z[picked], log_std)
     else:
         latents = Latents(x.new_zeros(len(x), member.decoder.latent_dim), -1.0)

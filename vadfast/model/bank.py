@@ -15,21 +15,21 @@ class Bank(NamedTuple):
     """The entries are in a random order."""
 
     z: Tensor  # [entries, latents]
-    log_std: Tensor  # [entries, latents] of the posterior that each came from
+    log_std: Tensor  # [latents] the mean over the posteriors that they came from, where optimisers start
     log_weight: Tensor  # [entries] each one's share of the mixture, over an equal share
     hashes: Tensor  # int32 [entries] of the row that each came from; only a fit in progress knows them
 
-    def first(self, entries: int) -> "Bank":
-        return Bank._make(part[:entries] for part in self)
+    def take(self, entries: Tensor | slice) -> "Bank":
+        return Bank(self.z[entries], self.log_std, self.log_weight[entries], self.hashes[entries])
 
     def to(self, device: torch.device) -> "Bank":
         return Bank._make(part.to(device) for part in self)
 
 
 def merge_banks(banks: list[Bank], random: np.random.Generator) -> Bank:
-    joined = [torch.cat(parts) for parts in zip(*banks, strict=True)]
-    order = torch.from_numpy(random.permutation(len(joined[0]))).to(joined[0].device)
-    return Bank._make(part[order] for part in joined)
+    z, log_std, log_weight, hashes = map(torch.cat, zip(*banks, strict=True))
+    order = torch.from_numpy(random.permutation(len(z))).to(z.device)
+    return Bank(z, log_std.view(len(banks), -1).mean(0), log_weight, hashes).take(order)
 
 
 def hash_rows(x: Tensor) -> Tensor:

@@ -33,7 +33,6 @@ from .validation import check_bank_size, check_dependencies, check_history
 _BANK = ("bank.z", "bank.log_std", "bank.log_weight")
 _NARROWED = (
     "bank.z",
-    "bank.log_std",
     "networks.weights",
     "forest.leaves",
     "splits.thresholds",
@@ -126,7 +125,8 @@ def _member(
         raw_std = take(f"{index}.raw_std", np.float32, len(layout.floor) * (settings.noise == "column"))
         decoder = adopt_module(take.module(module, f"{index}.module.", "decoder"), settings, layout, raw_std)
     entries = max(1, len(take.arrays[f"{index}.bank.z"]))
-    z, log_std = (take(f"{index}.{key}", np.float32, entries, settings.latent_dim) for key in _BANK[:2])
+    z = take(f"{index}.bank.z", np.float32, entries, settings.latent_dim)
+    log_std = take(f"{index}.bank.log_std", np.float32, settings.latent_dim)
     log_weight = take(f"{index}.bank.log_weight", np.float32, entries)
     bank = Bank(z, log_std, log_weight, unowned(z))
     check_bank_size(decoder, entries)

@@ -79,6 +79,8 @@ def _from_4(arrays: Arrays, info: Info) -> None:
             arrays[re.sub(old, new, name)] = arrays.pop(name)
     for name in [name for name in arrays if re.fullmatch(r"sharpness|\d+\.bank\.tags", name)]:
         del arrays[name]
+    for name in [name for name in arrays if name.endswith("bank.log_std")]:  # it had one for each entry
+        arrays[name] = arrays[name].mean(0, np.float32)
     if "transform.bounds" in arrays:  # any of which may be the user's own
         arrays["transform.is_natural"] = np.zeros_like(arrays["transform.bounds"])
     if "states.features.column" in arrays:

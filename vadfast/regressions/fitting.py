@@ -40,6 +40,7 @@ class Sample(NamedTuple):
     expectation: Tensor  # the latent model's, of the held-out rows
     starts: Tensor  # [columns] where each begins in an expectation
     draw_latent: Callable[[Tensor, Tensor, int], Tensor]  # from whole rows, the same as shown, and a turn
+    new_rows: Callable[[], Tensor]  # whole ones, from the latent model's prior
     further: FurtherRows
     share: float  # in an update, the new rows' share of all
     replayed: Tensor | None  # rows like those behind an earlier block, if it is to learn anew
@@ -55,7 +56,7 @@ class BlockFit:
     ranks: Ranks
 
     def new(self, features: Features, is_own: Tensor) -> tuple[Block, Block]:
-        normals = fit_normals(self.ops, features, *self._encoded(features), self.ranks)
+        normals = fit_normals(self.ops, features, *self._encoded(features), self.sample.new_rows, self.ranks)
         extrapolation = fit_extrapolation(features, normals.whole, self.sample.values, self.ranks)
         block = replace(self._linear(features, is_own, normals), extrapolation=extrapolation)
         return self._learned(block, normals.partial, self.sample.values)

@@ -21,6 +21,7 @@ _LEVEL_ROWS = 50  # in an average level; more would tell little
 _LEAST_GAIN = 0.005  # of a feature's squared error, which its first trees must save
 _LEAST_TREES = 10  # fewer are often found by chance
 _TREE_CELLS, _MOST_GROWTH = 1 << 20, 8  # the second is of the rows, over those of the first trees
+_GROWTH_PER_SHARE = 64  # of the features that are rough
 
 
 class FurtherRows(Protocol):
@@ -48,10 +49,12 @@ def more_trees(
     """They are boosted on what the `block`'s keys and trees leave. `judged` lacks the `held` cells."""
     ops, ranks, size = maker.ops, held.ranks, len(block.features)
     is_rough = _are_rough(maker, judged, held) & (block.forest.starts.diff() >= _LEAST_TREES)
-    if not is_rough.any():
+    # A row costs as much for one rough feature as for all.
+    growth = min(_GROWTH_PER_SHARE * float(is_rough.sum() / block.is_own.sum()), _MOST_GROWTH)
+    if growth < 1:
         return None
     maker = replace(maker, block=replace(maker.block, is_own=is_rough))
-    wanted = ranks.part(min(_TREE_CELLS // int(is_rough.sum()), _MOST_GROWTH * example_rows(block.normal)))
+    wanted = ranks.part(min(_TREE_CELLS // int(is_rough.sum()), int(growth * example_rows(block.normal))))
     parts, found = [], 0
     for values in further(first, wanted):
         examples = maker.every(values)

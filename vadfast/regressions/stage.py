@@ -13,13 +13,14 @@ from ..data.schema import Schema
 from ..kernels.ops import Ops
 from ..kernels.philox import Stream, derive_key
 from ..kernels.randomness import generator, uniform
-from ..kernels.threads import even_parts, in_parallel
+from ..kernels.threads import even_parts, in_parallel, native_threads
 from .block import Block
 from .extrapolation import endless
 from .linear.coefficients import CoefficientDraws
 from .sweep import Sweep
 
 _SWEEP_CELLS = {"cpu": 1 << 23, "cuda": 1 << 26}  # at once
+_AMPLE_ROWS, _MOST_SWEEP_CELLS = 1024, 1 << 26  # the second is shared by the threads
 _AMPLE_TRUST = 0.999  # a row whose gaps all have so much is not worth a second prediction
 
 
@@ -142,7 +143,10 @@ def draw_block(
         sweep.run(cells[:, rows], chances[:, rows])
 
     gaps = int(values[:, block.features.column].isnan().sum()) // len(values)
-    most = _SWEEP_CELLS[values.device.type] // (len(block.features) * (len(randoms) + gaps))
+    cells_each = len(block.features) * (len(randoms) + gaps)
+    # A column costs a millisecond however few its rows are, so a wide table's parts may take more memory.
+    ample = min(_AMPLE_ROWS, _MOST_SWEEP_CELLS // native_threads() // cells_each)
+    most = max(_SWEEP_CELLS[values.device.type] // cells_each, ample)
     in_parallel(run, _parts(len(values), most))
 
 

@@ -39,31 +39,31 @@ class Sweep:
         self._is_done, order = is_done, torch.arange(len(features), device=x.device)
         for key in (~block.is_drawn, features.owner, -block.weights.latent_draws, ~features.is_class, turn):
             order = order[key[order].argsort(stable=True)]
-        self._order, self._back = order, order.argsort()
-        precision = normal.precision[order[:, None], order]
-        mean, variance, factor = ops.condition(precision, (x - normal.mean).index_select(1, order), "factor")
+        back = order.argsort()
+        self._back, self._inputs = back.tolist(), back[block.inputs]
+        precision, x = normal.precision[order[:, None], order], (x - normal.mean).index_select(1, order)
+        # From here on, the features of a row are in the sweep's order.
+        mean, self._variance, factor = ops.condition(precision, x, "factor")
         assert factor is not None
         gaps = x.isnan()
         self._factor, self._rows = factor, gaps.T.nonzero()[:, 1].contiguous().split(gaps.sum(0).tolist())
-        # Where each gap's column of the factor is.
-        self._place = (gaps[:, order].flatten().cumsum(0) - 1).view(x.shape)[:, self._back]
-        completed = mean.index_select(1, self._back) + normal.mean
-        self._std = variance.index_select(1, self._back).sqrt_()  # [rows, features]
-        self._whitened = coefficients.whitened(completed)
-        self._mean = completed[:, :, None].repeat(1, 1, len(seeds))  # [rows, features, draws]
+        self._place = (gaps.flatten().cumsum(0) - 1).view(x.shape)  # of each gap's column of the factor
+        mean += normal.mean[order]
+        self._whitened = coefficients.whitened(mean.index_select(1, back))
+        self._mean = mean[:, None].repeat(1, len(seeds), 1)  # [rows, draws, features]
 
     def run(self, cells: Tensor, chances: Tensor) -> None:
         """Completes `cells` [draws, rows, columns], whose gaps hold any draws of the latent model.
 
         `chances` is uniform, and has one more column, which decides between the two for the whole row.
         """
-        block, features, back = self._block, self._block.features, self._back.tolist()
+        block, features, back = self._block, self._block.features, self._back
         columns, is_own, is_done = features.column.tolist(), block.is_own.tolist(), self._is_done.tolist()
         levels = block.keys.levels_of(cells).transpose(0, 1)  # [rows, draws, keys]
         mixing = chances[:, :, -1].T.clone()
         for span in sorted(features.spans, key=lambda span: back[span.start]):
             stop_if_asked()
-            rows, column = self._rows[span.start], columns[span.start]
+            rows, column = self._rows[back[span.start]], columns[span.start]
             if not len(rows) or not (is_own[span.start] or is_done[span.start]):
                 continue
             in_order = sorted(range(span.start, span.stop), key=back.__getitem__)
@@ -89,7 +89,7 @@ class Sweep:
         # A draw that misses by more than any training cell did comes from a stray entry of the bank.
         is_latent = (mixing < share) & ((latent - mean).abs() <= block.donors.reach[feature] * std)
         drawn = latent.where(is_latent, drawn)
-        linear_std = self._std[rows, feature, None] * features.slope(drawn, feature)
+        linear_std = cells.std.view_as(drawn) * features.slope(drawn, feature)
         decoded = features.decode(drawn, feature).contiguous()
         return block.rounding(feature, decoded, linear_std), is_latent
 
@@ -111,31 +111,32 @@ class Sweep:
 
     def _predict(self, feature: int, rows: Tensor, cells: Cells) -> tuple[Tensor, ...]:
         """Each is [rows, draws]: `Predicted` under each draw's parameters, and a latent draw's shift."""
-        block, shape = self._block, (len(rows), self._mean.shape[2])
+        block, shape = self._block, (len(rows), self._mean.shape[1])
         mean, std, share = (each.view(shape) for each in block.predict(self._ops, cells, drawing=True))
         std, levels = std * block.donors.spread[feature], cells.levels.unflatten(0, shape)
         error = cells.std.view(shape) * block.keys.errors(levels, feature, self._seeds)
-        error += std * self._coefficients.shifts(feature, self._whitened[rows])
+        error += std * self._coefficients.shifts(feature, self._whitened.index_select(0, rows))
         own, latent = (terms_of(cells, mean.flatten()) @ block.slopes[feature]).T.unflatten(1, shape)
         mean = mean + cells.std.view(shape) * own
         return mean + error, std * self._coefficients.factors[feature], share, latent + error
 
     def _cells(self, feature: int, rows: Tensor, levels: Tensor) -> Cells:
         """One for each row and draw."""
-        draws, places = self._mean.shape[2], (rows[:, None], self._block.inputs[feature])
-        means = self._mean[places].float().transpose(1, 2).flatten(0, 1)
-        stds = self._std[places].float().repeat_interleave(draws, 0)
-        row = rows.repeat_interleave(draws)
-        mean, std = self._mean[rows, feature].flatten(), self._std[row, feature].clamp(min=1e-12)
+        (_, draws, size), inputs = self._mean.shape, self._inputs[feature]
+        starts = (rows[:, None] * draws + torch.arange(draws, device=rows.device)).flatten() * size
+        means = self._mean.take(starts[:, None] + inputs).float()
+        stds = self._variance.take(rows[:, None] * size + inputs).clamp_(min=0).sqrt_().float()
+        row, place = rows.repeat_interleave(draws), self._back[feature]
+        mean, std = self._mean.take(starts + place), self._variance[row, place].clamp_(min=1e-24).sqrt_()
         own = torch.full_like(row, feature)
-        return Cells(own, row, mean, std, means.contiguous(), stds, levels.flatten(0, 1))
+        return Cells(own, row, mean, std, means, stds.repeat_interleave(draws, 0), levels.flatten(0, 1))
 
     def _observe(self, feature: int, rows: Tensor, value: Tensor) -> None:
         """Conditions the rows' later gaps on this feature's `value` [rows, draws]."""
-        factor = self._factor[self._place[rows, feature]]  # [rows, features], in the sweep's order
-        surprise = (value - self._mean[rows, feature]) / factor[:, self._back[feature], None]
-        row, later = factor.nonzero().unbind(1)
-        gain, cells = factor[row, later], (rows[row], self._order[later])
-        self._mean[cells] += gain[:, None] * surprise.clamp_(-_MOST_SURPRISE, _MOST_SURPRISE)[row]
-        self._std[cells] = (self._std[cells].square() - gain.square()).clamp_(min=0).sqrt_()
-        self._mean[rows, feature] = value
+        place = self._back[feature]
+        gains = self._factor.index_select(0, self._place[rows, place])  # [rows, features]
+        surprise = (value - self._mean[rows, :, place]) / gains[:, place, None]
+        surprise.clamp_(-_MOST_SURPRISE, _MOST_SURPRISE)
+        self._mean.index_add_(0, rows, gains[:, None] * surprise[:, :, None])
+        self._variance.index_add_(0, rows, gains.square_(), alpha=-1)
+        self._mean[rows, :, place], self._variance[rows, place] = value, 0

@@ -31,8 +31,11 @@ def with_inferred_schema(
     if len(schema.modelled) == len(schema.keys):
         if all(reason == "no observed cell" for _, reason in found):
             raise nothing_observed()
+        reasons = (
+            "a key" if column.is_key else reason or f"set by {terms().kinds}" for column, reason in found
+        )
         why = ", ".join(
-            f"{column.name!r} ({reason or 'set by ' + terms().kinds})" for column, reason in found
+            f"{column.name!r} ({each})" for column, each in zip(schema.columns, reasons, strict=True)
         )
         raise ValueError(
             f"{terms().table} has no column to model, since all are passed through: {why}. {cure}"

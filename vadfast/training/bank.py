@@ -54,12 +54,11 @@ def draw_bank(
         stream=Stream(derive_key(settings.seed, "entries", member)),
     )
     z = resample(ops, copies, copies.all_rows()) if settings.uses.prior else latents.mean
-    log_std = latents.log_std
     if settings.uses.prior:  # half precision halves the model's file, and is far finer than any posterior
-        z, log_std = (each.clamp(-_MOST_HALF, _MOST_HALF).half().float() for each in (z, log_std))
+        z = z.clamp(-_MOST_HALF, _MOST_HALF).half().float()
     narrow = settings.uses.prior and problem.x.shape[1] <= _MOST_REWEIGHTED_COLUMNS
     log_weight = _reweight(ops, problem, z, owners) if narrow else z.new_zeros(len(z))
-    return Bank(z.contiguous(), log_std.contiguous(), log_weight, hashes)
+    return Bank(z.contiguous(), latents.log_std.mean(0), log_weight, hashes)
 
 
 def _reweight(ops: Ops, problem: Problem, z: Tensor, owners: Tensor) -> Tensor:

@@ -121,7 +121,7 @@ class _Update(Initialiser):
     def whole_bank(self, member: int, own: Bank, earlier: list[Bank]) -> Bank:
         """Old entries make room for the new rows', and each sort weighs as much as its rows."""
         room = bank_size(self._rows, self._old[member].decoder, self.settings) - len(own.z)
-        kept = earlier[member].first(max(room, 1))
+        kept = earlier[member].take(slice(max(room, 1)))
         entries = len(kept.z) + len(own.z)
         parts = [
             bank._replace(log_weight=bank.log_weight.log_softmax(0) + math.log(share * entries))

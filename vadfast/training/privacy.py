@@ -81,5 +81,6 @@ def _matches(rows: Tensor, entries: Tensor) -> Tensor:
 def _some(bank: Bank, kept: Tensor) -> Bank:
     """If no entry is kept, the prior's centre takes their place."""
     if kept.any():
-        return Bank._make(part[kept] for part in bank)
-    return Bank._make(torch.zeros_like(part[:1]) for part in bank)
+        return bank.take(kept)
+    first = bank.take(slice(1))
+    return Bank(0 * first.z, bank.log_std, 0 * first.log_weight, 0 * first.hashes)

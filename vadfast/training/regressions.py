@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..inference.draws import draw_cells
+from ..inference.draws import draw_cells, sample_rows
 from ..inference.ensemble import Ensemble
 from ..inference.means import expectations
 from ..kernels.decoder import Decoded
@@ -26,6 +26,7 @@ from .initialisation.initial_model import Initialiser
 
 _WORK, _LEAST_ROWS = 4e8, 4096  # multiply-adds in a step of EM, which set the rows of its sample
 _LEAST_DRAWS, _DRAWN_CELLS = 2, 32  # latent draws of each example, and cells drawn for a narrow table's row
+_NEW_ROWS = 4096
 _CHUNK_CELLS, _LEAST_CHUNK_ROWS = 1 << 17, 1024
 
 
@@ -61,7 +62,12 @@ def fit_regressions(
         # With the gaps of new rows, so that no part can tell the two apart by those.
         replayed = replayed.masked_fill(values.isnan()[np.arange(len(replayed)) % len(values)], math.nan)
     further = partial(_further_rows, origin, places)
-    latent = expectation.clone(), result.starts, draw_latent
+    latent = (
+        expectation.clone(),
+        result.starts,
+        draw_latent,
+        partial(sample_rows, [member], _NEW_ROWS, seed, 0),
+    )
     sample = Sample(schema, values, is_held, *latent, further, origin.share, replayed)
     earlier = old.regressions.blocks if old else []
     if origin.is_novel:  # the old held-out cells say nothing of how the latent model does on such rows

@@ -1,5 +1,6 @@
 """Fits a block's normal twice: without the held-out cells, which choose its ridge, and then with them."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from ...data.ranks import Ranks
 from ...kernels.ops import Ops
 from ..features import Features
 from .coefficients import ObservedRows, describe_rows
-from .normal import LEAST_RIDGE, Normal, NormalFit, are_rare
+from .normal import LEAST_RIDGE, MOST_STEPS, Normal, NormalFit, are_rare
 from .timestamps import Prior, prior_for
 
 _FINAL_STEPS = 3
@@ -23,9 +24,15 @@ class Normals(NamedTuple):
 
 
 def fit_normals(
-    ops: Ops, features: Features, x: Tensor, is_held: Tensor, is_date: Tensor, ranks: Ranks
+    ops: Ops,
+    features: Features,
+    x: Tensor,
+    is_held: Tensor,
+    is_date: Tensor,
+    draw: Callable[[], Tensor],
+    ranks: Ranks,
 ) -> Normals:
-    """`x` and `is_held` are [rows, features]."""
+    """`x` and `is_held` are [rows, features]. `draw` gives whole rows from the latent model."""
     prior = Prior(*map(ranks.of_lead, prior_for(x, features, is_date))) if is_date.sum() > 1 else None
     shown, held = x.masked_fill(is_held, torch.nan), is_held.any(1).nonzero()[:, 0]
 
@@ -37,6 +44,9 @@ def fit_normals(
     fit = NormalFit(ops, shown, ranks, None, prior)
     if not fit.has_enough_rows:
         normal = fit.tuned(error)
+    elif fit.affordable_steps < MOST_STEPS and not prior:
+        start = fit.start_like(features.encode(draw()))
+        normal = fit.converged(start, LEAST_RIDGE, error=error)
     elif fit.rows < _WARM_START_ROWS:
         normal = fit.converged(fit.start(), LEAST_RIDGE)
     else:  # most of the steps can be taken on an eighth of the rows
@@ -73,6 +83,10 @@ def update_normals(
 def _finished(
     fit: NormalFit, start: Normal, ridge: float, x: Tensor, is_rare: Tensor, ranks: Ranks
 ) -> Normals:
-    last = fit.expected(fit.converged(start, ridge, 0 if fit.is_slow else _FINAL_STEPS - 1))
+    last = fit.expected(
+        fit.converged(
+            start, ridge, 0 if fit.is_slow else (_FINAL_STEPS - 1) * fit.affordable_steps // MOST_STEPS
+        )
+    )
     start, whole = (each.with_independent(is_rare) for each in (start, fit.maximised(last, ridge)))
     return Normals(start, whole, describe_rows(whole, last.mean, ~x.isnan() | is_rare, ranks))

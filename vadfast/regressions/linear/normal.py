@@ -30,7 +30,9 @@ LEAST_RIDGE = 0.01
 _LEAST_RIDGE_PER_ROW = 1e-7
 _ROWS_PER_FEATURE = 3  # with fewer, held-out cells choose the ridge
 _RIDGE_PER_ERROR, _LEAST_GAIN = 0.3, 0.01  # the second is the share of the error that a step must save
-_MOST_STEPS, _TOLERANCE = 40, 0.05  # the latter in standard errors of a correlation
+MOST_STEPS, _TOLERANCE = 40, 0.05  # the latter in standard errors of a correlation
+_WORK = 4e10  # rows times the cube of their gaps, over all the steps
+_START_NOISE = 0.01
 _LEAST_TIGHTENING = 0.02  # of a typical feature's variance given the others
 _RARE_RIDGE, _MEDIAN_ROWS = 0.25, 1024  # the first lowers the error on caravan by 1 to 23%, by the mask
 _DETERMINED = 0.05  # of a feature's variance is left, given all the others
@@ -112,6 +114,7 @@ class NormalFit:
     Attributes:
         is_slow: Whether the table is short, and its rows have so many gaps that few passes over them can be
             afforded. The work on a row grows with the cube of its gaps.
+        affordable_steps: How many passes there is time for.
     """
 
     def __init__(
@@ -131,6 +134,7 @@ class NormalFit:
         reaching = ranks.sum(length.bincount(minlength=features + 1)).flip(0).cumsum(0).flip(0)[1:]
         gaps = features - float(self.counts.sum()) / self.rows  # in a row
         self.is_slow = not (earlier or self.has_enough_rows) and gaps >= _MANY_GAPS
+        self.affordable_steps = int(min(_WORK / max(self.rows * gaps**3, 1), MOST_STEPS))
         share = _SLOW_GROUP_SHARE if self.is_slow else _GROUP_SHARE
         support, starts = (reaching + past[self._order]).tolist(), [0]
         for feature, rows in enumerate(support):
@@ -152,9 +156,28 @@ class NormalFit:
     def start(self) -> Normal:
         return Normal(*self._prior, self.counts, self._all_rows, 0 * self._all_rows)
 
-    def converged(self, normal: Normal, ridge: float, most_steps: int = _MOST_STEPS) -> Normal:
-        for _ in range(most_steps):
-            last, normal = normal, self.maximised(self.expected(normal), ridge)
+    def start_like(self, drawn: Tensor) -> Normal:
+        """The normal of the whole rows that another model has `drawn`."""
+        drawn = drawn.nan_to_num()
+        covariance = drawn.T.cov().view_as(self._prior.covariance) + _START_NOISE * self._prior.covariance
+        moments = map(self._ranks.of_lead, (drawn.mean(0), covariance))
+        return Normal(*moments, self.counts, self._all_rows, 0 * self._all_rows)
+
+    def converged(
+        self,
+        normal: Normal,
+        ridge: float,
+        most_steps: int = MOST_STEPS,
+        error: Callable[[Tensor], float] | None = None,
+    ) -> Normal:
+        """With the held-out `error` of the fills, steps beyond the affordable ones must lower it."""
+        least = math.inf
+        for step in range(1, 1 + most_steps):
+            last, normal = normal, self.maximised(found := self.expected(normal), ridge)
+            if error:
+                before, least = least, error(found.mean)
+                if step >= self.affordable_steps and not least < (1 - _LEAST_GAIN) * before:
+                    break
             change = (normal.covariance - last.covariance).square().mean().sqrt()
             # A relation that is all but exact goes on tightening long after the covariance has settled.
             tightening = (normal.precision.diagonal() / last.precision.diagonal()).log().median()
@@ -168,7 +191,7 @@ class NormalFit:
         size = len(self.counts)
         best = self.maximised(self.expected(self.start(), self._is_independent), ridge := size / 2)
         least = error((found := self.expected(best)).mean)
-        for _ in range(_MOST_STEPS):
+        for _ in range(MOST_STEPS):
             ridge = max(min(ridge, _RIDGE_PER_ERROR * size * least**2), LEAST_RIDGE)
             tried = self.maximised(found, ridge)
             if not (own := error((found := self.expected(tried)).mean)) < least:
