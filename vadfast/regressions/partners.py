@@ -1,7 +1,8 @@
 """Cuts a very wide table into blocks, since the work on a row grows with the cube of its gaps.
 
 Related columns share a block, wherever they lie in the table. Each block also borrows its columns' closest
-*partners* from the other blocks, as predictors.
+*partners* from the other blocks, as predictors. A column with no partner is left to the latent model, which
+pools relations that are too weak to show in any one pair, as in a table of ratings.
 """
 
 import math
@@ -17,7 +18,7 @@ from .features import MOST_CLASSES, Features
 MOST_FEATURES = 768  # in a block
 _LEAST_FEATURES = 256
 _PARTNERS = 8  # of each feature
-_PAIRS_AT_ONCE, _WORK, _LEAST_ROWS = 1 << 22, 2e11, 512
+_PAIRS_AT_ONCE, _WORK, _LEAST_ROWS = 1 << 21, 1e11, 512
 _MOST_SCORE = 3.0  # stds, so that one row cannot make a pair
 
 
@@ -28,12 +29,19 @@ def block_size(features: int) -> int:
     return max(MOST_FEATURES**2 // (features + MOST_FEATURES), _LEAST_FEATURES)
 
 
-def choose_blocks(features: Features, values: Tensor, ranks: Ranks) -> list[tuple[Features, Tensor]]:
-    """Each block's features, and which of them are its own."""
+def choose_blocks(
+    features: Features, values: Tensor, has_keys: bool, ranks: Ranks
+) -> list[tuple[Features, Tensor]]:
+    """Each block's features, and which of them are its own. With keys, every column has effects to learn."""
     if len(features) <= MOST_FEATURES:
         return [(features, torch.ones_like(features.is_bent))] if len(features) else []
-    owner, size = features.owner.cpu().numpy(), block_size(len(features))
+    owner = features.owner.cpu().numpy()
     pairs = owner[ranks.gather(_related_pairs(features, values, ranks))[ranks.lead]]
+    related = np.unique(owner if has_keys else pairs)
+    features = features.subset(torch.from_numpy(np.isin(owner, related)).to(values.device))
+    if len(features) <= MOST_FEATURES:
+        return choose_blocks(features, values, has_keys, ranks)
+    owner, pairs, size = features.owner.cpu().numpy(), related.searchsorted(pairs), block_size(len(features))
     sizes = np.bincount(owner)
     order = _related_order(pairs, len(sizes))
     blocks = math.ceil(len(features) / max(size // 2 - min(sizes.max(), MOST_CLASSES) + 1, 1))
@@ -54,12 +62,14 @@ def _related_pairs(features: Features, values: Tensor, ranks: Ranks) -> np.ndarr
     """[pairs, 2] features whose correlation is beyond chance: each one's best partner, then its second..."""
     size = len(features)
     x = features.encode(values[: ranks.part(max(int(_WORK / size**2), _LEAST_ROWS))]).float()
-    x = x.clamp_(-_MOST_SCORE, _MOST_SCORE).nan_to_num_()
-    norms = ranks.sum(x.square().sum(0)).clamp(min=1e-9)
-    x, rows, found = x / norms.sqrt(), ranks.total(len(x)), []
+    seen, x = (~x.isnan()).float(), x.clamp_(-_MOST_SCORE, _MOST_SCORE).nan_to_num_()
+    power, found = x.square(), []
     for part in torch.arange(size, device=x.device).split(max(1, _PAIRS_AT_ONCE // size)):
         stop_if_asked()
-        squares = ranks.sum(x[:, part].T @ x).square_().mul_(rows)  # z²
+        # Sums over the rows that show both of a pair.
+        factors = (x, x), (seen, seen), (power, seen), (seen, power)
+        cross, rows, own, other = (ranks.sum(left[:, part].T @ right) for left, right in factors)
+        squares = cross.square_().mul_(rows).div_(own.mul_(other).clamp_(min=1e-9))  # z²
         squares.masked_fill_(features.owner[part, None] == features.owner, 0)
         found.append(squares.topk(min(_PARTNERS, size)))
     strength, partner = (torch.cat(each).cpu().numpy() for each in zip(*found, strict=True))

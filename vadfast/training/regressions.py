@@ -74,7 +74,10 @@ def fit_regressions(
         earlier = [
             replace(each, weights=replace(each.weights, cells=0 * each.weights.cells)) for each in earlier
         ]
-    blocks = [] if old else choose_blocks(find_features(values, transform, schema, ranks), values, ranks)
+    has_keys = bool(schema.keys) or max(schema.classes, default=0) > MOST_CLASSES
+    blocks = (
+        [] if old else choose_blocks(find_features(values, transform, schema, ranks), values, has_keys, ranks)
+    )
 
     def fit(index: int) -> Block:
         fitting = BlockFit(member.ops, sample, generator(seed, "regressions", index), ranks)
