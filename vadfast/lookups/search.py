@@ -5,6 +5,7 @@ neighbours estimates a column's variance within levels, and so the error that th
 """
 
 import itertools
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -21,7 +22,7 @@ _MOST_PROPOSED, _MOST_TARGETS = 32, 64
 _NEIGHBOUR_CELLS, _LEAST_NEIGHBOURS, _MOST_NEIGHBOURS = 1 << 15, 128, 1024
 PROBES = 1024  # rows on which the group-bys' overlap is judged
 _MOST_ERROR, _MOST_TRIED_ERROR = 0.9, 1.5  # of the model's, to propose a group-by and to try it on a column
-_CLEARLY = 2.0  # standard errors
+_CLEARLY, _FEW_COLUMNS = 2.0, 20  # standard errors, and more among more columns, which offer more chances
 _LEAST_GAIN = 0.03  # of one column's squared error
 _SLOPE_CELLS, _SLOPE_NEIGHBOURS, _SCREENED_INPUTS, _MOST_INPUTS, _MARGIN = 1 << 18, 8192, 128, 3, 4.0
 _LEAST_CLASS_SHARE = 0.05  # for an indicator to be an input
@@ -119,7 +120,8 @@ class Search:
         mean = squares.sum(0) / count
         spread = np.sqrt(((squares**2).sum(0) / count - mean**2).clip(min=0) / count)
         # Made-up pairs with the model's error keep a few pairs that happen to agree from counting.
-        errors = (mean + _CLEARLY * spread + np.where(self.is_class, 4, 16) / count) / 2
+        margin = _CLEARLY * max(1, math.sqrt(math.log(len(mean)) / math.log(_FEW_COLUMNS)))
+        errors = (mean + margin * spread + np.where(self.is_class, 1, 4) * margin**2 / count) / 2
         errors /= np.where(self.is_class, self.units, 1)
         errors[[*sources, *np.flatnonzero(np.isnan(self.units))]] = np.inf
         return errors

@@ -90,7 +90,7 @@ class _Loop:
             batches = self.trainers[0].batches
         self._follow(Schedule(budget, batches, fixed=settings.epochs is not None), restarted=False)
         if settings.uses.validation and settings.epochs is None and self._held_out.count < _LEAST_CELLS:
-            self._restart(math.ceil(_UNCHECKED_STEPS / batches))
+            self._restart(Schedule(math.ceil(_UNCHECKED_STEPS / batches), batches, fixed=True))
 
     @property
     def finished(self) -> bool:
@@ -125,7 +125,7 @@ class _Loop:
             self.checks[done] = schedule.scores[done] = self._held_out_loss()
             if schedule.stalled(noise=0.03 + 1.5 / math.sqrt(self._held_out.count)):
                 self.trainers[0].check_result()
-                return self._restart(schedule.best_length())
+                return self._restart(schedule.best())
         self._pause = schedule.next_pause(done)
 
     def _begin(self, settings: Settings) -> None:
@@ -140,10 +140,10 @@ class _Loop:
         self._done = 0
         self._pause = schedule.next_pause(0)
 
-    def _restart(self, epochs: int) -> None:
-        spare = (self._schedule.epochs - self._done) / epochs
+    def _restart(self, schedule: Schedule) -> None:
+        spare = (self._schedule.epochs - self._done) / schedule.epochs
         self._begin(self.settings.for_shorter_run(spare, self._held_out.x.shape[1]))
-        self._follow(Schedule(epochs, self.trainers[0].batches, fixed=True), restarted=True)
+        self._follow(schedule, restarted=True)
 
     def _held_out_loss(self) -> float:
         first = self.trainers[0]
