@@ -105,7 +105,7 @@ class Ensemble:
         if len(incomplete) < _MOSTLY * len(known):
             rows, hashes, gaps = known[incomplete], hashes[incomplete], gaps[incomplete]
         expectation = self.expectation(rows, hashes)
-        self.lookups.blend(rows, expectation, self.regressions.starts, self.schema)
+        self.lookups.blend(rows, expectation, self.regressions.starts, self.regressions.ends, self.schema)
         filled = self.allowed(self.members[0].best_guess(expectation)).where(gaps, rows)
         return filled if rows is known else known.index_copy(0, incomplete, filled)
 

@@ -134,10 +134,11 @@ class Lookups:
             lookup.fill(cells)
         return torch.from_numpy(np.ascontiguousarray(cells)).to(values.device)
 
-    def blend(self, values: Tensor, expectation: Tensor, starts: Tensor, schema: Schema) -> None:
+    def blend(self, values: Tensor, expectation: Tensor, starts: Tensor, ends: Tensor, schema: Schema) -> None:
         """Adds the votes to the `expectation` of the rows, in which each column begins at its `starts`.
 
-        A key has one place there, which gets the class with most votes.
+        A key has one place there, which gets the class with most votes. A number's votes stay within the
+        `ends` [2, columns] of its training range, since a slope within levels says nothing beyond them.
         """
         if not any(lookup.odds.any() for lookup in self.each):
             return
@@ -154,6 +155,7 @@ class Lookups:
                 rising = pairs[np.bincount(pair, odds).argsort(kind="stable")]
                 means[rising >> 32, column] = rising & 0xFFFFFFFF  # a row's last is its best
             elif column < len(schema.numeric):
+                voted = voted.clip(*ends[:, column].tolist())
                 total = 1 + np.bincount(rows, odds, len(cells))
                 means[:, column] += (
                     np.bincount(rows, odds * (voted - means[rows, column]), len(cells)) / total

@@ -56,7 +56,7 @@ class Regressions:
         return torch.tensor(sizes, device=self.device).cumsum(0)[:-1]
 
     @cached_property
-    def _ends(self) -> Tensor:
+    def ends(self) -> Tensor:
         """[2, columns] of the training range."""
         ends = endless(len(self.schema.modelled), self.device)
         for block in self.blocks:
@@ -65,7 +65,7 @@ class Regressions:
         return ends
 
     def unfamiliar(self, values: Tensor) -> Unfamiliar | None:
-        is_outside = (values < self._ends[0]) | (values > self._ends[1])
+        is_outside = (values < self.ends[0]) | (values > self.ends[1])
         if not is_outside.any():
             return None
         rows = is_outside.any(1).nonzero()[:, 0]

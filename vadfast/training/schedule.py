@@ -21,8 +21,10 @@ class Schedule:
     Unless the epochs are `fixed` they are a budget, and the steady part is checked for progress.
     """
 
-    def __init__(self, epochs: int, batches: int, fixed: bool, peak: float = 1.0) -> None:
-        self.epochs, self._batches, self._fixed, self._peak = epochs, batches, fixed, peak
+    _peak = 1.0  # of the rates
+
+    def __init__(self, epochs: int, batches: int, fixed: bool) -> None:
+        self.epochs, self._batches, self._fixed = epochs, batches, fixed
         self._steady = _STEADY * epochs
         self._warm_up = max(1.0, min(0.02 * epochs * batches, 100))  # steps
         self.scores: dict[int, float] = {}  # by epochs done; lower is better
@@ -63,8 +65,9 @@ class Schedule:
         """That of a whole run which goes about as far as the best checks. Their scores are noisy."""
         best = min(self.scores.values())
         good = geometric_mean(epoch for epoch, score in self.scores.items() if not score > best + _AS_GOOD)
-        peak = _GENTLE if best == next(iter(self.scores.values())) else 1
-        return Schedule(math.ceil(1.3 * good), self._batches, fixed=True, peak=peak)
+        schedule = Schedule(math.ceil(1.3 * good), self._batches, fixed=True)
+        schedule._peak = _GENTLE if best == next(iter(self.scores.values())) else 1.0
+        return schedule
 
     def fall_from(self, epoch: int) -> None:
         self._steady, self._fixed, self.epochs = epoch, True, min(self.epochs, 2 * epoch)
