@@ -134,7 +134,9 @@ class Lookups:
             lookup.fill(cells)
         return torch.from_numpy(np.ascontiguousarray(cells)).to(values.device)
 
-    def blend(self, values: Tensor, expectation: Tensor, starts: Tensor, ends: Tensor, schema: Schema) -> None:
+    def blend(
+        self, values: Tensor, expectation: Tensor, starts: Tensor, ends: Tensor, schema: Schema
+    ) -> None:
         """Adds the votes to the `expectation` of the rows, in which each column begins at its `starts`.
 
         A key has one place there, which gets the class with most votes. A number's votes stay within the

@@ -9,6 +9,7 @@ from ..data.table import CONTAINERS
 from ..kernels.latents import MAX_LATENTS, LatentRule
 
 MAX_LAYERS, MAX_WIDTH, MAX_MEMBERS, MAX_SAMPLES = 64, 16384, 256, 16384
+_USUAL_ROWS = 5000
 _LEAST_EPOCHS = 5
 _NARROW, _WIDE_SHARE = 16, 0.5  # the columns that get the whole budget of training, and the least share of it
 _SHORT, _SHORT_SHARE = 4, 0.1  # with fewer rows than this for each column, the least share is less
@@ -150,14 +151,15 @@ class Settings(Options):
         if unset := [name for name in Settings.__annotations__ if getattr(self, name) is None]:
             raise ValueError(f"the settings lack {', '.join(unset)}")
 
-    def for_shorter_run(self, spare: float, columns: int) -> Self:
+    def for_shorter_run(self, spare: float, rows: int, columns: int) -> Self:
         """Spends a budget that is `spare` times what the run needs on more samples in a step.
 
         With few, the bound favours diagonal posteriors, and the model learns a curve such as a circle badly.
-        A wide table gains nothing by them.
+        A wide table gains nothing by them, and a long one spends no more on them than one of the usual size.
         """
         if columns > _NARROW:
             return self
+        spare /= math.sqrt(max(rows / _USUAL_ROWS, 1))
         return self.with_defaults(importance_samples=min(max(int(self.samples * spare), self.samples), 16))
 
     def most_epochs(self, rows: int, columns: int, weights: int) -> int:
@@ -169,7 +171,7 @@ class Settings(Options):
         size_factor *= max(
             min(1, _NARROW / columns), _SHORT_SHARE if rows < _SHORT * columns else _WIDE_SHARE
         )
-        visits = self.level.visits * math.sqrt(rows / 5000) * size_factor
+        visits = self.level.visits * math.sqrt(rows / _USUAL_ROWS) * size_factor
         return min(max(round(visits / rows), _LEAST_EPOCHS), round(self.level.visits / 1000))
 
     def latent_rule(self) -> LatentRule:

@@ -142,7 +142,9 @@ class _Loop:
 
     def _restart(self, schedule: Schedule) -> None:
         spare = (self._schedule.epochs - self._done) / schedule.epochs
-        self._begin(self.settings.for_shorter_run(spare, self._held_out.x.shape[1]))
+        self._begin(
+            self.settings.for_shorter_run(spare, self._origin.training.rows, self._held_out.x.shape[1])
+        )
         self._follow(schedule, restarted=True)
 
     def _held_out_loss(self) -> float:
