@@ -17,7 +17,7 @@ from ..data.schema import LEAST_ROWS
 from ..regressions.selection import forward_selection
 from .levels import Design, encode_inputs
 
-_MOST_SOURCES, _MOST_PAIRED, _MOST_EXTENDED = 256, 20, 6  # columns alone and in pairs; pairs that get a third
+_MOST_SOURCES, _MOST_PAIRED, _MOST_EXTENDED = 256, 32, 6  # columns alone and in pairs; pairs that get a third
 _MOST_PROPOSED, _MOST_TARGETS = 32, 64
 _NEIGHBOUR_CELLS, _LEAST_NEIGHBOURS, _MOST_NEIGHBOURS = 1 << 15, 128, 1024
 PROBES = 1024  # rows on which the group-bys' overlap is judged
