@@ -213,7 +213,8 @@ def test_an_update_counts_by_its_rows_although_the_regressions_take_samples(old,
 
     monkeypatch.setattr(regressing, "_WORK", 1)
     monkeypatch.setattr(regressing, "_LEAST_ROWS", 300)
-    monkeypatch.setattr(held_out, "_ROWS", 100)
+    monkeypatch.setattr(held_out, "_LEAST_ROWS", 100)
+    monkeypatch.setattr(held_out, "_MOST_ROWS", 100)
     model = vadfast.fit(rows(old, 1), **TINY).partial_fit(rows(new, 0))
     low, high = np.mean(model.draw([[-1, np.nan], [1, np.nan]], n=400), axis=0)[:, 1]
     assert (high - low) / 2 == pytest.approx(old / (old + new), abs=0.2)

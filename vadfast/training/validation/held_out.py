@@ -11,7 +11,8 @@ from ...kernels.decoder import Decoded, Decoder
 from ...model.likelihoods import Likelihood
 from .copies import with_copies
 
-_ROWS = 2048
+_LEAST_ROWS, _MOST_ROWS, _MOST_CELLS = 2048, 8192, 1 << 18
+_ROW_SHARE = 0.15  # between those limits
 _SHARE = 0.1
 _LEAST_OBSERVED = 15  # a column with fewer among those rows cannot spare any
 
@@ -26,7 +27,10 @@ class HeldOut:
     def __init__(self, x: Tensor, random: np.random.Generator, ranks: Ranks, copies: bool = True) -> None:
         """With `copies`, a repeated row loses the same cells in each copy, which would give them away."""
         self.x, self.ranks = x.clone(), ranks
-        chosen = np.sort(random.choice(len(x), min(len(x), ranks.part(_ROWS)), replace=False))
+        rows = min(int(_ROW_SHARE * ranks.total(len(x))), _MOST_ROWS, _MOST_CELLS // x.shape[1])
+        chosen = np.sort(
+            random.choice(len(x), min(len(x), ranks.part(max(rows, _LEAST_ROWS))), replace=False)
+        )
         chosen, first = with_copies(x, chosen, random) if copies else (chosen, slice(None))
         self.rows = torch.from_numpy(chosen).to(x.device)
         self.whole = x[self.rows]  # [rows, columns]
