@@ -334,7 +334,7 @@ def test_polars_types_that_are_passed_through():
     ],
 )
 def test_what_is_modelled(name, values, kind):
-    assert schema_of(pd.DataFrame({name: values, 'x': 0.5})).kinds[name] == kind
+    assert schema_of(pd.DataFrame({name: values, "x": 0.5})).kinds[name] == kind
 
 
 @pytest.mark.parametrize(
