@@ -192,3 +192,21 @@ def test_an_update_adds_levels(model, rows):
     updated = pickle.loads(pickle.dumps(model)).partial_fit(new)
     for table in (new, rows):
         assert (updated.impute(table.assign(area=np.nan)).area == table.area).mean() > 0.95
+
+
+def test_a_row_is_not_stored_for_being_repeated():
+    once = pd.DataFrame(np.random.default_rng(0).standard_normal((300, 4)).round(3), columns=[*"abcd"])
+    lookups = vadfast.fit(once.loc[once.index.repeat(5)], effort="fast")._ensemble.lookups.each
+    assert not any(np.isin(each.levels.values, once).mean() > 0.1 for each in lookups)
+
+
+def test_a_slope_within_levels_is_not_followed_beyond_the_training_range():
+    random = np.random.default_rng(0)
+    level, step = np.arange(4000) % 200, random.uniform(0, 1, 4000)
+    slopes, base = random.uniform(-50, 50, 200), random.uniform(0, 20, 200)
+    table = pd.DataFrame({"level": level, "x": slopes[level] + step, "y": base[level] + 10 * step})
+    table["y"] += 0.1 * random.standard_normal(4000)
+    model = vadfast.fit(table, effort="fast")
+    filled = model.impute(table.assign(y=np.nan)).y
+    assert (filled - table.y).abs().mean() < 1
+    assert model.impute(table.assign(y=np.nan, x=table.x + 5)).y.max() <= table.y.max()

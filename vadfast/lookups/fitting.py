@@ -89,7 +89,7 @@ def _published(lookup: Lookup, levels: Levels, bounds: np.ndarray) -> Lookup:
 def _pruned(lookup: Lookup) -> Lookup | None:
     """To the targets that it serves, and with no levels."""
     design, size = lookup.design, len(lookup.design.targets)
-    is_used = lookup.odds.any(1)
+    is_used = lookup.odds.max(1) > 0
     votes = is_used[:size] | is_used[size:].any()  # a source is predicted from all the targets
     if not (kept := lookup.is_exact.any(1) | votes).any():
         return None

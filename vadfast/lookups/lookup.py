@@ -104,10 +104,11 @@ class Lookup:
 
     def cast(self, values: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
         """The votes that count: a column, and the rows, values and odds of each."""
-        size, is_used = len(self.design.targets), self.odds.any(1)
+        size, is_used = len(self.design.targets), self.odds.max(1) > 0
         each = dict(enumerate(self.votes(values))) if is_used[:size].any() else {}
         each |= {
-            size + source: self.source_votes(values, source) for source in np.flatnonzero(is_used[size:])
+            size + source: self.source_votes(values, source)
+            for source in np.flatnonzero(is_used[size:]).tolist()
         }
         for place, votes in each.items():
             counted = np.flatnonzero(odds := self.odds[place, votes.grades])

@@ -145,19 +145,21 @@ class Search:
         changes[:, targets] -= (slopes @ differences).T
 
         slopes *= self.units[targets, None] / units
-        design = Design(*self._columns(sources, targets), inputs, classes, limits, slopes)
+        design = self._of_columns(sources, targets, inputs, classes, limits, slopes)
         return design.subset(self._errors(changes, sources)[targets] < _MOST_TRIED_ERROR)
 
     def _commonest_levels(self) -> Design:
         """A key has no other model, so it falls back on a group-by of no columns."""
         keys = np.array([key for key in self.keys if self.units[key] > 0], np.int64)
         none = np.empty(0, np.int64)
-        return Design(*self._columns((), keys), none, none, np.empty(0), np.empty((len(keys), 0)))
+        return self._of_columns((), keys, none, none, np.empty(0), np.empty((len(keys), 0)))
 
-    def _columns(self, sources: tuple[int, ...], targets: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The first fields of a `Design`."""
+    def _of_columns(self, sources: tuple[int, ...], targets: np.ndarray, *adjustment: np.ndarray) -> Design:
+        """`adjustment` is the last fields of a `Design`."""
         own, units = np.array(sources, np.int64), np.nan_to_num(self.units, nan=1)
-        return own, targets, self.is_class[targets], units[targets], self.is_class[own], units[own]
+        return Design(
+            own, targets, self.is_class[targets], units[targets], self.is_class[own], units[own], *adjustment
+        )
 
     @cached_property
     def _inputs(self) -> tuple[np.ndarray, np.ndarray]:
@@ -188,8 +190,8 @@ def _slopes(inputs: np.ndarray, targets: np.ndarray, may_use: np.ndarray) -> np.
     best = np.sort(np.argsort(-strength.max(0, initial=0), kind="stable")[:_SCREENED_INPUTS])
     covariance = inputs[best] @ inputs[best].T / inputs.shape[1]
     rows = counts / 2 * may_use[:, best]  # neighbouring pairs share a row
-    moments = map(torch.from_numpy, (covariance, cross[:, best], variance, rows))
-    slopes[:, best] = forward_selection(*moments, _MOST_INPUTS, _MARGIN).numpy()
+    gram, products, squares, sizes = map(torch.from_numpy, (covariance, cross[:, best], variance, rows))
+    slopes[:, best] = forward_selection(gram, products, squares, sizes, _MOST_INPUTS, _MARGIN).numpy()
     # The pairs that show a target may vary less in its inputs than the others, so they alone set its slopes.
     for target in np.flatnonzero(slopes.any(1)):
         chosen = np.flatnonzero(slopes[target])

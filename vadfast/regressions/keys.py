@@ -155,7 +155,13 @@ class _Key:
         weight, place, feature = self._weight, self._place, self._cells.feature
         slopes = self._slopes(residual)
         line = (slopes[feature] * _inputs(self._cells)).sum(1)
-        terms = 1, residual, residual - line, residual.square(), (residual - line).square()
+        terms: tuple[Tensor | float, ...] = (
+            1,
+            residual,
+            residual - line,
+            residual.square(),
+            (residual - line).square(),
+        )
         count, plain, total, plain_squares, squares = map(self._total, terms, self._further)
         within, between = _variances(count, total, squares)
         # Of a level that is not known, whose cells keep the normal's slopes.

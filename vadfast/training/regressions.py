@@ -123,8 +123,8 @@ def _further_rows(origin: Initialiser, places: np.ndarray, first: int, count: in
     yield from (training.read(own[start : start + step]) for start in range(0, len(own), step))
     if data.positions is None or count <= len(own):
         return
-    is_wanted = generator(origin.settings.seed, "further rows").random(data.rows, np.float32)
-    is_wanted = is_wanted < (count - len(own)) / (data.rows - len(data.positions))
+    chances = generator(origin.settings.seed, "further rows").random(data.rows, np.float32)
+    is_wanted = chances < (count - len(own)) / (data.rows - len(data.positions))
     is_wanted[data.positions] = False
     for rows, values in data.chunks():
         if is_wanted[rows].any():

@@ -160,8 +160,8 @@ class NormalFit:
         """The normal of the whole rows that another model has `drawn`."""
         drawn = drawn.nan_to_num()
         covariance = drawn.T.cov().view_as(self._prior.covariance) + _START_NOISE * self._prior.covariance
-        moments = map(self._ranks.of_lead, (drawn.mean(0), covariance))
-        return Normal(*moments, self.counts, self._all_rows, 0 * self._all_rows)
+        mean, covariance = map(self._ranks.of_lead, (drawn.mean(0), covariance))
+        return replace(self.start(), mean=mean, covariance=covariance)
 
     def converged(
         self,
