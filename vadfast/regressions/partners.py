@@ -14,12 +14,12 @@ from torch import Tensor
 from ..data.ranks import Ranks
 from ..kernels.interrupts import stop_if_asked
 from .features import MOST_CLASSES, Features
+from .linear.pairs import Pairs
 
 MOST_FEATURES = 768  # in a block
 _LEAST_FEATURES = 256
 _PARTNERS = 8  # of each feature
 _PAIRS_AT_ONCE, _WORK, _LEAST_ROWS = 1 << 21, 1e11, 512
-_MOST_SCORE = 3.0  # stds, so that one row cannot make a pair
 
 
 def block_size(features: int) -> int:
@@ -61,15 +61,13 @@ def choose_blocks(
 def _related_pairs(features: Features, values: Tensor, ranks: Ranks) -> np.ndarray:
     """[pairs, 2] features whose correlation is beyond chance: each one's best partner, then its second..."""
     size = len(features)
-    x = features.encode(values[: ranks.part(max(int(_WORK / size**2), _LEAST_ROWS))]).float()
-    seen, x = (~x.isnan()).float(), x.clamp_(-_MOST_SCORE, _MOST_SCORE).nan_to_num_()
-    power, found = x.square(), []
-    for part in torch.arange(size, device=x.device).split(max(1, _PAIRS_AT_ONCE // size)):
+    pairs, found = (
+        Pairs(features.encode(values[: ranks.part(max(int(_WORK / size**2), _LEAST_ROWS))]), ranks),
+        [],
+    )
+    for part in torch.arange(size, device=values.device).split(max(1, _PAIRS_AT_ONCE // size)):
         stop_if_asked()
-        # Sums over the rows that show both of a pair.
-        factors = (x, x), (seen, seen), (power, seen), (seen, power)
-        cross, rows, own, other = (ranks.sum(left[:, part].T @ right) for left, right in factors)
-        squares = cross.square_().mul_(rows).div_(own.mul_(other).clamp_(min=1e-9))  # z²
+        squares = pairs.correlations(part)[1]
         squares.masked_fill_(features.owner[part, None] == features.owner, 0)
         found.append(squares.topk(min(_PARTNERS, size)))
     strength, partner = (torch.cat(each).cpu().numpy() for each in zip(*found, strict=True))

@@ -1,6 +1,7 @@
 """Fits a block's normal twice: without the held-out cells, which choose its ridge, and then with them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from ...kernels.ops import Ops
 from ..features import Features
 from .coefficients import ObservedRows, describe_rows
 from .normal import LEAST_RIDGE, MOST_STEPS, Normal, NormalFit, are_rare
+from .pairs import strongest_links
 from .timestamps import Prior, prior_for
 
 _FINAL_STEPS = 3
@@ -43,7 +45,8 @@ def fit_normals(
 
     fit = NormalFit(ops, shown, ranks, None, prior)
     if not fit.has_enough_rows:
-        normal = fit.tuned(error)
+        start = fit.start() if prior else replace(fit.start(), covariance=strongest_links(shown, ranks))
+        normal = fit.tuned(start, error)
     elif fit.affordable_steps < MOST_STEPS and not prior:
         start = fit.start_like(features.encode(draw()))
         normal = fit.converged(start, LEAST_RIDGE, error=error)

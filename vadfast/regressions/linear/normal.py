@@ -141,7 +141,7 @@ class NormalFit:
             if rows < share * support[starts[-1]]:
                 starts.append(feature)
         self._groups = [slice(*ends) for ends in zip(starts, [*starts[1:], features], strict=True)]
-        self._shape, self._is_independent = x.shape, prior is None
+        self._shape = x.shape
         groups = (((each.start < length) & (length <= each.stop)).nonzero()[:, 0] for each in self._groups)
         self._parts = [
             [(rows[part], x[rows[part]]) for part in even_parts(len(rows), features, x.device)]
@@ -186,10 +186,10 @@ class NormalFit:
                 break
         return normal
 
-    def tuned(self, error: Callable[[Tensor], float]) -> Normal:
+    def tuned(self, start: Normal, error: Callable[[Tensor], float]) -> Normal:
         """Takes steps while the held-out `error` of the fills falls. The ridge follows its square."""
         size = len(self.counts)
-        best = self.maximised(self.expected(self.start(), self._is_independent), ridge := size / 2)
+        best = self.maximised(self.expected(start), ridge := size / 2)
         least = error((found := self.expected(best)).mean)
         for _ in range(MOST_STEPS):
             ridge = max(min(ridge, _RIDGE_PER_ERROR * size * least**2), LEAST_RIDGE)
@@ -201,16 +201,14 @@ class NormalFit:
                 break
         return best
 
-    def expected(self, normal: Normal, independent: bool = False) -> Expected:
-        """The E-step, in parts that stay in cache. An `independent` standard normal needs no solving."""
+    def expected(self, normal: Normal) -> Expected:
+        """The E-step, in parts that stay in cache."""
         completed, size = normal.mean.expand(self._shape).clone(), 1 + len(normal.mean)
 
         def of_part(part: tuple[Tensor, Tensor]) -> Tensor:
             rows, x = part
-            if independent:
-                mean, covariance = x.nan_to_num(), x.isnan().sum(0).to(x).diag()
-            else:
-                mean, _, covariance = normal.given(self._ops, x, "covariance")  # type: ignore[assignment]
+            mean, _, covariance = normal.given(self._ops, x, "covariance")
+            assert covariance is not None
             completed[rows], whole = mean, functional.pad(mean, (1, 0), value=1)
             return torch.addmm(functional.pad(covariance, (1, 0, 1, 0)), whole.T, whole)
 
