@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from vadfast.lookups.distinct import Distinct
 from vadfast.lookups.levels import Design, Rows, merged, published, summarise
 
 ENDLESS = np.repeat([[-np.inf], [np.inf]], 4, axis=1)
@@ -13,7 +14,7 @@ def design(slope=0.0):
     """By column 0: the mean of column 1, adjusted for column 3, and the commonest class of column 2."""
     targets = np.array([1, 2]), np.array([False, True]), np.array([2.0, 0.5])
     inputs = np.array([3]), np.array([-1]), np.array([np.inf]), np.array([[slope], [0.0]])
-    return Design(np.array([0]), *targets, np.array([False]), np.ones(1), *inputs)
+    return Design(np.array([0]), *targets, np.array([False]), np.ones(1), *inputs, np.array([1, 2, 3]))
 
 
 def table(seed, gaps=0.2):
@@ -25,7 +26,10 @@ def table(seed, gaps=0.2):
 
 
 def in_batches(design, values, batches):
-    levels = merged(design, [summarise(design, Rows(part, [])) for part in np.array_split(values, batches)])
+    levels = merged(
+        design,
+        [summarise(design, Rows(part, np.empty((0, len(part))))) for part in np.array_split(values, batches)],
+    )
     return levels.take(levels.cells[0].argsort())
 
 
@@ -74,8 +78,27 @@ def test_a_constant_is_kept_bit_for_bit():
 )
 def test_nothing_is_published_of_under_three_rows_or_people(cells, people, is_constant, kept):
     values = np.full((len(cells), 4), np.nan)
-    values[:, 0], values[:, 1], values[0, 3] = 5, cells, 77
-    levels = summarise(design(), Rows(values, [np.array(people)] if people else []))
+    values[:, 0], values[:, 1], values[:2, 3] = 5, cells, (77, 78)
+    people = np.array(people or [], float).reshape(-1, len(cells))
+    levels = merged(
+        design(), [summarise(design(), Rows(values[[i]], people[:, [i]])) for i in range(len(cells))]
+    )
     levels = published(design(), levels, ENDLESS, np.full(2, is_constant))
     assert levels.values[0].tolist() == kept
     assert np.isnan(levels.centres).all()
+
+
+def test_copies_count_as_one_row_whatever_their_gaps_and_batches():
+    values = np.tile([5.0, 1, 2, 77], (9, 1))
+    values[np.arange(9), 1 + np.arange(9) % 3] = np.nan
+    levels = published(design(), in_batches(design(), values, 4), ENDLESS, np.ones(2, bool))
+    assert not len(levels.hashes)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_distinct_values_are_counted_exactly_up_to_three_in_two_steps(seed):
+    random = np.random.default_rng(seed)
+    cells, part = random.choice([1, 2, 3, 4, np.nan], 600), random.integers(400, size=600)
+    found = Distinct.of_rows(cells[None]).merged(part, 400).merged(np.arange(400) // 2, 200)
+    wanted = pd.Series(cells).groupby(part // 2).nunique().reindex(range(200), fill_value=0)
+    np.testing.assert_array_equal(found.counts[0], wanted.clip(upper=3))

@@ -163,13 +163,15 @@ def test_a_persons_own_values_are_not_stored_under_another_of_them(tmp_path):
     visits = people.loc[people.index.repeat(8)].reset_index(names="patient_id")
     visits["x"] = random.normal(size=3200)
 
-    def stored_share(table):
-        vadfast.fit(table, **QUICK).save(tmp_path / "model")
+    def stored_share(table, **options):
+        vadfast.fit(table, **QUICK, **options).save(tmp_path / "model")
         cells = np.concatenate([each.ravel() for each in load_file(tmp_path / "model").values()])
         return np.isin(people.income, cells).mean()
 
     with pytest.warns(PassthroughWarning, match="patient_id"):
         assert stored_share(visits) < 0.01
+    named = visits.assign(name=visits.patient_id.map("Person {}".format)).drop(columns="patient_id")
+    assert stored_share(named, kinds={"name": "passthrough"}) < 0.01
     assert stored_share(visits.drop(columns="patient_id")) > 0.9  # so the check can see them
 
 
@@ -210,3 +212,10 @@ def test_a_slope_within_levels_is_not_followed_beyond_the_training_range():
     filled = model.impute(table.assign(y=np.nan)).y
     assert (filled - table.y).abs().mean() < 1
     assert model.impute(table.assign(y=np.nan, x=table.x + 5)).y.max() <= table.y.max()
+
+
+def test_a_repeated_row_with_gaps_is_not_stored():
+    once = np.random.default_rng(0).standard_normal((400, 6))
+    table = pd.DataFrame(np.tile(once, (8, 1)))
+    lookups = vadfast.fit(with_gaps(table), effort="fast")._ensemble.lookups.each
+    assert not any(np.isin(each.levels.cells, once).any() for each in lookups)

@@ -3,7 +3,18 @@
 import re
 
 _ID_WORDS = {"id", "uid", "uuid", "guid"}
-_PEOPLE_WORDS = {"patient", "person", "subject", "participant", "respondent", "email", "mrn", "ssn"}
+_PEOPLE_WORDS = {
+    "patient",
+    "person",
+    "subject",
+    "participant",
+    "respondent",
+    "email",
+    "mrn",
+    "ssn",
+    "surname",
+    "phone",
+}
 _SAVED_INDEX = r"Unnamed: 0|__index_level_\d+__"  # what pandas calls its index in a CSV or Arrow file
 
 

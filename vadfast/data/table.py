@@ -112,6 +112,9 @@ class Table(Source, Protocol):
     def gaps(self, place: int) -> np.ndarray:
         """bool `[rows]`, true at the gaps of one of X's columns."""
 
+    def hashes(self, place: int) -> np.ndarray:
+        """float64 `[rows]`: as `codes`, but alike in all the batches of one process, and NaN in the gaps."""
+
     def describe(self, place: int, kind: str | None) -> tuple[Column, str]:
         """A column of the given kind or an inferred one, and the reason if it is passed through unasked."""
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..data.schema import LEAST_ROWS
+from .distinct import Distinct
 
 MOST_LEVELS = 1 << 21
 _LEAST_VARIANCE = 1e-7  # of a level whose cells differ; half precision can just hold it
@@ -30,6 +31,7 @@ class Design:
     classes: np.ndarray  # int64 [inputs] the class that each indicates, or -1 for a number
     limits: np.ndarray  # [inputs] of the distance from a level's centre, so that a wild cell cannot rule
     slopes: np.ndarray  # [targets, inputs] within levels
+    varying: np.ndarray  # int64 the columns that vary most within levels, and so tell rows from copies
 
     @property
     def columns(self) -> list[int]:
@@ -42,7 +44,7 @@ class Design:
         targets = self.targets[kept], self.is_class[kept], self.units[kept]
         inputs = self.inputs[used], self.classes[used], self.limits[used]
         sources = self.source_is_class, self.source_units
-        return Design(self.sources, *targets, *sources, *inputs, self.slopes[kept][:, used])
+        return Design(self.sources, *targets, *sources, *inputs, self.slopes[kept][:, used], self.varying)
 
     def shifts(self, inputs: np.ndarray, centres: np.ndarray) -> np.ndarray:
         """[targets, rows] from two of [inputs, rows]. A gap in either adds nothing."""
@@ -52,7 +54,7 @@ class Design:
 
 class Rows(NamedTuple):
     values: np.ndarray  # [rows, columns] in the user's units
-    people: list[np.ndarray]  # the codes of each column that identifies people
+    people: np.ndarray  # [columns, rows] a number for each value of the columns that may identify people
 
 
 class Levels(NamedTuple):
@@ -60,17 +62,18 @@ class Levels(NamedTuple):
 
     hashes: np.ndarray  # int64 of the sources' values, in rising order once merged
     cells: np.ndarray  # [sources] those values
-    rows: np.ndarray  # how many it has; this and the next are infinite once published
-    people: np.ndarray  # how many it has at least, and infinite if the table names none
+    rows: np.ndarray  # how many it has; infinite once published
     values: np.ndarray  # [targets] the mean, at the inputs' centres, or the commonest class
     offsets: np.ndarray  # [targets] the adjustment that is withheld from a level whose cells all agree
     counts: np.ndarray  # [targets] of observed cells
     variances: np.ndarray  # [targets] in squared units, or the share of other classes; 0 if all cells agree
     centres: np.ndarray  # [inputs] means, or NaN
     centre_counts: np.ndarray  # [inputs]
+    distinct: Distinct | None = None  # in the `varying` columns, then of people; None once published
 
     def take(self, places: np.ndarray) -> "Levels":
-        return Levels._make(part[..., places] for part in self)
+        distinct = self.distinct and Distinct._make(part[:, places] for part in self.distinct)
+        return Levels._make([*(np.asarray(part)[..., places] for part in self[:-1]), distinct])
 
     def agreement(self) -> np.ndarray:
         """[targets] the share of the levels with several cells in which those are all equal."""
@@ -110,25 +113,25 @@ def summarise(design: Design, table: Rows) -> Levels:
     inputs, ones = encode_inputs(inputs, design.classes), np.ones(len(rows))
     zeros = np.broadcast_to(0.0, targets.shape)
     own = targets, zeros, ~np.isnan(targets), zeros
-    single = Levels(hashes, cells, ones, ones, *own, inputs, ~np.isnan(inputs))
-    levels = merged(design, [single])
-    if not people:
-        return levels._replace(people=np.full(len(levels.hashes), np.inf))
-    level = np.searchsorted(levels.hashes, hashes)
-    pairs = (np.unique((level << 32) + codes[rows] + 1) >> 32 for codes in people)
-    return levels._replace(people=np.min([np.bincount(each) for each in pairs], axis=0).astype(float))
+    distinct = Distinct.of_rows(np.vstack([values.T[design.varying].take(rows, axis=1), people[:, rows]]))
+    return merged(design, [Levels(hashes, cells, ones, *own, inputs, ~np.isnan(inputs), distinct)])
+
+
+def _joined(parts: list[Levels]) -> Levels:
+    arrays = [np.hstack(each) for each in zip(*(part[:-1] for part in parts), strict=True)]
+    if not (columns := max(len(part.distinct.lows) if part.distinct else 0 for part in parts)):
+        return Levels._make([*arrays, None])
+    each = (part.distinct or Distinct.of_rows(np.full((columns, len(part.rows)), np.nan)) for part in parts)
+    return Levels._make([*arrays, Distinct._make(map(np.hstack, zip(*each, strict=True)))])
 
 
 def merged(design: Design, parts: list[Levels]) -> Levels:
     """Beyond MOST_LEVELS, the rarest are dropped."""
-    whole = (
-        parts[0] if len(parts) == 1 else Levels._make(np.hstack(each) for each in zip(*parts, strict=True))
-    )
+    whole = parts[0] if len(parts) == 1 else _joined(parts)
     hashes, level = np.unique(whole.hashes, return_inverse=True)
     size = len(hashes)
-    sources, people = np.empty((len(design.sources), size)), np.zeros(size)
+    sources = np.empty((len(design.sources), size))
     sources[:, level] = whole.cells
-    np.maximum.at(people, level, whole.people)  # not the sum, since a person may be in several parts
 
     centres, centre_counts = np.empty((2, len(design.inputs), size))
     for input, (cells, counts) in enumerate(zip(whole.centres, whole.centre_counts, strict=True)):
@@ -146,8 +149,13 @@ def merged(design: Design, parts: list[Levels]) -> Levels:
         else:
             found = _mean(level[seen], size, own, shifts[target, seen], unit)
             values[target], offsets[target], counts[target], variances[target] = found
-    rows = np.bincount(level, whole.rows, size)
-    levels = Levels(hashes, sources, rows, people, values, offsets, counts, variances, centres, centre_counts)
+    rows, distinct = (
+        np.bincount(level, whole.rows, size),
+        whole.distinct and whole.distinct.merged(level, size),
+    )
+    levels = Levels(
+        hashes, sources, rows, values, offsets, counts, variances, centres, centre_counts, distinct
+    )
     if size <= MOST_LEVELS:
         return levels
     return levels.take(np.sort((-levels.counts.max(0)).argsort(kind="stable")[:MOST_LEVELS]))
@@ -183,13 +191,18 @@ def _commonest(level: np.ndarray, size: int, parts: list[np.ndarray]) -> tuple[n
 def published(design: Design, levels: Levels, bounds: np.ndarray, is_constant: np.ndarray) -> Levels:
     """What a model may keep: nothing from fewer than LEAST_ROWS rows or people, or beyond the `bounds`.
 
+    Rows that agree wherever they are observed count as one.
+
     One cell is enough of a target that `is_constant` within levels, since all their rows have its value.
     """
     support = np.where(
         design.is_class[:, None], (levels.counts * (1 - levels.variances)).round(), levels.counts
     )
     is_kept = (support >= LEAST_ROWS) | (is_constant[:, None] & (support > 0) & (levels.variances == 0))
-    is_kept &= np.minimum(levels.rows, levels.people) >= LEAST_ROWS
+    is_kept &= levels.rows >= LEAST_ROWS
+    if levels.distinct:
+        varying, people = np.split(levels.distinct.counts, [len(design.varying)])
+        is_kept &= np.isinf(levels.rows) | ((varying > 1).any(0) & (people >= LEAST_ROWS).all(0))
     is_kept &= levels.values == levels.values.clip(*bounds[:, design.targets, None])
     places = np.flatnonzero(is_kept.any(0))
     levels, is_kept = levels.take(places), is_kept[:, places]
@@ -198,7 +211,6 @@ def published(design: Design, levels: Levels, bounds: np.ndarray, is_constant: n
     return Levels(
         levels.hashes,
         levels.cells,
-        np.full(len(places), np.inf),
         np.full(len(places), np.inf),
         np.where(variances > 0, _rounded(levels.values), levels.values) * is_kept,
         np.broadcast_to(0.0, is_kept.shape),

@@ -25,6 +25,7 @@ _MOST_ERROR, _MOST_TRIED_ERROR = 0.9, 1.5  # of the model's, to propose a group-
 _CLEARLY, _FEW_COLUMNS = 2.0, 20  # standard errors, and more among more columns, which offer more chances
 _LEAST_GAIN = 0.03  # of one column's squared error
 _SLOPE_CELLS, _SLOPE_NEIGHBOURS, _SCREENED_INPUTS, _MOST_INPUTS, _MARGIN = 1 << 18, 8192, 128, 3, 4.0
+_VARYING = 5  # columns
 _LEAST_CLASS_SHARE = 0.05  # for an indicator to be an input
 
 
@@ -131,7 +132,7 @@ class Search:
         most = np.clip(_SLOPE_CELLS // len(self.units), _LEAST_NEIGHBOURS, _SLOPE_NEIGHBOURS)
         first, second, _ = self._neighbours(sources, most)
         changes = self._scaled[first] - self._scaled[second]  # [pairs, columns], free of the levels' effects
-        errors = self._errors(changes, sources)
+        errors, varying = self._errors(changes, sources), _most_varying(changes)
         targets = np.sort(errors.argsort(kind="stable")[: min(_MOST_TARGETS, np.isfinite(errors).sum())])
 
         inputs, classes = self._inputs
@@ -145,20 +146,20 @@ class Search:
         changes[:, targets] -= (slopes @ differences).T
 
         slopes *= self.units[targets, None] / units
-        design = self._of_columns(sources, targets, inputs, classes, limits, slopes)
+        design = self._of_columns(sources, targets, inputs, classes, limits, slopes, varying)
         return design.subset(self._errors(changes, sources)[targets] < _MOST_TRIED_ERROR)
 
     def _commonest_levels(self) -> Design:
         """A key has no other model, so it falls back on a group-by of no columns."""
         keys = np.array([key for key in self.keys if self.units[key] > 0], np.int64)
-        none = np.empty(0, np.int64)
-        return self._of_columns((), keys, none, none, np.empty(0), np.empty((len(keys), 0)))
+        none, varying = np.empty(0, np.int64), _most_varying(np.diff(self._scaled[:PROBES], axis=0))
+        return self._of_columns((), keys, none, none, np.empty(0), np.empty((len(keys), 0)), varying)
 
-    def _of_columns(self, sources: tuple[int, ...], targets: np.ndarray, *adjustment: np.ndarray) -> Design:
-        """`adjustment` is the last fields of a `Design`."""
+    def _of_columns(self, sources: tuple[int, ...], targets: np.ndarray, *others: np.ndarray) -> Design:
+        """`others` are the last fields of a `Design`."""
         own, units = np.array(sources, np.int64), np.nan_to_num(self.units, nan=1)
         return Design(
-            own, targets, self.is_class[targets], units[targets], self.is_class[own], units[own], *adjustment
+            own, targets, self.is_class[targets], units[targets], self.is_class[own], units[own], *others
         )
 
     @cached_property
@@ -171,6 +172,11 @@ class Search:
             found += [(column, int(label)) for label in common]
         columns, classes = np.array(found, np.int64).reshape(-1, 2).T
         return columns, classes
+
+
+def _most_varying(changes: np.ndarray) -> np.ndarray:
+    """The columns in which neighbours differ most often, from their `changes` [pairs, columns]."""
+    return np.sort((-(np.abs(changes) > 0).sum(0)).argsort(kind="stable")[:_VARYING])
 
 
 def _codes(cells: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from ..lookups.lookup import GRADES, Lookup
 from .arrays import Reader, narrowed
 from .migrations import Arrays
 
-_LEVELS = [name for name in Levels._fields if name not in ("hashes", "rows", "people", "offsets")]
+_LEVELS = [name for name in Levels._fields if name not in ("hashes", "rows", "offsets", "distinct")]
 
 
 def lookup_arrays(lookup: Lookup, prefix: str) -> Arrays:
@@ -22,8 +22,8 @@ def lookup_arrays(lookup: Lookup, prefix: str) -> Arrays:
 
 
 def read_lookup(take: Reader, prefix: str, schema: Schema) -> Lookup:
-    sources, targets, inputs, levels = (
-        take.arrays[prefix + name].shape[-1] for name in ("sources", "targets", "inputs", "cells")
+    sources, targets, inputs, varying, levels = (
+        take.arrays[prefix + name].shape[-1] for name in ("sources", "targets", "inputs", "varying", "cells")
     )
     layouts: dict[str, tuple[Any, ...]] = {
         "sources": (np.int64, sources),
@@ -33,6 +33,7 @@ def read_lookup(take: Reader, prefix: str, schema: Schema) -> Lookup:
         **dict.fromkeys(("inputs", "classes"), (np.int64, inputs)),
         "limits": (np.float64, inputs),
         "slopes": (np.float64, targets, inputs),
+        "varying": (np.int64, varying),
         "source_is_class": (np.bool_, sources),
         "source_units": (np.float64, sources),
         "cells": (np.float64, sources, levels),
@@ -53,8 +54,8 @@ def read_lookup(take: Reader, prefix: str, schema: Schema) -> Lookup:
     hashes = hash_sources(found["cells"].T, np.arange(sources))[1]
     table = Levels(
         hashes,
+        distinct=None,
         rows=np.full(levels, np.inf),
-        people=np.full(levels, np.inf),
         offsets=np.broadcast_to(0.0, (targets, levels)),
         **{name: found[name] for name in _LEVELS},
     )
@@ -64,7 +65,9 @@ def read_lookup(take: Reader, prefix: str, schema: Schema) -> Lookup:
 
 def _check_places(design: Design, levels: Levels, schema: Schema) -> None:
     classes = np.array([len(schema.columns[place].categories) for place in schema.modelled])
-    if (np.concatenate([design.sources, design.targets, design.inputs]) >= len(classes)).any():
+    if (
+        np.concatenate([design.sources, design.targets, design.inputs, design.varying]) >= len(classes)
+    ).any():
         raise ValueError("a group-by names no column")
     if not len(levels.hashes) or (levels.hashes[1:] <= levels.hashes[:-1]).any():
         raise ValueError("a group-by has no levels, or has them out of order")

@@ -82,6 +82,9 @@ class ArrayTable(Table):
         values = self._raw(slice(None), slice(place, place + 1))[:, 0].cpu().numpy()
         return np.where(np.isnan(values), -1, np.unique(values, return_inverse=True)[1])
 
+    def hashes(self, place: int) -> np.ndarray:
+        return self._raw(slice(None), slice(place, place + 1))[:, 0].cpu().numpy()
+
     def describe(self, place: int, kind: str | None) -> tuple[Column, str]:
         if kind == "date":
             raise TypeError(

@@ -73,6 +73,9 @@ class FrameTable(Table):
     def codes(self, place: int) -> np.ndarray:
         return cells.codes_of(self.array(place), self.names[place])
 
+    def hashes(self, place: int) -> np.ndarray:
+        return cells.hashes_of(self.array(place))
+
     def describe(self, place: int, kind: str | None) -> tuple[Column, str]:
         name, array, dtype = self.names[place], self.array(place), self.frame.dtype(place)
         if kind is None and self.frame.is_index(name):

@@ -1,5 +1,6 @@
 """Gives a fitted model its group-bys, and adds new rows to them."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -7,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.identifiers import names_people
 from ..data.ranks import ALONE, Ranks
-from ..data.schema import LEAST_ROWS, Schema
+from ..data.schema import Schema
 from ..data.table import Table
 from ..inference.ensemble import Ensemble
 from ..kernels.randomness import generator
@@ -21,14 +21,15 @@ from ..sources.training_data import TrainingData
 from .history import CATEGORICAL_ERRORS, NUMERIC_ERRORS
 from .validation.copies import are_copies
 
-_LEAST_PEOPLE = 20  # an identifier with fewer values names sites or arms
+_LEAST_PEOPLE = 20  # a column that is passed through may identify people, unless it has fewer values
 _JUDGED_AT_ONCE = 4096  # rows
 
 
 def with_lookups(ensemble: Ensemble, data: TrainingData, seed: int, ranks: Ranks) -> Ensemble:
     """The rank with the most rows chooses them. The errors in the history take in their gain."""
     schema, history = ensemble.schema, dict(ensemble.history)
-    chosen, rows = None, _rows(data.table, schema)
+    people = _people(data.table, _LEAST_PEOPLE)
+    chosen, rows = None, _rows(data.table, people)
     if ranks.index == ranks.lead:
         rest = _rest(ensemble, rows.values)
         chosen = *choose_lookups(rows, rest, generator(seed, "group-bys")), rest.errors
@@ -40,36 +41,41 @@ def with_lookups(ensemble: Ensemble, data: TrainingData, seed: int, ranks: Ranks
     for name in (NUMERIC_ERRORS[0], CATEGORICAL_ERRORS[0]):
         history[name] = history[name].copy()
         history[name][schema.modelled] *= factors
-    batches = [rows] if data.positions is None else _batches(data)
+    batches = [rows] if data.positions is None else _batches(data, people)
     return replace(ensemble, history=history, lookups=with_rows(lookups, batches, _bounds(ensemble), ranks))
 
 
 def with_new_rows(ensemble: Ensemble, lookups: Lookups, data: TrainingData) -> Ensemble:
-    return replace(ensemble, lookups=with_rows(lookups, _batches(data), _bounds(ensemble), ALONE))
+    if not lookups.each:
+        return ensemble
+    batches = _batches(data, _people(data.table, 1))  # an update may have only a few people
+    return replace(ensemble, lookups=with_rows(lookups, batches, _bounds(ensemble), ALONE))
 
 
-def _batches(data: TrainingData) -> Iterator[Rows]:
-    schema = data.table.schema
-    tables = (batch.under(schema) for batch in data.source.batches())
-    return (_rows(table, schema) for table in ([data.table] if data.positions is None else tables))
+def _batches(data: TrainingData, people: list[int]) -> Iterator[Rows]:
+    tables = (batch.under(data.table.schema) for batch in data.source.batches())
+    return (_rows(table, people) for table in ([data.table] if data.positions is None else tables))
 
 
-def _rows(table: Table, schema: Schema) -> Rows:
-    people = []
-    for place, name in enumerate(table.names if table.named else ()):
-        if name not in schema.index_of and names_people(str(name)):
-            try:
-                codes = table.codes(place)
-            except TypeError:  # such as lists
-                continue
-            counts = np.bincount(codes + 1)[1:]
-            if np.count_nonzero(counts) >= _LEAST_PEOPLE and counts.max() >= LEAST_ROWS - 1:
-                people.append(codes)
+def _people(table: Table, least: int) -> list[int]:
+    """The places in X of the columns that the model does not use, and that have at `least` so many values."""
+    used, places = table.schema.match(table.names, table.named), []
+    for place in range(len(table.names)):
+        with contextlib.suppress(TypeError):  # such as lists
+            if place not in used and table.codes(place).max() + 1 >= least:
+                places.append(place)
+    return places
+
+
+def _rows(table: Table, people: list[int]) -> Rows:
     values = torch.cat([chunk.cpu() for _, chunk in table.chunks()])
+    hashes = np.array([table.hashes(place) for place in people]).reshape(len(people), len(values))
+    if np.isnan(hashes).any():  # a row with no identifier is a person of its own
+        hashes = np.where(np.isnan(hashes), hash_rows(values).numpy() + 0.5, hashes)
     if not (is_copy := are_copies(values)).any():
-        return Rows(values.numpy(), people)
-    # A row's copies would make a level that gives the row away, and that seems to predict it.
-    return Rows(values.numpy()[~is_copy], [codes[~is_copy] for codes in people])
+        return Rows(values.numpy(), hashes)
+    # A row's copies would count several times in a level, and would seem to predict the row.
+    return Rows(values.numpy()[~is_copy], hashes[:, ~is_copy])
 
 
 def _bounds(ensemble: Ensemble) -> np.ndarray:

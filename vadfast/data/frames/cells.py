@@ -67,6 +67,13 @@ def codes_of(array: pa.Array, name: Name) -> np.ndarray:
     return encoded(array).indices.cast(pa.int64()).fill_null(-1).to_numpy()
 
 
+def hashes_of(array: pa.Array) -> np.ndarray:
+    """As `Table.hashes`."""
+    found = encoded(array)
+    hashes = pa.array([hash(str(each)) >> 11 for each in found.dictionary.to_pylist()], pa.float64())
+    return hashes.take(found.indices).to_numpy(zero_copy_only=False)
+
+
 def labels_of(values: pa.Array) -> tuple[Label, ...]:
     return tuple(each if isinstance(each, Label) else str(each) for each in values.to_pylist())
 
