@@ -119,3 +119,23 @@ def test_a_level_of_under_three_rows_is_not_stored(tmp_path):
     table.loc[:1, "site"] = "Dr Rare's practice"
     vadfast.fit(table, **TINY).save(tmp_path / "model")
     assert b"Rare" not in (tmp_path / "model").read_bytes()
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_updates_with_new_sites_do_not_spoil_the_old_sites_effects(seed):
+    def rows(count, first, sites, turn):
+        world, random = np.random.default_rng(seed), np.random.default_rng([seed, turn])
+        site, x = first + random.integers(sites, size=count), random.normal(size=count)
+        effect, *traits = world.normal(size=(4, 300))[:, site]
+        y = 3 * effect + x + 0.3 * random.normal(size=count)
+        table = pd.DataFrame(np.array(traits).T + 0.1 * random.normal(size=(count, 3))).add_prefix("trait")
+        return table.assign(site=[f"site {each}" for each in site], x=x, y=y)
+
+    def error():
+        return (model.draw(old.assign(y=np.nan), n=1)[0].y - old.y).std()
+
+    model, old = vadfast.fit(rows(2000, 0, 150, 1), effort="fast"), rows(2000, 0, 150, 2)
+    before = error()
+    for turn in range(3):
+        model.partial_fit(rows(400, 150 + 20 * turn, 20, 3 + turn))
+    assert error() < 1.15 * before

@@ -80,11 +80,11 @@ class BlockFit:
             return self._learned(block, normals.partial, torch.cat(rows), len(rows[0]))
         spread = earlier.donors.spread * normals.whole.optimism / earlier.normal.optimism
         block = replace(earlier, normal=normals.whole, observed=normals.observed, extrapolation=extrapolation)
+        block = replace(block, keys=self._updated_keys(earlier, normals.whole))
         judged = replace(block, normal=normals.partial)
         held = self._held_out(judged, (block.weights.usual_std * spread).square())
         weights = weigh_latent_model(self.ops, judged, held)
-        keys, donors = self._updated_keys(earlier, normals.whole), replace(block.donors, spread=spread)
-        block = replace(block, keys=keys, weights=weights, donors=donors)
+        block = replace(block, weights=weights, donors=replace(block.donors, spread=spread))
         return block, replace(judged, weights=weights)
 
     def _updated_keys(self, earlier: Block, normal: Normal) -> Keys:
@@ -97,7 +97,8 @@ class BlockFit:
             self.ops, replace(earlier, normal=normal), causes, normal.are_independent, self.random
         )
         sums = key_sums(maker, earlier.keys, self.sample.further, 0, self.ranks)
-        return earlier.keys.updated(sums) if sums else earlier.keys
+        keys = earlier.keys.moved(earlier.normal, normal)
+        return keys.updated(sums) if sums else keys
 
     def _encoded(self, features: Features) -> tuple[Tensor, Tensor, Tensor]:
         """The rows, their held-out cells, and which features are dates."""

@@ -16,6 +16,7 @@ from ..data.ranks import Ranks
 from ..data.schema import LEAST_ROWS, Schema
 from .cells import INPUTS, Cells, totals
 from .features import MOST_CLASSES
+from .linear.normal import Normal
 
 _RIDGE = 0.01  # of the cells
 _MOST_INPUT = 4.0  # stds
@@ -59,6 +60,17 @@ class Keys:
             bits = (bits ^ (bits >> 31 & 0x1FFFFFFFF)) * odd  # products wrap
         noise = torch.special.ndtri(((bits >> 32) + 0.5).double() / 2**32 + 0.5)
         return (_posterior(self.counts[levels, feature], self.variances[:, feature])[1] * noise).sum(2)
+
+    def moved(self, old: Normal, new: Normal) -> "Keys":
+        """The effects are what the `old` normal leaves of each level's typical row. The `new` one's differ."""
+        roots = [each.precision.diagonal().sqrt() for each in (old, new)]
+        linear = roots[0][:, None] * old.covariance @ new.precision / roots[1]
+        constant = (old.mean - new.mean) @ new.precision / roots[1]
+        sizes = self.starts.diff(append=self.starts.new_tensor([len(self.effects)]))
+        between = self.variances[1].T  # [keys, features]
+        share = between / (between.sum(0) + self.variances[0].amin(1))  # of the constant, for each key
+        effects = self.effects @ linear.float() + (share * constant.float()).repeat_interleave(sizes, dim=0)
+        return replace(self, effects=_rounded(effects * (self.counts > 0)))
 
     def updated(self, sums: "Sums") -> "Keys":
         """With further cells, under the same variances."""

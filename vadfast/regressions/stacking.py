@@ -44,11 +44,18 @@ def weigh_corrections(ops: Ops, block: Block, held: HeldOutCells) -> Weights:
     tried = [idle, *(replace(idle, **{name: zeros + 1}) for name in _CORRECTIONS)]
     linear, *means = (replace(block, weights=each).means(ops, held.cells, held.latent) for each in tried)
     found = _stacked(block, held, torch.stack(means, dim=1) - linear[:, None], held.value - linear)
-    return replace(block.weights, **dict(zip(_CORRECTIONS, found.T, strict=True)))
+    return _averaged(block.weights, dict(zip(_CORRECTIONS, found.T, strict=True)), held)
+
+
+def _averaged(old: Weights, found: dict[str, Tensor], held: HeldOutCells) -> Weights:
+    """In an update, what these cells find is averaged with what the earlier ones did."""
+    count = held.total(torch.ones_like(held.value))
+    share = count / (count + old.cells).clamp(min=1)
+    return replace(old, **{name: getattr(old, name).lerp(value, share) for name, value in found.items()})
 
 
 def weigh_latent_model(ops: Ops, block: Block, held: HeldOutCells) -> Weights:
-    """In an update, what these cells find is averaged with what the earlier ones did."""
+    """It also counts these cells among those that decided the weights."""
     old, features, cells = block.weights, block.features, held.cells
     regression = replace(block, weights=replace(old, latent=0 * old.latent)).means(ops, cells, held.latent)
     is_straight = ~features.is_bent[cells.feature]
@@ -72,9 +79,7 @@ def weigh_latent_model(ops: Ops, block: Block, held: HeldOutCells) -> Weights:
         "latent_draws": draws.masked_fill(draws < _LEAST_WEIGHT, 0),
         "usual_std": (held.total(cells.std.square()) / count).sqrt().nan_to_num(1),
     }
-    share = count / (count + old.cells).clamp(min=1)
-    averaged = {name: getattr(old, name).lerp(value, share) for name, value in found.items()}
-    return replace(old, **averaged, cells=old.cells + count)
+    return replace(_averaged(old, found, held), cells=old.cells + count)
 
 
 def _stacked(

@@ -45,6 +45,12 @@ def with_classes(block: Block, schema: Schema, shares: dict[int, Tensor]) -> Blo
     return _spread_out(block, features, source, is_old)
 
 
+def without_evidence(block: Block, columns: list[int]) -> Block:
+    """The held-out cells that have decided those columns' weights so far no longer count."""
+    is_kept = ~torch.isin(block.features.column, block.features.column.new_tensor(columns))
+    return replace(block, weights=replace(block.weights, cells=block.weights.cells * is_kept))
+
+
 def _spread_out(block: Block, features: Features, source: Tensor, is_old: Tensor) -> Block:
     """Each of the `features` is the block's `source`, or else a new one of the same column."""
     moved, both = is_old.nonzero()[:, 0], is_old.outer(is_old)

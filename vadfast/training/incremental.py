@@ -48,8 +48,9 @@ def carry_on(
     if first.encoder is not None:
         raise ValueError("partial_fit cannot carry an encoder on; fit anew, on all the rows")
     _check_new_rows(old, data.table)
-    narrow, old = old, widened(old, data.table, data.rows)
-    origin = _Update(old, narrow, data)
+    is_novel = _is_novel(old, data.table)
+    narrow, old = old, widened(old, data.table, data.rows, is_novel)
+    origin = _Update(old, narrow, data, is_novel)
     run = replace(train(origin, first.ops, progress), settings=first.settings)
     new = finalise(run, origin, first.ops, old).without_hashes()
     new = with_new_rows(new, old.lookups, data)
@@ -88,9 +89,9 @@ def _is_novel(old: Ensemble, table: Table) -> bool:
 class _Update(Initialiser):
     """The old decoders, and the new rows' posteriors under them."""
 
-    def __init__(self, old: Ensemble, narrow: Ensemble, data: TrainingData) -> None:
+    def __init__(self, old: Ensemble, narrow: Ensemble, data: TrainingData, is_novel: bool) -> None:
         """`narrow` is the `old` model before it had room for the new classes, which no old row had."""
-        self._narrow, self.is_novel = narrow, _is_novel(narrow, data.table)
+        self._narrow, self._is_novel = narrow, is_novel
         settings, self._old, self._rows = old.members[0].settings, old.members, old.rows + data.rows
         seed, self.share = derive_key(settings.seed, "update", old.rows), data.rows / self._rows
         self.training = TrainingSet(data, old.transform, seed, ALONE)
@@ -113,7 +114,7 @@ class _Update(Initialiser):
             yield InitialMember(copy_decoder(member.decoder), [shard], replayed=(member, self.share))
 
     def replayed(self, rows: int) -> Tensor | None:
-        if self.share < _LEAST_NEW_SHARE and not self.is_novel:
+        if self.share < _LEAST_NEW_SHARE and not self._is_novel:
             return None
         count = min(math.ceil(rows * (1 / self.share - 1)), _MOST_REPLAYED)
         return self._narrow.replay(count, self.settings.seed)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -70,10 +69,6 @@ def fit_regressions(
     )
     sample = Sample(schema, values, is_held, *latent, further, origin.share, replayed)
     earlier = old.regressions.blocks if old else []
-    if origin.is_novel:  # the old held-out cells say nothing of how the latent model does on such rows
-        earlier = [
-            replace(each, weights=replace(each.weights, cells=0 * each.weights.cells)) for each in earlier
-        ]
     has_keys = bool(schema.keys) or max(schema.classes, default=0) > MOST_CLASSES
     blocks = (
         [] if old else choose_blocks(find_features(values, transform, schema, ranks), values, has_keys, ranks)

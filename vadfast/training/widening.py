@@ -15,14 +15,17 @@ from ..inference.ensemble import Ensemble
 from ..kernels.decoder import Mlp
 from ..model.member import Member
 from ..regressions.features import credible_range
-from ..regressions.widening import with_classes, with_ranges
+from ..regressions.widening import with_classes, with_ranges, without_evidence
 
 _ENTRIES = 1024  # of the bank, which give the classes' shares
 _WILD_SHARE = 0.05  # so many of the new cells are no errors, however far out they lie
 
 
-def widened(old: Ensemble, table: Table, rows: int) -> Ensemble:
-    """`table` is a sample of so many new `rows`. Its schema is the model's, with any new categories last."""
+def widened(old: Ensemble, table: Table, rows: int, is_novel: bool) -> Ensemble:
+    """`table` is a sample of so many new `rows`. Its schema is the model's, with any new categories last.
+
+    If `is_novel`, so many rows have a new category that its column's weights must be found anew.
+    """
     schema, values = table.schema, table.read(slice(None)).to(old.device)
     shares = {}
     for column, (before, after) in enumerate(
@@ -42,6 +45,7 @@ def widened(old: Ensemble, table: Table, rows: int) -> Ensemble:
     blocks = [
         with_ranges(with_classes(each, schema, shares), ends, transform) for each in old.regressions.blocks
     ]
+    blocks = [without_evidence(each, [c for c in shares if is_novel and len(shares[c])]) for each in blocks]
     amortised = old.amortised
     if amortised:
         encoders = [empty_network(member) for member in members[: len(amortised.encoders)]]

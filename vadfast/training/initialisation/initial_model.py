@@ -52,7 +52,6 @@ class Initialiser(ABC):
     held_out: HeldOut
     shards: Shards | None = None  # the rows outside the subsample, where they are trained on too
     share: float  # of the model's rows, that this process trains on
-    is_novel = False  # whether an update's rows are of a new sort
 
     @abstractmethod
     def members(self, count: int) -> Iterator[InitialMember]: ...
