@@ -73,3 +73,14 @@ def test_a_cell_that_has_been_drawn_no_longer_looks_like_a_gap(monkeypatch):
     model.draw(table, n=2)
     assert left
     assert all((variance == 0).all() for variance in left)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_rare_class_is_not_drawn_too_often_in_a_short_table(seed):
+    random = np.random.default_rng(seed)
+    flags = pd.DataFrame(random.random((300, 25)) < 0.1).add_prefix("flag").astype("boolean")
+    table = pd.DataFrame(random.standard_normal((300, 75))).add_prefix("x").join(flags)
+    table = table.mask(random.random(table.shape) < 0.2)
+    gaps, draws = table[flags.columns].isna().to_numpy(), vadfast.fit(table, **FAST).draw(table, n=10)
+    drawn = np.mean([each[flags.columns].to_numpy(float)[gaps] for each in draws])
+    assert drawn == pytest.approx(table[flags.columns].mean().mean(), rel=0.2)

@@ -1,5 +1,6 @@
 """Fits what a block's draws need beyond its means: the mending slopes, the donors and the rounding."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -23,6 +24,7 @@ _LEAST_LATENT_ROWS, _LEVERAGE_ROWS = 1024, 128
 _MOST_ERROR = 4.0  # stds, so that a few wild cells do not set the width
 _PRIOR_CELLS = 200  # that stand for a width of 1
 _LEAST_POWER = 0.5  # of the factor that held-out cells ask for
+_NEWTON_STEPS, _DAMPING = 4, 0.1
 
 
 def with_noise(
@@ -53,6 +55,8 @@ def with_noise(
     slope_variance = _slope_variance(ops, block, examples.shown[0, :_LEVERAGE_ROWS], ranks)
     widening = _widening(ops, replace(judged, donors=donors), held, slope_variance, random)
     block = replace(block, donors=replace(donors, spread=donors.spread * widening))
+    error = std * (block.donors.spread * slope_variance.sqrt())[cells.feature]
+    slopes[:, -1] += _class_shifts(block, examples, mean, error, ranks)
     drawn, latent_slopes = mean + std * _residuals(ops, block, cells, random), torch.zeros_like(slopes)
 
     if draw_latent and block.weights.latent_draws.any():
@@ -63,6 +67,25 @@ def with_noise(
         drawn = mended.where(_uniform(cells, random) < share.where(~mended.isnan(), 0), drawn)
     rounding = _rounding(block, examples, features.decode(drawn, cells.feature), ranks)
     return replace(block, slopes=torch.stack([slopes, latent_slopes], dim=2), rounding=rounding)
+
+
+def _class_shifts(block: Block, examples: Examples, mean: Tensor, error: Tensor, ranks: Ranks) -> Tensor:
+    """[features] in the normal's stds, which make each class as common in the draws as in the examples.
+
+    A draw's chance is normal with this `mean` and `error` [cells]. Cutting it off at 0 adds to a rare class.
+    """
+    kept = block.features.is_class[examples.cells.feature].nonzero()[:, 0]
+    examples, mean, error = examples.take(kept), mean[kept], error[kept].clamp(min=1e-9)
+    feature, unit = examples.cells.feature, examples.cells.std
+    ends, shifts = block.features.support[:, feature], torch.zeros_like(block.normal.mean)
+    for _ in range(_NEWTON_STEPS):
+        z = (mean + unit * shifts[feature] - ends) / error  # [2, cells]
+        beyond = torch.special.ndtr(z)  # the chance of lying above each end
+        excess = error * (z * beyond + (-z.square() / 2).exp() / math.sqrt(2 * math.pi))
+        chance, slope = ends[0] + excess[0] - excess[1], unit * (beyond[0] - beyond[1])
+        step = examples.mean(examples.value - chance, ranks) / examples.mean(slope + _DAMPING * unit, ranks)
+        shifts += step.nan_to_num_()
+    return shifts.clamp(-1, 1)
 
 
 def _mended_latent_draws(
