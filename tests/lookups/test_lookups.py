@@ -219,3 +219,15 @@ def test_a_repeated_row_with_gaps_is_not_stored():
     table = pd.DataFrame(np.tile(once, (8, 1)))
     lookups = vadfast.fit(with_gaps(table), effort="fast")._ensemble.lookups.each
     assert not any(np.isin(each.levels.cells, once).any() for each in lookups)
+
+
+def test_history_allows_for_a_key_that_is_filled_before_the_gap_that_it_predicts():
+    def table(seed):
+        rows = sales(seed=seed)[["store", "area"]]
+        level = np.random.default_rng(0).normal(0, 3, 400)[rows.store.str[6:].astype(int)]
+        return rows.assign(y=level + 0.3 * np.random.default_rng(seed + 9).standard_normal(len(rows)))
+
+    model, truth = vadfast.fit(with_gaps(table(0)), **QUICK), table(1)
+    shown = with_gaps(truth, 2)
+    real = np.sqrt(((model.impute(shown).y - truth.y)[shown.y.isna()] ** 2).mean())
+    assert model.history["held_out_rmse"][2] == pytest.approx(real, rel=0.35)

@@ -19,6 +19,7 @@ from .weights import Blend, with_exact_grades, with_odds
 
 _SEARCH_ROWS, _SEARCH_CELLS = 32_768, 1 << 22
 _JUDGED_ROWS, _JUDGED_CELLS, _HIDDEN = 16_384, 1 << 19, 0.125
+_COMPARED = 4  # one in so many judged rows is also predicted without the group-bys
 
 
 class Rest(NamedTuple):
@@ -74,12 +75,29 @@ def choose_lookups(rows: Rows, rest: Rest, random: np.random.Generator) -> tuple
     blends = {column: Blend(truth[:, column], expectations[column]) for column in targets}
     lookups = with_odds(lookups, known, blends)
 
-    factors = np.ones(columns)
+    left = _left_by_exact_fills(rest, whole, shown, truth, expectations)
     for column, blend in blends.items():
         hidden = np.isnan(shown[:, column]) & ~np.isnan(whole[:, column])
-        left = blend.share_left * (np.count_nonzero(~np.isnan(truth[:, column])) + 1) / (hidden.sum() + 1)
-        factors[column] = left if rest.is_class[column] else math.sqrt(left)
+        left[column] *= (
+            blend.share_left * (np.count_nonzero(~np.isnan(truth[:, column])) + 1) / (hidden.sum() + 1)
+        )
+    factors = np.where(rest.is_class, left, np.sqrt(left))
     return Lookups(tuple(filter(None, map(_pruned, lookups)))), factors
+
+
+def _left_by_exact_fills(
+    rest: Rest, whole: np.ndarray, shown: np.ndarray, truth: np.ndarray, after: list[np.ndarray]
+) -> np.ndarray:
+    """[columns] the share of the squared error that is left `after` other cells of the row are filled."""
+    rows = slice(math.ceil(len(whole) / _COMPARED))
+    if np.array_equal(np.isnan(truth), np.isnan(whole) | ~np.isnan(shown)):
+        return np.ones(len(after))
+    before = rest.expect(torch.from_numpy(whole[rows]), torch.from_numpy(shown[rows]))
+    old, new = (
+        np.array([Blend(cells[rows], own[rows]).loss for cells, own in zip(truth.T, each, strict=True)])
+        for each in (before, after)
+    )
+    return np.divide(new, old, out=np.ones_like(old), where=new < old)
 
 
 def _published(lookup: Lookup, levels: Levels, bounds: np.ndarray) -> Lookup:

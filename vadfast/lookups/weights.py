@@ -71,16 +71,16 @@ class Blend:
         self._votes: list[tuple[np.ndarray, np.ndarray]] = []  # classes and odds, each [rows]
         rows = np.flatnonzero(~np.isnan(truth))
         if expectation.ndim == 1:
-            self._loss = float(np.square(truth - expectation)[rows].sum())
+            self.loss = float(np.square(truth - expectation)[rows].sum())
         else:
             self._norm = np.square(expectation).sum(1)
-            self._loss = float((1 - 2 * self._chance(rows, truth[rows]) + self._norm[rows]).sum())
-        self._typical, self._gain = self._loss / max(len(rows), 1), 0.0
+            self.loss = float((1 - 2 * self._chance(rows, truth[rows]) + self._norm[rows]).sum())
+        self._typical, self._gain = self.loss / max(len(rows), 1), 0.0
 
     @property
     def share_left(self) -> float:
         """Of the model's squared error."""
-        return max(1 - self._gain / self._loss, 0) if self._gain else 1
+        return max(1 - self._gain / self.loss, 0) if self._gain else 1
 
     def best_odds(self, votes: Votes) -> tuple[np.ndarray, float]:
         """[GRADES], and their gain. Both are 0 unless that is beyond chance."""
@@ -92,7 +92,7 @@ class Blend:
         best = (by_grade - _PRIOR_CELLS * self._typical * (_ODDS / (1 + _ODDS))[:, None] ** 2).argmax(0)
         gains = gains[best[votes.grades], np.arange(len(along))]
         gain = float(gains.sum())
-        if not gain > max(_CLEARLY * np.linalg.norm(gains), _LEAST_GAIN * self._loss):
+        if not gain > max(_CLEARLY * np.linalg.norm(gains), _LEAST_GAIN * self.loss):
             return np.zeros(GRADES), 0
         return _ODDS[best], gain
 
