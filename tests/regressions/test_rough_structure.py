@@ -31,9 +31,10 @@ def test_a_schedule_is_found_among_many_columns():
     assert error(vadfast.fit(tariffs(4000, 40, 0), effort="fast", epochs=2), 40) < 0.5
 
 
-def test_the_trees_gain_from_rows_beyond_the_examples(monkeypatch):
-    monkeypatch.setattr(examples, "EXAMPLE_ROWS", 2500)
-    few, many = (vadfast.fit(tariffs(rows, 12, 0), effort="fast", epochs=1) for rows in (2500, 20_000))
+@pytest.mark.parametrize("seed", range(2))
+def test_the_trees_gain_from_rows_beyond_the_examples(seed, monkeypatch):
+    monkeypatch.setattr(examples, "EXAMPLE_ROWS", 1000)
+    few, many = (vadfast.fit(tariffs(rows, 12, seed), effort="fast", epochs=1) for rows in (1000, 12_000))
     assert error(many, 12) < 0.8 * error(few, 12)
 
 

@@ -57,8 +57,12 @@ def gather_cells(wanted: Tensor, mean: Tensor, std: Tensor, inputs: Tensor, leve
 
 
 def totals(values: Tensor, group: Tensor, groups: int) -> Tensor:
-    """[groups, ...] sums of `values` [cells, ...]. On a GPU, `index_add_` would add in no fixed order."""
-    zeros = values.new_zeros(groups, *values.shape[1:])
+    """[groups, ...] sums of `values` [cells, ...]."""
+    return add_rows(values.new_zeros(groups, *values.shape[1:]), group, values)
+
+
+def add_rows(target: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    """In place. On a GPU, `index_add_` would add in no fixed order."""
     if values.is_cuda:
-        return zeros.index_put_((group,), values, accumulate=True)
-    return zeros.index_add_(0, group, values)
+        return target.index_put_((rows,), values, accumulate=True)
+    return target.index_add_(0, rows, values)

@@ -40,9 +40,10 @@ class Donors:
     @cached_property
     def reach(self) -> Tensor:
         """[features] the size of each one's largest residual, or of one that is far out in a normal."""
-        tree = torch.repeat_interleave(self.counts.sum(1)) // TREES
-        most = self.residuals.new_zeros(len(self.counts), dtype=torch.float64)
-        most.scatter_reduce_(0, tree, self.residuals.double().abs(), "amax")
+        by_feature = self.residuals.cpu().split(
+            self.counts.view(-1, TREES * self.counts.shape[1]).sum(1).tolist()
+        )
+        most = self.spread.new_tensor([int(each.abs().max()) if len(each) else 0 for each in by_feature])
         return (most[self.firsts // TREES] / _STEPS).sinh().clamp(min=_LEAST_REACH)
 
     def draw(self, ops: Ops, cells: Cells, chance: Tensor) -> Tensor:

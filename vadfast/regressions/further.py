@@ -21,7 +21,7 @@ _LEVEL_ROWS = 50  # in an average level; more would tell little
 _LEAST_GAIN = 0.005  # of a feature's squared error, which its first trees must save
 _LEAST_TREES = 10  # fewer are often found by chance
 _TREE_CELLS, _MOST_GROWTH = 1 << 20, 8  # the second is of the rows, over those of the first trees
-_GROWTH_PER_SHARE = 64  # of the features that are rough
+_GROWTH_PER_SHARE = 128  # of the features that are rough
 
 
 class FurtherRows(Protocol):

@@ -62,7 +62,7 @@ class Keys:
         return (_posterior(self.counts[levels, feature], self.variances[:, feature])[1] * noise).sum(2)
 
     def moved(self, old: Normal, new: Normal) -> "Keys":
-        """The effects are what the `old` normal leaves of each level's typical row. The `new` one's differ."""
+        """The effects are what the `old` normal leaves of each level's typical row, so they move."""
         roots = [each.precision.diagonal().sqrt() for each in (old, new)]
         linear = roots[0][:, None] * old.covariance @ new.precision / roots[1]
         constant = (old.mean - new.mean) @ new.precision / roots[1]

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..kernels.interrupts import stop_if_asked
 from ..kernels.ops import Ops
 from .block import Block
-from .cells import Cells
+from .cells import Cells, add_rows
 from .linear.coefficients import CoefficientDraws
 from .mending import mend_classes, terms_of
 
@@ -137,6 +137,6 @@ class Sweep:
         gains = self._factor.index_select(0, self._place[rows, place])  # [rows, features]
         surprise = (value - self._mean[rows, :, place]) / gains[:, place, None]
         surprise.clamp_(-_MOST_SURPRISE, _MOST_SURPRISE)
-        self._mean.index_add_(0, rows, gains[:, None] * surprise[:, :, None])
-        self._variance.index_add_(0, rows, gains.square_(), alpha=-1)
+        add_rows(self._mean, rows, gains[:, None] * surprise[:, :, None])
+        add_rows(self._variance, rows, gains.square_().neg_())
         self._mean[rows, :, place], self._variance[rows, place] = value, 0

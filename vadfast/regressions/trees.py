@@ -18,7 +18,7 @@ from .cells import Cells, totals
 DEPTH = 6
 _RATE, _MOST_TREES, _PATIENCE = 0.15, 300, 7
 _LEAST_CELLS, _PRIOR_CELLS = 4, 10.0  # in a leaf, and the made-up cells of 0 that shrink it
-_LEAST_GAIN = 0.001  # of the squared error, for each tree; it saves 40% of the trees for 0.4% more error
+_LEAST_GAIN = 0.001  # of the squared error, for each tree; it drops a third of them from a file
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,9 +95,10 @@ def boost(
     )
     left, side = residual.float().repeat(2, 1), validates.long()  # [forests, cells]
     growing = ranks.sum(sizes[0]) >= 2 * _LEAST_CELLS
-    loss, least = left.new_zeros(2, features)  # on the validation cells, less what it was at first
+    loss = left.new_zeros(features)  # on the validation cells, less their `squares` at first
     squares = ranks.sum(totals(left[0].square() * validates, feature, features))
-    counts = torch.zeros(features, dtype=torch.int64, device=device)
+    least = torch.stack([loss, squares.clamp(min=1e-30).log()])  # of that, and with a price on each tree
+    counts = torch.zeros(2, features, dtype=torch.int64, device=device)
     grown = []
     for turn in range(_MOST_TREES):
         if not growing.any():
@@ -119,16 +120,17 @@ def boost(
             residuals -= values.index_select(0, leaf)
         grown.append((*splits, *leaves.view(2, features, -1)))
         loss = loss + (leaves[0] * (leaves[0] * count[:, 1] - 2 * own[:, 1])).view(features, -1).sum(1)
-        loss += _LEAST_GAIN * (squares + loss)
-        is_best = growing & (loss < least)
-        least, counts = loss.where(is_best, least), counts.masked_fill(is_best, turn + 1)
-        growing &= turn + 1 - counts < _PATIENCE
+        # The search goes on through small gains, since a sharp step is found only now and then.
+        scores = torch.stack([loss, (squares + loss).clamp(min=1e-30).log() + _LEAST_GAIN * (turn + 1)])
+        is_best = growing & (scores < least)
+        least, counts = scores.where(is_best, least), counts.masked_fill(is_best, turn + 1)
+        growing &= turn + 1 - counts[0] < _PATIENCE
         if 4 * int(sizes[1][~growing].sum()) > len(feature):  # drop the cells that are done with
             kept, sizes = growing[feature].nonzero()[:, 0], sizes * growing
             feature, inputs, left, side = feature[kept], inputs[kept], left[:, kept], side[kept]
     if not grown:
         return no_forest(features, device), no_forest(features, device)
-    is_kept = torch.arange(len(grown), device=device) < counts[:, None]  # [features, turns]
+    is_kept = torch.arange(len(grown), device=device) < counts[1, :, None]  # [features, turns]
     *parts, without, whole = (torch.stack(part, dim=1)[is_kept] for part in zip(*grown, strict=True))
-    starts = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+    starts = torch.nn.functional.pad(counts[1].cumsum(0), (1, 0))
     return Forest(Splits(*parts), without, starts), Forest(Splits(*parts), whole, starts)

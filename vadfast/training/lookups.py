@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ..data.ranks import ALONE, Ranks
-from ..data.schema import Schema
 from ..data.table import Table
 from ..inference.ensemble import Ensemble
 from ..kernels.randomness import generator

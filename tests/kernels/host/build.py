@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from vadfast.kernels.interrupts import stop_if_asked
 from vadfast.kernels.native.cpu import CpuOps
 from vadfast.kernels.native.cuda import CudaOps
 
@@ -54,6 +55,7 @@ class SixteenLaneOps(CpuOps):
         )
 
     def call(self, op, **arguments):
+        stop_if_asked()
         getattr(self.module, op)(instruction_set="portable", **arguments)
 
 

@@ -31,7 +31,7 @@ class Pairs:
 def strongest_links(x: Tensor, ranks: Ranks) -> Tensor:
     """The covariance if each feature depends on the closest one before it, where that is beyond chance.
 
-    From independence, EM would take as many steps to find a link as there are rows for each one that shows it.
+    From independence, EM would need hundreds of steps to find a link that one row in a hundred shows.
     """
     size = x.shape[1]
     correlation, strength = Pairs(x, ranks).correlations(slice(None))
