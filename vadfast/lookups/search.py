@@ -19,6 +19,8 @@ from .levels import Design, encode_inputs
 
 _MOST_SOURCES, _MOST_PAIRED, _MOST_EXTENDED = 256, 32, 6  # columns alone and in pairs; pairs that get a third
 _MOST_PROPOSED, _MOST_TARGETS = 32, 64
+_AMPLE_ROWS = 20_000  # fewer can fill fewer levels, so they get a narrower search
+_LEAST_PAIRED, _LEAST_PROPOSED = 10, 4
 _NEIGHBOUR_CELLS, _LEAST_NEIGHBOURS, _MOST_NEIGHBOURS = 1 << 15, 128, 1024
 PROBES = 1024  # rows on which the group-bys' overlap is judged
 _MOST_ERROR, _MOST_TRIED_ERROR = 0.9, 1.5  # of the model's, to propose a group-by and to try it on a column
@@ -59,15 +61,18 @@ class Search:
         repeats = [int((np.bincount(codes + 1)[1:] >= self._least).sum()) for codes in self._codes]
         columns = [each for each in np.argsort(repeats, kind="stable")[::-1].tolist() if repeats[each] > 1]
         singles = [self._candidate((column,)) for column in columns[:_MOST_SOURCES]]
+        effort = min(len(self.values) / self.share / _AMPLE_ROWS, 1)
+        most_paired = max(round(_MOST_PAIRED * math.sqrt(effort)), _LEAST_PAIRED)
+        most_proposed = max(round(_MOST_PROPOSED * effort), _LEAST_PROPOSED)
         # Those that gain alone are paired, and then those with most levels.
-        gaining = [sources[0] for sources in self._chosen(singles, _MOST_PAIRED // 2)]
-        paired = list(dict.fromkeys([*gaining, *columns]))[:_MOST_PAIRED]
+        gaining = [sources[0] for sources in self._chosen(singles, most_paired // 2)]
+        paired = list(dict.fromkeys([*gaining, *columns]))[:most_paired]
         pairs = [self._candidate(each) for each in itertools.combinations(sorted(paired), 2)]
-        best = self._chosen(pairs, _MOST_EXTENDED)
+        best = self._chosen(pairs, math.ceil(_MOST_EXTENDED * effort))
         wider = {tuple(sorted({*pair, column})) for pair in best for column in paired if column not in pair}
         triples = [self._candidate(each) for each in sorted(wider)]
         keys = [(key,) for key in self.keys if repeats[key] > 1]  # whose own gaps they may fill
-        chosen = dict.fromkeys([*self._chosen([*singles, *pairs, *triples], _MOST_PROPOSED), *keys])
+        chosen = dict.fromkeys([*self._chosen([*singles, *pairs, *triples], most_proposed), *keys])
         designs = map(self._design, chosen)
         return [each for each in (*designs, self._commonest_levels()) if len(each.targets)]
 
