@@ -41,7 +41,7 @@ class Effort(NamedTuple):
 
 EFFORTS = {
     "fast": Effort(members=2, visits=2.5e5, width=48, entries=6000),
-    "balanced": Effort(members=2, visits=1e6, width=64, entries=12000),
+    "balanced": Effort(members=2, visits=7e5, width=64, entries=12000),
     "best": Effort(members=4, visits=1.5e6, width=96, entries=32000),
 }
 
