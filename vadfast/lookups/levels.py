@@ -149,10 +149,8 @@ def merged(design: Design, parts: list[Levels]) -> Levels:
         else:
             found = _mean(level[seen], size, own, shifts[target, seen], unit)
             values[target], offsets[target], counts[target], variances[target] = found
-    rows, distinct = (
-        np.bincount(level, whole.rows, size),
-        whole.distinct and whole.distinct.merged(level, size),
-    )
+    rows = np.bincount(level, whole.rows, size)
+    distinct = whole.distinct and whole.distinct.merged(level, size)
     levels = Levels(
         hashes, sources, rows, values, offsets, counts, variances, centres, centre_counts, distinct
     )

@@ -61,10 +61,8 @@ def choose_blocks(
 def _related_pairs(features: Features, values: Tensor, ranks: Ranks) -> np.ndarray:
     """[pairs, 2] features whose correlation is beyond chance: each one's best partner, then its second..."""
     size = len(features)
-    pairs, found = (
-        Pairs(features.encode(values[: ranks.part(max(int(_WORK / size**2), _LEAST_ROWS))]), ranks),
-        [],
-    )
+    rows = ranks.part(max(int(_WORK / size**2), _LEAST_ROWS))
+    pairs, found = Pairs(features.encode(values[:rows]), ranks), []
     for part in torch.arange(size, device=values.device).split(max(1, _PAIRS_AT_ONCE // size)):
         stop_if_asked()
         squares = pairs.correlations(part)[1]

@@ -59,7 +59,10 @@ class Schedule:
         scores = list(self.scores.values())
         warm = [score for epoch, score in self.scores.items() if epoch * self._batches >= self._warm_up]
         flat = len(warm) >= 2 * _WINDOW and fmean(warm[-_WINDOW:]) >= fmean(warm[-2 * _WINDOW : -_WINDOW])
-        return flat or min(scores[-2:]) > min(scores) + noise
+        # A short budget can run out of checks before a steady rise exceeds the noise.
+        is_last = self.next_pause(max(self.scores)) == self.epochs
+        only_rose = is_last and min(scores[-2:]) > scores[0] + _AS_GOOD
+        return flat or only_rose or min(scores[-2:]) > min(scores) + noise
 
     def best(self) -> "Schedule":
         """That of a whole run which goes about as far as the best checks. Their scores are noisy."""

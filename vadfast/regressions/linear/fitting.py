@@ -86,10 +86,7 @@ def update_normals(
 def _finished(
     fit: NormalFit, start: Normal, ridge: float, x: Tensor, is_rare: Tensor, ranks: Ranks
 ) -> Normals:
-    last = fit.expected(
-        fit.converged(
-            start, ridge, 0 if fit.is_slow else (_FINAL_STEPS - 1) * fit.affordable_steps // MOST_STEPS
-        )
-    )
+    steps = 0 if fit.is_slow else (_FINAL_STEPS - 1) * fit.affordable_steps // MOST_STEPS
+    last = fit.expected(fit.converged(start, ridge, steps))
     start, whole = (each.with_independent(is_rare) for each in (start, fit.maximised(last, ridge)))
     return Normals(start, whole, describe_rows(whole, last.mean, ~x.isnan() | is_rare, ranks))
