@@ -69,7 +69,7 @@ class Schedule:
         best = min(self.scores.values())
         good = geometric_mean(epoch for epoch, score in self.scores.items() if not score > best + _AS_GOOD)
         schedule = Schedule(math.ceil(1.3 * good), self._batches, fixed=True)
-        schedule._peak = _GENTLE if best == next(iter(self.scores.values())) else 1.0
+        schedule._peak = _GENTLE if next(iter(self.scores.values())) < best + _AS_GOOD / 2 else 1.0
         return schedule
 
     def fall_from(self, epoch: int) -> None:
