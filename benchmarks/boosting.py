@@ -1,10 +1,15 @@
 """The usual imputer of a pipeline: a LightGBM model for each column, or a group-by where that does better."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-import lightgbm
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
 import numpy as np
 import pandas as pd
+
+if TYPE_CHECKING:
+    import lightgbm
 
 _VALIDATION_SHARE, _MOST_VALIDATION_ROWS = 0.125, 5000
 _MOST_CLASSES = 20  # LightGBM grows a tree for each class in every round
@@ -82,6 +87,8 @@ def _fit_column(rows: pd.DataFrame, name: str, sources: list[str]) -> ColumnMode
 
 
 def _boost(training: pd.DataFrame, validation: pd.DataFrame, name: str) -> lightgbm.Booster | None:
+    import lightgbm  # the project does not depend on it
+
     classes = len(training[name].cat.categories) if is_category(training[name]) else 0
     if classes > _MOST_CLASSES:
         return None
