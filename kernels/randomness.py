@@ -22,3 +22,14 @@ def normal(ops: Ops, stream: Stream, rows: int, size: int, device: torch.device)
 
 def uniform(ops: Ops, stream: Stream, rows: int, size: int, device: torch.device) -> Tensor:
     return torch.special.ndtr(normal(ops, stream, rows, size, device)).clamp_(max=1 - 2**-24).contiguous()
+
+
+def truncated_normal(low: Tensor, high: Tensor, chance: Tensor) -> Tensor:
+    """The quantiles at `chance` of standard normals that are cut to `low`..`high`. All are float64."""
+    sign = torch.where(low + high > 0, -1.0, 1.0)  # the lower tail is the one that floats can hold
+    low, high = torch.minimum(sign * low, sign * high), torch.maximum(sign * low, sign * high)
+    first, last = torch.special.log_ndtr(low), torch.special.log_ndtr(high)
+    log_share = torch.log(chance + (1 - chance) * (first - last).exp())  # of the mass below `high`
+    exact = torch.special.ndtri((last + log_share).exp())
+    # So far out that the mass underflows, the tail is exponential.
+    return sign * exact.where(exact.isfinite(), high - log_share / high).clamp(low, high)

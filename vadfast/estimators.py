@@ -65,6 +65,7 @@ class VADImputer(OneToOneFeatureMixin, TransformerMixin, TableEstimator):
     bounds: tuple[Any, Any] | Mapping[Any, tuple[Any, Any]] | None = None
     where: Mapping[Any, str] | None = None
     derived: Mapping[Any, str] | None = None
+    find_rules: bool = True
     groups: Any = None
     time: Any = None
     epochs: int | None = None

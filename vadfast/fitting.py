@@ -21,11 +21,12 @@ from .kernels.randomness import generator
 from .kernels.threads import serial_torch
 from .model.decoders import input_size
 from .model.settings import Options
+from .rules.rules import split_bounds
 from .runtime import choose_device, plain_torch, progress_bar
+from .sources.schema_inference import Hints
 from .sources.schema_merge import bounds_as_read, check_same_options, kinds_as_read, with_shared_schema
 from .sources.training_data import training_data
 from .structure import learning
-from .structure.rules import split_bounds
 from .structure.structure import Structure
 from .training.checkpoint import checked_path, layout_of, open_checkpoint, reserved
 from .training.finalisation import finalise
@@ -59,6 +60,7 @@ def fit(
     bounds: tuple[Any, Any] | Mapping[Any, tuple[Any, Any]] | None = None,
     where: Mapping[Any, str] | None = None,
     derived: Mapping[Any, str] | None = None,
+    find_rules: bool = True,
     groups: Any = None,
     time: Any = None,
     epochs: int | None = None,
@@ -95,12 +97,14 @@ def fit(
         posterior_std: Fixes the std of every posterior.
         scale: Each "column" is scaled by itself, all by one "shared" factor, or "none".
         kinds: `{column: kind}`, in place of the inferred "number", "integer", "category", "key",
-            "boolean", "date" or "passthrough".
+            "boolean", "date", "angle" or "passthrough".
         bounds: `(low, high)` or `{column: (low, high)}`, for the values that the model gives. In a dict, a
             side may be an expression of other columns, as in `{"children": (0, "pregnancies")}`.
         where: `{column: condition}`, such as `{"pay": "age >= 16"}`. Elsewhere the question was not asked,
             and a gap stays a gap.
         derived: `{column: expression}`, for columns that are computed from others.
+        find_rules: Whether fills and draws also keep what holds in every observed row, such as a sum or an
+            order between columns. `model.rules` lists what was found.
         groups: The column that says which rows form a cluster, such as a school or a person.
         time: The column that puts rows in order, within each group if there are groups.
         epochs: Exactly this many passes over all rows. Without it, training stops on a plateau, and a huge
@@ -136,15 +140,17 @@ def fit(
     learning.check_arguments(where, derived, groups, time)
     if (groups is not None or time is not None) and (distributed or decoder is not None or preset == "paper"):
         raise ValueError("groups and time cannot go with distributed, decoder or preset='paper'")
+    constant_bounds, expressions = split_bounds(bounds)
     amounts = [*(bounds or ()), *(derived or ()), time] if isinstance(bounds, Mapping | None) else None
-    constant_bounds, _ = split_bounds(bounds)
+    texts = [*expressions.values(), *(where or {}), *(where or {}).values(), *(derived or {}).values(), time]
+    hints = Hints(amounts, texts, constant_bounds, options.uses.rules, options.finds_rules)
     path = None if checkpoint is None else checked_path(checkpoint, X)
     with plain_torch(), progress_bar("fit", progress) as show, contextlib.ExitStack() as held:
         ranks = TorchRanks() if distributed else ALONE
         if path:
             held.enter_context(reserved(path, ranks.index))
         random = generator(options.seed, "working sample")
-        read = partial(training_data, X, mask, kinds, random, amounts=amounts, groups=groups)
+        read = partial(training_data, X, mask, kinds, random, hints=hints, groups=groups)
         data = read()
         device = choose_device(device, backend, data.table.device)
         if isinstance(ranks, TorchRanks):
@@ -152,6 +158,7 @@ def fit(
             others = {"kinds": kinds_as_read(kinds, data.table.schema), "decoder": layout_of(decoder)}
             check_same_options(vars(options) | others | {"checkpoint": path is not None}, ranks)
             data = with_shared_schema(data, read, ranks)
+        data = data.with_substitutes(options.seed)
         table = data.table
         structure = learning.stated_structure(table, where, derived, bounds, groups, time)
         if distributed:
@@ -173,11 +180,20 @@ def fit(
         options, scale = sized(table)
         with serial_torch(ops.name == "cpu" and decoder is None):
             robust, random = options.uses.robust_transform, generator(options.seed, "warp")
-            transform, quantisation = choose_transform(table, scale, robust, constant_bounds, random, ranks)
+            transform, quantisation = choose_transform(
+                table,
+                scale,
+                robust,
+                constant_bounds,
+                random,
+                ranks,
+                ranks.gather(data.logged)[ranks.lead],
+                options.finds_rules,
+            )
             _warn_of_empty_columns(transform, structure)
             learning.warn_of_broken_rules(structure, transform, data)
-            if options.uses.regressions:
-                structure = learning.with_ordered_timestamps(structure, data, ranks)
+            if options.finds_rules:
+                structure = learning.with_directions(structure, data)
             if structure.links_rows:
                 structure, sample = learning.with_shared_parts(structure, data, transform, options.seed)
             extended = learning.with_contexts(data, structure, options.seed)

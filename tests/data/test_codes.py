@@ -6,8 +6,8 @@ import pytest
 
 import vadfast
 from tests.tables import TINY
-from vadfast.data.frames.codes import find_codes
 from vadfast.data.schema import Column, Schema
+from vadfast.data.values.codes import find_codes
 from vadfast.sources.schema_merge import merge_schemas
 
 ROWS = 300

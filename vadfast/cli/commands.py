@@ -27,14 +27,16 @@ from ..training.checkpoint import reserved
 from .doctor import diagnosis
 from .parser import VERSION, printable
 from .rules import read_rules
-from .summary import column_lines
+from .summary import column_lines, rule_lines
 
 _MOST_DRAWS, _OTHER_FILES, _OPEN_ON_WINDOWS = 100_000, 64, 8192
-_FIT_FLAGS = ("kind", "effort", "checkpoint", "rules", "groups", "time")
+_FIT_FLAGS = ("kind", "effort", "checkpoint", "rules", "no_find_rules", "groups", "time")
 
 
 def impute(args: Namespace) -> None:
-    if args.model and (given := [f"--{name}" for name in _FIT_FLAGS if getattr(args, name)]):
+    if args.model and (
+        given := [f"--{name}".replace("_", "-") for name in _FIT_FLAGS if getattr(args, name)]
+    ):
         raise ValueError(f"{' and '.join(given)} cannot go with --model, since such flags belong to a fit")
     if (args.long or args.shift) and not args.draws:
         raise ValueError("--long and --shift need --draws")
@@ -65,7 +67,14 @@ def impute(args: Namespace) -> None:
     wrote = f"{outputs[0]}" + f" to {outputs[-1].name}" * (len(outputs) > 1)
     last = f"Filled {sum(filled):,} of {sum(counts.before):,} gaps in {count(source.rows, 'row')}"
     lines = column_lines(model, source.schema.names, {"filled": filled, "left": counts.after})
-    print(*lines, *advice, printable(f"{last}, and wrote {wrote}"), sep="\n", file=sys.stderr)
+    print(
+        *lines,
+        *rule_lines(model),
+        *advice,
+        printable(f"{last}, and wrote {wrote}"),
+        sep="\n",
+        file=sys.stderr,
+    )
 
 
 def fit(args: Namespace) -> None:
@@ -78,7 +87,7 @@ def fit(args: Namespace) -> None:
     advice = _advice(model, source, args)
     last = f"Fitted {count(source.rows, 'row')}, and wrote {args.output}"
     lines = column_lines(model, source.schema.names, {"gaps": source.gap_counts()})
-    print(*lines, *advice, printable(last), sep="\n", file=sys.stderr)
+    print(*lines, *rule_lines(model), *advice, printable(last), sep="\n", file=sys.stderr)
 
 
 def doctor(args: Namespace) -> None:
@@ -137,7 +146,11 @@ def _fit_options(args: Namespace) -> dict[str, Any]:
         name: getattr(args, name) for name in ("groups", "time", "effort", "seed", "device", "checkpoint")
     }
     given = {name: value for name, value in flags.items() if value is not None}
-    return (read_rules(args.rules) if args.rules else {}) | given | {"kinds": dict(args.kind)}
+    return (
+        (read_rules(args.rules) if args.rules else {})
+        | given
+        | {"kinds": dict(args.kind), "find_rules": not args.no_find_rules}
+    )
 
 
 def _advice(model: Model, source: File, args: Namespace) -> list[str]:

@@ -61,6 +61,7 @@ def _add_table_flags(parser: argparse.ArgumentParser, output: str, output_help: 
     repeatable("--na", metavar="VALUE", help="also marks a gap; repeatable")
     repeatable("--kind", type=_kind, metavar="NAME=KIND", help=f"one of {', '.join(KINDS)}; repeatable")
     add("--rules", type=Path, metavar="FILE", help="a TOML file with [where], [derived] and [bounds]")
+    add("--no-find-rules", action="store_true", help="keep no rule that you did not give")
     add("--groups", metavar="NAME", help="the column that says which rows belong together")
     add("--time", metavar="NAME", help="the column that puts the rows in order")
     add("--report", type=Path, metavar="FILE", help="also write an HTML report")

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from ..data.schema import CATEGORICAL
 from ..interface import Model
 from ..training.history import CATEGORICAL_ERRORS, NUMERIC_ERRORS
+from .parser import printable
 
-_MOST_LINES = 100
+_MOST_LINES, _MOST_RULES = 100, 20
 _SPANS = {"days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
 
 
@@ -26,6 +27,14 @@ def column_lines(model: Model, names: list[str], counts: dict[str, list[int]]) -
         yield "  ".join(cells).rstrip()
     if unlisted := len(names) + 1 - len(rows):
         yield f"and {unlisted:,} more columns"
+
+
+def rule_lines(model: Model) -> list[str]:
+    rules = model.rules
+    unlisted = [f"and {len(rules) - _MOST_RULES:,} more rules, which --report lists"] * (
+        len(rules) > _MOST_RULES
+    )
+    return [*(printable(f"Rule: {each}") for each in rules[:_MOST_RULES]), *unlisted]
 
 
 def _errors(model: Model, place: int, kind: str) -> list[str]:

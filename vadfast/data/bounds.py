@@ -20,10 +20,14 @@ def read_bounds(bounds: Any, schema: Schema) -> np.ndarray:
                     f"bounds names column {name!r}, whose kind is {column.kind!r}; "
                     "only numbers, integers and dates have bounds"
                 )
+            if column.period:
+                raise ValueError(
+                    f"bounds names column {name!r}, which wraps around; make it a number with kinds="
+                )
             _set(result, place, _seconds(pair, column) if column.kind == "date" else pair)
     elif bounds is not None:
         _set(result, slice(None), bounds)
-        result[:, [column.kind in ("date", "key") for column in schema.columns]] = np.nan
+        result[:, [column.kind in ("date", "key", "angle") for column in schema.columns]] = np.nan
     for place in schema.numeric:
         column, (low, high) = schema.columns[place], result[:, place]
         if spacing := column.spacing:  # inward, so that rounding cannot leave them

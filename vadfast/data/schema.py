@@ -14,11 +14,13 @@ from torch import Tensor
 
 from .notices import terms
 
-NUMERIC = ("number", "integer", "date")
+NUMERIC = ("number", "integer", "date", "angle")
 CATEGORICAL = ("category", "boolean")
 KINDS = (*NUMERIC, *CATEGORICAL, "key", "passthrough")
 MOST_COLUMNS, MOST_CATEGORIES, MOST_LEVELS = 1_000_000, 10_000, 1_000_000  # the last is a key's
 LEAST_ROWS = 3  # of a level; what is learned from fewer would give those rows away
+
+_LISTS = ("categories", "levels", "codes", "sentinels")  # among a column's fields
 
 Name = str | int
 Label = str | int | float | bool
@@ -29,8 +31,11 @@ class Column:
     name: Name
     kind: str
     categories: tuple[Label, ...] = ()  # those seen in training, in the order of their codes
-    step: float = 0.0  # a date's, in seconds
-    codes: tuple[float, ...] = ()  # in rising order, the only values of an integer column that holds codes
+    step: float = 0.0  # a date's, in seconds, or that of an angle of whole numbers
+    codes: tuple[float, ...] = ()  # in rising order, the only values of a column of codes, or of a scale
+    sentinels: tuple[float, ...] = ()  # values that stand for no measurement, and are read as gaps
+    period: float = 0.0  # of an angle or a time of day that wraps around; a row has its cosine and sine
+    origin: float = 0.0  # the least value of such a column
     # The rest is what it takes to make a frame's column from nothing.
     storage: str = ""  # its Arrow type
     dtype: str = ""  # its pandas dtype
@@ -52,7 +57,11 @@ class Column:
     @property
     def spacing(self) -> float:
         """The values that the model gives are multiples of this, unless it is 0."""
-        return 1.0 if self.kind == "integer" else self.step
+        return 1.0 if self.kind == "integer" else 0.0 if self.period else self.step
+
+    @property
+    def has_fractions(self) -> bool:
+        return self.kind == "number" or (self.kind == "angle" and not self.step)
 
 
 @dataclass(frozen=True)
@@ -69,7 +78,23 @@ class Schema:
 
     @cached_property
     def numeric(self) -> list[int]:
-        return [place for place, column in enumerate(self.columns) if column.kind in NUMERIC or column.is_key]
+        """A column that wraps around is here twice."""
+        return [
+            place
+            for place, column in enumerate(self.columns)
+            if column.kind in NUMERIC or column.is_key
+            for _ in range(2 if column.period else 1)
+        ]
+
+    @cached_property
+    def cosines(self) -> list[int]:
+        """Their places in a row. The sine is next."""
+        return [self.index_of[column.name] for column in self.columns if column.period]
+
+    @cached_property
+    def is_recoded(self) -> bool:
+        """Whether `encoded` changes anything."""
+        return any(column.period or column.sentinels for column in self.columns)
 
     @cached_property
     def keys(self) -> list[int]:
@@ -86,8 +111,41 @@ class Schema:
 
     @cached_property
     def index_of(self) -> dict[Name, int]:
-        """Each modelled column's place in a row."""
-        return {self.columns[place].name: index for index, place in enumerate(self.modelled)}
+        """Each modelled column's first place in a row."""
+        return {self.columns[place].name: index for index, place in reversed([*enumerate(self.modelled)])}
+
+    def column_at(self, index: int) -> Column:
+        """By its place in a row."""
+        return self.columns[self.modelled[index]]
+
+    def encoded(self, cells: Tensor, columns: slice = slice(None)) -> Tensor:
+        """In place, from the user's numbers [rows, those `columns` of a row] to the model's.
+
+        A sentinel becomes a gap. An angle, which is in both its places, becomes a point on a circle whose
+        length is the period, so that a small error is the same in both units.
+        """
+        for own, index in enumerate(range(len(self.modelled))[columns] if self.is_recoded else ()):
+            column, values = self.column_at(index), cells[:, own]
+            for sentinel in column.sentinels:  # as float32 too, if that is how new rows come
+                values.masked_fill_((values == sentinel) | (values == float(np.float32(sentinel))), math.nan)
+            if column.period:
+                radians = values.remainder(column.period) * (math.tau / column.period)
+                values.copy_(
+                    (radians.cos() if index in self.cosines else radians.sin()) * column.period / math.tau
+                )
+        return cells
+
+    def decoded(self, values: Tensor) -> Tensor:
+        """Rows [..., modelled] with each angle in both its places."""
+        values = values.clone() if self.cosines else values
+        for index in self.cosines:
+            column = self.column_at(index)
+            angle = values[..., index + 1].atan2(values[..., index]) * (column.period / math.tau)
+            angle = (angle / column.step).round() * column.step if column.step else angle
+            values[..., index : index + 2] = ((angle - column.origin) % column.period + column.origin)[
+                ..., None
+            ]
+        return values
 
     @cached_property
     def classes(self) -> tuple[int, ...]:
@@ -109,14 +167,14 @@ class Schema:
 
     def numeric_names(self, flags: Tensor) -> list[Name]:
         """The names of the numeric columns whose flag is true."""
-        return [self.columns[self.numeric[index]].name for index in flags.nonzero()[:, 0].tolist()]
+        return list({self.column_at(index).name: None for index in flags.nonzero()[:, 0].tolist()})
 
     def snap(self, values: Tensor, bounds: Tensor) -> Tensor:
         """float64 `[..., modelled]`, with integers made whole and dates put on their step.
 
         A column of codes gets the nearest one within `bounds`, which are `[2, numeric]`.
         """
-        if not self._spacings.any():
+        if not (self._spacings.any() or self._codes):
             return values
         spacing = self._spacings.to(values.device)
         values = (values / spacing).round_().mul_(spacing).add_(0.0).where(spacing > 0, values)  # -0 + 0 is 0
@@ -148,7 +206,8 @@ class Schema:
 
         A frame may lack a key.
         """
-        columns = [self.columns[place] for place in self.modelled]
+        places = list(dict.fromkeys(self.modelled))
+        columns = [self.columns[place] for place in places]
         if named and self.named:
             given = {str(name).strip() for name in names}
             columns = [each for each in columns if not each.is_key or str(each.name).strip() in given]
@@ -162,7 +221,7 @@ class Schema:
                 raise TypeError(
                     f"X is an array, but column {column.name!r} is not numbers; pass a data frame"
                 )
-        return dict(zip(self.modelled, columns, strict=True))
+        return dict(zip(places, columns, strict=True))
 
     def locate(self, place: int, names: Sequence[Name], named: bool) -> int:
         """Where one of the schema's columns is among those of a table."""
@@ -238,8 +297,9 @@ def key_column(
     return replace(column, kind="key", categories=tuple(found.values())), ""
 
 
-def _read_column(categories: Any = (), levels: Any = (), codes: Any = (), **fields: Any) -> Column:
-    column = Column(categories=tuple(categories), levels=tuple(levels), codes=tuple(codes), **fields)
+def _read_column(**fields: Any) -> Column:
+    lists: dict[str, Any] = {name: tuple(fields.pop(name, ())) for name in _LISTS}
+    column, codes = Column(**fields, **lists), lists["codes"]
     count, labels = len(column.categories), column.categories + column.levels
     if not (
         isinstance(column.name, Name)
@@ -253,9 +313,16 @@ def _read_column(categories: Any = (), levels: Any = (), codes: Any = (), **fiel
         <= (MOST_LEVELS if column.is_key else MOST_CATEGORIES)
         and (count > 0) == (column.kind in CATEGORICAL or column.is_key)
         and (column.kind != "boolean" or column.categories == (False, True))
-        and (0 < column.step < math.inf if column.kind == "date" else column.step == 0)
-        and all(isinstance(code, float) and code.is_integer() for code in codes)
-        and list(codes) == sorted(set(codes) if column.kind == "integer" else ())
+        and all(isinstance(each, float) and math.isfinite(each) for each in (*codes, *column.sentinels))
+        and all(math.isfinite(each) for each in (column.step, column.period, column.origin))
+        and (column.step > 0 if column.kind == "date" else column.step == 0 or column.kind == "angle")
+        and (
+            column.period > 0
+            if column.kind == "angle"
+            else column.period in (0, 86400 * (column.kind == "date"))
+        )
+        and (column.kind == "number" or all(code.is_integer() for code in codes))
+        and list(codes) == sorted(set(codes) if column.kind in ("integer", "number") else ())
     ):
         raise ValueError(f"the schema's column {column.name!r} is not valid")
     return column

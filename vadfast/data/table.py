@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .batches import batch_rows
+from .limits import NO_LIMITS, Limits
 from .memory import CPU
 from .notices import UnseenCategoryWarning, terms, warn
 from .schema import MOST_COLUMNS, Column, Label, Name, Schema, listed
@@ -83,6 +84,10 @@ class Source(Protocol):
     def chunks(self, least_rows: int = 1, worker: Worker = None, step: int | None = None) -> Chunks:
         """Each chunk's rows in X, and its values as `Table.read` gives them. `Table.slices` sizes it."""
 
+    def limits(self) -> Limits:
+        """Its cells that are detection limits. `chunks` has gaps there, and `filled` fills them."""
+        return NO_LIMITS
+
     def filled(self, filling: Filling) -> Iterable[Any]:
         """The filled copies, in X's container. For a file that is an Arrow table."""
 
@@ -126,6 +131,10 @@ class Table(Source, Protocol):
 
     def read(self, rows: slice | np.ndarray, columns: slice = slice(None)) -> Tensor:
         """A float64 copy of the columns of `schema.modelled`, with categories as codes and NaN in gaps."""
+
+    def with_columns(self, columns: Mapping[int, np.ndarray]) -> Self:
+        """A table that reads other values in these columns of a row. Only one that has `limits` is asked."""
+        return self
 
     def _copies(self, n: int) -> list[Array]:
         """Copies of the values, for `_write` to fill."""

@@ -1,6 +1,7 @@
 """Chooses each column's transform, point masses and bounds from the training table."""
 
 import math
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +12,10 @@ from ..kernels.threads import in_parallel
 from .bounds import read_bounds
 from .notices import nothing_observed, terms, warn
 from .ranks import ALONE, Ranks
-from .schema import Name, Schema
+from .schema import Name
 from .table import Table
 from .transform import LARGEST, SLIVER, Transform
+from .values.ranges import natural_bounds
 
 _SAMPLE_ROWS = 8192
 _CLIP = 8.0
@@ -21,7 +23,6 @@ _UNBOUNDED = np.array([[-np.inf], [np.inf]])
 # An end of a column is a point mass if it has this share and count, and twice its neighbour's.
 _MASS_SHARE, _MASS_COUNT = 0.05, 5
 _CURVE_PENALTY = 0.005  # in the squared error of the normal scores
-_MOST_LEVELS, _CELLS_PER_LEVEL = 12, 10
 _PLACES = np.linspace(0, 1, 50)  # of the quantiles that a curve is fitted to
 # The S_U curves tried: centres as places among the quantiles, and scales over their central spread.
 _CENTRES = np.array([0, 0.1, 0.25, 0.5, 0.75, 0.9, 1])
@@ -47,12 +48,19 @@ class _Column(NamedTuple):
 
 
 def choose_transform(
-    table: Table, scale: str, robust: bool, bounds: Any, random: np.random.Generator, ranks: Ranks = ALONE
+    table: Table,
+    scale: str,
+    robust: bool,
+    bounds: Any,
+    random: np.random.Generator,
+    ranks: Ranks = ALONE,
+    logged: Collection[int] = (),
+    finds_rules: bool = False,
 ) -> tuple[Transform, Tensor]:
     """The numeric columns' transform, and the std of each one's quantisation noise, in the model's units.
 
     That noise is the spread that ties hide. `robust` turns on the natural bounds and, for scale="column",
-    the curves, point masses and clip.
+    the curves, point masses and clip. The curve of a column that is `logged` is the logarithm.
     """
     given = read_bounds(bounds, table.schema)
     numeric = slice(len(table.schema.numeric))
@@ -72,6 +80,8 @@ def choose_transform(
         values = _without_wild_cells(values) if shaped else values
         _check_range(values, table.schema.columns[table.schema.numeric[c]].name, scale)
         columns[c] = _shape(values) if shaped else _standardise(values)
+        if shaped and c in logged and values[0] > 0:
+            columns[c] = _logarithm(values)
 
     fields = torch.tensor(columns, dtype=torch.float64).reshape(-1, len(_Column._fields))
     centre, unit, gain, offset, curved, low, high, quantisation = fields.T
@@ -82,7 +92,7 @@ def choose_transform(
         centre, unit = centre.where(~varies, 0), varies.double()
     elif scale == "shared" and varies.any():
         unit = varies * unit.max() * (unit / unit.max())[varies].square().mean().sqrt()
-    natural = _natural_bounds(lowest, highest, samples, table.schema) if robust else _UNBOUNDED
+    natural = natural_bounds(lowest, highest, samples, table.schema, finds_rules) if robust else _UNBOUNDED
     # A natural bound gives way to a given one that contradicts it.
     natural = np.where([given[1] < natural[0], given[0] > natural[1]], _UNBOUNDED, natural)
     limits = torch.from_numpy(np.where(np.isnan(given), natural, given))
@@ -99,19 +109,6 @@ def choose_transform(
     most = (gain * (_WIDEST_RANGE / unit).clamp(max=_MOST_SPREADS).asinh()).where(curved > 0, math.inf)
     reach.clamp_(offset - most, offset + most)
     return transform, quantisation.float()
-
-
-def _natural_bounds(
-    lowest: np.ndarray, highest: np.ndarray, samples: dict[int, np.ndarray], schema: Schema
-) -> np.ndarray:
-    """[2, columns]. A column that is never negative stays so, and a scale such as 1 to 5 keeps its ends."""
-    bounds = np.stack([np.where(lowest >= 0, 0.0, -np.inf), np.full_like(highest, np.inf)])
-    for c, values in samples.items():
-        # A scale has few whole values, each of which is seen often.
-        levels = min(_MOST_LEVELS, len(values) / _CELLS_PER_LEVEL)
-        if schema.columns[schema.numeric[c]].kind == "integer" and highest[c] < lowest[c] + levels:
-            bounds[:, c] = lowest[c], highest[c]
-    return bounds
 
 
 def _check_range(values: np.ndarray, name: Name, scale: str) -> None:
@@ -178,6 +175,12 @@ def _standardise(values: np.ndarray) -> _Column:
     low, span = values.min(), np.ptp(values)
     unit = (values - low) / span  # so that squares neither overflow nor vanish
     return _Column(low + span * unit.mean(), span * unit.std())
+
+
+def _logarithm(values: np.ndarray) -> _Column:
+    """The usual curves are straight near 0, and so would lose the sizes of the values below a detection limit."""
+    curve = np.arcsinh(values / (scale := values[0] / 2))
+    return _Column(0.0, scale, 1 / curve.std(), -curve.mean() / curve.std(), 1.0)
 
 
 def _shape(values: np.ndarray) -> _Column:

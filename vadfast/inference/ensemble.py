@@ -1,7 +1,8 @@
 """All of a trained model, and its answers for a chunk of rows. Rows are float64, in the user's units."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,10 +17,13 @@ from ..kernels.randomness import generator, uniform
 from ..kernels.threads import even_parts, in_parallel
 from ..lookups.lookup import Lookups
 from ..model.bank import hash_rows, no_hashes, unowned
-from ..model.dependencies import Dependencies
 from ..model.likelihoods import encode
 from ..model.member import Member
 from ..regressions.stage import Regressions, Unfamiliar
+from ..regressions.sweep import Restriction
+from ..rules.constraints import Found
+from ..rules.rules import Rules
+from ..rules.solver import Solver
 from .amortised import Amortised
 from .density import log_density
 from .draws import draw_cells, sample_rows
@@ -37,7 +41,7 @@ class Ensemble:
     members: list[Member]
     schema: Schema
     history: dict[str, Any]
-    dependencies: Dependencies
+    found: tuple[Found, ...]  # the rules that training obeyed, which only `determined` applies here
     regressions: Regressions
     rows: int  # that the model has learned from
     amortised: Amortised | None = None
@@ -84,7 +88,7 @@ class Ensemble:
         return self._fill(values, hashes)
 
     def _fill(self, values: Tensor, hashes: Tensor | None) -> Tensor:
-        known, hashes = self._determined(values), no_hashes(values) if hashes is None else hashes
+        known, hashes = self.lookups.fill(values), no_hashes(values) if hashes is None else hashes
         filled = self._means(known, hashes)
         if unfamiliar := self.regressions.unfamiliar(known):
             rows, hidden, trust = unfamiliar
@@ -94,8 +98,17 @@ class Ensemble:
             filled[rows] = blended.where(known[rows].isnan(), known[rows])
         return filled
 
-    def _determined(self, values: Tensor) -> Tensor:
-        return self.dependencies.fill(self.lookups.fill(values))
+    @cached_property
+    def solver(self) -> Solver:
+        return Solver(Rules(self.schema), self.found, self.transform)
+
+    def determined(self, values: Tensor) -> Tensor:
+        """The rows with the gaps filled that the found rules leave no doubt about."""
+        return (
+            torch.from_numpy(self.solver.determined(values.cpu().numpy())).to(values)
+            if self.found
+            else values
+        )
 
     def _means(self, known: Tensor, hashes: Tensor) -> Tensor:
         gaps = known.isnan()
@@ -139,26 +152,35 @@ class Ensemble:
         first_row: int,
         whole: Tensor | None = None,
         retry: int = 0,
+        restriction: Callable[[range], Restriction] | None = None,
     ) -> Iterator[tuple[int, Tensor]]:
         """Each draw's number and rows.
 
         If cells were hidden on purpose, `whole` has the rows before that, to leave their entries out. Each
-        `retry` of a draw has new noise, and the same coefficients.
+        `retry` of a draw has new noise, and the same coefficients. `restriction` gives that of some draws.
         """
-        known = self._determined(values)
+        known = self.lookups.fill(values)
         hashes = no_hashes(values) if whole is None else hash_rows(whole)
         at_once = max(_DRAWN_CELLS // known.numel(), len(self.members))
         seeds = seed, derive_key(seed, "retry", retry) if retry else seed
         unfamiliar = self.regressions.unfamiliar(known)
         for draws in (numbers[first : first + at_once] for first in range(0, len(numbers), at_once)):
-            cells = self._drawn(known, hashes, draws, seeds, first_row)
+            cells = self._drawn(
+                known, hashes, draws, seeds, first_row, restriction(draws) if restriction else None
+            )
             if unfamiliar:
                 self._fall_back(cells, unfamiliar, hashes, draws, seeds, first_row)
             for draw, drawn in zip(draws, cells, strict=True):
-                yield draw, self.dependencies.agree(self.allowed(drawn), known)
+                yield draw, self.allowed(drawn).where(known.isnan(), known)
 
     def _drawn(
-        self, known: Tensor, hashes: Tensor, draws: range, seeds: tuple[int, int], first_row: int
+        self,
+        known: Tensor,
+        hashes: Tensor,
+        draws: range,
+        seeds: tuple[int, int],
+        first_row: int,
+        restrict: Restriction | None = None,
     ) -> Tensor:
         """[draws, rows, columns]. The `seeds` are those of the coefficients and of the noise."""
         if (known.isnan() & self.regressions.latent_draws).any():
@@ -166,7 +188,7 @@ class Ensemble:
         else:
             cells = known.repeat(len(draws), 1, 1)
         cells[:, :, self.schema.keys] = known[:, self.schema.keys]
-        self.regressions.sweep(known, cells, draws, *seeds, first_row)
+        self.regressions.sweep(known, cells, draws, *seeds, first_row, restrict)
         return cells
 
     def _fall_back(
@@ -192,16 +214,15 @@ class Ensemble:
     def replay(self, rows: int, seed: int) -> Tensor:
         """Rows like those of training, with the regressions' relations in them."""
         cells = sample_rows(self.members, rows, seed, 0)[None]
-        keys, columns = self.schema.keys, [self.schema.columns[place] for place in self.schema.modelled]
-        counts = [len(columns[key].categories) for key in keys]
+        keys = self.schema.keys
+        counts = [len(self.schema.column_at(key).categories) for key in keys]
         levels = torch.from_numpy(generator(seed, "replayed keys").integers(counts, size=(rows, len(keys))))
         cells[0, :, keys] = levels.to(cells)
         self.regressions.sweep(torch.full_like(cells[0], torch.nan), cells, range(1), seed, seed, 0)
         return self.allowed(cells[0])
 
     def sample(self, rows: int, seed: int, first_row: int) -> Tensor:
-        drawn = self.allowed(self._without_keys(sample_rows(self.members, rows, seed, first_row)))
-        return self.dependencies.agree(drawn, torch.full_like(drawn, torch.nan))
+        return self.allowed(self._without_keys(sample_rows(self.members, rows, seed, first_row)))
 
     def posterior(self, values: Tensor, steps: int) -> Tensor:
         """[2, members, rows, latents] means and stds."""

@@ -21,15 +21,16 @@ from ..model.decoders import own_module
 from ..persistence import ensemble as saving
 from ..persistence import storage
 from ..persistence import structure as saving_structure
+from ..rules.rules import Rules
 from ..runtime import plain_torch, progress_bar
 from ..sources.inputs import new_rows
 from ..sources.training_data import TrainingData, training_data
-from ..structure.learning import with_contexts
-from ..structure.rules import Rules
+from ..structure.learning import with_contexts, with_unbroken_directions
 from ..structure.structure import Structure
 from ..training.history import ERRORS
 from ..training.incremental import carry_on
 from ..training.posteriors import TrainedPosteriors
+from .listing import listed_rules
 from .posterior import Posterior, by_chains, by_optimisation
 from .runner import Runner
 
@@ -106,6 +107,18 @@ class Model:
             {0: 'number', 1: 'category'}
         """
         return self._structure.schema.kinds
+
+    @property
+    def rules(self) -> list[str]:
+        """The rules that fills and draws keep, in words: those that you gave, and then those that `fit` found.
+
+        Example:
+            >>> import numpy as np, vadfast
+            >>> parts = np.random.default_rng(0).normal(size=(100, 2))
+            >>> vadfast.fit(np.column_stack([parts, parts.sum(1)]), epochs=5).rules
+            ['x2 == x0 + x1']
+        """
+        return listed_rules(self._ensemble, self._structure)
 
     @property
     def backend(self) -> str:
@@ -268,11 +281,13 @@ class Model:
         """
         n, seed, ensemble = whole_number("n", n, 1), whole_number("seed", seed, 0), self._ensemble
         with plain_torch():
-            sample = self._runner.completion().sample
-            filling = Filling(lambda gaps, row: [(0, sample(len(gaps), seed, row))], every_cell=True)
-            return new_rows(
-                n, self._structure.schema, self._first.settings.container, ensemble.device, filling
+            completion, container = self._runner.completion(), self._first.settings.container
+            filling = Filling(
+                lambda gaps, row: [(0, completion.sample(len(gaps), seed, row))], every_cell=True
             )
+            rows = new_rows(n, self._structure.schema, container, ensemble.device, filling)
+            completion.warn_of_broken_rules()
+            return rows
 
     def report(self, X: Any, mask: Any = None) -> "Report":
         """Returns an HTML page on X's gaps and how well the model fills them. A notebook displays it.
@@ -286,14 +301,14 @@ class Model:
         """
         from .reporting import report_on
 
-        return report_on(self._runner, X, mask, self.history, self._about())
+        return report_on(self._runner, X, mask, self.history, self._about(), self.rules)
 
     def partial_fit(self, X: Any, mask: Any = None) -> Self:
         """Continues training with new rows, and returns the model.
 
         Each new row counts as much as one that the model has seen. It learns new categories and
-        wider ranges, while the kinds and your bounds stay those of `fit`. If this raises, the model is left
-        as it was.
+        wider ranges, and drops the found rules that they break. The kinds and your own rules stay those of
+        `fit`. If this raises, the model is left as it was.
 
         Example:
             >>> import numpy as np, vadfast
@@ -309,6 +324,7 @@ class Model:
                 self._structure, rules=replace(self._structure.rules, schema=data.table.schema)
             )
             seed = derive_key(self._first.settings.seed, "update", self._ensemble.rows)
+            structure, data = with_unbroken_directions(structure, data), data.with_substitutes(seed)
             ensemble, posteriors = carry_on(self._ensemble, with_contexts(data, structure, seed), show)
             if self._structure.links_rows:  # training's own errors do not allow for doubt about the context
                 ensemble.history.update({name: self._ensemble.history[name] for name in ERRORS})

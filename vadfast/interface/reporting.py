@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -14,16 +13,19 @@ from ..report.suggestions import suggestions
 from .runner import Runner
 
 
-def report_on(runner: Runner, X: Any, mask: Any, history: Mapping[str, Any], about: str) -> Report:
+def report_on(
+    runner: Runner, X: Any, mask: Any, history: Mapping[str, Any], about: str, rules: list[str]
+) -> Report:
     def draw_rows(values: Tensor, whole: Tensor, n: int) -> Tensor:
         drawn = values.new_empty(n, *values.shape)  # on the CPU
-        for draw, cells in runner.completion().draws(values, None, 0, n, 0, {}, whole):
+        completion = runner.completion()
+        for draw, cells in completion.draws(completion.chunk(values), n, 0, {}, whole):
             drawn[draw] = cells
         return drawn
 
     with runner.working():
         source = runner.open(X, mask)
-        return make_report(source, history, draw_rows, about, _suggestions(runner, source))
+        return make_report(source, history, draw_rows, about, _suggestions(runner, source), rules)
 
 
 def suggestions_for(runner: Runner, X: Any) -> list[str]:
@@ -33,4 +35,5 @@ def suggestions_for(runner: Runner, X: Any) -> list[str]:
 
 
 def _suggestions(runner: Runner, source: Source) -> list[str]:
-    return suggestions(source, runner.structure, partial(runner.completion().means, layout=None))
+    completion = runner.completion()
+    return suggestions(source, runner.structure, lambda rows: completion.means(completion.chunk(rows)))

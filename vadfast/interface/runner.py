@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from ..checks import whole_number
@@ -12,6 +12,7 @@ from ..inference.drift import DriftCheck
 from ..inference.ensemble import Ensemble
 from ..kernels.threads import serial_torch
 from ..model.decoders import own_module
+from ..rules.solver import Solver
 from ..runtime import plain_torch, progress_bar
 from ..sources.inputs import open_source
 from ..structure.completion import Completion
@@ -34,7 +35,11 @@ class Runner:
         return open_source(X, mask, schema=schema, allow_empty=allow_empty).read_as(schema)
 
     def completion(self) -> Completion:
-        return Completion(self.ensemble, self.structure)
+        return Completion(self.ensemble, self.structure, self._solver)
+
+    @cached_property
+    def _solver(self) -> Solver:
+        return Solver(self.structure.rules, self.ensemble.found, self.ensemble.transform)
 
     @contextmanager
     def working(self, on_kernels: bool = True) -> Iterator[None]:

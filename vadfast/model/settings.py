@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from ..checks import positive, whole_number
 from ..data.table import CONTAINERS
 from ..kernels.latents import MAX_LATENTS, LatentRule
@@ -23,7 +25,7 @@ class Preset(NamedTuple):
     robust_transform: bool = True  # columns get curves, point masses, clipping and natural bounds
     encoder_mask: bool = True  # an encoder is told which numbers are missing
     validation: bool = True  # held-out cells stop training, and the training loss does not
-    dependencies: bool = True  # functional dependencies are kept as rules
+    rules: bool = True  # rules are found, and so are sentinels, angles and running numbers
     regressions: bool = True  # each column gets a regression on the others
     amortisation: bool = True  # a large table gets amortised inference
     drift_warning: bool = True  # a batch that lies outside the training range gets a warning
@@ -56,6 +58,7 @@ class Options:
     latent_optimizer: str
     inference: str = "adam"
     container: str = "numpy.float64"  # of the training table, for `sample`
+    find_rules: bool = True
     latent_dim: int | None = None
     hidden: tuple[int, ...] | None = None
     activation: str | None = None
@@ -77,6 +80,10 @@ class Options:
     @property
     def uses(self) -> Preset:
         return PRESETS[self.preset]
+
+    @property
+    def finds_rules(self) -> bool:
+        return self.find_rules and self.uses.rules
 
     @property
     def samples(self) -> int:
@@ -187,7 +194,7 @@ class Settings(Options):
         )
 
 
-_REQUIRED = ("container", "preset", "effort", "latent_optimizer", "inference", "seed")
+_REQUIRED = ("container", "preset", "effort", "latent_optimizer", "inference", "seed", "find_rules")
 _CHOICES = {
     "preset": tuple(PRESETS),
     "effort": tuple(EFFORTS),
@@ -213,6 +220,10 @@ def _checked(name: str, value: object) -> object:
         if not (isinstance(value, str) and value in _CHOICES[name]):
             raise ValueError(f"{name} must be one of {_CHOICES[name]}, not {value!r}")
         return value
+    if name == "find_rules":
+        if not isinstance(value, bool | np.bool_):
+            raise TypeError(f"find_rules must be True or False, not {value!r}")
+        return bool(value)
     if name in _RANGES:
         return whole_number(name, value, *_RANGES[name])
     return checked_widths(value) if name == "hidden" else positive(name, value)

@@ -16,7 +16,6 @@ from ..kernels.decoder import Decoder
 from ..lookups.lookup import Lookups
 from ..model.bank import Bank, unowned
 from ..model.decoders import Columns, ModuleDecoder, adopt_module, empty_mlp
-from ..model.dependencies import Dependencies
 from ..model.encoder import Encoder, empty_encoder
 from ..model.member import Member
 from ..model.settings import Settings
@@ -27,8 +26,9 @@ from .arrays import Reader, check_module, narrowed, reading, to_arrays, transfor
 from .lookups import lookup_arrays, read_lookup
 from .recorded_types import with_usable_types
 from .regressions import read_block, tensors_of
+from .rules import pack_found, read_found
 from .storage import Arrays
-from .validation import check_bank_size, check_dependencies, check_history
+from .validation import check_bank_size, check_history
 
 _BANK = ("bank.z", "bank.log_std", "bank.log_weight")
 _NARROWED = (
@@ -44,7 +44,7 @@ _NARROWED = (
 @plain_torch()
 def pack(ensemble: Ensemble) -> tuple[Arrays, dict[str, Any]]:
     first, amortised, blocks = ensemble.members[0], ensemble.amortised, ensemble.regressions.blocks
-    tensors = {"floor": first.decoder.floor, "dependencies": ensemble.dependencies.rules}
+    tensors = {"floor": first.decoder.floor}
     for index, encoder in enumerate(amortised.encoders if amortised else ()):
         tensors[f"{index}.amortised_encoder"] = encoder.weights
     arrays = to_arrays(tensors) | transform_arrays(first.transform)
@@ -55,6 +55,8 @@ def pack(ensemble: Ensemble) -> tuple[Arrays, dict[str, Any]]:
         arrays |= to_arrays(tensors_of(block), f"block.{index}.")
     for index, lookup in enumerate(ensemble.lookups.each):
         arrays |= lookup_arrays(lookup, f"lookup.{index}.")
+    clauses, found = pack_found(ensemble.found)
+    arrays["clauses"] = clauses
     arrays |= {name: narrowed(array) for name, array in arrays.items() if name.endswith(_NARROWED)}
     return arrays, {
         "settings": asdict(first.settings),
@@ -63,6 +65,7 @@ def pack(ensemble: Ensemble) -> tuple[Arrays, dict[str, Any]]:
         "rows": ensemble.rows,
         "amortised": amortised and asdict(amortised.route),
         "blocks": len(blocks),
+        "found": found,
         "lookups": len(ensemble.lookups.each),
     }
 
@@ -102,16 +105,13 @@ def unpack(
         for name in ERRORS:
             history[name] = take(f"history.{name}", np.float64, len(schema.columns)).cpu().numpy()
         check_history(history)
-        dependencies = Dependencies(take("dependencies", np.float64, len(arrays["dependencies"]), 5))
-        check_dependencies(dependencies, schema)
+        found = read_found(info["found"], arrays["clauses"], schema)
         blocks = [read_block(take, f"block.{index}.", schema) for index in range(info["blocks"])]
         regressions = Regressions(blocks, schema, ops, device)
         rows = whole_number("rows", info["rows"], 1, 2**53)
         amortised = _amortised(take, Route(**info["amortised"]), members) if info["amortised"] else None
         lookups = tuple(read_lookup(take, f"lookup.{index}.", schema) for index in range(info["lookups"]))
-        return Ensemble(
-            members, schema, history, dependencies, regressions, rows, amortised, Lookups(lookups)
-        )
+        return Ensemble(members, schema, history, found, regressions, rows, amortised, Lookups(lookups))
 
 
 def _member(

@@ -3,6 +3,7 @@
 The rest of vadfast knows only today's format.
 """
 
+import itertools
 import re
 from typing import Any
 
@@ -63,11 +64,11 @@ def _from_3(arrays: Arrays, info: Info) -> None:
         info["blocks"] = []
 
 
+_NUMERIC = ("number", "integer", "date")
 _INHERITED = 0.6  # of a dropped part's weight goes to the latent model, which saves 1 to 2% of the error
 _NAMES_IN_5 = {
     r"warp\.fence": "transform.clip",
     r"warp\.(\w+)": r"transform.\1",
-    r"lookups": "dependencies",
     r"(\d+)\.starter": r"\1.amortised_encoder",
 }
 
@@ -87,6 +88,7 @@ def _from_4(arrays: Arrays, info: Info) -> None:
         _add_no_bends(arrays, "states.features.")
     if "settings" in info:
         info["settings"] = _without(info["settings"], "refinement")
+        _add_found_rules(arrays, info)
         route = info.pop("shortcut")
         info["amortised"] = route and _without(route, "steps", "rate")
         info["blocks"], info["lookups"] = len(info["blocks"]), 0
@@ -94,6 +96,30 @@ def _from_4(arrays: Arrays, info: Info) -> None:
             _keep_the_normal(arrays, f"block.{index}.", info["schema"]["columns"])
     if "predictor" in info and "flags" not in info["predictor"]:
         _add_no_flags(arrays, info)
+
+
+def _add_found_rules(arrays: Arrays, info: Info) -> None:
+    """From the functional dependencies, which went by places in a row, and from the orders of timestamps."""
+    kinds, structure = [each["kind"] for each in info["schema"]["columns"]], info.get("structure")
+    own = len(kinds) - (structure["states"]["context"] if structure and structure["states"] else 0)
+    places = [
+        place
+        for group in (_NUMERIC, ("category", "boolean"))
+        for place, kind in enumerate(kinds)
+        if kind in group
+    ]
+    clauses, info["found"] = [], []
+    for pair, rows in itertools.groupby(arrays.pop("lookups").tolist(), lambda row: row[:2]):
+        if max(columns := [places[int(index)] for index in pair]) < own:  # a context is not a user's column
+            added = [[low, high, value, value] for _, _, low, high, value in rows]
+            info["found"].append({"columns": columns, "clauses": len(added), "excludes": False})
+            clauses += added
+    arrays["clauses"] = np.array(clauses, float).reshape(-1, 4)
+    if structure:
+        orders = [rule[1:] for rule in structure["rules"] if rule[0] == "after"]
+        info["found"] += [{"columns": pair, "signs": [1, -1], "low": 0, "high": None} for pair in orders]
+        stated = [rule for rule in structure["rules"] if rule[0] != "after"]
+        info["structure"] = structure | {"rules": stated, "monotone": []}
 
 
 def _add_no_flags(arrays: Arrays, info: Info) -> None:
@@ -120,7 +146,7 @@ def _keep_the_normal(arrays: Arrays, prefix: str, columns: list[Info]) -> None:
     old = {name.removeprefix(prefix): arrays.pop(name) for name in gone}
     _add_no_bends(arrays, f"{prefix}features.")
     size, is_number = len(old["choices.cells"]), arrays[f"{prefix}features.level"] < 0
-    numeric = sum(each["kind"] in ("number", "integer", "date") for each in columns)
+    numeric = sum(each["kind"] in _NUMERIC for each in columns)
     counts = [len(each["categories"]) for each in columns if "categories" in each]
     keys = {column: 1 + count for column, count in enumerate(counts, numeric) if count > 64}
     keys = dict(sorted(keys.items(), key=lambda key: key[1]))

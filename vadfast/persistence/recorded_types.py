@@ -52,7 +52,7 @@ def _fault(column: Column, library: str) -> str:
     schema = Schema((column,), named=True)
     codes = np.arange(min(len(column.categories), MOST_CATEGORIES) or 2, dtype=float)
     try:
-        new_frame(codes[:, None][:, : len(schema.modelled)], schema, library)
+        new_frame(codes[:, None].repeat(len(schema.modelled), axis=1), schema, library)
     except Exception as error:  # each library has errors of its own
         return repr(error)
     return ""

@@ -8,8 +8,8 @@ import torch
 
 from ..data.memory import CPU
 from ..data.schema import Schema
+from ..rules.rules import Rules
 from ..structure.calendar import LINE, SIZES
-from ..structure.rules import Rules
 from ..structure.scales import Scales
 from ..structure.states import StateModel
 from ..structure.structure import Structure
@@ -29,6 +29,7 @@ def pack(structure: Structure) -> tuple[Arrays, dict[str, Any]]:
         "time": structure.time,
         "constant": list(structure.constant),
         "unanswered": list(structure.unanswered),
+        "monotone": list(map(list, structure.monotone)),
         "states": None,
     }
     if not (states := structure.states):
@@ -59,8 +60,11 @@ def unpack(arrays: Arrays, info: dict[str, Any], schema: Schema) -> Structure:
         rates = tuple(about["unanswered"])
         if len(rates) != len(rules.optional) or not all(0 < rate <= 1 for rate in rates):
             raise ValueError("its rates of nonresponse do not match its rules")
+        monotone = tuple((column, sign) for column, sign in about["monotone"])
+        if not {*monotone} <= {(column, sign) for column in range(len(own.numeric)) for sign in (-1, 1)}:
+            raise ValueError("a column that never falls is no number")
         structure = Structure(
-            rules, about["groups"], about["time"], tuple(about["constant"]), states or None, rates
+            rules, about["groups"], about["time"], tuple(about["constant"]), states or None, rates, monotone
         )
         if structure.extended_schema != schema or (states and not structure.links_rows):
             raise ValueError("its context does not match its columns")

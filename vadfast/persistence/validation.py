@@ -4,9 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data.schema import Schema
 from ..kernels.decoder import Decoder, Mlp
-from ..model.dependencies import Dependencies
 
 # A bank is decoded whole, so a small file could ask for any amount of memory. No fit reaches either of these.
 _MOST_DECODED_CELLS, _SMALL_BANK = 1 << 29, 1024
@@ -25,12 +23,3 @@ def check_history(history: dict[str, Any]) -> None:
     epochs = np.array(history["held_out_epoch"], float)
     if len(epochs) != len(history["held_out_loss"]) or not ((epochs >= 0) & (epochs < 2**31)).all():
         raise ValueError("the history's held-out losses do not each have an epoch")
-
-
-def check_dependencies(dependencies: Dependencies, schema: Schema) -> None:
-    places, value = dependencies.rules[:, :2], dependencies.rules[:, 4]
-    if not (dependencies.rules.isfinite().all() and ((places >= 0) & (places < len(schema.modelled))).all()):
-        raise ValueError("a functional dependency names no column")
-    count = places.new_tensor((0,) * len(schema.numeric) + schema.classes)[places[:, 1].long()]
-    if ((count > 0) & ((value < 0) | (value >= count))).any():
-        raise ValueError("a functional dependency names no category")

@@ -160,7 +160,8 @@ def find_features(values: Tensor, transform: Transform, schema: Schema, ranks: R
             parts.append(_classes(index, counts))
     joined = _joined(parts)
     places = torch.tensor(schema.modelled, device=values.device)
-    return joined.subset(places[joined.column].argsort(stable=True))
+    # A column that wraps around has two places in a row, whose features must not mingle.
+    return joined.subset((places[joined.column] * len(places) + joined.column).argsort(stable=True))
 
 
 def credible_range(ends: Tensor, spread: Tensor) -> Tensor:

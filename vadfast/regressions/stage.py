@@ -17,10 +17,11 @@ from ..kernels.threads import even_parts, in_parallel, native_threads
 from .block import Block
 from .extrapolation import endless
 from .linear.coefficients import CoefficientDraws
-from .sweep import Sweep
+from .sweep import Restriction, Sweep, truncated
 
 _SWEEP_CELLS = {"cpu": 1 << 23, "cuda": 1 << 26}  # at once
 _AMPLE_ROWS, _MOST_SWEEP_CELLS = 1024, 1 << 26  # the second is shared by the threads
+_QUANTILES = 32  # that stand for a truncated normal
 _AMPLE_TRUST = 0.999  # a row whose gaps all have so much is not worth a second prediction
 
 
@@ -90,7 +91,14 @@ class Regressions:
         in_parallel(blend_part, even_parts(len(values), widest, self.device))
 
     def sweep(
-        self, values: Tensor, cells: Tensor, draws: range, seed: int, noise_seed: int, first_row: int
+        self,
+        values: Tensor,
+        cells: Tensor,
+        draws: range,
+        seed: int,
+        noise_seed: int,
+        first_row: int,
+        restrict: Restriction | None = None,
     ) -> None:
         """Completes `cells` [draws, rows, columns], whose gaps hold any draws of the latent model."""
         rows, columns = values.shape
@@ -101,8 +109,23 @@ class Regressions:
         is_done = self._by_column([~block.is_own for block in self.blocks])
         for index, block in enumerate(self.blocks):
             randoms = [generator(seed, f"coefficients {index}", draw) for draw in draws]
-            draw_block(self.ops, block, values, cells, chances, is_done[block.features.column], randoms)
+            draw_block(
+                self.ops, block, values, cells, chances, is_done[block.features.column], randoms, restrict
+            )
             is_done[block.features.column[block.is_own]] = True
+
+    def truncated_means(self, values: Tensor, column: int, low: Tensor, high: Tensor) -> Tensor:
+        """[rows] of a number that lies between `low` and `high` in each. NaN if no regression draws it."""
+        means = torch.full_like(low, math.nan)
+        shares = (torch.arange(_QUANTILES).to(low)[:, None] + 0.5) / _QUANTILES
+        for block in self.blocks:
+            is_wanted = (block.features.column == column) & block.is_drawn & block.is_own
+            if len(values) and is_wanted.any():
+                cells, feature = block.cells(self.ops, values, is_wanted), int(is_wanted.nonzero()[0])
+                mean, std, _ = block.predict(self.ops, cells, drawing=True)
+                std, ends = std * block.donors.spread[feature], (low[cells.row], high[cells.row])
+                means[cells.row] = truncated(block.features, feature, mean, std, *ends, shares).mean(0)
+        return means
 
     def _by_column(self, flags: list[Tensor]) -> Tensor:
         """True for the columns that are in no block."""
@@ -133,21 +156,29 @@ def draw_block(
     chances: Tensor,
     is_done: Tensor,
     randoms: list[np.random.Generator],
+    restrict: Restriction | None = None,
 ) -> None:
     """Each draw has parameters of its own, from its generator."""
     coefficients = CoefficientDraws(block.normal, block.observed, randoms)
     seeds = torch.tensor([int(each.integers(2**62)) for each in randoms], device=values.device)
 
-    def run(rows: slice) -> None:
-        sweep = Sweep(ops, block, values[rows], is_done, coefficients, seeds)
-        sweep.run(cells[:, rows], chances[:, rows])
+    counts = values[:, block.features.column].isnan().sum(1)
+    incomplete = counts.nonzero()[:, 0]
 
-    gaps = int(values[:, block.features.column].isnan().sum()) // len(values)
+    def run(part: slice) -> None:
+        rows = incomplete[part]
+        sweep, own = Sweep(ops, block, values[rows], is_done, coefficients, seeds), cells[:, rows]
+        sweep.run(own, chances[:, rows], restrict, rows)
+        cells[:, rows] = own
+
+    if not len(incomplete):
+        return
+    gaps = int(counts.sum()) // len(incomplete)
     cells_each = len(block.features) * (len(randoms) + gaps)
     # A column costs a millisecond however few its rows are, so a wide table's parts may take more memory.
     ample = min(_AMPLE_ROWS, _MOST_SWEEP_CELLS // native_threads() // cells_each)
     most = max(_SWEEP_CELLS[values.device.type] // cells_each, ample)
-    in_parallel(run, _parts(len(values), most))
+    in_parallel(run, _parts(len(incomplete), most))
 
 
 def _parts(rows: int, most: int) -> list[slice]:

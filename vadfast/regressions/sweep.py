@@ -5,17 +5,39 @@ relation are missing. A column comes after the causes of its gaps. Among equals,
 a number is easier to draw given a class. Then come those that take most from the latent model.
 """
 
+import math
+from collections.abc import Callable, Container
+from typing import Protocol
+
 import torch
 from torch import Tensor
 
 from ..kernels.interrupts import stop_if_asked
 from ..kernels.ops import Ops
+from ..kernels.randomness import truncated_normal
 from .block import Block
 from .cells import Cells, add_rows
+from .features import Features
 from .linear.coefficients import CoefficientDraws
 from .mending import mend_classes, terms_of
 
 _MOST_SURPRISE = 50  # stds; a value that breaks an exact relation must not be blown up by its tiny std
+_LEAST_CHANCE = 1e-4  # of a class, since it may be the only one that the rules allow
+_CANDIDATES = 8  # for a number that its rules do not allow
+
+# From the places of some cells, their lows and highs, and a uniform for each, to [candidates, cells] other values
+# and their chances. Cells are counted row by row.
+Others = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class Restriction(Protocol):
+    """What a model's rules do to a sweep."""
+
+    @property
+    def columns(self) -> Container[int]: ...
+
+    def __call__(self, column: int, /, rows: Tensor, drawn: Tensor, others: Others) -> tuple[Tensor, Tensor]:
+        """[rows, draws] the values that were `drawn`, or `others` where the rules forbid those, and which stay."""
 
 
 class Sweep:
@@ -52,10 +74,11 @@ class Sweep:
         self._whitened = coefficients.whitened(mean.index_select(1, back))
         self._mean = mean[:, None].repeat(1, len(seeds), 1)  # [rows, draws, features]
 
-    def run(self, cells: Tensor, chances: Tensor) -> None:
+    def run(self, cells: Tensor, chances: Tensor, restrict: Restriction | None, places: Tensor) -> None:
         """Completes `cells` [draws, rows, columns], whose gaps hold any draws of the latent model.
 
-        `chances` is uniform, and has one more column, which decides between the two for the whole row.
+        `chances` is uniform, and has one more column, which decides between the two for the whole row. `restrict`
+        knows the rows by their `places`.
         """
         block, features, back = self._block, self._block.features, self._back
         columns, is_own, is_done = features.column.tolist(), block.is_own.tolist(), self._is_done.tolist()
@@ -71,7 +94,10 @@ class Sweep:
             if is_own[span.start]:
                 draw = self._class if features.is_class[span.start] else self._number
                 chance = chances[:, rows, column].T
-                drawn, is_latent = draw(in_order, rows, levels[rows], chance, drawn, mixing[rows])
+                drawn, is_latent, others = draw(in_order, rows, levels[rows], chance, drawn, mixing[rows])
+                if restrict and column in restrict.columns:
+                    drawn, is_kept = restrict(column, places[rows], drawn, others)
+                    is_latent &= is_kept
                 # The latent model's later cells know nothing of one that it did not draw.
                 mixing[rows] = mixing[rows].where(is_latent, 1)
                 cells[:, rows, column] = drawn.T
@@ -80,7 +106,7 @@ class Sweep:
 
     def _number(
         self, span: list[int], rows: Tensor, levels: Tensor, chance: Tensor, latent: Tensor, mixing: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Others]:
         block, features, feature = self._block, self._block.features, span[0]
         cells = self._cells(feature, rows, levels)
         mean, std, share, mending = self._predict(feature, rows, cells)
@@ -91,11 +117,17 @@ class Sweep:
         drawn = latent.where(is_latent, drawn)
         linear_std = cells.std.view_as(drawn) * features.slope(drawn, feature)
         decoded = features.decode(drawn, feature).contiguous()
-        return block.rounding(feature, decoded, linear_std), is_latent
+
+        def others(at: Tensor, low: Tensor, high: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
+            shares = (torch.arange(_CANDIDATES, device=at.device)[:, None] + offset) / _CANDIDATES
+            values = truncated(features, feature, mean.flatten()[at], std.flatten()[at], low, high, shares)
+            return block.rounding(feature, values, linear_std.flatten()[at]), torch.ones_like(values)
+
+        return block.rounding(feature, decoded, linear_std), is_latent, others
 
     def _class(
         self, span: list[int], rows: Tensor, levels: Tensor, chance: Tensor, latent: Tensor, mixing: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Others]:
         features = self._block.features
         each = (self._predict(feature, rows, self._cells(feature, rows, levels)) for feature in span)
         mean, _, share, mending = (torch.stack(part, dim=2) for part in zip(*each, strict=True))
@@ -103,11 +135,18 @@ class Sweep:
         chances = ((mean - low) / (high - low)).clamp_(0, 1)  # [rows, draws, classes less one]
         chances /= chances.sum(2, keepdim=True).clamp_(min=1)
         chances = torch.cat([chances, 1 - chances.sum(2, keepdim=True)], dim=2)
+        regression = chances  # a latent draw is one class, and knows of no second choice
         if (is_latent := mixing < share.mean(2)).any():
             mended = mend_classes(latent[:, :, None] == classes, chances, mending / (high - low))
             chances = mended.where(is_latent[:, :, None], chances)
         drawn = classes[(chances.cumsum(2)[:, :, :-1] < chance[:, :, None]).sum(2)]
-        return drawn, is_latent & (drawn == latent)
+
+        def others(at: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+            return classes[:, None].expand(-1, len(at)), regression.flatten(0, 1)[at].T.clamp(
+                min=_LEAST_CHANCE
+            )
+
+        return drawn, is_latent & (drawn == latent), others
 
     def _predict(self, feature: int, rows: Tensor, cells: Cells) -> tuple[Tensor, ...]:
         """Each is [rows, draws]: `Predicted` under each draw's parameters, and a latent draw's shift."""
@@ -140,3 +179,15 @@ class Sweep:
         add_rows(self._mean, rows, gains[:, None] * surprise[:, :, None])
         add_rows(self._variance, rows, gains.square_().neg_())
         self._mean[rows, :, place], self._variance[rows, place] = value, 0
+
+
+def truncated(
+    features: Features, feature: int, mean: Tensor, std: Tensor, low: Tensor, high: Tensor, shares: Tensor
+) -> Tensor:
+    """Quantiles of a number's normal distribution between `low` and `high`, all in the user's units."""
+    ends = (features.standardised(torch.stack([low, high]), feature) - mean) / std
+    # A point mass stands for all of the normal that lies beyond it.
+    limits, masses = features.limits[:, feature], features.bend.new_tensor([[-math.inf], [math.inf]])
+    ends = masses.where(torch.stack([low <= limits[0], high >= limits[1]]), ends)
+    values = features.decode(mean + std * truncated_normal(ends[0], ends[1], shares), feature)
+    return values.clamp(low, high).contiguous()

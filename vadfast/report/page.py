@@ -64,13 +64,19 @@ class Report:
 
 
 def make_report(
-    table: Source, history: Mapping[str, Any], draw_rows: Draw, about: str, advice: Sequence[str] = ()
+    table: Source,
+    history: Mapping[str, Any],
+    draw_rows: Draw,
+    about: str,
+    advice: Sequence[str] = (),
+    rules: Sequence[str] = (),
 ) -> Report:
-    """The report on a table. The model gives its history, its draws, a line `about` itself, and advice."""
+    """The report on a table. The model gives its history, its draws, a line `about` itself, advice and rules."""
     profile = Profile(table, draw_rows)
     parts = {
         "Overview": sections.overview(profile),
         **({"Suggestions": tag("ul", *(tag("li", line) for line in advice))} if advice else {}),
+        **({"Rules": sections.rules(rules)} if rules else {}),
         "Pattern of gaps": sections.pattern(profile),
         "Training": sections.training(history),
         "Distributions": distributions(profile),

@@ -42,7 +42,8 @@ class Profile:
         self.columns = [self.schema.columns[place] for place in self.schema.modelled]
         self.gaps, self.bands, self.complete_rows = self._count(table)
         self.shown = np.argsort(-self.gaps, kind="stable")
-        self.shown = self.shown[~np.isin(self.shown, self.schema.keys)][:MOST_SHOWN]
+        self._sines = [index + 1 for index in self.schema.cosines]
+        self.shown = self.shown[~np.isin(self.shown, self.schema.keys + self._sines)][:MOST_SHOWN]
         self.uniform, self.stratified, self.picked = self._sample(table)
 
     def _count(self, table: Source) -> tuple[np.ndarray, np.ndarray, int]:
@@ -82,6 +83,7 @@ class Profile:
         observed, wanted = self.picked & ~gaps, self.picked & gaps
         rows = wanted.any(1)
         drawn = self._draws(values[rows], values[rows], _DISTRIBUTION_DRAWS)
+        values, drawn = map(self._decoded, (values, drawn))
         cells = {i: drawn[:, wanted[rows, i], column].ravel() for i, column in enumerate(self.shown)}
         return {
             column: (values[observed[:, i], column], cells[i][~np.isnan(cells[i])])
@@ -95,14 +97,19 @@ class Profile:
         varies = np.fmax.reduce(values) > np.fmin.reduce(values)  # A constant is always covered.
         hidden = generator(0, "report cells").random(values.shape) < _HIDDEN_SHARE
         hidden &= ~np.isnan(values) & varies
+        hidden[:, self._sines] = hidden[:, self.schema.cosines]
         values, hidden = values[hidden.any(1)], hidden[hidden.any(1)]
         drawn = self._draws(np.where(hidden, np.nan, values), values, COVERAGE_DRAWS)
+        hidden[:, self._sines] = False  # an angle is judged by its cosine
         hidden &= ~np.isnan(drawn).any(0)  # The column was empty in training, or the question was not asked.
         return {
             i: covered(values[cells, i], drawn[:, cells, i], categorical=i >= len(self.schema.numeric))
             for i, cells in enumerate(hidden.T)
             if cells.any()
         }
+
+    def _decoded(self, values: np.ndarray) -> np.ndarray:
+        return self.schema.decoded(torch.from_numpy(values)).numpy()
 
     def _draws(self, values: np.ndarray, known: np.ndarray, draws: int) -> np.ndarray:
         if not len(values):

@@ -1,6 +1,6 @@
 """The sections that are mostly words and tables."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,9 @@ _ERRORS = (
 
 
 def overview(profile: Profile) -> Markup:
-    schema, total = profile.schema, int(profile.gaps.sum())
+    schema = profile.schema
     counts = dict(zip(schema.modelled, profile.gaps, strict=True))
+    total = int(sum(counts.values()))
     rows: list[tuple[str, ...]] = []
     for place, column in enumerate(schema.columns[:_MOST_LISTED]):
         if place in counts:
@@ -52,6 +53,12 @@ def overview(profile: Profile) -> Markup:
         *(tag("p", note) for note in notes),
         table({"Column": "name", "Kind": "text", "Gaps": "number", "Share": "number", "": "extra"}, rows),
     )
+
+
+def rules(texts: Sequence[str]) -> Markup:
+    unlisted = [tag("li", f"and {len(texts) - _MOST_LISTED:,} more")] * (len(texts) > _MOST_LISTED)
+    text = "The fills and draws keep these. Any that you did not give held in every observed row of training."
+    return join(tag("p", text), tag("ul", *(tag("li", each) for each in texts[:_MOST_LISTED]), *unlisted))
 
 
 def pattern(profile: Profile) -> Markup:

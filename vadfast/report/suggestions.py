@@ -94,6 +94,7 @@ def _beyond(
     outside = ((numbers < low - margin) | (numbers > high + margin)).any(0)
     ruled = [column for column in structure.rules.targets("derived", "low", "high") if column < len(low)]
     outside[[*ruled, *structure.schema.keys]] = False
+    outside[[index + half for index in structure.schema.cosines for half in (0, 1)]] = False
     if names := structure.schema.numeric_names(outside):
         yield (
             f"Some fills of {listed(names)} lie beyond every observed value. If they are impossible, "

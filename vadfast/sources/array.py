@@ -129,7 +129,7 @@ class ArrayTable(Table):
                 cells = values[:, index].contiguous()
                 nearest = torch.searchsorted(labels, cells).clamp_(max=len(labels) - 1)
                 values[:, index] = codes[nearest].double().where(labels[nearest] == cells, torch.nan)
-        return values
+        return self.schema.encoded(values, columns)
 
     @property
     def like(self) -> Callable[[Tensor], Array]:
@@ -149,7 +149,8 @@ class ArrayTable(Table):
 
     def _is_all_numeric(self) -> bool:
         """If so, the model has the same columns as the array, in the same order."""
-        return len(self.schema.numeric) == len(self.names) and not self.schema.keys
+        schema = self.schema
+        return len(schema.numeric) == len(self.names) and not (schema.keys or schema.is_recoded)
 
     def _raw(self, rows: slice | np.ndarray, places: slice | list[int]) -> Tensor:
         """As `read`, but with the array's own columns and values."""
@@ -197,14 +198,14 @@ class ArrayTable(Table):
 
     def _write(self, target: Array, rows: slice, values: Tensor, where: Tensor | None) -> None:
         if not self._is_all_numeric():
-            values, where = self._decoded(rows, values.to(self.device), where)
+            values, where = self._decoded(rows, self.schema.decoded(values.to(self.device)), where)
         put(target, rows, values, where)
 
     def _decoded(self, rows: slice, values: Tensor, where: Tensor | None) -> tuple[Tensor, Tensor]:
         """The inverse of `read`: the array's own columns and labels, and which cells are to be written."""
         places, cells = self.schema.modelled, values.new_zeros(len(values), len(self.names))
         wanted = torch.zeros_like(cells, dtype=torch.bool)
-        # These gaps differ from `where` in that a cell with an unseen category is not one.
+        # These gaps differ from `where` in that a cell with an unseen category or a sentinel is not one.
         cells[:, places], wanted[:, places] = values, where is None or self._raw(rows, places).isnan()
         for place, labels in self._labels.items():
             codes = cells[:, place]

@@ -13,8 +13,9 @@ import pyarrow as pa
 
 from ..data.frames import cells
 from ..data.frames.arrow_frame import Frame, opaque
+from ..data.limits import NO_LIMITS, Limits, joined
 from ..data.memory import check_fits
-from ..data.schema import MOST_CATEGORIES, Label, Name, Schema
+from ..data.schema import MOST_CATEGORIES, NUMERIC, Label, Name, Schema
 from ..data.subsample import Sampler
 from ..data.table import Chunks, Filling, Source, Worker, warn_of_unseen
 from ..io.base import Block, File, gap_counts
@@ -96,6 +97,15 @@ class FileSource(Source):
         for batch in self.batches():
             yield from self._noted(batch, self.schema).chunks(least_rows, worker, step)
         self._warn()
+
+    def limits(self) -> Limits:
+        columns, types = self.schema.match(self.names), self._file.schema.types
+        if not any(
+            each.kind in NUMERIC and cells.family(types[at]) == "text" for at, each in columns.items()
+        ):
+            return NO_LIMITS
+        parts = [(batch.under(self.schema).limits(), batch.positions[0]) for batch in self.batches()]
+        return joined([own._replace(rows=own.rows + first) for own, first in parts])
 
     def filled(self, filling: Filling) -> list[pa.Table]:
         batches = []

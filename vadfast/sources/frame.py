@@ -1,12 +1,13 @@
 """A pandas, Polars or Arrow data frame, which is converted a column at a time."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from ..data.frames import cells, dates, objects
 from ..data.frames.kinds import describe
 from ..data.frames.libraries import open_frame
 from ..data.frames.records import Records
+from ..data.limits import Limits, joined
 from ..data.memory import check_fits
 from ..data.schema import CATEGORICAL, NUMERIC, Column, Label, Name, Schema
 from ..data.subsample import ForcedRows, Sampler
@@ -28,6 +30,7 @@ class FrameTable(Table):
     _values: np.ndarray  # [rows, modelled]
     _modelled: list[tuple[int, Column]]  # each one's place in the frame, and the schema's entry for it
     _read_as_objects: set[int]  # the places of the columns that are spelled just as the schema has them
+    _censored: dict[int, np.ndarray]  # by place, the rows whose cell is a detection limit
 
     def __init__(self, X: Any, mask: Any = None, positions: range | np.ndarray | None = None) -> None:
         self.frame, self.names = (X, X.names) if isinstance(X, Records) else open_frame("X", X)
@@ -88,7 +91,7 @@ class FrameTable(Table):
     def under(self, schema: Schema) -> Self:
         table = copy.copy(self)
         table.schema, table._modelled = schema, list(schema.match(self.names).items())
-        table._read_as_objects = set()
+        table._read_as_objects, table._censored = set(), {}
         table._values = np.empty((self.rows, table.columns), order="F")
         few = self.frame.objects() if self.rows <= objects.MOST_ROWS and self._hidden is None else None
         table._values[:, schema.keys] = np.nan  # for those that the frame lacks
@@ -106,6 +109,27 @@ class FrameTable(Table):
             numbers[:] = cells.to_numbers(self.array(place), column, self.names[place], self.positions)
             if len(infinite := np.flatnonzero(np.isinf(numbers))):
                 refuse_cell(numbers[infinite[0]], self.positions[infinite[0]], self.names[place])
+            if column.kind in NUMERIC and (is_limit := cells.are_limits(self.array(place))).any():
+                table._censored[place] = np.flatnonzero(is_limit)
+        for index in schema.cosines:
+            table._values[:, index + 1] = table._values[:, index]
+        schema.encoded(torch.from_numpy(table._values))
+        return table
+
+    def limits(self) -> Limits:
+        parts = []
+        for place, column in self._modelled:
+            if place in self._censored and not column.period:
+                rows = self._censored[place]
+                columns = np.full(len(rows), self.schema.index_of[column.name])
+                parts.append(Limits(rows, columns, *cells.limits_of(self.array(place).take(rows))))
+        return joined(parts)
+
+    def with_columns(self, columns: Mapping[int, np.ndarray]) -> Self:
+        table = copy.copy(self)
+        table._values = np.array(self._values, order="F")
+        for index, values in columns.items():
+            table._values[:, index] = values
         return table
 
     def _columns_of(self, values: np.ndarray) -> list[tuple[np.ndarray, int, Column]]:
@@ -136,24 +160,31 @@ class FrameTable(Table):
     _write = staticmethod(put)
 
     def _finish(self, result: Array, every_cell: bool) -> Any:
-        columns = {}
-        for numbers, place, column in self._columns_of(np.asarray(result)):
+        columns, result = {}, self.schema.decoded(torch.as_tensor(result))
+        for numbers, place, column in self._columns_of(result.numpy()):
             if column.is_key and every_cell:
                 continue
             rows = np.arange(self.rows) if every_cell else np.flatnonzero(self.gaps(place))
+            rows = np.union1d(rows, self._censored[place]) if place in self._censored else rows
             values = numbers[rows]
-            if np.isnan(values).all() and (not len(rows) or (self._hidden is None and not every_cell)):
+            # A dict gets the key of a gap that stays, as it would if another row's were filled.
+            is_unchanged = self._hidden is None and not every_cell and not isinstance(self.frame, Records)
+            if not len(rows) or (is_unchanged and np.isnan(values).all()):
                 continue
             as_objects = place in self._read_as_objects or isinstance(self.frame, Records)
             if as_objects and (quick := self.frame.put(place, rows, values, column)) is not None:
                 columns[place] = quick
                 continue
             array = self.array(place)
-            plain = array.type == pa.float64() and column.kind in ("number", "integer")
+            plain = (
+                array.type == pa.float64() and column.kind in ("number", "integer") and not column.sentinels
+            )
             no_levels = pa.types.is_dictionary(array.type) and not len(array.dictionary)
             if plain and array.null_count < self.rows and np.isfinite(values).all():
                 # The model's numbers are the column's cells, so nothing need be converted.
                 columns[place] = self.frame.restore(place, pa.array(numbers.copy()), rows)
+            elif place in self._censored and self.frame.mixes_types(place):  # so the fills are numbers
+                columns[place] = self.frame.restore(place, pa.array(numbers.copy(), from_pandas=True), rows)
             elif array.null_count == self.rows and (no_levels or not cells.suits(array.type, column)):
                 columns[place] = self.frame.make(cells.new(values, column), column)
             else:
@@ -198,6 +229,5 @@ def _scan_column(forced: ForcedRows, start: int, array: pa.Array, hidden: np.nda
         forced.numbers(start, cells.as_floats(cells.plain(array)))
     elif kind in NUMERIC:
         words = cells.words(array := cells.plain(array))
-        forced.first("word", start, lambda: words)
-        if not words.any():
-            forced.numbers(start, cells.as_floats(array))
+        forced.first("word", start, lambda: words & ~cells.are_limits(array))
+        forced.numbers(start, cells.as_floats(pc.if_else(words, pa.scalar(None, array.type), array)))

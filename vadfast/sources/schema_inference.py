@@ -1,31 +1,61 @@
 """Decides the schema of a training table, from its cells and the `kinds` argument."""
 
-from collections.abc import Container, Mapping
+import re
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..data.notices import PassthroughWarning, nothing_observed, terms, warn
-from ..data.schema import KINDS, MOST_CATEGORIES, MOST_LEVELS, Column, Label, Schema, listed, union
+from ..data.schema import KINDS, MOST_CATEGORIES, MOST_LEVELS, Column, Label, Name, Schema, listed, union
 from ..data.table import Source, Table
+from .measurements import refined, warn_of_sentinels, with_sentinels
+
+
+class Hints(NamedTuple):
+    """What the other options of `fit` say of the columns."""
+
+    # Those that they treat as numbers, so that their codes are no categories. None stands for all.
+    amounts: Container[Any] | None = ()
+    texts: Sequence[Any] = ()  # in which they may name others
+    bounds: Any = None  # the constant ones
+    reads_values: bool = False  # whether to look for sentinels, angles and running numbers
+    finds_rules: bool = False
+
+    def is_amount(self, name: Name) -> bool:
+        return self.amounts is None or name in self.amounts
+
+    def is_ruled(self, name: Name) -> bool:
+        """If so, the column is neither passed through nor taken for an angle."""
+        word = re.compile(rf"(?<!\w){re.escape(str(name).strip())}(?!\w)")
+        return self.is_amount(name) or any(word.search(str(each)) for each in self.texts if each is not None)
+
+
+NO_HINTS = Hints()
 
 
 def with_inferred_schema(
-    table: Table, kinds: Any = None, amounts: Container[Any] = (), whole: Source | None = None
+    table: Table,
+    kinds: Any = None,
+    hints: Hints = NO_HINTS,
+    whole: Source | None = None,
 ) -> Table:
     """Infers the kinds of a frame's columns, while an array's are numbers. `kinds` overrides both.
 
-    The codes of a column that is named in `amounts` are not taken for categories. If the table is a
-    subsample, a key's levels are counted in the `whole` of X.
+    If the table is a subsample, a key's levels are counted in the `whole` of X.
     """
-    if kinds is None and not table.named:
+    if kinds is None and not (table.named or hints.reads_values):
         return table
-    found = [_described(table, place, kind, amounts) for place, kind in enumerate(given_kinds(table, kinds))]
+    given = given_kinds(table, kinds)
+    found = [table.describe(place, kind) for place, kind in enumerate(given)]
+    if hints.reads_values or "angle" in given:
+        found = _by_values(table, found, given, hints)
+    found = [_as_labels(table, place, *each, given[place], hints) for place, each in enumerate(found)]
     if whole and whole.named:
         from .keys import with_all_levels  # arrays do not load Arrow
 
-        found = with_all_levels(found, given_kinds(table, kinds), table, whole)
+        found = with_all_levels(found, given, table, whole)
     schema = Schema(tuple(column for column, _ in found), table.named)
     cure = f"{terms().kinds_usage} overrides this"
     if len(schema.modelled) == len(schema.keys):
@@ -47,6 +77,7 @@ def with_inferred_schema(
         )
     if blank := [column.name for column in schema.columns if any(map(_is_blank, column.categories))]:
         warn(f"empty text counts as a category in {listed(blank)}; {terms().mark_gap} if it is a gap")
+    warn_of_sentinels(schema)
     return table.under(schema)
 
 
@@ -75,14 +106,36 @@ def with_new_categories(schema: Schema, table: Table, whole: Source | None) -> S
     for column in (each for each in schema.columns if each.codes):  # the only values that it may be given
         index = schema.index_of[column.name]
         cells = read.read(slice(None), slice(index, index + 1)).cpu().numpy()
-        codes = np.union1d(column.codes, cells[~np.isnan(cells)].round())
-        grown[column.name] = replace(column, codes=tuple(codes.tolist()))
+        cells = cells[~np.isnan(cells)]
+        codes = np.union1d(column.codes, cells.round() if column.kind == "integer" else cells)
+        is_closed = column.kind == "integer" or len(codes) == len(column.codes)  # or it is no longer a scale
+        grown[column.name] = replace(column, codes=tuple(codes.tolist()) if is_closed else ())
     return replace(schema, columns=tuple(grown.get(each.name, each) for each in schema.columns))
 
 
-def _described(table: Table, place: int, kind: str | None, amounts: Container[Any]) -> tuple[Column, str]:
-    column, reason = table.describe(place, kind)
-    if kind is None and column.codes and column.name not in amounts:
+def _by_values(
+    table: Table, found: list[tuple[Column, str]], given: list[str | None], hints: Hints
+) -> list[tuple[Column, str]]:
+    # Keys are left out, since they cost most to read.
+    plain = (replace(each, kind="passthrough", categories=()) if each.is_key else each for each, _ in found)
+    schema = Schema(tuple(plain), table.named)
+    if not schema.numeric:
+        return found
+    table, found = table.under(schema), list(found)
+    columns = with_sentinels(table, hints.bounds) if hints.reads_values else schema.columns
+    for index, place in enumerate(schema.numeric):
+        found[place] = columns[place], ""
+        if given[place] == "angle" or (table.named and hints.reads_values):
+            is_free = not hints.is_ruled(columns[place].name)
+            found[place] = refined(table, index, columns[place], given[place], is_free, hints.finds_rules)
+    return found
+
+
+def _as_labels(
+    table: Table, place: int, column: Column, reason: str, kind: str | None, hints: Hints
+) -> tuple[Column, str]:
+    is_free = kind is None and not hints.is_amount(column.name) and not column.sentinels
+    if is_free and column.kind == "integer" and column.codes:
         from ..data.frames.kinds import holds_labels  # only frames have codes, and arrays do not load Arrow
 
         if holds_labels(column):

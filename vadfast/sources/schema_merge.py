@@ -68,11 +68,15 @@ def _merged(columns: tuple[Column, ...]) -> Column:
         labels = union([label for column in columns for label in column.categories])
         return replace(columns[0], kind="key", categories=labels[:MOST_LEVELS], levels=(), codes=())
     modelled = [column for column in columns if column.kind != "passthrough"] or [columns[0]]
+    sentinels = tuple(sorted({value for column in modelled for value in column.sentinels}))
+    modelled = [replace(column, sentinels=sentinels) for column in modelled]
+    if circles := [column for column in modelled if column.period]:  # the others may have seen only an arc
+        return replace(circles[0], step=min(each.step or float(each.kind == "integer") for each in modelled))
     if any(column.kind in ("integer", "number") for column in modelled):  # others may have seen only codes
         modelled = list(map(_as_integers, modelled))
     first, kinds = modelled[0], {column.kind for column in modelled}
     if kinds == {"integer", "number"}:
-        return next(column for column in modelled if column.kind == "number")
+        return replace(next(column for column in modelled if column.kind == "number"), codes=())
     if len(kinds) > 1:
         raise ValueError(
             f"the ranks take column {first.name!r} for different kinds, {listed(sorted(kinds))}; "
@@ -82,7 +86,7 @@ def _merged(columns: tuple[Column, ...]) -> Column:
         micros = math.gcd(*(round(column.step * 1e6) for column in modelled))
         return replace(first, step=min(micros / 1e6 or math.inf, *(column.step for column in modelled)))
     if first.kind not in CATEGORICAL:
-        codes = sorted({code for column in modelled for code in column.codes})
+        codes = sorted({code for column in modelled for code in column.codes} - {*sentinels})
         return replace(first, codes=tuple(codes) if all(column.codes for column in modelled) else ())
     labels, levels = (
         union([label for column in modelled for label in getattr(column, field)])

@@ -1,8 +1,8 @@
 """What `fit` trains on: a table in memory, which for a large X is a subsample, and a way through all of X."""
 
 import zlib
-from collections.abc import Container
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,17 @@ import numpy as np
 from ..data.schema import Schema
 from ..data.subsample import Sampler
 from ..data.table import Chunks, Source, Table
+from ..kernels.randomness import generator
+from .censoring import substituted
 from .inputs import open_source
-from .schema_inference import given_kinds, place_of, with_inferred_schema, with_new_categories
+from .schema_inference import (
+    NO_HINTS,
+    Hints,
+    given_kinds,
+    place_of,
+    with_inferred_schema,
+    with_new_categories,
+)
 
 
 def most_rows(columns: int) -> int:
@@ -26,27 +35,50 @@ class TrainingData:
         table: All of X if it has at most `most_rows`, and otherwise a subsample of about that many.
         rows: How many X has.
         positions: The subsample's rows in X, sorted. It is None if `table` is all of X.
+        logged: The columns with detection limits that are best modelled as logarithms.
+        censored: The table with gaps at its detection limits, if it has values there.
     """
 
     source: Source
     table: Table
     rows: int
     positions: np.ndarray | None
+    logged: tuple[int, ...] = field(default=(), kw_only=True)
+    censored: Table | None = field(default=None, kw_only=True)
 
-    def chunks(self) -> Chunks:
+    @property
+    def observed(self) -> "TrainingData":
+        """With X's own columns and cells, and nothing that was made up for training."""
+        return replace(self, table=self.censored, censored=None) if self.censored else self
+
+    def with_substitutes(self, seed: int) -> "TrainingData":
+        """With a value in each cell that is beyond a detection limit."""
+        table, logged = substituted(self.table, generator(seed, "substitutes"))
+        return self if table is self.table else replace(self, table=table, logged=logged, censored=self.table)
+
+    def tables(self) -> Iterator[Table]:
         """Every row of X, under the table's schema."""
         if self.positions is None:
-            yield from self.table.chunks()
-        else:
-            for batch in self.source.batches():
-                yield from batch.under(self.table.schema).chunks()
+            yield self.table
+            return
+        for batch in self.source.batches():
+            table = batch.under(self.table.schema)
+            yield (
+                substituted(table, generator(batch.positions[0], "substitutes")).table
+                if self.censored
+                else table
+            )
+
+    def chunks(self) -> Chunks:
+        for table in self.tables():
+            yield from table.chunks()
 
     def under_schema(self) -> Source:
         return self.table if self.positions is None else self.source.read_as(self.table.schema)
 
     def glimpse(self) -> tuple[int, int]:
         """Enough to tell that X has been replaced: its length, and a checksum of its first rows."""
-        _, values = next(self.chunks())
+        _, values = next(self.observed.chunks())
         return self.rows, zlib.crc32(values.nan_to_num(np.inf).cpu().numpy().tobytes())
 
 
@@ -56,15 +88,13 @@ def training_data(
     kinds: Any,
     random: np.random.Generator,
     schema: Schema | None = None,
-    amounts: Container[Any] | None = (),
+    hints: Hints = NO_HINTS,
     groups: Any = None,
     adds_categories: bool = False,
 ) -> TrainingData:
     """With a `schema`, X is read as the model that has it reads new rows.
 
     Args:
-        amounts: The columns that other options treat as numbers, so that they are not taken for categories.
-            None stands for all.
         groups: A column that is passed through, unless `kinds` names it.
         adds_categories: Whether the `schema` gains those that X has and it lacks.
     """
@@ -82,10 +112,9 @@ def training_data(
     else:
         table = source.subsample(Sampler(source.rows, given, size, random))
         positions = np.asarray(table.positions) if table.rows < source.rows else None
-    amounts = source.names if amounts is None else amounts
     whole = None if positions is None else source
     if schema is None:
-        table = with_inferred_schema(table, kinds, amounts, whole)
+        table = with_inferred_schema(table, kinds, hints, whole)
     else:
         table = table.read_as(with_new_categories(schema, table, whole) if adds_categories else schema)
     return TrainingData(source, table, source.rows, positions)

@@ -1,6 +1,6 @@
 """Which rows belong together, and in what order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -27,6 +27,11 @@ class Layout:
     @cached_property
     def order(self) -> np.ndarray:
         return np.lexsort((self.times, self.groups))
+
+    @cached_property
+    def timed_order(self) -> np.ndarray:
+        """Without the rows that have no time."""
+        return self.order[~np.isnan(self.times[self.order])]
 
     @cached_property
     def _opens_state(self) -> np.ndarray:
@@ -72,11 +77,21 @@ class Layout:
         first = torch.full_like(places, rows).scatter_reduce_(0, members, places, "amin")
         return torch.nn.functional.pad(cells, (0, 0, 0, 1), value=np.nan).gather(0, first.gather(0, members))
 
-    def best_in_group(self, cells: Tensor, scores: Tensor) -> Tensor:
-        """As `first_in_group`, of the cells with their group's highest score."""
-        scores, members = scores.nan_to_num(-np.inf), self.members[:, None].expand_as(cells)
-        best = torch.full_like(scores, -np.inf).scatter_reduce_(0, members, scores, "amax")
-        return self.first_in_group(cells.where(scores == best.gather(0, members), np.nan))
+    def typical_in_group(self, rows: Tensor, columns: Sequence[int], numeric: int) -> Tensor:
+        """In these columns, each group takes the median of its cells, or their commonest class."""
+        rows, members = rows.clone(), self.members
+        sizes = members.bincount()
+        starts = sizes.cumsum(0) - sizes
+        for column in columns:
+            cells = key = rows[:, column]
+            if column >= numeric:
+                pairs = members * (1 + int(cells.max())) + cells.long()
+                _, which, counts = pairs.unique(return_inverse=True, return_counts=True)
+                key = -counts[which]
+            order = key.argsort(stable=True)
+            order = order[members[order].argsort(stable=True)]
+            rows[:, column] = cells[order[starts + (sizes // 2) * (column < numeric)]][members]
+        return rows
 
 
 def runs_of_whole_groups(groups: np.ndarray, rows: int) -> list[slice]:

@@ -1,6 +1,5 @@
 """Learns a structure from the training table, and gives training the rows' contexts as further columns."""
 
-import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
@@ -19,22 +18,21 @@ from ..inference.ensemble import Ensemble
 from ..kernels.randomness import generator
 from ..model.bank import hash_rows
 from ..regressions.features import find_features
+from ..rules.rules import read_rules
+from ..rules.solver import Solver
 from ..sources.array import ArrayTable
 from ..sources.extended import ExtendedTable
 from ..sources.training_data import TrainingData
-from ..training.history import CATEGORICAL_ERRORS, NUMERIC_ERRORS
+from ..training.history import CATEGORICAL_ERRORS, NUMERIC_ERRORS, joined_errors
+from . import monotone
 from .calendar import cycles_in
 from .completion import Completion
-from .expressions import column_at
 from .layout import Layout
 from .nonresponse import unanswered_rates
-from .repair import Repair
-from .rules import Rules, Statement, read_rules
 from .scales import scales_of
 from .state_fitting import MOST_FEATURES, fit_states
 from .structure import Run, Structure
 
-_LEAST_ORDERED_ROWS, _MOST_TIMESTAMPS = 30, 32
 _WORK, _LEAST_ROWS, _MOST_ROWS, _BLOCK_ROWS = 4e7, 4096, 32_768, 512  # the first is rows x features²
 _LEAST_SURPRISES = 5  # rows that would differ from their group by chance, if the column were not constant
 _TRAINING_DRAWS, _NONRESPONSE_DRAWS = 16, 4
@@ -68,35 +66,34 @@ def stated_structure(
 
 def warn_of_broken_rules(structure: Structure, transform: Transform, data: TrainingData) -> None:
     if structure.rules:
-        repair = Repair(structure.rules, transform)
-        counts = torch.stack([repair.broken(values.cpu()).sum(0) for _, values in data.chunks()])
-        structure.rules.warn_if_broken(counts.sum(0))
+        solver, chunks = Solver(structure.rules, (), transform), data.observed.chunks()
+        rows = (values.cpu().numpy() for _, values in chunks)
+        solver.warn(np.sum([solver.broken(each, ~np.isnan(each)).sum(1) for each in rows], axis=0))
 
 
-def with_ordered_timestamps(structure: Structure, data: TrainingData, ranks: Ranks) -> Structure:
-    """A timestamp that was never before another in its row gets that one as a lower bound."""
-    schema, ruled = structure.schema, structure.rules.targets("where", "derived", "low", "high")
-    dates = [
+def with_directions(structure: Structure, data: TrainingData) -> Structure:
+    """Finds the numbers that never fall over time within a group, or never rise."""
+    if not (clock := structure.clock):
+        return structure
+    schema, others = structure.schema, {*clock.node.columns, *structure.rules.targets("derived")}
+    columns = [
         index
         for index in range(len(schema.numeric))
-        if index not in ruled and column_at(index, schema).type == "date"
-    ][:_MOST_TIMESTAMPS]
-    if len(dates) < 2:
-        return structure
-    before = torch.zeros(len(dates), len(dates), dtype=torch.int64)  # rows where one is before the other
-    for _, values in data.table.chunks():
-        times = values[:, dates].cpu()
-        before += (times[:, :, None] < times[:, None]).sum(0)
-    before = ranks.sum(before.to(data.table.device)).cpu()
-    learned: list[Statement] = [
-        ("after", schema.modelled[dates[late]], schema.modelled[dates[early]])
-        for early, late in itertools.permutations(range(len(dates)), 2)
-        if before[early, late] >= _LEAST_ORDERED_ROWS and not before[late, early]
+        if not (index in others or schema.column_at(index).is_key or schema.column_at(index).period)
     ]
-    try:
-        return replace(structure, rules=Rules(schema, (*structure.rules.statements, *learned)))
-    except ValueError:  # a cycle, among pairs that were observed in different rows
+    return replace(structure, monotone=monotone.find_directions(_steps(structure, data, columns), columns))
+
+
+def with_unbroken_directions(structure: Structure, data: TrainingData) -> Structure:
+    if not structure.monotone:
         return structure
+    counts = _steps(structure, data, [column for column, _ in structure.monotone])
+    return replace(structure, monotone=monotone.unbroken(structure.monotone, counts))
+
+
+def _steps(structure: Structure, data: TrainingData, columns: list[int]) -> np.ndarray:
+    runs = structure.runs(data.observed.under_schema())
+    return monotone.count_steps(((run.values.numpy(), run.layout) for run in runs), columns)
 
 
 def with_shared_parts(
@@ -116,7 +113,7 @@ def with_shared_parts(
     if not len(linear):
         return structure, sample
     features, clock = scales_of(linear, transform.to(CPU)), structure.clock
-    timing = torch.tensor(sorted(clock.columns if clock else ()), dtype=torch.int64)
+    timing = torch.tensor(clock.node.columns if clock else [], dtype=torch.int64)
     features = features.subset(~torch.isin(features.linear.column, timing))
     varying = torch.ones(len(schema.modelled), dtype=torch.bool).index_fill_(
         0, torch.tensor(structure.constant, dtype=torch.int64), False
@@ -163,6 +160,10 @@ class _ExtendedData(TrainingData):
     structure: Structure
     plain: TrainingData
     context: Tensor  # [all rows of X, context columns]
+
+    @property
+    def observed(self) -> TrainingData:
+        return self.plain.observed
 
     def chunks(self) -> Chunks:
         return (
@@ -218,13 +219,15 @@ def with_validation_errors(
         torch.from_numpy(generator(seed, "scored cells").random(values.shape) < _HIDDEN_SHARE)
         & ~values.isnan()
     )
+    hidden[:, [index + 1 for index in schema.cosines]] = hidden[:, schema.cosines]
     context = data.context[np.asarray(sample.rows)[part]] if isinstance(data, _ExtendedData) else None
     hashes = hash_rows(structure.extended(values, context))
-    filled = Completion(ensemble, structure).means(values.masked_fill(hidden, math.nan), layout, hashes)
+    completion = _completion(ensemble, structure)
+    filled = completion.means(completion.chunk(values.masked_fill(hidden, math.nan), layout), hashes)
     history, numeric = dict(ensemble.history), len(schema.numeric)
     errors = (filled - values).where(hidden, math.nan)
     enough = (~errors.isnan()).sum(0) >= _LEAST_SCORED_CELLS
-    rmse = errors.square().nanmean(0).sqrt().where(enough, math.nan)[:numeric]
+    rmse = joined_errors(errors.square().nanmean(0).sqrt().where(enough, math.nan)[:numeric], schema)
     rate = errors.abs().clamp(max=1).nanmean(0).where(enough, math.nan)[numeric:]
     for name, places, found in (
         (NUMERIC_ERRORS[0], schema.numeric, rmse),
@@ -243,7 +246,12 @@ def with_nonresponse(
     values = data.table.read(generator(seed, "nonresponse").permutation(data.table.rows)[:_MOST_ROWS]).cpu()
 
     def draw(hidden: Tensor, whole: Tensor) -> list[Tensor]:
-        draws = Completion(ensemble, structure).draws(hidden, None, 0, _NONRESPONSE_DRAWS, seed, {}, whole)
+        completion = _completion(ensemble, structure)
+        draws = completion.draws(completion.chunk(hidden), _NONRESPONSE_DRAWS, seed, {}, whole)
         return [rows for _, rows in draws]
 
     return replace(structure, unanswered=unanswered_rates(structure.rules, values, draw, ranks))
+
+
+def _completion(ensemble: Ensemble, structure: Structure) -> Completion:
+    return Completion(ensemble, structure, Solver(structure.rules, ensemble.found, ensemble.transform))

@@ -1,7 +1,7 @@
 """What an empty follow-up question says of a condition that is itself in doubt.
 
 Those who were not asked all leave it empty, and only some of those who were. So a draw that makes the
-question asked is accepted with the chance that an asked question goes unanswered. Without this, a filter that
+question asked is weighted by the chance that an asked question goes unanswered. Without this, a filter that
 is true for 8% of such rows was drawn true in 17%.
 """
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..data.ranks import Ranks
-from .rules import Rules
+from ..rules.rules import Rules
 
 _PRIOR_ROWS = 5  # that take the rate of the rows whose condition is known
 _LEAST_RATE = 0.02
@@ -19,9 +19,9 @@ _LEAST_RATE = 0.02
 
 def conditions(rules: Rules, values: Tensor) -> Tensor:
     """[rows, optional columns] 1 where each was asked, 0 where not, and NaN where the gaps decide it."""
-    stated = {rule.target: rule.expression for rule in rules.rules if rule.kind == "where" and rule.is_stated}
-    known = rules.determined(values)
-    return torch.stack([stated[column](known) for column in rules.optional], dim=1)
+    stated = {rule.target: rule.expression for rule in rules.rules if rule.kind == "where"}
+    known = rules.determined(values.numpy())
+    return torch.stack([torch.from_numpy(stated[column](known)) for column in rules.optional], dim=1)
 
 
 def unanswered_rates(
@@ -45,15 +45,3 @@ def unanswered_rates(
     return tuple(
         (1 - (answers + _PRIOR_ROWS * usual) / (expected + _PRIOR_ROWS)).clamp(min=_LEAST_RATE).tolist()
     )
-
-
-def acceptance(rules: Rules, rates: tuple[float, ...], values: Tensor) -> Callable[[Tensor], Tensor]:
-    """From completed rows to each one's chance [rows]. Follow-ups go unanswered together, so one counts."""
-    gaps = values.isnan()
-    in_doubt = conditions(rules, values).isnan() & gaps[:, rules.optional]
-
-    def chance(filled: Tensor) -> Tensor:
-        asked = ~rules.applied(filled, gaps)[:, rules.optional].isnan()
-        return filled.new_tensor(rates).where(asked & in_doubt, 1.0).amin(1)
-
-    return chance

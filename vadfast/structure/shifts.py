@@ -1,4 +1,4 @@
-"""Reads the `shift` argument of `draw`."""
+"""The `shift` argument of `draw`."""
 
 import math
 import numbers
@@ -7,9 +7,15 @@ from datetime import timedelta
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
+from ..data.memory import CPU
 from ..data.schema import NUMERIC
-from .rules import Rules
+from ..inference.ensemble import Ensemble
+from ..kernels.backends import select
+from ..kernels.philox import Stream
+from ..kernels.randomness import uniform
+from ..rules.rules import Rules
 
 
 def read_shifts(shift: Any, rules: Rules) -> dict[int, float]:
@@ -45,3 +51,19 @@ def read_shifts(shift: Any, rules: Rules) -> dict[int, float]:
         if amount:
             shifts[index] = float(amount)
     return shifts
+
+
+def shifted(drawn: Tensor, shifts: Mapping[int, float], ensemble: Ensemble, stream: Stream) -> Tensor:
+    """A whole number is rounded at random, so that it moves by the shift on average."""
+    schema, moved = ensemble.schema, drawn.clone()
+    chances = uniform(select("auto", CPU), stream, len(drawn), 1, CPU)[:, 0].double()
+    for index, amount in shifts.items():
+        column = schema.column_at(index)
+        if column.period:
+            turn = math.tau * amount / column.period
+            rotation = [[math.cos(turn), math.sin(turn)], [-math.sin(turn), math.cos(turn)]]
+            moved[:, index : index + 2] = drawn[:, index : index + 2] @ drawn.new_tensor(rotation)
+            continue
+        step = (amount / column.spacing + chances).floor() * column.spacing if column.spacing else amount
+        moved[:, index] = (drawn[:, index] + step).clamp(*ensemble.transform.bounds[:, index].cpu())
+    return moved

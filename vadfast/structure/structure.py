@@ -14,9 +14,10 @@ from ..data.batches import batch_rows
 from ..data.memory import check_fits
 from ..data.schema import Column, Schema
 from ..data.table import Source
-from .expressions import Expression, parse
+from ..rules.parser import Expression, parse
+from ..rules.rules import Rules
 from .layout import Layout, runs_of_whole_groups
-from .rules import Rules
+from .monotone import Direction
 from .states import StateModel
 
 _WORKING_COPIES = 8  # of a run's rows, while it is filled
@@ -39,6 +40,7 @@ class Structure:
         time: The expression for a row's time.
         constant: The places in a row of the columns that never vary within a group.
         unanswered: For each of `rules.optional`, the rate of `nonresponse.py`.
+        monotone: The columns that never fall over time, or never rise.
     """
 
     rules: Rules
@@ -47,6 +49,7 @@ class Structure:
     constant: tuple[int, ...] = ()
     states: StateModel | None = None
     unanswered: tuple[float, ...] = ()
+    monotone: tuple[Direction, ...] = ()
 
     @property
     def schema(self) -> Schema:
@@ -63,7 +66,7 @@ class Structure:
     @cached_property
     def clock(self) -> Expression | None:
         clock = None if self.time is None else parse(self.time, self.schema, "time")
-        if clock and (clock.type in ("text", "condition") or not clock.columns):
+        if clock and (clock.type in ("text", "condition") or not clock.node.columns):
             raise ValueError(
                 f"time must be a column of dates or numbers, and {self.time!r} is not; convert it"
             )
@@ -76,6 +79,14 @@ class Structure:
         stem = "context" + "_" * max(len(str(name)) for name in schema.kinds)  # longer than any of X's names
         added = (Column(f"{stem}{place}" if schema.named else place, "number") for place in places)
         return replace(schema, columns=(*schema.columns, *added))
+
+    @cached_property
+    def places(self) -> list[int]:
+        """Of a row's own columns in the ensemble's rows."""
+        numeric = len(self.schema.numeric)
+        return [
+            index + self.context_columns * (index >= numeric) for index in range(len(self.schema.modelled))
+        ]
 
     def extended(self, values: Tensor, context: Tensor | None = None) -> Tensor:
         """Rows as the ensemble takes them. With no `context`, each stands alone."""
@@ -102,7 +113,7 @@ class Structure:
         return np.where(codes < 0, codes.max() + (codes < 0).cumsum(), codes)
 
     def times_of(self, values: Tensor) -> np.ndarray:
-        times = self.clock(values).numpy() if self.clock else np.zeros(len(values))
+        times = self.clock.node(values.numpy()) if self.clock else np.zeros(len(values))
         return np.where(np.isfinite(times), times, np.nan)
 
     def runs(self, source: Source, copies: int = 0) -> Iterator[Run]:
@@ -129,7 +140,10 @@ class Structure:
     def known(self, values: Tensor, layout: Layout | None) -> Tensor:
         """The rows with the gaps filled that their groups and rules leave no doubt about."""
         if self.constant and layout:
-            values = self.rules.determined(values).clone()  # what one row gives holds for its group
+            values = self._derived(values).clone()  # what one row gives holds for its group
             cells = values[:, self.constant]
             values[:, self.constant] = layout.first_in_group(cells).where(cells.isnan(), cells)
-        return self.rules.determined(values)
+        return self._derived(values)
+
+    def _derived(self, values: Tensor) -> Tensor:
+        return torch.from_numpy(self.rules.determined(values.numpy()))

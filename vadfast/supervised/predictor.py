@@ -44,9 +44,8 @@ def threads_for(generator: Ensemble | None, module: nn.Module | None) -> Abstrac
 
 def encoded(values: Tensor, transform: Transform, generator: Ensemble | None, recipe: Recipe) -> Tensor:
     """float64 rows in the user's units, as the kernels take them, with what needs no sampling filled in."""
+    values = generator.determined(values) if generator else values
     if generator is not None and recipe.method == "impute":
         # Without the regressions, so that the three ways of training share one generator.
         values = replace(generator, regressions=replace(generator.regressions, blocks=[])).fill(values)
-    elif generator is not None:
-        values = generator.dependencies.fill(values)
     return encode(transform, values)

@@ -9,7 +9,6 @@ from ..inference.ensemble import Ensemble
 from ..kernels.ops import Ops
 from ..kernels.threads import in_parallel
 from ..model.bank import hash_rows
-from ..model.dependencies import find_dependencies
 from ..model.member import Member
 from .amortised import fit_amortised
 from .bank import choose_rows, draw_bank
@@ -18,6 +17,7 @@ from .initialisation.initial_model import Initialiser
 from .loop import Run
 from .privacy import without_copies, without_new_copies
 from .regressions import fit_regressions
+from .rules import find_rules, still_true
 
 
 def finalise(run: Run, origin: Initialiser, ops: Ops, old: Ensemble | None = None) -> Ensemble:
@@ -25,13 +25,12 @@ def finalise(run: Run, origin: Initialiser, ops: Ops, old: Ensemble | None = Non
     training, held_out, table = origin.training, origin.held_out, origin.training.data.table
     members, truth = _members(run, origin, ops, old), training.read(held_out.rows.cpu().numpy())
     regressions, expectation = fit_regressions(members, run.prediction, origin, old)
-    if old:
-        dependencies = old.dependencies.confirmed_by(table, training.ranks)
-    else:
-        dependencies = find_dependencies(table, training.transform.bounds, run.settings, training.ranks)
+    found = still_true(old.found, training.data, training.ranks) if old else ()
+    if not old and run.settings.finds_rules:
+        found = find_rules(training.data, regressions, run.settings.seed, training.ranks)
     filled, rows = members[0].best_guess(expectation), training.rows + (old.rows if old else 0)
-    history = make_history(run, origin, truth, filled, dependencies)
-    ensemble = Ensemble(members, table.schema, history, dependencies, regressions, rows)
+    ensemble = Ensemble(members, table.schema, {}, found, regressions, rows)
+    ensemble = replace(ensemble, history=make_history(run, origin, truth, filled, ensemble.determined))
     return replace(ensemble, amortised=fit_amortised(ensemble, run, origin, truth, old))
 
 

@@ -1,12 +1,13 @@
 """`model.history`: the training curves, and each column's error on held-out cells."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..model.dependencies import Dependencies
+from ..data.schema import Schema
 from .initialisation.initial_model import Initialiser
 from .loop import Run
 
@@ -18,7 +19,7 @@ ERRORS = NUMERIC_ERRORS + CATEGORICAL_ERRORS
 
 
 def make_history(
-    run: Run, origin: Initialiser, truth: Tensor, filled: Tensor, dependencies: Dependencies
+    run: Run, origin: Initialiser, truth: Tensor, filled: Tensor, determined: Callable[[Tensor], Tensor]
 ) -> dict[str, Any]:
     """`truth` is the held-out rows in the user's units, and `filled` the model's guess at them."""
     held_out = origin.held_out
@@ -29,7 +30,7 @@ def make_history(
     plain = total(shown.nansum(0)) / total((~shown.isnan()).sum(0))
     for c, count in enumerate(schema.classes, transform.columns):
         plain[c] = total(shown[:, c][~shown[:, c].isnan()].long().bincount(minlength=count)).argmax()
-    known = dependencies.fill(shown)
+    known = determined(shown)
     ours = filled.where(known.isnan(), known)
 
     history: dict[str, Any] = dict(
@@ -38,6 +39,7 @@ def make_history(
     constant = (transform.scale == 0) & ~transform.centre.isnan()
     for guess, rmse_name, rate_name in zip((ours, plain), NUMERIC_ERRORS, CATEGORICAL_ERRORS, strict=True):
         rmse = held_out.rmse(guess - truth)[: transform.columns].masked_fill(constant, 0)
+        rmse = joined_errors(rmse, schema)
         rate = held_out.rmse((guess != truth).double())[transform.columns :].square()
         for name, places, errors in (
             (rmse_name, schema.numeric, rmse),
@@ -47,3 +49,10 @@ def make_history(
             history[name][places] = errors.cpu().numpy()
         history[rmse_name][[schema.numeric[key] for key in schema.keys]] = np.nan
     return history
+
+
+def joined_errors(rmse: Tensor, schema: Schema) -> Tensor:
+    """[numeric columns], where an angle has in both its places the error of its point on the circle."""
+    for index in schema.cosines:
+        rmse[index : index + 2] = rmse[index : index + 2].norm()
+    return rmse

@@ -52,8 +52,7 @@ def with_new_rows(ensemble: Ensemble, lookups: Lookups, data: TrainingData) -> E
 
 
 def _batches(data: TrainingData, people: list[int]) -> Iterator[Rows]:
-    tables = (batch.under(data.table.schema) for batch in data.source.batches())
-    return (_rows(table, people) for table in ([data.table] if data.positions is None else tables))
+    return (_rows(table, people) for table in data.tables())
 
 
 def _people(table: Table, least: int) -> list[int]:
@@ -93,15 +92,12 @@ def _rest(ensemble: Ensemble, values: np.ndarray) -> Rest:
         counts = np.bincount(values[~np.isnan(values[:, key]), key].astype(int), minlength=1)
         is_class[key], errors[key] = True, 1 - counts.max() / max(counts.sum(), 1)
 
-    def determines(rows: np.ndarray) -> np.ndarray:
-        return ensemble.dependencies.determines(torch.from_numpy(rows).to(ensemble.device)).cpu().numpy()
-
     def expect(whole: Tensor, shown: Tensor) -> list[np.ndarray]:
-        whole, shown = whole.to(ensemble.device), ensemble.dependencies.fill(shown.to(ensemble.device))
+        whole, shown = whole.to(ensemble.device), ensemble.determined(shown.to(ensemble.device))
         parts = zip(shown.split(_JUDGED_AT_ONCE), hash_rows(whole).split(_JUDGED_AT_ONCE), strict=True)
         expectation = torch.cat([ensemble.expectation(*each) for each in parts]).cpu().numpy()
         columns = np.split(expectation, ensemble.regressions.starts.tolist()[1:], axis=1)
-        for column, cells in enumerate(shown.cpu().numpy().T):  # those that a dependency has filled
+        for column, cells in enumerate(shown.cpu().numpy().T):  # those that a rule has filled
             known = np.flatnonzero(~np.isnan(cells))
             classes = np.arange(columns[column].shape[1])
             columns[column][known] = cells[known, None] if column < numbers else cells[known, None] == classes
@@ -110,5 +106,10 @@ def _rest(ensemble: Ensemble, values: np.ndarray) -> Rest:
         return columns
 
     return Rest(
-        is_class, np.where(errors > 0, errors, np.nan), schema.keys, _bounds(ensemble), determines, expect
+        is_class,
+        np.where(errors > 0, errors, np.nan),
+        schema.keys,
+        _bounds(ensemble),
+        ensemble.solver.determines,
+        expect,
     )

@@ -67,6 +67,10 @@ class Frame:
     def put(self, place: int, rows: np.ndarray, numbers: np.ndarray, column: Column) -> Any:
         """What `restore` would give for the model's `numbers` in these rows, if there is a quicker way."""
 
+    def mixes_types(self, place: int) -> bool:
+        """Whether a column that Arrow holds as text has other objects too, and can take more."""
+        return False
+
     def restore(self, place: int, array: pa.Array, rows: np.ndarray) -> Any:
         """What `read` gave, since filled in `rows`, as a column like the one that it came from."""
         own = self.native.field(place).type

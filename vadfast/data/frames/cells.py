@@ -23,7 +23,10 @@ _FAMILIES = {
     "duration": ("duration",),
 }
 TEMPORAL = ("date", "time", "duration")
-_NUMBER = r"^\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*$"
+_DIGITS = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+_NUMBER = rf"^\s*{_DIGITS}\s*$"
+_LIMIT = rf"^\s*(?P<sign>[<>]=?|\x{{2264}}|\x{{2265}})\s*(?P<number>{_DIGITS})\s*$"
+_STRICT = 1e-6  # of a limit's size, so that a fill differs from it even in float32
 
 
 def value_type(type: pa.DataType) -> pa.DataType:
@@ -99,8 +102,26 @@ def words(text: pa.Array) -> np.ndarray:
     return ~pc.match_substring_regex(text, _NUMBER).fill_null(True).to_numpy(zero_copy_only=False)
 
 
+def are_limits(array: pa.Array) -> np.ndarray:
+    """True where a cell is a detection limit, such as <0.5."""
+    if family(array.type) != "text":
+        return np.zeros(len(array), bool)
+    return pc.match_substring_regex(plain(array), _LIMIT).fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def limits_of(text: pa.Array) -> np.ndarray:
+    """[2, cells] the least and greatest values that such cells allow."""
+    signs, numbers = pc.extract_regex(plain(text), _LIMIT).flatten()
+    signs, numbers = np.array(signs.to_pylist(), str), as_floats(numbers)
+    is_upper = np.isin(signs, ["<", "<=", "\u2264"])
+    margin = np.isin(signs, ["<", ">"]) * (_STRICT * np.abs(numbers) + 1e-30)
+    return np.stack(
+        [np.where(is_upper, -np.inf, numbers + margin), np.where(is_upper, numbers - margin, np.inf)]
+    )
+
+
 def to_numbers(array: pa.Array, column: Column, name: Name, positions: range | np.ndarray) -> np.ndarray:
-    """float64, with NaN for gaps and for categories that the model does not know."""
+    """float64, with NaN for gaps, for detection limits and for categories that the model does not know."""
     if array.null_count == len(array):
         return np.full(len(array), np.nan)
     found, trained = family(array.type), value_type(parse_type(column.storage))
@@ -119,6 +140,8 @@ def to_numbers(array: pa.Array, column: Column, name: Name, positions: range | n
     if column.kind == "date" or found not in ("number", "boolean", "text"):
         wanted = trained if column.kind == "date" else f"the kind {column.kind!r}"
         raise TypeError(f"column {name!r} holds {array.type}, but the model needs {wanted}; convert it first")
+    if found == "text" and (is_limit := are_limits(array)).any():
+        array = pc.if_else(is_limit, pa.scalar(None, array.type), array)
     if found == "text" and len(stray := np.flatnonzero(words(array))):
         raise ValueError(
             f"column {name!r} must hold numbers, but row {positions[stray[0]]} is "
@@ -150,7 +173,7 @@ def fill(array: pa.Array, rows: np.ndarray, values: np.ndarray, column: Column) 
     if column.kind == "date":
         trained = value_type(parse_type(column.storage))
         return _put(array, rows, dates.from_seconds(values, column.step, array.type, trained))
-    if pa.types.is_boolean(array.type) or (column.kind == "number" and pa.types.is_integer(array.type)):
+    if pa.types.is_boolean(array.type) or (column.has_fractions and pa.types.is_integer(array.type)):
         array = array.cast(pa.float64(), safe=False)
     return _put(array, rows, _saturated(values, array.type))
 

@@ -10,10 +10,11 @@ from ..identifiers import names_identifier, names_people, words_of
 from ..notices import terms
 from ..schema import CATEGORICAL, MOST_CATEGORIES, Column, Name, categorical_column, key_column
 from ..subsample import have_fractions
+from ..values.codes import are_unordered, find_codes
 from . import cells, dates
-from .codes import are_unordered, find_codes
 
 _MOST_INFERRED_CATEGORIES = 100  # text with more is a key, since the latent model pays for every class
+_FEW_FRACTIONS, _FEW_BANDS = 3, 11  # different numbers beside limits, from which they are measurements
 _DIFFERENT = " different values in "
 _DATE = r"^(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([ T]|$)"
 
@@ -70,12 +71,26 @@ def _infer(name: Name, array: pa.Array, positions: range | np.ndarray) -> tuple[
     if family == "boolean":
         return "boolean", ""
     if pa.types.is_dictionary(array.type) or family in ("text", "empty"):
+        if family == "text" and observed and (kind := _with_limits(cells.plain(array))):
+            return kind, ""
         return _of_text(name, array, observed, positions) if observed else ("category", "")
     if family in cells.TEMPORAL:
         return "date", ""
     if not (pa.types.is_integer(array.type) or (observed and _is_whole(array))):
         return "number", ""
     return ("passthrough", "named as an identifier") if names_identifier(str(name)) else ("integer", "")
+
+
+def _with_limits(text: pa.Array) -> str | None:
+    """The kind of a column of numbers and detection limits. Bands such as 0, 1, 2 and >2 are a category."""
+    found = pc.unique(text).drop_null()
+    if not (is_limit := cells.are_limits(found)).any() or (cells.words(found) != is_limit).any():
+        return None
+    limits, numbers = cells.limits_of(found.filter(is_limit)), cells.as_floats(found.filter(~is_limit))
+    has_fractions = have_fractions(numbers).any()
+    if len(numbers) < (_FEW_FRACTIONS if has_fractions else _FEW_BANDS):
+        return None
+    return "number" if has_fractions or (limits[1] <= 1).any() else "integer"
 
 
 def _is_whole(array: pa.Array) -> bool:

@@ -31,7 +31,7 @@ def to_numbers(cells: Iterable[Any], column: Column) -> list[float] | None:
             return None
         elif isinstance(cell, Label) and cell in column.code_of:
             numbers.append(float(column.code_of[cell]))
-        elif column.kind in ("number", "integer") and type(cell) in _PLAIN_NUMBERS:
+        elif column.kind in ("number", "integer", "angle") and type(cell) in _PLAIN_NUMBERS:
             numbers.append(float(cell))
         else:
             return None
@@ -44,6 +44,6 @@ def from_numbers(numbers: np.ndarray, column: Column) -> list[Any] | None:
         return None
     of_code = column.categories.__getitem__ if column.categories else int
     return [
-        None if math.isnan(each) else each if column.kind == "number" else of_code(int(each))
+        None if math.isnan(each) else each if column.has_fractions else of_code(int(each))
         for each in numbers.tolist()
     ]

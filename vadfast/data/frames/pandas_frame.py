@@ -65,6 +65,9 @@ class PandasFrame(Frame):
             return self._pd.array(cells, dtype, copy=False)
         return None
 
+    def mixes_types(self, place: int) -> bool:
+        return place in self._originals and self._dtypes[place] == np.dtype(object)
+
     def restore(self, place: int, array: pa.Array, rows: np.ndarray) -> Any:
         pd, series, originals = self._pd, self.native.iloc[:, place], self._originals.get(place, {})
         dtype = series.dtype

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from vadfast.data.schema import Column, Schema
-from vadfast.structure.expressions import parse
+from vadfast.rules.parser import parse
 
 NAN = math.nan
 SCHEMA = Schema(
@@ -47,7 +47,7 @@ ROWS = torch.tensor(
     ],
 )
 def test_values(text, values):
-    assert parse(text, SCHEMA, "rule")(ROWS).tolist() == pytest.approx(values, nan_ok=True)
+    assert parse(text, SCHEMA, "rule").node(ROWS.numpy()).tolist() == pytest.approx(values, nan_ok=True)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_values(text, values):
         ("[x for x in age]", "which a rule cannot"),
         ("age is None", "which a rule cannot"),
         ("log(age, 2)", "wrong number of arguments"),
-        ("age" + "+1" * 4000, "cannot be read"),
+        ("age" + "+1" * 4000, "limit of 1,000 terms"),
         ("1" * 20_000, "limit of 10,000"),
         ("", "which a rule cannot"),
     ],

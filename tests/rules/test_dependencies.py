@@ -62,4 +62,4 @@ def test_chance_and_strong_tendencies_make_no_rule(seed):
     table = table.assign(x=x, mostly=x + 0.2 * random.standard_normal(300) > 0, constant=7.0)
     table["many"] = random.choice(list("abcdefghijklmnopqrstuvwxyz"), 300)
     table["only_if"] = pd.Series(random.choice(["p", "q"], 300)).where(table["mostly"])
-    assert len(vadfast.fit(table, **TINY)._ensemble.dependencies.rules) == 0
+    assert vadfast.fit(table, **TINY).rules == []

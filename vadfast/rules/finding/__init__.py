@@ -1,0 +1,1 @@
+"""Finds the rules that every observed row obeys, and that chance cannot explain."""

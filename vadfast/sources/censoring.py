@@ -1,0 +1,95 @@
+"""Gives training a value in each cell that is beyond a detection limit, from a Tobit regression (Tobin, 1958).
+
+As gaps, those cells would not be missing at random, and the model would never learn that values so low exist.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..data.table import Table
+from ..data.values.predictors import as_predictors, rank_scores
+from ..kernels.randomness import truncated_normal
+
+_PREDICTORS, _ROWS_PER_PREDICTOR, _MOST_ROWS = 24, 10, 16_384
+_STEPS, _TOLERANCE, _RIDGE = 300, 1e-4, 1.0  # of EM; the ridge is in rows
+_LEAST_VALUES = 3  # that were measured
+
+
+class Substituted(NamedTuple):
+    table: Table
+    logged: tuple[int, ...]  # the columns that fit better on a logarithmic scale
+
+
+def substituted(table: Table, random: np.random.Generator) -> Substituted:
+    if not (limits := table.limits().by_column(0, table.rows)):
+        return Substituted(table, ())
+    values, logged, drawn = table.read(slice(None)).numpy(), set[int](), {}
+    start = values.copy()
+    for column, (low, high) in limits.items():  # in its ranks, such a cell is at its limit
+        start[:, column] = np.where(
+            np.isfinite(high), high, np.where(np.isfinite(low), low, values[:, column])
+        )
+    x, owners = as_predictors(start, table.schema)
+    # Columns with limits predict each other, so a second round has the first one's draws.
+    for column in [*limits] * min(len(limits), 2):
+        cells, ends = values[:, column], limits[column]
+        is_censored, is_exact = np.isfinite(ends).any(0), ~np.isnan(cells)
+        if len(np.unique(cells[is_exact])) < _LEAST_VALUES:
+            continue
+        used = is_exact | is_censored
+        ends, others = np.where(is_exact, cells, ends)[:, used], x[used][:, owners != column]
+        best = (-np.abs(x[used][:, owners == column].sum(1) @ others)).argsort(kind="stable")
+        design = np.c_[
+            np.ones(used.sum()), others[:, best[: min(_PREDICTORS, is_exact.sum() // _ROWS_PER_PREDICTOR)]]
+        ]
+        drawn[column] = cells.copy()
+        drawn[column][used], is_logged = _drawn(design, ends, random)
+        drawn[column][is_exact] = cells[is_exact]
+        x[:, owners == column] = rank_scores(drawn[column])[:, None]
+        logged = logged | {column} if is_logged else logged - {column}
+    return Substituted(table.with_columns(drawn), tuple(sorted(logged)))
+
+
+def _drawn(design: np.ndarray, ends: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, bool]:
+    """[rows] values within `ends` [2, rows], and whether they were drawn as logarithms."""
+    is_exact, some = ends[0] == ends[1], random.permutation(len(design))[:_MOST_ROWS]
+    least = ends[np.isfinite(ends)].min()
+    scales = [
+        ends,
+        *([np.log(ends.clip(min=0), where=ends > 0, out=np.full_like(ends, -np.inf))] * int(least > 0)),
+    ]
+    fits = [_tobit(design[some], each[:, some]) for each in scales]
+    # The density of a value is that of its logarithm over the value.
+    is_logged = len(fits) > 1 and fits[1][2] - scales[1][0, some][is_exact[some]].sum() > fits[0][2]
+    (slopes, std, _), (low, high) = fits[is_logged], scales[is_logged]
+    if not is_logged and least >= 0:
+        low = low.clip(min=0)
+    mean = design @ slopes
+    given = (low - mean) / std, (high - mean) / std, random.random(len(mean))
+    drawn = mean + std * truncated_normal(*map(torch.from_numpy, given)).numpy()
+    return np.exp(drawn) if is_logged else drawn, bool(is_logged)
+
+
+def _tobit(design: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, float, float]:
+    """By EM: the slopes, the residuals' std, and the log-likelihood."""
+    is_exact, side = ends[0] == ends[1], np.where(np.isfinite(ends[0]), 1, -1)
+    limit = np.where(side > 0, ends[0], ends[1])
+    ridge = np.diag(np.r_[0, np.full(design.shape[1] - 1, _RIDGE)])
+    solver, y, variance = np.linalg.solve(design.T @ design + ridge, design.T), limit, 0.0
+    floor, std = 1e-6 * limit.std() + 1e-300, 0.0
+    for _ in range(_STEPS):
+        slopes, before = solver @ y, std
+        mean = design @ slopes
+        std = max(math.sqrt(np.mean((y - mean) ** 2 + variance)), floor)
+        z = side * (limit - mean) / std  # a censored cell lies beyond this
+        log_density = -(z**2) / 2 - math.log(2 * math.pi) / 2
+        log_tail = torch.special.log_ndtr(torch.from_numpy(-z)).numpy()
+        hazard = np.exp(log_density - log_tail) * ~is_exact
+        y = np.where(is_exact, limit, mean + side * std * hazard)
+        variance = std**2 * (1 + z * hazard - hazard**2).clip(min=0) * ~is_exact
+        if abs(std - before) < _TOLERANCE * std:
+            break
+    return slopes, std, float(np.where(is_exact, log_density - math.log(std), log_tail).sum())
