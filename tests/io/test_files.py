@@ -172,7 +172,7 @@ def test_na_among_two_letter_codes_needs_a_flag(read):
     assert read(text, not_na=["NA"]).table["x"].to_pylist() == ["DE", "NA", "FR", None]
 
 
-@pytest.mark.parametrize("stray", ["twelve", "inf", "(3", "-3-", "<5", "5%", "-", "#DIV/0!", "--3"])
+@pytest.mark.parametrize("stray", ["twelve", "inf", "(3", "-3-", "~5", "5%", "-", "#DIV/0!", "--3"])
 def test_a_stray_among_numbers_is_named(read, stray):
     text = column("1", "2", stray, "4")
     with pytest.raises(

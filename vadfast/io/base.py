@@ -9,6 +9,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..data.frames.cells import are_limits, family
+from .strings import TEXT
+
 
 @dataclass(frozen=True)
 class Block:
@@ -35,9 +38,17 @@ class File(ABC):
         """All rows in order, anew at each call. Every batch has some rows, and `schema`."""
         return (block.table for block in self.blocks() if len(block.table))
 
+    def typed(self, block: Block, filled: pa.Table) -> pa.Table:
+        """With numbers in the columns that the model was shown as text only for their detection limits."""
+        return filled
+
+    def typed_schema(self) -> pa.Schema:
+        empty = self.schema.empty_table()
+        return self.typed(Block(empty, None), empty).schema
+
     def values(self, block: Block, filled: pa.Table) -> pa.Table:
         """What goes into a file whose cells have types."""
-        return filled
+        return self.typed(block, filled)
 
     def cells(self, block: Block, filled: pa.Table) -> pa.Table:
         """What goes into a text file of another format."""
@@ -49,6 +60,24 @@ class File(ABC):
 
     def gap_counts(self) -> list[int]:
         return [sum(counts) for counts in zip(*map(gap_counts, self.batches()), strict=True)]
+
+
+def replaced_limits(before: pa.ChunkedArray, after: pa.ChunkedArray) -> pa.Array:
+    """Which of a column's cells were detection limits, and are no longer. In a category, <18 stays."""
+    if family(before.type) != "text" or before.equals(after):
+        return pa.repeat(False, len(before))
+    if (flags := are_limits(before.cast(TEXT).combine_chunks())).any():
+        flags = flags & ~are_limits(after.cast(TEXT).combine_chunks())
+    return pa.array(flags)
+
+
+def are_open(before: pa.ChunkedArray, after: pa.ChunkedArray) -> pa.Array:
+    """Which of a column's cells take their value from `after`: its gaps and its detection limits."""
+    return pc.or_(pc.is_null(before, nan_is_null=True).combine_chunks(), replaced_limits(before, after))
+
+
+def open_counts(before: pa.Table, after: pa.Table) -> list[int]:
+    return [are_open(*each).true_count for each in zip(before.columns, after.columns, strict=True)]
 
 
 def gap_counts(table: pa.Table) -> list[int]:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from ..data.frames.cells import family
 from ..data.notices import warn
 from ..data.schema import listed
-from .base import Block, File
+from .base import Block, File, are_open, replaced_limits
 from .csv.blocks import Spool
 from .strings import TEXT, matches, without
 
@@ -26,9 +26,10 @@ class StackedFile(File):
         if taken := [name for name in _KEYS if name in source.schema.names]:
             raise ValueError(f"the table already has a column named {listed(taken)}, which --long adds")
         self.path, self.rows = source.path, source.rows * (1 + draws)
-        self.schema = pa.schema([*(pa.field(name, pa.int64()) for name in _KEYS), *source.schema])
+        self.schema = pa.schema([*(pa.field(name, pa.int64()) for name in _KEYS), *source.typed_schema()])
         self._parts, self._places = Spool(), defaultdict[int, list[int]](list)
         self._source, self._like_gaps = source, set[str]()
+        self._limited: dict[str, None] = {}  # the names of the columns with detection limits
 
     def add(self, number: int, block: Block, filled: pa.Table) -> None:
         """The next rows of a draw. Those of the first also give table 0, which is the one with the gaps."""
@@ -37,9 +38,22 @@ class StackedFile(File):
             if family(column.type) == "text":
                 texts = pc.unique(column.cast(TEXT))
                 self._like_gaps.update(texts.filter(matches(texts, "^(NA_*)?$")).to_pylist())
-        for each, table in ({0: block.table, 1: filled} if number == 1 else {number: filled}).items():
-            part = self._source.with_kept(block, _with_gaps_of(table, values))
+        gaps = {number: [pc.is_null(column, nan_is_null=True) for column in filled.columns]}
+        if number == 1:
+            pairs = dict(zip(filled.column_names, zip(block.table, filled, strict=True), strict=True))
+            gaps[0] = [are_open(*pair) for pair in pairs.values()]
+            self._limited |= {name: None for name, pair in pairs.items() if replaced_limits(*pair).true_count}
+        for each, flags in gaps.items():
+            part = self._source.with_kept(block, _with_gaps(values, flags))
             self._places[each].append(self._parts.append(part))
+
+    def warn_of_limits(self) -> None:
+        """Table 0 must have a gap wherever the draws differ, since that is how R finds the filled cells."""
+        if self._limited:
+            warn(
+                f"the detection limits in {listed(list(self._limited))} are gaps where .imp is 0, so keep "
+                f"{self.path} for the limits themselves"
+            )
 
     def blocks(self) -> Iterator[Block]:
         for number in sorted(self._places):
@@ -61,9 +75,7 @@ class StackedFile(File):
         return gap
 
 
-def _with_gaps_of(original: pa.Table, filled: pa.Table) -> pa.Table:
-    """The filled table, but null wherever the original has a gap."""
-    gaps = (pc.is_null(column, nan_is_null=True) for column in original.columns)
+def _with_gaps(filled: pa.Table, gaps: list[pa.Array]) -> pa.Table:
     columns = [
         new if family(new.type) == "other" else without(new, own)
         for new, own in zip(filled.columns, gaps, strict=True)

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from ..data.batches import batch_rows
 from ..data.frames.cells import family
-from .base import Block, File
+from .base import Block, File, replaced_limits
 from .options import ReadOptions
 from .strings import TEXT, among, without
 
@@ -26,11 +26,13 @@ class TypedFile(File):
         return (Block(self._gapped(batch), batch) for batch in self._stored_batches())
 
     def values(self, block: Block, filled: pa.Table) -> pa.Table:
-        """A gap that was not filled gets its marker back."""
+        """A gap that was not filled gets its marker back, and so does a detection limit."""
         fields, columns = [], []
         for place, field in enumerate(self._stored_schema):
             new, old = filled[place], block.original[place]
-            has_markers = new.null_count and block.table[place].null_count > old.null_count
+            has_markers = new.null_count and (
+                block.table[place].null_count > old.null_count or replaced_limits(old, new).true_count
+            )
             fields.append(field.with_type(new.type))
             columns.append(pc.coalesce(new, old.cast(new.type)) if has_markers else new)
         return pa.table(columns, schema=pa.schema(fields, filled.schema.metadata))

@@ -40,7 +40,7 @@ def written_suffix(path: Path) -> str:
 def check_holds(paths: Sequence[Path], source: File) -> None:
     """Refuses a table that the paths' format cannot hold, and a copy that would replace a fuller original."""
     suffix = written_suffix(paths[0])
-    _check_types(suffix, source.schema)
+    _check_types(suffix, source.typed_schema())
     if suffix in STATISTICAL_SUFFIXES:
         check_statistical(source, suffix)
     elif suffix == ".xlsx" and not isinstance(source, SheetFile):

@@ -18,7 +18,7 @@ from ..data.memory import check_fits
 from ..data.schema import MOST_CATEGORIES, NUMERIC, Label, Name, Schema
 from ..data.subsample import Sampler
 from ..data.table import Chunks, Filling, Source, Worker, warn_of_unseen
-from ..io.base import Block, File, gap_counts
+from ..io.base import Block, File, gap_counts, open_counts
 from ..io.options import ReadOptions
 from ..io.outputs import check_outputs
 from ..io.parquet import ParquetFile
@@ -34,7 +34,7 @@ _SMALLER = "Write it to a file with impute(X, out=path) or the command line, or 
 
 
 class GapCounts(NamedTuple):
-    """The number of gaps in each column, before and after filling."""
+    """The number of gaps in each column, before and after filling. A detection limit is one too."""
 
     before: list[int]
     after: list[int]
@@ -78,6 +78,7 @@ class FileSource(Source):
         kept, parts = [], []
         for batch in self.batches():
             batch.scan(sampler)
+            _force_first_limits(batch, sampler)
             kept.append(sampler.picks(batch.positions))
             parts.append(Frame(_without_nested(batch.frame.native)).take(kept[-1] - batch.positions[0]))
         positions, sample = sampler.picks(range(self.rows)), pa.concat_tables(parts)
@@ -110,7 +111,7 @@ class FileSource(Source):
     def filled(self, filling: Filling) -> list[pa.Table]:
         batches = []
         for block, tables in self._filled_blocks(filling):
-            batches.append([self._file.with_kept(block, table) for table in tables])
+            batches.append([self._file.with_kept(block, self._file.typed(block, each)) for each in tables])
             if len(batches) == 1:
                 nbytes = batches[0][0].nbytes * filling.n * self.rows // max(len(block.table), 1)
                 check_fits(nbytes, "the result", _SMALLER)
@@ -130,7 +131,7 @@ class FileSource(Source):
             for write, table in zip(writers, tables, strict=True):
                 write(block, table)
                 if write is writers[0]:
-                    counts[:] += gap_counts(block.table), gap_counts(table)
+                    counts[:] += open_counts(block.table, table), gap_counts(table)
 
         # All are whole before any replaces an old file, or a failure would leave draws of two runs.
         with contextlib.ExitStack() as replacements, contextlib.ExitStack() as stack:
@@ -146,8 +147,9 @@ class FileSource(Source):
         for block, tables in self._filled_blocks(filling):
             for number, table in enumerate(tables, 1):
                 if number == 1:
-                    counts += gap_counts(block.table), gap_counts(table)
+                    counts += open_counts(block.table, table), gap_counts(table)
                 stacked.add(number, block, table)
+        stacked.warn_of_limits()
         with writing(path, stacked) as write:
             for block in stacked.blocks():
                 write(block, block.table)
@@ -182,6 +184,14 @@ class FileSource(Source):
         if not self._warned:  # a report makes several passes
             self._warned = True
             warn_of_unseen(self._unseen)
+
+
+def _force_first_limits(batch: FrameTable, sampler: Sampler) -> None:
+    """Without a limit, the subsample's column would be numbers held as text, and be passed through."""
+    types = batch.frame.native.schema.types
+    for place, forced in sampler.forced.items():
+        if cells.family(types[place]) == "text":
+            forced.first("limit", batch.positions[0], partial(cells.are_limits, batch.array(place)))
 
 
 def _without_nested(batch: pa.Table) -> pa.Table:

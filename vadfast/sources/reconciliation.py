@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from ..data.frames import cells
 from ..data.frames.arrow_frame import Frame
-from ..data.schema import CATEGORICAL, Column, Schema, find
+from ..data.schema import CATEGORICAL, NUMERIC, Column, Schema, find
 from ..io.base import File
 from .frame import FrameTable
 
@@ -28,12 +28,12 @@ class Reconciled:
         doubtful = {
             place: columns[place] for place, type in self._types.items() if _in_doubt(type, columns[place])
         }
-        gaps, labels = _survey(batches if doubtful else (), doubtful)
+        gaps, labels, limited = _survey(batches if doubtful else (), doubtful)
         respelled = {}
         for place, column in doubtful.items():
             if gaps[place] == file.rows and not cells.suits(self._types[place], column):
                 self._types[place] = cells.new(np.zeros(1), column).type
-            elif gaps[place] or every_cell:
+            elif gaps[place] or place in limited or every_cell:
                 self._types[place] = _filled_type(self._types[place], column)
             if len(labels.get(place, ())):
                 _, spelled = cells.with_labels(labels[place], column.categories)
@@ -62,19 +62,21 @@ def _filled_type(type: pa.DataType, column: Column) -> pa.DataType:
 
 def _survey(
     batches: Iterable[FrameTable], columns: dict[int, Column]
-) -> tuple[dict[int, int], dict[int, pa.Array]]:
-    """Each column's number of gaps and, if it is text, its spellings of the model's labels."""
-    gaps, labels = dict.fromkeys(columns, 0), dict[int, pa.Array]()
+) -> tuple[dict[int, int], dict[int, pa.Array], set[int]]:
+    """Each column's number of gaps and spellings of the model's labels, and those with detection limits."""
+    gaps, labels, limited = dict.fromkeys(columns, 0), dict[int, pa.Array](), set[int]()
     for batch in batches:
         for place, column in columns.items():
             array = batch.array(place)
             cells.to_numbers(array, column, batch.names[place], batch.positions)  # refuses the wrong type
             gaps[place] += array.null_count
+            if column.kind in NUMERIC and cells.are_limits(array).any():
+                limited.add(place)
             if _spells_labels(array.type, column):
                 own = cells.distinct(pa.concat_arrays([labels.get(place, array[:0]), array]))
                 known = pa.array(find(column.categories, cells.labels_of(own)), pa.int64())
                 labels[place] = own.take(known.drop_null())
-    return gaps, labels
+    return gaps, labels, limited
 
 
 def _as(column: pa.ChunkedArray, type: pa.DataType) -> pa.ChunkedArray:

@@ -12,7 +12,7 @@ from ..options import ReadOptions
 from ..strings import among, by_distinct, together_by, without
 from .dates import DateFormat
 from .grid import unquoted
-from .numbers import NumberFormat
+from .numbers import NumberFormat, as_numbers
 from .sql import select
 from .words import BooleanFormat, TextFormat
 
@@ -56,7 +56,8 @@ def _values(column: CsvColumn, cells: pa.Array, options: ReadOptions) -> pa.Arra
     if values.null_count > observed.null_count:
         raise _stray(column, observed.filter(values.is_null()).drop_null()[0].as_py(), options)
     if isinstance(column.format, NumberFormat) and options.na:
-        values = without(values, among(values.cast(pa.float64(), safe=False), options.na_numbers()))
+        numbers = as_numbers(values).cast(pa.float64(), safe=False)
+        values = without(values, among(numbers, options.na_numbers()))
     return values
 
 

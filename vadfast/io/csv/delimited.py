@@ -7,8 +7,9 @@ from typing import BinaryIO
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...data.frames.cells import family
 from ...data.notices import warn
-from ..base import Block, File
+from ..base import Block, File, are_open, replaced_limits
 from ..compression import expanded_size, open_bytes
 from ..options import ReadOptions
 from ..strings import TEXT, by_distinct, join, matches, together_by, without
@@ -19,6 +20,8 @@ from .grid import Grid, quoted, unquoted
 from .header import check_is_header, check_no_labels, named_columns
 from .inference import infer_columns
 from .layout import BOM, find_layout
+from .limits import LimitFormat
+from .numbers import NumberFormat, as_numbers
 from .samples import Sample, samples_of
 from .scan import Scan
 from .words import TextFormat
@@ -74,8 +77,23 @@ class DelimitedFile(File):
         fills = {name: pc.coalesce(raw, columns[name]) for name, raw in self._raw_fills(block, filled)}
         return pa.table({name: unquoted(raw) for name, raw in (columns | fills).items()})
 
+    def typed(self, block: Block, filled: pa.Table) -> pa.Table:
+        for place, column in enumerate(self._columns):
+            if not isinstance(column.format, NumberFormat) or family(filled[place].type) != "text":
+                continue
+            numbers = as_numbers(filled[place])
+            is_lost = pc.and_(block.table[place].is_valid(), numbers.is_null())
+            if filled is not block.table and pc.any(is_lost).as_py():
+                warn(
+                    f"column {column.name!r} has detection limits that are not filled, and a column of "
+                    "numbers can only have gaps there. To keep them, write the input's own format"
+                )
+            filled = filled.set_column(place, column.name, numbers)
+        return filled
+
     def values(self, block: Block, filled: pa.Table) -> pa.Table:
         """Text is trimmed, unless it is in quotes or its space or tab keeps it from being a formula."""
+        filled = self.typed(block, filled)
         names = [each.name for each in self._columns if isinstance(each.format, TextFormat)]
         names = [name for name in names if filled[name].type == TEXT]
         fills, columns = dict(self._raw_fills(block, filled, names)), {}
@@ -83,7 +101,7 @@ class DelimitedFile(File):
             raw = without(
                 block.original.raw(self._places[name]), block.table[name].combine_chunks().is_null()
             )
-            raw = pc.coalesce(raw, fills[name]) if name in fills else raw
+            raw = pc.coalesce(fills[name], raw) if name in fills else raw
             trimmed = filled[name].combine_chunks()
             is_kept = pc.or_(matches(raw, '^ ?"'), matches(trimmed, _FORMULA))
             columns[name] = pc.if_else(is_kept, unquoted(raw), trimmed)
@@ -164,12 +182,22 @@ class DelimitedFile(File):
     ) -> Iterator[tuple[str, pa.Array]]:
         """The new cells of each column that has some, with null in its other rows."""
         formats = {each.name: each.format for each in self._columns}
-        gapped = [name for name in (formats if names is None else names) if block.table[name].null_count]
-        new = {name: without(filled[name], block.table[name].is_valid()).combine_chunks() for name in gapped}
-        new = {name: values for name, values in new.items() if values.null_count < len(values)}
+        new = {}
+        for name in formats if names is None else names:
+            old = block.table[name]
+            if old.null_count or old.type == TEXT:
+                values = without(filled[name].combine_chunks(), pc.invert(are_open(old, filled[name])))
+                if values.null_count < len(values):
+                    new[name] = values
         keys = [formats[name] for name in new]
         texts = together_by(lambda format, values: by_distinct(format.render, values), keys, [*new.values()])
-        return zip(new, texts, strict=True)
+        for name, cells in zip(new, texts, strict=True):
+            if isinstance(format := formats[name], LimitFormat):
+                old = block.table[name]
+                rows = pc.and_(replaced_limits(old, filled[name]), cells.is_valid())
+                finer = format.render_beyond(new[name].filter(rows), old.combine_chunks().filter(rows))
+                cells = pc.replace_with_mask(cells, rows, finer)
+            yield name, cells
 
     def _raw_fills(
         self, block: Block, filled: pa.Table, names: list[str] | None = None

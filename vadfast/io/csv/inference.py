@@ -14,6 +14,7 @@ from ..options import ReadOptions
 from ..strings import together_by
 from .columns import CellError, CsvColumn, Format, or_as
 from .dates import FIRST_YEAR, DateFormat, Reading, best_readings, candidates, styled
+from .limits import LimitFormat
 from .numbers import MARKS, NumberFormat
 from .samples import Sample
 from .words import BooleanFormat, TextFormat, select_all
@@ -55,9 +56,17 @@ def _mostly(sample: Sample, alike: np.ndarray) -> bool:
 
 def _are_numbers(sample: Sample, kind: str | None) -> bool:
     if kind is not None:
-        return kind in ("number", "integer")
+        return kind in ("number", "integer", "angle")
     traits = sample.traits
+    if _has_only_limits(sample):
+        return False
     return len(traits) == 0 or (not traits["code"].any() and _mostly(sample, traits["numeric"]))
+
+
+def _has_only_limits(sample: Sample) -> bool:
+    """Whether all that looks like a number is the open end of a band, as beside 18-65."""
+    limit = sample.traits["limit"]
+    return bool(limit.any() and (limit == sample.traits["numeric"]).all())
 
 
 def _evident_mark(sample: Sample) -> str | None:
@@ -101,12 +110,16 @@ def _number_formats(
         warn(f"column {file_marks[',']!r} is read with decimal commas, but {file_marks['.']!r} with points")
     shapes = {name: sample.shapes() for name, sample in samples.items()}
     plain = [
-        NumberFormat.infer(shapes[name], marks[name] or _only_mark(name, sample, file_marks, delimiter))
+        (LimitFormat if sample.traits["limit"].any() else NumberFormat).infer(
+            shapes[name], marks[name] or _only_mark(name, sample, file_marks, delimiter)
+        )
         for name, sample in samples.items()
     ]
     labels, gaps, formats = [sample.labels for sample in samples.values()], options.na_numbers(), {}
-    floats = together_by(lambda format, cells: np.asarray(format.parse(cells)), plain, labels)
+    floats = together_by(lambda format, cells: np.asarray(format.numbers(cells)), plain, labels)
     for (name, sample), format, values in zip(samples.items(), plain, floats, strict=True):
+        if kinds[name] is None and isinstance(format, LimitFormat) and format.are_bands(sample.labels):
+            continue
         observed = ~np.isnan(values) & ~np.isin(values, gaps) if gaps else ~np.isnan(values)
         may_be_whole = kinds[name] != "number" and len(values) > 0
         kept = shapes[name] if observed.all() else sample.shapes(observed)
@@ -213,7 +226,7 @@ def _other(name: str, sample: Sample, kind: str | None, options: ReadOptions) ->
         return DateFormat()
     if kind == "boolean" or (kind is None and sample.traits["boolean"].all()):
         return BooleanFormat.infer(dict(zip(sample.labels.to_pylist(), sample.counts.tolist(), strict=True)))
-    if kind is None:
+    if kind is None and not _has_only_limits(sample):
         _warn_if_nearly_values(name, sample)
     if kind != "passthrough":
         _warn_of_lookalikes(name, sample.labels)

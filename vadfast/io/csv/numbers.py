@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...data.frames.cells import family
 from ..strings import LETTER, TEXT, join, matches, replaced, shapes_of, weightiest, without
 
 MARKS = ".,"
@@ -28,6 +29,7 @@ _SUFFIX = rf"(?:{_SPACE}?(?:%|{_CURRENCY}|°[CF]?)|[kcm]?[gm]|m[ls]|lbs?|{_SPACE
 # Accounts put a negative amount in parentheses, or its sign last, on either side of the unit.
 _OPEN, _CLOSE = rf"(?:{_SIGN}|\( ?)?", rf"(?: ?[{_MINUSES})])?"
 _SIGNS = {"": "+", "+": "+", "-": "-", "(_)": "()", "_-": "_-"}  # by what stands around the digits
+RELATION = f"(?:[<>]=?|[\u2264\u2265]){_SPACE}*"  # makes a number a detection limit
 _MOST_DIGITS = 18  # of a 64-bit integer
 
 
@@ -47,14 +49,20 @@ def _pattern(mark: str) -> str:
 
 
 def fits(cells: pa.Array, mark: str) -> pa.Array:
-    """Which cells are numbers under this decimal mark. 1.234 and 1,234 are numbers under both."""
-    return matches(cells, _pattern(mark))
+    """Which cells are numbers or limits under this decimal mark. 1.234 and 1,234 are numbers under both."""
+    return matches(replaced(cells, f"^{RELATION}", ""), _pattern(mark))
+
+
+def looks_limited(cells: pa.Array) -> pa.Array:
+    """Which cells are detection limits, such as <0.5, or the open ends of bands."""
+    return pc.and_(matches(cells, f"^{RELATION}"), looks_numeric(cells))
 
 
 def looks_numeric(cells: pa.Array) -> pa.Array:
     """Which cells a person would take for numbers, whether or not they can be read."""
     digits = rf"(?:{_digits('.')}|{_digits(',')})(?:[eE][-+]?\d+)?"
-    return matches(cells, rf"^[(<>~]?{_OPEN}(?:{_PREFIX})?{_OPEN}{digits}{_CLOSE}{_SUFFIX}?{_CLOSE}$")
+    amount = rf"{_OPEN}(?:{_PREFIX})?{_OPEN}{digits}{_CLOSE}{_SUFFIX}?{_CLOSE}"
+    return matches(cells, rf"^(?:[(~]|{RELATION})?{amount}$")
 
 
 def are_codes(cells: pa.Array) -> pa.Array:
@@ -153,6 +161,9 @@ class NumberFormat:
         """Reads the same cells, and equals the formats of more columns."""
         return type(self)(self.mark, self.unit, self.minus, self.whole)
 
+    def numbers(self, cells: pa.Array) -> pa.Array:
+        return self.parse(cells)
+
     def parse(self, cells: pa.Array) -> pa.Array:
         type = pa.int64() if self.whole else pa.float64()
         integer = rf"^-?\d{{1,{_MOST_DIGITS}}}$"
@@ -180,26 +191,32 @@ class NumberFormat:
         return None
 
     def render(self, values: pa.Array) -> pa.Array:
-        style, marks = self.style, str.maketrans({".": self.mark, ",": self.style.group})
+        numbers = as_numbers(values).to_pylist()
+        return pa.array([None if value is None else self._spelled(value) for value in numbers], TEXT)
 
-        def spelled(value: float) -> str:
-            digits = self._digits(abs(value))
-            before, after = style.negative if value < 0 and digits.strip("0.") else style.positive
-            return before + digits.translate(marks) + after
+    def _spelled(self, value: float, more_places: int = 0) -> str:
+        style, digits = self.style, self._digits(abs(value), more_places)
+        before, after = style.negative if value < 0 and digits.strip("0.") else style.positive
+        return before + digits.translate({ord("."): self.mark, ord(","): style.group}) + after
 
-        return pa.array([None if value is None else spelled(value) for value in values.to_pylist()], TEXT)
-
-    def _digits(self, value: float) -> str:
+    def _digits(self, value: float, more_places: int) -> str:
         """With the column's decimals, or more where those are coarser than a hundredth of its spread."""
         style = self.style
         if isinstance(value, int) or not math.isfinite(value):
             return f"{value:,}"
         if style.scientific:
-            return f"{value:.{max(style.most_places, 4)}e}"
+            return f"{value:.{max(style.most_places, 4) + more_places}e}"
         step = style.spread / 100 if style.spread else value / 1e4
-        places = max(style.most_places, math.ceil(-math.log10(step or 1)))
+        places = max(style.most_places, math.ceil(-math.log10(step or 1))) + more_places
         whole, _, decimals = f"{value:,.{places}f}".partition(".")
         return f"{whole}.{decimals.rstrip('0').ljust(style.least_places, '0')}".removesuffix(".")
+
+
+def as_numbers(values: pa.Array) -> pa.Array:
+    """The values of a column of numbers. They are text if it has limits, or if the model's column had."""
+    if family(values.type) != "text":
+        return values
+    return without(values, matches(values, f"^{RELATION}")).cast(pa.float64())
 
 
 def _counted_parts(shapes: Mapping[str, int], mark: str) -> list[tuple[_Parts, int]]:

@@ -11,12 +11,13 @@ from ..options import ReadOptions
 from ..strings import matches, shapes_of, together
 from .columns import are_gaps, normalised
 from .dates import are_compact, looks_dated, may_be_compact
-from .numbers import are_codes, fits, looks_numeric
+from .numbers import are_codes, fits, looks_limited, looks_numeric
 from .words import are_booleans, are_lists
 
 # The answers to these are the same for all cells of one shape.
 _TESTS_OF_SHAPE: dict[str, Callable[[pa.Array], pa.Array]] = {
     "numeric": looks_numeric,
+    "limit": looks_limited,
     "dated": looks_dated,
     "code": are_codes,
     ".": partial(fits, mark="."),

@@ -21,7 +21,7 @@ from ...data.schema import listed
 from ..base import Block
 from ..compression import check_expansion
 from ..csv.delimited import DelimitedFile
-from ..csv.numbers import NumberFormat, looks_numeric
+from ..csv.numbers import NumberFormat, fits, looks_limited, looks_numeric
 from ..formats import library
 from ..options import ReadOptions
 from ..strings import TEXT, extracted
@@ -56,6 +56,8 @@ class SheetFile(DelimitedFile):
             self.markup = SheetMarkup(self.workbook.read(self.part))
             self.formulas, uncalculated = self._formulas()
             columns, self.kept = read_values(sheet, options.skip or 0, uncalculated, options.na_numbers())
+        if options.decimal != ",":
+            _respell_limits(columns)
         decimal = options.decimal or (None if _has_comma_numbers(columns) else ".")
         self._text = _as_text(columns, decimal)
         gaps = [*options.na, *{columns[place][row] for row, place in self.kept}]
@@ -89,7 +91,7 @@ class SheetFile(DelimitedFile):
         formats = {each.name: each.format for each in self._columns}
         for name, cells in self._fills(block, filled):
             format = formats[name]
-            numbers = format.parse(cells) if isinstance(format, NumberFormat) else pa.nulls(len(cells))
+            numbers = format.numbers(cells) if isinstance(format, NumberFormat) else pa.nulls(len(cells))
             yield name, self._places[name], cells, numbers
 
     def _formulas(self) -> tuple[Places, Places]:
@@ -168,6 +170,17 @@ def _chosen(sheets: list[Any], name: str | None) -> Any:
     if name not in by_name:
         raise ValueError(f"it has no sheet {name!r}, only {listed(list(by_name))}")
     return by_name[name]
+
+
+def _respell_limits(columns: Columns) -> None:
+    """A limit is typed with its writer's decimal mark, such as <0,5, but a stored number has a point."""
+    for cells in columns.values():
+        commas = {row: each.strip() for row, each in cells.items() if isinstance(each, str) and "," in each}
+        if not commas or not any(isinstance(each, int | float) for each in cells.values()):
+            continue
+        texts = pa.array(commas.values(), TEXT)
+        if pc.and_not(looks_limited(texts), fits(texts, ".")).false_count == 0:
+            cells |= {row: text.replace(".", "").replace(",", ".") for row, text in commas.items()}
 
 
 def _has_comma_numbers(columns: Columns) -> bool:

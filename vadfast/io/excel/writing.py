@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 
 from ...data.frames.cells import TEMPORAL, family, plain
 from ...data.notices import warn
-from ..base import Block, File
+from ..base import Block, File, are_open
 from ..formats import library
 from ..serial_dates import DAY, Serial, have_serials
 from ..strings import TEXT
@@ -66,7 +66,7 @@ class FilledWorkbook:
 
     def write(self, block: Block, filled: pa.Table) -> None:
         for name, place, cells, numbers in self._source.fills(block, filled):
-            observed = np.flatnonzero(block.table[name].is_valid())[:_EXAMPLES]
+            observed = np.flatnonzero(pc.invert(are_open(block.table[name], filled[name])))[:_EXAMPLES]
             self._examples[place] += (self._row + observed).tolist()
             dated = family(filled[name].type) in TEMPORAL
             for row, text, number in zip(itertools.count(self._row), cells.to_pylist(), numbers.to_pylist()):

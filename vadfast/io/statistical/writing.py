@@ -16,7 +16,7 @@ from ...data.frames.cells import TEMPORAL, family, plain
 from ...data.memory import check_fits
 from ...data.notices import warn
 from ...data.schema import listed
-from ..base import Block, File
+from ..base import Block, File, are_open
 from ..formats import library, uncompressed
 from ..serial_dates import have_serials
 from ..strings import TEXT
@@ -141,7 +141,7 @@ def _variables(source: File, tables: list[pa.Table], suffix: str) -> dict[str, V
         if family(values.type) != family(before[name].type):  # the model's labels made it text
             continue
         if source.suffix == suffix:
-            variables[name] = _filled(old, values, before[name].is_null().combine_chunks(), suffix)
+            variables[name] = _filled(old, values, are_open(before[name], table[name]), suffix)
         elif family(values.type) not in TEMPORAL:
             variables[name] = replace(variables[name], value_labels=old.value_labels)
     return variables
@@ -187,7 +187,17 @@ def _filled(old: Variable, values: pa.Array, gaps: pa.Array, suffix: str) -> Var
         numbers[missing] = known[np.searchsorted((known[:-1] + known[1:]) / 2, numbers[missing])]
         fills = pa.array(numbers)
     tags = {row: tag for row, tag in old.tags.items() if not rows[row].as_py()}
-    return replace(old, stored=pc.replace_with_mask(old.stored, rows, fills), tags=tags)
+    format = _widened(old.format, fills) if old.type == "string" else old.format
+    return replace(old, stored=pc.replace_with_mask(old.stored, rows, fills), format=format, tags=tags)
+
+
+def _widened(format: str | None, fills: pa.Array) -> str | None:
+    """A text's format, such as A4 or %9s, with room for its new cells."""
+    if not (found := re.fullmatch(r"(A|AHEX|%-?)(\d+)(s?)", format or "")):
+        return format
+    longest = pc.max(pc.binary_length(fills)).as_py() or 0
+    width = max(int(found[2]), longest * (2 if found[1] == "AHEX" else 1))
+    return f"{found[1]}{width}{found[3]}"
 
 
 def _write(variables: dict[str, Variable], path: Path, suffix: str, source: File) -> None:
