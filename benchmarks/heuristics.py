@@ -56,7 +56,7 @@ AFTER_TRAINING = {
     "refinement": {"inference.means.refinement_weight": lambda found: torch.zeros_like(found.log_mass)},
     "member-weights": {"inference.means._FAR_WORSE": math.inf},
     "amortisation": {"training.amortised._LEAST_ROWS": math.inf},
-    "dependencies": {"model.dependencies._MOST_SOURCES": 0},
+    "rules": {"training.finalisation.find_rules": lambda *_: ()},
     "latent-model": {"regressions.fitting.weigh_latent_model": _no_weights},
     "regressions": {"training.regressions.choose_blocks": lambda *_: []},
     "networks": {"regressions.networks._LEAST_EXAMPLES": math.inf},

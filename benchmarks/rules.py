@@ -2,7 +2,6 @@
 
 import argparse
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -106,7 +105,6 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--repetitions", type=int, default=100)
     args = parser.parse_args()
-    warnings.simplefilter("ignore", vadfast.PassthroughWarning)
     for name in args.parts:
         parts[name](args.repetitions)
 

@@ -200,7 +200,7 @@ def test_a_frame_with_a_dependency_and_its_report():
 
     def job(device):
         model = vadfast.fit(frame, device=device, **MLP | {"kinds": None})
-        assert len(model._ensemble.dependencies.rules)
+        assert model.rules
         assert "<svg" in model.report(frame)._repr_html_().replace("&lt;", "<")
         tables = {"impute": model.impute(frame), "draw": model.draw(frame, n=1)[0], "sample": model.sample(9)}
         return {name: table.drop(columns="label").to_numpy(float) for name, table in tables.items()}

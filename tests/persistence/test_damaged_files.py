@@ -91,7 +91,7 @@ def models(folder):
     ]:
         vadfast.fit(table, **options).save(folder / name)
         found[name] = folder / name, table[:4], options.get("decoder")
-    assert len(storage.read(folder / "pandas")[0]["dependencies"])
+    assert len(storage.read(folder / "pandas")[0]["clauses"])
     found["old"] = Path(__file__).parents[1] / "fixtures/v1-paper.safetensors", array[:6], None
     return found
 

@@ -97,9 +97,11 @@ def test_regressions_that_no_fit_could_make_are_refused(name, value, message, tm
     [
         lambda arrays, info: info["schema"]["columns"][2]["categories"].append("grey"),
         lambda arrays, info: info["schema"]["columns"].pop(0),
-        lambda arrays, info: arrays["dependencies"][:, 0].fill(6),
-        lambda arrays, info: arrays["dependencies"][:, 4].fill(3),
-        lambda arrays, info: arrays["dependencies"][:, 2].fill(np.nan),
+        lambda arrays, info: info["found"][0].update(columns=[0, 60]),
+        lambda arrays, info: info["found"][0].update(clauses=99),
+        lambda arrays, info: info["found"].append({"columns": [0, 2], "signs": [1, -1], "low": 0, "high": 1}),
+        lambda arrays, info: arrays["clauses"][:, 2:].fill(3),
+        lambda arrays, info: arrays["clauses"][:, 0].fill(np.nan),
     ],
 )
 def test_a_schema_or_dependency_that_disagrees_is_refused(change, tmp_path):

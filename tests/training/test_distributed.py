@@ -85,8 +85,8 @@ def test_kinds_categories_and_dependencies_are_those_of_all_the_partitions(ranks
     assert filled["code"].tolist() == table["code"].tolist()
     assert (filled["late"] == table["late"])[60:].mean() > 0.95
     # "a" goes with "k" on the larger partition alone, but "c" with "m" wherever it occurs.
-    rules = model._ensemble.dependencies.rules
-    assert rules[(rules[:, 0] == 2) & (rules[:, 1] == 5), 2].tolist() == [2]
+    [rule] = (each for each in model._ensemble.found if each.columns == [2, 5])
+    assert rule.clauses[0].tolist() == [2]
 
 
 def test_ranks_that_disagree_all_say_so(ranks):

@@ -94,9 +94,11 @@ def test_a_frames_kinds_stay_and_a_broken_dependency_goes():
         {"x": group + 0.1 * np.cos(np.arange(300)), "a": [*"abc"] * 100, "b": [*"pqr"] * 100}
     )
     model = vadfast.fit(table, **TINY)
-    rules = len(model._ensemble.dependencies.rules)
+    broken = "if a == 'a' then b == 'p'", "if b == 'q' then a == 'b'"
+    assert all(each in str(model.rules) for each in broken)
     model.partial_fit(pd.DataFrame({"b": ["q", "r"], "a": ["a", "c"], "x": [np.nan, 2.0]}))
-    assert len(model._ensemble.dependencies.rules) == rules - 2  # from "a" to "p", and from "q" to "b"
+    assert not any(each in str(model.rules) for each in broken)
+    assert "if a == 'c' then b == 'r'" in str(model.rules)
     assert model.schema == {"x": "number", "a": "category", "b": "category"}
 
 

@@ -14,7 +14,7 @@ class Limits(NamedTuple):
     high: np.ndarray
 
     def by_column(self, first: int, count: int) -> dict[int, np.ndarray]:
-        """[2, count] the lows and highs, for each column that has a limit in so many rows from the `first`."""
+        """[2, count] the lows and highs of each column that has a limit in so many rows from `first`."""
         if not len(self.rows):
             return {}
         cells = slice(*np.searchsorted(self.rows, [first, first + count]))

@@ -178,7 +178,7 @@ def _standardise(values: np.ndarray) -> _Column:
 
 
 def _logarithm(values: np.ndarray) -> _Column:
-    """The usual curves are straight near 0, and so would lose the sizes of the values below a detection limit."""
+    """The usual curves are straight near 0, and would lose the sizes of values below a detection limit."""
     curve = np.arcsinh(values / (scale := values[0] / 2))
     return _Column(0.0, scale, 1 / curve.std(), -curve.mean() / curve.std(), 1.0)
 

@@ -110,7 +110,7 @@ class Model:
 
     @property
     def rules(self) -> list[str]:
-        """The rules that fills and draws keep, in words: those that you gave, and then those that `fit` found.
+        """The rules that fills and draws keep, in words: first yours, and then those that `fit` found.
 
         Example:
             >>> import numpy as np, vadfast

@@ -25,7 +25,7 @@ _MOST_SURPRISE = 50  # stds; a value that breaks an exact relation must not be b
 _LEAST_CHANCE = 1e-4  # of a class, since it may be the only one that the rules allow
 _CANDIDATES = 8  # for a number that its rules do not allow
 
-# From the places of some cells, their lows and highs, and a uniform for each, to [candidates, cells] other values
+# From the places of some cells, their lows and highs, and a uniform each, to [candidates, cells] other values
 # and their chances. Cells are counted row by row.
 Others = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -37,7 +37,7 @@ class Restriction(Protocol):
     def columns(self) -> Container[int]: ...
 
     def __call__(self, column: int, /, rows: Tensor, drawn: Tensor, others: Others) -> tuple[Tensor, Tensor]:
-        """[rows, draws] the values that were `drawn`, or `others` where the rules forbid those, and which stay."""
+        """[rows, draws] the values `drawn`, or `others` where the rules forbid those, and which stay."""
 
 
 class Sweep:
@@ -77,8 +77,8 @@ class Sweep:
     def run(self, cells: Tensor, chances: Tensor, restrict: Restriction | None, places: Tensor) -> None:
         """Completes `cells` [draws, rows, columns], whose gaps hold any draws of the latent model.
 
-        `chances` is uniform, and has one more column, which decides between the two for the whole row. `restrict`
-        knows the rows by their `places`.
+        `chances` is uniform, and has one more column, which decides between the two for the whole row.
+        `restrict` knows the rows by their `places`.
         """
         block, features, back = self._block, self._block.features, self._back
         columns, is_own, is_done = features.column.tolist(), block.is_own.tolist(), self._is_done.tolist()

@@ -71,7 +71,7 @@ def make_report(
     advice: Sequence[str] = (),
     rules: Sequence[str] = (),
 ) -> Report:
-    """The report on a table. The model gives its history, its draws, a line `about` itself, advice and rules."""
+    """The report on a table. The model gives its history, draws, a line `about` itself, advice and rules."""
     profile = Profile(table, draw_rows)
     parts = {
         "Overview": sections.overview(profile),

@@ -43,6 +43,8 @@ def suggestions(source: Source, structure: Structure, fill: Callable[[Tensor], T
         )
         if room := wanted - sum(map(len, incomplete)):
             incomplete.append(values[values.isnan().any(1)][:room])
+    censored = np.unique(source.limits().columns)  # whose fills rightly lie beyond the observed values
+    low[censored] = high[censored] = torch.nan
     return [
         *_unasked(structure, pairs, observed),
         *_repeated_identifiers(structure, next(source.batches())),

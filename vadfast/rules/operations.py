@@ -1,6 +1,6 @@
-"""What an expression can do to its inputs: to values, to intervals of them, and from a result's interval back.
+"""What an expression does to its inputs: to values, to intervals of them, and back from a result's interval.
 
-Values are float64 arrays. True is 1, and NaN is unknown. An interval holds every value that is still possible.
+Values are float64 arrays. True is 1, and NaN is unknown. An interval holds every value still possible.
 """
 
 from collections.abc import Callable

@@ -18,7 +18,7 @@ _CANDIDATES_AT_ONCE = 1 << 19
 
 class Proposal(NamedTuple):
     values: Array  # [cases]
-    # From the places of some cases, and their intervals, to [candidates, cases] other values and their chances.
+    # From the places of some cases, and their intervals, to [candidates, cases] other values and chances.
     others: Callable[[Array, Array, Array], tuple[Array, Array]]
     # In a draw, from a use's number and those places to uniforms. A fill takes the likeliest value.
     noise: Callable[[int, Array], Array] | None = None
@@ -26,7 +26,7 @@ class Proposal(NamedTuple):
 
 
 def choose(domains: Domains, column: int, cases: Array, proposal: Proposal) -> Array:
-    """[cases] the values, which it also fixes. In a draw they follow the proposal's truncated distribution."""
+    """[cases] the values, which it also fixes. In a draw they follow the proposal, truncated."""
     axis, (low, high) = domains.network.axes[column], domains.ends[column][:, cases]
     only = axis.only_value(low, high)
     values = np.where(np.isnan(only), axis.nearest(proposal.values), only)

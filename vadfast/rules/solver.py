@@ -1,4 +1,4 @@
-"""Brings rows under all of a model's rules: the user's, those that `fit` found, and the limits of single cells.
+"""Brings rows under all of a model's rules: the user's, the found ones, and the limits of single cells.
 
 Each gap gets an interval from the row's observed cells. The gaps then take values one after another, and each
 value narrows the intervals of the rest. A row is *raw* while it has a value in every gap, even where the
@@ -199,7 +199,7 @@ class Problem:
 
     @cached_property
     def _binds(self) -> Array:
-        """bool [constraints, rows]. A found rule gives way where the observed cells and other rules forbid it."""
+        """bool [constraints, rows]. A found rule gives way to the observed cells and the other rules."""
         stated = len(self.solver.rules.rules)
         return np.concatenate([~self.excused[:stated], self.domains.active[stated:]])
 

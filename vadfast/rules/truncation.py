@@ -1,6 +1,6 @@
 """Keeps the regressions' sweep within the rules, so that a draw needs no second try.
 
-Each cell is drawn from its distribution, cut to what the row's observed cells and earlier draws allow. That is
+Each cell is drawn from its distribution, cut to what the observed cells and earlier draws allow. That is
 the sampler of Geweke, Hajivassiliou and Keane.
 """
 
@@ -54,7 +54,7 @@ class Truncation:
         return self
 
     def moved(self, draw: int) -> Array:
-        """bool [rows, columns] the cells of one of them that the observed cells did not allow as first drawn."""
+        """bool [rows, columns] the cells of that draw whose first value the observed cells ruled out."""
         return self._moved[draw - self._draws.start]
 
     def __call__(self, place: int, /, rows: Tensor, drawn: Tensor, others: Others) -> tuple[Tensor, Tensor]:

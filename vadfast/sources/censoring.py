@@ -1,4 +1,4 @@
-"""Gives training a value in each cell that is beyond a detection limit, from a Tobit regression (Tobin, 1958).
+"""Gives training a value in each cell beyond a detection limit, from a Tobit regression (Tobin, 1958).
 
 As gaps, those cells would not be missing at random, and the model would never learn that values so low exist.
 """
@@ -55,22 +55,20 @@ def substituted(table: Table, random: np.random.Generator) -> Substituted:
 
 def _drawn(design: np.ndarray, ends: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, bool]:
     """[rows] values within `ends` [2, rows], and whether they were drawn as logarithms."""
-    is_exact, some = ends[0] == ends[1], random.permutation(len(design))[:_MOST_ROWS]
-    least = ends[np.isfinite(ends)].min()
-    scales = [
-        ends,
-        *([np.log(ends.clip(min=0), where=ends > 0, out=np.full_like(ends, -np.inf))] * int(least > 0)),
-    ]
-    fits = [_tobit(design[some], each[:, some]) for each in scales]
-    # The density of a value is that of its logarithm over the value.
-    is_logged = len(fits) > 1 and fits[1][2] - scales[1][0, some][is_exact[some]].sum() > fits[0][2]
-    (slopes, std, _), (low, high) = fits[is_logged], scales[is_logged]
+    some, least = random.permutation(len(design))[:_MOST_ROWS], ends[np.isfinite(ends)].min()
+    (slopes, std, likelihood), (low, high), is_logged = _tobit(design[some], ends[:, some]), ends, False
+    if least > 0:
+        logs = np.log(ends, where=ends > 0, out=np.full_like(ends, -np.inf))
+        other, exact = _tobit(design[some], logs[:, some]), logs[0, some][ends[0, some] == ends[1, some]]
+        # The density of a value is that of its logarithm over the value.
+        if is_logged := bool(other[2] - exact.sum() > likelihood):
+            (slopes, std, _), (low, high) = other, logs
     if not is_logged and least >= 0:
         low = low.clip(min=0)
     mean = design @ slopes
     given = (low - mean) / std, (high - mean) / std, random.random(len(mean))
     drawn = mean + std * truncated_normal(*map(torch.from_numpy, given)).numpy()
-    return np.exp(drawn) if is_logged else drawn, bool(is_logged)
+    return np.exp(drawn) if is_logged else drawn, is_logged
 
 
 def _tobit(design: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, float, float]:

@@ -78,7 +78,6 @@ class FileSource(Source):
         kept, parts = [], []
         for batch in self.batches():
             batch.scan(sampler)
-            _force_first_limits(batch, sampler)
             kept.append(sampler.picks(batch.positions))
             parts.append(Frame(_without_nested(batch.frame.native)).take(kept[-1] - batch.positions[0]))
         positions, sample = sampler.picks(range(self.rows)), pa.concat_tables(parts)
@@ -184,14 +183,6 @@ class FileSource(Source):
         if not self._warned:  # a report makes several passes
             self._warned = True
             warn_of_unseen(self._unseen)
-
-
-def _force_first_limits(batch: FrameTable, sampler: Sampler) -> None:
-    """Without a limit, the subsample's column would be numbers held as text, and be passed through."""
-    types = batch.frame.native.schema.types
-    for place, forced in sampler.forced.items():
-        if cells.family(types[place]) == "text":
-            forced.first("limit", batch.positions[0], partial(cells.are_limits, batch.array(place)))
 
 
 def _without_nested(batch: pa.Table) -> pa.Table:

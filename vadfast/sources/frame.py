@@ -165,7 +165,8 @@ class FrameTable(Table):
             if column.is_key and every_cell:
                 continue
             rows = np.arange(self.rows) if every_cell else np.flatnonzero(self.gaps(place))
-            rows = np.union1d(rows, self._censored[place]) if place in self._censored else rows
+            if (censored := self._censored.get(place)) is not None:  # a limit that gets no value stays
+                rows = np.union1d(rows, censored[~np.isnan(numbers[censored])])
             values = numbers[rows]
             # A dict gets the key of a gap that stays, as it would if another row's were filled.
             is_unchanged = self._hidden is None and not every_cell and not isinstance(self.frame, Records)
@@ -227,7 +228,11 @@ def _scan_column(forced: ForcedRows, start: int, array: pa.Array, hidden: np.nda
         forced.first(step, start, lambda: dates.need_step(array, step))
     elif family != "text":
         forced.numbers(start, cells.as_floats(cells.plain(array)))
-    elif kind in NUMERIC:
-        words = cells.words(array := cells.plain(array))
-        forced.first("word", start, lambda: words & ~cells.are_limits(array))
-        forced.numbers(start, cells.as_floats(pc.if_else(words, pa.scalar(None, array.type), array)))
+    else:
+        # Without a limit, the subsample's column would be numbers held as text, and be passed through.
+        is_limit = cells.are_limits(array := cells.plain(array))
+        forced.first("limit", start, lambda: is_limit)
+        if kind in NUMERIC or is_limit.any():
+            words = cells.words(array)
+            forced.first("word", start, lambda: words & ~is_limit)
+            forced.numbers(start, cells.as_floats(pc.if_else(words, pa.scalar(None, array.type), array)))

@@ -93,7 +93,7 @@ def _suspects(table: Table) -> Iterator[tuple[int, np.ndarray]]:
 def refined(
     table: Table, index: int, column: Column, kind: str | None, is_free: bool, finds_rules: bool
 ) -> tuple[Column, str]:
-    """One of a frame's numeric columns as an angle, a scale or a row number, with why if it is passed through.
+    """A frame's numeric column as an angle, a scale or a row number, with why if it is passed through.
 
     `kind` is the one that the user gave it, and it `is_free` if no other option names it.
     """

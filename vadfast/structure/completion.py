@@ -1,6 +1,6 @@
 """Fills and draws under a model's rules, groups and time.
 
-The rules first fill the gaps that they determine, and the ensemble completes the rows. Some cells are then set:
+The rules fill the gaps that they determine, and the ensemble completes the rows. Some cells are then set:
 one value for each group, a shift, and what a rule or a detection limit has moved. In each row that this
 changes, the other gaps are completed anew, given those cells.
 """
@@ -152,7 +152,7 @@ class Completion:
     def draws(
         self, chunk: Chunk, n: int, seed: int, shifts: Mapping[int, float], whole: Tensor | None = None
     ) -> Results:
-        """`whole` is as in `Ensemble.draws`. Such rows have gaps that tell nothing of whether they were asked."""
+        """`whole` is as in `Ensemble.draws`. Such rows' gaps tell nothing of whether they were asked."""
         structure, layout = self._structure, chunk.layout
         changed = [*(structure.constant if layout else ()), *shifts]
         changed += [column + 1 for column in shifts if column in structure.schema.cosines]

@@ -24,7 +24,7 @@ def count_steps(runs: Iterable[tuple[np.ndarray, Layout]], columns: Sequence[int
 
 def find_directions(counts: np.ndarray, columns: Sequence[int]) -> tuple[Direction, ...]:
     """By chance, each step would go either way."""
-    least = 2 * least_evidence(2 * len(columns)) / np.log(2)
+    least = 3 * least_evidence(2 * len(columns)) / np.log(2)
     steps = zip(columns, *counts.tolist(), strict=True)
     return tuple((c, 1 if up else -1) for c, up, down in steps if min(up, down) == 0 and up + down >= least)
 
@@ -43,7 +43,7 @@ def _neighbours(cells: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 
 def limits_between(values: np.ndarray, layout: Layout, direction: Direction) -> np.ndarray:
-    """[2, rows] each gap lies between its neighbours, unless those break the rule, as when a meter is reset."""
+    """[2, rows] a gap lies between its neighbours, unless those break the rule, as at a meter's reset."""
     (column, sign), rows = direction, layout.timed_order
     cells = values[rows, column]
     low, high = np.append(cells, np.nan)[_neighbours(cells, layout.groups[rows])][::sign]

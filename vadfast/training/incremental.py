@@ -95,7 +95,9 @@ class _Update(Initialiser):
         settings, self._old, self._rows = old.members[0].settings, old.members, old.rows + data.rows
         seed, self.share = derive_key(settings.seed, "update", old.rows), data.rows / self._rows
         self.training = TrainingSet(data, old.transform, seed, ALONE)
-        self.held_out = HeldOut(self.training.x, generator(seed, "held out"), ALONE, settings.uses.validation)
+        self.held_out = HeldOut(
+            self.training.x, generator(seed, "held out"), ALONE, settings.uses.validation, old.schema.cosines
+        )
         # Adam would move as far for a few rows as for many.
         rate = settings.learning_rate * math.sqrt(self.share)
         self.settings = replace(

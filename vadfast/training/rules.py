@@ -35,7 +35,7 @@ def still_true(found: Sequence[Found], data: TrainingData, ranks: Ranks) -> tupl
 
 
 def _totals(regressions: Regressions) -> Iterator[tuple[int, list[int]]]:
-    """The numbers that the normal all but determines, each with its partners, by their places in the table."""
+    """The numbers that the normal all but determines, each with its partners, by their places in X."""
     found, places = [], np.array(regressions.schema.modelled)
     for block in regressions.blocks:
         features, precision = block.features, block.normal.precision.cpu().numpy()

@@ -12,7 +12,9 @@ from scipy.special import ndtr, ndtri
 
 from ..operations import Array
 
-_FALSE_RULES = 0.003  # the chance that a table gets one of a form, by luck
+# Nominally, the chance that a table gets a rule of one form by luck. A rule must be surprising under several
+# models, so in simulations it is under 1% for all the forms together.
+_FALSE_RULES = 0.03
 _LATENT = np.linspace(-4, 4, 129)
 _CORRELATIONS = np.sin(np.linspace(0, np.pi / 2, 33)[:-1])  # closer together near 1
 
@@ -30,7 +32,7 @@ def normal_scores(cells: Array) -> Array:
 
 
 def latent_correlation(a: Array, b: Array) -> float:
-    """That of two normals, which have the correlation of these normal scores once they are tied as those are."""
+    """That of two normals whose scores, once tied as these are, would have the correlation of these."""
     seen = float(a @ b / math.sqrt((a @ a) * (b @ b) + 1e-300))
     weights, joint = _bivariate_normals()
     places = (ndtr(_LATENT) * len(a)).astype(int)

@@ -13,7 +13,7 @@ _CLEARLY = 5  # gaps to a unit; a multiple of that is seldom in the gap by chanc
 def edge_between(lower: float, upper: float, column: Column) -> tuple[float, float]:
     """The greatest value that the lower side may have, and the least that the upper side may.
 
-    A round number in the gap is taken for the threshold. Otherwise the two sides overlap, so that neither claims
+    A round number in the gap is taken for the threshold. Otherwise the sides overlap, so that neither claims
     more than was seen. Their ends are rounded outwards, and so give no cell away.
     """
     if math.isinf(lower) or math.isinf(upper):

@@ -24,6 +24,8 @@ _MOST_PAIRS, _PAIRS_EACH = 512, 4  # that are tested: in all, and for each colum
 _MOST_SOURCES = 4  # for one column
 _COPY, _MOST_EXPLAINED = 0.97, 0.8  # latent correlations
 _EDGE_CELLS, _THINNING = 32, 0.4  # their first quarter takes 0.25 of their span at an edge, and 0.6 in a tail
+# A normal expects only 4% of a flat class beyond each edge. With this factor, half as many rows show one.
+_FLAT = 2.5
 _NODES = (np.arange(16) + 0.5) / 16  # quantiles within a class
 
 
@@ -79,7 +81,7 @@ class _Table:
         return scores
 
     def explained(self, a: Array, b: Array, rows: Array) -> float:
-        """The most of the latent correlation between these scores of some rows that a third column explains."""
+        """The most that a third column explains of the latent correlation of these rows' scores."""
         kept = rows < len(self.scores)
         others = self.scores[rows[kept]]
         counts = (~np.isnan(others)).sum(0).clip(min=_LEAST_TELLING_ROWS)
@@ -217,7 +219,8 @@ class _Pair:
         # [2, classes] the greatest value that the lower side of each end can have, and the least of the upper
         padded, column = np.r_[-np.inf, values, np.inf], self._table.columns[self._columns[1]]
         starts, stops = (
-            np.array([edge_between(*padded[i : i + 2], column) for i in each]).T for each in (first, last + 1)
+            np.array([edge_between(padded[i], padded[i + 1], column) for i in each]).T
+            for each in (first, last + 1)
         )
         has_classes = self._columns[1] in self._table.classes  # so that it is a source in its own turn
         if (
@@ -236,7 +239,7 @@ class _Pair:
             yield self._rule(holds, low, high)
 
     def _expected_beyond(self) -> Array:
-        """[2, classes] the rows below each one's least value and above its greatest, by the model with fewest."""
+        """[2, classes] the rows expected below each one's least value, and above its greatest."""
         shares = np.append(0, np.bincount(self._value).cumsum()) / len(self._value)
         edges = np.stack([shares[self._first], shares[self._last + 1]], axis=1)
         low, high = self._expected_below(self._value, edges).T
@@ -247,7 +250,7 @@ class _Pair:
         middles = np.r_[-np.inf, (self._values[1:] + self._values[:-1]) / 2, np.inf]
         distances = np.stack([middles[self._first] - means, means - middles[self._last + 1]])
         normal = np.where(self._first == self._last, np.inf, self._sizes * ndtr(distances / stds))
-        return np.minimum(np.minimum(copula, independent), normal)
+        return np.minimum(np.minimum(copula, independent), _FLAT * normal)
 
     def _expected_below(self, ranks: Array, shares: Array) -> Array:
         """[classes, edges] each one's rows among the lowest `shares` of the target, under the copula."""

@@ -17,7 +17,7 @@ from .sums import find_sums
 
 
 def find_relations(rows: Array, schema: Schema, totals: Iterable[tuple[int, list[int]]]) -> list[Found]:
-    """From rows in random order. `totals` are as `find_sums` takes them, by places in the table, as rules are."""
+    """From rows in random order. `totals` are for `find_sums`. They and the rules go by places in X."""
     varies = np.fmin.reduce(rows) < np.fmax.reduce(rows)
     columns = [schema.column_at(index) for index in range(rows.shape[1])]
     used = [i for i, each in enumerate(columns) if varies[i] and not (each.is_key or each.period)]

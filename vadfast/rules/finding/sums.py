@@ -56,7 +56,7 @@ def _sum_of(x: Array, columns: list[int], rows: Array) -> Linear | None:
 
 
 def _verified(x: Array, columns: list[int], signs: list[int]) -> Linear | None:
-    """The rule, if the sum is the same in all rows, or differs only as the cells' own rounding would have it."""
+    """The rule, if the sum is the same in all rows, or differs only by the cells' own rounding."""
     cells = x[:, columns]
     cells = cells[~np.isnan(cells).any(1)]
     totals, size = cells @ signs, np.abs(cells).sum(1).max()

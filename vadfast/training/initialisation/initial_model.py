@@ -80,7 +80,11 @@ class InitialModel(Initialiser):
         ranks, limits, classes = training.ranks, training.transform.limits, training.data.table.schema.classes
         self.training = training
         self.held_out = HeldOut(
-            training.x, generator(settings.seed, "held out"), ranks, settings.uses.validation
+            training.x,
+            generator(settings.seed, "held out"),
+            ranks,
+            settings.uses.validation,
+            training.data.table.schema.cosines,
         )
         x = self.held_out.x
         self.share, random = ranks.share, generator(settings.seed, "factors")

@@ -24,8 +24,13 @@ class HeldOut:
         x: A copy of the training set without those cells.
     """
 
-    def __init__(self, x: Tensor, random: np.random.Generator, ranks: Ranks, copies: bool = True) -> None:
-        """With `copies`, a repeated row loses the same cells in each copy, which would give them away."""
+    def __init__(
+        self, x: Tensor, random: np.random.Generator, ranks: Ranks, copies: bool, cosines: list[int]
+    ) -> None:
+        """With `copies`, a repeated row loses the same cells in each copy, which would give them away.
+
+        Likewise, an angle's sine goes with its cosine.
+        """
         self.x, self.ranks = x.clone(), ranks
         rows = min(int(_ROW_SHARE * ranks.total(len(x))), _MOST_ROWS, _MOST_CELLS // x.shape[1])
         chosen = np.sort(
@@ -36,6 +41,7 @@ class HeldOut:
         self.whole = x[self.rows]  # [rows, columns]
         observed = ~self.whole.isnan()
         chance = torch.from_numpy(random.random(observed.shape, dtype=np.float32)[first]).to(x.device)
+        chance[:, [index + 1 for index in cosines]] = chance[:, cosines]
         self.cells = observed & (chance < _SHARE) & (ranks.sum(observed.sum(0)) >= _LEAST_OBSERVED)
         self.count = ranks.total(int(self.cells.sum()))
         self.x[self.rows] = self.whole.masked_fill(self.cells, math.nan)
