@@ -25,7 +25,7 @@ def table(name, values):
     ("name", "values", "kind"),
     [
         ("region", [11, 21, 35, 52, 91], "category"),
-        ("answer", [1, 2, 3, 4, 5, 99], "category"),
+        ("answer", [1, 2, 3, 4, 5, 45], "category"),
         ("band", [2500, 7500, 15000, 40000], "integer"),
         ("dose", [10, 20, 30], "integer"),
         ("area", POSTCODES[:40], "integer"),

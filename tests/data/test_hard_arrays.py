@@ -320,7 +320,7 @@ def test_a_column_too_vast_to_fill_is_named():
         vadfast.fit(with_vast(np.linspace(-1, 1, 100) * 1.7e308), **TINY, kinds={0: "passthrough"})
 
 
-@pytest.mark.parametrize("vast", [1e33, -3.4e38, 1e300, np.linspace(1e299, 1e300, 100)])
+@pytest.mark.parametrize("vast", [2e33, -3.2e38, 2e300, np.linspace(1e299, 1e300, 100)])
 def test_a_swamped_column_is_named_and_the_others_are_still_filled(vast):
     table = with_vast(vast)
     with pytest.warns(UserWarning, match=r"column 4 runs from .*vast values swamp"):
@@ -333,7 +333,7 @@ def test_a_swamped_column_is_named_and_the_others_are_still_filled(vast):
 
 @pytest.mark.parametrize(
     ("vast", "scale", "fault"),
-    [(1e300, "shared", "vast values swamp"), (1e16, "none", "pass scale='column'")],
+    [(2e300, "shared", "vast values swamp"), (1e16, "none", "pass scale='column'")],
 )
 def test_a_column_too_vast_for_its_scale_gets_a_warning(vast, scale, fault):
     with pytest.warns(UserWarning, match=f"column 4 runs from .*{fault}"):

@@ -24,7 +24,7 @@ def pulses(code, seed=0, rounded=True):
     return pd.DataFrame({"speed": speed, "pulse": shown}), pulse, luck < 0.15
 
 
-@pytest.mark.parametrize("code", [255, -999, -1, 999, 999.9, 9998, 65535, -200, 1e20])
+@pytest.mark.parametrize("code", [255, -999, -1, 999, 999.9, 9998, 65535, -200, 99_999_999, 1e20, -3.4e38])
 @pytest.mark.parametrize("as_array", [False, True])
 def test_a_code_teaches_nothing_is_never_drawn_and_stays(code, as_array):
     table, pulse, gaps = pulses(code)

@@ -65,6 +65,7 @@ def test_format_4_loses_only_its_biased_networks_and_what_it_held_of_rows(name, 
     before, after = map(safetensors.numpy.load_file, (old, tmp_path / "new"))
     kept = {array.tobytes() for array in after.values()}
     before |= {key: each.mean(0, np.float32) for key, each in before.items() if key.endswith("bank.log_std")}
+    np.testing.assert_array_equal(after["clauses"][:, :3], before.pop("lookups")[:, 2:])  # the dependencies
     gone = r"info|sha256|.*bank\.tags|block\.\d+\.(networks|neighbours|residuals|choices)\..*"
     assert not [key for key in before if not re.fullmatch(gone, key) and before[key].tobytes() not in kept]
     of_rows = [key for key in before if re.search(r"tags|neighbours\.x|residuals\.values", key)]

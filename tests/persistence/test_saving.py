@@ -65,7 +65,9 @@ def test_format_4_opens_with_rules_groups_and_time():
     model = vadfast.load(FIXTURES / "v4-structure.safetensors")
     with np.load(FIXTURES / "v4-structure-results.npz") as results:
         filled = model.impute(results["X"])
-        assert_allclose(filled, results["filled"], atol=2e-3)
+        # A part that the total determines now informs the follow-up, where the model's guess at it did.
+        is_moved = np.isnan(results["X"][:, 2:4]).any(1, keepdims=True) & (np.arange(6) == 5)
+        assert_allclose(filled[~is_moved], results["filled"][~is_moved], atol=2e-3)
     assert np.isnan(filled).sum() == 12  # the question that is not asked in a group's first row
 
 

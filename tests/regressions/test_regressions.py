@@ -231,3 +231,17 @@ def test_many_small_updates_narrow_the_draws():
     for rows in np.split(table[10:300], 29):
         model.partial_fit(rows)
     assert spread(model) < 1.4 * spread(vadfast.fit(table[:300], **TINY))
+
+
+@pytest.mark.parametrize("shape", [(100, 100), (50, 30), (40, 8)])
+def test_a_far_cell_that_its_row_contradicts_does_not_throw_the_fills(shape):
+    random = np.random.default_rng(0)
+    truth = random.normal(size=(shape[0], 2)) @ random.normal(size=(2, shape[1]))
+    truth += 0.02 * random.normal(size=shape)
+    table = hide(truth)
+    model = vadfast.fit(table[2:], **FAST)
+    rows = table[:2].copy()
+    rows[:, 0] = truth[:, 0].mean() + 5 * truth[:, 0].std()
+    with pytest.warns(vadfast.DriftWarning):
+        errors = (model.impute(rows) - truth[:2]) / truth.std(0)
+    assert np.abs(errors[:, 1:]).max() < 0.5

@@ -127,7 +127,8 @@ class Schema:
         for own, index in enumerate(range(len(self.modelled))[columns] if self.is_recoded else ()):
             column, values = self.column_at(index), cells[:, own]
             for sentinel in column.sentinels:  # as float32 too, if that is how new rows come
-                values.masked_fill_((values == sentinel) | (values == float(np.float32(sentinel))), math.nan)
+                narrow = float(torch.tensor(sentinel, dtype=torch.float64, device="cpu").float())
+                values.masked_fill_((values == sentinel) | (values == narrow), math.nan)
             if column.period:
                 radians = values.remainder(column.period) * (math.tau / column.period)
                 values.copy_(

@@ -107,8 +107,7 @@ class Block:
 
     def trust(self, ops: Ops, values: Tensor) -> Tensor:
         """As `Extrapolation.trust`."""
-        variance = self.normal.given(ops, self.features.encode(values)).variance
-        return self.extrapolation.trust(self.features, self.normal, values, variance)
+        return self.extrapolation.trust(ops, self.features, self.normal, values)
 
 
 def linear_block(

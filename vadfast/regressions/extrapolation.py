@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..data.ranks import Ranks
+from ..kernels.ops import Ops
 from .features import Features, widest
 from .linear.normal import Normal
 
@@ -18,6 +19,7 @@ _ROWS = 16_384
 _MOST_BEND = 6.0  # stds over which a slope goes on changing; with no limit, heavy tails cost california 3%
 _CURVE_ERROR = 2.0  # since a square is not the only way to bend
 _NEARLY_EXACT = 0.4  # over the rows, a variance some 20 times what the ridge leaves to an exact relation
+_CONTRADICTION, _SURENESS = 6.0, 32  # stds given the row; the power of the share that the row explains
 _SLOPE_ERROR = 0.2  # of a pair's residual variance, for each squared std beyond the range
 
 
@@ -32,12 +34,10 @@ class Extrapolation:
         own = torch.stack([cells.nan_to_num(math.inf).amin(0), cells.nan_to_num(-math.inf).amax(0)])
         return replace(self, ends=widest([*ranks.gather(own.cpu()), self.ends.cpu()]).to(self.ends))
 
-    def trust(self, features: Features, normal: Normal, values: Tensor, variance: Tensor) -> Tensor:
-        """[rows, the block's columns]: the gain of following the line, over that gain plus its error.
-
-        `variance` [rows, features] is the normal's, given each whole row.
-        """
-        cells = values[:, features.column]
+    def trust(self, ops: Ops, features: Features, normal: Normal, values: Tensor) -> Tensor:
+        """[rows, the block's columns]: the gain of following the line, over that gain plus its error."""
+        cells, x = values[:, features.column], features.encode(values)
+        variance = normal.given(ops, x).variance
         excess = ((cells - cells.clamp(*self.ends)) / features.scale).nan_to_num_().clamp_(-1e9, 1e9)
         used = excess.any(0).nonzero()[:, 0]
         edge = ((cells.clamp(*self.ends) - features.centre) / features.scale - normal.mean)[:, used]
@@ -51,6 +51,16 @@ class Extrapolation:
         error += _SLOPE_ERROR * excess.square() @ residual
         inexact = variance * normal.rows.clamp(max=_ROWS) / _NEARLY_EXACT
         error *= inexact.clamp(max=1) ** 4  # a total holds at any distance
+
+        # A cell that the rest of its row all but determines, and contradicts, is more likely an error.
+        is_outside = torch.zeros_like(x, dtype=torch.bool)
+        is_outside[:, used] = excess != 0
+        expected, doubt, _ = normal.given(
+            ops, x.masked_fill(is_outside[:, features.firsts][:, features.owner], math.nan)
+        )
+        doubt = doubt[:, used].clamp(1e-9, 1)
+        miss = ((x - expected)[:, used].nan_to_num().abs() - _CONTRADICTION * doubt.sqrt()).clamp(min=0)
+        error += (miss.square() * (1 - doubt) ** _SURENESS / doubt) @ slopes.square()
         own = features.membership * ~features.is_bent[:, None]
         return (gain @ own) / ((gain + error) @ own).clamp(min=1e-30)
 

@@ -8,12 +8,13 @@ import numpy as np
 from .predictors import rank_scores
 
 # As devices, statistical packages and codebooks write them: runs of nines, with 97 and 98, and so on.
-_PATTERN = re.compile(r"-?(9+[678]?|9+0|([6-8])\2+)(\.9+)?|-[1-9]0*|-(\d)\4+|-?1e\+\d+|9\.9+e\+\d+")
+_PATTERN = re.compile(r"-?(9+[678]?|9+0|([6-8])\2+)(\.9+)?|-[1-9]0*|-(\d)\4+")
 _LIMITS = {
     sign * (2.0**bits - less) for bits in (7, 8, 10, 12, 15, 16, 31, 32) for sign, less in ((1, 1), (-1, 0))
 }
 _LIMITS |= {-32767.0, 254.0, 65534.0, 6553.5, 3276.7, -3276.8}
 _VAST = 1e19  # the fill values of floats are beyond this
+_FILL_VALUE = re.compile(r"-?(1|9\.9\d*|3\.40\d*|1\.79\d*)e\+\d+")  # a power of ten, or the greatest float
 _MOST_CODES = 4  # at each end
 _FAR = 0.5  # of the range of the other values
 _STEPS = 3  # likewise, of their usual spacing
@@ -22,9 +23,12 @@ _TOP_SHARE, _CLEARLY = 0.1, 2.5  # the second is in standard errors
 
 
 def is_code(value: float) -> bool:
-    return value in _LIMITS or _VAST < abs(value) < np.inf or bool(_PATTERN.fullmatch(f"{value:.7g}"))
+    if abs(value) > _VAST:
+        return bool(_FILL_VALUE.fullmatch(f"{value:.7g}"))
+    return value in _LIMITS or bool(_PATTERN.fullmatch(f"{value:.7g}" if value % 1 else f"{value:.0f}"))
 
 
+@np.errstate(over="ignore")
 def far_codes(cells: np.ndarray) -> list[float]:
     """Those of a column's observed cells that look like codes, and lie far from all the rest."""
     values, counts = np.unique(cells, return_counts=True)
