@@ -65,6 +65,8 @@ class TableEstimator(BaseEstimator):
             for option in ("groups", "time"):
                 if isinstance(options.get(option), Hashable) and options.get(option) in names:
                     options[option] = names[options[option]]
+            if isinstance(options.get("groups"), list):
+                options["groups"] = [names.get(key, key) for key in options["groups"]]
         return table, gaps, options
 
     def _read(self, X: Any, reset: bool = False) -> tuple[Any, np.ndarray]:

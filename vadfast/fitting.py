@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .analysis.formula import check_analysis, read_formulas
 from .data.notices import terms, warn
 from .data.ranks import ALONE, Ranks, TorchRanks
 from .data.table import Table
@@ -63,6 +64,7 @@ def fit(
     find_rules: bool = True,
     groups: Any = None,
     time: Any = None,
+    analysis: str | Sequence[str] | None = None,
     epochs: int | None = None,
     batch_size: int | None = None,
     importance_samples: int | None = None,
@@ -105,8 +107,11 @@ def fit(
         derived: `{column: expression}`, for columns that are computed from others.
         find_rules: Whether fills and draws also keep what holds in every observed row, such as a sum or an
             order between columns. `model.rules` lists what was found.
-        groups: The column that says which rows form a cluster, such as a school or a person.
+        groups: The column that says which rows form a cluster, such as a school or a person. A list names
+            nested levels, with the outermost first.
         time: The column that puts rows in order, within each group if there are groups.
+        analysis: A regression formula such as `"y ~ arm * marker"`, or a list of them. Their terms survive in
+            the draws.
         epochs: Exactly this many passes over all rows. Without it, training stops on a plateau, and a huge
             table is sampled.
         batch_size: Rows in a step.
@@ -137,13 +142,15 @@ def fit(
         raise TypeError(f"distributed must be True or False, not {distributed!r}")
     if inference != "adam" and (distributed or checkpoint is not None):
         raise ValueError(f"checkpoint and distributed need inference='adam', not {inference!r}")
-    learning.check_arguments(where, derived, groups, time)
-    if (groups is not None or time is not None) and (distributed or decoder is not None or preset == "paper"):
+    groups, analyses = learning.check_arguments(where, derived, groups, time), check_analysis(analysis)
+    if (groups or time is not None) and (distributed or decoder is not None or preset == "paper"):
         raise ValueError("groups and time cannot go with distributed, decoder or preset='paper'")
+    if analyses and (distributed or preset == "paper"):
+        raise ValueError("analysis cannot go with distributed or preset='paper'")
     constant_bounds, expressions = split_bounds(bounds)
     amounts = [*(bounds or ()), *(derived or ()), time] if isinstance(bounds, Mapping | None) else None
     texts = [*expressions.values(), *(where or {}), *(where or {}).values(), *(derived or {}).values(), time]
-    hints = Hints(amounts, texts, constant_bounds, options.uses.rules, options.finds_rules)
+    hints = Hints(amounts, texts + analyses, constant_bounds, options.uses.rules, options.finds_rules)
     path = None if checkpoint is None else checked_path(checkpoint, X)
     with plain_torch(), progress_bar("fit", progress) as show, contextlib.ExitStack() as held:
         ranks = TorchRanks() if distributed else ALONE
@@ -161,6 +168,7 @@ def fit(
         data = data.with_substitutes(options.seed)
         table = data.table
         structure = learning.stated_structure(table, where, derived, bounds, groups, time)
+        formulas, sample = read_formulas(analyses, structure.rules), None
         if distributed:
             stated = {
                 "bounds": bounds_as_read(constant_bounds, table.schema),
@@ -208,13 +216,15 @@ def fit(
             fill_gpu = device.type == "cuda" and batch_size is None and preset != "paper" and not distributed
             run = train(start, ops, show, saved, fill_gpu)
             ensemble, posteriors = finalise(run, start, ops), trained_posteriors(run, start, ops)
-            if structure.links_rows:
+            if sample:
+                structure = learning.with_chains(ensemble, structure, sample, options.seed)
                 ensemble = learning.with_validation_errors(
                     ensemble, structure, extended, sample, options.seed
                 )
             elif options.uses.regressions:
                 ensemble = with_lookups(ensemble, data, options.seed, ranks)
             structure = learning.with_nonresponse(ensemble, structure, data, options.seed, ranks)
+            structure = learning.with_analysis(ensemble, structure, formulas, data, sample, options.seed)
         return Model(ensemble.without_hashes(), progress=progress, structure=structure)._trained_on(
             X, mask, data, posteriors
         )

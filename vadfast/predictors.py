@@ -39,7 +39,7 @@ from .supervised.recipe import BASELINES, GENERATORS, TRAININGS, Recipe
 
 _MOST_SAMPLES = 2**30  # the length of a Sobol sequence
 _SET_HERE = ("X", "mask", "seed", "inference", "distributed", "device", "backend", "progress", "kinds")
-_FOR_FILLS = ("where", "derived", "groups", "time")  # a predictor samples the latent model alone
+_FOR_FILLS = ("where", "derived", "groups", "time", "analysis")  # a predictor samples the latent model alone
 _GENERATOR_OPTIONS = [
     name for name in inspect.signature(fit).parameters if name not in (*_SET_HERE, *_FOR_FILLS)
 ]

@@ -194,3 +194,10 @@ def test_a_column_that_does_not_wrap_or_has_a_rule_stays_a_number():
         assert set(vadfast.fit(table, where={"length": "heading >= 0"}, **TINY).schema.values()) == {"number"}
     with pytest.raises(ValueError, match="wraps around"):
         vadfast.fit(table, kinds={"heading": "angle"}, where={"length": "heading >= 0"})
+
+
+@pytest.mark.parametrize(("spread", "kind"), [(2.5, "angle"), (100, "integer")])
+def test_whole_hours_wrap_only_if_they_have_a_direction(spread, kind):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"hour": random.normal(0, spread, ROWS).round() % 24, "x": random.normal(size=ROWS)})
+    assert vadfast.fit(table, **TINY).schema["hour"] == kind

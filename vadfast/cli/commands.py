@@ -30,7 +30,7 @@ from .rules import read_rules
 from .summary import column_lines, rule_lines
 
 _MOST_DRAWS, _OTHER_FILES, _OPEN_ON_WINDOWS = 100_000, 64, 8192
-_FIT_FLAGS = ("kind", "effort", "checkpoint", "rules", "no_find_rules", "groups", "time")
+_FIT_FLAGS = ("kind", "effort", "checkpoint", "rules", "no_find_rules", "groups", "time", "analysis")
 
 
 def impute(args: Namespace) -> None:
@@ -38,8 +38,8 @@ def impute(args: Namespace) -> None:
         given := [f"--{name}".replace("_", "-") for name in _FIT_FLAGS if getattr(args, name)]
     ):
         raise ValueError(f"{' and '.join(given)} cannot go with --model, since such flags belong to a fit")
-    if (args.long or args.shift) and not args.draws:
-        raise ValueError("--long and --shift need --draws")
+    if (args.long or args.shift or args.reference) and not args.draws:
+        raise ValueError("--long, --shift and --reference need --draws")
     outputs = _table_paths(args)
     _check_paths(args, outputs)
     options = _fit_options(args)
@@ -50,6 +50,8 @@ def impute(args: Namespace) -> None:
         check_holds(outputs, StackedFile(source, args.draws))
     for name, _ in args.shift:
         place_of(FileSource(source), name, "--shift")  # refuses a wrong name before the fit
+    if args.reference:
+        place_of(FileSource(source), args.reference[0], "--reference")
     model = model or fit_model(source, **options)
     # These two come while the input is as it was.
     report, advice = model.report(source) if args.report else None, _advice(model, source, args)
@@ -58,7 +60,8 @@ def impute(args: Namespace) -> None:
         return rows.save_stacked(args.output, filling) if args.long else rows.save_copies(outputs, filling)
 
     if args.draws:
-        counts = model._runner.draw(source, None, args.draws, args.seed, 0, dict(args.shift), save)
+        reference = dict([args.reference]) if args.reference else None
+        counts = model._runner.draw(source, None, args.draws, args.seed, 0, dict(args.shift), reference, save)
     else:
         counts = model._runner.impute(source, None, save)
     if report:
@@ -143,7 +146,8 @@ def _read(args: Namespace, model: Model | None) -> File:
 def _fit_options(args: Namespace) -> dict[str, Any]:
     """A flag takes the place of the same entry in the file of rules."""
     flags = {
-        name: getattr(args, name) for name in ("groups", "time", "effort", "seed", "device", "checkpoint")
+        name: getattr(args, name)
+        for name in ("groups", "time", "analysis", "effort", "seed", "device", "checkpoint")
     }
     given = {name: value for name, value in flags.items() if value is not None}
     return (

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -39,8 +40,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--model", type=Path, metavar="FILE", help="use a saved model, and fit none")
     add("--draws", type=_at_least(1), metavar="N", help="multiple imputation: write OUT-01 to OUT-N")
     add("--long", action="store_true", help="write the table and its draws to one file, as R's mice reads")
-    shift = "add AMOUNT to a column's drawn gaps; repeatable"
+    shift = "add AMOUNT, a number or an expression, to a column's drawn gaps; repeatable"
     add("--shift", type=_shift, action="append", default=[], metavar="NAME=AMOUNT", help=shift)
+    add("--reference", type=_reference, metavar="NAME=ARM", help="draw gaps as if in that arm of a trial")
     _add_table_flags(command("fit", "fit a model and save it"), "MODEL", "the model's file")
     command("doctor", "say which backends work here")
     _add_experiment_flags(command("reproduce", "run an experiment from the papers"))
@@ -62,8 +64,10 @@ def _add_table_flags(parser: argparse.ArgumentParser, output: str, output_help: 
     repeatable("--kind", type=_kind, metavar="NAME=KIND", help=f"one of {', '.join(KINDS)}; repeatable")
     add("--rules", type=Path, metavar="FILE", help="a TOML file with [where], [derived] and [bounds]")
     add("--no-find-rules", action="store_true", help="keep no rule that you did not give")
-    add("--groups", metavar="NAME", help="the column that says which rows belong together")
+    groups = "the column that says which rows belong together; repeat it for nested levels, outermost first"
+    add("--groups", action="append", metavar="NAME", help=groups)
     add("--time", metavar="NAME", help="the column that puts the rows in order")
+    add("--analysis", action="append", metavar="FORMULA", help="keep its terms in the draws; repeatable")
     add("--report", type=Path, metavar="FILE", help="also write an HTML report")
     add("--checkpoint", type=Path, metavar="FILE", help="save the fit as it goes; a rerun resumes from it")
     add("--effort", choices=EFFORTS, help="time against accuracy (default: balanced)")
@@ -133,12 +137,23 @@ def _kind(text: str) -> tuple[str, str]:
     return name, kind
 
 
-def _shift(text: str) -> tuple[str, float]:
+def _shift(text: str) -> tuple[str, float | str]:
+    """A name may hold an equals sign if the amount is a number, and an expression may hold several."""
     name, _, amount = text.rpartition("=")
     with contextlib.suppress(ValueError):
-        if name:
+        if name and not re.search(r"=.*[=<>!]$", name):
             return name, float(amount)
-    raise argparse.ArgumentTypeError("must be NAME=AMOUNT, such as income=-5000")
+    name, _, amount = text.partition("=")
+    if not (name and amount):
+        raise argparse.ArgumentTypeError("must be NAME=AMOUNT, such as income=-5000")
+    return name, amount
+
+
+def _reference(text: str) -> tuple[str, str]:
+    name, _, arm = text.partition("=")
+    if not (name and arm):
+        raise argparse.ArgumentTypeError("must be NAME=ARM, such as arm=placebo")
+    return name, arm
 
 
 def _delimiter(text: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..data.schema import listed
 
-_TABLES, _NAMES = ("where", "derived", "bounds"), ("groups", "time")
+_TABLES, _NAMES = ("where", "derived", "bounds"), ("groups", "time", "analysis")
 
 
 def read_rules(path: Path) -> dict[str, Any]:
@@ -17,8 +17,9 @@ def read_rules(path: Path) -> dict[str, Any]:
     if unknown := [key for key in options if key not in (*_TABLES, *_NAMES)]:
         raise ValueError(f"{path}: it has {listed(unknown)}, and can have only {listed([*_TABLES, *_NAMES])}")
     for key, value in options.items():
-        if not isinstance(value, dict if key in _TABLES else str):
-            form = f"a table, [{key}]" if key in _TABLES else "the name of a column, in quotes"
+        if not isinstance(value, dict if key in _TABLES else str if key == "time" else str | list):
+            text = "a formula" if key == "analysis" else "the name of a column"
+            form = f"a table, [{key}]" if key in _TABLES else f"{text}, in quotes"
             raise ValueError(f"{path}: {key} must be {form}")
     for key in _TABLES:
         for name, entry in options.get(key, {}).items():

@@ -120,6 +120,10 @@ class Table(Source, Protocol):
     def hashes(self, place: int) -> np.ndarray:
         """float64 `[rows]`: as `codes`, but alike in all the batches of one process, and NaN in the gaps."""
 
+    def clock_offsets(self, place: int, column: Column) -> np.ndarray:
+        """float64 `[rows]` the seconds by which `read` has one of X's columns of datetimes ahead of UTC."""
+        return np.zeros(self.rows)
+
     def describe(self, place: int, kind: str | None) -> tuple[Column, str]:
         """A column of the given kind or an inferred one, and the reason if it is passed through unasked."""
 

@@ -125,8 +125,12 @@ class Transform:
     def draw(self, y: Tensor) -> Tensor:
         """As `inverse`, but a two-valued column gets one of its values even from the sliver between them."""
         x, (low, high) = self.inverse(y), self.censored
-        two_valued = self.limits[1] - self.limits[0] < 1.01 * SLIVER
-        return self.bound(low.where(x - low < high - x, high)).where(two_valued, x)
+        return self.bound(low.where(x - low < high - x, high)).where(self.is_two_valued, x)
+
+    @cached_property
+    def is_two_valued(self) -> Tensor:
+        """bool [columns]. Those values are `censored`."""
+        return self.limits[1] - self.limits[0] < 1.01 * SLIVER
 
     def bound(self, x: Tensor) -> Tensor:
         return x.clamp(self.bounds[0], self.bounds[1])

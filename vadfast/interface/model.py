@@ -180,6 +180,7 @@ class Model:
         seed: int = 0,
         row_offset: int = 0,
         shift: Mapping[Any, Any] | None = None,
+        reference: Mapping[Any, Any] | None = None,
     ) -> list[Any]:
         """Returns `n` copies of X with the gaps drawn from their posterior, for multiple imputation.
 
@@ -189,7 +190,10 @@ class Model:
 
         Args:
             shift: `{column: amount}`, which is added to the column's drawn gaps, to see what it would mean
-                if they were not missing at random. A row's other gaps are drawn given the shifted cell.
+                if they were not missing at random. A row's other gaps are drawn given the shifted cell. An
+                amount may be an expression. For a column with two classes, it is in log odds.
+            reference: `{column: arm}`, for jump to reference. The gaps of the other arms lose their arm's
+                effect, and are drawn as if in that one.
 
         Example:
             >>> import numpy as np, vadfast
@@ -202,7 +206,7 @@ class Model:
             >>> len({table[0, 0] for table in tables})  # an observed cell
             1
         """
-        return self._runner.draw(X, mask, n, seed, row_offset, shift)
+        return self._runner.draw(X, mask, n, seed, row_offset, shift, reference)
 
     def infer(
         self,

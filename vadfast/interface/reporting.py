@@ -10,6 +10,8 @@ from ..data.notices import UnseenCategoryWarning
 from ..data.table import Source
 from ..report import Report, make_report
 from ..report.suggestions import suggestions
+from ..structure.draws import draws
+from ..structure.means import means
 from .runner import Runner
 
 
@@ -18,8 +20,7 @@ def report_on(
 ) -> Report:
     def draw_rows(values: Tensor, whole: Tensor, n: int) -> Tensor:
         drawn = values.new_empty(n, *values.shape)  # on the CPU
-        completion = runner.completion()
-        for draw, cells in completion.draws(completion.chunk(values), n, 0, {}, whole):
+        for draw, cells in draws(runner.completion().chunk(values), n, 0, None, whole):
             drawn[draw] = cells
         return drawn
 
@@ -36,4 +37,4 @@ def suggestions_for(runner: Runner, X: Any) -> list[str]:
 
 def _suggestions(runner: Runner, source: Source) -> list[str]:
     completion = runner.completion()
-    return suggestions(source, runner.structure, lambda rows: completion.means(completion.chunk(rows)))
+    return suggestions(source, runner.structure, lambda rows: means(completion.chunk(rows)))

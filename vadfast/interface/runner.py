@@ -16,7 +16,7 @@ from ..rules.solver import Solver
 from ..runtime import plain_torch, progress_bar
 from ..sources.inputs import open_source
 from ..structure.completion import Completion
-from ..structure.shifts import read_shifts
+from ..structure.departures import Departure
 from ..structure.structure import Structure
 
 _Plan = Callable[[Completion, Source], Filling]
@@ -68,12 +68,20 @@ class Runner:
         return self._fill(X, mask, "impute", Completion.mean_filling, use)
 
     def draw(
-        self, X: Any, mask: Any, n: int, seed: int, offset: int, shift: Any, use: _Use | None = None
+        self,
+        X: Any,
+        mask: Any,
+        n: int,
+        seed: int,
+        offset: int,
+        shift: Any,
+        reference: Any,
+        use: _Use | None = None,
     ) -> Any:
         n, seed = whole_number("n", n, 1), whole_number("seed", seed, 0)
         offset = whole_number("row_offset", offset, 0, 2**47)
-        shifts = read_shifts(shift, self.structure.rules)
-        plan = partial(Completion.draw_filling, n=n, seed=seed, offset=offset, shifts=shifts)
+        departure = Departure(shift, reference, self.ensemble, self.structure)
+        plan = partial(Completion.draw_filling, n=n, seed=seed, offset=offset, departure=departure)
         return self._fill(X, mask, "draw", plan, use)
 
     def reconstruct(self, X: Any, mask: Any) -> Any:

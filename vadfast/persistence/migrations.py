@@ -84,8 +84,8 @@ def _from_4(arrays: Arrays, info: Info) -> None:
         arrays[name] = arrays[name].mean(0, np.float32)
     if "transform.bounds" in arrays:  # any of which may be the user's own
         arrays["transform.is_natural"] = np.zeros_like(arrays["transform.bounds"])
-    if "states.features.column" in arrays:
-        _add_no_bends(arrays, "states.features.")
+    if "structure" in info:
+        _add_levels(arrays, info)
     if "settings" in info:
         info["settings"] = _without(info["settings"], "refinement")
         _add_found_rules(arrays, info)
@@ -119,7 +119,26 @@ def _add_found_rules(arrays: Arrays, info: Info) -> None:
         orders = [rule[1:] for rule in structure["rules"] if rule[0] == "after"]
         info["found"] += [{"columns": pair, "signs": [1, -1], "low": 0, "high": None} for pair in orders]
         stated = [rule for rule in structure["rules"] if rule[0] != "after"]
-        info["structure"] = structure | {"rules": stated, "monotone": []}
+        info["structure"] = structure | {"rules": stated}
+
+
+def _add_levels(arrays: Arrays, info: Info) -> None:
+    """There was one level of groups, all with the same course and the same parameters in every draw."""
+    structure, has_groups = info["structure"], info["structure"]["groups"] is not None
+    states = structure["states"] and structure["states"] | {
+        "course": 1,
+        "samples": 0,
+        "knots": [],
+        "seasons": [],
+    }
+    levels = {name: [structure[name]] * has_groups for name in ("groups", "constant")}
+    info["structure"] = (
+        structure | levels | {"monotone": [], "chains": [], "states": states, "analysis": None}
+    )
+    if states:
+        arrays["states.loadings"] = arrays["states.loadings"][None]
+        arrays["states.levels"] = np.full(states["components"], -1, np.int64)
+        _add_no_bends(arrays, "states.features.")
 
 
 def _add_no_flags(arrays: Arrays, info: Info) -> None:

@@ -1,5 +1,6 @@
-"""A model's rules, groups and time to arrays and JSON, and back. docs/format.md describes them."""
+"""A model's rules, groups, time and analyses to arrays and JSON, and back. docs/format.md describes them."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -9,36 +10,55 @@ import torch
 from ..data.memory import CPU
 from ..data.schema import Schema
 from ..rules.rules import Rules
-from ..structure.calendar import LINE, SIZES
-from ..structure.scales import Scales
-from ..structure.states import StateModel
+from ..structure.states.calendar import Calendar, Season
+from ..structure.states.chains import Chain, coefficient_count
+from ..structure.states.model import Parameters, StateModel
+from ..structure.states.scales import Scales
 from ..structure.structure import Structure
+from .analysis import pack_analysis, read_analysis
 from .arrays import Reader, reading, to_arrays
 from .regressions import read_features, tensors_of
 from .storage import Arrays
 
-_MATRICES = ("period", "effects", "loadings", "lifetimes", "noise", "axes")
-
 
 def pack(structure: Structure) -> tuple[Arrays, dict[str, Any]]:
-    if not (structure.rules or structure.links_rows):
+    if not (structure.rules or structure.links_rows or structure.analysis):
         return {}, {}
+    arrays, states = _pack_states(structure.states) if structure.states else ({}, None)
+    more, analysis = pack_analysis(structure.analysis) if structure.analysis else ({}, None)
+    for index, chain in enumerate(structure.chains):
+        more |= {f"chain.{index}.classes": np.stack([chain.values, chain.shares])}
+        more |= {f"chain.{index}.coefficients": np.ascontiguousarray(chain.coefficients)}
     about: dict[str, Any] = {
         "rules": list(map(list, structure.rules.statements)),
-        "groups": structure.groups,
+        "groups": list(structure.groups),
         "time": structure.time,
-        "constant": list(structure.constant),
+        "constant": list(map(list, structure.constant)),
         "unanswered": list(structure.unanswered),
         "monotone": list(map(list, structure.monotone)),
-        "states": None,
+        "chains": [[each.column, each.step] for each in structure.chains],
+        "states": states,
+        "analysis": analysis,
     }
-    if not (states := structure.states):
-        return {}, {"structure": about}
-    sizes = {"features": len(states.features), "components": len(states.loadings)}
-    about["states"] = sizes | {"context": structure.context_columns, "cycles": list(states.cycles)}
-    tensors = tensors_of(states.features.linear, "features.")
-    tensors |= {name: getattr(states, name) for name in _MATRICES} | {"bends": states.features.bends}
-    return to_arrays(tensors, "states."), {"structure": about}
+    return arrays | more, {"structure": about}
+
+
+def _pack_states(states: StateModel) -> tuple[Arrays, dict[str, Any]]:
+    calendar, tensors = states.calendar, tensors_of(states.features.linear, "features.")
+    tensors |= {name: getattr(states, name) for name in (*Parameters._fields, "levels", "noise", "axes")}
+    tensors |= {"bends": states.features.bends, "period": torch.tensor(calendar.period, dtype=torch.float64)}
+    for name, each in zip(Parameters._fields, zip(*states.samples, strict=True), strict=False):
+        tensors[f"samples.{name}"] = torch.stack(each)
+    return to_arrays(tensors, "states."), {
+        "features": len(states.features),
+        "components": len(states.lifetimes),
+        "course": len(states.loadings),
+        "context": states.axes.shape[1],
+        "samples": len(states.samples),
+        "knots": list(calendar.knots),
+        "cycles": list(calendar.cycles),
+        "seasons": list(map(list, calendar.seasons)),
+    }
 
 
 def unpack(arrays: Arrays, info: dict[str, Any], schema: Schema) -> Structure:
@@ -47,60 +67,100 @@ def unpack(arrays: Arrays, info: dict[str, Any], schema: Schema) -> Structure:
         return Structure(Rules(schema))
     with reading():
         about = info["structure"]
-        states = about["states"] and _states(Reader(arrays, CPU), **about["states"])
-        own = replace(
-            schema, columns=schema.columns[: len(schema.columns) - (states.axes.shape[1] if states else 0)]
-        )
-        places = [about["groups"] or 0, *(place for _, place, _ in about["rules"])]
-        indices = [*about["constant"], *(states.features.linear.column.tolist() if states else ())]
+        states = _states(Reader(arrays, CPU), **about["states"]) if about["states"] else None
+        context, groups = states.axes.shape[1] if states else 0, tuple(about["groups"])
+        own = replace(schema, columns=schema.columns[: len(schema.columns) - context])
+        constant = tuple(map(tuple, about["constant"]))
+        places = [*groups, *(place for _, place, _ in about["rules"])]
+        indices = [
+            *(each for level in constant for each in level),
+            *(column for column, _ in about["chains"]),
+        ]
+        indices += states.features.linear.column.tolist() if states else ()
         for given, count in ((places, len(own.columns)), (indices, len(own.modelled))):
             if not all(isinstance(each, int) and 0 <= each < count for each in given):
                 raise ValueError("its rules or groups name no column")
-        rules = Rules(own, tuple(map(tuple, about["rules"])))
-        rates = tuple(about["unanswered"])
+        if len(constant) != len(groups) or (states and (states.levels < -max(len(groups), 1)).any()):
+            raise ValueError("its levels of groups do not match")
+        rules, rates = Rules(own, tuple(map(tuple, about["rules"]))), tuple(about["unanswered"])
         if len(rates) != len(rules.optional) or not all(0 < rate <= 1 for rate in rates):
             raise ValueError("its rates of nonresponse do not match its rules")
         monotone = tuple((column, sign) for column, sign in about["monotone"])
         if not {*monotone} <= {(column, sign) for column in range(len(own.numeric)) for sign in (-1, 1)}:
             raise ValueError("a column that never falls is no number")
+        chains = tuple(_chain(arrays, f"chain.{i}.", own, *each) for i, each in enumerate(about["chains"]))
+        analysis = read_analysis(arrays, about["analysis"], rules, context) if about["analysis"] else None
         structure = Structure(
-            rules, about["groups"], about["time"], tuple(about["constant"]), states or None, rates, monotone
+            rules, groups, about["time"], constant, states, rates, monotone, chains, analysis
         )
         if structure.extended_schema != schema or (states and not structure.links_rows):
             raise ValueError("its context does not match its columns")
         return structure
 
 
-def _states(take: Reader, features: int, components: int, context: int, cycles: list[str]) -> StateModel:
-    terms = LINE + sum(SIZES[name] for name in cycles)
-    shapes = [
-        (2,),
-        (terms, features),
-        (components, features),
-        (components,),
-        (features, features),
-        (features, context),
-    ]
-    matrices = {
+def _chain(arrays: Arrays, prefix: str, schema: Schema, column: int, step: float) -> Chain:
+    (values, shares), coefficients = arrays[f"{prefix}classes"], arrays[f"{prefix}coefficients"]
+    classes = len(schema.column_at(column).categories)
+    if not (
+        0 < step < math.inf
+        and ({*values} <= {*range(classes)} if classes else len(values) == 2)
+        and (np.diff(values) > 0).all()
+        and (shares > 0).all()
+        and coefficients.shape[1:] == (coefficient_count(len(values)),)
+        and len(coefficients) > 1
+        and all(np.isfinite(each).all() for each in (values, shares, coefficients))
+    ):
+        raise ValueError("a chain of its categories is not valid")
+    return Chain(column, values, shares, step, coefficients)
+
+
+def _states(
+    take: Reader,
+    features: int,
+    components: int,
+    course: int,
+    context: int,
+    samples: int,
+    knots: list[float],
+    cycles: list[str],
+    seasons: list[Any],
+) -> StateModel:
+    first, last = take("states.period", np.float64, 2).tolist()
+    found = tuple(
+        Season(float(length), int(harmonics), bool(is_local)) for length, harmonics, is_local in seasons
+    )
+    if not all(0 < each.length < math.inf and 0 < each.harmonics < 100 for each in found):
+        raise ValueError("its states have a season that is out of range")
+    calendar = Calendar((first, last), tuple(map(float, knots)), tuple(cycles), found)
+    shapes = (len(calendar.is_cycle), features), (course, components, features), (components,)
+    own = {
         name: take(f"states.{name}", np.float64, *shape)
-        for name, shape in zip(_MATRICES, shapes, strict=True)
+        for name, shape in zip(Parameters._fields, shapes, strict=True)
     }
-    linear = read_features(take, "states.features.")
-    bends = take("states.bends", np.float64, 4, features)
-    states = StateModel(Scales(linear, bends), tuple(cycles), **matrices)
-    finite = [
-        states.period,
-        states.effects,
-        states.loadings,
-        states.noise,
-        states.axes,
-        linear.centre,
-        bends,
+    drawn = [
+        take(f"states.samples.{name}", np.float64, samples, *each.shape)
+        for name, each in own.items()
+        if samples
     ]
-    positive = len(linear) == features and (states.lifetimes > 0).all() and (linear.scale > 0).all()
-    if (
-        not (positive and all(each.isfinite().all() for each in finite))
-        or torch.linalg.cholesky_ex(states.noise).info
+    linear, bends = read_features(take, "states.features."), take("states.bends", np.float64, 4, features)
+    states = StateModel(
+        Scales(linear, bends),
+        calendar,
+        **own,
+        levels=take("states.levels", np.int64, components),
+        noise=take("states.noise", np.float64, features, features),
+        axes=take("states.axes", np.float64, features, context),
+        samples=tuple(map(Parameters._make, zip(*drawn, strict=True))),
+    )
+    finite = [states.effects, states.loadings, *drawn[:2], states.noise, states.axes, linear.centre, bends]
+    positive = [states.lifetimes, *drawn[2:], linear.scale, -states.levels]
+    if not (
+        len(linear) == features
+        and 0 < course <= len(calendar.is_cycle)
+        and np.isfinite([first, last, *calendar.knots]).all()
+        and all(each.isfinite().all() for each in finite)
+        and all((each > 0).all() for each in positive)
+        and not torch.linalg.cholesky_ex(states.noise).info
     ):
         raise ValueError("its states have a number that is out of range")
     return states

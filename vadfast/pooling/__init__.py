@@ -60,8 +60,25 @@ class Pooled:
             p_value = np.where(df > 0, 2 * stdtr(df, -np.abs(estimate / std_error)), 1.0)
         return like_an_estimate(p_value, self._axes())
 
+    @property
+    def mc_error(self) -> Any:
+        """The Monte Carlo error of each estimate: how far it would move with other draws.
+
+        There are draws enough once it is under a tenth of `std_error`.
+
+        Examples:
+            >>> import vadfast
+            >>> print(f"{vadfast.pool([1.0, 2.0, 3.0], [0.5, 1.0, 1.5]).mc_error:.3f}")
+            0.577
+        """
+        evidence: tuple[Analyses, float] | None = getattr(self, "_evidence", None)
+        if evidence is None:
+            return like_an_estimate(np.full(np.shape(self.estimate), np.nan), self._axes())
+        estimates = evidence[0].estimates
+        return like_an_estimate(estimates.std(axis=0, ddof=1) / np.sqrt(len(estimates)), self._axes())
+
     def to_frame(self) -> Any:
-        """A pandas frame with a row for each term, and a column for each field and for `p_value`.
+        """A pandas frame with a row for each term, and a column for each field, `p_value` and `mc_error`.
 
         Examples:
             >>> import pandas as pd
@@ -77,7 +94,7 @@ class Pooled:
         sizes = np.shape(self.estimate)
         axes = [range(size) if axis is None else axis for axis, size in zip(self._axes(), sizes, strict=True)]
         index = pd.MultiIndex.from_product(axes) if len(axes) > 1 else axes[0] if axes else None
-        columns = {**vars(self), "p_value": self.p_value}
+        columns = {**vars(self), "p_value": self.p_value, "mc_error": self.mc_error}
         return pd.DataFrame({name: np.ravel(values) for name, values in columns.items()}, index)
 
     def test(self, terms: Any) -> WaldTest:

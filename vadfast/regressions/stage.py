@@ -162,7 +162,7 @@ def draw_block(
     coefficients = CoefficientDraws(block.normal, block.observed, randoms)
     seeds = torch.tensor([int(each.integers(2**62)) for each in randoms], device=values.device)
 
-    counts = values[:, block.features.column].isnan().sum(1)
+    counts = block.features.encode(values).isnan().sum(1)
     incomplete = counts.nonzero()[:, 0]
 
     def run(part: slice) -> None:

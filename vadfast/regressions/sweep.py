@@ -23,6 +23,7 @@ from .mending import mend_classes, terms_of
 
 _MOST_SURPRISE = 50  # stds; a value that breaks an exact relation must not be blown up by its tiny std
 _LEAST_CHANCE = 1e-4  # of a class, since it may be the only one that the rules allow
+_GOLDEN = (5**0.5 - 1) / 2  # steps of it spread evenly over 0 to 1
 _CANDIDATES = 8  # for a number that its rules do not allow
 
 # From the places of some cells, their lows and highs, and a uniform each, to [candidates, cells] other values
@@ -119,9 +120,18 @@ class Sweep:
         decoded = features.decode(drawn, feature).contiguous()
 
         def others(at: Tensor, low: Tensor, high: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
-            shares = (torch.arange(_CANDIDATES, device=at.device)[:, None] + offset) / _CANDIDATES
-            values = truncated(features, feature, mean.flatten()[at], std.flatten()[at], low, high, shares)
-            return block.rounding(feature, values, linear_std.flatten()[at]), torch.ones_like(values)
+            """Further donors' values, or where none of those will do, the normal's between the bounds."""
+            steps, centre, unit = (
+                torch.arange(_CANDIDATES).to(offset)[:, None],
+                mean.flatten()[at],
+                std.flatten()[at],
+            )
+            chances = ((offset + steps * _GOLDEN) % 1).flatten()
+            residuals = block.donors.draw(self._ops, cells.take(at.repeat(_CANDIDATES)), chances)
+            given = features.decode(centre + unit * residuals.view(_CANDIDATES, -1), feature)
+            normal = truncated(features, feature, centre, unit, low, high, (steps + offset) / _CANDIDATES)
+            values = block.rounding(feature, torch.cat([given, normal]), linear_std.flatten()[at])
+            return values, torch.cat([torch.ones_like(given), torch.full_like(normal, _LEAST_CHANCE)])
 
         return block.rounding(feature, decoded, linear_std), is_latent, others
 

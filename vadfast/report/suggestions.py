@@ -71,7 +71,7 @@ def _unasked(structure: Structure, pairs: list[tuple[int, int]], observed: Tenso
 
 def _repeated_identifiers(structure: Structure, batch: Table) -> Iterator[str]:
     schema = structure.schema
-    if structure.groups is not None or not (schema.named and batch.named):
+    if structure.groups or not (schema.named and batch.named):
         return
     for place, name in enumerate(batch.names):
         if schema.kinds.get(name) == "passthrough" and names_identifier(str(name)):

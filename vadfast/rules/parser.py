@@ -18,7 +18,7 @@ from . import operations as op
 from .expressions import Node, apply, at_most, chain, constant, table
 
 _MOST_LETTERS, _MOST_TERMS, _MOST_LEVELS = 10_000, 1000, 50
-_QUOTED = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|`([^`]*)`""")
+QUOTED = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|`([^`]*)`""")
 
 
 def _floor_divide(a: Node, b: Node) -> Node:
@@ -67,6 +67,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Node], int, float]] = {
         name: (partial(apply, getattr(op, name.upper())), 1, 1)
         for name in ("abs", "sqrt", "log", "log10", "exp", "floor", "ceil")
     },
+    "log1p": (lambda x: apply(op.LOG, apply(op.ADD, x, constant(1))), 1, 1),
     "round": (_round, 1, 2),
     "min": (partial(chain, op.MIN), 2, math.inf),
     "max": (partial(chain, op.MAX), 2, math.inf),
@@ -95,7 +96,7 @@ def parse(text: object, schema: Schema, argument: str) -> Expression:
     if text in schema.kinds:
         return parser.column(text)
     try:
-        return parser.visit(ast.parse(f"({_QUOTED.sub(parser.unquoted, text)}\n)", mode="eval").body)
+        return parser.visit(ast.parse(f"({QUOTED.sub(parser.unquoted, text)}\n)", mode="eval").body)
     except (SyntaxError, RecursionError, MemoryError, OverflowError) as error:
         if isinstance(error, RecursionError | MemoryError) or "too many nested" in str(error):
             raise parser.too_large() from None

@@ -79,6 +79,15 @@ class FrameTable(Table):
     def hashes(self, place: int) -> np.ndarray:
         return cells.hashes_of(self.array(place))
 
+    def clock_offsets(self, place: int, column: Column) -> np.ndarray:
+        array = cells.plain(self.array(place))
+        if not getattr(array.type, "tz", None):
+            return np.zeros(self.rows)
+        instants = dates.to_seconds(array.cast(pa.timestamp(array.type.unit)), pa.null())
+        return np.nan_to_num(
+            cells.to_numbers(array, column, self.names[place], self.positions) - instants
+        ).round()
+
     def describe(self, place: int, kind: str | None) -> tuple[Column, str]:
         name, array, dtype = self.names[place], self.array(place), self.frame.dtype(place)
         if kind is None and self.frame.is_index(name):

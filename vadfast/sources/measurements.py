@@ -12,12 +12,13 @@ from ..data.identifiers import words_of
 from ..data.notices import terms, warn
 from ..data.schema import Column, Schema
 from ..data.table import Table
-from ..data.values.circles import as_circle
+from ..data.values.circles import HOURS, as_circle
 from ..data.values.codes import are_row_numbers, find_codes, find_levels
 from ..data.values.predictors import as_predictors
 from ..data.values.sentinels import far_codes, follows_its_row, is_code
 
 _CELLS_AT_ONCE, _REGRESSION_ROWS, _REGRESSION_CELLS = 1 << 22, 16_384, 1 << 21
+_DIRECTION_ROWS, _LEAST_LENGTH = 2048, 0.2  # of the mean of points on a unit circle
 
 
 def with_sentinels(table: Table, bounds: Any) -> list[Column]:
@@ -107,10 +108,23 @@ def refined(
     ):
         return replace(column, kind="passthrough", codes=(), sentinels=()), "a running number"
     if kind == "angle" or (is_free and kind in (None, "date")):
-        column = as_circle(column, cells)
+        circle = as_circle(column, cells)
+        # Whole hours are more often a field of the calendar, which is best left in its order.
+        is_field = kind is None and circle.period == HOURS and column.kind == "integer"
+        column = column if is_field and not _has_direction(table, index) else circle
     if finds_rules and kind is None and column.kind == "number":
         column = replace(column, codes=find_levels(cells))
     return column, ""
+
+
+def _has_direction(table: Table, index: int) -> bool:
+    """Whether hours gather at some time of day, in the whole column or given one of the others."""
+    values = table.read(slice(None, None, table.rows // _DIRECTION_ROWS + 1)).cpu().numpy()
+    values = values[~np.isnan(values[:, index])]
+    x, owners = as_predictors(values, table.schema)
+    points = np.exp(2j * np.pi * values[:, index] / HOURS)
+    lengths = np.abs(points @ np.c_[np.ones(len(x)), x[:, owners != index]]) / max(len(x), 1)
+    return bool(lengths.max() > _LEAST_LENGTH + 3 / np.sqrt(len(x) + 1))
 
 
 def _cells(table: Table, index: int) -> np.ndarray:

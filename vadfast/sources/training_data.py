@@ -1,7 +1,7 @@
 """What `fit` trains on: a table in memory, which for a large X is a subsample, and a way through all of X."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -89,20 +89,21 @@ def training_data(
     random: np.random.Generator,
     schema: Schema | None = None,
     hints: Hints = NO_HINTS,
-    groups: Any = None,
+    groups: Sequence[Any] = (),
     adds_categories: bool = False,
 ) -> TrainingData:
     """With a `schema`, X is read as the model that has it reads new rows.
 
     Args:
-        groups: A column that is passed through, unless `kinds` names it.
+        groups: Columns that are passed through, unless `kinds` names them.
         adds_categories: Whether the `schema` gains those that X has and it lacks.
     """
     source = open_source(X, mask, kinds=kinds, schema=schema)
     if schema is None:
         given = given_kinds(source, kinds)
-        if groups is not None and given[place := place_of(source, groups, "groups")] is None:
-            given[place], kinds = "passthrough", {**(kinds or {}), groups: "passthrough"}
+        for name in groups:
+            if given[place := place_of(source, name, "groups")] is None:
+                given[place], kinds = "passthrough", {**(kinds or {}), name: "passthrough"}
     else:
         given = ["passthrough"] * len(source.names)
         for place, column in schema.match(source.names, source.named).items():

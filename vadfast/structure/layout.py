@@ -14,19 +14,35 @@ class Layout:
     """Rows of one group and one time share a state. States are in the order of their groups, and then times.
 
     Attributes:
-        groups: `[rows]` whole numbers. All are 0 in a single series.
+        levels: `[levels, rows]` whole numbers, with the outermost groups first. A group's number is its own in
+            all the outer groups. All are 0 in a single series.
         times: `[rows]`, with NaN where a row has none. All are 0 if there is no time.
+        clock: `[rows]` the same, by the local clock.
     """
 
-    groups: np.ndarray
+    levels: np.ndarray
     times: np.ndarray
+    clock: np.ndarray
 
     def take(self, rows: np.ndarray | slice) -> "Layout":
-        return Layout(self.groups[rows], self.times[rows])
+        return Layout(self.levels[:, rows], self.times[rows], self.clock[rows])
+
+    @property
+    def groups(self) -> np.ndarray:
+        """The innermost ones."""
+        return self.levels[-1]
+
+    @cached_property
+    def outer(self) -> list["Layout"]:
+        """For each level, the layout that has no groups within it."""
+        return [
+            *(Layout(self.levels[:count], self.times, self.clock) for count in range(1, len(self.levels))),
+            self,
+        ]
 
     @cached_property
     def order(self) -> np.ndarray:
-        return np.lexsort((self.times, self.groups))
+        return np.lexsort((self.times, *self.levels[::-1]))
 
     @cached_property
     def timed_order(self) -> np.ndarray:
@@ -50,8 +66,18 @@ class Layout:
 
     @cached_property
     def follows(self) -> np.ndarray:
-        """bool [states] where the one before is of the same group."""
-        return np.append(False, np.diff(self.groups[self.first_rows]) == 0)
+        """bool [states] where the one before is of the same innermost group."""
+        return self.follows_within[-1]
+
+    @cached_property
+    def follows_within(self) -> np.ndarray:
+        """bool [levels, states] likewise, for each level."""
+        return np.diff(self.levels[:, self.first_rows], prepend=-1) == 0
+
+    @cached_property
+    def usual_step(self) -> float:
+        steps = self.steps[np.isfinite(self.steps)]
+        return float(np.median(steps)) if len(steps) else np.inf
 
     @cached_property
     def steps(self) -> np.ndarray:
@@ -65,8 +91,8 @@ class Layout:
         return torch.from_numpy(np.unique(self.groups, return_inverse=True)[1])
 
     def parts(self, rows: int) -> Iterator[np.ndarray]:
-        """Whole groups, about this many rows at a time."""
-        starts = np.flatnonzero(np.diff(self.groups[self.order], prepend=-1))
+        """Whole outermost groups, about this many rows at a time."""
+        starts = np.flatnonzero(np.diff(self.levels[0, self.order], prepend=-1))
         cuts = starts[np.unique(starts // rows, return_index=True)[1]]
         return map(np.sort, np.split(self.order, cuts[1:]))
 
@@ -76,6 +102,13 @@ class Layout:
         places = torch.arange(rows)[:, None].expand_as(cells).masked_fill(cells.isnan(), rows)
         first = torch.full_like(places, rows).scatter_reduce_(0, members, places, "amin")
         return torch.nn.functional.pad(cells, (0, 0, 0, 1), value=np.nan).gather(0, first.gather(0, members))
+
+    def after_last(self, is_observed: np.ndarray) -> np.ndarray:
+        """bool [rows, columns] where a row's group has no observed cell at that time or later."""
+        members, times = self.members.numpy(), np.nan_to_num(self.times, nan=-np.inf)[:, None]
+        last = np.full((members.max() + 1, is_observed.shape[1]), -np.inf)
+        np.maximum.at(last, members, np.where(is_observed, times, -np.inf))
+        return times > last[members]
 
     def typical_in_group(self, rows: Tensor, columns: Sequence[int], numeric: int) -> Tensor:
         """In these columns, each group takes the median of its cells, or their commonest class."""

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..analysis.formula import Formula
 from ..data.memory import CPU, large_zeros
 from ..data.ranks import ALONE, Ranks
 from ..data.table import Chunks, Table
@@ -25,41 +26,46 @@ from ..sources.extended import ExtendedTable
 from ..sources.training_data import TrainingData
 from ..training.history import CATEGORICAL_ERRORS, NUMERIC_ERRORS, joined_errors
 from . import monotone
-from .calendar import cycles_in
-from .completion import Completion
+from .chunk import Chunk, class_chances
+from .departures import two_classes
+from .draws import analysis_rows, draws, raw_draws
 from .layout import Layout
+from .means import means
 from .nonresponse import unanswered_rates
-from .scales import scales_of
-from .state_fitting import MOST_FEATURES, fit_states
+from .states.chains import MOST_CLASSES, fit_chain
+from .states.fitting import MOST_FEATURES, fit_states
+from .states.scales import scales_of
 from .structure import Run, Structure
 
 _WORK, _LEAST_ROWS, _MOST_ROWS, _BLOCK_ROWS = 4e7, 4096, 32_768, 512  # the first is rows x features²
+_MOST_LEVELS, _ANALYSIS_DRAWS = 8, 4
 _LEAST_SURPRISES = 5  # rows that would differ from their group by chance, if the column were not constant
 _TRAINING_DRAWS, _NONRESPONSE_DRAWS = 16, 4
 _HIDDEN_SHARE, _MOST_SCORED_ROWS, _LEAST_SCORED_CELLS = 0.1, 4096, 5
 
 
-def check_arguments(where: Any, derived: Any, groups: Any, time: Any) -> None:
-    """Before any row is read."""
+def check_arguments(where: Any, derived: Any, groups: Any, time: Any) -> list[Any]:
+    """Before any row is read. Returns the columns of the groups."""
     for name, given in (("where", where), ("derived", derived)):
         if not isinstance(given, Mapping | None):
             raise TypeError(f"{name} must be a dict from columns to expressions, not {given!r}")
-    for name, given in (("groups", groups), ("time", time)):
-        if isinstance(given, bool) or not isinstance(given, str | int | np.integer | tuple | None):
+    levels = groups if isinstance(groups, list) else [groups] * (groups is not None)
+    for name, given in (*(("groups", each) for each in levels), *[("time", time)] * (time is not None)):
+        if isinstance(given, bool) or not isinstance(given, str | int | np.integer | tuple):
             raise TypeError(f"{name} must be the name of one of X's columns, not a {type(given).__name__}")
+    if len(levels) > _MOST_LEVELS or len({*levels}) < len(levels):
+        raise ValueError(f"groups must name up to {_MOST_LEVELS} different columns, with the outermost first")
+    return levels
 
 
 def stated_structure(
-    table: Table, where: Any, derived: Any, bounds: Any, groups: Any, time: Any
+    table: Table, where: Any, derived: Any, bounds: Any, groups: list[Any], time: Any
 ) -> Structure:
     schema = table.schema
     if not isinstance(time, str | None):
         time = f"`{schema.columns[schema.place(time, 'time')].name}`"
-    structure = Structure(
-        read_rules(schema, where, derived, bounds),
-        None if groups is None else schema.place(groups, "groups"),
-        time,
-    )
+    places = tuple(schema.place(each, "groups") for each in groups)
+    structure = Structure(read_rules(schema, where, derived, bounds), places, time, ((),) * len(places))
     _ = structure.clock  # refuses a wrong one
     return structure
 
@@ -108,7 +114,7 @@ def with_shared_parts(
     sample = _sample(
         structure, data, int(np.clip(_WORK / max(size, 1) ** 2, _LEAST_ROWS, _MOST_ROWS)), random
     )
-    if structure.groups is not None:
+    if structure.groups:
         structure = replace(structure, constant=_constant_columns(structure, data))
     if not len(linear):
         return structure, sample
@@ -116,13 +122,13 @@ def with_shared_parts(
     timing = torch.tensor(clock.node.columns if clock else [], dtype=torch.int64)
     features = features.subset(~torch.isin(features.linear.column, timing))
     varying = torch.ones(len(schema.modelled), dtype=torch.bool).index_fill_(
-        0, torch.tensor(structure.constant, dtype=torch.int64), False
+        0, torch.tensor(structure.constant_columns, dtype=torch.int64), False
     )
     if not varying[features.linear.column].any():
         return structure, sample
-    cycles = cycles_in(sample.layout.times) if clock and clock.type == "date" else ()
+    is_date = bool(clock and clock.type == "date")
     states = fit_states(
-        features, structure.known(sample.values, sample.layout), sample.layout, cycles, varying, random
+        features, structure.known(sample.values, sample.layout), sample.layout, is_date, varying, random
     )
     return replace(structure, states=states if states.axes.shape[1] else None), sample
 
@@ -130,8 +136,11 @@ def with_shared_parts(
 def _sample(structure: Structure, data: TrainingData, rows: int, random: np.random.Generator) -> Run:
     """Blocks of rows that are neighbours in group and time. Its `rows` are their positions."""
     source = data.under_schema()
-    times = np.concatenate([structure.times_of(values.cpu()) for _, values in source.chunks()])
-    layout = Layout(structure.groups_of(source), times)
+    levels, offsets = structure.levels_of(source), structure.offsets_of(source)
+    parts = [structure.layout_of(values.cpu(), levels[:, at], offsets[at]) for at, values in source.chunks()]
+    layout = Layout(
+        levels, *(np.concatenate(each) for each in zip(*((p.times, p.clock) for p in parts), strict=True))
+    )
     blocks = np.arange(data.rows) // _BLOCK_ROWS
     wanted = np.zeros(data.rows, bool)
     wanted[layout.order] = random.permutation(blocks[-1] + 1)[blocks] < math.ceil(rows / _BLOCK_ROWS)
@@ -139,20 +148,21 @@ def _sample(structure: Structure, data: TrainingData, rows: int, random: np.rand
     return Run(np.flatnonzero(wanted), values, layout.take(wanted))
 
 
-def _constant_columns(structure: Structure, data: TrainingData) -> tuple[int, ...]:
-    differing, surprises = torch.zeros(2, len(structure.schema.modelled), dtype=torch.float64)
+def _constant_columns(structure: Structure, data: TrainingData) -> tuple[tuple[int, ...], ...]:
+    differing, surprises = torch.zeros(2, len(structure.groups), len(structure.schema.modelled)).double()
     for _, values, layout in structure.runs(data.under_schema()):
-        first, seen = layout.first_in_group(values), ~values.isnan()
-        differing += (seen & (values != first)).sum(0)
-        groups_seen = (
-            torch.zeros(len(values), values.shape[1])
-            .index_add_(0, layout.members, seen.float())
-            .count_nonzero(0)
-        )
+        seen = ~values.isnan()
         counts = [column[~column.isnan()].unique(return_counts=True)[1].double() for column in values.T]
         unlike = torch.stack([1 - (each / each.sum()).square().sum() for each in counts])  # two random cells
-        surprises += (seen.sum(0) - groups_seen) * unlike
-    return tuple(((differing == 0) & (surprises >= _LEAST_SURPRISES)).nonzero()[:, 0].tolist())
+        for index, level in enumerate(layout.outer):
+            differing[index] += (seen & (values != level.first_in_group(values))).sum(0)
+            groups_seen = (
+                torch.zeros(values.shape).index_add_(0, level.members, seen.float()).count_nonzero(0)
+            )
+            surprises[index] += (seen.sum(0) - groups_seen) * unlike
+    is_constant = (differing == 0) & (surprises >= _LEAST_SURPRISES)
+    is_first = is_constant & (is_constant.cumsum(0) == 1)
+    return tuple(tuple(each.nonzero()[:, 0].tolist()) for each in is_first)
 
 
 @dataclass(frozen=True)
@@ -181,7 +191,7 @@ def with_contexts(data: TrainingData, structure: Structure, seed: int) -> Traini
         return data
     random, context = generator(seed, "contexts"), large_zeros((data.rows, structure.context_columns), CPU)
     for rows, values, layout in structure.runs(data.under_schema(), copies=_TRAINING_DRAWS):
-        noise = random.standard_normal((_TRAINING_DRAWS, len(values), len(states.loadings)), np.float32)
+        noise = random.standard_normal((_TRAINING_DRAWS, len(values), len(states.lifetimes)), np.float32)
         drawn = states.contexts(structure.known(values, layout), layout, torch.from_numpy(noise))
         context[rows] = drawn[
             random.integers(_TRAINING_DRAWS, size=len(values)), np.arange(len(values))
@@ -222,8 +232,7 @@ def with_validation_errors(
     hidden[:, [index + 1 for index in schema.cosines]] = hidden[:, schema.cosines]
     context = data.context[np.asarray(sample.rows)[part]] if isinstance(data, _ExtendedData) else None
     hashes = hash_rows(structure.extended(values, context))
-    completion = _completion(ensemble, structure)
-    filled = completion.means(completion.chunk(values.masked_fill(hidden, math.nan), layout), hashes)
+    filled = means(_chunk(ensemble, structure, values.masked_fill(hidden, math.nan), layout), hashes)
     history, numeric = dict(ensemble.history), len(schema.numeric)
     errors = (filled - values).where(hidden, math.nan)
     enough = (~errors.isnan()).sum(0) >= _LEAST_SCORED_CELLS
@@ -246,12 +255,63 @@ def with_nonresponse(
     values = data.table.read(generator(seed, "nonresponse").permutation(data.table.rows)[:_MOST_ROWS]).cpu()
 
     def draw(hidden: Tensor, whole: Tensor) -> list[Tensor]:
-        completion = _completion(ensemble, structure)
-        draws = completion.draws(completion.chunk(hidden), _NONRESPONSE_DRAWS, seed, {}, whole)
-        return [rows for _, rows in draws]
+        return [
+            rows
+            for _, rows in draws(_chunk(ensemble, structure, hidden), _NONRESPONSE_DRAWS, seed, None, whole)
+        ]
 
     return replace(structure, unanswered=unanswered_rates(structure.rules, values, draw, ranks))
 
 
-def _completion(ensemble: Ensemble, structure: Structure) -> Completion:
-    return Completion(ensemble, structure, Solver(structure.rules, ensemble.found, ensemble.transform))
+def with_chains(ensemble: Ensemble, structure: Structure, sample: Run, seed: int) -> Structure:
+    if not structure.clock:
+        return structure
+    known, chains = structure.known(sample.values, sample.layout).numpy(), []
+    others = {*structure.constant_columns, *structure.clock.node.columns, *structure.rules.targets("derived")}
+    for column in sorted({*range(known.shape[1])} - others):
+        count, classes = (
+            len(structure.schema.column_at(column).categories),
+            two_classes(ensemble, structure, column),
+        )
+        if column >= len(structure.schema.numeric) and 1 < count <= MOST_CLASSES:
+            classes = np.arange(count, dtype=float)
+        if classes is not None:
+
+            def chances(rows: np.ndarray, column: int = column, classes: np.ndarray = classes) -> np.ndarray:
+                return class_chances(ensemble, structure, torch.from_numpy(rows), None, column, classes)
+
+            chains.append(
+                fit_chain(column, classes, known, sample.layout, chances, generator(seed, "chain", column))
+            )
+    return replace(structure, chains=tuple(filter(None, chains)))
+
+
+def with_analysis(
+    ensemble: Ensemble,
+    structure: Structure,
+    formulas: list[Formula],
+    data: TrainingData,
+    sample: Run | None,
+    seed: int,
+) -> Structure:
+    """With groups or time it is fitted on the `sample`, and otherwise on some of the training rows."""
+    if not formulas:
+        return structure
+    from ..analysis.fitting import fit_analysis  # other fits do not wait for SciPy
+
+    random = generator(seed, "analysis")
+    values = (
+        sample.values if sample else data.table.read(random.permutation(data.table.rows)[:_MOST_ROWS]).cpu()
+    )
+    chunk = _chunk(ensemble, structure, values, sample.layout if sample else None)
+    drawn = [
+        analysis_rows(chunk, each.rows, each.given, each.context)
+        for each in raw_draws(chunk, _ANALYSIS_DRAWS, seed)
+    ]
+    return replace(structure, analysis=fit_analysis(formulas, structure.rules, drawn, random))
+
+
+def _chunk(ensemble: Ensemble, structure: Structure, values: Tensor, layout: Layout | None = None) -> Chunk:
+    return Chunk(
+        ensemble, structure, Solver(structure.rules, ensemble.found, ensemble.transform), values, layout
+    )

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..analysis.models import Analysis
 from ..data.batches import batch_rows
 from ..data.memory import check_fits
 from ..data.schema import Column, Schema
@@ -18,7 +19,8 @@ from ..rules.parser import Expression, parse
 from ..rules.rules import Rules
 from .layout import Layout, runs_of_whole_groups
 from .monotone import Direction
-from .states import StateModel
+from .states.chains import Chain
+from .states.model import StateModel
 
 _WORKING_COPIES = 8  # of a run's rows, while it is filled
 
@@ -36,20 +38,24 @@ class Structure:
     """The ensemble has the columns of `rules.schema`, and after their numbers those of the context.
 
     Attributes:
-        groups: The place of the column that names a row's group.
+        groups: The places of the columns that name a row's groups, with the outermost first.
         time: The expression for a row's time.
-        constant: The places in a row of the columns that never vary within a group.
+        constant: For each level, the places in a row of the columns that never vary within its groups, and do
+            vary within those of the level before.
         unanswered: For each of `rules.optional`, the rate of `nonresponse.py`.
         monotone: The columns that never fall over time, or never rise.
+        chains: Those of the categories that last.
     """
 
     rules: Rules
-    groups: int | None = None
+    groups: tuple[int, ...] = ()
     time: str | None = None
-    constant: tuple[int, ...] = ()
+    constant: tuple[tuple[int, ...], ...] = ()
     states: StateModel | None = None
     unanswered: tuple[float, ...] = ()
     monotone: tuple[Direction, ...] = ()
+    chains: tuple[Chain, ...] = ()
+    analysis: Analysis | None = None
 
     @property
     def schema(self) -> Schema:
@@ -57,7 +63,11 @@ class Structure:
 
     @property
     def links_rows(self) -> bool:
-        return self.groups is not None or self.time is not None
+        return bool(self.groups) or self.time is not None
+
+    @cached_property
+    def constant_columns(self) -> list[int]:
+        return sorted(column for columns in self.constant for column in columns)
 
     @property
     def context_columns(self) -> int:
@@ -105,29 +115,53 @@ class Structure:
         numeric = len(self.schema.numeric)
         return torch.cat([values[:, :numeric], values[:, numeric + self.context_columns :]], dim=1)
 
-    def groups_of(self, source: Source) -> np.ndarray:
-        """[rows] whole numbers. A row whose group is missing has one of its own."""
-        if self.groups is None:
-            return np.zeros(source.rows, np.int64)
-        codes = source.codes(self.schema.locate(self.groups, source.names, source.named))
-        return np.where(codes < 0, codes.max() + (codes < 0).cumsum(), codes)
+    def levels_of(self, source: Source) -> np.ndarray:
+        """As `Layout.levels`. A row whose group is missing has one of its own."""
+        levels = [np.zeros(source.rows, np.int64)]
+        for place in self.groups:
+            codes = source.codes(self.schema.locate(place, source.names, source.named))
+            codes = np.where(codes < 0, codes.max() + (codes < 0).cumsum(), codes)
+            # Class 1 of one school is not class 1 of another.
+            levels.append(
+                np.unique(levels[-1] * (codes.max() + 1) + codes, return_inverse=True)[1]
+                if len(levels) > 1
+                else codes
+            )
+        return np.stack(levels[bool(self.groups) :])
 
-    def times_of(self, values: Tensor) -> np.ndarray:
-        times = self.clock.node(values.numpy()) if self.clock else np.zeros(len(values))
-        return np.where(np.isfinite(times), times, np.nan)
+    def offsets_of(self, source: Source) -> np.ndarray:
+        """[rows] the seconds by which the clock is ahead of true instants."""
+        zoned = [
+            i
+            for i in (self.clock.node.columns if self.clock else ())
+            if "tz=" in self.schema.column_at(i).storage
+        ]
+        if len(zoned) != 1 or not self.clock or self.clock.type != "date":
+            return np.zeros(source.rows)
+        place = self.schema.locate(self.schema.modelled[zoned[0]], source.names, source.named)
+        return np.concatenate(
+            [batch.clock_offsets(place, self.schema.column_at(zoned[0])) for batch in source.batches()]
+        )
+
+    def layout_of(self, values: Tensor, levels: np.ndarray, offsets: np.ndarray) -> Layout:
+        clock = self.clock.node(values.numpy()) if self.clock else np.zeros(len(values))
+        clock = np.where(np.isfinite(clock), clock, np.nan)
+        return Layout(levels, clock - offsets, clock)
 
     def runs(self, source: Source, copies: int = 0) -> Iterator[Run]:
         """All of a source that is under the schema. Room is checked for so many more `copies` of a run."""
-        groups, columns = self.groups_of(source), len(self.schema.modelled)
-        runs = runs_of_whole_groups(groups, batch_rows(columns))
+        levels, offsets, columns = self.levels_of(source), self.offsets_of(source), len(self.schema.modelled)
+        runs = runs_of_whole_groups(levels[0], batch_rows(columns))
         longest = max(rows.stop - rows.start for rows in runs)
         what, cure = (
             "the series, which is held whole,",
             "Pass a stretch of time at a time, or name its groups",
         )
-        if self.groups is not None:
+        if self.groups:
             what = f"a run of {longest:,} rows, in which groups overlap,"
-            cure = f"Sort the rows by {self.schema.columns[self.groups].name!r}, to be read a group at a time"
+            cure = (
+                f"Sort the rows by {self.schema.columns[self.groups[0]].name!r}, to be read a group at a time"
+            )
         check_fits(8 * longest * (columns + self.context_columns) * (_WORKING_COPIES + copies), what, cure)
         chunks, held = source.chunks(), torch.empty(0, columns, dtype=torch.float64)
         for rows in runs:
@@ -135,14 +169,15 @@ class Structure:
             while sum(map(len, parts)) < count:
                 parts.append(next(chunks)[1].cpu())
             values, held = torch.cat(parts).tensor_split([count])
-            yield Run(rows, values, Layout(groups[rows], self.times_of(values)))
+            yield Run(rows, values, self.layout_of(values, levels[:, rows], offsets[rows]))
 
     def known(self, values: Tensor, layout: Layout | None) -> Tensor:
         """The rows with the gaps filled that their groups and rules leave no doubt about."""
-        if self.constant and layout:
+        if self.constant_columns and layout:
             values = self._derived(values).clone()  # what one row gives holds for its group
-            cells = values[:, self.constant]
-            values[:, self.constant] = layout.first_in_group(cells).where(cells.isnan(), cells)
+            for columns, level in zip(self.constant, layout.outer, strict=True):
+                cells = values[:, list(columns)]
+                values[:, list(columns)] = level.first_in_group(cells).where(cells.isnan(), cells)
         return self._derived(values)
 
     def _derived(self, values: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 from ..identifiers import words_of
 from ..schema import Column
 
-_DAY = 86400.0
+_DAY, HOURS = 86400.0, 24.0
 _ANGLE_WORDS = {"angle", "aspect", "azimuth", "bearing", "course", "dir", "direction", "heading", "hue"}
 _ANGLE_WORDS |= {"orientation", "phase", "theta", "wd", "wdir", "winddir", "yaw", "deg", "degrees"}
 _ANGLE_WORDS |= {"lon", "lng", "longitude", "rad", "radians"}
@@ -28,7 +28,7 @@ def as_circle(column: Column, cells: np.ndarray) -> Column:
         return replace(column, period=360.0) if is_asked else column
     period, is_named = 360.0, bool(_ANGLE_WORDS.intersection(words))
     if _HOUR_WORDS.intersection(words) and "per" not in words and 0 <= values[0] <= values[-1] <= 24:
-        period, is_named = 24.0, True
+        period, is_named = HOURS, True
     elif np.abs(values).max() <= math.tau + 0.01 and (values % 1).any() and _wraps(values, math.tau):
         period = math.tau
     origin = -period / 2 if values[0] < 0 else 0.0

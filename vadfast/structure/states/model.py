@@ -1,29 +1,31 @@
 """What rows share: a linear Gaussian model with random effects for groups, and states that drift in time.
 
-    features of a row = calendar terms @ effects + its state @ loadings + noise
+    features of a row = terms in time @ effects + its state @ loadings + noise
 
 Each component of the state is a standard normal process with correlation exp(-time apart / lifetime). One
-with an infinite lifetime is a group's random effect. The states' posterior has a banded precision, so means
-and exact joint draws take one Cholesky factorisation (Rue, 2001).
+with an infinite lifetime is a group's random effect. Its loadings change with time as the trend does, so a group
+has a course of its own, which may depend on its other columns. The states' posterior has a banded precision, so
+means and exact joint draws take one Cholesky factorisation (Rue, 2001).
 
 The part of a row that is not noise is its *context*. The rest of the model takes that as further columns.
 Rows are independent given their contexts, so it can still work on one row at a time.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.memory import CPU, check_fits
-from ..kernels.backends import select
-from ..kernels.interrupts import stop_if_asked
-from ..regressions.linear.normal import precision_of
-from .calendar import terms_of
-from .layout import Layout
+from ...data.memory import CPU, check_fits
+from ...kernels.backends import select
+from ...kernels.interrupts import stop_if_asked
+from ...regressions.linear.normal import precision_of
+from ..layout import Layout
+from .calendar import Calendar
 from .scales import Scales
 
 _MOST_CORRELATION = 1 - 1e-8  # between consecutive states, which keeps the precision finite
@@ -32,37 +34,66 @@ _DOUBT_DRAWS, _MOST_WEIGHT = 16, 0.7
 _PART_CELLS = 1 << 25
 
 
+class Parameters(NamedTuple):
+    effects: Tensor  # [terms, features]
+    loadings: (
+        Tensor  # [the first few terms, components, features]; a row's are their sum, weighted by its terms
+    )
+    lifetimes: Tensor  # [components] in the units of time
+
+
 @dataclass(frozen=True, eq=False)
 class StateModel:
     features: Scales
-    cycles: tuple[str, ...]
-    period: Tensor  # [2] the first and last time of training
-    effects: Tensor  # [calendar terms, features]
-    loadings: Tensor  # [components, features]
-    lifetimes: Tensor  # [components] in the units of time
+    calendar: Calendar
+    effects: Tensor  # these three are as in `Parameters`
+    loadings: Tensor
+    lifetimes: Tensor
+    levels: Tensor  # int64 [components] of the groups within which each lasts, where -1 is the innermost
     noise: Tensor  # [features, features] its covariance
     axes: Tensor  # [features, context columns]
+    samples: tuple[Parameters, ...] = ()  # from their posterior
 
     @cached_property
     def precision(self) -> Tensor:
         return precision_of(self.noise)
 
-    def contexts(self, values: Tensor, layout: Layout, noise: Tensor | None = None) -> Tensor:
-        """[draws, rows, context columns], or the mean as one draw. `noise` is [draws, rows, components]."""
-        result = values.new_empty(1 if noise is None else len(noise), len(values), self.axes.shape[1])
-        for rows, part, calendar, posterior in self._posteriors(values, layout):
-            fixed, loadings = calendar @ self.axes, self.loadings @ self.axes
+    def sampled(self, number: int) -> "StateModel":
+        """With the parameters of one draw."""
+        return replace(self, **self.samples[number % len(self.samples)]._asdict()) if self.samples else self
+
+    def shared(self, states: Tensor, terms: Tensor) -> Tensor:
+        """[rows, features] from each row's state and terms."""
+        weighted = terms[:, : len(self.loadings), None] * states[:, None]
+        return weighted.flatten(1) @ self.loadings.flatten(0, 1)
+
+    def signals(
+        self, values: Tensor, layout: Layout, noise: Tensor | None = None, axes: Tensor | None = None
+    ) -> Tensor:
+        """[draws, rows, features] without the rows' own noise, or the mean as one draw, or those on some `axes`.
+
+        `noise` is [draws, rows, components].
+        """
+        size = len(self.features) if axes is None else axes.shape[1]
+        result = values.new_empty(1 if noise is None else len(noise), len(values), size)
+        for rows, part, terms, posterior in self._posteriors(values, layout):
+            fixed = terms @ self.effects
             for draw, own in enumerate(result):  # one at a time, since a series can be long
                 states = posterior.mean
                 if noise is not None:
                     states = states + posterior.departures(noise[draw, None, rows[part.first_rows]])[0]
-                own[rows] = fixed + (states @ loadings)[part.states]
+                signal = fixed + self.shared(states[part.states], terms)
+                own[rows] = signal if axes is None else signal @ axes
         return result
+
+    def contexts(self, values: Tensor, layout: Layout, noise: Tensor | None = None) -> Tensor:
+        """[draws, rows, context columns], as `signals`."""
+        return self.signals(values, layout, noise, self.axes)
 
     @cached_property
     def smooth(self) -> Tensor:
         """bool [features] the numbers that are mostly drift, as a sensor's readings are."""
-        drift = self.loadings[self.lifetimes.isfinite()].square().sum(0)
+        drift = self.loadings[0, self.lifetimes.isfinite()].square().sum(0)
         return (drift > self.noise.diagonal()) & (self.features.linear.level < 0)
 
     @property
@@ -76,24 +107,22 @@ class StateModel:
         `alone` has the ensemble's fills of each row by itself, which know the curves. They count for more
         where the other rows leave more in doubt. Deep in a sensor's outage, that lowers the error by 14%.
         """
-        features, ops, signal = self.features, select("auto", CPU), self.loadings.T @ self.loadings
+        features, ops, signal = self.features, select("auto", CPU), self.loadings[0].T @ self.loadings[0]
         precision = precision_of(signal + self.noise)
         result = values.new_empty(len(values), len(features))
-        for rows, part, calendar, posterior in self._posteriors(values, layout):
-            x, shared = (
-                features.encode(values[rows]) - calendar,
-                (posterior.mean @ self.loadings)[part.states],
-            )
+        for rows, part, terms, posterior in self._posteriors(values, layout):
+            calendar, shared = terms @ self.effects, self.shared(posterior.mean[part.states], terms)
+            x = features.encode(values[rows]) - calendar
             variance = ops.condition(precision, x, None).variance
             # The noise goes by a state's place in its group, so that no other group has a say.
             ranks = np.arange(len(part.follows))
-            ranks -= np.maximum.accumulate(ranks * ~part.follows)
-            doubt = x.new_zeros(len(ranks), len(features))
+            ranks -= np.maximum.accumulate(ranks * ~part.follows_within[0])
+            doubt = torch.zeros_like(x)
             for draw in range(_DOUBT_DRAWS):
-                noise = np.random.default_rng(draw).standard_normal((ranks.max() + 1, len(self.loadings)))
+                noise = np.random.default_rng(draw).standard_normal((ranks.max() + 1, len(self.lifetimes)))
                 departure = posterior.departures(torch.from_numpy(noise[None, ranks]))[0]
-                doubt += (departure @ self.loadings).square_() / _DOUBT_DRAWS
-            share = (doubt[part.states] / variance).clamp_(max=1).where(variance > 0, 0)
+                doubt += self.shared(departure[part.states], terms).square_() / _DOUBT_DRAWS
+            share = (doubt / variance).clamp_(max=1).where(variance > 0, 0)
             weight = _MOST_WEIGHT * share.sqrt_() * (variance == 0).any(1, keepdim=True)
             own, theirs = (
                 calendar + shared + ops.condition(self.precision, x - shared, None).mean,
@@ -105,38 +134,48 @@ class StateModel:
     def _posteriors(
         self, values: Tensor, layout: Layout
     ) -> Iterator[tuple[np.ndarray, Layout, Tensor, "StatePosterior"]]:
-        """Some whole groups at a time: their rows, layout, calendar effects and states."""
-        for rows in layout.parts(_PART_CELLS // (1 + len(self.loadings)) ** 2):
+        """Some whole groups at a time: their rows, layout, terms and states."""
+        for rows in layout.parts(_PART_CELLS // (1 + len(self.lifetimes)) ** 2):
             part = layout.take(rows)
-            calendar = terms_of(part.times, self.cycles, self.period) @ self.effects
-            yield (
-                rows,
-                part,
-                calendar,
-                StatePosterior(self, self.features.encode(values[rows]) - calendar, part),
-            )
+            terms = self.calendar.terms(part)
+            yield rows, part, terms, StatePosterior(self, self.features.encode(values[rows]), terms, part)
 
 
-def correlations(lifetimes: Tensor, layout: Layout) -> Tensor:
+def correlations(lifetimes: Tensor, levels: Tensor, layout: Layout) -> Tensor:
     """[..., states, components] of each state with the one before."""
-    steps, follows = (torch.from_numpy(each)[:, None] for each in (layout.steps, layout.follows))
+    steps, follows = (
+        torch.from_numpy(layout.steps)[:, None],
+        torch.from_numpy(layout.follows_within)[levels].T,
+    )
     drifting = (-steps / lifetimes).exp()
     return follows.double().where(lifetimes.isinf(), drifting).clamp(max=_MOST_CORRELATION)
 
 
 class StatePosterior:
-    """Given `residuals` [rows, features], which are the features less their calendar effects."""
+    """Given the features `x` [rows, features] and their rows' terms."""
 
-    def __init__(self, model: StateModel, residuals: Tensor, layout: Layout) -> None:
+    def __init__(self, model: StateModel, x: Tensor, terms: Tensor, layout: Layout) -> None:
         from scipy.linalg import cho_solve_banded, cholesky_banded  # other models do not wait for SciPy
 
-        count, size = len(layout.first_rows), len(model.loadings)
+        residuals, course = x - terms @ model.effects, terms[:, : len(model.loadings)]
+        count, size = len(layout.first_rows), len(model.lifetimes)
         self.mean = residuals.new_zeros(count, size)
         if not size:
             return
         check_fits(8 * count * (size + 1) ** 2, "one series", "Pass a stretch of it at a time")
         bands = residuals.new_zeros(count, size, size + 1)  # [.., k, d] is the entry d below the diagonal
-        weights, ops = model.precision @ model.loadings.T, select("auto", CPU)  # [features, components]
+        weights, ops = model.precision @ model.loadings.flatten(0, 1).T, select("auto", CPU)
+        # [pairs of terms, components x components] the information in a complete row
+        complete = (
+            torch.einsum("akf,fbl->abkl", model.loadings, weights.unflatten(1, (-1, size)))
+            .flatten(0, 1)
+            .flatten(1)
+        )
+
+        def weighed(cells: Tensor, rows: Tensor) -> Tensor:
+            """[cells, components], each under the loadings of its row."""
+            return ((cells @ weights).unflatten(1, (-1, size)) * course[rows, :, None]).sum(1)
+
         below = torch.arange(size)[:, None] + torch.arange(size + 1)
         for rows in torch.arange(len(residuals)).split(max(_CELLS_AT_ONCE // weights.numel(), 1)):
             stop_if_asked()
@@ -145,12 +184,15 @@ class StatePosterior:
             assert factor is not None
             # A row tells as much as a complete one would, less what its gaps withhold.
             withheld = weights.new_zeros(len(rows), int(gaps.sum(1).max()), size)
-            withheld[gaps.nonzero()[:, 0], (gaps.cumsum(1) - 1)[gaps]] = factor @ weights
-            information = model.loadings @ weights - withheld.mT @ withheld  # [rows, components, components]
+            withheld[gaps.nonzero()[:, 0], (gaps.cumsum(1) - 1)[gaps]] = weighed(
+                factor, rows[gaps.nonzero()[:, 0]]
+            )
+            pairs = (course[rows, :, None] * course[rows, None]).flatten(1)
+            information = (pairs @ complete).unflatten(1, (size, size)) - withheld.mT @ withheld
             own = information.gather(2, below.clamp(max=size - 1).expand(len(rows), -1, -1)) * (below < size)
             bands.index_add_(0, layout.states[rows], own)
-            self.mean.index_add_(0, layout.states[rows], completed @ weights)
-        rho = correlations(model.lifetimes, layout)
+            self.mean.index_add_(0, layout.states[rows], weighed(completed, rows))
+        rho = correlations(model.lifetimes, model.levels, layout)
         precision = 1 / ((1 - rho) * (1 + rho))  # of a state, given the one before
         bands[:, :, 0] += precision
         bands[:-1, :, 0] += (rho.square() * precision)[1:]

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..data.transform import Transform
-from ..regressions.features import Features
+from ...data.transform import Transform
+from ...regressions.features import Features
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,251 @@
+"""Departures from missing at random, for sensitivity analyses: the `shift` and `reference` of `draw`."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.memory import CPU
+from ..data.schema import CATEGORICAL, NUMERIC, Finder, listed
+from ..inference.ensemble import Ensemble
+from ..kernels.backends import select
+from ..kernels.philox import Stream, derive_key
+from ..kernels.randomness import uniform
+from ..rules.expressions import Node, constant
+from ..rules.parser import parse
+from .chunk import Chunk, class_chances
+from .layout import Layout
+from .states.model import StateModel
+from .structure import Structure
+
+_BLANK_CELLS, _MOST_BLANK_ROWS = 1 << 18, 4096  # of each arm, from which its means are taken
+_SURE = 1e-3  # a chance is kept so far from 0 and 1
+
+
+def two_classes(ensemble: Ensemble, structure: Structure, index: int) -> np.ndarray | None:
+    """The values of a column that has only two."""
+    column = structure.schema.column_at(index)
+    if column.kind in CATEGORICAL:
+        return np.arange(2.0) if len(column.categories) == 2 else None
+    low, high = ensemble.transform.censored[:, index].tolist()
+    return np.array([low, high]) if ensemble.transform.is_two_valued[index] and not column.period else None
+
+
+class Departure:
+    """For one call. An amount is in a column's own units, or in log odds if the column has two classes."""
+
+    def __init__(self, shift: Any, reference: Any, ensemble: Ensemble, structure: Structure) -> None:
+        self._ensemble, self._structure = ensemble, structure
+        self._classes = {
+            index: classes
+            for index in range(len(structure.schema.modelled) * bool(shift or reference))
+            if (classes := two_classes(ensemble, structure, index)) is not None
+        }
+        self._shifts, self._reference = self._read_shifts(shift), self._read_reference(reference)
+        self._arm_means: dict[tuple[float, int], Tensor] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._shifts or self._reference)
+
+    def applied(
+        self,
+        chunk: Chunk,
+        rows: Tensor,
+        context: Tensor | None,
+        states: StateModel | None,
+        draw: int,
+        seed: int,
+    ) -> tuple[Tensor, Tensor]:
+        """The rows with their gaps moved, and which cells are thereby set."""
+        amounts, is_set = torch.zeros_like(rows), torch.zeros_like(rows, dtype=torch.bool)
+        if self._reference:
+            amounts = self._jumps(chunk, rows, states, draw, seed)
+            is_set = (amounts != 0) | (amounts != 0).any(1, keepdim=True) & self._is_movable
+        for index, amount in self._shifts.items():
+            own = torch.from_numpy(np.nan_to_num(amount(chunk.applied(rows).numpy()), posinf=0, neginf=0))
+            amounts[:, index] += own
+            is_set[:, index] = True
+        amounts *= chunk.known.isnan()
+        moved, stream = rows.clone(), Stream(derive_key(seed, "shift", draw), chunk.first_row)
+        columns = amounts.any(0).nonzero()[:, 0].tolist()
+        chances = uniform(select("auto", CPU), stream, len(rows), rows.shape[1], CPU).double()
+        for index in columns:
+            if index in self._classes:
+                moved[:, index] = self._flipped(
+                    chunk, rows, context, index, amounts[:, index], chances[:, index]
+                )
+            else:
+                self._add(chunk, moved, index, amounts[:, index], chances[:, index])
+        for index in self._structure.schema.cosines:
+            is_set[:, index + 1] = is_set[:, index]
+        for level, constant_columns in chunk.constant:
+            moved[:, constant_columns] = level.first_in_group(moved[:, constant_columns])
+        return moved, is_set
+
+    def _add(self, chunk: Chunk, rows: Tensor, index: int, amount: Tensor, chance: Tensor) -> None:
+        """In place. A whole number is rounded at random, so that it moves by the amount on average."""
+        column = self._structure.schema.column_at(index)
+        if column.period:
+            point = (
+                torch.complex(rows[:, index], rows[:, index + 1])
+                * (1j * math.tau * amount / column.period).exp()
+            )
+            rows[:, index], rows[:, index + 1] = point.real, point.imag
+            return
+        step = (amount / column.spacing + chance).floor() * column.spacing if column.spacing else amount
+        ends = chunk.problem.domains.ends.get(index, self._ensemble.transform.bounds[:, index].cpu().numpy())
+        rows[:, index] = (
+            (rows[:, index] + step).clamp(*torch.from_numpy(ends)).where(amount != 0, rows[:, index])
+        )
+
+    def _flipped(
+        self, chunk: Chunk, rows: Tensor, context: Tensor | None, index: int, amount: Tensor, chance: Tensor
+    ) -> Tensor:
+        """As few drawn cells change their class as will move the log odds of the second by the amount."""
+        classes, at, cells = self._classes[index], amount.nonzero()[:, 0], rows[:, index].clone()
+        own = None if context is None else context[at]
+        found = class_chances(self._ensemble, self._structure, chunk.known[at], own, index, classes)
+        old = torch.from_numpy(found[:, 1]).double().clamp(_SURE, 1 - _SURE)
+        new, is_second = (old.logit() + amount[at]).sigmoid(), cells[at] > classes.mean()
+        flips = chance[at] < torch.where(is_second, (old - new) / old, (new - old) / (1 - old))
+        cells[at] = torch.from_numpy(classes)[(is_second ^ flips).long()]
+        return cells
+
+    @property
+    def _is_movable(self) -> Tensor:
+        """bool [columns] that jump. Other categories follow them."""
+        schema, derived = self._structure.schema, self._structure.rules.targets("derived")
+        columns = map(schema.column_at, range(len(schema.modelled)))
+        flags = torch.tensor([each.kind in NUMERIC and not each.period for each in columns])
+        flags[list(self._classes)] = True
+        flags[[*derived, *(self._reference or ())[:1]]] = False
+        return flags
+
+    def _jumps(self, chunk: Chunk, rows: Tensor, states: StateModel | None, draw: int, seed: int) -> Tensor:
+        """[rows, columns] the reference arm's means less those of each row's own, under this draw's parameters.
+
+        Added to a draw under missing at random, that is jump to reference (Carpenter, Roger and Kenward, 2013).
+        """
+        assert self._reference
+        (arm, reference), layout = self._reference, chunk.layout
+        if layout and states and arm in states.features.linear.column:
+            jumps = self._jumps_in_time(layout, rows, states)
+        else:
+            arms, which = rows[:, arm].unique(return_inverse=True)
+            means = torch.stack(
+                [self._mean_of(chunk, each, draw, seed) for each in (reference, *arms.tolist())]
+            )
+            jumps = (means[0] - means[1:])[which]
+        if layout and self._structure.clock:  # a gap between two visits is no dropout
+            jumps *= torch.from_numpy(layout.after_last(chunk.problem.observed))
+        return jumps.nan_to_num_() * self._is_movable * (rows[:, arm, None] != reference)
+
+    def _jumps_in_time(self, layout: Layout, rows: Tensor, states: StateModel) -> Tensor:
+        assert self._reference
+        (arm, reference), features, signals = self._reference, states.features, []
+        for arms in (reference, rows[:, arm]):
+            blank = torch.full_like(rows, math.nan)
+            blank[:, arm] = arms
+            signals.append(states.signals(blank, layout)[0])
+        x, jumps = features.encode(rows), torch.zeros_like(rows)
+        steps = features.decode(x + signals[0] - signals[1]) - features.decode(x)
+        for feature, index in enumerate(features.linear.column.tolist()):
+            if index in self._classes:
+                new, old = (features.decode(each)[:, feature] for each in signals)
+                if features.linear.level[feature] == 0:  # the feature is the chance of the first class
+                    new, old = 1 - new, 1 - old
+                jumps[:, index] = self._log_odds(new, index) - self._log_odds(old, index)
+            else:
+                jumps[:, index] = steps[:, feature]
+        return jumps
+
+    def _mean_of(self, chunk: Chunk, value: float, draw: int, seed: int) -> Tensor:
+        """[columns] in an arm. All arms take the same noise, so that little is left in their differences."""
+        assert self._reference
+        if (value, draw) not in self._arm_means:
+            columns = chunk.known.shape[1]
+            blank = chunk.known.new_full(
+                (min(_BLANK_CELLS // columns + 64, _MOST_BLANK_ROWS), columns), math.nan
+            )
+            blank[:, self._reference[0]] = value
+            arm = Chunk(self._ensemble, self._structure, chunk.problem.solver, blank)
+            [(_, drawn, _)] = arm.drawn(arm.known, None, range(draw, draw + 1), seed, ())
+            means = arm.applied(drawn).nanmean(0)
+            for index in self._classes:
+                means[index] = self._log_odds(means[index], index)
+            self._arm_means[value, draw] = means
+        return self._arm_means[value, draw]
+
+    def _log_odds(self, mean: Tensor, index: int) -> Tensor:
+        low, high = self._classes[index].tolist()
+        return ((mean - low) / (high - low)).logit(_SURE)
+
+    def _read_reference(self, reference: Any) -> tuple[int, float] | None:
+        """The arm's place in a row, and the reference's value there."""
+        if reference is None:
+            return None
+        if not isinstance(reference, Mapping) or len(reference) != 1:
+            raise TypeError(
+                f"reference must name one column and its arm, as in {{'arm': 'placebo'}}, not {reference!r}"
+            )
+        [(name, label)], schema = reference.items(), self._structure.schema
+        column = schema.columns[schema.place(name, "reference")]
+        index = schema.index_of.get(column.name, -1)
+        if column.kind in CATEGORICAL:
+            arms, [found] = list(column.categories), column.finder([label])
+        elif index in self._classes:
+            arms = self._classes[index].tolist()
+            found = next((each for each in arms if Finder([each])([label]) == [0]), None)
+        else:
+            raise ValueError(
+                f"reference names column {name!r}, which has no arms; give it the kind 'category'"
+            )
+        if found is None:
+            raise ValueError(f"reference has {label!r}, but the arms in column {name!r} are {listed(arms)}")
+        return index, float(found)
+
+    def _read_shifts(self, shift: Any) -> dict[int, Node]:
+        """By place in a row, and without those that are 0."""
+        if not isinstance(shift, Mapping | None):
+            raise TypeError(
+                f"shift must be a dict from columns to amounts, such as {{'income': -5000}}, not {shift!r}"
+            )
+        schema, shifts = self._structure.schema, {}
+        for name, amount in (shift or {}).items():
+            column = schema.columns[schema.place(name, "shift")]
+            if column.kind not in NUMERIC and schema.index_of.get(column.name) not in self._classes:
+                raise ValueError(
+                    f"shift names column {name!r}, whose kind is {column.kind!r}; only numbers, dates and "
+                    "columns with two classes can be shifted"
+                )
+            if (index := schema.index_of[column.name]) in self._structure.rules.targets("derived"):
+                raise ValueError(
+                    f"shift names column {name!r}, which is derived; shift a column that it is derived from"
+                )
+            if isinstance(amount, str):
+                if (expression := parse(amount, schema, f"shift[{name!r}]")).type in ("text", "date"):
+                    raise ValueError(f"shift[{name!r}] gives a {expression.type}, where an amount belongs")
+                shifts[index] = expression.node
+            elif amount := _amount(amount, name, column.kind == "date"):
+                shifts[index] = constant(amount)
+        return shifts
+
+
+def _amount(amount: Any, name: Any, is_date: bool) -> float:
+    if is_date and isinstance(amount, timedelta | np.timedelta64):
+        amount = amount / (timedelta(seconds=1) if isinstance(amount, timedelta) else np.timedelta64(1, "s"))
+    if (
+        isinstance(amount, bool | np.timedelta64)
+        or not isinstance(amount, numbers.Real)
+        or not math.isfinite(amount)
+    ):
+        raise ValueError(
+            f"shift of column {name!r} must be a finite number, an expression, or for a date a timedelta, not "
+            f"{amount!r}"
+        )
+    return float(amount)

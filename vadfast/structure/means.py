@@ -1,0 +1,43 @@
+"""A chunk's fills under the model's rules, groups and time."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .chunk import Chunk, completed_anew
+
+
+def means(chunk: Chunk, hashes: Tensor | None = None) -> Tensor:
+    """`hashes` are those of training rows that these were made from, which are then left out."""
+    structure, layout, known = chunk.structure, chunk.layout, chunk.known.clone()
+    for column, paths in chunk.paths.items():
+        known[:, column] = torch.from_numpy(paths.completed(known[:, column].numpy()))
+    context = structure.states.contexts(known, layout)[0] if structure.states and layout else None
+    complete = partial(chunk.filled, context, hashes)
+    _fill_censored(chunk, known, context)
+    filled = complete(known, incomplete := known.isnan().any(1))
+    if layout and (states := structure.states) and states.is_smooth:
+        alone = chunk.filled(None, hashes, known, incomplete)
+        filled[:, states.features.linear.column[states.smooth]] = states.smoothed(known, layout, alone)
+        filled = chunk.allowed(filled, known)
+    solved = chunk.solved(filled, context, is_draw=False)
+    is_set = (solved != filled) & chunk.is_stated
+    for level, columns in chunk.constant:
+        solved, is_set[:, columns] = (
+            level.typical_in_group(solved, columns, len(structure.schema.numeric)),
+            True,
+        )
+    return chunk.finished(completed_anew(known, filled, solved, is_set, complete), context, is_draw=False)
+
+
+def _fill_censored(chunk: Chunk, known: Tensor, context: Tensor | None) -> None:
+    """Gives each cell beyond a detection limit the mean that it has within its interval."""
+    ensemble, domains = chunk.ensemble, chunk.problem.domains
+    for column, ends in chunk.detection_limits.items():
+        rows = (torch.from_numpy(np.isfinite(ends).any(0)) & known[:, column].isnan()).nonzero()[:, 0]
+        low, high = torch.from_numpy(domains.ends[column])[:, rows].to(ensemble.device)
+        values = chunk.structure.extended(known, context)[rows].to(ensemble.device)
+        found = ensemble.regressions.truncated_means(values, column, low, high).cpu().numpy()
+        known[rows, column] = torch.from_numpy(domains.network.axes[column].nearest(found))
