@@ -15,7 +15,7 @@ from ...regressions.linear.normal import LEAST_RIDGE, NormalFit, are_rare
 from ..layout import Layout
 from .calendar import LINE, Calendar, cycles_in, knots_in, period_of
 from .model import Parameters, StateModel, StatePosterior, correlations
-from .scales import Scales
+from .scales import Scales, straightened
 from .seasons import find_seasons
 
 MOST_FEATURES = 192
@@ -44,7 +44,7 @@ def fit_states(
     is_rare = are_rare(features.encode(values), ALONE)
     if not is_rare.all():
         features = features.subset((~is_rare).nonzero()[:, 0])
-    features = _most_shared(features, values, layout)
+    features = straightened(_most_shared(features, values, layout), values, layout)
     x, varying = features.encode(values), varying[features.linear.column]
     calendar = Calendar(period_of(layout), cycles=cycles_in(layout) if is_date else ())
     # A row that shows nothing of its own, as after dropout, would only slow EM down.

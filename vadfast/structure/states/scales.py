@@ -6,11 +6,15 @@ set the noise, and everybody else's rows would seem to tell nothing of each othe
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...data.transform import Transform
 from ...regressions.features import Features
+from ..layout import Layout
+
+_LEAST_PAIRS, _LEAST_GAIN = 20, 0.02  # the second is in log-likelihood, for each row
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,3 +44,24 @@ def scales_of(linear: Features, transform: Transform) -> Scales:
     own = [(transform.centre[column] - centre) / unit, (transform.scale * transform.curved)[column] / unit]
     bends[:, numbers] = torch.stack([*own, transform.gain[column], transform.offset[column]])
     return Scales(linear, bends)
+
+
+def straightened(scales: Scales, values: Tensor, layout: Layout) -> Scales:
+    """Without the bends that a regression on the row before does not bear out, as in Box and Cox (1964).
+
+    A column whose groups drift apart is skewed as a whole, although each step in it is normal.
+    """
+    order, bends = torch.from_numpy(layout.order), scales.bends.clone()
+    follows = torch.from_numpy(np.diff(layout.groups[layout.order]) == 0)
+    both = torch.stack([scales.linear.encode(values), scales.encode(values)])[:, order]  # [2, rows, features]
+    for feature in (bends[1] > 0).nonzero()[:, 0].tolist():
+        x, (centre, scale, gain, _) = both[:, :, feature], bends[:, feature]
+        is_pair = follows & ~(x[0, 1:] - x[0, :-1]).isnan()
+        if is_pair.sum() >= _LEAST_PAIRS:
+            before, after = (
+                each[:, is_pair] - each[:, is_pair].mean(1, keepdim=True) for each in (x[:, :-1], x[:, 1:])
+            )
+            left = after.square().mean(1) - (before * after).mean(1).square() / before.square().mean(1)
+            log_slope = (gain / (x[0, 1:][is_pair] - centre).hypot(scale)).log().mean()
+            bends[1, feature] *= (left[0] / left[1]).log() / 2 + log_slope > _LEAST_GAIN
+    return Scales(scales.linear, bends)
