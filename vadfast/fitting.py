@@ -150,7 +150,14 @@ def fit(
     constant_bounds, expressions = split_bounds(bounds)
     amounts = [*(bounds or ()), *(derived or ()), time] if isinstance(bounds, Mapping | None) else None
     texts = [*expressions.values(), *(where or {}), *(where or {}).values(), *(derived or {}).values(), time]
-    hints = Hints(amounts, texts + analyses, constant_bounds, options.uses.rules, options.finds_rules)
+    hints = Hints(
+        amounts,
+        texts + analyses,
+        constant_bounds,
+        options.uses.rules,
+        options.finds_rules,
+        next(iter(groups), None),
+    )
     path = None if checkpoint is None else checked_path(checkpoint, X)
     with plain_torch(), progress_bar("fit", progress) as show, contextlib.ExitStack() as held:
         ranks = TorchRanks() if distributed else ALONE
@@ -217,6 +224,7 @@ def fit(
             run = train(start, ops, show, saved, fill_gpu)
             ensemble, posteriors = finalise(run, start, ops), trained_posteriors(run, start, ops)
             if sample:
+                ensemble = learning.with_fewer_latent_draws(ensemble, structure)
                 structure = learning.with_chains(ensemble, structure, sample, options.seed)
                 ensemble = learning.with_validation_errors(
                     ensemble, structure, extended, sample, options.seed

@@ -48,8 +48,23 @@ def visits(seed):
     return table.assign(follow_up=table["follow_up"].where(table["visit"] > 0))
 
 
+def voyages(seed):
+    """Everything that format 5 added to a model's structure, for each ship and month."""
+    random, (ship, month) = np.random.default_rng(seed), np.divmod(np.arange(360), 30)
+    table = pd.DataFrame({"fleet": ship // 3, "person": ship, "visit": month})
+    table["heading"] = (random.normal(0, 30, 12)[ship] + random.normal(0, 8, 360)).round() % 360
+    table["log"] = random.gamma(3, 1, (12, 30)).cumsum(1).ravel()
+    table["sea"] = 3 * np.sin(2 * np.pi * month / 12) + random.normal(0, 0.5, 360)
+    table["waves"] = table["sea"] + random.exponential(1, 360)
+    table["docked"] = np.where((random.random(360) < 0.08).cumsum() % 2, "yes", "no")
+    table["fuel"] = 0.3 * table["sea"] ** 2 + random.normal(0, 0.5, 360)
+    return table.assign(fuel=table["fuel"].mask(np.arange(360) % 40 == 0, -999))
+
+
 def with_gaps(table, seed):
-    hidden = np.isnan(hide(np.zeros(table.shape), seed=seed)) & ~table.columns.isin(["person", "visit"])
+    hidden = np.isnan(hide(np.zeros(table.shape), seed=seed)) & ~table.columns.isin(
+        ["fleet", "person", "visit"]
+    )
     return table.mask(hidden)
 
 
@@ -61,7 +76,7 @@ def labelled(name, seed):
     return X, np.where(y > 0.2, "high", "low") if name == "classifier" else y
 
 
-TABLES = {"neighbours": households, "amortised": numbers, "structure": visits}
+TABLES = {"neighbours": households, "amortised": numbers, "structure": visits, "voyages": voyages}
 PREDICTORS = {"classifier": vadfast.VADClassifier, "regressor": vadfast.VADRegressor}
 NAMES = [*TABLES, *PREDICTORS]
 
@@ -99,6 +114,8 @@ def fitted(name):
         options = {"hidden": (8,), "use_gaps": True, "prediction_samples": 256}
         return PREDICTORS[name](**options, generator_options=SMALL | {"members": 1}).fit(*labelled(name, 0))
     options = RULES | {"groups": "person", "time": "visit"} if name == "structure" else {}
+    if name == "voyages":
+        options = {"groups": ["fleet", "person"], "time": "visit", "analysis": "fuel ~ sea + I(sea ** 2)"}
     members = 2 if name == "neighbours" else 1
     return vadfast.fit(with_gaps(TABLES[name](seed=0), seed=0), **SMALL, **options, members=members)
 

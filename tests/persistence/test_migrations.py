@@ -15,7 +15,16 @@ import safetensors.numpy
 import torch
 
 import vadfast
-from tests.persistence.fixtures import FIXTURES, NAMES, error, fill_error, households, visits, with_gaps
+from tests.persistence.fixtures import (
+    FIXTURES,
+    NAMES,
+    error,
+    fill_error,
+    households,
+    visits,
+    voyages,
+    with_gaps,
+)
 from vadfast.persistence import storage
 
 pytestmark = pytest.mark.filterwarnings("ignore:X has values far outside")
@@ -58,7 +67,7 @@ def test_a_stored_model_has_the_error_that_it_had(folder, name, suffix):
     )
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for folder, name in STORED if folder == "v4"])
 def test_format_4_loses_only_its_biased_networks_and_what_it_held_of_rows(name, tmp_path):
     old = FIXTURES / "v4" / f"{name}.safetensors"
     vadfast.load(old).save(tmp_path / "new")
@@ -91,6 +100,17 @@ def test_format_4_keeps_its_rules_dependencies_and_posteriors(suffix):
     model, truth = opened(FIXTURES / "v4" / f"neighbours.{suffix}"), households(2)
     assert model.impute(truth.assign(code=np.nan))["code"].tolist() == truth["code"].tolist()
     assert (model.posteriors is None) == (suffix == "safetensors")
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "pickle"])
+def test_format_5_keeps_its_found_rules_seasons_chains_and_analysis(suffix):
+    model, shown = opened(FIXTURES / "v5" / f"voyages.{suffix}"), with_gaps(voyages(2), 2)
+    assert model.rules == ["sea <= waves", "log never falls over time"]
+    assert model.schema["heading"] == "angle"
+    structure = model._structure
+    assert [len(structure.states.calendar.seasons) > 0, len(structure.chains)] == [True, 1]
+    drawn = pd.concat(model.draw(shown, n=3)).query("fuel > -999")
+    assert np.polyfit(drawn["sea"], drawn["fuel"], 2)[0] == pytest.approx(0.3, abs=0.05)
 
 
 @pytest.mark.parametrize("name", ["neighbours", "classifier"])

@@ -203,7 +203,7 @@ def incomes():
     table = pd.DataFrame({"income": income, "spent": income / 2 + random.normal(0, 500, ROWS)})
     day = pd.Timestamp("2024-01-01") + pd.to_timedelta(random.integers(300, size=ROWS), "D")
     table = hidden(
-        table.assign(rooms=random.integers(20, 60, ROWS), day=day, town=random.choice(list("ab"), ROWS)), 0.4
+        table.assign(rooms=random.integers(20, 60, ROWS), day=day, town=random.choice(list("abc"), ROWS)), 0.4
     )
     return table, vadfast.fit(table, **QUICK)
 

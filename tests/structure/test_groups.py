@@ -11,7 +11,7 @@ from vadfast.data import batches, memory
 from vadfast.persistence import storage
 from vadfast.sources import training_data
 from vadfast.structure.layout import Layout, runs_of_whole_groups
-from vadfast.structure.states import StateModel, StatePosterior
+from vadfast.structure.states.model import StateModel, StatePosterior
 
 SCHOOLS, PUPILS = 80, 12
 
@@ -206,23 +206,28 @@ def test_runs_are_cut_only_between_groups():
 
 
 def test_the_states_posterior_is_that_of_the_dense_gaussian():
+    """One component lasts in a school, one in a class, and one drifts. The loadings change with time."""
     random = np.random.default_rng(0)
-    groups, times = random.integers(3, size=14), random.integers(6, size=14) * 0.7
-    loadings, root, x = random.normal(size=(2, 3)), random.normal(size=(3, 3)), random.normal(size=(14, 3))
+    groups, times = random.integers(4, size=14), random.integers(6, size=14) * 0.7
+    loadings, root, x = random.normal(size=(2, 3, 3)), random.normal(size=(3, 3)), random.normal(size=(14, 3))
     x[random.random(x.shape) < 0.4] = np.nan
-    noise, lifetimes, layout = root @ root.T + np.eye(3), np.array([np.inf, 2.0]), Layout(groups, times)
-    model = StateModel(None, (), None, None, *map(torch.from_numpy, (loadings, lifetimes, noise)), None)
-    posterior = StatePosterior(model, torch.from_numpy(x), layout)
-
-    near = (groups[:, None] == groups) * np.exp(-np.abs(times[:, None] - times) / lifetimes[:, None, None])
-    prior = np.einsum("kij,kl->ikjl", near, np.eye(2)).reshape(28, 28)
-    seen = ~np.isnan(x).ravel()
-    design = np.kron(np.eye(14), loadings.T)[seen]
-    gain = (
-        prior
-        @ design.T
-        @ np.linalg.inv(design @ prior @ design.T + np.kron(np.eye(14), noise)[seen][:, seen])
+    noise, lifetimes, levels = (
+        root @ root.T + np.eye(3),
+        np.array([np.inf, np.inf, 2.0]),
+        np.array([-2, -1, -1]),
     )
+    layout, terms = Layout(np.stack([groups // 2, groups]), times, times), np.c_[np.ones(14), times]
+    parameters = map(torch.from_numpy, (np.zeros((2, 3)), loadings, lifetimes, levels, noise))
+    model = StateModel(None, None, *parameters, None)
+    posterior = StatePosterior(model, torch.from_numpy(x), torch.from_numpy(terms), layout)
+
+    together = layout.levels[levels, :, None] == layout.levels[levels, None]
+    near = together * np.exp(-np.abs(times[:, None] - times) / lifetimes[:, None, None])
+    prior = np.einsum("kij,kl->ikjl", near, np.eye(3)).reshape(42, 42)
+    seen = ~np.isnan(x).ravel()
+    design = np.einsum("ij,ib,bkf->ifjk", np.eye(14), terms, loadings).reshape(42, 42)[seen]
+    covariance = design @ prior @ design.T + np.kron(np.eye(14), noise)[seen][:, seen]
+    gain = prior @ design.T @ np.linalg.inv(covariance)
     np.testing.assert_allclose(posterior.mean[layout.states].flatten(), gain @ x.ravel()[seen], atol=1e-5)
     basis = torch.eye(posterior.mean.numel()).unflatten(1, posterior.mean.shape)
     factor = posterior.departures(basis)[:, layout.states].flatten(1)

@@ -19,8 +19,8 @@ from .logit import fit_cox, fit_logit, normal_draws
 from .models import SCALES, Analysis, Array, Conditional, bins_of
 
 _BURN_IN, _SAMPLES = 16, 48
-_FEW_VALUES, _MOST_CLASSES, _BINS, _BUMPS = 12, 32, 40, 8
-_LEAST_MASS, _MARGIN = 0.05, 0.05  # of the cells, for a value to have a bin; of the range, beyond its ends
+_FEW_VALUES, _MOST_CLASSES, _BINS, _BUMPS = 12, 32, 48, 8
+_LEAST_MASS, _MARGIN = 0.05, 0.2  # of the cells, for a value to have a bin; of the range, beyond its ends
 _DESIGN_CELLS, _LEAST_ROWS = 3e6, 1024
 _QUANTILES, _KNOTS = 201, 64
 _RIDGE, _BUMP_RIDGE, _LEVEL_RIDGE = 0.1, 1.0, 0.01  # on standardised terms, for which a slope of 3 is large
@@ -254,16 +254,18 @@ def _smooth_bins(cells: Array, masses: Array) -> tuple[Array, Array, Array, Arra
     edges = np.linspace(scores.min() - margin, scores.max() + margin, _BINS + 1)
     ends = centre + unit * np.sinh(edges)
     if cells.min() >= 0:  # so that a log stays defined
-        ends = ends.clip(min=rest.min() * (1 - _MARGIN) if ends[0] <= 0 else ends[0])
+        ends = ends.clip(min=rest.min() / 2 if ends[0] <= 0 else ends[0])
     wide = np.flatnonzero(ends[1:] > ends[:-1])
     bins = np.hstack([np.stack([ends[wide], ends[wide + 1]]), np.stack([masses, masses])])
     score = (np.arcsinh((bins.mean(0) - centre) / unit) - scores.mean()) / scores.std()
     is_wide = (bins[0] < bins[1])[:, None]
-    peaks = np.linspace(score[: len(wide)].min(), score[: len(wide)].max(), _BUMPS)
+    peaks = (np.linspace(scores.min(), scores.max(), _BUMPS) - scores.mean()) / scores.std()
     bumps = np.exp(-(((score[:, None] - peaks) / (peaks[1] - peaks[0])) ** 2) / 2)
+    # Beyond the cells a tail goes on, unless their absence there shows an end.
+    bumps = np.c_[bumps, bins[1] < rest.min(), bins[0] > rest.max()]
     own = np.eye(len(score))[:, len(wide) :]
     shapes = np.hstack([np.c_[score, score**2, bumps] * is_wide, own])
     ridge = np.r_[
-        _LEVEL_RIDGE, _LEVEL_RIDGE, np.full(_BUMPS, _BUMP_RIDGE), np.full(len(masses), _LEVEL_RIDGE)
+        _LEVEL_RIDGE, _LEVEL_RIDGE, np.full(_BUMPS + 2, _BUMP_RIDGE), np.full(len(masses), _LEVEL_RIDGE)
     ]
     return bins, shapes, score[:, None], ridge

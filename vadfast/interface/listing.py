@@ -4,14 +4,15 @@ import math
 
 from ..data.values.ranges import MOST_LEVELS
 from ..inference.ensemble import Ensemble
+from ..rules.solver import Solver
 from ..rules.text import found_text, name_of, range_text, stated_texts, values_text
 from ..structure.structure import Structure
 
 
-def listed_rules(ensemble: Ensemble, structure: Structure) -> list[str]:
+def listed_rules(ensemble: Ensemble, structure: Structure, solver: Solver) -> list[str]:
     """Without the two inferred bounds that nearly every table has: that of 0, and a short scale's ends."""
     schema, transform = structure.schema, ensemble.transform
-    stated, found = list(stated_texts(structure.rules)), [found_text(each, schema) for each in ensemble.found]
+    stated, found = list(stated_texts(structure.rules)), [found_text(each, schema) for each in solver.kept]
     for index, sign in structure.monotone:
         found.append(f"{name_of(schema.column_at(index))} never {'falls' if sign > 0 else 'rises'} over time")
     ends = zip(schema.numeric, transform.bounds.T.tolist(), transform.is_natural.T.tolist(), strict=False)

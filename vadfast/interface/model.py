@@ -118,7 +118,7 @@ class Model:
             >>> vadfast.fit(np.column_stack([parts, parts.sum(1)]), epochs=5).rules
             ['x2 == x0 + x1']
         """
-        return listed_rules(self._ensemble, self._structure)
+        return listed_rules(self._ensemble, self._structure, self._runner.solver)
 
     @property
     def backend(self) -> str:

@@ -35,10 +35,10 @@ class Runner:
         return open_source(X, mask, schema=schema, allow_empty=allow_empty).read_as(schema)
 
     def completion(self) -> Completion:
-        return Completion(self.ensemble, self.structure, self._solver)
+        return Completion(self.ensemble, self.structure, self.solver)
 
     @cached_property
-    def _solver(self) -> Solver:
+    def solver(self) -> Solver:
         return Solver(self.structure.rules, self.ensemble.found, self.ensemble.transform)
 
     @contextmanager

@@ -43,13 +43,13 @@ _LEEWAYS = _Leeway(True), _Leeway(False, only_stated=True), _Leeway(True, only_s
 
 
 class Solver:
-    """The constraints are the user's, and then the found ones."""
+    """The constraints are the user's, and then the `found` ones. `kept` has those by their places in X."""
 
     def __init__(self, rules: Rules, found: Sequence[Found], transform: Transform) -> None:
         self.rules, schema, derived = rules, rules.schema, set(rules.targets("derived"))
         # A derived cell follows its formula, so nothing else can move it.
         kept = [each for each in found if derived.isdisjoint(in_rows(each, schema).columns)]
-        self.found, self._titles = [in_rows(each, schema) for each in kept], kept
+        self.found, self.kept = [in_rows(each, schema) for each in kept], kept
         numeric, transform = len(schema.numeric), transform.to(CPU)
         spreads = transform.spread[:numeric].numpy()
         self._spreads = np.append(np.where(spreads > 0, spreads, 1), np.ones(len(schema.classes)))
@@ -110,7 +110,7 @@ class Solver:
             if index < len(stated):
                 title = self.rules.title(stated[index])
             else:
-                title = f"the found rule [{found_text(self._titles[index - len(stated)], self.rules.schema)}]"
+                title = f"the found rule [{found_text(self.kept[index - len(stated)], self.rules.schema)}]"
             parts.append(f"{counts[index]:,} break{'s' * int(counts[index] == 1)} {title}")
         return "; ".join(parts)
 

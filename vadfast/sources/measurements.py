@@ -92,14 +92,30 @@ def _suspects(table: Table) -> Iterator[tuple[int, np.ndarray]]:
 
 
 def refined(
-    table: Table, index: int, column: Column, kind: str | None, is_free: bool, finds_rules: bool
+    table: Table,
+    index: int,
+    column: Column,
+    kind: str | None,
+    is_free: bool,
+    finds_rules: bool,
+    groups: np.ndarray | None,
 ) -> tuple[Column, str]:
     """A frame's numeric column as an angle, a scale or a row number, with why if it is passed through.
 
     `kind` is the one that the user gave it, and it `is_free` if no other option names it.
     """
     cells = _cells(table, index)
-    cells = cells[~np.isnan(cells) & ~np.isin(cells, column.sentinels)]
+    is_measured = ~np.isnan(cells) & ~np.isin(cells, column.sentinels)
+    cells = separate = cells[is_measured]
+    if groups is not None and len(np.unique(groups)) > 1:
+        # A school's budget is in all its rows, which makes it no value that repeats.
+        pairs = np.unique(np.c_[groups[is_measured], cells], axis=0)
+        separate = pairs[:, 1] if len(np.unique(pairs[:, 0])) == len(pairs) else cells
+        column = (
+            replace(column, codes=find_codes(separate, words_of(str(column.name))))
+            if column.codes
+            else column
+        )
     if (
         kind is None
         and is_free
@@ -113,7 +129,7 @@ def refined(
         is_field = kind is None and circle.period == HOURS and column.kind == "integer"
         column = column if is_field and not _has_direction(table, index) else circle
     if finds_rules and kind is None and column.kind == "number":
-        column = replace(column, codes=find_levels(cells))
+        column = replace(column, codes=find_levels(separate))
     return column, ""
 
 

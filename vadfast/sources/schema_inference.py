@@ -22,6 +22,7 @@ class Hints(NamedTuple):
     bounds: Any = None  # the constant ones
     reads_values: bool = False  # whether to look for sentinels, angles and running numbers
     finds_rules: bool = False
+    group: Any = None  # the outermost
 
     def is_amount(self, name: Name) -> bool:
         return self.amounts is None or name in self.amounts
@@ -123,11 +124,14 @@ def _by_values(
         return found
     table, found = table.under(schema), list(found)
     columns = with_sentinels(table, hints.bounds) if hints.reads_values else schema.columns
+    groups = None if hints.group is None else table.codes(place_of(table, hints.group, "groups"))
     for index, place in enumerate(schema.numeric):
         found[place] = columns[place], ""
         if given[place] == "angle" or (table.named and hints.reads_values):
             is_free = not hints.is_ruled(columns[place].name)
-            found[place] = refined(table, index, columns[place], given[place], is_free, hints.finds_rules)
+            found[place] = refined(
+                table, index, columns[place], given[place], is_free, hints.finds_rules, groups
+            )
     return found
 
 

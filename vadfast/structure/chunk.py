@@ -5,7 +5,7 @@ Rows are float64 on the CPU, with the user's columns.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -22,12 +22,16 @@ from .layout import Layout
 from .states.chains import Paths
 from .structure import Structure
 
+_GROUP_ROUNDS = 4
+
 
 class Chunk:
-    """Attributes:
-    known: The rows with the gaps filled that leave no doubt.
-    constant: Each level of groups, with the columns that never vary within it.
-    unmet: bool [constraints, rows], where any of the fills or draws has broken a rule.
+    """It holds whole groups.
+
+    Attributes:
+        known: The rows with the gaps filled that leave no doubt.
+        constant: Each level of groups, with the columns that never vary within it.
+        unmet: bool [constraints, rows], where any of the fills or draws has broken a rule.
     """
 
     def __init__(
@@ -147,18 +151,16 @@ class Chunk:
 
     def solved(self, raw: Tensor, context: Tensor | None, is_draw: bool, held: Sequence[int] = ()) -> Tensor:
         """The columns that are `held` move last, as do those that are constant in a group."""
+        held, chances = [*held, *self.constant_columns], partial(self._chances, context)
+        return torch.from_numpy(self.problem.solved(raw.numpy(), chances, is_draw, held))
 
-        def chances(column: int, rows: np.ndarray) -> np.ndarray:
-            own = None if context is None else context[rows]
-            return class_chances(self.ensemble, self.structure, self.known[rows], own, column).T
-
-        return torch.from_numpy(
-            self.problem.solved(raw.numpy(), chances, is_draw, [*held, *self.constant_columns])
-        )
+    def _chances(self, context: Tensor | None, column: int, rows: np.ndarray) -> np.ndarray:
+        own = None if context is None else context[rows]
+        return class_chances(self.ensemble, self.structure, self.known[rows], own, column).T
 
     def finished(self, raw: Tensor, context: Tensor | None, is_draw: bool) -> Tensor:
         """Under the rules, with gaps where a question was not asked. What cannot be met is counted."""
-        raw = self.solved(raw, context, is_draw)
+        raw = self._with_constant_formulas(self._solved_in_groups(raw, context, is_draw), context, is_draw)
         if self.layout and (directions := self.structure.monotone):
             for direction in directions:
                 cells = monotone.sorted_runs(raw.numpy(), self.problem.values, self.layout, direction)
@@ -166,6 +168,32 @@ class Chunk:
             raw = self.solved(raw, context, is_draw, [column for column, _ in directions])
         self.unmet |= self.problem.unmet(raw.numpy())
         return self.applied(raw)
+
+    def _solved_in_groups(self, raw: Tensor, context: Tensor | None, is_draw: bool) -> Tensor:
+        """Where rules move a group's constant cell in some of its rows, the row that is moved most decides."""
+        solved = self.solved(raw, context, is_draw)
+        for _ in range(_GROUP_ROUNDS if self.constant else 0):
+            moves, raw = (solved - raw).abs(), solved.clone()
+            if not (moves[:, self.constant_columns] > 0).any():
+                break
+            for level, columns in self.constant:
+                furthest = level.best_in_group(solved[:, columns], moves[:, columns])
+                raw[:, columns] = furthest.where(self.known[:, columns].isnan(), solved[:, columns])
+            solved = self.solved(raw, context, is_draw)
+        return solved
+
+    def _with_constant_formulas(self, raw: Tensor, context: Tensor | None, is_draw: bool) -> Tensor:
+        """A derived column that is constant, as a year of birth is, takes its first row's value as observed."""
+        derived, values = {*self.structure.rules.targets("derived")}, torch.from_numpy(self.problem.values)
+        for level, columns in self.constant:
+            if values[:, own := sorted(derived.intersection(columns))].isnan().any():
+                values, raw = values.clone(), raw.clone()
+                shared = level.first_in_group(self.applied(raw)[:, own])
+                values[:, own] = raw[:, own] = shared.where(values[:, own].isnan(), values[:, own])
+                problem = Problem(self.problem.solver, values.numpy(), self.problem.limits)
+                chances = partial(self._chances, context)
+                raw = torch.from_numpy(problem.solved(raw.numpy(), chances, is_draw, self.constant_columns))
+        return raw
 
     def applied(self, raw: Tensor) -> Tensor:
         return torch.from_numpy(self.structure.rules.applied(raw.numpy(), ~self.problem.observed))

@@ -27,7 +27,7 @@ from .states.model import StateModel
 class Draw(NamedTuple):
     number: int
     rows: Tensor  # raw, with a value even where the question was not asked
-    given: Tensor  # the known rows, with their lasting categories
+    given: Tensor  # the known rows, with their lasting categories and their groups' numbers
     context: Tensor | None
     states: StateModel | None
 
@@ -82,9 +82,31 @@ def _first_draws(
         if own := states and states.sampled(sample):
             stream, size = Stream(derive_key(seed, "states", number), chunk.first_row), len(own.lifetimes)
             noise = normal(select("auto", CPU), stream, len(known), max(size, 1), CPU)[None, :, :size]
-            context = own.contexts(given, layout, noise)[0]
+            signal = own.signals(given, layout, noise)[0]
+            given, context = _with_group_numbers(chunk, given, own, signal), signal @ own.axes
         [(_, drawn, moved)] = chunk.drawn(given, context, range(number, number + 1), seed, rates)
         yield Draw(number, drawn, given, context, own), moved
+
+
+def _with_group_numbers(chunk: Chunk, given: Tensor, states: StateModel, signal: Tensor) -> Tensor:
+    """A number that a whole group lacks is part of its state.
+
+    The ensemble would take the group's rows for so many cases, and be too sure of its regression on them.
+    """
+    features, rows = states.features.linear, given.clone()
+    is_own = (
+        torch.isin(features.column, torch.tensor(chunk.constant_columns, dtype=torch.int64))
+        & ~features.is_class
+    )
+    if not given[:, (columns := features.column[is_own])].isnan().any():
+        return given
+    rows[:, columns] = states.features.decode(signal)[:, is_own]
+    for level, own in chunk.constant:
+        rows[:, own] = level.first_in_group(rows[:, own])
+    rows = chunk.allowed(rows.nan_to_num(), given).where(~rows.isnan(), math.nan)
+    for column in chunk.problem.domains.ends.keys() & columns.tolist():
+        rows[:, column].clamp_(*torch.from_numpy(chunk.problem.domains.ends[column]))
+    return rows.where(given.isnan(), given)
 
 
 def analysis_rows(chunk: Chunk, raw: Tensor, given: Tensor, context: Tensor | None) -> Rows:

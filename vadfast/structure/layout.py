@@ -103,6 +103,12 @@ class Layout:
         first = torch.full_like(places, rows).scatter_reduce_(0, members, places, "amin")
         return torch.nn.functional.pad(cells, (0, 0, 0, 1), value=np.nan).gather(0, first.gather(0, members))
 
+    def best_in_group(self, cells: Tensor, scores: Tensor) -> Tensor:
+        """As `first_in_group`, of the cells with their group's highest score."""
+        scores, members = scores.nan_to_num(-np.inf), self.members[:, None].expand_as(cells)
+        best = torch.full_like(scores, -np.inf).scatter_reduce_(0, members, scores, "amax")
+        return self.first_in_group(cells.where(scores == best.gather(0, members), np.nan))
+
     def after_last(self, is_observed: np.ndarray) -> np.ndarray:
         """bool [rows, columns] where a row's group has no observed cell at that time or later."""
         members, times = self.members.numpy(), np.nan_to_num(self.times, nan=-np.inf)[:, None]

@@ -219,6 +219,25 @@ def extended_transform(
     return Transform(*joined), torch.cat([quantisation.cpu(), none])
 
 
+def with_fewer_latent_draws(ensemble: Ensemble, structure: Structure) -> Ensemble:
+    """The latent model draws a number only by the share of its variance that its context leaves.
+
+    It levels off at extreme contexts, which are those of a trial's dropouts. That cost 1% of a treatment effect.
+    """
+    if not (states := structure.states):
+        return ensemble
+    shares, numbers = torch.ones(len(ensemble.schema.modelled)).double(), states.features.linear.level < 0
+    shares[states.features.linear.column[numbers]] = states.noise.diagonal()[numbers].clamp(max=1)
+    shares[[structure.places[column] for column in structure.constant_columns]] = 1
+    shares, blocks = shares.to(ensemble.device), []
+    for block in ensemble.regressions.blocks:
+        weights = replace(
+            block.weights, latent_draws=block.weights.latent_draws * shares[block.features.column]
+        )
+        blocks.append(replace(block, weights=weights))
+    return replace(ensemble, regressions=replace(ensemble.regressions, blocks=blocks))
+
+
 def with_validation_errors(
     ensemble: Ensemble, structure: Structure, data: TrainingData, sample: Run, seed: int
 ) -> Ensemble:

@@ -42,7 +42,7 @@ def find_orders(x: Array, columns: Sequence[Column]) -> list[Linear]:
     used = np.flatnonzero(is_ordered.any(0) | is_ordered.any(1))
     steps = is_ordered[np.ix_(used, used)].astype(np.float32)
     direct = used[np.argwhere((steps > 0) & (steps @ steps == 0))]
-    return [Linear([high, low], [1, -1], 0, np.inf) for low, high in direct.tolist()]
+    return [Linear([high, low], [1, -1], 0.0, np.inf) for low, high in direct.tolist()]
 
 
 def _clock(column: Column) -> str:

@@ -28,7 +28,7 @@ _LEAST_SIGNAL = 0.01  # of the noise's variance along a context column
 _BRIEF = 0.3  # steps; the lifetime with which a passing component starts
 _MOST_KNOTS, _GROUPS_PER_KNOT, _ROWS_PER_SLOPE = 6, 10, 10
 _MOST_SLOPES, _FIRST_SLOPE = 8, 0.3  # components for random slopes; their loadings at the start, in stds
-_MOST_SAMPLES = 32
+_MOST_DRAWS, _MOST_SAMPLES = 256, 32  # steps of data augmentation, and those that are kept
 _RESCALINGS = 2 ** torch.linspace(-1, 1, 9, dtype=torch.float64)[:, None, None]  # tried on each lifetime
 
 
@@ -58,7 +58,8 @@ def fit_states(
     terms = calendar.terms(layout)
     model = _with_slopes(_start(features, x, terms, layout, calendar), course, varying)
 
-    count = int(np.clip(_WORK / max(len(x) * model.loadings[0].numel(), 1), _LEAST_STEPS, _MOST_STEPS))
+    affordable = _WORK / max(len(x) * model.loadings[0].numel(), 1)
+    count, draws = (int(np.clip(affordable, _LEAST_STEPS, most)) for most in (_MOST_STEPS, _MOST_DRAWS))
     steps = []
     for _ in range(count if len(model.lifetimes) else 0):
         steps.append(model := _step(model, x, terms, layout, random, draws=False))
@@ -69,10 +70,10 @@ def fit_states(
         }
         model = replace(model, **means)
     samples, drawn = [], model
-    for _ in range(count):
+    for _ in range(draws):
         drawn = _step(drawn, x, terms, layout, random, draws=True)
         samples.append(Parameters(drawn.effects, drawn.loadings, drawn.lifetimes))
-    kept = tuple(samples[:: -math.ceil(count / _MOST_SAMPLES)])
+    kept = tuple(samples[:: -math.ceil(draws / _MOST_SAMPLES)])
     return replace(model, axes=_axes(model, terms, varying), samples=kept)
 
 
