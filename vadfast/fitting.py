@@ -27,7 +27,7 @@ from .runtime import choose_device, plain_torch, progress_bar
 from .sources.schema_inference import Hints
 from .sources.schema_merge import bounds_as_read, check_same_options, kinds_as_read, with_shared_schema
 from .sources.training_data import training_data
-from .structure import learning
+from .structure import finalisation, learning
 from .structure.structure import Structure
 from .training.checkpoint import checked_path, layout_of, open_checkpoint, reserved
 from .training.finalisation import finalise
@@ -224,15 +224,15 @@ def fit(
             run = train(start, ops, show, saved, fill_gpu)
             ensemble, posteriors = finalise(run, start, ops), trained_posteriors(run, start, ops)
             if sample:
-                ensemble = learning.with_fewer_latent_draws(ensemble, structure)
-                structure = learning.with_chains(ensemble, structure, sample, options.seed)
-                ensemble = learning.with_validation_errors(
+                ensemble = finalisation.with_fewer_latent_draws(ensemble, structure)
+                structure = finalisation.with_chains(ensemble, structure, sample, options.seed)
+                ensemble = finalisation.with_validation_errors(
                     ensemble, structure, extended, sample, options.seed
                 )
             elif options.uses.regressions:
                 ensemble = with_lookups(ensemble, data, options.seed, ranks)
-            structure = learning.with_nonresponse(ensemble, structure, data, options.seed, ranks)
-            structure = learning.with_analysis(ensemble, structure, formulas, data, sample, options.seed)
+            structure = finalisation.with_nonresponse(ensemble, structure, data, options.seed, ranks)
+            structure = finalisation.with_analysis(ensemble, structure, formulas, data, sample, options.seed)
         return Model(ensemble.without_hashes(), progress=progress, structure=structure)._trained_on(
             X, mask, data, posteriors
         )

@@ -64,7 +64,7 @@ def test_the_effect_at_each_visit_is_that_of_maximum_likelihood(wide, draw):
 
 
 def test_jump_to_reference_agrees_with_its_closed_form(wide, draw):
-    """A gap has the reference arm's mean, plus the regression on the person's departures from their own arm's."""
+    """A gap has the reference arm's mean, plus the regression on what the person's own arm leaves."""
     means = expected(wide)
     is_treated = (wide["arm"] == "drug").to_numpy()
     means[VISITS] += wide[VISITS].isna() * np.outer(is_treated, effect(means))

@@ -1,1 +1,1 @@
-"""Keeps the terms of the analyses that a user names in the draws (Bartlett, Seaman, White and Carpenter, 2015)."""
+"""Keeps the terms of a user's analyses in the draws (Bartlett, Seaman, White and Carpenter, 2015)."""

@@ -1,6 +1,6 @@
 """Regression formulas, as R and statsmodels write them. They are parsed, and never run.
 
-A formula is only there to keep its terms, so more terms do no harm. An interaction brings its main effects, and
+A formula is only there to keep its terms, so more do no harm. An interaction brings its main effects, and
 a term that is taken away stays.
 """
 
@@ -167,7 +167,7 @@ class _Reader:
         text = self._source(node)
         if not re.fullmatch(r"\w+|`[^`]*`", text):
             raise self._error(
-                "needs as its outcome a column, its log or sqrt, or Surv(time, event). Make any other outcome a "
+                "needs as its outcome a column, its log or sqrt, or Surv(time, event). Make any other a "
                 "column of its own"
             )
         [column] = parse(text, self._schema, self._argument).node.columns

@@ -170,7 +170,7 @@ class Chunk:
         return self.applied(raw)
 
     def _solved_in_groups(self, raw: Tensor, context: Tensor | None, is_draw: bool) -> Tensor:
-        """Where rules move a group's constant cell in some of its rows, the row that is moved most decides."""
+        """Where rules move a group's constant cell in some of its rows, the row moved most decides."""
         solved = self.solved(raw, context, is_draw)
         for _ in range(_GROUP_ROUNDS if self.constant else 0):
             moves, raw = (solved - raw).abs(), solved.clone()
@@ -183,7 +183,7 @@ class Chunk:
         return solved
 
     def _with_constant_formulas(self, raw: Tensor, context: Tensor | None, is_draw: bool) -> Tensor:
-        """A derived column that is constant, as a year of birth is, takes its first row's value as observed."""
+        """A derived column that is constant, such as a year of birth, takes its first row's value."""
         derived, values = {*self.structure.rules.targets("derived")}, torch.from_numpy(self.problem.values)
         for level, columns in self.constant:
             if values[:, own := sorted(derived.intersection(columns))].isnan().any():

@@ -1,4 +1,4 @@
-"""Gives a source's rows to the ensemble in chunks that hold whole groups, and counts the rules that they break."""
+"""Gives a source's rows to the model in chunks of whole groups, and counts the rules that they break."""
 
 import math
 from collections.abc import Callable, Iterable

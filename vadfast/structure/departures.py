@@ -127,9 +127,9 @@ class Departure:
         return flags
 
     def _jumps(self, chunk: Chunk, rows: Tensor, states: StateModel | None, draw: int, seed: int) -> Tensor:
-        """[rows, columns] the reference arm's means less those of each row's own, under this draw's parameters.
+        """[rows, columns] the reference arm's means less those of each row's own, in this draw.
 
-        Added to a draw under missing at random, that is jump to reference (Carpenter, Roger and Kenward, 2013).
+        Added to an ordinary draw, that is jump to reference (Carpenter, Roger and Kenward, 2013).
         """
         assert self._reference
         (arm, reference), layout = self._reference, chunk.layout
@@ -245,7 +245,7 @@ def _amount(amount: Any, name: Any, is_date: bool) -> float:
         or not math.isfinite(amount)
     ):
         raise ValueError(
-            f"shift of column {name!r} must be a finite number, an expression, or for a date a timedelta, not "
+            f"shift of column {name!r} must be a finite number, an expression or a date's timedelta, not "
             f"{amount!r}"
         )
     return float(amount)

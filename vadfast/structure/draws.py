@@ -1,7 +1,7 @@
 """A chunk's draws under the model's rules, groups, time and analyses.
 
-The lasting categories and the contexts are drawn first, and the ensemble completes the rows. Some cells are then
-set: one value for each group, what a rule or a detection limit has moved, and a departure from missing at random.
+The lasting categories and the contexts are drawn first, and the ensemble completes the rows. Some cells are
+then set: one value for each group, what a rule or a limit has moved, and a departure from missing at random.
 In each row that this changes, the other gaps are drawn anew, given those cells.
 """
 
@@ -142,7 +142,7 @@ def _uniforms(chunk: Chunk, seed: int, purpose: str, number: int, count: int) ->
 
 
 def sampled(chunk: Chunk, drawn: Tensor, seed: int) -> Tensor:
-    """New rows under the rules, from a chunk of gaps. One that breaks a rule is drawn anew, as those would be."""
+    """New rows under the rules, from a chunk of gaps. One that breaks a rule is drawn anew."""
     is_broken = torch.from_numpy(chunk.problem.unmet(drawn.numpy(), allows_rounding=False).any(0))
     drawn = chunk.redrawn(None, 0, seed, (), chunk.known.where(is_broken[:, None], drawn), is_broken)
     drawn[:, chunk.structure.schema.keys] = math.nan

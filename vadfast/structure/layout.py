@@ -14,7 +14,7 @@ class Layout:
     """Rows of one group and one time share a state. States are in the order of their groups, and then times.
 
     Attributes:
-        levels: `[levels, rows]` whole numbers, with the outermost groups first. A group's number is its own in
+        levels: `[levels, rows]` whole numbers, with the outermost groups first. A group's number is unique in
             all the outer groups. All are 0 in a single series.
         times: `[rows]`, with NaN where a row has none. All are 0 if there is no time.
         clock: `[rows]` the same, by the local clock.

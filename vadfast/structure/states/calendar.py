@@ -89,7 +89,7 @@ def period_of(layout: Layout) -> tuple[float, float]:
 
 
 def knots_in(layout: Layout, most: int) -> tuple[float, ...]:
-    """Each visit between the first and the last, if groups share so few. Otherwise they part the rows evenly."""
+    """Each visit between the first and the last, if there are so few. Otherwise they part the rows evenly."""
     times = layout.times[np.isfinite(layout.times)]
     visits = np.unique(times)[1:-1]
     if len(visits) > most:

@@ -1,6 +1,6 @@
 """Categories that last, such as a job status, are drawn as Markov chains between their observed cells.
 
-A Gaussian state would let them flicker. The chance of the next class is a conditional logit on the class before,
+A Gaussian state would let them flicker. The chance of the next class is a conditional logit on the last one,
 on the time between them, on what the row's other cells say, and on the group's earlier classes.
 """
 
@@ -87,7 +87,7 @@ class Paths:
     def completed(
         self, cells: np.ndarray, draw: int | None = None, chance: np.ndarray | None = None
     ) -> np.ndarray:
-        """The column with its gaps drawn by a uniform `chance` for each row, or else each at its likeliest."""
+        """The column with its gaps drawn by each row's uniform `chance`, or else each at its likeliest."""
         chain, count = self._chain, len(self._chain.values)
         coefficients = chain.coefficients[0 if draw is None else 1 + draw % (len(chain.coefficients) - 1)]
         gaps, leads = np.flatnonzero(self._is_gap), np.append(self._follows[1:], False)

@@ -3,8 +3,8 @@
     features of a row = terms in time @ effects + its state @ loadings + noise
 
 Each component of the state is a standard normal process with correlation exp(-time apart / lifetime). One
-with an infinite lifetime is a group's random effect. Its loadings change with time as the trend does, so a group
-has a course of its own, which may depend on its other columns. The states' posterior has a banded precision, so
+with an infinite lifetime is a group's random effect. Its loadings change with time, so a group has a course
+of its own, which may depend on its other columns. The states' posterior has a banded precision, so
 means and exact joint draws take one Cholesky factorisation (Rue, 2001).
 
 The part of a row that is not noise is its *context*. The rest of the model takes that as further columns.
@@ -70,7 +70,7 @@ class StateModel:
     def signals(
         self, values: Tensor, layout: Layout, noise: Tensor | None = None, axes: Tensor | None = None
     ) -> Tensor:
-        """[draws, rows, features] without the rows' own noise, or the mean as one draw, or those on some `axes`.
+        """[draws, rows, features] without the rows' own noise, or on some `axes`. The mean is one draw.
 
         `noise` is [draws, rows, components].
         """
