@@ -29,9 +29,15 @@ def rules(args: argparse.Namespace) -> None:
         derived={"BMI": "Weight / (Height / 100) ** 2"},
         bounds={"nBabies": (0, "nPregnancies"), "DiabetesAge": (0, "Age")},
     )
-    start = time.process_time()
-    drawn = pd.concat(model.draw(people, n=20))
-    seconds = time.process_time() - start
+    models = {
+        "with no rules": vadfast.fit(people, find_rules=False),
+        "under the found ones": vadfast.fit(people),
+    }
+    for name, each in (models | {"under those and the stated ones": model}).items():
+        start = time.process_time()
+        drawn = pd.concat(each.draw(people, n=20))
+        counts = (drawn["nBabies"] > drawn["nPregnancies"]).sum(), (drawn["DiabetesAge"] > drawn["Age"]).sum()
+        print(f"20 draws {name}: {time.process_time() - start:.1f} CPU s, {sum(counts)} impossible cells")
     filled = people[["Weight", "Height", "BMI"]].isna().any(axis=1).reindex(drawn.index)
     broken = {
         "pregnancies": drawn["nPregnancies"].notna()
@@ -43,7 +49,7 @@ def rules(args: argparse.Namespace) -> None:
         | (drawn["DiabetesAge"] > drawn["Age"]),
     }
     print(
-        f"20 draws of {people.shape} in {seconds:.0f} CPU seconds break:",
+        f"The last 20 draws of {people.shape} break:",
         {name: int(rows.sum()) for name, rows in broken.items()},
     )
 

@@ -149,3 +149,24 @@ def test_a_mistake_is_named(table, tmp_path, capsys, text, flags, message):
     (tmp_path / "rules.toml").write_text(text)
     assert impute("in.csv", "out.csv", "--rules", "rules.toml", *flags) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_trial_goes_through_the_command_line(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    random, (person, visit) = np.random.default_rng(0), np.divmod(np.arange(360), 3)
+    table = pd.DataFrame({"site": person // 20, "person": person % 20, "visit": visit})
+    table["arm"] = np.where(person % 2, "drug", "placebo")
+    gaps = (visit == 2) & (person % 3 == 0)
+    table["y"] = np.where(gaps, np.nan, 5.0 * (person % 2) * visit + random.normal(size=360)).round(2)
+    table.to_csv("in.csv", index=False)
+    Path("plan.toml").write_text('groups = ["site", "person"]\nanalysis = "y ~ arm * visit"\n', "utf-8")
+    flags = ["--groups", "site", "--groups", "person", "--analysis", "y ~ arm * visit"]
+
+    def treated(*more):
+        assert impute("in.csv", "out.csv", "--time", "visit", "--draws", 1, *more) == 0
+        return pd.read_csv("out-01.csv")["y"][gaps & (person % 2 == 1)].to_numpy()
+
+    plain = treated(*flags)
+    np.testing.assert_array_equal(treated("--rules", "plan.toml"), plain)
+    np.testing.assert_allclose(treated(*flags, "--shift", "y=3 * (arm == 'drug')"), plain + 3, atol=0.02)
+    assert (plain - treated(*flags, "--reference", "arm=placebo")).mean() == pytest.approx(10, abs=1)

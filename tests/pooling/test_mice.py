@@ -55,8 +55,8 @@ def fits(model):
 )
 def test_pool(model, term, expected):
     frame = vadfast.pool(fits(model)).to_frame()
-    assert list(frame) == ["estimate", "std_error", "df", "low", "high", "fmi", "p_value"]
-    assert_allclose(frame.loc[term], expected, rtol=1e-5)
+    assert list(frame) == ["estimate", "std_error", "df", "low", "high", "fmi", "p_value", "mc_error"]
+    assert_allclose(frame.loc[term][:-1], expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -31,9 +31,15 @@ def test_vars_has_only_the_fields_and_a_copy_can_still_test(pooled):
 
 def test_one_that_was_constructed_has_all_but_the_test(pooled):
     made = pickle.loads(pickle.dumps(vadfast.Pooled(*vars(pooled).values())))
-    pd.testing.assert_frame_equal(made.to_frame(), pooled.to_frame())
+    pd.testing.assert_frame_equal(made.to_frame(), pooled.to_frame().assign(mc_error=np.nan))
     with pytest.raises(ValueError, match="call pool"):
         made.test(["a"])
+
+
+def test_the_monte_carlo_error_is_how_far_the_estimate_moves_with_other_draws():
+    runs = [vadfast.pool(each, [1.0] * 20) for each in np.random.default_rng(0).normal(size=(400, 20))]
+    errors = [each.to_frame()["mc_error"].item() for each in runs]
+    assert np.mean(errors) == pytest.approx(np.std([each.estimate for each in runs]), rel=0.12)
 
 
 def test_the_p_value_is_the_level_at_which_the_interval_touches_0():

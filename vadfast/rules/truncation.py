@@ -18,6 +18,8 @@ from .operations import Array
 from .search import Proposal, choose, evaluated
 from .solver import Problem
 
+_FAR = 1.0  # spreads of a column
+
 
 class Truncation:
     """For those `rows` of a problem, which the sweep is `given`.
@@ -40,6 +42,8 @@ class Truncation:
         self._start, self._is_gap = problem.domains.take(rows), np.isnan(given[rows])
         problem.give(given[rows], self._start)
         self._seed, self._first_row, rules = seed, first_row + rows.start, problem.solver.rules
+        conditions = (rule.expression.columns for rule in rules.rules if rule.kind == "where")
+        self._informed = set(problem.limits).union(*conditions)
         self._follow_ups, everywhere = [], np.arange(len(self._is_gap))
         for column, rate in zip(rules.optional, unanswered, strict=False):
             is_asked = rules.partial_columns[column][0]
@@ -54,7 +58,11 @@ class Truncation:
         return self
 
     def moved(self, draw: int) -> Array:
-        """bool [rows, columns] the cells of that draw whose first value the observed cells ruled out."""
+        """bool [rows, columns] the cells of that draw that the row's earlier draws should have followed.
+
+        The observed cells ruled their first values out. The model has learned a bound from the training rows,
+        unless it missed by far. It knows nothing of what a detection limit or an answered question implies.
+        """
         return self._moved[draw - self._draws.start]
 
     def __call__(self, place: int, /, rows: Tensor, drawn: Tensor, others: Others) -> tuple[Tensor, Tensor]:
@@ -78,7 +86,8 @@ class Truncation:
         proposal = Proposal(values[cells], other_values, noise, weights)
         low, high = self._start.ends[column][:, row]
         first = self._domains.network.axes[column].nearest(proposal.values)
-        self._moved[draw, row, column] = (first < low) | (first > high)
+        distance = np.maximum(low - first, first - high) / self._domains.network.axes[column].spread
+        self._moved[draw, row, column] = distance > (0 if column in self._informed else _FAR)
         with np.errstate(all="ignore"):
             values[cells] = choose(self._domains, column, cases, proposal)
         is_kept = np.ones(len(values), bool)

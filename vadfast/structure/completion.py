@@ -51,7 +51,9 @@ class Completion:
     def draw_filling(self, source: Source, n: int, seed: int, offset: int, departure: Departure) -> Filling:
         limits, structure, plain = source.limits(), self._structure, self._ensemble.draws
         if self._solver or structure.links_rows or structure.analysis or len(limits.rows) or departure:
-            return self._filling(source, limits, lambda chunk: draws(chunk, n, seed, departure), n, offset)
+            filling = self._filling(source, limits, lambda chunk: draws(chunk, n, seed, departure), n, offset)
+            # Each draw of a chunk may need a second pass, whose cost is mostly fixed.
+            return filling._replace(large_chunks=not structure.links_rows)
         return Filling(lambda values, row: plain(self._checked(values), range(n), seed, offset + row), n)
 
     def sample(self, rows: int, seed: int, first_row: int) -> Tensor:
