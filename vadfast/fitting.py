@@ -210,7 +210,11 @@ def fit(
             if options.finds_rules:
                 structure = learning.with_directions(structure, data)
             if structure.links_rows:
-                structure, sample = learning.with_shared_parts(structure, data, transform, options.seed)
+                layout = learning.whole_layout(structure, data)
+                structure, sample = learning.with_shared_parts(
+                    structure, data, layout, transform, options.seed
+                )
+                data = replace(data, order=layout.order)
             extended = learning.with_contexts(data, structure, options.seed)
             if structure.states:
                 transform, quantisation = learning.extended_transform(

@@ -122,7 +122,8 @@ def test_an_analysis_is_saved_and_a_row_does_not_depend_on_its_batch(trial, tmp_
     whole = model.draw(partial[:80], n=3)[1]
     for copy in (vadfast.load(tmp_path / "model"), pickle.loads(pickle.dumps(model))):
         pd.testing.assert_frame_equal(copy.draw(partial[50:80], n=2, row_offset=50)[1], whole[50:], rtol=1e-4)
-    assert copy.partial_fit(partial[:50].assign(site="new")).draw(partial[:50], n=1)[0].notna().all(axis=None)
+    with pytest.raises(ValueError, match="cannot update a model with an analysis"):
+        copy.partial_fit(partial[:50])
 
 
 @pytest.mark.parametrize(

@@ -201,3 +201,47 @@ def test_whole_hours_wrap_only_if_they_have_a_direction(spread, kind):
     random = np.random.default_rng(0)
     table = pd.DataFrame({"hour": random.normal(0, spread, ROWS).round() % 24, "x": random.normal(size=ROWS)})
     assert vadfast.fit(table, **TINY).schema["hour"] == kind
+
+
+@pytest.mark.parametrize("options", [{}, {"analysis": "y ~ x"}])
+def test_a_gap_beside_a_censored_cell_is_drawn_as_low_as_it_really_is(options):
+    random = np.random.default_rng(0)
+    x = random.normal(size=2500)
+    y = x + random.normal(0, 0.5, 2500)
+    table = pd.DataFrame({"x": x, "y": np.where(y < -0.3, "<-0.3", y.round(3).astype(str))})
+    table.loc[random.random(2500) < 0.4, "x"] = np.nan
+    both = table["x"].isna() & (y < -0.3)
+    drawn = pd.concat(
+        each[both].astype(float) for each in vadfast.fit(table, **options, **TINY).draw(table, n=4)
+    )
+    assert drawn.mean().tolist() == pytest.approx([x[both].mean(), y[both].mean()], abs=0.12)
+
+
+def test_a_groups_censored_cell_has_one_value():
+    random = np.random.default_rng(0)
+    base = random.lognormal(size=40).round(2).repeat(5)
+    table = pd.DataFrame({"person": np.arange(40).repeat(5), "y": random.normal(size=200)})
+    table["base"] = pd.Series(np.where(base < 0.5, "<0.5", base.astype(str))).mask(random.random(200) < 0.2)
+    model = vadfast.fit(table, groups="person", **TINY)
+    for each in (model.impute(table), *model.draw(table, n=2)):
+        assert (each.groupby("person")["base"].nunique() == 1).all()
+        assert (each["base"][base < 0.5].astype(float) < 0.5).all()
+
+
+def test_amounts_that_only_look_like_codes_angles_or_running_numbers_are_measurements():
+    random = np.random.default_rng(0)
+    tiers = {"days": [7, 14, 30, 90], "price": [9.99, 19.99, 49.99, 99.99], "change": [-10, 0, 1, 2, 3]}
+    table = pd.DataFrame({name: random.choice(values, 100) for name, values in tiers.items()})
+    table["hr_worked"], table["course_score"] = random.uniform(0, 24, 100), random.uniform(0, 6.28, 100)
+    table["n"], table["0"] = random.choice(1500, 100, replace=False), random.permutation(100)
+    with warnings.catch_warnings(action="error"):
+        assert not {*vadfast.fit(table, **TINY).schema.values()} & {"angle", "passthrough"}
+
+
+def test_a_value_that_a_rule_names_is_no_code_for_a_gap():
+    random = np.random.default_rng(0)
+    hours = np.where(random.random(ROWS) < 0.3, -1, random.integers(5, 60, ROWS))
+    table = pd.DataFrame({"hours": hours, "pay": np.where(hours == -1, np.nan, random.normal(50, 5, ROWS))})
+    with warnings.catch_warnings(action="error"):
+        model = vadfast.fit(table, where={"pay": "hours != -1"}, **TINY)
+    assert model.impute(table)["pay"].isna().equals(table["hours"] == -1)

@@ -269,3 +269,21 @@ def test_a_meter_never_runs_backwards(sign):
         .assign(reading=1000 + sign * np.r_[9, np.nan, 1, np.nan, 2])
     )
     assert 1 <= sign * (model.impute(reset)["reading"].iloc[3] - 1000) <= 2
+
+
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_a_persons_many_rows_are_no_evidence_for_a_rule(is_shuffled):
+    for seed in range(3):
+        random = np.random.default_rng(seed)
+        people = pd.DataFrame({"region": random.choice(list("NESW"), 30), "age": random.normal(50, 10, 30)})
+        people["arm"], people["bmi"] = random.choice(["drug", "placebo"], 30), random.normal(27, 4, 30)
+        table = people.loc[people.index.repeat(20)].assign(y=random.normal(size=ROWS))
+        if is_shuffled:
+            table = table.reset_index(names="person").sample(frac=1, random_state=seed)
+        assert vadfast.fit(table, groups="person" if is_shuffled else None, **TINY).rules == []
+
+
+def test_random_walks_that_happen_not_to_cross_have_no_order():
+    for seed in range(3):
+        walks = np.random.default_rng(seed).normal(size=(ROWS, 6)).cumsum(0) + 15 * np.arange(6)
+        assert vadfast.fit(walks, **TINY).rules == []

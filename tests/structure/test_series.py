@@ -115,3 +115,16 @@ def test_classes_are_nested_in_schools(tmp_path):
     for keys in (school, room):  # the variance within each sort of group
         within = [each["score"].groupby(keys).var().mean() for each in (table, *draws)]
         assert np.mean(within[1:]) == pytest.approx(within[0], rel=0.15)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_meters_and_their_total_all_keep_their_direction(sign):
+    random, meters = np.random.default_rng(0), ["day", "night", "total"]
+    table = pd.DataFrame({"house": np.arange(20).repeat(30), "week": np.tile(np.arange(30), 20)})
+    table[meters[:2]] = 200 + sign * random.poisson([3, 2], (20, 30, 2)).cumsum(1).reshape(-1, 2)
+    table["total"] = table["day"] + table["night"]
+    table[meters] = table[meters].mask(random.random((600, 3)) < 0.4)
+    model = vadfast.fit(table, groups="house", time="week", **TINY)
+    for each in (model.impute(table), *model.draw(table, n=2)):
+        assert (sign * each.groupby("house")[meters].diff().dropna() >= 0).all(axis=None)
+        assert (each["day"] + each["night"] == each["total"]).all()

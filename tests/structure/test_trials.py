@@ -153,3 +153,18 @@ def test_each_draw_of_few_clusters_has_its_own_parameters():
     study.partial["budget"] = (100 * study.partial["budget"]).round()
     drawn = pd.concat(vadfast.fit(study.partial, groups="cluster", **TINY).draw(study.partial, n=20))
     assert drawn["budget"].nunique() > 25
+
+
+def test_found_ranges_give_way_to_a_departure_but_found_values_do_not():
+    random = np.random.default_rng(0)
+    is_drug, before = random.random(600) < 0.5, random.normal(size=600)
+    table = pd.DataFrame({"arm": np.where(is_drug, "drug", "placebo"), "before": before})
+    table["y"] = before + 10 * is_drug + random.normal(0, 0.5, 600)
+    table["pills"] = is_drug * random.poisson(3, 600)
+    table.loc[gaps := random.random(600) < 0.3, ["y", "pills"]] = np.nan
+    model = vadfast.fit(table, **TINY)
+    assert any("if arm == 'drug' then y >" in rule for rule in model.rules)
+    for options in ({"reference": {"arm": "placebo"}}, {"shift": {"y": -10, "pills": 2}}):
+        [drawn] = model.draw(table, n=1, **options)
+        assert (drawn["y"] - before)[gaps & is_drug].mean() == pytest.approx(0, abs=0.6)
+        assert (drawn["pills"][~is_drug] == 0).all()

@@ -22,6 +22,7 @@ class Rows(NamedTuple):
     observed: Array  # bool [rows, columns]
     is_free: Array  # bool [rows, columns] the gaps that may be drawn
     ends: dict[int, Array]  # by column, [2, rows] what the rules allow
+    is_censored: Array  # bool [rows, columns] the gaps that lie beyond a detection limit
 
     def have(self, columns: list[int]) -> Array:
         """bool [rows] in which all of these were observed."""
@@ -84,4 +85,4 @@ def _tells(outcome: Conditional, models: Sequence[Conditional], rows: Rows) -> A
     if outcome.kind == "cox":
         return rows.have([outcome.column, *outcome.design.nodes[outcome.event].columns])
     is_read = any(each.is_outcome and outcome.column in each.design.columns for each in models)
-    return ~rows.is_free[:, outcome.column] | is_read
+    return ~rows.is_free[:, outcome.column] | rows.is_censored[:, outcome.column] | is_read

@@ -322,6 +322,11 @@ class Model:
             >>> model.partial_fit(X[80:]) is model
             True
         """
+        if self._structure.analysis:
+            raise ValueError(
+                "partial_fit cannot update a model with an analysis, whose draws would ignore the new rows; "
+                "fit all the rows anew"
+            )
         with self._runner.working(), progress_bar("partial_fit", self._progress) as show:
             data = self._read(X, mask, adds_categories=own_module(self._first.decoder) is None)
             structure = replace(

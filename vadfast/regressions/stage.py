@@ -21,7 +21,6 @@ from .sweep import Restriction, Sweep, truncated
 
 _SWEEP_CELLS = {"cpu": 1 << 23, "cuda": 1 << 26}  # at once
 _AMPLE_ROWS, _MOST_SWEEP_CELLS = 1024, 1 << 26  # the second is shared by the threads
-_QUANTILES = 32  # that stand for a truncated normal
 _AMPLE_TRUST = 0.999  # a row whose gaps all have so much is not worth a second prediction
 
 
@@ -114,17 +113,19 @@ class Regressions:
             )
             is_done[block.features.column[block.is_own]] = True
 
-    def truncated_means(self, values: Tensor, column: int, low: Tensor, high: Tensor) -> Tensor:
-        """[rows] of a number that lies between `low` and `high` in each. NaN if no regression draws it."""
-        means = torch.full_like(low, math.nan)
-        shares = (torch.arange(_QUANTILES).to(low)[:, None] + 0.5) / _QUANTILES
+    def truncated_means(self, values: Tensor, column: int, ends: Tensor, shares: Tensor) -> Tensor:
+        """[rows] of a number between its `ends` [2, rows], over the quantiles `shares` [quantiles, rows].
+
+        They are NaN if no regression draws it.
+        """
+        means = torch.full_like(ends[0], math.nan)
         for block in self.blocks:
             is_wanted = (block.features.column == column) & block.is_drawn & block.is_own
             if len(values) and is_wanted.any():
                 cells, feature = block.cells(self.ops, values, is_wanted), int(is_wanted.nonzero()[0])
                 mean, std, _ = block.predict(self.ops, cells, drawing=True)
-                std, ends = std * block.donors.spread[feature], (low[cells.row], high[cells.row])
-                means[cells.row] = truncated(block.features, feature, mean, std, *ends, shares).mean(0)
+                std, given = std * block.donors.spread[feature], (*ends[:, cells.row], shares[:, cells.row])
+                means[cells.row] = truncated(block.features, feature, mean, std, *given).mean(0)
         return means
 
     def _by_column(self, flags: list[Tensor]) -> Tensor:

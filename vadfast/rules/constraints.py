@@ -46,6 +46,10 @@ class Linear:
         total = rows[:, self.columns] @ np.array(self.signs, float)
         return (total < self.low) | (total > self.high)
 
+    def can_fix(self, column: int) -> bool:
+        """Whether it can leave that column one value, or only ever a range."""
+        return bool(np.isfinite(self.high - self.low))
+
     def determines(self, rows: Array) -> dict[int, Array]:
         """By column, bool [rows] where the other cells leave it one value, give or take rounding."""
         gaps = np.isnan(rows[:, self.columns])
@@ -98,6 +102,9 @@ class Implication:
         source, target = (rows[:, column] for column in self.columns)
         clause = self._clause_of(source)
         return np.where(self._contradicts(clause, (target, target)), clause, -1)
+
+    def can_fix(self, column: int) -> bool:
+        return column == self.columns[1] and not self.excludes and bool(np.equal(*self.clauses[2:]).any())
 
     def determines(self, rows: Array) -> dict[int, Array]:
         *_, low, high = self._padded[:, self._clause_of(rows[:, self.columns[0]])]

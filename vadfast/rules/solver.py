@@ -134,6 +134,7 @@ class Problem:
     values: Array
     limits: CellLimits = field(default_factory=dict)
     leeway: _Leeway = field(default_factory=_Leeway)
+    waived: Array | None = None  # bool [constraints, rows] the found rules that need not hold
 
     @cached_property
     def observed(self) -> Array:
@@ -153,7 +154,8 @@ class Problem:
                 both = np.stack(axis.inward(np.maximum(own[0], limits[0]), np.minimum(own[1], limits[1])))
                 own = np.where(both[0] <= both[1], both, limits)
             ends[column] = np.where(self.observed[:, column], self.values[:, column], own)
-        domains = Domains(network, ends, self.observed, ~self.excused[: len(network.constraints)])
+        is_off = self.excused if self.waived is None else self.excused | self.waived
+        domains = Domains(network, ends, self.observed, ~is_off[: len(network.constraints)])
         domains.settle()
         for twins in self.solver.twins if not self.leeway.only_stated else ():
             domains.active[twins] = domains.active[twins].all(0)
@@ -172,6 +174,14 @@ class Problem:
         rules = self.solver.rules
         known = self.domains.determined(self.values, self.free)
         return np.where(np.isnan(known), rules.determined(known), known) if rules else known
+
+    def found_ranges(self, columns: set[int]) -> Array:
+        """bool [constraints, rows] the found rules by which an observed cell bounds a gap of `columns`."""
+        flags = np.zeros_like(self.excused)
+        for own, rule in zip(flags[len(self.solver.rules.rules) :], self.solver.found, strict=True):
+            for column in (each for each in columns.intersection(rule.columns) if not rule.can_fix(each)):
+                own |= ~self.observed[:, column] & self.observed[:, rule.columns].any(1)
+        return flags
 
     def give(self, rows: Array, domains: Domains | None = None) -> None:
         """Fixes the gaps that have a value in `rows`, in each row where the rules allow all of those."""

@@ -1,7 +1,7 @@
 """Reads a training table's numbers once more, for those that are not plain measurements."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from ..data.bounds import read_bounds
 from ..data.identifiers import words_of
 from ..data.notices import terms, warn
-from ..data.schema import Column, Schema
+from ..data.schema import Column, Name, Schema
 from ..data.table import Table
 from ..data.values.circles import HOURS, as_circle
 from ..data.values.codes import are_row_numbers, find_codes, find_levels
@@ -21,13 +21,16 @@ _CELLS_AT_ONCE, _REGRESSION_ROWS, _REGRESSION_CELLS = 1 << 22, 16_384, 1 << 21
 _DIRECTION_ROWS, _LEAST_LENGTH = 2048, 0.2  # of the mean of points on a unit circle
 
 
-def with_sentinels(table: Table, bounds: Any) -> list[Column]:
-    """The table's columns with their codes for gaps. A value that the user's `bounds` take in is none."""
+def with_sentinels(table: Table, bounds: Any, named: Callable[[Name], set[float]]) -> list[Column]:
+    """The table's columns with their codes for gaps.
+
+    A value is none if the user's `bounds` take it in, or if it is `named` in a rule about its column.
+    """
     schema, columns, found = table.schema, list(table.schema.columns), {}
     ends = read_bounds(bounds, schema)
     for index, cells in _suspects(table):
         low, high = ends[:, index]
-        codes = far_codes(cells[~np.isnan(cells)])
+        codes = sorted({*far_codes(cells[~np.isnan(cells)])} - named(schema.column_at(index).name))
         if codes := [code for code in codes if not (low <= code if code < 0 else code <= high)]:
             found[index] = cells, codes
     if not found:
@@ -116,12 +119,9 @@ def refined(
             if column.codes
             else column
         )
-    if (
-        kind is None
-        and is_free
-        and column.kind == "integer"
-        and are_row_numbers(cells, words_of(str(column.name)))
-    ):
+    is_named = not str(column.name).isdigit()  # as the columns of a frame around an array are not
+    is_count = kind is None and is_free and is_named and column.kind == "integer"
+    if is_count and are_row_numbers(cells, words_of(str(column.name))):
         return replace(column, kind="passthrough", codes=(), sentinels=()), "a running number"
     if kind == "angle" or (is_free and kind in (None, "date")):
         circle = as_circle(column, cells)

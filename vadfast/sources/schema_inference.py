@@ -29,8 +29,16 @@ class Hints(NamedTuple):
 
     def is_ruled(self, name: Name) -> bool:
         """If so, the column is neither passed through nor taken for an angle."""
+        return self.is_amount(name) or bool(self._texts_with(name))
+
+    def values_of(self, name: Name) -> set[float]:
+        """The numbers in the expressions that read a column."""
+        texts = " ".join(self._texts_with(name)).replace("- ", "-")
+        return set(map(float, re.findall(r"-?\b\d+\.?\d*", texts)))
+
+    def _texts_with(self, name: Name) -> list[str]:
         word = re.compile(rf"(?<!\w){re.escape(str(name).strip())}(?!\w)")
-        return self.is_amount(name) or any(word.search(str(each)) for each in self.texts if each is not None)
+        return [str(each) for each in self.texts if each is not None and word.search(str(each))]
 
 
 NO_HINTS = Hints()
@@ -123,7 +131,7 @@ def _by_values(
     if not schema.numeric:
         return found
     table, found = table.under(schema), list(found)
-    columns = with_sentinels(table, hints.bounds) if hints.reads_values else schema.columns
+    columns = with_sentinels(table, hints.bounds, hints.values_of) if hints.reads_values else schema.columns
     groups = None if hints.group is None else table.codes(place_of(table, hints.group, "groups"))
     for index, place in enumerate(schema.numeric):
         found[place] = columns[place], ""

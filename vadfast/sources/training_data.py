@@ -37,6 +37,7 @@ class TrainingData:
         positions: The subsample's rows in X, sorted. It is None if `table` is all of X.
         logged: The columns with detection limits that are best modelled as logarithms.
         censored: The table with gaps at its detection limits, if it has values there.
+        order: X's rows by group and time, if it has those.
     """
 
     source: Source
@@ -45,6 +46,7 @@ class TrainingData:
     positions: np.ndarray | None
     logged: tuple[int, ...] = field(default=(), kw_only=True)
     censored: Table | None = field(default=None, kw_only=True)
+    order: np.ndarray | None = field(default=None, kw_only=True)
 
     @property
     def observed(self) -> "TrainingData":

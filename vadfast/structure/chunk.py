@@ -5,6 +5,7 @@ Rows are float64 on the CPU, with the user's columns.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -32,6 +33,7 @@ class Chunk:
         known: The rows with the gaps filled that leave no doubt.
         constant: Each level of groups, with the columns that never vary within it.
         unmet: bool [constraints, rows], where any of the fills or draws has broken a rule.
+        out_of_order: bool [rows], likewise for the columns that never fall or never rise.
     """
 
     def __init__(
@@ -43,19 +45,19 @@ class Chunk:
         layout: Layout | None = None,
         first_row: int = 0,
         detection_limits: CellLimits | None = None,
+        waived: np.ndarray | None = None,
     ) -> None:
         self.ensemble, self.structure, self.layout, self.first_row = ensemble, structure, layout, first_row
         self.detection_limits, self._step = detection_limits or {}, batch_rows(len(ensemble.schema.modelled))
-        known, limits = structure.known(values, layout), dict(self.detection_limits)
+        known = structure.known(values, layout)
         levels = zip(layout.outer, structure.constant, strict=False) if layout else ()
         self.constant = [(level, list(columns)) for level, columns in levels if columns]
         if layout:
             # A value that another row gives counts as observed, unless this row may not have been asked.
             shared = sorted({*structure.constant_columns} - {*structure.rules.optional})
             values = values.index_copy(1, torch.tensor(shared, dtype=torch.int64), known[:, shared])
-            for direction in structure.monotone:
-                limits.setdefault(direction[0], monotone.limits_between(values.numpy(), layout, direction))
-        self.problem = problem = Problem(solver, values.numpy(), limits)
+        problem = Problem(solver, values.numpy(), self.detection_limits, waived=waived)
+        self.problem = problem = monotone.limited(problem, layout, structure.monotone) if layout else problem
         for level, columns in self.constant:
             problem.give(known.numpy())
             problem.share(columns, level.members.numpy())
@@ -64,6 +66,20 @@ class Chunk:
             problem.give((known := ensemble.lookups.fill(known)).numpy())
             known = known.where(~known.isnan(), torch.from_numpy(problem.known))
         self.known, self.unmet = known, np.zeros_like(problem.excused)
+        self.out_of_order = np.zeros(len(known), bool)
+
+    def freed(self, columns: set[int]) -> "Chunk":
+        """Without the found ranges of these columns, whose gaps the user holds to be unlike their cells."""
+        waived, structure = self.problem.found_ranges(columns), self.structure
+        directions = tuple(each for each in structure.monotone if each[0] not in columns)
+        if not waived.any() and directions == structure.monotone:
+            return self
+        rows = torch.from_numpy(self.problem.values), self.layout, self.first_row, self.detection_limits
+        freed = Chunk(
+            self.ensemble, replace(structure, monotone=directions), self.problem.solver, *rows, waived
+        )
+        freed.unmet, freed.out_of_order = self.unmet, self.out_of_order
+        return freed
 
     @property
     def constant_columns(self) -> list[int]:
@@ -74,6 +90,14 @@ class Chunk:
         """bool [columns] whose rules or limits the ensemble has not learned from the training rows."""
         flags = torch.zeros(self.known.shape[1], dtype=torch.bool)
         flags[[*self.structure.rules.columns, *self.detection_limits]] = True
+        return flags
+
+    @cached_property
+    def is_censored(self) -> Tensor:
+        """bool [rows, columns] the gaps that lie beyond a detection limit."""
+        flags = torch.zeros_like(self.known, dtype=torch.bool)
+        for column, ends in self.detection_limits.items():
+            flags[:, column] = torch.from_numpy(np.isfinite(ends).any(0))
         return flags
 
     @cached_property
@@ -160,14 +184,23 @@ class Chunk:
 
     def finished(self, raw: Tensor, context: Tensor | None, is_draw: bool) -> Tensor:
         """Under the rules, with gaps where a question was not asked. What cannot be met is counted."""
-        raw = self._with_constant_formulas(self._solved_in_groups(raw, context, is_draw), context, is_draw)
-        if self.layout and (directions := self.structure.monotone):
-            for direction in directions:
-                cells = monotone.sorted_runs(raw.numpy(), self.problem.values, self.layout, direction)
-                raw[:, direction[0]] = torch.from_numpy(cells)
-            raw = self.solved(raw, context, is_draw, [column for column, _ in directions])
+        raw = self.settled(raw, context, is_draw)
         self.unmet |= self.problem.unmet(raw.numpy())
+        if self.layout:
+            self.out_of_order |= monotone.breaks(
+                raw.numpy(), self.problem, self.layout, self.structure.monotone
+            )
         return self.applied(raw)
+
+    def settled(self, raw: Tensor, context: Tensor | None, is_draw: bool) -> Tensor:
+        """Under the rules, and still raw."""
+        raw = self._with_constant_formulas(self._solved_in_groups(raw, context, is_draw), context, is_draw)
+        if not (self.layout and (directions := self.structure.monotone)):
+            return raw
+        chances = partial(self._chances, context)
+        held = [*(column for column, _ in directions), *self.constant_columns]
+        solve = partial(Problem.solved, chances=chances, is_draw=is_draw, held=held)
+        return torch.from_numpy(monotone.in_order(raw.numpy(), self.problem, self.layout, directions, solve))
 
     def _solved_in_groups(self, raw: Tensor, context: Tensor | None, is_draw: bool) -> Tensor:
         """Where rules move a group's constant cell in some of its rows, the row moved most decides."""
@@ -190,7 +223,7 @@ class Chunk:
                 values, raw = values.clone(), raw.clone()
                 shared = level.first_in_group(self.applied(raw)[:, own])
                 values[:, own] = raw[:, own] = shared.where(values[:, own].isnan(), values[:, own])
-                problem = Problem(self.problem.solver, values.numpy(), self.problem.limits)
+                problem = replace(self.problem, values=values.numpy())
                 chances = partial(self._chances, context)
                 raw = torch.from_numpy(problem.solved(raw.numpy(), chances, is_draw, self.constant_columns))
         return raw

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..data.limits import Limits
+from ..data.notices import terms, warn
 from ..data.table import Filling, Source
 from ..inference.drift import DriftCheck
 from ..inference.ensemble import Ensemble
@@ -30,6 +31,7 @@ class Completion:
         self._checked = DriftCheck(ensemble)
         # [2, constraints] the rows whose observed cells break each, and those whose fills do
         self._broken = np.zeros((2, len(solver.rules.rules) + len(solver.found)), int)
+        self._out_of_order = 0  # rows
 
     def chunk(
         self,
@@ -67,6 +69,11 @@ class Completion:
 
     def warn_of_broken_rules(self) -> None:
         self._solver.warn(*self._broken)
+        if self._out_of_order:
+            warn(
+                f"in {self._out_of_order:,} of the rows of {terms().table}, the other rules leave a fill out "
+                "of order in a column that was found never to fall, or never to rise"
+            )
 
     def _filling(
         self, source: Source, limits: Limits, results: Callable[[Chunk], Results], n: int, offset: int = 0
@@ -76,6 +83,7 @@ class Completion:
             chunk = self.chunk(values, layout, offset + row, limits.by_column(row, len(values)))
             yield from results(chunk)
             self._broken += np.stack([chunk.problem.excused, chunk.unmet]).sum(2)
+            self._out_of_order += int(chunk.out_of_order.sum())
 
         if not self._structure.links_rows:
             return Filling(of_rows, n)

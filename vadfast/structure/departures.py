@@ -52,6 +52,11 @@ class Departure:
     def __bool__(self) -> bool:
         return bool(self._shifts or self._reference)
 
+    @property
+    def columns(self) -> set[int]:
+        """Those that it may move."""
+        return {*self._shifts, *(self._is_movable.nonzero()[:, 0].tolist() if self._reference else ())}
+
     def applied(
         self,
         chunk: Chunk,

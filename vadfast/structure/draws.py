@@ -1,7 +1,7 @@
 """A chunk's draws under the model's rules, groups, time and analyses.
 
-The lasting categories and the contexts are drawn first, and the ensemble completes the rows. Some cells are
-then set: one value for each group, what a rule or a limit has moved, and a departure from missing at random.
+Lasting categories, contexts and censored cells are drawn first, and the ensemble completes the rows. Some
+cells are then set: one value for each group, what a rule has moved, and a departure from missing at random.
 In each row that this changes, the other gaps are drawn anew, given those cells.
 """
 
@@ -19,6 +19,7 @@ from ..data.memory import CPU
 from ..kernels.backends import select
 from ..kernels.philox import Stream, derive_key
 from ..kernels.randomness import normal, uniform
+from . import censored
 from .chunk import Chunk, completed_anew
 from .departures import Departure
 from .states.model import StateModel
@@ -27,7 +28,7 @@ from .states.model import StateModel
 class Draw(NamedTuple):
     number: int
     rows: Tensor  # raw, with a value even where the question was not asked
-    given: Tensor  # the known rows, with their lasting categories and their groups' numbers
+    given: Tensor  # the known rows, with the cells that were drawn first
     context: Tensor | None
     states: StateModel | None
 
@@ -36,17 +37,18 @@ def draws(
     chunk: Chunk, n: int, seed: int, departure: Departure | None = None, whole: Tensor | None = None
 ) -> Iterator[tuple[int, Tensor]]:
     """`whole` is as in `Ensemble.draws`. Such rows' gaps tell nothing of whether they were asked."""
+    freed = chunk.freed(departure.columns) if departure else chunk
     for number, rows, given, context, states in raw_draws(chunk, n, seed, whole):
         if chunk.structure.analysis:
             rows = _analysed(chunk, rows, given, context, number, seed)
         if departure:
-            wanted, is_set = departure.applied(chunk, rows, context, states, number, seed)
+            rows = rows if freed is chunk else chunk.settled(rows, context, is_draw=True)
+            wanted, is_set = departure.applied(freed, rows, context, states, number, seed)
             is_set[:, chunk.constant_columns] = True
-            complete = partial(
-                chunk.redrawn, context, number, derive_key(seed, "departure"), chunk.structure.unanswered
-            )
-            rows = completed_anew(chunk.known, rows, wanted, is_set, complete)
-        yield number, chunk.finished(rows, context, is_draw=True)
+            key, rates = derive_key(seed, "departure"), chunk.structure.unanswered
+            complete = partial(freed.redrawn, context, number, key, rates)
+            rows = completed_anew(freed.known, rows, wanted, is_set, complete)
+        yield number, freed.finished(rows, context, is_draw=True)
 
 
 def raw_draws(chunk: Chunk, n: int, seed: int, whole: Tensor | None = None) -> Iterator[Draw]:
@@ -70,7 +72,7 @@ def _first_draws(
 ) -> Iterator[tuple[Draw, Tensor]]:
     """Each with the cells that had to be moved."""
     known, layout, states = chunk.known, chunk.layout, chunk.structure.states
-    if not (layout and (states or chunk.paths)):
+    if not (chunk.detection_limits or (layout and (states or chunk.paths))):
         for number, drawn, moved in chunk.drawn(known, None, range(n), seed, rates, whole):
             yield Draw(number, drawn, known, None, None), moved
         return
@@ -79,12 +81,13 @@ def _first_draws(
         for column, paths in chunk.paths.items():
             chance = _uniforms(chunk, seed, f"chain {column}", number, 1)[:, 0]
             given[:, column] = torch.from_numpy(paths.completed(known[:, column].numpy(), sample, chance))
-        if own := states and states.sampled(sample):
+        if (own := states and states.sampled(sample)) and layout:
             stream, size = Stream(derive_key(seed, "states", number), chunk.first_row), len(own.lifetimes)
             noise = normal(select("auto", CPU), stream, len(known), max(size, 1), CPU)[None, :, :size]
             signal = own.signals(given, layout, noise)[0]
             given, context = _with_group_numbers(chunk, given, own, signal), signal @ own.axes
-        [(_, drawn, moved)] = chunk.drawn(given, context, range(number, number + 1), seed, rates)
+        given = censored.with_quantiles(chunk, given, context, partial(_shares, chunk, seed, number))
+        [(_, drawn, moved)] = chunk.drawn(given, context, range(number, number + 1), seed, rates, whole)
         yield Draw(number, drawn, given, context, own), moved
 
 
@@ -94,10 +97,8 @@ def _with_group_numbers(chunk: Chunk, given: Tensor, states: StateModel, signal:
     The ensemble would take the group's rows for so many cases, and be too sure of its regression on them.
     """
     features, rows = states.features.linear, given.clone()
-    is_own = (
-        torch.isin(features.column, torch.tensor(chunk.constant_columns, dtype=torch.int64))
-        & ~features.is_class
-    )
+    uncensored = sorted({*chunk.constant_columns} - {*chunk.detection_limits})
+    is_own = torch.isin(features.column, torch.tensor(uncensored, dtype=torch.int64)) & ~features.is_class
     if not given[:, (columns := features.column[is_own])].isnan().any():
         return given
     rows[:, columns] = states.features.decode(signal)[:, is_own]
@@ -111,12 +112,11 @@ def _with_group_numbers(chunk: Chunk, given: Tensor, states: StateModel, signal:
 
 def analysis_rows(chunk: Chunk, raw: Tensor, given: Tensor, context: Tensor | None) -> Rows:
     """Cells that belong to a whole group or path are not one row's to draw."""
-    is_free = given.isnan().numpy()
+    is_free, problem = (given.isnan() | chunk.is_censored).numpy(), chunk.problem
     is_free[:, chunk.constant_columns] = False
     context = raw.new_zeros(len(raw), chunk.structure.context_columns) if context is None else context
-    return Rows(
-        torch.cat([raw, context], dim=1).numpy(), chunk.problem.observed, is_free, chunk.problem.domains.ends
-    )
+    values = torch.cat([raw, context], dim=1).numpy()
+    return Rows(values, problem.observed, is_free, problem.domains.ends, chunk.is_censored.numpy())
 
 
 def _analysed(
@@ -139,6 +139,10 @@ def _analysed(
 def _uniforms(chunk: Chunk, seed: int, purpose: str, number: int, count: int) -> np.ndarray:
     stream = Stream(derive_key(seed, purpose, number), chunk.first_row)
     return uniform(select("auto", CPU), stream, len(chunk.known), count, CPU).double().numpy()
+
+
+def _shares(chunk: Chunk, seed: int, number: int, sweep: int, column: int) -> Tensor:
+    return torch.from_numpy(_uniforms(chunk, seed, f"censored {sweep} {column}", number, 1)).T
 
 
 def sampled(chunk: Chunk, drawn: Tensor, seed: int) -> Tensor:

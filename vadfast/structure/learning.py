@@ -93,7 +93,7 @@ def _steps(structure: Structure, data: TrainingData, columns: list[int]) -> np.n
 
 
 def with_shared_parts(
-    structure: Structure, data: TrainingData, transform: Transform, seed: int
+    structure: Structure, data: TrainingData, layout: Layout, transform: Transform, seed: int
 ) -> tuple[Structure, Run]:
     """Finds the constant columns and fits the states. Also returns the rows that it did so on."""
     schema, random = structure.schema, generator(seed, "states")
@@ -101,11 +101,9 @@ def with_shared_parts(
     found = find_features(values, transform.to(CPU), schema, ALONE)
     linear = found.subset(~found.is_bent)
     size = min(len(linear), MOST_FEATURES)
-    sample = _sample(
-        structure, data, int(np.clip(_WORK / max(size, 1) ** 2, _LEAST_ROWS, _MOST_ROWS)), random
-    )
+    sample = _sample(data, layout, int(np.clip(_WORK / max(size, 1) ** 2, _LEAST_ROWS, _MOST_ROWS)), random)
     if structure.groups:
-        structure = replace(structure, constant=_constant_columns(structure, data))
+        structure = replace(structure, constant=_constant_columns(structure, data.observed))
     if not len(linear):
         return structure, sample
     features, clock = scales_of(linear, transform.to(CPU)), structure.clock
@@ -123,18 +121,20 @@ def with_shared_parts(
     return replace(structure, states=states if states.axes.shape[1] else None), sample
 
 
-def _sample(structure: Structure, data: TrainingData, rows: int, random: np.random.Generator) -> Run:
-    """Blocks of rows that are neighbours in group and time. Its `rows` are their positions."""
+def whole_layout(structure: Structure, data: TrainingData) -> Layout:
     source = data.under_schema()
     levels, offsets = structure.levels_of(source), structure.offsets_of(source)
     parts = [structure.layout_of(values.cpu(), levels[:, at], offsets[at]) for at, values in source.chunks()]
-    layout = Layout(
-        levels, *(np.concatenate(each) for each in zip(*((p.times, p.clock) for p in parts), strict=True))
-    )
+    times, clock = np.concatenate([(each.times, each.clock) for each in parts], axis=1)
+    return Layout(levels, times, clock)
+
+
+def _sample(data: TrainingData, layout: Layout, rows: int, random: np.random.Generator) -> Run:
+    """Blocks of rows that are neighbours in group and time. Its `rows` are their positions."""
     blocks = np.arange(data.rows) // _BLOCK_ROWS
     wanted = np.zeros(data.rows, bool)
     wanted[layout.order] = random.permutation(blocks[-1] + 1)[blocks] < math.ceil(rows / _BLOCK_ROWS)
-    values = torch.cat([values.cpu()[wanted[part]] for part, values in source.chunks()])
+    values = torch.cat([values.cpu()[wanted[part]] for part, values in data.under_schema().chunks()])
     return Run(np.flatnonzero(wanted), values, layout.take(wanted))
 
 
@@ -191,7 +191,9 @@ def with_contexts(data: TrainingData, structure: Structure, seed: int) -> Traini
     own = context if data.positions is None else context[data.positions]
     values = structure.extended(data.table.read(slice(None)), own)
     table = ExtendedTable(values, structure.extended_schema, data.table)
-    return ExtendedData(data.source, table, data.rows, data.positions, structure, data, context)
+    return ExtendedData(
+        data.source, table, data.rows, data.positions, structure, data, context, order=data.order
+    )
 
 
 def extended_transform(

@@ -2,10 +2,10 @@
 
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from . import censored
 from .chunk import Chunk, completed_anew
 
 
@@ -16,7 +16,7 @@ def means(chunk: Chunk, hashes: Tensor | None = None) -> Tensor:
         known[:, column] = torch.from_numpy(paths.completed(known[:, column].numpy()))
     context = structure.states.contexts(known, layout)[0] if structure.states and layout else None
     complete = partial(chunk.filled, context, hashes)
-    _fill_censored(chunk, known, context)
+    known = censored.with_means(chunk, known, context)
     filled = complete(known, incomplete := known.isnan().any(1))
     if layout and (states := structure.states) and states.is_smooth:
         alone = chunk.filled(None, hashes, known, incomplete)
@@ -30,14 +30,3 @@ def means(chunk: Chunk, hashes: Tensor | None = None) -> Tensor:
             True,
         )
     return chunk.finished(completed_anew(known, filled, solved, is_set, complete), context, is_draw=False)
-
-
-def _fill_censored(chunk: Chunk, known: Tensor, context: Tensor | None) -> None:
-    """Gives each cell beyond a detection limit the mean that it has within its interval."""
-    ensemble, domains = chunk.ensemble, chunk.problem.domains
-    for column, ends in chunk.detection_limits.items():
-        rows = (torch.from_numpy(np.isfinite(ends).any(0)) & known[:, column].isnan()).nonzero()[:, 0]
-        low, high = torch.from_numpy(domains.ends[column])[:, rows].to(ensemble.device)
-        values = chunk.structure.extended(known, context)[rows].to(ensemble.device)
-        found = ensemble.regressions.truncated_means(values, column, low, high).cpu().numpy()
-        known[rows, column] = torch.from_numpy(domains.network.axes[column].nearest(found))

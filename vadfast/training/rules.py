@@ -22,10 +22,12 @@ def find_rules(data: TrainingData, regressions: Regressions, seed: int, ranks: R
     table, found = data.observed.table, None
     if ranks.index == ranks.lead:
         size = min(_MOST_ROWS, max(_MOST_CELLS // table.columns, _LEAST_ROWS))
-        rows = table.read(generator(seed, "rules").permutation(table.rows)[:size]).cpu()
+        places = generator(seed, "rules").permutation(table.rows)[:size]
+        rows, places = table.read(places).cpu(), places if data.positions is None else data.positions[places]
         # A row's copies are no further evidence. Rows that are alike by chance, as counts are, remain.
-        rows = rows[~are_copies(rows)]
-        found = find_relations(rows.numpy(), table.schema, _totals(regressions))
+        is_new = ~are_copies(rows)
+        sequence = places if data.order is None else data.order.argsort()[places]
+        found = find_relations(rows.numpy()[is_new], sequence[is_new], table.schema, _totals(regressions))
     return still_true(ranks.gather(found)[ranks.lead] or (), data, ranks)
 
 

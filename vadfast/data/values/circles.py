@@ -7,12 +7,14 @@ import numpy as np
 
 from ..identifiers import words_of
 from ..schema import Column
+from .codes import head_of
 
 _DAY, HOURS = 86400.0, 24.0
 _ANGLE_WORDS = {"angle", "aspect", "azimuth", "bearing", "course", "dir", "direction", "heading", "hue"}
 _ANGLE_WORDS |= {"orientation", "phase", "theta", "wd", "wdir", "winddir", "yaw", "deg", "degrees"}
 _ANGLE_WORDS |= {"lon", "lng", "longitude", "rad", "radians"}
-_HOUR_WORDS = {"hour", "hr", "bedtime", "clock"}
+_SURE_WORDS = {"azimuth", "wdir", "winddir", "direction", "dir", "longitude"}  # even before another word
+_HOUR_WORDS = {"hour", "bedtime", "clock"}
 _SEAM = 0.1  # of the circle; with less than this between its ends, a column goes on across them
 _SECTORS, _LEAST_CELLS = 12, 10
 
@@ -26,8 +28,12 @@ def as_circle(column: Column, cells: np.ndarray) -> Column:
         return replace(column, period=_DAY) if is_time and _wraps(values, _DAY) else column
     if not len(values):
         return replace(column, period=360.0) if is_asked else column
-    period, is_named = 360.0, bool(_ANGLE_WORDS.intersection(words))
-    if _HOUR_WORDS.intersection(words) and "per" not in words and 0 <= values[0] <= values[-1] <= 24:
+    period, is_named = (
+        360.0,
+        bool(_ANGLE_WORDS.intersection(head_of(words)) or _SURE_WORDS.intersection(words)),
+    )
+    is_hour = _HOUR_WORDS.intersection(words) or head_of(words) == ["hr"]
+    if is_hour and "per" not in words and 0 <= values[0] <= values[-1] <= 24:
         period, is_named = HOURS, True
     elif np.abs(values).max() <= math.tau + 0.01 and (values % 1).any() and _wraps(values, math.tau):
         period = math.tau

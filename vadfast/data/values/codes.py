@@ -16,6 +16,7 @@ _FEW_CODES = 20
 _CODE_WORDS = {"code", "fips", "plz", "postal", "postcode", "zip", "zipcode"}
 _MOST_LEVELS, _CELLS_PER_LEVEL = 21, 8
 _LEAST_ROWS, _SPARSEST = 10, 20  # of a running number; its range over its rows, which may be a sample
+_LEAST_REPEATS = 8
 _NUMBER_WORDS = {"no", "nr", "num", "number", "index", "idx", "seq", "sequence", "serial", "counter", "key"}
 _ROW_WORDS = _NUMBER_WORDS | {"record", "rec", "row", "line", "case", "obs", "observation", "entry", "item"}
 _ROW_WORDS |= {
@@ -58,10 +59,13 @@ def are_unordered(codes: tuple[float, ...], words: list[str]) -> bool:
 
     Of five unordered codes that other columns hint at, a category gets 52% right, and a number 26%.
     """
-    # Only the name's head counts, since zip_population and lines_of_code are amounts.
-    head = list(itertools.takewhile(lambda word: word not in ("of", "by", "per", "in"), words))[-1:]
-    is_named = bool(_CODE_WORDS.intersection(head))
+    is_named = bool(_CODE_WORDS.intersection(head_of(words)))
     return bool(codes) and (is_named or (len(codes) <= _FEW_CODES and math.gcd(*map(int, codes)) == 1))
+
+
+def head_of(words: list[str]) -> list[str]:
+    """The word of a name that says what it is, if any: zip_population and lines_of_code are no codes."""
+    return list(itertools.takewhile(lambda word: word not in ("of", "by", "per", "in", "at"), words))[-1:]
 
 
 def find_levels(values: np.ndarray) -> tuple[float, ...]:
@@ -84,8 +88,9 @@ def find_levels(values: np.ndarray) -> tuple[float, ...]:
 
 def are_row_numbers(values: np.ndarray, words: list[str]) -> bool:
     """Whether a column's observed whole numbers only count its rows, in whatever order those now are."""
-    is_named = not words or _ROW_WORDS.issuperset(words) or words[-1] in _NUMBER_WORDS
+    is_named = _ROW_WORDS.issuperset(words) or words[-1] in _NUMBER_WORDS
     if not is_named or _TIME_WORDS.intersection(words) or len(values) < _LEAST_ROWS:
         return False
-    is_dense = np.ptp(values) < _SPARSEST * len(values)
+    # So dense that amounts would have repeated, of which n² / 2 pairs share one of the range's values.
+    is_dense = np.ptp(values) < min(_SPARSEST, max(len(values) / (2 * _LEAST_REPEATS), 1)) * len(values)
     return len(np.unique(values)) == len(values) and bool(is_dense or (np.diff(values) > 0).all())

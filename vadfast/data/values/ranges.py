@@ -7,22 +7,14 @@ import numpy as np
 
 from ..identifiers import words_of
 from ..schema import Schema
+from .codes import head_of
 
 MOST_LEVELS, _CELLS_PER_LEVEL = 12, 10  # of a scale of whole numbers
-_CEILINGS = (1, 4, 5, 7, 10, 100, 255)
+_CEILINGS = (1, 4, 5, 7, 10, 100, 255, 360)
 _SHARES = (1, 100)  # the ceilings of a column that is named as a share
-_SHARE_WORDS = {
-    "percent",
-    "percentage",
-    "percentile",
-    "pct",
-    "perc",
-    "share",
-    "proportion",
-    "prop",
-    "fraction",
-}
-_SHARE_WORDS |= {"frac", "prob", "probability", "humidity"}
+_SHARE_WORDS = {"percent", "percentage", "percentile", "pct", "perc", "proportion", "fraction", "frac"}
+_SHARE_WORDS |= {"prob", "probability", "humidity"}
+_SHARE_HEADS = {"share", "prop"}  # since share_price and prop_value are amounts
 _CHANGE_WORDS = {"change", "growth", "return", "increase", "gain", "diff"}
 _LEAST_EVIDENCE = 8  # cells that would lie beyond the greatest, were there no ceiling
 _NEAR_CELLS, _NEAR_SHARE = 10, 0.04  # a ceiling is no further from the greatest cell than so many cells are
@@ -60,7 +52,8 @@ def natural_bounds(
 def _ceiling(values: np.ndarray, highest: float, name: str) -> float | None:
     """Of sorted values."""
     words = {*words_of(name)} | ({"percent"} if "%" in name else set())
-    if words & _SHARE_WORDS and not words & _CHANGE_WORDS and values[0] >= 0:
+    is_share = words & _SHARE_WORDS or _SHARE_HEADS.intersection(head_of(words_of(name)))
+    if is_share and not words & _CHANGE_WORDS and values[0] >= 0:
         return next((each for each in _SHARES if each / 2 < highest <= each), None)
     ceiling = next((each for each in _CEILINGS if highest <= each), None)
     if not ceiling or (values[0] < 0 and (ceiling > 1 or not _ends_at(-values[::-1], 1))):

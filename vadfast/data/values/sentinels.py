@@ -8,15 +8,16 @@ import numpy as np
 from .predictors import rank_scores
 
 # As devices, statistical packages and codebooks write them: runs of nines, with 97 and 98, and so on.
-_PATTERN = re.compile(r"-?(9+[678]?|9+0|([6-8])\2+)(\.9+)?|-[1-9]0*|-(\d)\4+")
+_PATTERN = re.compile(r"-?(9+[678]?|99+0|([6-8])\2+)(\.9+)?|-[1-9](00+)?|-(\d)\4+")
 _LIMITS = {
     sign * (2.0**bits - less) for bits in (7, 8, 10, 12, 15, 16, 31, 32) for sign, less in ((1, 1), (-1, 0))
 }
 _LIMITS |= {-32767.0, 254.0, 65534.0, 6553.5, 3276.7, -3276.8}
 _VAST = 1e19  # the fill values of floats are beyond this
-_FILL_VALUE = re.compile(r"-?(1|9\.9\d*|3\.40\d*|1\.79\d*)e\+\d+")  # a power of ten, or the greatest float
+_FILL_VALUE = re.compile(r"-?(1|9\.9\d*|3\.4(0\d*)?|1\.79\d*)e\+\d+")  # a power of ten, or the greatest float
 _MOST_CODES = 4  # at each end
 _FAR = 0.5  # of the range of the other values
+_FEW_VALUES, _FAR_FROM_FEW = 12, 5  # likewise, if they are a few scattered ones, as prices or doses are
 _STEPS = 3  # likewise, of their usual spacing
 _LEAST_CELLS, _PREDICTORS, _RIDGE = 10, 16, 0.05
 _TOP_SHARE, _CLEARLY = 0.1, 2.5  # the second is in standard errors
@@ -39,7 +40,8 @@ def far_codes(cells: np.ndarray) -> list[float]:
         if len(rest) < 2 or counts[low : len(values) - high].sum() < _LEAST_CELLS:
             continue
         least = _STEPS * np.median(np.diff(rest))
-        far = max(_FAR * (rest[-1] - rest[0]), least)
+        is_scattered = len(rest) <= _FEW_VALUES and np.ptp(rest) > 2 * len(rest)
+        far = max((_FAR_FROM_FEW if is_scattered else _FAR) * np.ptp(rest), least)
         # Below a column that is never negative, a code need only stand apart.
         is_below = not low or rest[0] - values[low - 1] >= (least if values[low - 1] < 0 <= rest[0] else far)
         is_above = not high or values[-high] - rest[-1] >= far

@@ -1,7 +1,7 @@
 """How many rows would break a rule, if its columns were only smoothly associated.
 
 No observed row breaks it, which then had a chance of about exp(-that many). The smooth model is a Gaussian
-copula, which keeps each column's own distribution.
+copula, which keeps each column's own distribution. Rows that are like their neighbours count for less.
 """
 
 import functools
@@ -22,6 +22,25 @@ _CORRELATIONS = np.sin(np.linspace(0, np.pi / 2, 33)[:-1])  # closer together ne
 def least_evidence(candidates: int) -> float:
     """The number of rows that must be expected to break a rule, by Bonferroni's bound."""
     return math.log(max(candidates, 1) / _FALSE_RULES)
+
+
+def design_effect(autocorrelation: float) -> float:
+    """How many rows are worth one independent row, where each is like its neighbour, as in a panel."""
+    autocorrelation = min(max(autocorrelation, 0), 1 - 1e-9)
+    return (1 + autocorrelation) / (1 - autocorrelation)
+
+
+def autocorrelation(residuals: Array, neighbours: Array) -> float:
+    """Of `residuals` [rows, ...] between `neighbours` [2, pairs], less its standard error."""
+    before, after = residuals[neighbours]
+    scale = math.sqrt((before**2).sum() * (after**2).sum())
+    return max(float((before * after).sum()) / scale - len(before) ** -0.5, 0) if scale else 0
+
+
+def neighbours_among(rows: Array, sequence: Array) -> Array:
+    """[2, pairs] by their places in `rows`. `sequence` has every row's place in some order of the table."""
+    order = sequence[rows].argsort(kind="stable")
+    return np.stack([order[:-1], order[1:]])
 
 
 def normal_scores(cells: Array) -> Array:

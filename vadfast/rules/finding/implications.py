@@ -14,7 +14,15 @@ from scipy.special import ndtr, ndtri
 from ...data.schema import CATEGORICAL, Column
 from ..constraints import Implication
 from ..operations import Array, above
-from .chance import chance_below, latent_correlation, least_evidence, normal_scores
+from .chance import (
+    autocorrelation,
+    chance_below,
+    design_effect,
+    latent_correlation,
+    least_evidence,
+    neighbours_among,
+    normal_scores,
+)
 from .edges import edge_between
 
 _FEW_VALUES, _MOST_CLASSES = 12, 32  # of a number that has classes; of a category whose classes are ruled out
@@ -33,6 +41,7 @@ _NODES = (np.arange(16) + 0.5) / 16  # quantiles within a class
 class _Table:
     x: Array  # [rows, columns]
     columns: Sequence[Column]
+    sequences: Sequence[Array]
 
     @cached_property
     def is_category(self) -> list[bool]:
@@ -90,9 +99,11 @@ class _Table:
         return float(np.clip(products.max(), 0, _MOST_EXPLAINED))
 
 
-def find_implications(x: Array, columns: Sequence[Column], related: set[frozenset[int]]) -> list[Implication]:
+def find_implications(
+    x: Array, columns: Sequence[Column], sequences: Sequence[Array], related: set[frozenset[int]]
+) -> list[Implication]:
     """Pairs that are `related` have a rule already."""
-    table = _Table(x, columns)
+    table = _Table(x, columns, sequences)
     if not table.classes:
         return []
     least = least_evidence(sum(ends.shape[1] for ends, _ in table.classes.values()) * len(columns))
@@ -175,10 +186,32 @@ class _Pair:
         if len(self._sizes) < 2 or len(self._values) < 2:
             return
         is_single = self._functional(self._first == self._last, self._first)
+        least *= design_effect(max(map(self._likeness, self._table.sequences)))
         if self._table.is_category[self._columns[1]]:
             yield from self._of_category(is_single, least)
         else:
             yield from self._of_number(is_single, least)
+
+    def _likeness(self, sequence: Array) -> float:
+        """The source's autocorrelation, which is Cohen's kappa, times the target's within a class."""
+        neighbours = neighbours_among(self._rows, sequence)
+        is_same = np.equal(*self._class[neighbours])
+        by_chance = (self._sizes**2).sum() / len(self._rows) ** 2
+        return (
+            (is_same.mean() - by_chance)
+            / (1 - by_chance)
+            * autocorrelation(self._residuals, neighbours[:, is_same])
+        )
+
+    @cached_property
+    def _residuals(self) -> Array:
+        """[rows, scores or indicators] of the target, about their means in each class."""
+        if self._table.is_category[self._columns[1]]:
+            own = 1.0 * (self._value[:, None] == np.arange(min(len(self._values), _MOST_CLASSES)))
+        else:
+            own = normal_scores(self._value)[:, None]
+        means = np.array([np.bincount(self._class, each) / self._sizes for each in own.T]).T
+        return (own - means[self._class]).round(9)
 
     def _functional(self, holds: Array, results: Array) -> Array:
         """bool [classes] those that `hold`, if together they make a functional dependency."""

@@ -9,7 +9,16 @@ from ...data.identifiers import words_of
 from ...data.schema import Column
 from ..constraints import Linear
 from ..operations import Array
-from .chance import chance_below, latent_correlation, least_evidence, normal_scores, normal_tail
+from .chance import (
+    autocorrelation,
+    chance_below,
+    design_effect,
+    latent_correlation,
+    least_evidence,
+    neighbours_among,
+    normal_scores,
+    normal_tail,
+)
 
 _LEAST_ROWS = 30  # in order, for two columns that are known to share a scale
 _FIRST_ROWS, _MOST_PAIRS, _PAIRS_AT_ONCE = 32, 256, 1 << 21
@@ -25,7 +34,7 @@ _ENDS = [
 ]
 
 
-def find_orders(x: Array, columns: Sequence[Column]) -> list[Linear]:
+def find_orders(x: Array, columns: Sequence[Column], sequences: Sequence[Array]) -> list[Linear]:
     """`x` is [rows, numeric columns]. An order that follows from two others is left out."""
     least = least_evidence(len(columns) * (len(columns) - 1))
     is_known = _share_a_scale(columns)
@@ -37,7 +46,9 @@ def find_orders(x: Array, columns: Sequence[Column]) -> list[Linear]:
         both = ~np.isnan(x[:, low] - x[:, high])
         a, b = x[both, low], x[both, high]
         is_sure = is_known[low, high] and (a < b).sum() >= _LEAST_ROWS
-        is_ordered[low, high] = is_sure or _expected_breaks(a, b) >= least
+        scores, rows = normal_scores(b - a), np.flatnonzero(both)
+        likeness = max(autocorrelation(scores, neighbours_among(rows, each)) for each in sequences)
+        is_ordered[low, high] = is_sure or _expected_breaks(a, b) >= least * design_effect(likeness)
     # A row that lacks the middle column still keeps the order, since the solver narrows that one's interval.
     used = np.flatnonzero(is_ordered.any(0) | is_ordered.any(1))
     steps = is_ordered[np.ix_(used, used)].astype(np.float32)

@@ -16,8 +16,14 @@ from .orders import find_orders
 from .sums import find_sums
 
 
-def find_relations(rows: Array, schema: Schema, totals: Iterable[tuple[int, list[int]]]) -> list[Found]:
-    """From rows in random order. `totals` are for `find_sums`. They and the rules go by places in X."""
+def find_relations(
+    rows: Array, sequence: Array, schema: Schema, totals: Iterable[tuple[int, list[int]]]
+) -> list[Found]:
+    """From rows in random order. `totals` are for `find_sums`. They and the rules go by places in X.
+
+    `sequence` has each row's place in the table's own order. Rows with one key are neighbours too.
+    """
+    sequences = [sequence, *(np.lexsort((sequence, rows[:, key])).argsort() for key in schema.keys)]
     varies = np.fmin.reduce(rows) < np.fmax.reduce(rows)
     columns = [schema.column_at(index) for index in range(rows.shape[1])]
     used = [i for i, each in enumerate(columns) if varies[i] and not (each.is_key or each.period)]
@@ -29,12 +35,12 @@ def find_relations(rows: Array, schema: Schema, totals: Iterable[tuple[int, list
     )
     with np.errstate(all="ignore"):
         sums = find_sums(x[:, :numeric], candidates)
-        orders = find_orders(x[:, :numeric], columns[:numeric]) if numeric > 1 else []
+        orders = find_orders(x[:, :numeric], columns[:numeric], sequences) if numeric > 1 else []
         linear = [*sums, *(each for each in orders if not _follows(each, sums, x))]
         related = {
             frozenset(pair) for each in (*sums, *orders) for pair in itertools.combinations(each.columns, 2)
         }
-        found: list[Found] = [*linear, *find_implications(x, columns, related)]
+        found: list[Found] = [*linear, *find_implications(x, columns, sequences, related)]
     return [replace(rule, columns=[places[index] for index in rule.columns]) for rule in found]
 
 

@@ -10,7 +10,7 @@ from .chance import least_evidence
 
 MOST_PARTS = 64
 _SPARE_ROWS, _MOST_ROWS = 12, 1024  # complete ones: beyond the number of parts, and in all
-_EXACT = 1e-11  # of the cells' size
+_EXACT, _FLOAT32 = 1e-11, 2**-22  # of the cells' size
 _MOST_ROUNDING = 0.05  # of the total's std
 _MOST_DECIMALS = 6
 
@@ -61,7 +61,9 @@ def _verified(x: Array, columns: list[int], signs: list[int]) -> Linear | None:
     cells = cells[~np.isnan(cells).any(1)]
     totals, size = cells @ signs, np.abs(cells).sum(1).max()
     middle, slack = (totals.max() + totals.min()) / 2, _EXACT * size
-    if np.ptp(totals) > slack:
+    if slack < np.ptp(totals) <= _FLOAT32 * size:
+        slack = _FLOAT32 * size
+    elif np.ptp(totals) > slack:
         slack += sum(map(_rounding, cells.T))
         if np.ptp(totals) > 2 * slack or np.ptp(totals) > 4 * _MOST_ROUNDING * cells.std(0).max():
             return None
@@ -78,7 +80,7 @@ def _rounding(cells: Array) -> float:
     for decimals in range(_MOST_DECIMALS + 1):
         if np.allclose(cells, cells.round(decimals), rtol=2e-7, atol=0):
             return 0.5 * 10.0**-decimals
-    return float(np.abs(cells).max() * 2**-22)
+    return float(np.abs(cells).max() * _FLOAT32)
 
 
 def _expected_breaks(x: Array, rule: Linear) -> float:
