@@ -84,7 +84,7 @@ class _Reader:
     def formula(self) -> Formula:
         if len(self._text) > _MOST_LETTERS:
             raise self._error(f"is longer than the limit of {_MOST_LETTERS:,} characters")
-        code = re.sub(r"\b(np|numpy|math)\.(?=\w+\()", "", QUOTED.sub(self._hidden, self._text))
+        code = re.sub(r"\b(np|numpy|math|as)\.(?=\w+\()", "", QUOTED.sub(self._hidden, self._text))
         sides = _RANDOM_EFFECT.sub("1", code).replace(":", "*").replace("^", "**").split("~")
         if len(sides) != 2 or not all(map(str.strip, sides)):
             raise self._error("must have an outcome, one ~ and the terms, as in 'y ~ arm * age'")

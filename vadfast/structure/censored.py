@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..rules.operations import above
 from .chunk import Chunk
 
 _QUANTILES = 32  # that stand for a truncated normal
@@ -34,11 +35,14 @@ def with_quantiles(chunk: Chunk, known: Tensor, context: Tensor | None, shares: 
             at = is_wanted[:, column].nonzero()[:, 0]
             rows[at, column] = math.nan
             values = chunk.structure.extended(rows[at], None if context is None else context[at])
-            given = values, torch.from_numpy(domains.ends[column])[:, at], shares(sweep, column)[:, at]
-            values, ends, own = (each.to(ensemble.device) for each in given)
+            axis, (low, high) = domains.network.axes[column], domains.ends[column][:, at.numpy()]
+            # At 0 itself, the normal's tail would pile up, and leave a concentration with no logarithm.
+            ends = torch.from_numpy(np.stack([low if axis.spacing else above(low), high]))
+            values, ends, own = (
+                each.to(ensemble.device) for each in (values, ends, shares(sweep, column)[:, at])
+            )
             found = ensemble.regressions.truncated_means(values, column, ends, own).cpu().numpy()
-            found = np.clip(domains.network.axes[column].nearest(found), *domains.ends[column][:, at.numpy()])
-            rows[at, column] = torch.from_numpy(found)
+            rows[at, column] = torch.from_numpy(axis.nearest(found).clip(low, high))
     for level, columns in chunk.constant:
         rows[:, columns] = level.first_in_group(rows[:, columns]).where(
             known[:, columns].isnan(), known[:, columns]
