@@ -287,3 +287,12 @@ def test_random_walks_that_happen_not_to_cross_have_no_order():
     for seed in range(3):
         walks = np.random.default_rng(seed).normal(size=(ROWS, 6)).cumsum(0) + 15 * np.arange(6)
         assert vadfast.fit(walks, **TINY).rules == []
+
+
+def test_found_rules_that_conflict_in_a_new_row_leave_it_a_likely_fill():
+    area = np.random.default_rng(0).uniform(25, 175, ROWS)
+    table = pd.DataFrame(
+        {"area": area, "rooms": np.ceil(area / 25), "style": np.where(area > 75, "house", "flat")}
+    )
+    new = pd.DataFrame({"area": [70.0], "rooms": [np.nan], "style": ["house"]})
+    assert vadfast.fit(table, **QUICK).impute(new)["rooms"].item() in (3, 4)

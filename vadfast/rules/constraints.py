@@ -9,6 +9,8 @@ import numpy as np
 
 from .operations import Array, Interval, above, below
 
+_FEW_CLAUSES = 12
+
 Cells = Callable[[int], Interval]  # from a column to the intervals of its cells
 Narrowed = tuple[Array, dict[int, Interval]]  # where a rule cannot hold; what it asks of each column
 
@@ -88,7 +90,11 @@ class Implication:
     columns: list[int]  # the source and the target
     clauses: Array  # [4, clauses] the source's low and high, in rising order and apart, and the target's
     excludes: bool = False
-    repeats = False
+
+    @property
+    def repeats(self) -> bool:
+        """A round takes one clause off each end of the source. With many, the search does that sooner."""
+        return 1 < self.clauses.shape[1] <= _FEW_CLAUSES
 
     @property
     def constants(self) -> list[float]:

@@ -85,13 +85,16 @@ class Domains:
 
     def settle(self) -> None:
         """Narrows all rows, by the first constraints first. One that can no longer hold gives way."""
-        trial = Trial(self, np.arange(len(self.observed)))
         for index, constraint in enumerate(self.network.constraints):
-            is_open = np.logical_not(self.observed[:, constraint.columns].all(1))
-            self.active[index] &= is_open
-            trial.waiting[index] = is_open
-        trial.propagate(gives_way=True)
-        trial.commit()
+            self.active[index] &= ~self.observed[:, constraint.columns].all(1)
+        rows = np.arange(len(self.observed))
+        while len(rows):  # a row starts again without what gave way, which may have narrowed it already
+            trial, before = Trial(self, rows), self.active[:, rows]
+            trial.waiting.update(enumerate(before.copy()))
+            trial.propagate(gives_way=True)
+            trial.failed = (self.active[:, rows] != before).any(0)
+            trial.commit()
+            rows = rows[trial.failed]
 
     def fix(self, cases: Array, values: Mapping[int, Array]) -> Array:
         """Gives columns these values, in the cases where the constraints allow that. NaN leaves a cell free.

@@ -37,7 +37,9 @@ def with_quantiles(chunk: Chunk, known: Tensor, context: Tensor | None, shares: 
             values = chunk.structure.extended(rows[at], None if context is None else context[at])
             axis, (low, high) = domains.network.axes[column], domains.ends[column][:, at.numpy()]
             # At 0 itself, the normal's tail would pile up, and leave a concentration with no logarithm.
-            ends = torch.from_numpy(np.stack([low if axis.spacing else above(low), high]))
+            ends = torch.from_numpy(
+                np.stack([np.where((low == 0) & (axis.spacing == 0), above(0.0), low), high])
+            )
             values, ends, own = (
                 each.to(ensemble.device) for each in (values, ends, shares(sweep, column)[:, at])
             )
