@@ -281,7 +281,7 @@ def test_a_limit_stays_where_a_rule_leaves_a_gap(tmp_path, capsys, suffix):
     assert impute(source, target, "--rules", tmp_path / "rules.toml") == 0
     stays = np.array(opened(target).table["x"].to_pylist()) == "<0.5"
     np.testing.assert_array_equal(stays, LOW & (Y <= -1))
-    assert f"of {OPEN.sum()} gaps" in capsys.readouterr().err
+    assert f"of {(OPEN & ~stays).sum()} gaps" in capsys.readouterr().err
 
 
 def test_angles_are_read_as_numbers(read):

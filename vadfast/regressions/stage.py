@@ -66,6 +66,7 @@ class Regressions:
 
     def unfamiliar(self, values: Tensor) -> Unfamiliar | None:
         is_outside = (values < self.ends[0]) | (values > self.ends[1])
+        is_outside &= values.isnan().any(1, keepdim=True)
         if not is_outside.any():
             return None
         rows = is_outside.any(1).nonzero()[:, 0]
@@ -163,8 +164,9 @@ def draw_block(
     coefficients = CoefficientDraws(block.normal, block.observed, randoms)
     seeds = torch.tensor([int(each.integers(2**62)) for each in randoms], device=values.device)
 
-    counts = block.features.encode(values).isnan().sum(1)
-    incomplete = counts.nonzero()[:, 0]
+    incomplete = values.isnan().any(1).nonzero()[:, 0]
+    counts = block.features.encode(values[incomplete]).isnan().sum(1)
+    incomplete = incomplete[counts > 0]
 
     def run(part: slice) -> None:
         rows = incomplete[part]
