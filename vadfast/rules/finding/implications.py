@@ -244,10 +244,12 @@ class _Pair:
     def _of_number(self, is_single: Array, least: float) -> Iterator[Implication]:
         values, first, last = self._values, self._first, self._last
         is_apart = self._functional(_apart(first, last), np.arange(len(first)))
-        is_edge = self._expected_beyond() >= least
+        is_edge = self._are_edges(least)
         for side, each in np.argwhere(is_edge):
             is_edge[side, each] = _is_abrupt(self._value * (1 - 2 * side), self._class == each)
         has_low, has_high = is_edge | is_single | is_apart
+        if not (has_low | has_high).any():
+            return
         is_single = (first == last) & (has_low | has_high)
         # [2, classes] the greatest value that the lower side of each end can have, and the least of the upper
         padded, column = np.r_[-np.inf, values, np.inf], self._table.columns[self._columns[1]]
@@ -271,19 +273,20 @@ class _Pair:
         if (holds := np.isfinite(low) | np.isfinite(high)).any():
             yield self._rule(holds, low, high)
 
-    def _expected_beyond(self) -> Array:
-        """[2, classes] the rows expected below each one's least value, and above its greatest."""
+    def _are_edges(self, least: float) -> Array:
+        """bool [2, classes] where `least` rows are expected below its range, and above it."""
         shares = np.append(0, np.bincount(self._value).cumsum()) / len(self._value)
         edges = np.stack([shares[self._first], shares[self._last + 1]], axis=1)
-        low, high = self._expected_below(self._value, edges).T
-        copula = np.stack([low, self._sizes - high])
         independent = self._sizes * np.stack([edges[:, 0], 1 - edges[:, 1]])
         means = np.bincount(self._class, self._cells) / self._sizes
         stds = np.sqrt(np.bincount(self._class, (self._cells - means[self._class]) ** 2) / self._sizes)
         middles = np.r_[-np.inf, (self._values[1:] + self._values[:-1]) / 2, np.inf]
         distances = np.stack([middles[self._first] - means, means - middles[self._last + 1]])
         normal = np.where(self._first == self._last, np.inf, self._sizes * ndtr(distances / stds))
-        return np.minimum(np.minimum(copula, independent), _FLAT * normal)
+        if not (flags := np.minimum(independent, _FLAT * normal) >= least).any():
+            return flags  # the copula costs most
+        low, high = self._expected_below(self._value, edges).T
+        return flags & (np.stack([low, self._sizes - high]) >= least)
 
     def _expected_below(self, ranks: Array, shares: Array) -> Array:
         """[classes, edges] each one's rows among the lowest `shares` of the target, under the copula."""

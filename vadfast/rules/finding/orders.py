@@ -46,9 +46,11 @@ def find_orders(x: Array, columns: Sequence[Column], sequences: Sequence[Array])
         both = ~np.isnan(x[:, low] - x[:, high])
         a, b = x[both, low], x[both, high]
         is_sure = is_known[low, high] and (a < b).sum() >= _LEAST_ROWS
-        scores, rows = normal_scores(b - a), np.flatnonzero(both)
-        likeness = max(autocorrelation(scores, neighbours_among(rows, each)) for each in sequences)
-        is_ordered[low, high] = is_sure or _expected_breaks(a, b) >= least * design_effect(likeness)
+        is_ordered[low, high] = is_sure
+        if not is_sure and (expected := _expected_breaks(a, b, least)) >= least:
+            scores, rows = normal_scores(b - a), np.flatnonzero(both)
+            likeness = max(autocorrelation(scores, neighbours_among(rows, each)) for each in sequences)
+            is_ordered[low, high] = expected >= least * design_effect(likeness)
     # A row that lacks the middle column still keeps the order, since the solver narrows that one's interval.
     used = np.flatnonzero(is_ordered.any(0) | is_ordered.any(1))
     steps = is_ordered[np.ix_(used, used)].astype(np.float32)
@@ -106,7 +108,7 @@ def _likeliest(x: Array, lows: Array, highs: Array, is_known: Array) -> list[tup
     return holding[: _MOST_PAIRS + int(is_known.sum())]
 
 
-def _expected_breaks(a: Array, b: Array) -> float:
+def _expected_breaks(a: Array, b: Array, least: float) -> float:
     """The rows in which b - a would be less than it ever is, by the model that expects fewest."""
     differences = b - a
     if not differences.any() or normal_tail(differences, 0) < _LEAST_BREAKS:
@@ -118,6 +120,8 @@ def _expected_breaks(a: Array, b: Array) -> float:
     if a.min() > 0:
         ratios = np.log(b / a)
         expected.append(normal_tail(ratios, ratios.min() - step / np.median(a)))
+    if min(expected) < least:  # the copula costs most, and could only lower it
+        return min(expected)
     shares = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
     below = np.searchsorted(np.sort(b), np.sort(a)[(shares * len(a)).astype(int)] + edge) / len(b)
     correlation = latent_correlation(normal_scores(a), normal_scores(b))
