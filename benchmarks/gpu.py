@@ -6,6 +6,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from statistics import geometric_mean
 from typing import NamedTuple
@@ -229,18 +230,21 @@ def _eager_fit(run: Run, x: Tensor) -> Tensor:
 
 
 def defaults(run: Run) -> Iterator[Figure]:
-    x, errors = make_table(SHAPE, "cpu", run.rows, missing=0.3), {}
-    truth = make_table(SHAPE, "cpu", run.rows, missing=0)
-
-    def job(name: str, table: np.ndarray | Tensor) -> None:
-        filled = vadfast.fit(table, device=run.device, progress=False).impute(table)
-        errors[name] = _error(truth, x, torch.as_tensor(filled[:_SCORED_ROWS]))
-
+    x, truth = (make_table(SHAPE, "cpu", run.rows, missing) for missing in (0.3, 0))
     tables = {"a tensor on the device": x.to(run.device), "a NumPy array": x.numpy()}
-    times = run.time({name: partial(job, name, table) for name, table in tables.items()})
+    models, errors = {}, {}
+
+    def job(name: str) -> None:
+        models[name] = vadfast.fit(tables[name], device=run.device, progress=False)
+        errors[name] = _error(truth, x, torch.as_tensor(models[name].impute(tables[name])[:_SCORED_ROWS]))
+
+    times = run.time({name: partial(job, name) for name in tables})
     for name in tables:
         yield Figure(f"default fit and impute of {name}", times[name], "{:.1f} s", most=30)
         yield Figure("its error on hidden cells", errors[name], "{:.4f}")
+    name = next(iter(tables))
+    filling = _seconds(replace(run, rounds=max(run.rounds, 5)), partial(models[name].impute, tables[name]))
+    yield Figure(f"impute alone, of {name}", len(x) / filling / 1e6, "{:,.1f} million rows/s", least=20)
 
 
 def tables(run: Run) -> Iterator[Figure]:

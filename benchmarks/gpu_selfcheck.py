@@ -3,7 +3,7 @@
 import torch
 import triton
 
-from vadfast.kernels.selfcheck import check_steps
+from vadfast.kernels.selfcheck.steps import check_steps
 from vadfast.kernels.triton.ops import TritonOps
 from vadfast.kernels.triton.steps import TritonSteps
 

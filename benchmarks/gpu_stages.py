@@ -15,6 +15,8 @@ STAGE_SECONDS = 340
 TRITON_KERNELS = (
     *("step_tiles", "update_decoder", "weigh_tiles", "masked_gaussian", "reparameterize", "latent_adam"),
     *("attend", "pick", "condition", "train_networks", "run_network", "run_trees"),
+    *("grow_level", "gather_inputs", "tree_inputs", "curve_means", "pack_weights", "decode_tiles"),
+    *("differentiate", "factorise", "take_steps"),
 )
 CUDA_KERNELS = ("vadfast",)  # their namespace
 

@@ -19,9 +19,10 @@ _CLASSES = {
     "cuda": ("native.cuda", "CudaOps"),
 }
 NAMES = tuple(_CLASSES)
-# Triton comes first because it also has the bank kernel.
+# On an H100, each of Triton's kernels is as fast as its CUDA twin or faster, and it has more of them.
 _PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
 _AUTOMATIC: set[Ops] = set()  # those that "auto" chose, and that may go without their tile kernels
+_Fused = tuple[str, int, int, int] | None  # an op of the fused kernels, and the sizes that its binaries have
 
 
 class UnavailableError(RuntimeError):
@@ -60,8 +61,9 @@ def select_steps(ops: Ops, decoder: Decoder) -> Steps:
     if ops.name == "triton" and isinstance(decoder, Mlp):
         from .triton.steps import TritonSteps, fits
 
-        if fits(decoder) and _tiles_work(ops, decoder.weights.device):
-            return TritonSteps(ops)
+        is_sound = functools.partial(_tiles_work, ops, decoder.weights.device)
+        if fits(decoder) and is_sound():
+            return TritonSteps(ops, is_sound=is_sound)
     return Steps(ops)
 
 
@@ -73,13 +75,18 @@ def _as_automatic(ops: Ops) -> Ops:
     return ops
 
 
-def _tiles_work(ops: Ops, device: torch.device) -> bool:
+def _tiles_work(ops: Ops, device: torch.device, fused: _Fused = None) -> bool:
     """If they do not, a backend that was named raises, and one that "auto" chose warns."""
     if ops not in _AUTOMATIC:
-        _check_tiles(ops, device)
-    elif why := _fault_in_tiles(ops, device):
+        _check_tiles(ops, device, fused)
+    elif why := _fault_in_tiles(ops, device, fused):
+        how = (
+            "without its fused kernels, which is slower"
+            if fused
+            else "through torch, which is slower than its tile kernels"
+        )
         warnings.warn(
-            f"vadfast is running the decoder through torch, which is slower than its tile kernels: {why}. "
+            f"vadfast is running the decoder {how}: {why}. "
             "Please report this with the GPU and the driver's version",
             RuntimeWarning,
             stacklevel=3,
@@ -89,10 +96,10 @@ def _tiles_work(ops: Ops, device: torch.device) -> bool:
 
 
 @functools.cache
-def _fault_in_tiles(ops: Ops, device: torch.device) -> str | None:
+def _fault_in_tiles(ops: Ops, device: torch.device, fused: _Fused) -> str | None:
     """Remembered, or every call would check again."""
     try:
-        _check_tiles(ops, device)
+        _check_tiles(ops, device, fused)
     except torch.OutOfMemoryError:  # which says nothing of the kernels
         raise
     except Exception as error:  # a wrong result, or whatever the compiler or the driver raises
@@ -101,14 +108,19 @@ def _fault_in_tiles(ops: Ops, device: torch.device) -> str | None:
 
 
 @functools.cache
-def _check_tiles(ops: Ops, device: torch.device) -> None:
-    """On first use, so that those who call only the public ops never wait for the tile kernels to compile."""
-    from . import selfcheck
+def _check_tiles(ops: Ops, device: torch.device, fused: _Fused) -> None:
+    """On first use, so that nobody waits for kernels to compile that they do not call."""
+    from .selfcheck import steps as selfcheck
     from .triton import ops as triton_ops
     from .triton import steps as triton_steps
 
-    if not triton_ops.INTERPRETED:  # where it would take many seconds, and there is no hardware to doubt
-        selfcheck.check_steps(triton_steps.TritonSteps(ops, most_programs=2), device)
+    if triton_ops.INTERPRETED:  # where it would take many seconds, and there is no hardware to doubt
+        return
+    steps = triton_steps.TritonSteps(ops, most_programs=2)
+    if fused:
+        selfcheck.check_fused(steps, device, *fused)
+    else:
+        selfcheck.check_steps(steps, device)
 
 
 @functools.cache
@@ -121,7 +133,7 @@ def _load(name: str, device: torch.device) -> Ops:
     if not ops.runs_on(device):
         raise UnavailableError(f"the {name} backend does not run on device {str(device)!r}")
     if name in _PREFERRED["cuda"]:
-        from .selfcheck import check_against_reference
+        from .selfcheck.ops import check_against_reference
 
         check_against_reference(ops, device)
     return ops

@@ -15,7 +15,7 @@ from .decoder import Decoded, Decoder
 from .likelihood import hazard, score
 from .ops import Ops
 
-_SHORTER, _LONGER = 0.35, 2.0
+SHORTER, LONGER = 0.35, 2.0
 
 
 class Mode(NamedTuple):
@@ -51,7 +51,7 @@ def gauss_newton(ops: Ops, decoder: Decoder, x: Tensor, z: Tensor, steps: int) -
         better = (tried > log_joint)[:, None]
         z, gradient = trial.where(better, z), slope.where(better, gradient)
         log_joint = tried.where(better[:, 0], log_joint)
-        size = torch.where(better, (_LONGER * size).clamp(max=1), _SHORTER * size)
+        size = torch.where(better, (LONGER * size).clamp(max=1), SHORTER * size)
     outputs = decoder.network(z, decoder.weights)
     log_lik = score(ops, decoder, x, rows, decoder.split(outputs[None]), None).log_lik[0]
     left, root = 0.5 * (gradient * full_step(gradient)).sum(1), root.to(z.dtype)

@@ -9,6 +9,7 @@ from torch import Tensor
 from .latents import LatentRule, Latents
 from .philox import Stream
 from .torch_ops.bank import Attention, Entries, bank_attention
+from .torch_ops.cells import gather_inputs, tree_inputs
 from .torch_ops.conditional import Conditional, Extra, condition
 from .torch_ops.networks import NetworkData, run_network, train_networks
 from .torch_ops.quadrature import curve_means
@@ -97,7 +98,11 @@ class Ops(ABC):
     def run_networks(
         self, weights: Tensor, inputs: Tensor, mean: Tensor, std: Tensor, rows: Tensor, networks: Tensor
     ) -> Tensor:
-        """As `run_network`, for stacked `weights` and `inputs`. `networks` has each row's, and rises."""
+        """As `run_network`, for stacked `weights` and `inputs`. `networks` has each row's, and rises.
+
+        `mean` and `std` may also be float32.
+        """
+        mean, std = mean.double(), std.double()
         each = zip(
             weights, inputs, rows.split(networks.bincount(minlength=len(weights)).tolist()), strict=True
         )
@@ -105,6 +110,20 @@ class Ops(ABC):
             self.run_network(layers, chosen, mean, std, own) for layers, chosen, own in each if len(own)
         ]
         return torch.cat([mean.new_empty(2, 0, mean.shape[2]), *outputs], dim=1)
+
+    def gather_inputs(self, values: Tensor, inputs: Tensor, row: Tensor, feature: Tensor) -> Tensor:
+        """float32 [cells, INPUTS]: for each cell, the `values` in its `row` of its `feature`'s `inputs`.
+
+        `values` is float64 [rows, features], and `inputs` is int64 [features, INPUTS].
+        """
+        return gather_inputs(values, inputs, row, feature)
+
+    def tree_inputs(self, means: Tensor, stds: Tensor, flagged: bool) -> Tensor:
+        """From the gathered inputs, [cells, INPUTS] or if `flagged` twice as many, at half precision.
+
+        They may be transposed in memory, if the backend's tree ops take that.
+        """
+        return tree_inputs(means, stds, flagged)
 
     def grow_trees(
         self,

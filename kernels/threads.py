@@ -18,7 +18,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _WAKE_SECONDS = 0.05  # a signal that lands on another thread does not end the main one's wait
-_PART_CELLS, _LEAST_PART_CELLS, _LEAST_PART_ROWS = {"cpu": 1 << 18, "cuda": 1 << 24}, 1 << 13, 64
+_PART_CELLS, _LEAST_PART_CELLS, _LEAST_PART_ROWS = {"cpu": 1 << 18, "cuda": 1 << 25}, 1 << 13, 64
 _native: ContextVar[int | None] = ContextVar("native threads", default=None)
 # These act on the calling thread alone. `torch.set_num_threads` would also reach threads that start later.
 # threadpoolctl cannot find the MKL that is linked into torch.

@@ -21,6 +21,7 @@ from vadfast.kernels.latents import Latents
 from vadfast.kernels.native.cpu import CpuOps, CpuSteps
 from vadfast.kernels.steps import DecoderAdam
 from vadfast.kernels.threads import limit_native_threads
+from vadfast.kernels.triton import launching
 from vadfast.kernels.triton import ops as triton_ops
 from vadfast.kernels.triton import steps as triton_steps
 
@@ -32,9 +33,10 @@ _UNORDERED = {"bincount", "histc", "index_add", "index_reduce", "put", "scatter_
 _ATOMS = (Tensor, int, float, slice, torch.dtype)
 
 _OPS = (
-    "masked_gaussian reparameterize latent_adam bank_attention condition train_networks run_network run_trees"
+    "masked_gaussian reparameterize latent_adam bank_attention condition train_networks run_network "
+    "run_networks gather_inputs tree_inputs grow_trees run_trees curve_means"
 )
-_STEPS = "train_step infer_steps weigh_samples"
+_STEPS = "train_step infer_steps weigh_samples decode gauss_newton"
 
 
 class CardError(BaseException):
@@ -230,8 +232,7 @@ def stand_in_gpu(launched=None):
     ops = CpuOps("portable")  # which rounds otherwise than the usual build, as a card would
     with (
         mock.patch.multiple(torch.cuda, **cuda),
-        mock.patch.object(triton_ops, "_launch", launch),
-        mock.patch.multiple(triton_steps, _launch=launch, _capture=lambda launches, device: launches),
+        mock.patch.multiple(launching, launch=launch, capture=lambda launches, device: launches),
         _borrow(triton_ops.TritonOps, ops, _OPS, launched is not None),
         _borrow(triton_steps.TritonSteps, CpuSteps(ops), _STEPS, launched is not None),
         limit_native_threads(1),

@@ -19,7 +19,7 @@ from vadfast.data.subsample import Sampler
 from vadfast.kernels.backends import select
 from vadfast.kernels.latents import Latents
 from vadfast.kernels.philox import Stream
-from vadfast.kernels.selfcheck import check_against_reference
+from vadfast.kernels.selfcheck.ops import check_against_reference
 from vadfast.sources import training_data
 from vadfast.sources.inputs import open_source
 from vadfast.training import shards, trainer

@@ -124,6 +124,7 @@ class CpuOps(NativeOps):
         rows: Tensor,
         networks: Tensor | None,
     ) -> Tensor:
+        mean, std = mean.double(), std.double()
         outputs = mean.new_empty(2, len(rows), mean.shape[2])
         work = mean.shape[2] * weights.shape[-1]
         threads = _threads(len(rows) * work // (8 * _WORK_PER_THREAD))

@@ -1,20 +1,38 @@
 """The three ops in CUDA C++ (csrc/cuda). The module exists only where nvcc was found at build time."""
 
 import importlib
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..ops import Ops
 from ..reference import ReferenceOps
-from ..torch_ops.conditional import Conditional, Extra
-from ..torch_ops.networks import NetworkData
-from ..torch_ops.trees import Splits
 from .base import NativeOps
+
+
+def _borrowed(op: str) -> Callable[..., Any]:
+    """An op that has no CUDA source: Triton's kernel, or torch where that does not run."""
+
+    def run(self: Ops, *arguments: Any, **named: Any) -> Any:
+        tensor = next(each for each in (*arguments, *named.values()) if isinstance(each, torch.Tensor))
+        return getattr(_lender(tensor.device), op)(*arguments, **named)
+
+    return run
 
 
 class CudaOps(NativeOps):
     name = "cuda"
+
+    condition = _borrowed("condition")
+    train_networks = _borrowed("train_networks")
+    run_network = _borrowed("run_network")
+    run_networks = _borrowed("run_networks")
+    gather_inputs = _borrowed("gather_inputs")
+    tree_inputs = _borrowed("tree_inputs")
+    grow_trees = _borrowed("grow_trees")
+    run_trees = _borrowed("run_trees")
+    curve_means = _borrowed("curve_means")
 
     def __init__(self) -> None:
         self.module = importlib.import_module(".._cuda", __package__)
@@ -29,20 +47,6 @@ class CudaOps(NativeOps):
             queue = torch.cuda.current_stream(device).cuda_stream
             getattr(self.module, op)(device=device.index, queue=queue, **arguments)
 
-    def condition(self, precision: Tensor, x: Tensor, extra: Extra = None) -> Conditional:
-        return _lender(x.device).condition(precision, x, extra)
-
-    def train_networks(self, state: Tensor, data: NetworkData, rates: Tensor, steps_done: int) -> None:
-        _lender(state.device).train_networks(state, data, rates, steps_done)
-
-    def run_network(self, weights: Tensor, inputs: Tensor, mean: Tensor, std: Tensor, rows: Tensor) -> Tensor:
-        return _lender(mean.device).run_network(weights, inputs, mean, std, rows)
-
-    def run_trees(
-        self, splits: Splits, leaves: Tensor, inputs: Tensor, first: Tensor, stop: Tensor
-    ) -> Tensor:
-        return _lender(inputs.device).run_trees(splits, leaves, inputs, first, stop)
-
     def parts(self, batch: int) -> int:
         # A part is a block: enough to fill a card, and several waves once the partial sums are cheap
         # beside the batch. The card has no say, so the order of the sum is the same on all of them.
@@ -50,7 +54,6 @@ class CudaOps(NativeOps):
 
 
 def _lender(device: torch.device) -> Ops:
-    """For the ops that have no CUDA source: Triton's kernels, or torch where those do not run."""
     try:
         from ..triton.ops import TritonOps
     except ImportError:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(7)
-_RULE = list(zip(_NODES.tolist(), (_WEIGHTS / _WEIGHTS.sum()).tolist(), strict=True))
+RULE = list(zip(_NODES.tolist(), (_WEIGHTS / _WEIGHTS.sum()).tolist(), strict=True))
 WIDEST = 4.0  # a censored cell is as well explained by a vast std, which says nothing of other cells' size
 
 
@@ -35,7 +35,7 @@ def curve_means(curves: Tensor, mean: Tensor, std: Tensor) -> Tensor:
     shrink = (WIDEST / std).clamp_(max=1).where(kink.isfinite(), 1)
     mean, std = (kink + (mean - kink) * shrink).where(shrink < 1, mean), std * shrink
     total, low, high = torch.zeros_like(mean), mean.minimum(spread[0]), mean.maximum(spread[1])
-    for node, weight in _RULE:
+    for node, weight in RULE:
         u = mean.add(std, alpha=node).clamp_(low, high).clamp_(*furthest).sub_(offset).div_(gain)
         inner = u.clamp(*reach)
         total.add_(inner.sinh().addcmul_(inner.cosh(), u - inner).clamp_(*ends), alpha=weight)
@@ -49,6 +49,6 @@ def curve_means(curves: Tensor, mean: Tensor, std: Tensor) -> Tensor:
 def _hinge_error(t: Tensor) -> Tensor:
     """E max(eps - t, 0), less the quadrature's value for it."""
     error = (-0.5 * t.square()).exp_() / math.sqrt(2 * math.pi) - t * torch.special.ndtr(-t)
-    for node, weight in _RULE:
+    for node, weight in RULE:
         error.sub_((node - t).clamp_(min=0), alpha=weight)
     return error

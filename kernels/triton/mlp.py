@@ -6,7 +6,9 @@ Whatever one thread stores there, another may read, so each layer ends with a ba
 import triton
 import triton.language as tl
 
+from .maths import exp, reciprocal
 from .plan import LANES, Shape, read_layer
+from .products import precise_product, product, split
 
 BLOCK, DEPTH = tl.constexpr(64), tl.constexpr(32)  # a product's columns at once, and its terms
 
@@ -21,17 +23,30 @@ def forward(work: tl.tensor, weights: tl.tensor, plan: tl.tensor, shape: Shape) 
             unit = start + tl.arange(0, BLOCK)[None, :]
             exists = unit < layer.outputs
             matrix = weights + layer.matrix + unit * layer.inputs
-            out = _product(lanes + layer.source * LANES, True, LANES, matrix, exists, 1, layer.inputs, None)
+            out = _product(
+                lanes + layer.source * LANES, True, LANES, matrix, exists, 1, layer.inputs, None, True
+            )
             out += tl.load(weights + layer.bias + unit, exists, 0.0)
             at = lanes + (layer.target + unit) * LANES
             if index == shape.layers - 1:
                 tl.store(at, out, exists)
             else:
-                # Either activation is out x gate, which keeps NaN.
-                gate = tl.where(shape.silu != 0, 1.0 / (1.0 + tl.exp(-out)), tl.where(out > 0.0, 1.0, 0.0))
-                tl.store(at - shape.slopes * LANES, out * gate, exists)
-                tl.store(at, gate + out * gate * (1.0 - gate), exists)
+                value, slope = activate(out, shape.silu)
+                tl.store(at - shape.slopes * LANES, value, exists)
+                tl.store(at, slope, exists)
         tl.debug_barrier()
+
+
+@triton.jit
+def activate(out: tl.tensor, silu: tl.tensor) -> tl.tuple:
+    """The value and the slope. Either activation is out x gate, which keeps NaN."""
+    if silu != 0:
+        gate = reciprocal(1.0 + exp(-out))
+        value, slope = out * gate, gate + out * gate * (1.0 - gate)
+    else:
+        slope = tl.where(out > 0.0, 1.0, 0.0)
+        value = out * slope
+    return value, slope
 
 
 @triton.jit
@@ -44,7 +59,7 @@ def backward(work: tl.tensor, weights: tl.tensor, plan: tl.tensor, shape: Shape)
             unit = start + tl.arange(0, BLOCK)[None, :]
             exists = unit < layer.inputs
             after, matrix = lanes + layer.target * LANES, weights + layer.matrix + unit
-            pulled = _product(after, True, LANES, matrix, exists, layer.inputs, layer.outputs, None)
+            pulled = _product(after, True, LANES, matrix, exists, layer.inputs, layer.outputs, None, False)
             at = lanes + (shape.slopes + layer.source + unit) * LANES
             held = tl.load(at, exists, 0.0)  # a slope; or for z, what has come through the skip
             tl.store(at, tl.where(layer.source + unit < shape.z, held * pulled, held + pulled), exists)
@@ -72,13 +87,20 @@ def add_weight_gradient(
             for start in range(0, tl.where(first < layer.outputs, layer.inputs, 0), BLOCK):
                 source = start + tl.arange(0, BLOCK)[None, :]
                 before, feeds = work + (layer.source + source) * LANES, source < layer.inputs
-                block = _product(after, exists, 1, before, feeds, 1, LANES, say)
+                block = _product(after, exists, 1, before, feeds, 1, LANES, say, False)
                 _add(total + layer.matrix + unit * layer.inputs + source, block, exists & feeds, begun)
 
 
 @triton.jit
 def _add(at: tl.tensor, value: tl.tensor, exists: tl.tensor, begun: tl.tensor) -> None:
-    tl.store(at, tl.load(at, exists & begun, 0.0) + value, exists)
+    """An atomic addition waits for no load, which saves 8% of a step.
+
+    Its order is still fixed: the sums are this program's own, and a barrier lies between two tiles.
+    """
+    if begun:
+        tl.atomic_add(at, value, exists, sem="relaxed", scope="cta")
+    else:
+        tl.store(at, value, exists)
 
 
 @triton.jit
@@ -91,11 +113,9 @@ def _product(
     right_stride: tl.tensor,
     terms: tl.tensor,
     factors: tl.tensor,  # points to one for each term, or None
+    PRECISE: tl.constexpr,
 ) -> tl.tensor:
-    """[m, n] on tensor cores, with each factor split in two.
-
-    tf32 alone rounds a mean by about 1e-3 of its terms, which is a tenth of the least noise allowed.
-    """
+    """[m, n]. The forward pass is PRECISE, since a likelihood magnifies the rounding of its outputs."""
     total = tl.zeros((left.shape[0], right.shape[1]), tl.float32)
     for start in range(0, terms, DEPTH):
         term = start + tl.arange(0, DEPTH)
@@ -103,5 +123,5 @@ def _product(
         b = tl.load(right + term[:, None] * right_stride, (term[:, None] < terms) & right_exists, 0.0)
         if factors is not None:
             a *= tl.load(factors + term[None, :])
-        total = tl.dot(a, b, total, input_precision="tf32x3")
+        total = precise_product(a, b, total) if PRECISE else product(split(a), split(b), total)
     return total

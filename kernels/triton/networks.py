@@ -101,14 +101,15 @@ def train_networks(
 
 @triton.jit(
     do_not_specialize=["cells", "draws", "features", "inputs"],
-    do_not_specialize_on_alignment=["weights", "chosen", "mean", "std", "rows"],
+    do_not_specialize_on_alignment=["weights", "chosen", "mean", "std", "rows", "networks"],
 )
 def run_network(
-    weights: tl.tensor,
-    chosen: tl.tensor,  # [inputs] features
+    weights: tl.tensor,  # [networks, weights]
+    chosen: tl.tensor,  # [networks, inputs] features
     mean: tl.tensor,  # [table rows, features, draws]
     std: tl.tensor,  # [table rows, features]
     rows: tl.tensor,  # [count]
+    networks: tl.tensor,  # [count] rising, or None if there is only one
     outputs: tl.tensor,  # [2, count, draws]
     cells: tl.int64,  # count * draws
     draws: tl.int64,
@@ -117,30 +118,45 @@ def run_network(
     ROWS: tl.constexpr,
     STRIP: tl.constexpr,
 ) -> None:
-    """A program takes ROWS pairs of a row and a draw, and STRIP inputs at once."""
-    cell = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    """A program takes ROWS pairs of a row and a draw through each of their networks, STRIP inputs at once."""
+    start = tl.program_id(0).to(tl.int64) * ROWS
+    # A division of 64 bits takes a hundred instructions, so a program makes only one.
+    first_place = start // draws
+    offset = (start - first_place * draws).to(tl.int32) + tl.arange(0, ROWS)[:, None]
+    place, draw = first_place + offset // draws.to(tl.int32), offset % draws.to(tl.int32)
+    cell = start + tl.arange(0, ROWS)[:, None]
     active = cell < cells
-    origin, draw = tl.load(rows + cell // draws, active, 0) * features, cell % draws
-    total = tl.zeros((ROWS, UNITS), tl.float32)
-    first = tl.zeros((), tl.int64)
-    while first < inputs:
-        i = first + tl.arange(0, STRIP)
-        exists = i < inputs
-        at, inside = origin + tl.load(chosen + i, exists, 0)[None, :], active & exists[None, :]
-        means = _clamp(tl.load(mean + at * draws + draw, inside, 0.0).to(tl.float32), MOST_MEAN)
-        stds = tl.load(std + at, inside, 0.0).to(tl.float32)
-        fans = weights + i[:, None] * UNITS + tl.arange(0, UNITS)[None, :]
-        of_means = tl.load(fans, exists[:, None], 0.0)
-        total = tl.dot(means / (1 + 0.25 * tl.abs(means)), of_means, total, input_precision="ieee")
-        of_stds = tl.load(fans + inputs * UNITS, exists[:, None], 0.0)
-        total = tl.dot(2 * stds, of_stds, total, input_precision="ieee")
-        first += STRIP
+    origin = tl.load(rows + place, active, 0) * features
+    own = (
+        tl.zeros((ROWS, 1), tl.int32)
+        if networks is None
+        else tl.load(networks + place, active, -1).to(tl.int32)
+    )
+    network, last = tl.min(tl.where(active, own, 2**30)), tl.max(own)
+    while network <= last:
+        layers = weights + network * ((2 * inputs + UNITS + 4) * UNITS + 2)
+        total = tl.zeros((ROWS, UNITS), tl.float32)
+        first = tl.zeros((), tl.int64)
+        while first < inputs:
+            i = first + tl.arange(0, STRIP)
+            exists = i < inputs
+            at = origin + tl.load(chosen + network * inputs + i, exists, 0)[None, :]
+            inside = active & exists[None, :]
+            means = _clamp(tl.load(mean + at * draws + draw, inside, 0.0).to(tl.float32), MOST_MEAN)
+            stds = tl.load(std + at, inside, 0.0).to(tl.float32)
+            fans = layers + i[:, None] * UNITS + tl.arange(0, UNITS)[None, :]
+            of_means = tl.load(fans, exists[:, None], 0.0)
+            total = tl.dot(means / (1 + 0.25 * tl.abs(means)), of_means, total, input_precision="ieee")
+            of_stds = tl.load(fans + inputs * UNITS, exists[:, None], 0.0)
+            total = tl.dot(2 * stds, of_stds, total, input_precision="ieee")
+            first += STRIP
 
-    b1, w2, b2, w_shift, w_log, biases = _places(weights, 2 * inputs)
-    h2 = _relu(tl.dot(_relu(total + tl.load(b1)), tl.load(w2), input_precision="ieee") + tl.load(b2))
-    shift, factor = _outputs(h2, tl.load(w_shift), tl.load(biases), tl.load(w_log), tl.load(biases + 1))
-    tl.store(outputs + cell, shift.to(tl.float64), active)
-    tl.store(outputs + cells + cell, factor.to(tl.float64), active)
+        b1, w2, b2, w_shift, w_log, biases = _places(layers, 2 * inputs)
+        h2 = _relu(tl.dot(_relu(total + tl.load(b1)), tl.load(w2), input_precision="ieee") + tl.load(b2))
+        shift, factor = _outputs(h2, tl.load(w_shift), tl.load(biases), tl.load(w_log), tl.load(biases + 1))
+        tl.store(outputs + cell, shift.to(tl.float64), active & (own == network))
+        tl.store(outputs + cells + cell, factor.to(tl.float64), active & (own == network))
+        network += 1
 
 
 @triton.jit

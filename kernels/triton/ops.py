@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import triton
@@ -13,13 +12,17 @@ from ..latents import LatentRule, Latents
 from ..ops import Likelihood, Ops
 from ..philox import Stream
 from ..torch_ops.bank import Attention, Entries
+from ..torch_ops.cells import INPUTS
 from ..torch_ops.conditional import Conditional, Extra
 from ..torch_ops.networks import NetworkData
-from ..torch_ops.trees import Splits
+from ..torch_ops.trees import Splits, no_splits
 from . import bank as triton_bank
+from . import cells as triton_cells
 from . import condition as triton_condition
+from . import launching
 from . import networks as triton_networks
 from . import pointwise as triton_kernels
+from . import quadrature as triton_quadrature
 from . import trees as triton_trees
 
 # Triton decides this as each kernel is defined, from TRITON_INTERPRET.
@@ -41,10 +44,14 @@ CONDITION_TILE, CONDITION_WARPS, CONDITION_CELLS = 1024, 8, 1 << 25
 # The examples that a network learns from at once, and the widest design whose weights stay in registers.
 TRAIN_ROWS, TRAIN_DESIGN, TRAIN_WARPS = 32, 32, 8
 # The cells and the inputs that a program of `run_network` takes at once.
-RUN_ROWS, RUN_STRIP, RUN_WARPS = 64, 16, 8
+RUN_ROWS, RUN_STRIP, RUN_WARPS = 128, 16, 4
 
 # A thread of `run_trees` takes one cell.
 TREE_CELLS, TREE_WARPS = 128, 4
+# The cells of a node that are tried at once.
+GROW_CELLS, GROW_WARPS = 256, 8
+
+INPUT_CELLS, CURVE_CELLS = 64, 256  # in a program
 
 
 class TritonOps(Ops):
@@ -70,7 +77,7 @@ class TritonOps(Ops):
         if weights is not None:
             d_mean = mean.new_empty(mean.shape)
             d_log_std = mean.new_empty(mean.shape if per_cell else (parts, columns))
-        _launch(
+        launching.launch(
             triton_kernels.masked_gaussian,
             parts * strips,
             CELLS_PER_TILE // ELEMENTS_PER_WARP,
@@ -94,7 +101,7 @@ class TritonOps(Ops):
         batch, size = len(table if rows is None else rows), table.shape[-1]
         tiles, tile_rows, width = _tiling(batch, size, LATENTS_PER_TILE)
         z, log_ratio = table.new_empty(samples, batch, size), table.new_empty(samples, batch)
-        _launch(
+        launching.launch(
             triton_kernels.reparameterize,
             tiles * samples,
             LATENTS_PER_TILE // ELEMENTS_PER_WARP,
@@ -115,7 +122,7 @@ class TritonOps(Ops):
     ) -> None:
         samples, batch, size = dz.shape
         tiles, tile_rows, width = _tiling(batch, size, LATENTS_PER_TILE)
-        _launch(
+        launching.launch(
             triton_kernels.latent_adam,
             tiles,
             LATENTS_PER_TILE // ELEMENTS_PER_WARP,
@@ -134,7 +141,7 @@ class TritonOps(Ops):
         keys = entries.keys.new_zeros(features, triton.cdiv(count, BANK_CHUNK) * BANK_CHUNK)
         keys[:, :count] = entries.keys.T
         tiles, scored = triton.cdiv(rows, BANK_ROWS), (queries, tags, keys, entries.tags)
-        _launch(
+        launching.launch(
             triton_bank.attend,
             tiles,
             BANK_WARPS,
@@ -144,7 +151,7 @@ class TritonOps(Ops):
             *(BANK_ROWS, BANK_CHUNK, _side(features, BANK_DEPTH), _side(width, BANK_STRIP)),
         )
         run = _side(picks, BANK_PICKS)
-        _launch(
+        launching.launch(
             triton_bank.pick,
             tiles * triton.cdiv(picks, run),
             BANK_WARPS,
@@ -170,11 +177,11 @@ class TritonOps(Ops):
                 if extra == "covariance":
                     factor_ends = counts[rows].cumsum(0)
                     factor = x.new_zeros(int(factor_ends[-1]), features)
-                tile_rows, strip = _condition_tiling(side)
-                _launch(
+                tile_rows, strip, warps = _condition_tiling(side)
+                launching.launch(
                     triton_condition.condition,
                     triton.cdiv(len(rows), tile_rows),
-                    CONDITION_WARPS,
+                    warps,
                     *(precision, x, cells, counts, ends, mean, variance),
                     *(rows, x.new_empty(len(rows), size, size), factor, factor_ends),
                     *(len(rows), features, size, int(extra is not None), tile_rows, strip, side),
@@ -188,7 +195,7 @@ class TritonOps(Ops):
         if design > TRAIN_DESIGN:  # wider than any that `fit` makes
             return super().train_networks(state, data, rates, steps_done)
         stop_if_asked()
-        _launch(
+        launching.launch(
             triton_networks.train_networks,
             len(state) if len(rates) else 0,
             TRAIN_WARPS,
@@ -196,30 +203,107 @@ class TritonOps(Ops):
         )
 
     def run_network(self, weights: Tensor, inputs: Tensor, mean: Tensor, std: Tensor, rows: Tensor) -> Tensor:
+        return self.run_networks(weights[None], inputs[None], mean, std, rows, None)
+
+    def run_networks(
+        self,
+        weights: Tensor,
+        inputs: Tensor,
+        mean: Tensor,
+        std: Tensor,
+        rows: Tensor,
+        networks: Tensor | None,
+    ) -> Tensor:
         _, features, draws = mean.shape
-        outputs, cells = mean.new_empty(2, len(rows), draws), len(rows) * draws
+        outputs, cells = mean.new_empty(2, len(rows), draws, dtype=torch.float64), len(rows) * draws
         stop_if_asked()
-        _launch(
+        launching.launch(
             triton_networks.run_network,
             triton.cdiv(cells, RUN_ROWS),
             RUN_WARPS,
-            *(weights, inputs, mean, std, rows, outputs),
-            *(cells, draws, features, len(inputs), RUN_ROWS, RUN_STRIP),
+            *(weights, inputs, mean, std, rows, networks, outputs),
+            *(cells, draws, features, inputs.shape[1], RUN_ROWS, RUN_STRIP),
         )
         return outputs
+
+    def gather_inputs(self, values: Tensor, inputs: Tensor, row: Tensor, feature: Tensor) -> Tensor:
+        result = values.new_empty(len(row), INPUTS, dtype=torch.float32)
+        arguments = (
+            values.float(),
+            inputs.contiguous(),
+            row,
+            feature,
+            result,
+            len(row),
+            values.shape[1],
+            INPUT_CELLS,
+        )
+        launching.launch(triton_cells.gather_inputs, triton.cdiv(len(row), INPUT_CELLS), 4, *arguments)
+        return result
+
+    def tree_inputs(self, means: Tensor, stds: Tensor, flagged: bool) -> Tensor:
+        """Laid out by input, so that neighbouring cells' walks share lines of cache. That is 10x faster."""
+        result = means.new_empty((1 + flagged) * INPUTS, len(means))
+        arguments = (means, stds, result, len(means), int(flagged), INPUT_CELLS)
+        launching.launch(triton_cells.tree_inputs, triton.cdiv(len(means), INPUT_CELLS), 4, *arguments)
+        return result.T
+
+    def curve_means(self, curves: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+        result = mean.new_empty(mean.shape)
+        arguments = (curves, mean, std, result, mean.numel(), mean.shape[1], CURVE_CELLS)
+        launching.launch(triton_quadrature.curve_means, triton.cdiv(mean.numel(), CURVE_CELLS), 4, *arguments)
+        return result
+
+    def grow_trees(
+        self,
+        inputs: Tensor,
+        targets: Tensor,
+        ranges: Tensor,
+        chances: Tensor,
+        least_cells: int,
+        refines: bool,
+    ) -> Splits:
+        (trees, nodes, _), sizes = chances.shape, ranges[:, 1] - ranges[:, 0]
+        result, starts = no_splits(trees, nodes, inputs.device), sizes.cumsum(0) - sizes
+        order = (ranges[:, 0] - starts).repeat_interleave(sizes)
+        if not len(order) or not nodes:
+            return result
+        order += torch.arange(len(order), device=order.device)
+        next_order, spans = torch.empty_like(order), order.new_zeros(trees, nodes, 2)
+        spans[:, 0] = torch.stack([starts, sizes], dim=1)
+        inputs = inputs.contiguous()
+        for depth in range(nodes.bit_length()):
+            stop_if_asked()
+            launching.launch(
+                triton_trees.grow_level,
+                trees << depth,
+                GROW_WARPS,
+                *(inputs, targets, chances, spans, order, next_order, *result),
+                *(
+                    inputs.shape[1],
+                    nodes,
+                    1 << depth,
+                    least_cells,
+                    int(refines),
+                    targets.shape[1],
+                    GROW_CELLS,
+                ),
+            )
+            order, next_order = next_order, order
+        return result
 
     def run_trees(
         self, splits: Splits, leaves: Tensor, inputs: Tensor, first: Tensor, stop: Tensor
     ) -> Tensor:
-        cells, width = inputs.shape
+        cells = len(inputs)
         sums = leaves.new_empty(cells)
         stop_if_asked()
-        _launch(
+        launching.launch(
             triton_trees.run_trees,
             triton.cdiv(cells, TREE_CELLS),
             TREE_WARPS,
             *(*splits, leaves, inputs, first, stop, sums),
-            *(cells, width, splits.inputs.shape[1], TREE_CELLS),
+            *(cells, *inputs.stride(), splits.inputs.shape[1], TREE_CELLS),
         )
         return sums
 
@@ -237,9 +321,14 @@ def _by_gaps(counts: Tensor) -> Iterator[tuple[Tensor, int, int]]:
         below, side = side, 4 * side
 
 
-def _condition_tiling(side: int) -> tuple[int, int]:
-    """How many rows' squares a tile takes, and how many lines of each."""
-    return max(1, CONDITION_TILE // side**2), max(1, min(side, CONDITION_TILE // side))
+def _condition_tiling(side: int) -> tuple[int, int, int]:
+    """How many rows' squares a tile takes, how many lines of each, and its warps.
+
+    Every thread repeats a pivot's arithmetic, so up to 16 gaps a single warp is four times as fast as eight.
+    """
+    if side <= 16:
+        return 32 // side, 4, 1
+    return 1, max(1, CONDITION_TILE // side), CONDITION_WARPS
 
 
 def _side(length: int, most: int) -> int:
@@ -266,10 +355,3 @@ def _rule_arguments(rule: LatentRule) -> tuple[float, ...]:
         *(math.log(beta) if beta > 0 else -math.inf for beta in rule.betas),
         *(float(rule.epsilon), float(rule.clip)),
     )
-
-
-def _launch(kernel: Any, programs: int, warps: int, first: Tensor, *others: object, **options: int) -> None:
-    if programs:
-        # Triton launches on the current device, whatever the tensors'.
-        with torch.cuda.device_of(first):
-            kernel[(programs,)](first, *others, num_warps=warps, **options)

@@ -23,7 +23,7 @@ from ..decoder import Mlp
 
 LANES = tl.constexpr(64)
 FIXED, COLUMN, CELL = map(tl.constexpr, range(3))
-_NOISES = ("fixed", "column", "cell")
+NOISES = ("fixed", "column", "cell")
 
 
 class Call(NamedTuple):
@@ -83,7 +83,7 @@ def shape_of(decoder: Mlp, samples: int) -> Shape:
     singles = eps + 2 * latents
     return Shape(
         *(samples, samples, 1, False, False, latents, decoder.columns, len(decoder.classes)),
-        *(_NOISES.index(decoder.noise), decoder.activation == "silu", len(decoder.hidden) + 1),
+        *(NOISES.index(decoder.noise), decoder.activation == "silu", len(decoder.hidden) + 1),
         *(decoder.size(), z, z + latents, means, raw_stds, eps, singles, singles + 3),
     )
 

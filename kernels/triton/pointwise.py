@@ -11,6 +11,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from .maths import cos, exp, reciprocal, sin, sqrt
+
 HALF_LOG_2PI = tl.constexpr(0.5 * math.log(2 * math.pi))
 TURN = tl.constexpr(2 * math.pi)
 _SIZES = ["batch", "samples"]
@@ -240,8 +242,8 @@ def _normals(
 def _box_muller(first: tl.tensor, second: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     # 23 bits and a half are exact in float32, and never 0 or 1.
     radius = tl.sqrt(-2.0 * tl.log(((first >> 9).to(tl.float32) + 0.5) * 2.0**-23))
-    angle = ((second >> 9).to(tl.float32) + 0.5) * (TURN * 2.0**-23)
-    return radius * tl.cos(angle), radius * tl.sin(angle)
+    angle = ((second >> 9).to(tl.float32) + (0.5 - 2.0**22)) * (TURN * 2.0**-23)  # less half a turn
+    return -radius * cos(angle), -radius * sin(angle)
 
 
 @triton.jit
@@ -258,9 +260,9 @@ def _descend(
     if rule.adam != 0:
         m += rule.blend1 * (gradient - m)
         v += rule.blend2 * (gradient * gradient - v)
-        scaled_rate = rule.rate * factor / _one_minus_exp(count * rule.log_beta1)
-        inverse_root = 1.0 / tl.sqrt(_one_minus_exp(count * rule.log_beta2))
-        value -= scaled_rate * m / (tl.sqrt(v) * inverse_root + rule.epsilon)
+        scaled_rate = rule.rate * factor * reciprocal(_one_minus_exp(count * rule.log_beta1))
+        inverse_root = reciprocal(sqrt(_one_minus_exp(count * rule.log_beta2)))
+        value -= scaled_rate * m * reciprocal(sqrt(v) * inverse_root + rule.epsilon)
     else:
         value -= rule.rate * factor * _clamp(gradient, rule.clip)
     return value, m, v
@@ -270,7 +272,7 @@ def _descend(
 def _one_minus_exp(x: tl.tensor) -> tl.tensor:
     """For x <= 0, by its series where the difference would cancel."""
     series = -x * (1.0 + x * (0.5 + x * (1.0 / 6 + x * (1.0 / 24))))
-    return tl.where(x > -0.05, series, 1.0 - tl.exp(x))
+    return tl.where(x > -0.05, series, 1.0 - exp(x))
 
 
 @triton.jit

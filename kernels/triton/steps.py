@@ -1,6 +1,5 @@
 """Whole steps in Triton: which decoders fit the tile kernels, their buffers and grids, and the CUDA graph."""
 
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, cast
@@ -9,12 +8,16 @@ import torch
 import triton
 from torch import Tensor
 
-from ..decoder import Mlp
+from ..decoder import Decoder, Mlp
+from ..gauss_newton import Mode
 from ..latents import LatentRule
 from ..ops import Ops
 from ..steps import DecoderAdam, Problem, Steps, Weighed
+from . import launching
 from . import tiles as triton_tiles
-from .ops import _launch, _rule_arguments, _stream_arguments
+from .fused.calls import PackedMlp
+from .fused.packing import padded_sizes
+from .ops import _rule_arguments, _stream_arguments
 from .plan import LANES, Call, Shape, shape_of, write_plan
 from .tiles import UPDATE_BLOCK
 
@@ -28,8 +31,6 @@ MOST_FEATURES, MOST_WEIGHTS = 4096, 1 << 19
 CACHE_BYTES, MOST_PROGRAMS = 36 << 20, 256
 WEIGHING_LANES = 16  # for each row, so that a few rows with many samples still fill a tile
 
-_CAPTURING = threading.Lock()  # torch allows one capture at a time in a process
-
 
 def fits(decoder: Mlp) -> bool:
     shape = shape_of(decoder, 1)
@@ -40,11 +41,18 @@ class TritonSteps(Steps):
     """The tile kernels, for an `Mlp` that `fits`. No call waits for the device.
 
     A step needs all of a row's samples in one tile, and takes the general path if they are too many.
+    `decode` and `gauss_newton` take it unless the fused kernels cover the decoder, and `is_sound` trusts
+    their binaries for it.
     """
 
-    def __init__(self, ops: Ops, most_programs: int = MOST_PROGRAMS) -> None:
+    def __init__(
+        self,
+        ops: Ops,
+        most_programs: int = MOST_PROGRAMS,
+        is_sound: Callable[[tuple[str, int, int, int]], bool] = lambda fused: True,
+    ) -> None:
         super().__init__(ops)
-        self._most_programs = most_programs
+        self._most_programs, self._is_sound = most_programs, is_sound
         self._training: _Training | None = None
 
     def train_step(
@@ -106,13 +114,33 @@ class TritonSteps(Steps):
             cells=torch.stack([mean, square], 1), probabilities=probabilities.contiguous()
         )
 
+    def decode(self, decoder: Decoder, z: Tensor, x: Tensor | None = None) -> Tensor:
+        if (packed := self._packed("decode", decoder)) is None:
+            return super().decode(decoder, z, x)
+        pairs = z.flatten(0, 1).contiguous()
+        if x is None:
+            packed.decode(pairs, None, outputs := z.new_empty(*z.shape[:2], decoder.outputs), None)
+            return outputs
+        packed.decode(pairs, x.contiguous(), None, log_lik := z.new_empty(z.shape[:2]))
+        return log_lik
+
+    def gauss_newton(self, decoder: Decoder, x: Tensor, start: Tensor, steps: int, root: bool) -> Mode:
+        if (packed := self._packed("gauss_newton", decoder)) is None:
+            return super().gauss_newton(decoder, x, start, steps, root)
+        return packed.gauss_newton(x.contiguous(), start.contiguous(), steps, root)
+
+    def _packed(self, op: str, decoder: Decoder) -> PackedMlp | None:
+        assert isinstance(decoder, Mlp)
+        padded = padded_sizes(decoder)
+        return PackedMlp(decoder) if padded and self._is_sound((op, *padded)) else None
+
     def _over_rows(self, kernel: Any, problem: Problem, shape: Shape, rows: Tensor, *others: object) -> None:
         """One launch, with all the rows as its batch."""
         x, programs = problem.x, self._programs(shape, len(rows))
         plan = _upload(_plan(problem, shape, len(rows), len(rows)), x)
         workspaces = x.new_empty(programs, shape.features, LANES.value)
         arguments: tuple[Any, ...] = (*_inputs(problem), rows.contiguous(), plan, workspaces, *others)
-        _launch(kernel, programs, WARPS, *arguments, num_stages=1)
+        launching.launch(kernel, programs, WARPS, *arguments, num_stages=1)
 
     def _programs(self, shape: Shape, rows: int) -> int:
         """The fewest that take no more turns than the most would."""
@@ -138,8 +166,8 @@ class _Training:
         updating = (inputs[-1], moments, self._gradient, sums, plan, rates, programs)
 
         def step() -> None:
-            _launch(triton_tiles.step_tiles, programs, WARPS, *stepping, num_stages=1)
-            _launch(triton_tiles.update_decoder, blocks, WARPS, *updating)
+            launching.launch(triton_tiles.step_tiles, programs, WARPS, *stepping, num_stages=1)
+            launching.launch(triton_tiles.update_decoder, blocks, WARPS, *updating)
 
         self._step = step  # which also keeps alive all that the graph points to
         self._replay: Callable[[], None] | None = None
@@ -156,26 +184,10 @@ class _Training:
             for _ in range(batches):
                 # The first step is launched plainly, since loading a kernel can break a capture.
                 if self._warm and self._replay is None:
-                    self._replay = _capture(self._step, self._bound.device)
+                    self._replay = launching.capture(self._step, self._bound.device)
                 (self._replay or self._step)()
                 self._warm = True
         return self._bound[: len(copied[0])].clone(), self._gradient.clone()
-
-
-def _capture(launches: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """Records the launches without running them. `torch.cuda.graph` would first wait for the device."""
-    if device.type != "cuda":
-        return launches
-    # torch deals streams out of a pool for each priority, and members train on the default one's. On a stream
-    # from that pool, the graph could take in the launches of a fit on another thread.
-    with _CAPTURING, torch.cuda.stream(torch.cuda.Stream(device, priority=-1)):
-        graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            launches()
-        finally:
-            graph.capture_end()
-    return graph.replay
 
 
 def _key(shape: Shape, programs: int, held: Tensors) -> tuple[object, ...]:

@@ -53,11 +53,12 @@ def step_tiles(
     work, lane = workspaces + program * shape.features * LANES, tl.arange(0, LANES)
     singles = work + shape.singles * LANES
     first, end, tiles = _batch(call, shape, call.next_batch)
-    for index in range(program, tiles, tl.num_programs(0)):
+    # Whatever the compiler lifts out of these two loops, it has to spill, which costs 8% of a step.
+    for index in tl.range(program, tiles, tl.num_programs(0), disable_licm=True):
         tile = _read_tile(rows, first, end, index, shape)
         step, total = tl.load(steps + tile.row, tile.active, 0), tl.zeros((LANES,), tl.float32)
         cells = x + tile.row * (shape.columns + shape.categoricals)
-        for visit in range(shape.visits):
+        for visit in tl.range(shape.visits, disable_licm=True):
             log_ratio = _draw(work, table, tile, step + visit, tile.sample, call, shape, False)
             forward(work, weights, plan, shape)
             log_weight = score(work, cells, tile.active, weights, floor, limits, plan, shape, True)

@@ -4,6 +4,7 @@ import torch
 
 from vadfast.kernels.latents import LatentRule
 from vadfast.kernels.philox import Stream
+from vadfast.kernels.torch_ops.cells import INPUTS
 from vadfast.kernels.torch_ops.networks import BATCH, network_size
 
 STREAM = Stream(key=0x0123456789ABCDEF)
@@ -146,3 +147,10 @@ PROBLEMS = {
     "reparameterize": reparameterize_problem,
     "latent_adam": adam_problem,
 }
+
+
+def gathering(cells):
+    generator = torch.Generator().manual_seed(0)
+    problem = {"values": torch.randn(9, 5, generator=generator, dtype=torch.float64)}
+    highs = {"inputs": (5, (5, INPUTS)), "row": (9, (cells,)), "feature": (5, (cells,))}
+    return problem | {name: torch.randint(*each, generator=generator) for name, each in highs.items()}

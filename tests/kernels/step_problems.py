@@ -51,6 +51,17 @@ def step_problem(
     return problem | {"moments": moments, "decoder_rate": 0.03, "decoder_steps": 40} | changes
 
 
+def decoder_problem(op, samples=2, **options):
+    """The arguments of `decode` or `gauss_newton`. The table has three more rows than the `batch`."""
+    made = step_problem("weigh_samples", **options)
+    problem = {name: made[name] for name in ("layout", "floor", "limits", "weights", "x")}
+    shape = len(made["x"]), samples, made["layout"]["latent_dim"]
+    z = 0.5 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    return problem | (
+        {"z": z} if op == "decode" else {"start": z[:, 0].contiguous(), "steps": 2, "root": True}
+    )
+
+
 def _table(rows, columns, censored, generator):
     """Columns take turns to be censored below, above, at both ends and at neither."""
     limits = torch.tensor([[-math.inf], [math.inf]]).repeat(1, columns)

@@ -121,8 +121,14 @@ def call(ops, op, arguments):
     arguments = dict(arguments)
     if op in ("masked_gaussian", "condition", "grow_trees"):
         return list(getattr(ops, op)(**arguments))
-    if op == "run_network":
-        return list(ops.run_network(**arguments))
+    if op in ("run_network", "run_networks"):
+        return list(getattr(ops, op)(**arguments))
+    if op in ("curve_means", "gather_inputs", "tree_inputs"):
+        return [getattr(ops, op)(**arguments)]
+    if op in ("decode", "gauss_newton"):
+        decoder = _decoder(arguments)
+        results = getattr(select_steps(ops, decoder), op)(decoder, **arguments)
+        return [results] if op == "decode" else list(results)
     if op == "train_networks":
         ops.train_networks(data=NetworkData(*map(arguments.pop, NetworkData._fields)), **arguments)
         return list(arguments["state"].unbind(1))
@@ -138,9 +144,14 @@ def call(ops, op, arguments):
     return [*_call_step(ops, op, latents, arguments), *changed]
 
 
+def _decoder(arguments):
+    take = arguments.pop
+    return Mlp(**take("layout"), floor=take("floor"), limits=take("limits"), weights=take("weights"))
+
+
 def _call_step(ops, op, latents, arguments):
     take = arguments.pop
-    decoder = Mlp(**take("layout"), floor=take("floor"), limits=take("limits"), weights=take("weights"))
+    decoder = _decoder(arguments)
     problem = Problem(decoder, take("x"), latents, take("samples"), take("stream"))
     steps = Steps(ops) if take("general", False) else select_steps(ops, decoder)
     if op == "weigh_samples":

@@ -14,7 +14,8 @@ from vadfast.kernels import backends, masked_gaussian
 from vadfast.kernels.backends import UnavailableError, select, select_steps
 from vadfast.kernels.decoder import Mlp
 from vadfast.kernels.reference import ReferenceOps
-from vadfast.kernels.selfcheck import check_against_reference, check_steps
+from vadfast.kernels.selfcheck.ops import check_against_reference
+from vadfast.kernels.selfcheck.steps import check_steps
 from vadfast.kernels.steps import Steps
 
 CPU, GPU, META = torch.device("cpu"), torch.device("cuda", 0), torch.device("meta")
@@ -198,8 +199,8 @@ def test_the_check_of_the_steps_catches_products_in_tf32(monkeypatch):
 @pytest.fixture
 def launches(uncached, monkeypatch):
     """Stands in for the tile kernels, and writes nothing. Triton's other ops are the reference's."""
-    steps, launch = pytest.importorskip("vadfast.kernels.triton.steps"), mock.Mock()
-    monkeypatch.setattr(steps, "_launch", launch)
+    launching, launch = pytest.importorskip("vadfast.kernels.triton.launching"), mock.Mock()
+    monkeypatch.setattr(launching, "launch", launch)
     monkeypatch.setattr("vadfast.kernels.triton.ops.INTERPRETED", False)
     monkeypatch.setattr(
         "vadfast.kernels.triton.ops.TritonOps", type("Ops", (ReferenceOps,), {"name": "triton"})
@@ -247,7 +248,7 @@ def test_a_full_card_is_not_held_against_the_tile_kernels(launches):
 
 
 def test_auto_takes_tile_kernels_that_pass(launches, monkeypatch):
-    monkeypatch.setattr("vadfast.kernels.selfcheck.check_steps", lambda steps, device: None)
+    monkeypatch.setattr("vadfast.kernels.selfcheck.steps.check_steps", lambda steps, device: None)
     assert type(steps_of("auto")).__name__ == "TritonSteps"
 
 

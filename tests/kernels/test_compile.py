@@ -1,6 +1,6 @@
 """The GPU kernels compile. This needs compilers, and no GPU.
 
-Only the tile kernels use tensor cores, so only their Triton code differs between sm_80 and sm_90, and sm_86
+Only the tile kernels use `wgmma`, so only their Triton code differs between sm_80 and sm_90, and sm_86
 has the instructions of sm_80. VADFAST_SWEEP=1 compiles for the other cards too.
 """
 
@@ -39,9 +39,10 @@ def compile_triton(capability, group, cache):
     for kernel in kernels:
         assert kernel["cubin"], kernel
         assert kernel["target"].startswith(f"sm_{capability}"), kernel
-        assert kernel["shared_bytes"] <= 48 << 10, kernel  # what every card gives a program
+        # Every card gives a program the second, and every card with bfloat16 the first.
+        assert kernel["shared_bytes"] <= (99 if group == "wide" else 48) << 10, kernel
         assert kernel["reused"], kernel
-        assert not kernel["atomics"], kernel
+        assert kernel["atomics"] == (kernel["op"] == "step_tiles"), kernel  # on a program's own sums
         assert kernel["float64"] == (kernel["op"] in ("condition", "run_network")), kernel
     return kernels
 
@@ -52,6 +53,7 @@ def test_every_triton_variant_compiles(capability, tmp_path):
     names = {kernel["op"] for kernel in kernels}
     # These gather their elements.
     most_stack = {"condition": 64, "train_networks": 256, "run_network": 0, "run_trees": 0}
+    most_stack |= {"grow_trees": 64, "gather_inputs": 0, "tree_inputs": 0, "curve_means": 0}
     assert names == {"masked_gaussian", "reparameterize", "latent_adam", "attend", "pick", *most_stack}
     for kernel in kernels:
         if kernel["op"] in most_stack:
@@ -68,7 +70,18 @@ def test_three_binaries_serve_every_model_that_fits_the_tiles(capability, tmp_pa
     for kernel in (step, weigh):
         assert kernel["tensor_core_instructions"], kernel
         assert kernel["vector_loads"], kernel
-        assert kernel["stack_bytes"] <= 2048, kernel
+        assert kernel["stack_bytes"] <= 1024, kernel
+
+
+@pytest.mark.parametrize(
+    ("capability", "group"), [(90, "fused"), *([(80, "fused"), (86, "wide"), (90, "wide")] if SWEEP else [])]
+)
+def test_the_fused_kernels_have_one_binary_for_each_padded_size_and_no_wgmma(capability, group, tmp_path):
+    _, *kernels = compile_triton(capability, group, tmp_path)
+    assert len(kernels) == 4
+    for kernel in kernels:
+        assert kernel["tensor_core_instructions"], kernel
+        assert not kernel["wgmma"], kernel  # with which they gave wrong results on an H100
 
 
 @pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")

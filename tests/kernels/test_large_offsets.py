@@ -108,13 +108,13 @@ def test_condition(bank_target, offset, monkeypatch):
             lambda op, **given: run(op, **given | {"factor": factor, "ends": first + given["ends"]}),
         )
     else:
-        from vadfast.kernels.triton import ops as triton_ops
+        from vadfast.kernels.triton import launching
 
-        def launch(kernel, programs, warps, *given, run=triton_ops._launch):
+        def launch(kernel, programs, warps, *given, run=launching.launch):
             at = kernel.arg_names.index("factor")
             run(kernel, programs, warps, *given[:at], factor, first + given[at + 1], *given[at + 2 :])
 
-        monkeypatch.setattr(triton_ops, "_launch", launch)
+        monkeypatch.setattr(launching, "launch", launch)
     ops.condition(problem["precision"].to(device), problem["x"].to(device), "factor")
     torch.testing.assert_close(factor[first:].cpu(), expected("condition", problem)[2])
 

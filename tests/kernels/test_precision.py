@@ -9,7 +9,7 @@ import vadfast
 from tests.tables import correlated, hide
 from vadfast.kernels.gpu.precision import full_precision
 from vadfast.kernels.reference import ReferenceOps
-from vadfast.kernels.selfcheck import check_against_reference
+from vadfast.kernels.selfcheck.ops import check_against_reference
 
 GPU_PRODUCTS, CPU_PRODUCTS = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
 FULL = ("ieee", "ieee", "highest")

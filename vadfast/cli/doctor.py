@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from ..kernels.backends import NAMES, select
-from ..kernels.selfcheck import check_against_reference
+from ..kernels.selfcheck.ops import check_against_reference
 from ..runtime import plain_torch
 
 

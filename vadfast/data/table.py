@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .batches import batch_rows
 from .limits import NO_LIMITS, Limits
-from .memory import CPU
+from .memory import CPU, memory_of
 from .notices import UnseenCategoryWarning, terms, warn
 from .schema import MOST_COLUMNS, Column, Label, Name, Schema, listed
 from .subsample import Sampler
@@ -38,6 +38,8 @@ _CHUNK_CELLS = 1 << 17
 # A chunk costs a GPU hundreds of launches whatever its size. A row's latents and activations take memory
 # however few its columns, so the rows have a limit too.
 _GPU_CHUNK_CELLS, _GPU_CHUNK_ROWS = 1 << 23, 1 << 18
+# A large chunk is sized by the card's memory, of which it then takes about an eighth.
+_CARD_BYTES_PER_CELL, _LEAST_WIDTH = 512, 32
 
 
 class Filling(NamedTuple):
@@ -168,10 +170,7 @@ class Table(Source, Protocol):
 
     def slices(self, least_rows: int = 1, step: int | None = None, worker: Worker = None) -> list[slice]:
         """Of `step` rows, or else of a size that suits the worker."""
-        usual = _CHUNK_CELLS // self.columns
-        if (worker or self.device).type == "cuda":
-            usual = min(_GPU_CHUNK_CELLS // self.columns, _GPU_CHUNK_ROWS)
-        step = step or max(least_rows, usual)
+        step = step or max(least_rows, self._usual_rows(worker or self.device))
         return [slice(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
 
     def chunks(self, least_rows: int = 1, worker: Worker = None, step: int | None = None) -> Chunks:
@@ -183,7 +182,7 @@ class Table(Source, Protocol):
     def filled(self, filling: Filling) -> Iterator[Any]:
         """The model's work is done at once. Each copy is put in X's container when it is asked for."""
         results = self._copies(filling.n)
-        step = batch_rows(self.columns) if filling.large_chunks and filling.worker == CPU else None
+        step = self._large_chunk_rows(filling) if filling.large_chunks else None
         for rows in self.slices(LEAST_CHUNK_ROWS, step, filling.worker):
             values, first = self.read(rows), self.positions[rows.start]
             where = None if filling.every_cell else values.isnan()
@@ -192,6 +191,18 @@ class Table(Source, Protocol):
             filling.show(first + len(values))
         # Each copy is freed as soon as it has been converted.
         return (self._finish(results.pop(0), filling.every_cell) for _ in range(filling.n))
+
+    def _large_chunk_rows(self, filling: Filling) -> int:
+        if filling.worker == CPU:
+            return batch_rows(self.columns)
+        width = len(self.schema.numeric) + sum(self.schema.classes)  # of a row's expectation
+        rows = memory_of(filling.worker) // (_CARD_BYTES_PER_CELL * max(width, _LEAST_WIDTH) * filling.n)
+        return max(rows, self._usual_rows(filling.worker))
+
+    def _usual_rows(self, worker: torch.device) -> int:
+        if worker.type == "cuda":
+            return min(_GPU_CHUNK_CELLS // self.columns, _GPU_CHUNK_ROWS)
+        return _CHUNK_CELLS // self.columns
 
 
 def is_frame(data: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..data.memory import CPU
 from ..data.notices import terms
 from ..data.schema import Schema
 from ..data.transform import Transform
@@ -31,7 +32,7 @@ from .latents import latent_moments
 from .mcmc.posterior import Sampling, sampled_posterior
 from .means import expectations
 
-_MOSTLY = 0.9  # of the rows have gaps; then it is cheaper to keep the rest than to pick them out
+_MOSTLY = 0.9  # of the rows need some work; then it is cheaper to keep the rest than to pick them out
 _FEW_CELLS = 128
 _DRAWN_CELLS = 1 << 23  # held at once
 
@@ -69,7 +70,11 @@ class Ensemble:
 
     def fill(self, values: Tensor, hashes: Tensor | None = None) -> Tensor:
         """If cells were hidden on purpose, `hashes` are those of the rows before that."""
-        if self.amortised and len(parts := even_parts(len(values), values.shape[1], values.device)) > 1:
+        if (
+            self.amortised
+            and values.is_cpu
+            and len(parts := even_parts(len(values), values.shape[1], CPU)) > 1
+        ):
             # Its rows cost so little that no step may be left to one thread.
             return torch.cat(
                 in_parallel(
@@ -112,7 +117,7 @@ class Ensemble:
 
     def _means(self, known: Tensor, hashes: Tensor) -> Tensor:
         gaps = known.isnan()
-        if not len(incomplete := gaps.sum(1).nonzero()[:, 0]):
+        if not len(incomplete := _rows_with(gaps)):
             return known
         rows = known
         if len(incomplete) < _MOSTLY * len(known):
@@ -124,8 +129,8 @@ class Ensemble:
 
     def expectation(self, rows: Tensor, hashes: Tensor) -> Tensor:
         """That of the latent model and the regressions. It holds only in the gaps."""
-        latent = (rows.isnan() & self.regressions.latent_means).sum(1).nonzero()[:, 0]
-        if len(latent) == len(rows):
+        latent = _rows_with(rows.isnan() & self.regressions.latent_means)
+        if len(latent) >= _MOSTLY * len(rows):
             expectation = self._expectations(encode(self.transform, rows), hashes)
         else:
             expectation = self.members[0].centre.repeat(len(rows), 1)
@@ -292,6 +297,11 @@ class Ensemble:
             _finite(numbers[:, is_modelled])
             _finite(codes)
         return self.schema.snap(cells, self.transform.bounds)
+
+
+def _rows_with(flags: Tensor) -> Tensor:
+    """The places of the rows that have any. On its device, each form is at least twice as fast."""
+    return (flags.sum(1) if flags.is_cpu else flags.any(1)).nonzero()[:, 0]
 
 
 def _finite(values: Tensor) -> Tensor:

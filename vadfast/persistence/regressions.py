@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ..data.schema import Schema
+from ..kernels.torch_ops.cells import INPUTS
 from ..kernels.torch_ops.networks import network_size
 from ..kernels.torch_ops.trees import Splits
 from ..regressions import donors, trees
 from ..regressions.block import Block
-from ..regressions.cells import INPUTS
 from ..regressions.features import Features
 from ..regressions.keys import keys_of
 from ..regressions.mending import TERMS

@@ -74,7 +74,7 @@ class Block:
         x = self.features.encode(values)
         mean, variance, _ = self.normal.given(ops, x)
         wanted = wanted & self.is_own & x.isnan()
-        return gather_cells(wanted, mean, variance.sqrt_(), self.inputs, self.keys.levels_of(values))
+        return gather_cells(ops, wanted, mean, variance.sqrt_(), self.inputs, self.keys.levels_of(values))
 
     def predict(self, ops: Ops, cells: Cells, drawing: bool = False) -> Predicted:
         weights, feature = self.weights, cells.feature

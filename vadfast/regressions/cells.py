@@ -2,13 +2,9 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from ..kernels.torch_ops.trees import INPUT_STEP
-
-INPUTS = INPUT_STEP
-_GAP_OFFSET = 32.0  # stds
+from ..kernels.ops import Ops
 
 
 class Cells(NamedTuple):
@@ -27,33 +23,22 @@ class Cells(NamedTuple):
         """bool [cells, INPUTS] the cell's own mean, and its copies, which fill a narrow table's places."""
         return self.means == self.means[:, :1]
 
-    @property
-    def inputs(self) -> Tensor:
-        """Of the donors' trees, at half precision. Spare places have stds, the cell's own last."""
-        stds = self.stds.flip(1)
-        inputs = stds.where(self.is_spare, self.means)
-        inputs[:, 0], inputs[:, -1] = self.means[:, 0], stds[:, -1]
-        return inputs.clamp_(-6e4, 6e4).half().float()
-
-    @property
-    def flagged_inputs(self) -> Tensor:
-        """Of the boosted trees: the same, and then the means with those of gaps moved above all the rest.
-
-        A gap's mean lies among the observed values, from which a tree could hardly split it.
-        """
-        moved = self.means.clamp(-_GAP_OFFSET / 2, _GAP_OFFSET / 2).add_(self.stds > 0, alpha=_GAP_OFFSET)
-        return torch.cat([self.inputs, moved.half().float()], dim=1)
+    def tree_inputs(self, ops: Ops, flagged: bool = True) -> Tensor:
+        """The boosted trees' are `flagged`, and those of the donors' trees are not."""
+        return ops.tree_inputs(self.means, self.stds, flagged)
 
     def take(self, places: Tensor) -> "Cells":
         return Cells._make(part[places] for part in self)
 
 
-def gather_cells(wanted: Tensor, mean: Tensor, std: Tensor, inputs: Tensor, levels: Tensor) -> Cells:
+def gather_cells(
+    ops: Ops, wanted: Tensor, mean: Tensor, std: Tensor, inputs: Tensor, levels: Tensor
+) -> Cells:
     """`wanted`, `mean` and `std` are [rows, features]. `inputs` is as `choose_inputs` gives it."""
     feature, row = wanted.T.nonzero().T.contiguous()
-    places = inputs[feature].add_(row[:, None] * mean.shape[1])
     own = mean[row, feature], std[row, feature].clamp(min=1e-12)
-    return Cells(feature, row, *own, mean.float().take(places), std.float().take(places), levels[row])
+    means, stds = (ops.gather_inputs(each, inputs, row, feature) for each in (mean, std))
+    return Cells(feature, row, *own, means, stds, levels[row])
 
 
 def totals(values: Tensor, group: Tensor, groups: int) -> Tensor:

@@ -49,7 +49,9 @@ class Donors:
     def draw(self, ops: Ops, cells: Cells, chance: Tensor) -> Tensor:
         """[cells] residuals. The uniform `chance` picks a tree, a donor, and a place in its step."""
         tree, chance = (chance * TREES).long(), chance * TREES % 1
-        leaves = find_leaves(ops, self.splits, cells.inputs, self.firsts[cells.feature] + tree)
+        leaves = find_leaves(
+            ops, self.splits, cells.tree_inputs(ops, flagged=False), self.firsts[cells.feature] + tree
+        )
         count, normal = self.counts.flatten()[leaves], torch.special.ndtri(chance.clamp(1e-6, 1 - 1e-6))
         if not len(self.residuals):
             return normal
@@ -83,7 +85,7 @@ def collect_donors(
     targets = torch.stack([mean, residual, residual.abs()], dim=1).float()
     ranges = torch.stack([sizes.cumsum(0) - sizes, sizes.cumsum(0)], dim=1)
     depth = min((int(count.max()) // _LEAST_CELLS).bit_length() + 1, MOST_DEPTH)
-    inputs = cells.inputs
+    inputs = cells.tree_inputs(ops, flagged=False)
     grown = [
         grow(ops, inputs, targets, ranges, depth, _LEAST_CELLS, random, ranks, i, refines=False)
         for i in range(TREES)

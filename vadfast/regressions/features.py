@@ -61,6 +61,15 @@ class Features:
         return self.bend[1] > 0
 
     @cached_property
+    def has_classes(self) -> bool:
+        return bool((self.level >= 0).any())
+
+    @cached_property
+    def _has_bends(self) -> bool:
+        """Kept, since asking makes a GPU wait."""
+        return bool(self.is_bent.any())
+
+    @cached_property
     def is_class(self) -> Tensor:
         """Whether its mean is a chance."""
         return (self.level >= 0) | self.is_two_valued
@@ -114,7 +123,8 @@ class Features:
     def encode(self, values: Tensor) -> Tensor:
         """float64 rows in the user's units to [rows, features], with NaN in the gaps."""
         cells = values.index_select(-1, self.column)
-        cells = cells.where((self.level < 0) | cells.isnan(), cells == self.level)
+        if self.has_classes:
+            cells = cells.where((self.level < 0) | cells.isnan(), cells == self.level)
         cells.masked_fill_((cells < self.credible[0]) | (cells > self.credible[1]), math.nan)
         return self.standardised(cells.clamp_(*self.clip), slice(None))
 
@@ -126,7 +136,7 @@ class Features:
     def decode(self, x: Tensor, feature: int | slice | Tensor = slice(None)) -> Tensor:
         """To the user's units, in which a point mass must be hit exactly."""
         cells = x * self.scale[feature] + self.centre[feature]
-        if self.is_bent[feature].any():
+        if self._has_bends and self.is_bent[feature].any():
             unbent = cells.sinh() * self.bend[1, feature] + self.bend[0, feature]
             cells = unbent.clamp(*self.clip[:, feature]).where(self.is_bent[feature], cells)
         (low, high), (least, most) = self.support[:, feature], self.limits[:, feature]
@@ -144,7 +154,7 @@ class Features:
         return torch.cat([self.level[span], self.base[span[:1]]]).double()
 
     def standardised(self, cells: Tensor, feature: int | slice | Tensor) -> Tensor:
-        if self.is_bent[feature].any():
+        if self._has_bends and self.is_bent[feature].any():
             bent = ((cells - self.bend[0, feature]) / self.bend[1, feature]).asinh()
             cells = bent.where(self.is_bent[feature], cells)
         return (cells - self.centre[feature]) / self.scale[feature]

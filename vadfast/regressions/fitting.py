@@ -170,7 +170,7 @@ class BlockFit:
         shown, seeds = (cells.take(~held), residual[~held]), random.spawn(2)
         jobs: list[Callable[[], Any]] = [partial(train_networks, ops, *shown, len(features), seeds[0], ranks)]
         if is_last:
-            cases = cells.feature, cells.flagged_inputs, residual, stops_trees
+            cases = cells.feature, cells.tree_inputs(ops), residual, stops_trees
             jobs.append(partial(boost, ops, *cases, len(features), seeds[1], ranks))
         networks, *forests = ranks.run(jobs)
         partial_forest, forest = forests[0] if forests else (block.forest, block.forest)

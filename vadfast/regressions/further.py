@@ -61,7 +61,7 @@ def more_trees(
         order, stops = maker.order(examples, torch.zeros_like(examples.value, dtype=torch.bool))
         cells, residual = examples.cells.take(order), examples.residual[order]
         left = residual - block.keys.of_cells(cells) - block.forest(ops, cells, torch.ones_like(stops))
-        parts.append((cells.feature, cells.flagged_inputs, left, stops))
+        parts.append((cells.feature, cells.tree_inputs(ops), left, stops))
         found += len(values)
     if min(ranks.gather(found)) == 0:
         return None

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..kernels.ops import Ops
-from .cells import INPUTS
+from ..kernels.torch_ops.cells import INPUTS
 from .features import Features
 from .linear.normal import Normal
 

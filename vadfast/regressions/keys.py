@@ -14,7 +14,8 @@ from torch import Tensor
 
 from ..data.ranks import Ranks
 from ..data.schema import LEAST_ROWS, Schema
-from .cells import INPUTS, Cells, totals
+from ..kernels.torch_ops.cells import INPUTS
+from .cells import Cells, totals
 from .features import MOST_CLASSES
 from .linear.normal import Normal
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..data.ranks import Ranks
-from .cells import INPUTS, Cells
+from ..kernels.torch_ops.cells import INPUTS
+from .cells import Cells
 
 _PAIRS = torch.combinations(torch.arange(1, 7, device="cpu")).T.tolist()  # of the six closest inputs
 _PRODUCTS = len(_PAIRS[0])

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from ..data.ranks import Ranks
 from ..kernels.ops import Ops
+from ..kernels.torch_ops.cells import INPUTS
 from ..kernels.torch_ops.networks import BATCH, BETAS, NetworkData, design, layers, network_size
-from .cells import INPUTS, Cells, totals
+from .cells import Cells, totals
 
 _RATE, _LASSO = 0.01, 1900.0  # the second is divided by a feature's examples
 _EPOCHS, _LEAST_STEPS, _MOST_STEPS = 48, 100, 4000
@@ -35,7 +36,7 @@ class Networks:
         """[cells] shifts in units of the normal's std, and factors on that std, where they are `wanted`."""
         shift, factor = torch.zeros_like(cells.mean), torch.ones_like(cells.mean)
         if len(used := wanted.nonzero()[:, 0]):
-            inputs = cells.means.double()[:, :, None], cells.stds.double()
+            inputs = cells.means[:, :, None], cells.stds
             outputs = ops.run_networks(self.weights, self._inputs, *inputs, used, cells.feature[used])
             shift[used], factor[used] = outputs[:, :, 0]
         return shift, factor

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ..data.ranks import Ranks
 from ..kernels.ops import Ops
+from ..kernels.torch_ops.cells import INPUTS
 from .block import Block, Weights
-from .cells import INPUTS, Cells, totals
+from .cells import Cells, totals
 
 _CORRECTIONS = ("shrinkage", "network", "trees")
 _PRIOR_CELLS = 20.0  # a weight is drawn towards the other columns' by this many squared errors

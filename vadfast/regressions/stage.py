@@ -66,10 +66,10 @@ class Regressions:
 
     def unfamiliar(self, values: Tensor) -> Unfamiliar | None:
         is_outside = (values < self.ends[0]) | (values > self.ends[1])
-        is_outside &= values.isnan().any(1, keepdim=True)
         if not is_outside.any():
             return None
-        rows = is_outside.any(1).nonzero()[:, 0]
+        if not len(rows := (is_outside.any(1) & values.isnan().any(1)).nonzero()[:, 0]):
+            return None
         values = values[rows]
         trust = torch.ones_like(values)
         for block in self.blocks:
@@ -143,6 +143,8 @@ def blend_block(ops: Ops, block: Block, values: Tensor, expectation: Tensor, sta
     latent = features.of_expectation(expectation, starts, cells.row, feature)
     means = features.decode(block.means(ops, cells, latent), feature)
     expectation[cells.row, (first + features.level.clamp(min=0))[feature]] = means
+    if not features.has_classes:
+        return
     # A category's commonest class has what the others leave.
     is_class = features.level[feature] >= 0
     bases = cells.row[is_class], (first + features.base)[feature[is_class]]

@@ -29,7 +29,9 @@ class Forest:
 
     def __call__(self, ops: Ops, cells: Cells, wanted: Tensor) -> Tensor:
         first, stop = self.starts[cells.feature], self.starts[cells.feature + 1]
-        return ops.run_trees(self.splits, self.leaves, cells.flagged_inputs, first, stop.where(wanted, first))
+        return ops.run_trees(
+            self.splits, self.leaves, cells.tree_inputs(ops), first, stop.where(wanted, first)
+        )
 
     def joined(self, other: "Forest") -> "Forest":
         """With the trees of both."""

@@ -1,6 +1,7 @@
-"""curve_means in each CPU build, against the reference. tests/data/test_transform.py checks the maths."""
+"""curve_means in each build, against the reference. tests/data/test_transform.py checks the maths."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from vadfast.kernels.threads import limit_native_threads
 from vadfast.sources.array import ArrayTable
 
 REFERENCE = select("reference", torch.device("cpu"))
+NAMES = ("curves", "mean", "std")
 
 
 def problem(rows, columns):
@@ -37,6 +39,18 @@ def test_each_build_matches_the_reference(cpu_target, rows, columns):
     transform, mean, std = problem(rows, columns)
     found, wanted = (transform.mean(ops, mean, std) for ops in (cpu_target.ops, REFERENCE))
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=2e-5)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(0, 3), (1, 1), (65, 6), (3, 300)])
+def test_triton_matches_the_reference_and_nan_stays(triton_target, rows, columns):
+    transform, mean, std = problem(rows, columns)
+    mean[3:4], std[4:5] = math.nan, math.nan
+    watched = SimpleNamespace(
+        curve_means=lambda *given: triton_target.run("curve_means", dict(zip(NAMES, given, strict=True)))[0]
+    )
+    found, wanted = (transform.mean(ops, mean, std) for ops in (watched, REFERENCE))
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=2e-5, equal_nan=True)
+    assert found.isnan().any(1).tolist() == [row in (3, 4) for row in range(rows)]
 
 
 def test_a_row_depends_on_neither_its_neighbours_nor_the_threads_and_nan_stays(cpu_target):

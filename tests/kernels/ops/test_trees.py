@@ -284,10 +284,10 @@ def test_tritons_programs_do_not_race(triton_target):
 
 
 def test_the_cuda_backend_borrows_tritons_kernel_where_it_can(triton_target, monkeypatch):
-    from vadfast.kernels.triton import ops
+    from vadfast.kernels.triton import launching
 
-    launches, launch = [], ops._launch
-    monkeypatch.setattr(ops, "_launch", lambda *given: launches.append(given) or launch(*given))
+    launches, launch = [], launching.launch
+    monkeypatch.setattr(launching, "launch", lambda *given: launches.append(given) or launch(*given))
     triton_target.ops = CudaOps.__new__(CudaOps)  # its module has no part in this
     check(triton_target, RUN, SMALL[RUN])
     assert len(launches) == 1

@@ -2,7 +2,7 @@
 
 Run as a module in a process of its own, without TRITON_INTERPRET. The real launchers are called on CPU
 tensors, so the signatures and specialisations are those of a real launch; only the launch is left out.
-Its arguments are a compute capability, such as 90, and then `ops` or `tiles`.
+Its arguments are a compute capability, such as 90, and then `ops`, `tiles`, `fused` or `wide`.
 """
 
 import itertools
@@ -21,21 +21,36 @@ from tests.kernels.problems import (
     bank_problem,
     condition_problem,
     forest_problem,
+    gathering,
     network_problem,
     training_problem,
 )
-from tests.kernels.step_problems import STEP_OPS, step_problem
+from tests.kernels.step_problems import STEP_OPS, decoder_problem, step_problem
 from tests.kernels.target import call
 from vadfast.kernels import backends
 from vadfast.kernels.latents import LatentRule
 from vadfast.kernels.philox import Stream
 from vadfast.kernels.triton import bank as triton_bank
+from vadfast.kernels.triton import cells as triton_cells
 from vadfast.kernels.triton import condition as triton_condition
 from vadfast.kernels.triton import networks as triton_networks
 from vadfast.kernels.triton import pointwise as triton_kernels
+from vadfast.kernels.triton import quadrature as triton_quadrature
 from vadfast.kernels.triton import tiles as triton_tiles
 from vadfast.kernels.triton import trees as triton_trees
+from vadfast.kernels.triton.fused import mlp as fused_mlp
+from vadfast.kernels.triton.fused import newton as fused_newton
 from vadfast.kernels.triton.ops import TritonOps
+
+
+def growing(ranges, width, depth):
+    tensors = {"inputs": torch.ones(32, width), "targets": torch.ones(32, 1), "ranges": torch.tensor(ranges)}
+    return tensors | {
+        "chances": torch.zeros(len(ranges), 2**depth - 1, 2),
+        "least_cells": depth,
+        "refines": depth > 1,
+    }
+
 
 # Each op's options that select a different kernel.
 SWITCHES = {
@@ -53,9 +68,27 @@ GAP_RANGES = ((1, 4), (5, 16), (17, 64), (65, 256), (257, 768))
 REGRESSION_PROBLEMS = {
     "train_networks": [training_problem(1, [1], 1, 0), training_problem(16, [16, 0], 16, 2**40)],
     "run_network": [network_problem(1, 1, 1, 1), network_problem(48, 32, 16, 16)],
+    "grow_trees": [growing([[0, 20]], 16, 1), growing([[16, 32], [0, 1]], 32, 4)],
+    "gather_inputs": [gathering(1), gathering(32)],
+    "tree_inputs": [
+        {"means": torch.ones(n, 16), "stds": torch.ones(n, 16), "flagged": n > 1} for n in (1, 32)
+    ],
+    "curve_means": [
+        {"curves": torch.ones(7, 2, n), "mean": torch.ones(n, n), "std": torch.ones(n, n)} for n in (1, 16)
+    ],
     "run_trees": [forest_problem([(1, 0, 1)], 1, 1), *(forest_problem([(16, 0, 3)], d) for d in (0, 8))],
 }
 TILE_KERNELS = ("step_tiles", "update_decoder", "weigh_tiles")
+FUSED_KERNELS = ("decode_tiles", "differentiate", "factorise", "take_steps")
+# One binary must serve each list too.
+FUSED_MODELS = {
+    "fused": [
+        {"latents": 12, "hidden": (64,) * 3, "columns": 20, "noise": "cell"},
+        {"latents": 1, "hidden": (1, 2, 3), "columns": 1, "classes": (), "noise": "fixed", "batch": 13},
+        {"latents": 16, "hidden": (48,) * 3, "columns": 0, "classes": (32, 16), "samples": 1, "skip": False},
+    ],
+    "wide": [{"latents": 64, "hidden": (128,) * 3}, {"latents": 33, "hidden": (65, 1, 1), "columns": 500}],
+}
 BENCHMARK = {"noise": "column", "activation": "relu", "samples": 1, "classes": (), "row_weights": None}
 TILE_MODELS = {
     "default": {"latents": 12, "hidden": (64,) * 3, "columns": 20, "noise": "cell"},
@@ -140,8 +173,10 @@ def report_condition(fewest, most):
 
 
 def report_regression(op):
-    module = triton_trees if op == "run_trees" else triton_networks
-    setattr(module, op, kernel := CompileOnly(getattr(module, op)))
+    name = "grow_level" if op == "grow_trees" else op
+    modules = (triton_trees, triton_networks, triton_cells, triton_quadrature)
+    module = next(each for each in modules if hasattr(each, name))
+    setattr(module, name, kernel := CompileOnly(getattr(module, name)))
     for problem in REGRESSION_PROBLEMS[op]:
         call(TritonOps(), op, problem)
         call(TritonOps(), op, {name: misaligned(value) for name, value in problem.items()})
@@ -164,6 +199,7 @@ def describe(kernel, again):
         "target": next(line.split()[1] for line in ptx.splitlines() if line.startswith(".target")),
         "vector_loads": "ld.global.v4" in ptx or "cp.async.cg" in ptx,  # both move 16 bytes
         "tf32": ".tf32" in ptx,
+        "wgmma": "wgmma.mma_async" in ptx,
         "atomics": bool(re.search(r"\b(atom\.|red\.global)", ptx)),
         "float64": "xf64" in kernel.asm["ttir"],
         "shared_bytes": kernel.metadata.shared,
@@ -172,7 +208,7 @@ def describe(kernel, again):
 
 
 def resources(kernel):
-    """From the machine code. The stack holds the spilled registers, and 32 bytes for sine and cosine."""
+    """From the machine code. The stack holds the spilled registers."""
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
@@ -184,7 +220,7 @@ def resources(kernel):
 
 
 def compile_tiles():
-    backends._check_tiles = lambda ops, device: None  # nothing runs, so nothing could pass
+    backends._check_tiles = lambda *_: None  # nothing runs, so nothing could pass
     for name in TILE_KERNELS:
         setattr(triton_tiles, name, CompileOnly(getattr(triton_tiles, name)))
     for options, op in itertools.product(TILE_MODELS.values(), STEP_OPS):
@@ -195,6 +231,22 @@ def compile_tiles():
         assert len(others) + 1 >= len(TILE_MODELS), "a model took the general path"
         line = describe(first, next((other for other in others if other is not first), first))
         print(json.dumps({"op": name} | line | resources(first)))
+
+
+def compile_fused(group):
+    backends._check_tiles = lambda *_: None
+    fused_mlp.pack_weights = CompileOnly(fused_mlp.pack_weights)
+    for name in FUSED_KERNELS:
+        setattr(fused_newton, name, CompileOnly(getattr(fused_newton, name)))
+    for options, op in itertools.product(FUSED_MODELS[group], ("decode", "gauss_newton")):
+        problem = decoder_problem(op, **options)
+        call(TritonOps(), op, problem)
+        other = {"x": None} if op == "decode" else {"root": False, "steps": 1}
+        call(TritonOps(), op, {name: misaligned(value) for name, value in (problem | other).items()})
+    for kernel in (fused_mlp.pack_weights, *(getattr(fused_newton, name) for name in FUSED_KERNELS)):
+        first, *others = kernel.launches
+        line = describe(first, next((other for other in others if other is not first), first))
+        print(json.dumps({"op": first.name} | line | resources(first)))
 
 
 def compile_ops():
@@ -217,4 +269,4 @@ def compile_ops():
 
 if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentGpu(int(sys.argv[1])))
-    {"ops": compile_ops, "tiles": compile_tiles}[sys.argv[2]]()
+    {"ops": compile_ops, "tiles": compile_tiles}.get(sys.argv[2], lambda: compile_fused(sys.argv[2]))()

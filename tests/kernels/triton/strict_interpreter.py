@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter show two things that it hides: tf32's rounding, and a missing barrier."""
+"""Makes Triton's interpreter show two things that it hides: tensor cores' rounding, and a missing barrier."""
 
 import contextlib
 from unittest import mock
@@ -53,21 +53,16 @@ class Accesses:
 
 
 def in_tf32(values):
-    rounded = ((np.ascontiguousarray(values).view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
-    return np.where(np.isnan(values), values, rounded)
+    """A tensor core ignores the last 13 bits."""
+    cut = (np.ascontiguousarray(values).view(np.uint32) & 0xFFFFE000).view(np.float32)
+    return np.where(np.isnan(values), values, cut)
 
 
 def dot(a, b, total, precision, _):
     """Every element adds its terms in one order, as on tensor cores. BLAS does not promise that."""
-    a, b = a.data, b.data
-    big_a, big_b = in_tf32(a), in_tf32(b)
-    factors = {
-        "IEEE": [(a, b)],
-        "TF32": [(big_a, big_b)],
-        "TF32x3": [(in_tf32(a - big_a), big_b), (big_a, in_tf32(b - big_b)), (big_a, big_b)],
-    }[precision.name]
-    product = sum((left.T[:, :, None] * right[:, None]).sum(0) for left, right in factors)
-    return TensorHandle(total.data + product, total.dtype.scalar)
+    a, b = map({"IEEE": np.asarray, "TF32": in_tf32}[precision.name], (a.data, b.data))
+    terms = np.ascontiguousarray(np.moveaxis(a[..., None] * b[..., None, :, :], -2, 0))
+    return TensorHandle(total.data + terms.sum(0), total.dtype.scalar)
 
 
 @contextlib.contextmanager
@@ -79,6 +74,7 @@ def strict_interpreter():
         "create_barrier": accesses.barrier,
         "create_masked_load": accesses.load,
         "create_masked_store": accesses.store,
+        "create_atomic_rmw": lambda operation, *others: accesses.store(*others),  # two would be in no order
     }
 
     def watched(name):

@@ -25,10 +25,11 @@ from vadfast.kernels.decoder import Mlp
 from vadfast.kernels.latents import LatentRule, Latents
 from vadfast.kernels.philox import Stream
 from vadfast.kernels.reference import ReferenceOps
-from vadfast.kernels.selfcheck import check_steps
+from vadfast.kernels.selfcheck.steps import check_steps
 from vadfast.kernels.steps import DecoderAdam, Problem, Steps
 
 triton_steps = pytest.importorskip("vadfast.kernels.triton.steps")
+launching = pytest.importorskip("vadfast.kernels.triton.launching")
 each_op = pytest.mark.parametrize("op", STEP_OPS)
 TOLERANCE = 5e-5
 ONE_STEP = torch.tensor([0.7])
@@ -178,8 +179,10 @@ def test_rows_past_32_bit_offsets(triton_target, op):
     )
 
 
-def test_the_sums_of_more_programs_than_are_added_at_once(triton_target):
-    problem = small("train_step", batch=34, samples=33, hidden=(), latents=1, columns=1, classes=())
+def test_the_sums_of_more_programs_than_are_added_at_once(triton_target, monkeypatch):
+    if triton_target.device.type == "cpu":  # a card meets the real limit in test_gpu_launch.py
+        monkeypatch.setattr(triton_steps.triton_tiles, "_PARTS", triton_steps.triton.language.constexpr(2))
+    problem = small("train_step", batch=3, samples=33, hidden=(), latents=1, columns=1, classes=())
     triton_target.check("train_step", problem, tolerance=TOLERANCE)
 
 
@@ -194,12 +197,12 @@ def test_the_interpreter_sees_a_missing_barrier(triton_target, monkeypatch):
 @pytest.fixture
 def captures(triton_target, monkeypatch):
     """Lists the graphs captured. With no GPU, a graph is the launches with their arguments as they were."""
-    graphs, capture, launch = [], triton_steps._capture, triton_steps._launch
+    graphs, capture, launch = [], launching.capture, launching.launch
 
     def record(launches, device):
         recorded = []
         with monkeypatch.context() as patch:
-            patch.setattr(triton_steps, "_launch", lambda *given, **named: recorded.append((given, named)))
+            patch.setattr(launching, "launch", lambda *given, **named: recorded.append((given, named)))
             launches()
         return lambda: [launch(*given, **named) for given, named in recorded]
 
@@ -207,7 +210,7 @@ def captures(triton_target, monkeypatch):
         graphs.append((capture if device.type == "cuda" else record)(launches, device))
         return graphs[-1]
 
-    monkeypatch.setattr(triton_steps, "_capture", counted)
+    monkeypatch.setattr(launching, "capture", counted)
     return graphs
 
 
@@ -275,7 +278,7 @@ def test_two_threads_never_capture_at_once(monkeypatch):
             both_capturing.wait()
 
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(triton_steps._capture, [launches] * 2, [torch.device("cuda", 0)] * 2))
+        list(pool.map(launching.capture, [launches] * 2, [torch.device("cuda", 0)] * 2))
     assert both_capturing.broken
 
 
