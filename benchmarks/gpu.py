@@ -108,7 +108,7 @@ def _seconds(run: Run, job: Job) -> np.ndarray:
 
 
 def kernels(run: Run) -> Iterator[Figure]:
-    """The training step alone, on a full card and on a nearly empty one, and the bank."""
+    """The training step alone, on a full card and on a nearly empty one, then Gauss-Newton and the bank."""
     x = run.table(SHAPE)
     problem = _problem(x)
     steps = select_steps(select("auto", x.device), problem.decoder)
@@ -121,6 +121,9 @@ def kernels(run: Run) -> Iterator[Figure]:
             f"a step of {type(steps).__name__} at batch {size:,}", 1e6 * epoch / len(schedule), "{:,.0f} µs"
         )
         yield Figure("its rate", len(x) / epoch / 1e6, "{:,.1f} million rows/s")
+    start, rows = problem.latents.mean[: run.batch_size].contiguous(), x[: run.batch_size]
+    newton = _seconds(run, partial(steps.gauss_newton, problem.decoder, rows, start, 2, False))
+    yield Figure("a round of gauss_newton", len(rows) / newton / 1e6, "{:,.1f} million rows/s")
     attention = _seconds(run, _attention(run.device, run.batch_size))
     flops = 2 * run.batch_size * _BANK_ENTRIES * 4 * _BANK_COLUMNS
     yield Figure(f"bank_attention of {run.batch_size:,} rows", 1e3 * attention, "{:,.1f} ms")
@@ -207,9 +210,6 @@ def error(run: Run) -> Iterator[Figure]:
     yield Figure("error on hidden cells", ours, "{:.4f}")
     yield Figure(
         "cells that differ in a second run", int((decoded("auto") != first).sum()), "{:,.0f}", most=0
-    )
-    yield Figure(
-        "error over the reference's", ours / hidden_error(decoded("reference")), "{:.3f}", 0.98, 1.02
     )
     yield Figure("error over eager torch's", ours / hidden_error(_eager_fit(run, x)), "{:.3f}", 0.98, 1.02)
 

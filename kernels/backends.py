@@ -103,7 +103,8 @@ def _fault_in_tiles(ops: Ops, device: torch.device, fused: _Fused) -> str | None
     except torch.OutOfMemoryError:  # which says nothing of the kernels
         raise
     except Exception as error:  # a wrong result, or whatever the compiler or the driver raises
-        return str(error).partition(". ")[0] or type(error).__name__  # without the advice that follows
+        first_line = str(error).partition("\n")[0]  # a compiler's message can quote the whole kernel
+        return first_line.partition(". ")[0] or type(error).__name__  # without the advice that follows
     return None
 
 

@@ -18,7 +18,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _WAKE_SECONDS = 0.05  # a signal that lands on another thread does not end the main one's wait
-_PART_CELLS, _LEAST_PART_CELLS, _LEAST_PART_ROWS = {"cpu": 1 << 18, "cuda": 1 << 25}, 1 << 13, 64
+_PART_CELLS, _LEAST_PART_CELLS, _LEAST_PART_ROWS = {"cpu": 1 << 18, "cuda": 1 << 24}, 1 << 13, 64
 _native: ContextVar[int | None] = ContextVar("native threads", default=None)
 # These act on the calling thread alone. `torch.set_num_threads` would also reach threads that start later.
 # threadpoolctl cannot find the MKL that is linked into torch.
@@ -107,10 +107,12 @@ def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[R
     return [future.result() for future in futures]
 
 
-def even_parts(rows: int, cells_each: int, device: torch.device) -> list[slice]:
+def even_parts(
+    rows: int, cells_each: int, device: torch.device, most_cells: int | None = None
+) -> list[slice]:
     """Slices of rows that stay in cache. Unless they are tiny, each thread gets as many."""
     cells = rows * cells_each
     threads = min(native_threads(), cells // _LEAST_PART_CELLS) if device.type == "cpu" else 1
-    count = max(threads, 1) * -(-cells // (_PART_CELLS[device.type] * max(threads, 1)))
+    count = max(threads, 1) * -(-cells // ((most_cells or _PART_CELLS[device.type]) * max(threads, 1)))
     count = max(min(count, rows // _LEAST_PART_ROWS), 1)
     return [slice(rows * part // count, rows * (part + 1) // count) for part in range(count)]

@@ -221,6 +221,7 @@ def stand_in_gpu(launched=None):
         "synchronize": lambda device=None: None,
         "is_current_stream_capturing": lambda: False,
         "is_bf16_supported": lambda: True,
+        "get_device_capability": lambda device=None: (9, 0),
         "get_device_name": lambda device=None: "a stand-in",
         "get_device_properties": lambda device: SimpleNamespace(total_memory=80 << 30),
     }

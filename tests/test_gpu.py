@@ -16,6 +16,7 @@ from tests.tables import correlated, hide, rmse
 from vadfast.data import memory
 from vadfast.data.schema import Schema
 from vadfast.data.subsample import Sampler
+from vadfast.data.table import Filling
 from vadfast.kernels.backends import select
 from vadfast.kernels.latents import Latents
 from vadfast.kernels.philox import Stream
@@ -126,6 +127,15 @@ def test_chunks_are_sized_for_the_models_device_and_not_the_tables(columns, rows
     table, schema = np.broadcast_to(0.0, (1 << 20, columns)), Schema.of_numbers(columns)
     chunk, _ = next(open_source(table).read_as(schema).chunks(worker=torch.device("cuda", 0)))
     assert chunk == slice(0, rows)
+
+
+@pytest.mark.parametrize(
+    ("columns", "on_host", "rows"), [(2, False, 1 << 19), (40, False, 419_430), (2, True, 1 << 18)]
+)
+def test_a_large_chunk_grows_with_the_card_unless_it_stays_on_the_host(columns, on_host, rows, monkeypatch):
+    monkeypatch.setattr("vadfast.data.table.memory_of", lambda device: 8 << 30)
+    table = open_source(np.zeros((1, columns))).read_as(Schema.of_numbers(columns))
+    assert table._large_chunk_rows(Filling(None, on_host=on_host, worker=torch.device("cuda", 0))) == rows
 
 
 def test_members_take_turns_on_their_own_streams_and_end_as_they_do_on_one(monkeypatch):
@@ -353,7 +363,9 @@ def test_a_regressor_and_an_imputer():
 def test_the_triton_kernels_get_only_the_cards_memory():
     with a_gpu(launched := set()) as gpu:
         check_against_reference(select("triton", gpu), gpu)  # which calls every op
-        assert np.isfinite(vadfast.fit(X[:20], device=gpu, **MLP | {"members": 1}).impute(X[:2])).all()
+        model = vadfast.fit(X[:20], device=gpu, **MLP | {"members": 1})
+        assert np.isfinite(model.impute(X[:2])).all()
+        assert np.isfinite(model.infer(X[:2]).mean).all()
     assert launched == set(TRITON_KERNELS)
 
 

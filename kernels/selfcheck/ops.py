@@ -99,7 +99,7 @@ def _conditionals(ops: Ops, device: torch.device) -> Results:
 
 
 def _network_results(ops: Ops, device: torch.device, dtype: torch.dtype) -> Results:
-    """The first network has no examples. The second one's wrap around, and it then runs on several tiles."""
+    """The first network has no examples. The second one's wrap around. Both then run, on several tiles."""
     generator, inputs = torch.Generator(CPU).manual_seed(0), 11
     uniform = partial(uniform_cells, generator, device, dtype)
     state = uniform(2, 3, network_size(inputs))
@@ -111,11 +111,12 @@ def _network_results(ops: Ops, device: torch.device, dtype: torch.dtype) -> Resu
     ops.train_networks(state, data, uniform(2, 2) / 8, 3)
     yield "train_networks", "state", state
 
-    wide = partial(uniform_cells, generator, device, torch.float64)
-    mean, std = 8 * wide(TABLE_ROWS, 13, SAMPLES) - 4, wide(TABLE_ROWS, 13)
-    rows = torch.randperm(TABLE_ROWS, generator=generator, device=CPU)[:BATCH].to(device)
-    chosen = torch.randperm(13, generator=generator, device=CPU)[:inputs].to(device)
-    shift, factor = ops.run_network(state[1, 0], chosen, mean, std, rows)
+    mean, std = 8 * uniform(TABLE_ROWS, 13, SAMPLES) - 4, uniform(TABLE_ROWS, 13)
+    place = torch.arange(2 * BATCH, device=device)
+    chosen, networks = uniform(2, 13).argsort()[:, :inputs].contiguous(), (place > 20).long()
+    shift, factor = ops.run_networks(
+        state[:, 0].contiguous(), chosen, mean, std, place % TABLE_ROWS, networks
+    )
     yield "run_network", "shift", shift
     yield "run_network", "factor", factor
 
@@ -131,13 +132,12 @@ def _tree_results(ops: Ops, device: torch.device) -> Results:
     yield "run_trees", "sum", sums
 
     # Whole targets are summed exactly, and no two splits of these gain nearly alike.
-    targets, ranges = (
-        (64 * uniform(2 * cells, 1)).floor(),
-        torch.tensor([[0, 2 * cells], [9, 70]], device=device),
-    )
-    grown = ops.grow_trees(uniform(2 * cells, 2 * width), targets, ranges, uniform(2, 3, 2), 4, True)
-    for output, value in grown._asdict().items():
-        yield "grow_trees", f"node's {output[:-1]}", value
+    ranges = torch.tensor([[0, 2 * cells], [9, 70]], device=device)
+    for count, refines, size in ((1, True, 3), (3, False, 1)):  # as for boosting, and as for the donors
+        inputs, targets = uniform(2 * cells, 2 * width), (64 * uniform(2 * cells, count)).floor()
+        grown = ops.grow_trees(inputs, targets, ranges, uniform(2, size, 2), 4, refines)
+        yield "grow_trees", "node's input", grown.inputs
+        yield "grow_trees", "threshold", grown.thresholds
 
     values = (8 * uniform(2, TABLE_ROWS, width).double()).floor() / 3  # with ties, and with stds of 0
     inputs = (width * uniform(width, INPUTS)).long()

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from .maths import exp, reciprocal
 from .plan import LANES, Shape, read_layer
-from .products import precise_product, product, split
+from .products import has_bfloat16, precise_product, product, split
 
 BLOCK, DEPTH = tl.constexpr(64), tl.constexpr(32)  # a product's columns at once, and its terms
 
@@ -123,5 +123,8 @@ def _product(
         b = tl.load(right + term[:, None] * right_stride, (term[:, None] < terms) & right_exists, 0.0)
         if factors is not None:
             a *= tl.load(factors + term[None, :])
-        total = precise_product(a, b, total) if PRECISE else product(split(a), split(b), total)
+        if PRECISE or not has_bfloat16():
+            total = precise_product(a, b, total)
+        else:
+            total = product(split(a), split(b), total)
     return total

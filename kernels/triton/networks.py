@@ -109,7 +109,7 @@ def run_network(
     mean: tl.tensor,  # [table rows, features, draws]
     std: tl.tensor,  # [table rows, features]
     rows: tl.tensor,  # [count]
-    networks: tl.tensor,  # [count] rising, or None if there is only one
+    networks: tl.tensor,  # [count] rising
     outputs: tl.tensor,  # [2, count, draws]
     cells: tl.int64,  # count * draws
     draws: tl.int64,
@@ -127,11 +127,7 @@ def run_network(
     cell = start + tl.arange(0, ROWS)[:, None]
     active = cell < cells
     origin = tl.load(rows + place, active, 0) * features
-    own = (
-        tl.zeros((ROWS, 1), tl.int32)
-        if networks is None
-        else tl.load(networks + place, active, -1).to(tl.int32)
-    )
+    own = tl.load(networks + place, active, -1).to(tl.int32)
     network, last = tl.min(tl.where(active, own, 2**30)), tl.max(own)
     while network <= last:
         layers = weights + network * ((2 * inputs + UNITS + 4) * UNITS + 2)

@@ -203,7 +203,7 @@ class TritonOps(Ops):
         )
 
     def run_network(self, weights: Tensor, inputs: Tensor, mean: Tensor, std: Tensor, rows: Tensor) -> Tensor:
-        return self.run_networks(weights[None], inputs[None], mean, std, rows, None)
+        return self.run_networks(weights[None], inputs[None], mean, std, rows, torch.zeros_like(rows))
 
     def run_networks(
         self,
@@ -212,7 +212,7 @@ class TritonOps(Ops):
         mean: Tensor,
         std: Tensor,
         rows: Tensor,
-        networks: Tensor | None,
+        networks: Tensor,
     ) -> Tensor:
         _, features, draws = mean.shape
         outputs, cells = mean.new_empty(2, len(rows), draws, dtype=torch.float64), len(rows) * draws

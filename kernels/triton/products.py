@@ -25,6 +25,12 @@ _SPLIT_A_PAIR = tl.constexpr("""{
 }""")
 
 
+@triton.constexpr_function
+def has_bfloat16() -> bool:
+    """Whether the card that is being compiled for has."""
+    return bool(INTERPRETED) or tl.target_info.cuda_capability_geq(8, 0)
+
+
 @triton.jit
 def split(x: tl.tensor) -> tl.tuple:
     """The high part, which is x rounded to nearest, and the low part.

@@ -131,7 +131,9 @@ class TritonSteps(Steps):
 
     def _packed(self, op: str, decoder: Decoder) -> PackedMlp | None:
         assert isinstance(decoder, Mlp)
-        padded = padded_sizes(decoder)
+        padded, weights = padded_sizes(decoder), decoder.weights
+        if weights.is_cuda and torch.cuda.get_device_capability(weights.device) < (8, 0):  # no bfloat16
+            return None
         return PackedMlp(decoder) if padded and self._is_sound((op, *padded)) else None
 
     def _over_rows(self, kernel: Any, problem: Problem, shape: Shape, rows: Tensor, *others: object) -> None:

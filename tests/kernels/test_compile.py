@@ -43,7 +43,7 @@ def compile_triton(capability, group, cache):
         assert kernel["shared_bytes"] <= (99 if group == "wide" else 48) << 10, kernel
         assert kernel["reused"], kernel
         assert kernel["atomics"] == (kernel["op"] == "step_tiles"), kernel  # on a program's own sums
-        assert kernel["float64"] == (kernel["op"] in ("condition", "run_network")), kernel
+        assert kernel["float64"] == (kernel["op"] in ("condition", "run_networks")), kernel
     return kernels
 
 
@@ -52,7 +52,7 @@ def test_every_triton_variant_compiles(capability, tmp_path):
     kernels = compile_triton(capability, "ops", tmp_path)
     names = {kernel["op"] for kernel in kernels}
     # These gather their elements.
-    most_stack = {"condition": 64, "train_networks": 256, "run_network": 0, "run_trees": 0}
+    most_stack = {"condition": 64, "train_networks": 256, "run_networks": 0, "run_trees": 0}
     most_stack |= {"grow_trees": 64, "gather_inputs": 0, "tree_inputs": 0, "curve_means": 0}
     assert names == {"masked_gaussian", "reparameterize", "latent_adam", "attend", "pick", *most_stack}
     for kernel in kernels:
@@ -71,6 +71,11 @@ def test_three_binaries_serve_every_model_that_fits_the_tiles(capability, tmp_pa
         assert kernel["tensor_core_instructions"], kernel
         assert kernel["vector_loads"], kernel
         assert kernel["stack_bytes"] <= 1024, kernel
+
+
+@pytest.mark.skipif(not SWEEP, reason="set VADFAST_SWEEP=1")
+def test_the_tile_kernels_compile_for_a_card_without_bfloat16(tmp_path):
+    assert len(compile_triton(75, "tiles", tmp_path)) == 3
 
 
 @pytest.mark.parametrize(

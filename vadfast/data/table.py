@@ -38,7 +38,7 @@ _CHUNK_CELLS = 1 << 17
 # A chunk costs a GPU hundreds of launches whatever its size. A row's latents and activations take memory
 # however few its columns, so the rows have a limit too.
 _GPU_CHUNK_CELLS, _GPU_CHUNK_ROWS = 1 << 23, 1 << 18
-# A large chunk is sized by the card's memory, of which it then takes about an eighth.
+# A large chunk is sized by the card's memory, of which a fill then takes a tenth to a fifth.
 _CARD_BYTES_PER_CELL, _LEAST_WIDTH = 512, 32
 
 
@@ -50,6 +50,7 @@ class Filling(NamedTuple):
     n: int = 1
     every_cell: bool = False  # or only the gaps
     large_chunks: bool = False  # for rows that cost so little that a call's fixed cost would show
+    on_host: bool = False  # whether a chunk stays in the host's memory, wherever the model is
     worker: torch.device = CPU  # the model's device, for which the chunks are sized
     show: Callable[[int], None] = lambda rows: None  # it is told how many rows are done
 
@@ -195,8 +196,10 @@ class Table(Source, Protocol):
     def _large_chunk_rows(self, filling: Filling) -> int:
         if filling.worker == CPU:
             return batch_rows(self.columns)
+        if filling.on_host:
+            return self._usual_rows(filling.worker)
         width = len(self.schema.numeric) + sum(self.schema.classes)  # of a row's expectation
-        rows = memory_of(filling.worker) // (_CARD_BYTES_PER_CELL * max(width, _LEAST_WIDTH) * filling.n)
+        rows = memory_of(filling.worker) // (_CARD_BYTES_PER_CELL * max(width, _LEAST_WIDTH))
         return max(rows, self._usual_rows(filling.worker))
 
     def _usual_rows(self, worker: torch.device) -> int:

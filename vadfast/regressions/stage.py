@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.memory import memory_of
 from ..data.schema import Schema
 from ..kernels.ops import Ops
 from ..kernels.philox import Stream, derive_key
@@ -21,6 +22,7 @@ from .sweep import Restriction, Sweep, truncated
 
 _SWEEP_CELLS = {"cpu": 1 << 23, "cuda": 1 << 26}  # at once
 _AMPLE_ROWS, _MOST_SWEEP_CELLS = 1024, 1 << 26  # the second is shared by the threads
+_CARD_BYTES_PER_CELL = 2500  # that is blended at once; a gap takes about 400
 _AMPLE_TRUST = 0.999  # a row whose gaps all have so much is not worth a second prediction
 
 
@@ -88,7 +90,8 @@ class Regressions:
                 blend_block(self.ops, block, values[rows], expectation[rows], self.starts)
 
         widest = max((len(block.features) for block in self.blocks), default=1)
-        in_parallel(blend_part, even_parts(len(values), widest, self.device))
+        most = memory_of(self.device) // _CARD_BYTES_PER_CELL if values.is_cuda else None
+        in_parallel(blend_part, even_parts(len(values), widest, self.device, most))
 
     def sweep(
         self,

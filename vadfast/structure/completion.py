@@ -86,7 +86,7 @@ class Completion:
             self._out_of_order += int(chunk.out_of_order.sum())
 
         if not self._structure.links_rows:
-            return Filling(of_rows, n)
+            return Filling(of_rows, n, on_host=True)
         runs = self._structure.runs(source, copies=n)
         pending = [torch.empty(0, dtype=torch.float64)] * n  # each copy's fills of the gaps not yet asked for
         done = 0

@@ -275,14 +275,20 @@ def test_the_cuda_backend_borrows_tritons_kernels_where_it_can(triton_target, mo
     assert not all(map(same_bits, check(triton_target, op, SMALL[op]), wanted))
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
-def test_many_networks_in_one_call_give_what_each_gives_alone(bank_target, dtype):
-    random, ops = torch.Generator().manual_seed(0), bank_target.ops
+def assert_many_networks_give_what_each_gives_alone(target, dtype):
+    random, ops = torch.Generator().manual_seed(0), target.ops
     weights = 0.3 * torch.randn(4, network_size(3), generator=random)
     inputs, rows = torch.randint(6, (4, 3), generator=random), torch.randint(50, (300,), generator=random)
     mean, std = torch.rand(2, 50, 6, generator=random, dtype=dtype)
     networks = torch.tensor([0] + [2] * 170 + [3] * 129)
-    arguments = [
-        each.to(bank_target.device) for each in (weights, inputs, mean[:, :, None], std, rows, networks)
-    ]
+    arguments = [each.to(target.device) for each in (weights, inputs, mean[:, :, None], std, rows, networks)]
     assert torch.equal(ops.run_networks(*arguments), Ops.run_networks(ops, *arguments))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_many_networks_in_one_call(cpu_target, dtype):
+    assert_many_networks_give_what_each_gives_alone(cpu_target, dtype)
+
+
+def test_many_networks_in_one_launch(triton_target):
+    assert_many_networks_give_what_each_gives_alone(triton_target, torch.float32)

@@ -43,8 +43,15 @@ from vadfast.kernels.triton.fused import newton as fused_newton
 from vadfast.kernels.triton.ops import TritonOps
 
 
+def stacked(problem):
+    """As a fill calls the kernel."""
+    changed = {name: problem[name][None] for name in ("weights", "inputs")}
+    changed |= {name: problem[name].float() for name in ("mean", "std")}
+    return problem | changed | {"networks": torch.zeros_like(problem["rows"])}
+
+
 def growing(ranges, width, depth):
-    tensors = {"inputs": torch.ones(32, width), "targets": torch.ones(32, 1), "ranges": torch.tensor(ranges)}
+    tensors = {"inputs": torch.ones(32, width), "targets": torch.ones(32, 3), "ranges": torch.tensor(ranges)}
     return tensors | {
         "chances": torch.zeros(len(ranges), 2**depth - 1, 2),
         "least_cells": depth,
@@ -67,7 +74,7 @@ GAP_RANGES = ((1, 4), (5, 16), (17, 64), (65, 256), (257, 768))
 # One binary must serve each list.
 REGRESSION_PROBLEMS = {
     "train_networks": [training_problem(1, [1], 1, 0), training_problem(16, [16, 0], 16, 2**40)],
-    "run_network": [network_problem(1, 1, 1, 1), network_problem(48, 32, 16, 16)],
+    "run_networks": [stacked(network_problem(1, 1, 1, 1)), stacked(network_problem(48, 32, 16, 16))],
     "grow_trees": [growing([[0, 20]], 16, 1), growing([[16, 32], [0, 1]], 32, 4)],
     "gather_inputs": [gathering(1), gathering(32)],
     "tree_inputs": [
@@ -173,7 +180,7 @@ def report_condition(fewest, most):
 
 
 def report_regression(op):
-    name = "grow_level" if op == "grow_trees" else op
+    name = {"grow_trees": "grow_level", "run_networks": "run_network"}.get(op, op)
     modules = (triton_trees, triton_networks, triton_cells, triton_quadrature)
     module = next(each for each in modules if hasattr(each, name))
     setattr(module, name, kernel := CompileOnly(getattr(module, name)))
