@@ -228,16 +228,8 @@ class TritonOps(Ops):
 
     def gather_inputs(self, values: Tensor, inputs: Tensor, row: Tensor, feature: Tensor) -> Tensor:
         result = values.new_empty(len(row), INPUTS, dtype=torch.float32)
-        arguments = (
-            values.float(),
-            inputs.contiguous(),
-            row,
-            feature,
-            result,
-            len(row),
-            values.shape[1],
-            INPUT_CELLS,
-        )
+        tensors = (values.float(), inputs.contiguous(), row, feature, result)
+        arguments = (*tensors, len(row), values.shape[1], INPUT_CELLS)
         launching.launch(triton_cells.gather_inputs, triton.cdiv(len(row), INPUT_CELLS), 4, *arguments)
         return result
 
@@ -279,15 +271,8 @@ class TritonOps(Ops):
                 trees << depth,
                 GROW_WARPS,
                 *(inputs, targets, chances, spans, order, next_order, *result),
-                *(
-                    inputs.shape[1],
-                    nodes,
-                    1 << depth,
-                    least_cells,
-                    int(refines),
-                    targets.shape[1],
-                    GROW_CELLS,
-                ),
+                *(inputs.shape[1], nodes, 1 << depth, least_cells, int(refines)),
+                *(targets.shape[1], GROW_CELLS),
             )
             order, next_order = next_order, order
         return result

@@ -12,7 +12,6 @@ from .maths import INTERPRETED
 # Triton's interpreter has no arithmetic in bfloat16.
 PART = tl.constexpr(tl.float32 if INTERPRETED else tl.bfloat16)
 
-
 _SPLIT_A_PAIR = tl.constexpr("""{
     .reg .b32 both, first, second;
     cvt.rn.bf16x2.f32 both, $3, $2;
@@ -27,7 +26,7 @@ _SPLIT_A_PAIR = tl.constexpr("""{
 
 @triton.constexpr_function
 def has_bfloat16() -> bool:
-    """Whether the card that is being compiled for has."""
+    """Of the card that a kernel is being compiled for."""
     return bool(INTERPRETED) or tl.target_info.cuda_capability_geq(8, 0)
 
 

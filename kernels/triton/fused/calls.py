@@ -15,7 +15,6 @@ from .packing import HEAD, packing_of
 
 WARPS = 2  # each takes 16 rows of a tile through all the layers, so no activation passes between them
 _JACOBIAN_CELLS = 1 << 27  # at once
-FACTORISE_CELLS, FACTORISE_WARPS = 256, 1  # in a program's squares
 
 
 class PackedMlp:
@@ -64,20 +63,22 @@ class PackedMlp:
         jacobian = x.new_empty(rows, latents, self.packing.located_heads, HEAD.value)
         self._over_tiles(newton.differentiate, start, *self._network, mode.outputs, jacobian, rows)
 
-        inverse_root, together = (
-            x.new_empty(rows, latents, padded.latents),
-            max(FACTORISE_CELLS // padded.latents**2, 1),
-        )
+        inverse_root = x.new_empty(rows, latents, padded.latents)
         raw_stds = decoder.raw_stds(decoder.weights) if decoder.noise == "column" else x
+        given = (jacobian, mode.outputs, x, *self._noise, raw_stds, self.packing.layout)
+        factors = (inverse_root, x if mode.root is None else mode.root, mode.log_det)
+        # One warp, which then reduces the row's square with no barrier.
         launching.launch(
             newton.factorise,
-            triton.cdiv(rows, together),
-            FACTORISE_WARPS,
-            *(jacobian, mode.outputs, x, *self._noise, raw_stds, self.packing.layout),
-            *(inverse_root, x if mode.root is None else mode.root, mode.log_det),
-            *(rows, int(mode.root is not None), together, padded.latents),
+            rows,
+            1,
+            *given,
+            *factors,
+            int(mode.root is not None),
+            padded.latents,
             num_stages=1,
         )
+
         results = (mode.outputs, inverse_root, mode.z, mode.left)
         self._over_tiles(newton.take_steps, start, x, *self._noise, *self._network, *results, rows, steps)
 

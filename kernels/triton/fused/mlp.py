@@ -10,7 +10,7 @@ from ..plan import read
 from ..products import product, split
 from .packing import HEAD, Sizes
 
-# Rows in a tile. With 64, products become `wgmma` on Hopper, and Triton's assembler miscompiles these.
+# Rows in a tile. With 64, products become `wgmma` on Hopper, and these kernels then give wrong results.
 LANES = tl.constexpr(32)
 PACK_BLOCK = tl.constexpr(512)
 _SIZES = tl.constexpr(len(Sizes._fields))
@@ -46,7 +46,7 @@ def read_network(
     sizes = Sizes(*read(layout, _SIZES, tl.int32))
     low = packed + packed_weights(sizes)
     whole = (low + packed_weights(sizes)).to(tl.pointer_type(tl.float32))
-    heads = tl.full((), (LATENTS + 1) * WIDTH + (DEPTH - 1) * (WIDTH + 1) * WIDTH, tl.int32)
+    heads = tl.full((), layer_start(DEPTH, LATENTS, WIDTH), tl.int32)
     lists, length = layout + _SIZES, sizes.located_heads + 1
     return Network(sizes, packed, low, whole, heads, lists, lists + length, lists + 2 * length)
 

@@ -1,4 +1,4 @@
-"""The fused kernels of `decode` and `gauss_newton`. A lane is a row, and a program takes one tile.
+"""The fused kernels of `decode` and `gauss_newton`. A lane is a row, and a program takes a tile of them.
 
 A round of Gauss-Newton steps is four kernels. `differentiate` gives the outputs at the start and their
 Jacobian, which `factorise` turns into the curvature's root. `take_steps` moves z, and `decode_tiles` gives
@@ -51,7 +51,7 @@ def decode_tiles(
     DEPTH: tl.constexpr,
 ) -> None:
     network = read_network(packed, layout, LATENTS, WIDTH, DEPTH)
-    sizes, row = network.sizes, _own_rows(LANES)
+    sizes, row = network.sizes, _own_rows()
     active = row < rows
     values, _ = forward(_load_latents(z, row, active, network, LATENTS), network, WIDTH, DEPTH)
     if wants_outputs != 0:
@@ -75,7 +75,7 @@ def differentiate(
 ) -> None:
     """Forward mode: each latent's tangent goes through the layers in turn."""
     network = read_network(packed, layout, LATENTS, WIDTH, DEPTH)
-    sizes, row = network.sizes, _own_rows(LANES)
+    sizes, row = network.sizes, _own_rows()
     active = row < rows
     values, slopes = forward(_load_latents(z, row, active, network, LATENTS), network, WIDTH, DEPTH)
     _store_outputs(outputs + row * sizes.outputs, active, values, network)
@@ -106,7 +106,7 @@ def differentiate(
 
 
 @triton.jit(
-    do_not_specialize=["x", "floor", "limits", "raw_stds", "outputs", "root", "log_det", "rows", "wants_root"]
+    do_not_specialize=["x", "floor", "limits", "raw_stds", "outputs", "root", "log_det", "wants_root"]
 )
 def factorise(
     jacobian: tl.tensor,  # [rows, latents, located heads, HEAD]
@@ -119,76 +119,61 @@ def factorise(
     inverse_root: tl.tensor,  # [rows, latents, LATENTS] W, such that W' W = inverse(H)
     root: tl.tensor,  # [rows, latents, latents]
     log_det: tl.tensor,  # [rows]
-    rows: tl.int64,
     wants_root: tl.int32,
-    ROWS: tl.constexpr,
     LATENTS: tl.constexpr,
 ) -> None:
-    """H = I + J' W J for ROWS rows, and its Cholesky factor. Every value is [ROWS, ., .]."""
-    network = read_network(jacobian, layout, 0, 0, 1)
-    sizes, row = network.sizes, _own_rows(ROWS)[:, :, None]
-    active = row < rows
-    i, j = tl.arange(0, LATENTS)[None, :, None], tl.arange(0, LATENTS)[None, None, :]
-    slot = tl.arange(0, HEAD)[None, None, :]
-    slopes, has_slopes = (
-        jacobian + (row * sizes.latents + i) * sizes.located_heads * HEAD,
-        active & (i < sizes.latents),
-    )
+    """H = I + J' W J for one row, and its Cholesky factor."""
+    network = read_network(jacobian, layout, 0, 0, 1)  # for its lists alone
+    sizes, row = network.sizes, tl.program_id(0) + tl.zeros((1, 1), tl.int64)
+    i, j = tl.arange(0, LATENTS)[:, None], tl.arange(0, LATENTS)[None, :]
+    slot, is_latent = tl.arange(0, HEAD)[None, :], i < sizes.latents
+    slopes = jacobian + (row * sizes.latents + i) * sizes.located_heads * HEAD + slot  # [LATENTS, HEAD]
     cells, own = x + row * (sizes.columns + sizes.categoricals), outputs + row * sizes.outputs
-    square = tl.zeros((ROWS, LATENTS, LATENTS), tl.float32)
+    square = tl.zeros((LATENTS, LATENTS), tl.float32)
 
     for head in range(sizes.mean_heads):
         column = head * HEAD + slot
-        inside = active & (column < sizes.columns)
-        raw = tl.load(own + sizes.outputs - sizes.columns + column, inside & (sizes.noise == CELL), 0.0)
-        raw += tl.load(raw_stds + column, (column < sizes.columns) & (sizes.noise == COLUMN), 0.0)
+        exists = column < sizes.columns
+        raw = tl.load(own + sizes.outputs - sizes.columns + column, exists & (sizes.noise == CELL), 0.0)
+        raw += tl.load(raw_stds + column, exists & (sizes.noise == COLUMN), 0.0)
         noise = read_noise(floor, limits, column, sizes.columns, sizes.noise)
         cell = gaussian(
-            tl.load(cells + column, inside, float("nan")), tl.load(own + column, inside, 0.0), raw, noise
+            tl.load(cells + column, exists, float("nan")), tl.load(own + column, exists, 0.0), raw, noise
         )
-        square = _add_gram(square, tl.load(slopes + column, has_slopes, 0.0) * cell.root_curvature)
+        square = _add_gram(square, tl.load(slopes + head * HEAD, is_latent, 0.0) * cell.root_curvature)
 
     # A softmax's Fisher information is the covariance of its logits' slopes under its probabilities.
     for head in range(sizes.mean_heads, sizes.located_heads):
-        slope = tl.load(slopes + head * HEAD + slot, has_slopes, 0.0)
-        output, exists = _outputs_of(network, head)
-        output, exists = output[None], exists[None]
-        logits, whitened = tl.load(own + output, active & exists, 0.0), tl.zeros(slope.shape, tl.float32)
-        first, end = (
-            tl.load(network.first_categoricals + head),
-            tl.load(network.first_categoricals + head + 1),
-        )
-        for categorical in range(first, end):
+        slope, whitened = tl.load(slopes + head * HEAD, is_latent, 0.0), tl.zeros((LATENTS, HEAD), tl.float32)
+        output, is_logit = _outputs_of(network, head)
+        logits, firsts = tl.load(own + output, is_logit, 0.0), network.first_categoricals + head
+        for categorical in range(tl.load(firsts), tl.load(firsts + 1)):
             is_own = output >= tl.load(network.first_outputs + categorical)
             is_own &= output < tl.load(network.first_outputs + categorical + 1)
-            code = tl.load(cells + sizes.columns + categorical, active, float("nan"))
+            code = tl.load(cells + sizes.columns + categorical)
             odds = tl.where(is_own, logits, -INF)
-            odds = exp(odds - tl.max(odds, 2, keep_dims=True))
-            probability = odds * reciprocal(tl.sum(odds, 2, keep_dims=True))
-            centred = slope - tl.sum(slope * probability, 2, keep_dims=True)
+            odds = exp(odds - tl.max(odds, 1, keep_dims=True))
+            probability = odds * reciprocal(tl.sum(odds, 1, keep_dims=True))
+            centred = slope - tl.sum(slope * probability, 1, keep_dims=True)
             whitened = tl.where(is_own & (code == code), centred * sqrt(probability), whitened)
         square = _add_gram(square, whitened)
 
     # Gaussian elimination of [H | I] in one square. Left of column k is what has become of I.
-    total = tl.zeros((ROWS, 1, 1), tl.float32)
+    total = tl.zeros((1, 1), tl.float32)
     for k in range(sizes.latents):
-        line = tl.sum(tl.where(i == k, square, 0.0), 1, keep_dims=True)
-        column = tl.sum(tl.where(j == k, square, 0.0), 2, keep_dims=True)
-        rest = tl.sum(tl.where(j == k, line, 0.0), 2, keep_dims=True)
+        line = tl.sum(tl.where(i == k, square, 0.0), 0, keep_dims=True)
+        below = tl.sum(tl.where(j == k, square, 0.0), 1, keep_dims=True)
+        rest = tl.sum(tl.where(j == k, line, 0.0), 1, keep_dims=True)
         pivot = 1.0 + tl.where(rest < 0.0, 0.0, rest)  # the prior alone makes it 1, so less is rounding
         scale = reciprocal(sqrt(pivot))
         line = tl.where(j == k, 1.0, line)
-        tl.store(
-            inverse_root + (row * sizes.latents + k) * LATENTS + j,
-            tl.where(j <= k, line * scale, 0.0),
-            active,
-        )
+        tl.store(inverse_root + (row * sizes.latents + k) * LATENTS + j, tl.where(j <= k, line * scale, 0.0))
         if wants_root != 0:
-            lower = tl.where(i > k, column, tl.where(i == k, pivot, 0.0)) * scale
-            tl.store(root + (row * sizes.latents + i) * sizes.latents + k, lower, has_slopes)
-        square = tl.where(j == k, 0.0, square) - column * (scale * scale) * line
+            lower = tl.where(i > k, below, tl.where(i == k, pivot, 0.0)) * scale
+            tl.store(root + (row * sizes.latents + i) * sizes.latents + k, lower, is_latent)
+        square = tl.where(j == k, 0.0, square) - below * (scale * scale) * line
         total += log(pivot)
-    tl.store(log_det + row, total, active)
+    tl.store(log_det + row, total)
 
 
 @triton.jit(do_not_specialize=[*_INPUTS, "outputs", "mode", "left", "steps"])
@@ -210,7 +195,7 @@ def take_steps(
     DEPTH: tl.constexpr,
 ) -> None:
     network = read_network(packed, layout, LATENTS, WIDTH, DEPTH)
-    sizes, row = network.sizes, _own_rows(LANES)
+    sizes, row = network.sizes, _own_rows()
     active, latent = row < rows, tl.arange(0, LATENTS)[None, :]
     data = Data(x + row * (sizes.columns + sizes.categoricals), active, floor, limits)
     held = outputs + (row + 1) * sizes.outputs - sizes.columns
@@ -242,9 +227,9 @@ def take_steps(
 
 
 @triton.jit
-def _own_rows(ROWS: tl.constexpr) -> tl.tensor:
-    """[ROWS, 1]"""
-    return tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+def _own_rows() -> tl.tensor:
+    """[LANES, 1]"""
+    return tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)[:, None]
 
 
 @triton.jit
@@ -278,4 +263,4 @@ def _outputs_of(network: Network, head: tl.tensor) -> tuple[tl.tensor, tl.tensor
 @triton.jit
 def _add_gram(total: tl.tensor, whitened: tl.tensor) -> tl.tensor:
     """H can be a million times the prior's I, which 16 bits would lose sight of."""
-    return precise_product(whitened, tl.permute(whitened, (0, 2, 1)), total)
+    return precise_product(whitened, tl.trans(whitened), total)

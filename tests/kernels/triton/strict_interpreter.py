@@ -61,8 +61,7 @@ def in_tf32(values):
 def dot(a, b, total, precision, _):
     """Every element adds its terms in one order, as on tensor cores. BLAS does not promise that."""
     a, b = map({"IEEE": np.asarray, "TF32": in_tf32}[precision.name], (a.data, b.data))
-    terms = np.ascontiguousarray(np.moveaxis(a[..., None] * b[..., None, :, :], -2, 0))
-    return TensorHandle(total.data + terms.sum(0), total.dtype.scalar)
+    return TensorHandle(total.data + (a.T[:, :, None] * b[:, None]).sum(0), total.dtype.scalar)
 
 
 @contextlib.contextmanager
