@@ -20,7 +20,7 @@ TRITON_KERNELS = (
 )
 CUDA_KERNELS = ("vadfast",)  # their namespace
 
-# On Hopper, products in tf32x3 become `wgmma`, which Triton's own ptxas is reported to miscompile at times.
+# On Hopper, the tile kernels use `wgmma`, which Triton's own ptxas is reported to miscompile at times.
 # The first setting takes the CUDA toolkit's ptxas, and the second uses `mma` instead.
 _PTXAS = shutil.which("ptxas")
 ASSEMBLER_SETTINGS = [*([{"TRITON_PTXAS_PATH": _PTXAS}] if _PTXAS else []), {"DISABLE_MMA_V3": "1"}]

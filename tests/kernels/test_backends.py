@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import vadfast
+from tests.kernels.step_problems import decoder_problem
+from tests.kernels.target import assert_match, call, expected
 from tests.tables import TINY, correlated, hide
 from vadfast.kernels import backends, masked_gaussian
 from vadfast.kernels.backends import UnavailableError, select, select_steps
@@ -239,6 +241,16 @@ def test_a_fit_under_auto_is_right_although_the_tile_kernels_are_wrong(launches)
     with pytest.warns(RuntimeWarning, match="through torch"):
         filled = vadfast.fit(table, **TINY).impute(table)
     assert (filled == vadfast.fit(table, backend="reference", **TINY).impute(table)).all()
+
+
+def test_faulty_fused_kernels_warn_under_auto_and_raise_if_named(launches, monkeypatch):
+    monkeypatch.setattr("vadfast.kernels.selfcheck.steps.check_steps", lambda steps, device: None)
+    launches.side_effect = OSError("no ptxas\nand then the whole kernel")
+    problem = decoder_problem("decode") | {"x": None}
+    with pytest.warns(RuntimeWarning, match="without its fused kernels, which is slower: no ptxas. Please"):
+        assert_match(call(select("auto", CPU), "decode", problem), expected("decode", problem))
+    with pytest.raises(OSError, match="no ptxas"):
+        call(select("triton", CPU), "decode", problem)
 
 
 def test_a_full_card_is_not_held_against_the_tile_kernels(launches):

@@ -94,7 +94,7 @@ FUSED_MODELS = {
         {"latents": 1, "hidden": (1, 2, 3), "columns": 1, "classes": (), "noise": "fixed", "batch": 13},
         {"latents": 16, "hidden": (48,) * 3, "columns": 0, "classes": (32, 16), "samples": 1, "skip": False},
     ],
-    "wide": [{"latents": 64, "hidden": (128,) * 3}, {"latents": 33, "hidden": (65, 1, 1), "columns": 500}],
+    "wide": [{"latents": 32, "hidden": (128,) * 3}, {"latents": 17, "hidden": (65, 1, 1), "columns": 500}],
 }
 BENCHMARK = {"noise": "column", "activation": "relu", "samples": 1, "classes": (), "row_weights": None}
 TILE_MODELS = {

@@ -8,6 +8,8 @@ import torch
 from tests.conftest import GPU
 from tests.kernels.step_problems import decoder_problem
 from tests.kernels.target import expected, same_bits
+from vadfast.kernels.decoder import Mlp
+from vadfast.kernels.reference import ReferenceOps
 from vadfast.kernels.selfcheck.steps import check_fused
 from vadfast.kernels.steps import Steps
 
@@ -23,14 +25,21 @@ DECODERS = {
 WIDE = {"latents": 17, "hidden": (67, 128), "noise": "cell"}
 
 
-@pytest.fixture(autouse=True)
-def only_fused(monkeypatch):
-    def packed(*arguments, own=triton_steps.TritonSteps._packed):
-        found = own(*arguments)
-        assert found is not None
-        return found
-
-    monkeypatch.setattr(triton_steps.TritonSteps, "_packed", packed)
+@pytest.mark.parametrize(
+    ("options", "fused"),
+    [
+        *((options, OPS) for options in (*DECODERS.values(), WIDE)),
+        ({"latents": 12, "hidden": (64,) * 3}, OPS),  # the default for a narrow table
+        ({"latents": 64, "hidden": (128,) * 2}, ("decode",)),  # its encoder
+        *((options, ()) for options in ({"hidden": (129,)}, {"hidden": ()}, {"classes": (33,)})),
+    ],
+    ids=str,
+)
+def test_which_decoders_take_the_fused_kernels(triton_target, options, fused, monkeypatch):
+    problem, steps = problem_for("decode", **options), triton_steps.TritonSteps(triton_target.ops)
+    decoder = Mlp(**problem["layout"], **{name: problem[name] for name in ("floor", "limits", "weights")})
+    monkeypatch.setattr(triton_steps, "PackedMlp", lambda decoder: True)
+    assert tuple(op for op in OPS if steps._packed(op, decoder)) == fused
 
 
 def problem_for(op, **options):
@@ -121,8 +130,6 @@ def test_the_self_check_passes(triton_target, op, sizes):
     ("op", "output"), [("decode", slice(None)), *(("gauss_newton", i) for i in range(6))]
 )
 def test_the_self_check_catches_one_wrong_element(op, output):
-    from vadfast.kernels.reference import ReferenceOps
-
     def spoilt(*arguments):
         results = getattr(Steps, op)(steps, *arguments)
         results[output].view(-1)[-1:].add_(0.1)
