@@ -1,5 +1,6 @@
 """The `backend` and `device` fixtures, which run a test once on each backend."""
 
+import dataclasses
 import importlib.util
 import os
 
@@ -7,10 +8,44 @@ import pytest
 import torch
 
 from vadfast.kernels.backends import NAMES
+from vadfast.kernels.ops import Ops
 
 GPU = torch.cuda.is_available()
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+# Those that a fit calls only once it has trained.
+LATER_OPS = (
+    "bank_attention condition train_networks grow_trees run_trees gather_inputs tree_inputs curve_means"
+)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quicker_interpreter():
+    """Half of its time goes on patching the language again at each inner call, and on sums that it drops."""
+    if GPU or not HAS_TRITON:
+        return
+    from triton.runtime import interpreter
+
+    modules = set()
+
+    def call(self, *arguments, **named):
+        if self.fn.__module__ not in modules:
+            modules.add(self.fn.__module__)
+            interpreter._patch_lang(self.fn)
+        return self.rewrite()(*arguments, **named)
+
+    interpreter.InterpretedFunction.__call__ = call
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # read only in debugging
+
+
+@pytest.fixture
+def only_training_interpreted(monkeypatch):
+    """For a test of training, which would spend most of its time interpreting what follows."""
+    if not GPU and HAS_TRITON:
+        for name in LATER_OPS.split():
+            monkeypatch.setattr(f"vadfast.kernels.triton.ops.TritonOps.{name}", getattr(Ops, name))
 
 
 def device_for(backend):
@@ -19,7 +54,7 @@ def device_for(backend):
         return torch.device("cpu") if backend == "cpu" else torch.device("cuda", torch.cuda.current_device())
     if backend == "cuda":
         pytest.skip("needs a GPU")
-    if backend == "triton" and importlib.util.find_spec("triton") is None:
+    if backend == "triton" and not HAS_TRITON:
         pytest.skip("needs Triton")
     return torch.device("cpu")
 

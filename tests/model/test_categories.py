@@ -81,7 +81,7 @@ def test_numbers_and_classes_inform_each_other(options):
     assert np.abs(model.impute(new, [[False, False, True]] * 200) - new)[:, :2].mean() < 0.7
 
 
-def test_every_backend_trains_categories_alike(backend, device):
+def test_every_backend_trains_categories_alike(backend, device, only_training_interpreted):
     X, options = torch.tensor(clusters(24)), TINY | {"kinds": {2: "category"}, "epochs": 2, "members": 1}
     ours = vadfast.fit(X.to(device), backend=backend, **options).history["loss"]
     np.testing.assert_allclose(

@@ -282,7 +282,7 @@ def test_two_threads_never_capture_at_once(monkeypatch):
     assert both_capturing.broken
 
 
-def test_fit_never_takes_the_general_path(triton_target, monkeypatch):
+def test_fit_never_takes_the_general_path(triton_target, only_training_interpreted, monkeypatch):
     table = torch.tensor(hide(correlated(rows=20, columns=3, noise=0.5)))
     options = {"epochs": 2, "batch_size": 32, "latent_dim": 2, "hidden": (4,), "members": 1, "effort": "fast"}
     reference = vadfast.fit(table, backend="reference", **options)
