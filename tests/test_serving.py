@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -121,3 +122,11 @@ def test_a_dask_frame_passed_whole_is_told_the_cure():
     for use in (vadfast.fit, vadfast.fit(FRAME, **TINY).impute):
         with pytest.raises(TypeError, match=r"Dask frame.*compute\(\).*map_partitions"):
             use(dd.from_pandas(FRAME, npartitions=2))
+
+
+def test_neither_a_fit_nor_a_fill_waits_for_scipy():
+    code = (
+        "import sys, numpy, vadfast; x = numpy.random.default_rng(0).normal(size=(60, 3)).round(); "
+        "x[::4, 1] = numpy.nan; vadfast.fit(x, epochs=2).impute(x); sys.exit('scipy.special' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

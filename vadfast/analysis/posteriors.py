@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import ndtri
 
+from ..data.values.normal import ndtri
 from .designs import matrix
 from .gibbs import Rows
 from .logit import fit_cox, fit_logit, normal_draws

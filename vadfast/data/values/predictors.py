@@ -1,9 +1,9 @@
 """A table's columns as plain predictors, for the small regressions that come before the model."""
 
 import numpy as np
-import torch
 
 from ..schema import Schema
+from .normal import ndtri
 
 _MOST_CLASSES = 16
 
@@ -13,9 +13,7 @@ def rank_scores(cells: np.ndarray) -> np.ndarray:
     scores, seen = np.zeros(len(cells)), ~np.isnan(cells)
     _, which, counts = np.unique(cells[seen], return_inverse=True, return_counts=True)
     if len(counts) > 1:
-        own = torch.special.ndtri(torch.from_numpy((counts.cumsum() - counts / 2) / counts.sum())).numpy()[
-            which
-        ]
+        own = ndtri((counts.cumsum() - counts / 2) / counts.sum())[which]
         scores[seen] = (own - own.mean()) / own.std()
     return scores
 

@@ -66,10 +66,15 @@ def _ends_at(values: np.ndarray, ceiling: float) -> bool:
     near = max(_NEAR_CELLS, int(_NEAR_SHARE * len(values)))
     if len(values) <= 2 * near or ceiling - values[-1] > values[-1] - values[-near]:
         return False
-    if len(lower := np.unique(values[values < values[-1]])) < 2:  # two values are point masses
+    # Where the greatest value begins, and where the one before it does.
+    first_last = values.searchsorted(values[-1])
+    first_before = values.searchsorted(values[first_last - 1])
+    if not first_last or not first_before:  # two values are point masses
         return False
-    edge = values[-1] + (values[-1] - lower[-1]) / 2
-    normal = len(values) * math.erfc((edge - values.mean()) / values.std() / math.sqrt(2)) / 2
+    edge = values[-1] + (values[-1] - values[first_before]) / 2
     # On a coarse scale, the last two steps say how many cells a further one would have.
-    last, before = ((values == each).sum() for each in (values[-1], lower[-1]))
-    return bool(max(normal, last * min(last / before, 1) / 2) >= _LEAST_EVIDENCE)
+    last, before = len(values) - first_last, first_last - first_before
+    if last * min(last / before, 1) / 2 >= _LEAST_EVIDENCE:
+        return True
+    normal = len(values) * math.erfc((edge - values.mean()) / values.std() / math.sqrt(2)) / 2
+    return bool(normal >= _LEAST_EVIDENCE)

@@ -8,8 +8,8 @@ import functools
 import math
 
 import numpy as np
-from scipy.special import ndtr, ndtri
 
+from ...data.values.normal import ndtr, ndtri
 from ..operations import Array
 
 # Nominally, the chance that a table gets a rule of one form by luck. A rule must be surprising under several
@@ -67,7 +67,7 @@ def chance_below(share: Array, latent: Array, correlation: float) -> Array:
 
 def normal_tail(cells: Array, edge: float) -> float:
     """The cells that a normal with their mean and std would have below `edge`."""
-    return len(cells) * float(ndtr((edge - cells.mean()) / (cells.std() + 1e-300)))
+    return len(cells) * math.erfc((cells.mean() - edge) / (cells.std() + 1e-300) / math.sqrt(2)) / 2
 
 
 @functools.cache

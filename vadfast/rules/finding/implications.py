@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.special import ndtr, ndtri
 
 from ...data.schema import CATEGORICAL, Column
+from ...data.values.normal import ndtr, ndtri
 from ..constraints import Implication
 from ..operations import Array, above
 from .chance import (
@@ -52,7 +52,8 @@ class _Table:
         """By column, [2, classes] the interval of each, and [rows] each row's class or -1."""
         found = {}
         for column, cells in enumerate(self.x.T):
-            values, counts = np.unique(cells[~np.isnan(cells)], return_counts=True)
+            seen = ~np.isnan(cells)
+            values, counts = np.unique(cells[seen], return_counts=True)
             if len(values) < 2:
                 continue
             if self.is_category[column] or len(values) <= _FEW_VALUES:
@@ -61,7 +62,9 @@ class _Table:
                 ends = np.array([[values[0], above(values[0])], [values[0], np.inf]])
             else:
                 continue
-            found[column] = ends, np.where(np.isnan(cells), -1, np.searchsorted(ends[0], cells, "right") - 1)
+            classes = np.full(len(cells), -1)
+            classes[seen] = ends[0].searchsorted(cells[seen], "right") - 1
+            found[column] = ends, classes
         return found
 
     def targets(self, rows: int) -> tuple[Array, Array]:
@@ -110,7 +113,7 @@ def find_implications(
     pairs = [pair for pair in _promising(table, least) if frozenset(pair) not in related]
     found, sources = [], np.zeros(len(columns), int)
     for source, target in pairs[: min(_MOST_PAIRS, _PAIRS_EACH * (len(columns) + 8))]:
-        if sources[target] < _MOST_SOURCES and (rules := list(_Pair(table, source, target).rules(least))):
+        if sources[target] < _MOST_SOURCES and (rules := _Pair(table, source, target).rules(least)):
             found += rules
             sources[target] += 1
     for rule in sorted(found, key=lambda rule: (not rule.excludes, rule.clauses.shape[1])):
@@ -135,8 +138,8 @@ def _adds(rule: Implication, others: list[Implication], x: Array) -> bool:
 
 def _shares(cells: Array) -> Array:
     """Of the cells that lie below each, with half of those that are tied with it."""
-    _, which, counts = np.unique(cells, return_inverse=True, return_counts=True)
-    return ((counts.cumsum() - counts / 2) / max(len(cells), 1))[which]
+    ordered = np.sort(cells)
+    return (ordered.searchsorted(cells) + ordered.searchsorted(cells, "right")) / max(2 * len(cells), 1)
 
 
 def _promising(table: _Table, least: float) -> list[tuple[int, int]]:
@@ -144,22 +147,20 @@ def _promising(table: _Table, least: float) -> list[tuple[int, int]]:
     rows = min(len(table.x), max(int(_WORK / (len(table.classes) * len(table.columns))), _LEAST_ROWS))
     shares, owners = table.targets(rows)
     starts = np.flatnonzero(np.diff(owners, prepend=-1))
-    seen = (~np.isnan(shares)).astype(np.float32)
-    evidence = np.zeros((len(table.columns),) * 2)
+    is_seen = ~np.isnan(shares)
+    # [rows, 2, targets] so that one maximum finds both ends. A gap is below every cell.
+    signed = np.where(is_seen[:, None], np.stack([1 - shares, shares], axis=1), -1)
+    seen, evidence = is_seen.astype(np.float32), np.zeros((len(table.columns),) * 2)
     for source, (_, classes) in table.classes.items():
-        order = classes[:rows].argsort(kind="stable")
-        order = order[classes[order] >= 0]
-        if len(firsts := np.flatnonzero(np.diff(classes[order], prepend=-1))) < 2:
+        order = np.flatnonzero(classes[:rows] >= 0)
+        is_member = classes[order] == np.flatnonzero(np.bincount(classes[order]))[:, None]  # [classes, rows]
+        if len(is_member) < 2:
             continue
-        groups = np.split(order, firsts[1:])
-        # [classes, targets]
-        low, high = (
-            np.array([ufunc.reduce(shares[each]) for each in groups]) for ufunc in (np.fmin, np.fmax)
-        )
-        counts = np.array([seen[each].sum(0) for each in groups])
-        empty = np.nan_to_num(low - np.fmin.reduce(low) + np.fmax.reduce(high) - high)
+        ends = np.array([signed[order[each]].max(0) for each in is_member])  # [classes, 2, targets]
+        empty = (ends.max(0) - ends).sum(1)
+        counts = is_member.astype(np.float32) @ seen[order]
         # By chance, a class leaves about one row's share empty at each end.
-        surprise = (counts * empty - 2).clip(min=0).sum(0) * len(table.x) / rows
+        surprise = np.maximum(counts * empty - 2, 0).sum(0) * len(table.x) / rows
         evidence[source] = np.maximum.reduceat(surprise, starts)
     np.fill_diagonal(evidence, 0)
     pairs = np.argwhere(evidence >= least / 4)
@@ -182,15 +183,15 @@ class _Pair:
         np.minimum.at(self._first, self._class, self._value)
         np.maximum.at(self._last, self._class, self._value)
 
-    def rules(self, least: float) -> Iterator[Implication]:
+    def rules(self, least: float) -> list[Implication]:
         if len(self._sizes) < 2 or len(self._values) < 2:
-            return
+            return []
         is_single = self._functional(self._first == self._last, self._first)
-        least *= design_effect(max(map(self._likeness, self._table.sequences)))
-        if self._table.is_category[self._columns[1]]:
-            yield from self._of_category(is_single, least)
-        else:
-            yield from self._of_number(is_single, least)
+        find = self._of_category if self._table.is_category[self._columns[1]] else self._of_number
+        # Most pairs have no rule, and the design effect could only ask for more evidence.
+        if next(find(is_single, least), None) is None:
+            return []
+        return list(find(is_single, least * design_effect(max(map(self._likeness, self._table.sequences)))))
 
     def _likeness(self, sequence: Array) -> float:
         """The source's autocorrelation, which is Cohen's kappa, times the target's within a class."""
@@ -216,6 +217,8 @@ class _Pair:
     def _functional(self, holds: Array, results: Array) -> Array:
         """bool [classes] those that `hold`, if together they make a functional dependency."""
         holds = holds & (self._sizes >= _LEAST_CLASS_ROWS)
+        if not holds.any():
+            return holds
         # Rows with the commonest result tell little, since they may agree by chance.
         telling = (
             self._sizes[holds].sum() - np.bincount(results[holds], self._sizes[holds], minlength=1).max()
@@ -278,12 +281,14 @@ class _Pair:
         shares = np.append(0, np.bincount(self._value).cumsum()) / len(self._value)
         edges = np.stack([shares[self._first], shares[self._last + 1]], axis=1)
         independent = self._sizes * np.stack([edges[:, 0], 1 - edges[:, 1]])
+        if not (flags := independent >= least).any():
+            return flags
         means = np.bincount(self._class, self._cells) / self._sizes
         stds = np.sqrt(np.bincount(self._class, (self._cells - means[self._class]) ** 2) / self._sizes)
         middles = np.r_[-np.inf, (self._values[1:] + self._values[:-1]) / 2, np.inf]
         distances = np.stack([middles[self._first] - means, means - middles[self._last + 1]])
         normal = np.where(self._first == self._last, np.inf, self._sizes * ndtr(distances / stds))
-        if not (flags := np.minimum(independent, _FLAT * normal) >= least).any():
+        if not (flags := flags & (_FLAT * normal >= least)).any():
             return flags  # the copula costs most
         low, high = self._expected_below(self._value, edges).T
         return flags & (np.stack([low, self._sizes - high]) >= least)

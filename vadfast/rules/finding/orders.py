@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import ndtri
 
 from ...data.identifiers import words_of
 from ...data.schema import Column
+from ...data.values.normal import ndtri
 from ..constraints import Linear
 from ..operations import Array
 from .chance import (
@@ -83,8 +83,9 @@ def _unbroken(x: Array, pairs: Array, least: float) -> tuple[Array, Array]:
     """Those `pairs` that no row has out of order. Few of them outlast the first rows."""
     seen = (~np.isnan(x[: 16 * _PAIRS_AT_ONCE // pairs.size + _QUANTILES])).astype(np.float32)
     pairs = pairs & (seen.T @ seen * len(x) >= least * len(seen)) & ~np.eye(len(pairs), dtype=bool)
-    for row in x[:_FIRST_ROWS]:
-        pairs &= ~(row[:, None] > row)
+    for row in np.ascontiguousarray(x[:_FIRST_ROWS]):
+        shown = np.flatnonzero(~np.isnan(row))
+        pairs[shown] &= ~(row[shown, None] > row)
     (lows, highs), start = pairs.nonzero(), _FIRST_ROWS
     while start < min(len(x), _QUANTILES) and len(lows):
         rows = x[start : (start := start + min(start, _PAIRS_AT_ONCE // len(lows) + 1))]
@@ -117,7 +118,7 @@ def _expected_breaks(a: Array, b: Array, least: float) -> float:
     step = np.diff(distinct).min(initial=np.ptp(distinct)) / 2
     edge = distinct[0] - step
     expected = [normal_tail(differences, edge)]
-    if a.min() > 0:
+    if expected[0] >= least and a.min() > 0:
         ratios = np.log(b / a)
         expected.append(normal_tail(ratios, ratios.min() - step / np.median(a)))
     if min(expected) < least:  # the copula costs most, and could only lower it
