@@ -27,6 +27,19 @@ class Mode(NamedTuple):
     root: Tensor | None  # [rows, latents, latents] the lower Cholesky factor of H
 
 
+def empty_mode(decoder: Decoder, x: Tensor, root: bool) -> Mode:
+    """For a kernel to fill, with a line for each row of `x`."""
+    rows, latents = len(x), decoder.latent_dim
+    return Mode(
+        x.new_empty(rows, latents),
+        x.new_empty(rows, decoder.outputs),
+        x.new_empty(rows),
+        x.new_empty(rows),
+        x.new_empty(rows),
+        x.new_empty(rows, latents, latents) if root else None,
+    )
+
+
 def gauss_newton(ops: Ops, decoder: Decoder, x: Tensor, z: Tensor, steps: int) -> Mode:
     rows, first = torch.arange(len(x), device=x.device), decoder(z[None])
     root = _root(decoder, x, z, first)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..decoder import Decoder
-from ..gauss_newton import Mode
+from ..gauss_newton import Mode, empty_mode
 from ..interrupts import per_call, pieces, stop_if_asked
 from ..latents import LatentRule
 from ..steps import DecoderAdam, Problem, Steps, Weighed
@@ -256,14 +256,7 @@ class CpuSteps(Steps):
 
     def gauss_newton(self, decoder: Decoder, x: Tensor, start: Tensor, steps: int, root: bool) -> Mode:
         rows, latents = start.shape
-        mode = Mode(
-            x.new_empty(rows, latents),
-            x.new_empty(rows, decoder.outputs),
-            x.new_empty(rows),
-            x.new_empty(rows),
-            x.new_empty(rows),
-            x.new_empty(rows, latents, latents) if root else None,
-        )
+        mode = empty_mode(decoder, x, root)
         threads = _threads(rows // _PANEL_ROWS)
         work = (latents + 2 * steps + 2) * decoder.work + latents**2 * (decoder.outputs + latents // 3) // 2
         by_row = {"x": x, "start": start, **mode._asdict()}

@@ -9,7 +9,7 @@ import math
 import triton
 import triton.language as tl
 
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # from TRITON_INTERPRET, as each kernel is defined
 _LOG_2 = tl.constexpr(math.log(2))
 
 

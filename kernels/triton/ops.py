@@ -19,14 +19,13 @@ from ..torch_ops.trees import Splits, no_splits
 from . import bank as triton_bank
 from . import cells as triton_cells
 from . import condition as triton_condition
-from . import launching
+from . import launching, maths
 from . import networks as triton_networks
 from . import pointwise as triton_kernels
 from . import quadrature as triton_quadrature
 from . import trees as triton_trees
 
-# Triton decides this as each kernel is defined, from TRITON_INTERPRET.
-INTERPRETED = not isinstance(triton_kernels.masked_gaussian, triton.runtime.JITFunction)
+INTERPRETED = bool(maths.INTERPRETED)
 
 # A thread takes four elements of a tile: one 16-byte access, or one Philox block. Given more, Triton lays
 # out the mask's bytes differently from the floats, and converts between them through shared memory.

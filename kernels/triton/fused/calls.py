@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 
 from ...decoder import Mlp
-from ...gauss_newton import Mode
+from ...gauss_newton import Mode, empty_mode
 from .. import launching
 from ..products import PART
 from . import mlp, newton
@@ -41,14 +41,7 @@ class PackedMlp:
 
     def gauss_newton(self, x: Tensor, start: Tensor, steps: int, root: bool) -> Mode:
         rows, latents = start.shape
-        mode = Mode(
-            x.new_empty(rows, latents),
-            x.new_empty(rows, self.decoder.outputs),
-            x.new_empty(rows),
-            x.new_empty(rows),
-            x.new_empty(rows),
-            x.new_empty(rows, latents, latents) if root else None,
-        )
+        mode = empty_mode(self.decoder, x, root)
         size = max(_JACOBIAN_CELLS // (latents * self.packing.located_heads * HEAD.value), 1)
         for part in (slice(first, first + size) for first in range(0, rows, size)):
             self._round(
