@@ -212,6 +212,8 @@ def error(run: Run) -> Iterator[Figure]:
         "cells that differ in a second run", int((decoded("auto") != first).sum()), "{:,.0f}", most=0
     )
     yield Figure("error over eager torch's", ours / hidden_error(_eager_fit(run, x)), "{:.3f}", 0.98, 1.02)
+    reference = hidden_error(decoded("reference"))  # last, since it takes longest
+    yield Figure("error over the reference's", ours / reference, "{:.3f}", 0.98, 1.02)
 
 
 def _eager_fit(run: Run, x: Tensor) -> Tensor:
