@@ -14,6 +14,7 @@ from setuptools.errors import PlatformError
 ROOT = Path(__file__).resolve().parent
 WANTS_CUDA = sys.platform == "linux" and os.environ.get("VADFAST_BUILD_CUDA") != "0"
 NVCC = shutil.which(os.environ.get("CUDACXX", "nvcc")) if WANTS_CUDA else None
+MODULES = ["_cpu", "_engine", *["_cuda"] * bool(NVCC)]
 KERNELS = [f"vadfast.{name}" for name in find_packages(include=["kernels", "kernels.*"])]
 HOW_TO_GET_A_COMPILER = {
     "darwin": "Run `xcode-select --install` to get Apple's Clang",
@@ -66,6 +67,6 @@ setup(
     packages=sorted({*find_packages(include=["vadfast", "vadfast.*"]), *KERNELS}),
     package_dir={"vadfast.kernels": "kernels"},
     package_data={"vadfast": ["py.typed"]},
-    ext_modules=[Extension(f"vadfast.kernels.{name}", []) for name in ["_cpu"] + ["_cuda"] * bool(NVCC)],
+    ext_modules=[Extension(f"vadfast.kernels.{name}", []) for name in MODULES],
     cmdclass={"build_ext": CMakeBuild},
 )

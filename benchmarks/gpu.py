@@ -22,7 +22,8 @@ from torch.nn.utils import vector_to_parameters
 import vadfast
 from vadfast.kernels.backends import select, select_steps
 from vadfast.kernels.decoder import Mlp
-from vadfast.kernels.latents import LatentRule, Latents
+from vadfast.kernels.latent_rule import LatentRule
+from vadfast.kernels.latents import Latents
 from vadfast.kernels.philox import Stream
 from vadfast.kernels.steps import DecoderAdam, Problem
 from vadfast.training import trainer as training_module

@@ -7,7 +7,8 @@ import torch
 
 from vadfast.kernels.backends import UnavailableError, select, select_steps
 from vadfast.kernels.decoder import Mlp
-from vadfast.kernels.latents import LatentRule, Latents
+from vadfast.kernels.latent_rule import LatentRule
+from vadfast.kernels.latents import Latents
 from vadfast.kernels.philox import Stream
 from vadfast.kernels.steps import DecoderAdam, Problem
 from vadfast.kernels.torch_ops.bank import Entries

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .backends import select
-from .latents import LatentRule, Latents
+from .latent_rule import LatentRule
+from .latents import Latents
 from .ops import Ops
 from .philox import Stream, derive_key
 

@@ -1,13 +1,11 @@
-"""Per-row Gaussian posteriors with their optimiser state, and the rule that updates them."""
+"""Per-row Gaussian posteriors with their optimiser state."""
 
-import math
-from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
 
-MAX_LATENTS = 4096
+from .latent_rule import MAX_LATENTS
 
 
 class Latents:
@@ -57,20 +55,3 @@ class Latents:
 
     def __len__(self) -> int:
         return len(self.table)
-
-
-@dataclass(frozen=True)
-class LatentRule:
-    """How a step moves a row's posterior."""
-
-    rate: float
-    prior: bool = True  # add the pull of log N(z; 0, I) - log q(z)
-    learn_std: bool = True  # otherwise log_std and its moments are left alone
-    adam: bool = True  # otherwise plain SGD, which leaves all moments alone
-    betas: tuple[float, float] = (0.9, 0.999)
-    epsilon: float = 1e-8
-    clip: float = math.inf  # SGD's limit on each element of the gradient
-
-
-# With this rule and log std, a step sees each row's mean as it is, and moves only the decoder.
-STILL, POINT = LatentRule(0.0, prior=False, learn_std=False, adam=False), -30.0

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .latents import LatentRule, Latents
+from .latent_rule import LatentRule
+from .latents import Latents
 from .philox import Stream
 from .torch_ops.bank import Attention, Entries, bank_attention
 from .torch_ops.cells import gather_inputs, tree_inputs

@@ -5,9 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from .latents import LatentRule, Latents
+from .latent_rule import LatentRule
+from .latents import Latents
 from .ops import Likelihood, Ops
-from .philox import Stream, normals
+from .philox import Stream
+from .torch_ops.noise import normals
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 

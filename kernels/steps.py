@@ -13,11 +13,13 @@ from torch import Tensor
 
 from .decoder import Decoded, Decoder
 from .gauss_newton import Mode, gauss_newton
-from .latents import POINT, LatentRule, Latents
+from .latent_rule import POINT, LatentRule
+from .latents import Latents
 from .likelihood import score
 from .ops import Ops
-from .philox import Stream, normals
+from .philox import Stream
 from .reference import adam_update
+from .torch_ops.noise import normals
 
 # Rows x samples x width that the general path holds at once, outside training batches.
 _CHUNK_CELLS = {"cpu": 1 << 21, "cuda": 1 << 26}

@@ -1,11 +1,11 @@
-"""How many threads to use, and whose: ours or torch's."""
+"""Whose threads do the work: ours or torch's."""
 
 import contextlib
 import ctypes
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextvars import ContextVar, copy_context
+from contextvars import copy_context
 from threading import Event
 from typing import TypeVar
 
@@ -13,13 +13,13 @@ import torch
 
 from .. import _FIRST_PROCESS
 from .interrupts import Stopped, stop_if_asked, stopped_by
+from .thread_count import limit_native_threads, native_threads
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _WAKE_SECONDS = 0.05  # a signal that lands on another thread does not end the main one's wait
 _PART_CELLS, _LEAST_PART_CELLS, _LEAST_PART_ROWS = {"cpu": 1 << 18, "cuda": 1 << 24}, 1 << 13, 64
-_native: ContextVar[int | None] = ContextVar("native threads", default=None)
 # These act on the calling thread alone. `torch.set_num_threads` would also reach threads that start later.
 # threadpoolctl cannot find the MKL that is linked into torch.
 # Windows does not look for a symbol in the libraries that a library loads, so there OpenMP is named.
@@ -27,21 +27,6 @@ _WINDOWS_OPENMP = os.path.join(torch.__path__[0], "lib", "libiomp5md.dll")
 _TORCH = ctypes.CDLL(_WINDOWS_OPENMP if os.path.exists(_WINDOWS_OPENMP) else torch._C.__file__)
 _set_openmp = getattr(_TORCH, "omp_set_num_threads", lambda count: None)
 _swap_mkl = getattr(_TORCH, "MKL_Set_Num_Threads_Local", lambda count: 0)
-
-
-def native_threads() -> int:
-    """The kernels follow `torch.set_num_threads`."""
-    return _native.get() or torch.get_num_threads()
-
-
-@contextlib.contextmanager
-def limit_native_threads(count: int) -> Iterator[None]:
-    """Give the kernels that this thread calls `count` threads."""
-    token = _native.set(count)
-    try:
-        yield
-    finally:
-        _native.reset(token)
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from vadfast.kernels.latents import Latents
 from vadfast.kernels.native.cpu import CpuOps, CpuSteps
 from vadfast.kernels.steps import DecoderAdam
-from vadfast.kernels.threads import limit_native_threads
+from vadfast.kernels.thread_count import limit_native_threads
 from vadfast.kernels.triton import launching
 from vadfast.kernels.triton import ops as triton_ops
 from vadfast.kernels.triton import steps as triton_steps

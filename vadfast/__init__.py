@@ -47,6 +47,8 @@ if TYPE_CHECKING:
     from .predictors import VADClassifier as VADClassifier
     from .predictors import VADRegressor as VADRegressor
 else:
+    from .imports import importing_for
+
     _MODULES = {
         "DriftWarning": "data.notices",
         "Model": "interface",
@@ -71,9 +73,8 @@ else:
         """
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        # Threads that begin their imports at different modules can deadlock, so all begin at the same one.
-        importlib.import_module(".fitting", __name__)
-        module = importlib.import_module(f".{_MODULES[name]}", __name__)
+        with importing_for(f"vadfast.{name}"):
+            module = importlib.import_module(f".{_MODULES[name]}", __name__)
         globals()[name] = module if name == _MODULES[name] else getattr(module, name)
         return globals()[name]
 

@@ -22,8 +22,9 @@ from .kernels.randomness import generator
 from .kernels.threads import serial_torch
 from .model.decoders import input_size
 from .model.settings import Options
+from .progress import progress_bar
 from .rules.rules import split_bounds
-from .runtime import choose_device, plain_torch, progress_bar
+from .runtime import choose_device, plain_torch
 from .sources.schema_inference import Hints
 from .sources.schema_merge import bounds_as_read, check_same_options, kinds_as_read, with_shared_schema
 from .sources.training_data import training_data

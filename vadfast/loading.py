@@ -1,23 +1,23 @@
 """`load`: a saved file in, a model or an estimator out."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import nn
-
+from .imports import importing_for
 from .interface import Model, unpacked
 from .persistence import storage
-from .runtime import plain_torch
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
 
 
-@plain_torch()
 def load(
     path: str | os.PathLike[str],
     *,
-    device: str | torch.device = "auto",
-    decoder: nn.Module | None = None,
-    predictor: nn.Module | None = None,
+    device: "str | torch.device" = "auto",
+    decoder: "nn.Module | None" = None,
+    predictor: "nn.Module | None" = None,
 ) -> Model | Any:  # a type checker sees a Model, unless the result is annotated as an estimator
     """Open a saved `Model`, `VADClassifier` or `VADRegressor`, on the CPU unless `device` says otherwise.
 
@@ -34,19 +34,23 @@ def load(
     arrays, info = storage.read(path)
     result: Any
     if "estimator" in info:
-        from .predictors import restore
-
-        result = restore(arrays, info, decoder, predictor, device)
+        with importing_for("a saved estimator"):
+            from .predictors import restore
+            from .runtime import plain_torch
+        with plain_torch():
+            result = restore(arrays, info, decoder, predictor, device)
     elif predictor is not None:
         raise ValueError(f"{path} holds a model that has no predictor; leave predictor= out")
     else:
         result = unpacked(arrays, info, decoder, "auto", device)
     if decoder is not None:
-        decoder.load_state_dict(getattr(result, "generator_", result)._first.decoder.module.state_dict())
+        decoder.load_state_dict(
+            getattr(result, "generator_", result)._ensemble.members[0].decoder.module.state_dict()
+        )
     return result
 
 
-def load_generator(path: str | os.PathLike[str], *, device: str | torch.device = "auto") -> Model:
+def load_generator(path: str | os.PathLike[str], *, device: "str | torch.device" = "auto") -> Model:
     """The model of the features in any saved file: a `Model`, or an estimator's generator."""
     arrays, info = storage.read(path)
     if "estimator" in info and "settings" not in info:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from .checks import whole_number
+from .data.arrays import to_numpy
 from .data.notices import PassthroughWarning
 from .data.schema import Schema
 from .kernels.randomness import generator
@@ -133,7 +134,7 @@ class _Cells:
         )
         table = table.under(schema) if table.schema.keys else table
         self.rows, self._schema, self.places = table.rows, table.schema, sorted(table.schema.modelled)
-        self.values = table.read(slice(None)).cpu().numpy()[:, np.argsort(table.schema.modelled)]
+        self.values = to_numpy(table.read(slice(None)))[:, np.argsort(table.schema.modelled)]
         self._observed = ~np.stack([table.gaps(place) for place in range(len(table.names))], axis=1)
 
     def find(self, columns: Iterable[Any]) -> np.ndarray:

@@ -19,6 +19,7 @@ from .data.labels import as_classes, as_numbers, check_class_types, read_labels
 from .data.notices import PassthroughWarning, warn
 from .data.schema import Name, Schema, listed
 from .data.table import LEAST_CHUNK_ROWS, is_frame
+from .data.tensors import as_tensors
 from .estimator_base import off_device, renamed
 from .estimator_state import SavableEstimator, restore_one_of
 from .fitting import fit
@@ -28,7 +29,8 @@ from .kernels import randomness
 from .kernels.backends import check_backend
 from .model.decoders import own_module
 from .persistence.ensemble import pack, unpack
-from .runtime import choose_device, plain_torch, progress_bar
+from .progress import progress_bar
+from .runtime import choose_device, plain_torch
 from .sources.inputs import open_source
 from .sources.training_data import training_data
 from .supervised import prediction
@@ -228,7 +230,9 @@ class _Supervised(SavableEstimator):
         threads = threads_for(fitted.generator, fitted.module)
         with plain_torch(), threads, progress_bar("predict", self.progress) as show:
             source, parts = open_source(self._named_for(fitted.schema, X, table), ~gaps), []
-            for rows, values in source.read_as(fitted.schema).chunks(LEAST_CHUNK_ROWS, fitted.device):
+            for rows, values in as_tensors(
+                source.read_as(fitted.schema).chunks(LEAST_CHUNK_ROWS, fitted.device)
+            ):
                 parts.append(prediction.predict(fitted, values, samples, summary))
                 show(rows.stop / source.rows)
         result = np.concatenate(parts)

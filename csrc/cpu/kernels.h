@@ -82,20 +82,30 @@ struct NewtonArgs {
   int steps;
 };
 
-// kernels/torch_ops/bank.py defines this op.
+// kernels/torch_ops/bank.py defines this op. `packed_attention` takes the keys and values from `pack_bank`.
 struct BankArgs {
   const float* queries;       // [rows, features]
   const float* keys;          // [entries, features]
   const float* values;        // [entries, width]
-  const int32_t* query_tags;  // [rows]
+  const int32_t* query_tags;  // [rows], or null
   const int32_t* entry_tags;  // [entries]
-  const float* uniforms;      // [rows, picks]
+  const float* uniforms;      // [rows, picks]; a negative one asks for no pick
   float* mean;                // [rows, width]
   float* log_mass;            // [rows]
   float* concentration;       // [rows]
   int64_t* picked;            // [rows, picks]
   int64_t rows, entries;
   int features, width, picks;
+  const uint8_t* wanted = nullptr;  // [rows, width] the means that are not to be 0, or null for all
+};
+
+constexpr int kMostBankChunk = 128;  // entries; a packed table has a whole number of these
+
+struct PackBankArgs {
+  const float* table;  // [entries, width]
+  float* packed;       // zeros at first
+  int64_t entries;
+  int width;
 };
 
 // kernels/torch_ops/conditional.py defines this op.
@@ -169,6 +179,43 @@ struct CurveArgs {
   int64_t rows, columns;
 };
 
+// One of the boosted trees. A threshold is in the form of `half_order`, and a leaf is a half. Each is there
+// twice, so that a plain load spreads it over a vector.
+constexpr int kTreeNodes = 63;
+
+struct Tree {
+  uint32_t thresholds[kTreeNodes], leaves[kTreeNodes + 1];
+  uint8_t inputs[kTreeNodes];
+};
+
+// The parts of `Block.predict` in vadfast/regressions/block.py that read the inputs of one feature's cells.
+constexpr int kInputs = 16, kMostPanelRows = 32;
+
+struct CorrectArgs {
+  const float *means, *stds;  // [kInputs, stride]
+  int64_t cells, stride;      // the second is a multiple of kMostPanelRows
+  const float* network;       // its weights, or null
+  const Tree* trees;
+  int64_t tree_count;
+  const float* key_slopes;  // [keys, kInputs], with rows `key_stride` apart
+  int64_t key_stride;
+  int keys;
+  const float* mending;         // [terms, 2] the slopes of the products and of the inputs, or null
+  float *shifts, *log_factors;  // [stride] the network's outputs
+  float* sums;                  // [stride] of the trees' leaves
+  float* lines;                 // [keys, stride]
+  float* mended;                // [2, stride]
+  int32_t* tree_inputs;         // [kInputs, stride] in the form of `half_order`, or null
+};
+
+struct NormalsArgs {
+  uint64_t key;
+  const int64_t* rows;  // [count] their places in the stream
+  int64_t count;
+  int size;
+  float* result;  // [count, size]
+};
+
 struct Kernels {
   void (*masked_gaussian)(const GaussianArgs&, Worker&);
   void (*reparameterize)(const ReparameterizeArgs&, Worker&);
@@ -185,6 +232,11 @@ struct Kernels {
   void (*curve_means)(const CurveArgs&, Worker&);
   void (*grow_trees)(const GrowTreesArgs&, Worker&);
   void (*run_trees)(const RunTreesArgs&, Worker&);
+  // Only the engine calls these.
+  void (*pack_bank)(const PackBankArgs&, Worker&);
+  void (*packed_attention)(const BankArgs&, Worker&);
+  void (*correct)(const CorrectArgs&, Worker&);
+  void (*standard_normals)(const NormalsArgs&, Worker&);
 };
 
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;

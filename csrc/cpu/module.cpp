@@ -25,20 +25,19 @@ const std::vector<std::pair<std::string, const Kernels*>>& usable() {
   return builds;
 }
 
+const Kernels& kernels_for(const std::string& wanted) {
+  for (const auto& [name, kernels] : usable())
+    if (name == wanted) return *kernels;
+  throw py::value_error("this processor cannot run the instruction set " + wanted);
+}
+
 template <class Args>
 void run(void (*Kernels::*op)(const Args&, Worker&), const Args& args, const py::kwargs& call) {
-  const auto wanted = call["instruction_set"].cast<std::string>();
+  const Kernels& kernels = kernels_for(call["instruction_set"].cast<std::string>());
   const int threads = call["threads"].cast<int>();
   if (threads < 1) throw py::value_error("threads must be at least 1");
-  for (const auto& [name, kernels] : usable()) {
-    if (name != wanted) continue;
-    const auto job = [kernel = kernels->*op, &args](Worker& worker) { kernel(args, worker); };
-    const py::gil_scoped_release unlocked;
-    return run_team(
-        threads, [](const void* context, Worker& worker) { (*static_cast<decltype(&job)>(context))(worker); },
-        &job);
-  }
-  throw py::value_error("this processor cannot run the instruction set " + wanted);
+  const py::gil_scoped_release unlocked;
+  run_team(threads, [&](Worker& worker) { (kernels.*op)(args, worker); });
 }
 
 // Owns the widths that Mlp points to.
@@ -226,6 +225,8 @@ PYBIND11_MODULE(_cpu, module) {
     for (const auto& build : usable()) names.push_back(build.first);
     return names;
   });
+  // For the engine, which is a module of its own.
+  module.def("kernels", [](const std::string& name) { return py::capsule(&kernels_for(name), "kernels"); });
   module.def("masked_gaussian", [](const py::kwargs& call) {
     if (call["parts"].cast<int>() != call["threads"].cast<int>())
       throw py::value_error("each thread sums one part");

@@ -33,4 +33,9 @@ struct Worker {
 // Runs job(context, worker) on `threads` threads, the caller's among them, and rethrows a failure.
 void run_team(int threads, void (*job)(const void* context, Worker& worker), const void* context);
 
+template <class Job>
+void run_team(int threads, const Job& job) {
+  run_team(threads, [](const void* own, Worker& worker) { (*static_cast<const Job*>(own))(worker); }, &job);
+}
+
 }  // namespace vadfast

@@ -5,7 +5,8 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from ..latents import LatentRule, Latents
+from ..latent_rule import LatentRule
+from ..latents import Latents
 from ..ops import Likelihood, Ops
 from ..philox import Stream
 

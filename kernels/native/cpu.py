@@ -1,7 +1,5 @@
 """The threaded SIMD kernels of csrc/cpu."""
 
-import importlib
-import os
 from typing import Any
 
 import numpy as np
@@ -11,16 +9,15 @@ from torch import Tensor
 from ..decoder import Decoder
 from ..gauss_newton import Mode, empty_mode
 from ..interrupts import per_call, pieces, stop_if_asked
-from ..latents import LatentRule
+from ..latent_rule import LatentRule
 from ..steps import DecoderAdam, Problem, Steps, Weighed
-from ..threads import native_threads
+from ..thread_count import native_threads
 from ..torch_ops.bank import Attention, Entries
 from ..torch_ops.conditional import Conditional, Extra
 from ..torch_ops.networks import BATCH, NetworkData
 from ..torch_ops.trees import Splits, no_splits
 from .base import NativeOps
-
-_module = importlib.import_module(".._cpu", __package__)
+from .builds import chosen_instruction_set, module
 
 # Starting a thread takes about as long as this many rows of a pointwise op.
 _ROWS_PER_THREAD = 1024
@@ -36,21 +33,11 @@ _SPLIT_WORK = 4
 _WORK_PER_THREAD = 1 << 20
 
 
-def instruction_sets() -> list[str]:
-    """The builds that this processor runs, best first."""
-    return _module.instruction_sets()
-
-
 class CpuOps(NativeOps):
     name = "cpu"
 
     def __init__(self, instruction_set: str | None = None) -> None:
-        usable = instruction_sets()
-        self.instruction_set = instruction_set or os.environ.get("VADFAST_CPU") or usable[0]
-        if self.instruction_set not in usable:
-            raise ValueError(
-                f"VADFAST_CPU is {self.instruction_set!r}, but this processor runs only {usable}"
-            )
+        self.instruction_set = chosen_instruction_set(instruction_set)
 
     def runs_on(self, device: torch.device) -> bool:
         return device.type == "cpu"
@@ -177,7 +164,7 @@ class CpuOps(NativeOps):
 
     def call(self, op: str, **arguments: object) -> None:
         stop_if_asked()
-        getattr(_module, op)(instruction_set=self.instruction_set, **arguments)
+        getattr(module, op)(instruction_set=self.instruction_set, **arguments)
 
 
 class CpuSteps(Steps):

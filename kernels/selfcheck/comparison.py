@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..latents import LatentRule
+from ..latent_rule import LatentRule
 from ..ops import Ops
 from ..philox import Stream
 

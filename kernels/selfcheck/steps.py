@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..decoder import Mlp
-from ..latents import LatentRule, Latents
+from ..latent_rule import LatentRule
+from ..latents import Latents
 from ..reference import ReferenceOps
 from ..steps import DecoderAdam, Problem, Steps
 from .comparison import CPU, RULE, STEP_TOLERANCE, STREAM, TABLE_ROWS, Results, compare, uniform_cells

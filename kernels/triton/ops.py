@@ -8,7 +8,8 @@ import triton
 from torch import Tensor
 
 from ..interrupts import stop_if_asked
-from ..latents import LatentRule, Latents
+from ..latent_rule import LatentRule
+from ..latents import Latents
 from ..ops import Likelihood, Ops
 from ..philox import Stream
 from ..torch_ops.bank import Attention, Entries

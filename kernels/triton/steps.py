@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..decoder import Decoder, Mlp
 from ..gauss_newton import Mode
-from ..latents import LatentRule
+from ..latent_rule import LatentRule
 from ..ops import Ops
 from ..steps import DecoderAdam, Problem, Steps, Weighed
 from . import launching

@@ -19,7 +19,8 @@ from vadfast.data.bounds import read_bounds
 from vadfast.data.notices import PassthroughWarning, UnseenCategoryWarning
 from vadfast.data.schema import Schema
 from vadfast.data.table import Filling
-from vadfast.sources.inputs import new_rows, open_source
+from vadfast.sources.inputs import open_source
+from vadfast.sources.new_rows import new_rows
 from vadfast.sources.schema_inference import with_inferred_schema
 
 ALL = slice(None)

@@ -21,7 +21,8 @@ from vadfast.inference.mcmc.metropolis import Target, sample
 from vadfast.inference.mcmc.mixture import fit_mixture
 from vadfast.kernels.backends import select
 from vadfast.kernels.decoder import Mlp
-from vadfast.kernels.latents import LatentRule, Latents
+from vadfast.kernels.latent_rule import LatentRule
+from vadfast.kernels.latents import Latents
 from vadfast.kernels.philox import Stream
 from vadfast.kernels.steps import Problem
 

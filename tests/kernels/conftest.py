@@ -13,7 +13,8 @@ from tests.conftest import GPU, device_for
 from tests.kernels.host.build import CudaOnHostOps, SixteenLaneOps
 from tests.kernels.target import Target
 from vadfast.kernels.backends import NAMES, select
-from vadfast.kernels.native.cpu import CpuOps, instruction_sets
+from vadfast.kernels.native.builds import instruction_sets
+from vadfast.kernels.native.cpu import CpuOps
 
 OTHER_CPU_BUILDS = {f"cpu-{name}": name for name in instruction_sets()[1:]}
 # Where AVX-512 itself does not run, its code path does, without its instructions.

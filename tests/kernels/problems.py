@@ -2,7 +2,7 @@
 
 import torch
 
-from vadfast.kernels.latents import LatentRule
+from vadfast.kernels.latent_rule import LatentRule
 from vadfast.kernels.philox import Stream
 from vadfast.kernels.torch_ops.cells import INPUTS
 from vadfast.kernels.torch_ops.networks import BATCH, network_size

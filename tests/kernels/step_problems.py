@@ -6,7 +6,7 @@ import torch
 
 from tests.kernels.problems import STREAM, posteriors
 from vadfast.kernels.decoder import Mlp
-from vadfast.kernels.latents import LatentRule
+from vadfast.kernels.latent_rule import LatentRule
 
 STEP_OPS = ("train_step", "infer_steps", "weigh_samples")
 NOISES = ("fixed", "column", "cell")

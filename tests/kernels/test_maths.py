@@ -8,7 +8,8 @@ import torch
 
 from tests.kernels.host.build import load_maths_probe
 from tests.kernels.test_philox import KNOWN_ANSWERS
-from vadfast.kernels.philox import Stream, normals
+from vadfast.kernels.philox import Stream
+from vadfast.kernels.torch_ops.noise import normals
 
 
 @pytest.fixture(scope="module")

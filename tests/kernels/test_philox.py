@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 
-from vadfast.kernels.philox import Stream, derive_key, normals, philox
+from vadfast.kernels.philox import Stream, derive_key
+from vadfast.kernels.torch_ops.noise import normals, philox
 
 # (counter, key, output) for Philox4x32-10: zeros, ones, and the digits of pi.
 KNOWN_ANSWERS = [

@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from vadfast.kernels.threads import in_parallel, native_threads, serial_torch
+from vadfast.kernels.thread_count import native_threads
+from vadfast.kernels.threads import in_parallel, serial_torch
 
 
 @pytest.fixture(autouse=True)

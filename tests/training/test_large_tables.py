@@ -14,7 +14,7 @@ from vadfast.data import memory
 from vadfast.data.schema import Column, Schema
 from vadfast.inference import amortised
 from vadfast.io import parquet
-from vadfast.kernels.threads import limit_native_threads
+from vadfast.kernels.thread_count import limit_native_threads
 from vadfast.persistence import storage
 from vadfast.sources import training_data
 from vadfast.training import amortised as amortisation

@@ -19,8 +19,9 @@ from ..io.readers import read
 from ..io.stacked import StackedFile
 from ..io.writers import check_holds, written_suffix
 from ..loading import load_generator
+from ..progress import progress_bar
 from ..report.markup import count
-from ..runtime import choose_device, progress_bar
+from ..runtime import choose_device
 from ..sources.file import FileSource, GapCounts
 from ..sources.schema_inference import place_of
 from ..training.checkpoint import reserved

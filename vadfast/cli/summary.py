@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ..data.schema import CATEGORICAL
 from ..interface import Model
-from ..training.history import CATEGORICAL_ERRORS, NUMERIC_ERRORS
+from ..model.history import CATEGORICAL_ERRORS, NUMERIC_ERRORS
 from .parser import printable
 
 _MOST_LINES, _MOST_RULES = 100, 20

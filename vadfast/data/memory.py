@@ -4,15 +4,14 @@ import contextlib
 import math
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import psutil
-import torch
 from numpy.typing import DTypeLike
-from torch import Tensor
 
 # psutil reports the host's memory, even inside a container.
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -20,24 +19,25 @@ _ROOMY = 0.5  # the share of memory that a job's large arrays may take before th
 _SURELY_FITS = 1 << 10  # asking the system would be a tenth of the time that one row takes
 _ZEROS_BYTES = 1 << 24
 _DISK_CURE = "Set TMPDIR to a folder on a larger disk"
-CPU = torch.device("cpu")
 
 
-def memory_of(device: torch.device) -> int:
+def memory_of(device: Any = "cpu") -> int:
     """In bytes. It is all the memory, free or not, so that a job gets the same answer each time."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
+    if str(device) != "cpu":
+        return sys.modules["torch"].cuda.get_device_properties(device).total_memory
+    import psutil  # a small job does not wait for it
+
     limits = [path.read_bytes().strip() for path in map(Path, _CONTAINER_LIMITS) if os.access(path, os.R_OK)]
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
 
 
-def is_roomy(nbytes: int, device: torch.device) -> bool:
-    return nbytes <= _ROOMY * memory_of(device)
+def is_roomy(nbytes: int, device: Any = "cpu") -> bool:
+    return nbytes <= _SURELY_FITS or nbytes <= _ROOMY * memory_of(device)
 
 
-def check_fits(nbytes: int, what: str, cure: str, device: torch.device = CPU) -> None:
+def check_fits(nbytes: int, what: str, cure: str, device: Any = "cpu") -> None:
     if nbytes > _SURELY_FITS and nbytes > (there := memory_of(device)):
-        where = "this machine" if device.type == "cpu" else f"the GPU {device}"
+        where = "this machine" if str(device) == "cpu" else f"the GPU {device}"
         raise MemoryError(f"{what} needs {_size(nbytes)} of memory, and {where} has {_size(there)}. {cure}")
 
 
@@ -62,19 +62,6 @@ def check_disk(nbytes: int) -> None:
         raise MemoryError(
             f"this job needs {_size(nbytes)} beyond memory, and {folder} has {_size(free)} free. {_DISK_CURE}"
         )
-
-
-def large_zeros(
-    shape: tuple[int, ...], device: torch.device, dtype: type = np.float32, on_disk: bool = False
-) -> Tensor:
-    """On the CPU, a tensor that would crowd memory is mapped from a temporary file."""
-    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-    if device.type != "cpu":
-        return torch.zeros(shape, dtype=getattr(torch, np.dtype(dtype).name), device=device)
-    if not nbytes or (not on_disk and is_roomy(nbytes, device)):
-        # NumPy asks the system for huge pages, which spares a page walk for each gathered row.
-        return torch.from_numpy(np.zeros(shape, dtype))
-    return torch.from_numpy(mapped_zeros(shape, dtype))
 
 
 def mapped_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:

@@ -88,6 +88,13 @@ def nothing_observed() -> ValueError:
     return ValueError(f"{terms().table} has no observed cell{terms().mask_hint}")
 
 
+def diverged() -> ValueError:
+    return ValueError(
+        f"inference diverged: {terms().table} has values far from the training data's. "
+        "Check its units and order"
+    )
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Points at the user's line, however deep in the package the cause was found."""
     frame, level, inside = sys._getframe(), 1, ("vadfast", "contextlib")

@@ -9,9 +9,8 @@ from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from .arrays import Array, library_of, placed_as, to_numpy
 from .notices import terms
 
 NUMERIC = ("number", "integer", "date", "angle")
@@ -114,38 +113,47 @@ class Schema:
         """Each modelled column's first place in a row."""
         return {self.columns[place].name: index for index, place in reversed([*enumerate(self.modelled)])}
 
+    @cached_property
+    def row_columns(self) -> list[Column]:
+        """In the order of a row."""
+        return [self.columns[place] for place in self.modelled]
+
+    @cached_property
+    def names(self) -> set[Name]:
+        return {column.name for column in self.columns}
+
     def column_at(self, index: int) -> Column:
         """By its place in a row."""
-        return self.columns[self.modelled[index]]
+        return self.row_columns[index]
 
-    def encoded(self, cells: Tensor, columns: slice = slice(None)) -> Tensor:
+    def encoded(self, cells: Array, columns: slice = slice(None)) -> Array:
         """In place, from the user's numbers [rows, those `columns` of a row] to the model's.
 
         A sentinel becomes a gap. An angle, which is in both its places, becomes a point on a circle whose
         length is the period, so that a small error is the same in both units.
         """
         for own, index in enumerate(range(len(self.modelled))[columns] if self.is_recoded else ()):
-            column, values = self.column_at(index), cells[:, own]
+            column, values, library = self.column_at(index), cells[:, own], library_of(cells)
             for sentinel in column.sentinels:  # as float32 too, if that is how new rows come
-                narrow = float(torch.tensor(sentinel, dtype=torch.float64, device="cpu").float())
-                values.masked_fill_((values == sentinel) | (values == narrow), math.nan)
+                with np.errstate(over="ignore"):
+                    values[(values == sentinel) | (values == float(np.float32(sentinel)))] = math.nan
             if column.period:
-                radians = values.remainder(column.period) * (math.tau / column.period)
-                values.copy_(
-                    (radians.cos() if index in self.cosines else radians.sin()) * column.period / math.tau
-                )
+                radians = values % column.period * (math.tau / column.period)
+                wave = library.cos if index in self.cosines else library.sin
+                values[:] = wave(radians) * column.period / math.tau
         return cells
 
-    def decoded(self, values: Tensor) -> Tensor:
+    def decoded(self, values: Array) -> Array:
         """Rows [..., modelled] with each angle in both its places."""
-        values = values.clone() if self.cosines else values
+        values = 1 * values if self.cosines else values
         for index in self.cosines:
             column = self.column_at(index)
-            angle = values[..., index + 1].atan2(values[..., index]) * (column.period / math.tau)
+            radians = library_of(values).arctan2(values[..., index + 1], values[..., index])
+            angle = radians * (column.period / math.tau)
             angle = (angle / column.step).round() * column.step if column.step else angle
-            values[..., index : index + 2] = ((angle - column.origin) % column.period + column.origin)[
-                ..., None
-            ]
+            values[..., index] = values[..., index + 1] = (
+                angle - column.origin
+            ) % column.period + column.origin
         return values
 
     @cached_property
@@ -157,37 +165,34 @@ class Schema:
         return {column.name: column.kind for column in self.columns}
 
     @cached_property
-    def _spacings(self) -> Tensor:
-        spacings = [self.columns[place].spacing for place in self.modelled]
-        return torch.tensor(spacings, dtype=torch.float64, device="cpu")
+    def spacings(self) -> np.ndarray:
+        return np.array([column.spacing for column in self.row_columns])
 
-    @cached_property
-    def _codes(self) -> dict[int, np.ndarray]:
-        columns = (self.columns[place] for place in self.numeric)
-        return {i: np.array(each.codes) for i, each in enumerate(columns) if each.codes}
+    def codes_within(self, bounds: Array) -> dict[int, np.ndarray]:
+        """By place in a row, the codes of each column that has any within `bounds` [2, numeric]."""
+        codes = {index: np.array(each.codes) for index, each in enumerate(self.row_columns) if each.codes}
+        lows, highs = bounds.tolist() if codes else ([], [])
+        codes = {index: each[(lows[index] <= each) & (each <= highs[index])] for index, each in codes.items()}
+        return {index: each for index, each in codes.items() if len(each)}
 
-    def numeric_names(self, flags: Tensor) -> list[Name]:
+    def numeric_names(self, flags: Array) -> list[Name]:
         """The names of the numeric columns whose flag is true."""
-        return list({self.column_at(index).name: None for index in flags.nonzero()[:, 0].tolist()})
+        return list({self.column_at(index).name: None for index in np.flatnonzero(to_numpy(flags)).tolist()})
 
-    def snap(self, values: Tensor, bounds: Tensor) -> Tensor:
-        """float64 `[..., modelled]`, with integers made whole and dates put on their step.
+    def snap(self, values: Array, bounds: Array) -> Array:
+        """A float64 tensor `[..., modelled]`, with integers made whole and dates put on their step.
 
-        A column of codes gets the nearest one within `bounds`, which are `[2, numeric]`.
+        A column of codes gets the nearest one within `bounds`.
         """
-        if not (self._spacings.any() or self._codes):
+        codes = self.codes_within(bounds)
+        if not (self.spacings.any() or codes):
             return values
-        spacing = self._spacings.to(values.device)
+        spacing = placed_as(self.spacings, values)
         values = (values / spacing).round_().mul_(spacing).add_(0.0).where(spacing > 0, values)  # -0 + 0 is 0
-        lows, highs = bounds.tolist() if self._codes else ([], [])
-        for index, codes in self._codes.items():
-            if len(codes := codes[(lows[index] <= codes) & (codes <= highs[index])]):
-                column = values.select(-1, index)
-                middles = torch.from_numpy((codes[:-1] + codes[1:]) / 2).to(values.device)
-                nearest = torch.from_numpy(codes).to(values.device)[
-                    torch.searchsorted(middles, column.contiguous())
-                ]
-                column.copy_(nearest + 0 * column)  # NaN stays
+        for index, own in codes.items():
+            column, middles = values[..., index].contiguous(), placed_as((own[:-1] + own[1:]) / 2, values)
+            nearest = placed_as(own, values)[library_of(values).searchsorted(middles, column)]
+            values[..., index] = nearest + 0 * column  # NaN stays
         return values
 
     def place(self, key: Any, argument: str) -> int:

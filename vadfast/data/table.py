@@ -9,19 +9,16 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Protocol, Self
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from .arrays import Array, to_numpy
 from .batches import batch_rows
 from .limits import NO_LIMITS, Limits
-from .memory import CPU, memory_of
 from .notices import UnseenCategoryWarning, terms, warn
 from .schema import MOST_COLUMNS, Column, Label, Name, Schema, listed
 from .subsample import Sampler
 
-Array = np.ndarray | Tensor
-Worker = torch.device | None  # the device that will work on the rows, by default the table's own
-Chunks = Iterator[tuple[slice, Tensor]]
+Worker = Any  # the device that will work on the rows, or None for the table's own
+Chunks = Iterator[tuple[slice, Array]]
 FRAME_CONTAINERS = ("pandas", "polars", "pyarrow")
 CONTAINERS = (
     *(f"{library}.float{bits}" for library in ("numpy", "torch") for bits in (16, 32, 64)),
@@ -38,21 +35,21 @@ _CHUNK_CELLS = 1 << 17
 # A chunk costs a GPU hundreds of launches whatever its size. A row's latents and activations take memory
 # however few its columns, so the rows have a limit too.
 _GPU_CHUNK_CELLS, _GPU_CHUNK_ROWS = 1 << 23, 1 << 18
-# A large chunk is sized by the card's memory, of which a fill then takes a tenth to a fifth.
-_CARD_BYTES_PER_CELL, _LEAST_WIDTH = 512, 32
 
 
 class Filling(NamedTuple):
     """How a model fills `n` copies of a source, a chunk of rows at a time."""
 
     # From a chunk and the position of its first row, it gives each copy's index and values.
-    cells: Callable[[Tensor, int], Iterable[tuple[int, Tensor]]]
+    cells: Callable[[Array, int], Iterable[tuple[int, Array]]]
+    chunk_rows: int
     n: int = 1
     every_cell: bool = False  # or only the gaps
-    large_chunks: bool = False  # for rows that cost so little that a call's fixed cost would show
-    on_host: bool = False  # whether a chunk stays in the host's memory, wherever the model is
-    worker: torch.device = CPU  # the model's device, for which the chunks are sized
+    columns: frozenset[Name] | None = None  # the only ones that are filled, or None for all
     show: Callable[[int], None] = lambda rows: None  # it is told how many rows are done
+
+    def fills(self, column: Column) -> bool:
+        return self.columns is None or column.name in self.columns
 
 
 class Source(Protocol):
@@ -66,7 +63,7 @@ class Source(Protocol):
     rows: int
     names: Sequence[Name]
     named: bool = True
-    device: torch.device = CPU
+    device: Any = "cpu"
     schema: Schema
 
     def batches(self) -> Iterator["Table"]:
@@ -98,9 +95,9 @@ class Source(Protocol):
         """Writes each filled copy to its file, atomically and a batch at a time."""
 
     @property
-    def like(self) -> Callable[[Tensor], Array]:
+    def like(self) -> Callable[[Array], Array]:
         """Puts a result that is not a table in X's library and on its device. It does not keep X alive."""
-        return lambda result: result.cpu().numpy()
+        return to_numpy
 
 
 class Table(Source, Protocol):
@@ -136,7 +133,7 @@ class Table(Source, Protocol):
     def unseen(self) -> dict[Name, list[Label]]:
         """By column, the categories that the schema lacks. They are read as gaps, but never filled."""
 
-    def read(self, rows: slice | np.ndarray, columns: slice = slice(None)) -> Tensor:
+    def read(self, rows: slice | np.ndarray, columns: slice = slice(None)) -> Array:
         """A float64 copy of the columns of `schema.modelled`, with categories as codes and NaN in gaps."""
 
     def with_columns(self, columns: Mapping[int, np.ndarray]) -> Self:
@@ -146,10 +143,14 @@ class Table(Source, Protocol):
     def _copies(self, n: int) -> list[Array]:
         """Copies of the values, for `_write` to fill."""
 
-    def _write(self, target: Array, rows: slice, values: Tensor, where: Tensor | None) -> None:
-        """Puts values of the form that `read` gives into a copy, in all cells or only `where`."""
+    def _view(self, rows: slice) -> Array:
+        """As `read`, for one who will not change it."""
+        return self.read(rows)
 
-    def _finish(self, result: Array, every_cell: bool) -> Any:
+    def _write(self, target: Array, rows: slice, values: Array, filling: Filling) -> None:
+        """Puts values of the form that `read` gives into a copy."""
+
+    def _finish(self, result: Array, filling: Filling) -> Any:
         """A filled copy in X's container."""
 
     @property
@@ -171,7 +172,7 @@ class Table(Source, Protocol):
 
     def slices(self, least_rows: int = 1, step: int | None = None, worker: Worker = None) -> list[slice]:
         """Of `step` rows, or else of a size that suits the worker."""
-        step = step or max(least_rows, self._usual_rows(worker or self.device))
+        step = step or max(least_rows, usual_chunk_rows(self.columns, worker or self.device))
         return [slice(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
 
     def chunks(self, least_rows: int = 1, worker: Worker = None, step: int | None = None) -> Chunks:
@@ -183,29 +184,19 @@ class Table(Source, Protocol):
     def filled(self, filling: Filling) -> Iterator[Any]:
         """The model's work is done at once. Each copy is put in X's container when it is asked for."""
         results = self._copies(filling.n)
-        step = self._large_chunk_rows(filling) if filling.large_chunks else None
-        for rows in self.slices(LEAST_CHUNK_ROWS, step, filling.worker):
-            values, first = self.read(rows), self.positions[rows.start]
-            where = None if filling.every_cell else values.isnan()
-            for index, cells in filling.cells(values, first):
-                self._write(results[index], rows, cells, where)
-            filling.show(first + len(values))
+        for rows in self.slices(step=filling.chunk_rows):
+            first = self.positions[rows.start]
+            for index, cells in filling.cells(self._view(rows), first):
+                self._write(results[index], rows, cells, filling)
+            filling.show(first + rows.stop - rows.start)
         # Each copy is freed as soon as it has been converted.
-        return (self._finish(results.pop(0), filling.every_cell) for _ in range(filling.n))
+        return (self._finish(results.pop(0), filling) for _ in range(filling.n))
 
-    def _large_chunk_rows(self, filling: Filling) -> int:
-        if filling.worker == CPU:
-            return batch_rows(self.columns)
-        if filling.on_host:
-            return self._usual_rows(filling.worker)
-        width = len(self.schema.numeric) + sum(self.schema.classes)  # of a row's expectation
-        rows = memory_of(filling.worker) // (_CARD_BYTES_PER_CELL * max(width, _LEAST_WIDTH))
-        return max(rows, self._usual_rows(filling.worker))
 
-    def _usual_rows(self, worker: torch.device) -> int:
-        if worker.type == "cuda":
-            return min(_GPU_CHUNK_CELLS // self.columns, _GPU_CHUNK_ROWS)
-        return _CHUNK_CELLS // self.columns
+def usual_chunk_rows(columns: int, worker: Worker) -> int:
+    if str(worker) != "cpu":
+        return min(_GPU_CHUNK_CELLS // columns, _GPU_CHUNK_ROWS)
+    return _CHUNK_CELLS // columns
 
 
 def is_frame(data: Any) -> bool:

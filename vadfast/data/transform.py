@@ -5,16 +5,15 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..kernels.ops import Ops
-from ..kernels.torch_ops.quadrature import Curves
+from .host_transform import HostTransform
 
 # Beyond this a value is held in float32 without its square overflowing.
 LARGEST = 1e15
-_MOST_RATIO = 1e37
-SLIVER = 0.1  # the y between the two limits of a two-valued column
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +21,7 @@ class Transform:
     """y = offset + gain * asinh((x - centre) / scale), with the asinh left out where not `curved`.
 
     That is Johnson's S_U family: logarithmic in the tails, and linear within `scale` of the centre.
-    All fields are float64, with columns on the last axis.
+    All fields are float64, with columns on the last axis. `host` works out what follows from them alone.
     """
 
     centre: Tensor  # a constant column's value, and NaN for an empty one
@@ -54,9 +53,16 @@ class Transform:
         return len(self.centre)
 
     @cached_property
+    def host(self) -> HostTransform:
+        return HostTransform(*(getattr(self, field.name).cpu().numpy() for field in fields(self)))
+
+    def _placed(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(array, device=self.centre.device)
+
+    @cached_property
     def limits(self) -> Tensor:
         """The point masses in the model's units: float32 [2, columns]."""
-        return self.forward(self.censored).where(self.censored.isfinite(), self.censored).float()
+        return self._placed(self.host.limits)
 
     @cached_property
     def _curved_columns(self) -> Tensor:
@@ -95,32 +101,15 @@ class Transform:
     @cached_property
     def _inversion(self) -> tuple[Tensor, Tensor | None]:
         """[2, columns] the furthest y, and the reach of (y - offset) / gain if any column is curved."""
-        # Values may go well past the observed range, but one stray latent must not give any size at all.
-        margin = self.clip * (0.5 - 0.3 * self.curved)
-        reach = ((self.reach - self.offset) / self.gain).where(self.curved > 0, 0)
-        return self.reach + torch.stack([-margin, margin]), reach if self.curved.any() else None
+        host = self.host
+        return self._placed(host.furthest), self._placed(host.curved_reach) if host.curved.any() else None
 
     def training_range(self) -> Tensor:
-        """[2, columns] the least and greatest x of training, or the clip where a wild cell lay beyond it."""
-        ratio = (self.reach - self.offset) / self.gain
-        ends = ratio.sinh().where(self.curved > 0, ratio) * self.scale + self.centre
-        return self.censored.where(self.censored.isfinite(), ends)  # a point mass, without the rounding
-
-    def any_outside(self, x: Tensor) -> bool:
-        """Whether a cell lies beyond the training range, by more than its rounding."""
-        return bool(x.clamp(*self._wider_range).sub_(x).abs_().nansum())
-
-    @cached_property
-    def _wider_range(self) -> Tensor:
-        ends = self.training_range()
-        return ends + 1e-3 * (ends - ends.flip(0))
+        return self._placed(self.host.training_range)
 
     @cached_property
     def least_positive(self) -> Tensor:
-        """The least x of training where a column is bounded at 0 and never was 0, and otherwise NaN."""
-        least = self.training_range()[0]
-        never_zero = (self.reach[0] > self.forward(torch.zeros_like(least))) & (least > 0)
-        return self.bound(least).where((self.bounds[0] == 0) & never_zero, torch.nan)
+        return self._placed(self.host.least_positive)
 
     def draw(self, y: Tensor) -> Tensor:
         """As `inverse`, but a two-valued column gets one of its values even from the sliver between them."""
@@ -129,8 +118,7 @@ class Transform:
 
     @cached_property
     def is_two_valued(self) -> Tensor:
-        """bool [columns]. Those values are `censored`."""
-        return self.limits[1] - self.limits[0] < 1.01 * SLIVER
+        return self._placed(self.host.is_two_valued)
 
     def bound(self, x: Tensor) -> Tensor:
         return x.clamp(self.bounds[0], self.bounds[1])
@@ -143,20 +131,7 @@ class Transform:
 
     @cached_property
     def _curves(self) -> tuple[Tensor, Tensor]:
-        """The inverse as (x - centre) / scale, which float32 holds, and the least and greatest x."""
-        (furthest, reach), ends = self._inversion, self.bound(self.censored)
-        unit, endless = self.scale.where(self.scale > 0, 1), ends.new_tensor([[-math.inf], [math.inf]])
-        curves = Curves(
-            torch.stack([self.offset, self.gain]),
-            # On a curve, the normal's far tail would rule the mean.
-            self.reach.where(self.curved > 0, endless),
-            furthest,
-            torch.zeros_like(ends) if reach is None else reach,
-            ((ends - self.centre.nan_to_num()) / unit).clamp(-_MOST_RATIO, _MOST_RATIO),
-            self.limits.double(),
-            (1 / (unit * self.slope(self.censored))).where(self.censored.isfinite(), 0),
-        )
-        return torch.stack(curves).float(), ends
+        return self._placed(self.host.curves), self._placed(self.host.curve_ends)
 
     def slope(self, x: Tensor) -> Tensor:
         """dy/dx."""

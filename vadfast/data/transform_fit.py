@@ -10,11 +10,13 @@ from torch import Tensor
 
 from ..kernels.threads import in_parallel
 from .bounds import read_bounds
+from .host_transform import SLIVER
 from .notices import nothing_observed, terms, warn
 from .ranks import ALONE, Ranks
 from .schema import Name
 from .table import Table
-from .transform import LARGEST, SLIVER, Transform
+from .tensors import read_tensor
+from .transform import LARGEST, Transform
 from .values.ranges import natural_bounds
 
 _SAMPLE_ROWS = 8192
@@ -140,12 +142,16 @@ def _sample_columns(
 ) -> dict[int, np.ndarray]:
     """Observed values of each wanted column. Ranks pool theirs sorted, as quantiles, which make no rows."""
     rows = np.sort(random.choice(table.rows, min(table.rows, ranks.part(_SAMPLE_ROWS)), replace=False))
-    sample = table.read(rows, slice(len(wanted))).T.contiguous().cpu().numpy()  # [columns, sampled rows]
+    sample = (
+        read_tensor(table, rows, slice(len(wanted))).T.contiguous().cpu().numpy()
+    )  # [columns, sampled rows]
     counts = ranks.sum(torch.from_numpy((~np.isnan(sample)).sum(1)))
     found = {}
     for c in np.flatnonzero(wanted).tolist():
         sparse = counts[c] < 200 and len(rows) < table.rows
-        values = table.read(slice(None), slice(c, c + 1)).cpu().numpy().ravel() if sparse else sample[c]
+        values = (
+            read_tensor(table, slice(None), slice(c, c + 1)).cpu().numpy().ravel() if sparse else sample[c]
+        )
         values = values[~np.isnan(values)]
         found[c] = values if ranks.count == 1 else np.sort(values)
     partitions = ranks.gather(found)
@@ -164,7 +170,7 @@ def _extremes(table: Table, columns: slice) -> tuple[np.ndarray, np.ndarray]:
     """Each column's least and greatest observed value: inf and -inf where it has none."""
 
     def of_chunk(rows: slice) -> Tensor:
-        x = table.read(rows, columns)
+        x = read_tensor(table, rows, columns)
         return torch.stack([x.nan_to_num(math.inf).amin(0), x.nan_to_num_(-math.inf).amax(0)])
 
     lows, highs = torch.stack(in_parallel(of_chunk, table.slices()), dim=1).cpu().numpy()

@@ -9,31 +9,15 @@ from functools import cached_property
 
 from torch import Tensor
 
-from ..checks import whole_number
 from ..kernels.backends import select_steps
 from ..model.bank import refinement_weight
 from ..model.encoder import Encoder, empty_encoder
 from ..model.member import Member
+from ..model.route import ENCODER_ACTIVATION, ENCODER_WIDTHS, Route
 from .laplace import find_modes
 from .means import average, expectations
 
-_WIDTHS = (128, 128)
 _NEWTON_STEPS = 2  # in a round
-
-
-@dataclass(frozen=True)
-class Route:
-    members: int  # how many take part
-    entries: int  # of each one's bank, which still serves a row that many entries explain
-    least_cells: float = 0  # observed in a row
-    least_fit: float = -1e30  # their mean log-likelihood at the end
-
-    def __post_init__(self) -> None:
-        """It may come from a file."""
-        whole_number("members", self.members, 1, 2)
-        whole_number("entries", self.entries, 0, 2**20)
-        if not (abs(self.least_cells) <= 1e30 and abs(self.least_fit) <= 1e30):
-            raise ValueError(f"{self} is out of range")
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,10 +25,6 @@ class Amortised:
     route: Route
     members: list[Member]
     encoders: list[Encoder]  # for the members that take part
-
-    def __post_init__(self) -> None:
-        if len(self.encoders) != self.route.members:
-            raise ValueError("amortised inference needs more members than there are")
 
     def expectations(self, x: Tensor, hashes: Tensor) -> Tensor:
         means, fit, cells = self.attempt(x, hashes)
@@ -80,7 +60,9 @@ class Amortised:
 
 def empty_network(member: Member) -> Encoder:
     """With a fixed std, an encoder gives only means."""
-    settings = replace(member.settings, hidden=_WIDTHS, activation="silu", posterior_std=1.0)
+    settings = replace(
+        member.settings, hidden=ENCODER_WIDTHS, activation=ENCODER_ACTIVATION, posterior_std=1.0
+    )
     return empty_encoder(settings, member.decoder)
 
 

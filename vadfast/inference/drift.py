@@ -1,10 +1,11 @@
 """Warns of a batch that is, as a whole, unlike the training rows."""
 
-from torch import Tensor
+import numpy as np
 
+from ..data.arrays import Array, library_of, placed_as, to_numpy
+from ..data.host_transform import HostTransform
 from ..data.notices import DriftWarning, terms, warn
-from ..data.schema import Name, listed
-from .ensemble import Ensemble
+from ..data.schema import Name, Schema, listed
 
 _FAR = 1 / 3  # of a column's range, after the transform; a normal column of 1,000 rows gets over five stds
 _SHARE = 0.1  # of a batch's rows must lie so far out, or more of them less far
@@ -13,27 +14,31 @@ _SHARE = 0.1  # of a batch's rows must lie so far out, or more of them less far
 class DriftCheck:
     """For the chunks of one call. It names each column once."""
 
-    def __init__(self, ensemble: Ensemble) -> None:
-        self._transform, self._schema = ensemble.transform, ensemble.schema
-        self._wanted = ensemble.members[0].settings.uses.drift_warning
+    def __init__(self, transform: HostTransform, schema: Schema, wanted: bool) -> None:
+        self._transform, self._schema, self._wanted = transform, schema, wanted
         self._named: set[Name] = set()
         self._rows = 0  # in the largest chunk, so that a short last one is not taken for a whole batch
 
-    def __call__(self, values: Tensor) -> Tensor:
-        """Gives the rows back, on the model's device."""
-        values = values.to(self._transform.centre.device)
-        numbers, self._rows = values[:, : self._transform.columns], max(self._rows, len(values))
-        if self._wanted and self._transform.any_outside(numbers) and values.isnan().any():
-            self._check(numbers)
+    def __call__(self, values: Array) -> Array:
+        """Gives the rows back."""
+        numbers, self._rows = values[:, : len(self._schema.numeric)], max(self._rows, len(values))
+        if self._wanted:
+            low, high = placed_as(self._transform.wider_range, values)
+            is_outside = (numbers < low) | (numbers > high)
+            # A row adds at most 1 to a column's count, so most batches need no closer look.
+            if library_of(values).count_nonzero(is_outside) >= max(_SHARE * self._rows, 1):
+                self._check(
+                    to_numpy(numbers[is_outside.any(1)]), bool(library_of(values).isnan(values).any())
+                )
         return values
 
-    def _check(self, numbers: Tensor) -> None:
+    @np.errstate(all="ignore")
+    def _check(self, numbers: np.ndarray, has_gaps: bool) -> None:
         transform, (low, high) = self._transform, self._transform.reach
-        # A gap counts as the centre. Wild cells of training lay beyond the clip, and tell of no range.
-        y = transform.forward(numbers.where(~numbers.isnan(), transform.centre))
-        y = y.clamp(-transform.clip, transform.clip)
-        excess = (y - y.clamp(low, high)).abs_() / (_FAR * (high - low))
-        drifted = excess.clamp_(max=1).nansum(0) >= max(_SHARE * self._rows, 1)
+        # Wild cells of training lay beyond the clip, and tell of no range.
+        y = transform.forward(numbers).clip(-transform.clip, transform.clip)
+        excess = np.abs(y - y.clip(low, high)) / (_FAR * (high - low))
+        drifted = has_gaps & (np.nansum(excess.clip(max=1), 0) >= max(_SHARE * self._rows, 1))
         drifted[self._schema.keys] = False
         if names := [name for name in self._schema.numeric_names(drifted) if name not in self._named]:
             self._named.update(names)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.memory import CPU
-from ..data.notices import terms
+from ..data.notices import diverged
 from ..data.schema import Schema
+from ..data.tensors import CPU
 from ..data.transform import Transform
 from ..kernels.decoder import Mlp
 from ..kernels.philox import Stream, derive_key
@@ -20,6 +20,7 @@ from ..lookups.lookup import Lookups
 from ..model.bank import hash_rows, no_hashes, unowned
 from ..model.likelihoods import encode
 from ..model.member import Member
+from ..model.settings import Settings
 from ..regressions.stage import Regressions, Unfamiliar
 from ..regressions.sweep import Restriction
 from ..rules.constraints import Found
@@ -51,6 +52,10 @@ class Ensemble:
     @property
     def transform(self) -> Transform:
         return self.members[0].transform
+
+    @property
+    def settings(self) -> Settings:
+        return self.members[0].settings
 
     @property
     def device(self) -> torch.device:
@@ -105,7 +110,7 @@ class Ensemble:
 
     @cached_property
     def solver(self) -> Solver:
-        return Solver(Rules(self.schema), self.found, self.transform)
+        return Solver(Rules(self.schema), self.found, self.transform.host)
 
     def determined(self, values: Tensor) -> Tensor:
         """The rows with the gaps filled that the found rules leave no doubt about."""
@@ -306,8 +311,5 @@ def _rows_with(flags: Tensor) -> Tensor:
 
 def _finite(values: Tensor) -> Tensor:
     if not values.isfinite().all():
-        raise ValueError(
-            f"inference diverged: {terms().table} has values far from the training data's. "
-            "Check its units and order"
-        )
+        raise diverged()
     return values

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..kernels.latents import LatentRule
+from ..kernels.latent_rule import LatentRule
 from ..kernels.steps import Problem, Steps
 from ..model.settings import Settings
 

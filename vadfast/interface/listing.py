@@ -3,15 +3,14 @@
 import math
 
 from ..data.values.ranges import MOST_LEVELS
-from ..inference.ensemble import Ensemble
-from ..rules.solver import Solver
 from ..rules.text import found_text, name_of, range_text, stated_texts, values_text
+from ..structure.imputer import Imputer
 from ..structure.structure import Structure
 
 
-def listed_rules(ensemble: Ensemble, structure: Structure, solver: Solver) -> list[str]:
+def listed_rules(imputer: Imputer, structure: Structure) -> list[str]:
     """Without the two inferred bounds that nearly every table has: that of 0, and a short scale's ends."""
-    schema, transform = structure.schema, ensemble.transform
+    schema, transform, solver = structure.schema, imputer.transform, imputer.solver
     stated, found = list(stated_texts(structure.rules)), [found_text(each, schema) for each in solver.kept]
     for index, sign in structure.monotone:
         found.append(f"{name_of(schema.column_at(index))} never {'falls' if sign > 0 else 'rises'} over time")

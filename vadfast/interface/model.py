@@ -2,40 +2,31 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-from torch import nn
-
 from ..checks import whole_number
-from ..data.memory import large_zeros
-from ..data.table import Filling
-from ..inference.ensemble import Ensemble
-from ..inference.mcmc.posterior import Sampling
-from ..kernels.philox import derive_key
-from ..kernels.randomness import generator
-from ..model.decoders import own_module
-from ..persistence import ensemble as saving
+from ..engine.record import is_covered
+from ..imports import importing_for
+from ..model.history import ERRORS
 from ..persistence import storage
 from ..persistence import structure as saving_structure
+from ..persistence.saved import Saved, read_saved
 from ..rules.rules import Rules
-from ..runtime import plain_torch, progress_bar
-from ..sources.inputs import new_rows
-from ..sources.training_data import TrainingData, training_data
-from ..structure.learning import with_contexts, with_unbroken_directions
+from ..sources.inputs import is_stream
 from ..structure.structure import Structure
-from ..training.history import ERRORS
-from ..training.incremental import carry_on
-from ..training.posteriors import TrainedPosteriors
 from .listing import listed_rules
-from .posterior import Posterior, by_chains, by_optimisation
-from .runner import Runner
+from .posterior import Posterior
+from .runner import Runner, has_engine
 
 if TYPE_CHECKING:
+    from torch import nn
+
+    from ..inference.ensemble import Ensemble
     from ..report import Report
+    from ..sources.training_data import TrainingData
+    from ..training.posteriors import TrainedPosteriors
 
 
 class Model:
@@ -43,7 +34,8 @@ class Model:
 
     Its methods take `X` and `mask` as `fit` does, and their results have X's container, types and device.
     X can also be one row as a dict, or a list of dicts. If X is the path of a file or folder, the result is
-    an Arrow table or a NumPy array.
+    an Arrow table or a NumPy array. If X gives an Arrow stream, as a Polars `LazyFrame` or a DuckDB relation
+    does, the result is a `pyarrow.RecordBatchReader`.
 
     Attributes:
         history: The loss of each epoch, and each column's error on held-out cells.
@@ -61,14 +53,12 @@ class Model:
 
     def __init__(
         self,
-        ensemble: Ensemble,
+        model: "Ensemble | Saved",
         posteriors: Posterior | None = None,
         progress: bool | None = None,
         structure: Structure | None = None,
     ) -> None:
-        self._structure = structure or Structure(Rules(ensemble.schema))
-        self._progress = progress
-        self._adopt(ensemble)
+        self._adopt(Runner(model, structure or Structure(Rules(model.schema)), progress))
         self.posteriors = posteriors
         self._trained: Callable[[], Posterior] | None = None
 
@@ -85,15 +75,16 @@ class Model:
             >>> vadfast.fit(X, epochs=5, members=1, latent_dim=2).posteriors.mean.shape
             (1, 100, 2)
         """
+        from .updating import read_rows, working
+
         if trained := self._trained:
-            with self._runner.working():
+            with working(self._ensemble):
                 result = vars(self).setdefault("posteriors", trained())  # before another thread can miss both
             self._trained = None
             return result
         X, mask, glimpse = self._untrained
-        with plain_torch():
-            if self._read(X, mask).glimpse() != glimpse:
-                raise ValueError("X has changed since training, which sampled it; call infer on its old rows")
+        if read_rows(self._runner, X, mask).glimpse() != glimpse:
+            raise ValueError("X has changed since training, which sampled it; call infer on its old rows")
         return self.infer(X, mask)
 
     @property
@@ -118,7 +109,7 @@ class Model:
             >>> vadfast.fit(np.column_stack([parts, parts.sum(1)]), epochs=5).rules
             ['x2 == x0 + x1']
         """
-        return listed_rules(self._ensemble, self._structure, self._runner.solver)
+        return listed_rules(self._runner.imputer, self._structure)
 
     @property
     def backend(self) -> str:
@@ -129,15 +120,19 @@ class Model:
             >>> vadfast.fit([[0.5, 1], [1.5, 2], [2.5, 4]], backend="reference", epochs=5).backend
             'reference'
         """
-        return self._first.ops.name
+        return self._runner.backend
 
-    def impute(self, X: Any, mask: Any = None, *, out: str | os.PathLike[str] | None = None) -> Any:
+    def impute(
+        self, X: Any, mask: Any = None, *, columns: Any = None, out: str | os.PathLike[str] | None = None
+    ) -> Any:
         """Returns X with each gap filled by its posterior mean, or by its likeliest category.
 
         Observed cells come back unchanged, and a row's result depends on no other row, unless the model
         has `groups` or `time`.
 
         Args:
+            columns: The columns to fill, by default all. They get the same values as they would with the
+                others, whose gaps stay and cost nothing.
             out: A file to write the result to, atomically and a batch at a time, in place of returning it.
                 For an array it is a .npy file. For a path, its suffix picks the format.
 
@@ -153,8 +148,8 @@ class Model:
         if not isinstance(out, str | os.PathLike | None):
             raise TypeError(f"out must be the path of a file, not {type(out).__name__}")
         if out is None:
-            return self._runner.impute(X, mask)[0]
-        self._runner.impute(X, mask, lambda source, filling: source.save([Path(out)], filling))
+            return self._runner.impute(X, mask, None, columns)[0]
+        self._runner.impute(X, mask, lambda source, filling: source.save([Path(out)], filling), columns)
         return None
 
     def reconstruct(self, X: Any, mask: Any = None) -> Any:
@@ -169,7 +164,9 @@ class Model:
             >>> residuals.shape
             (100, 3)
         """
-        return self._runner.reconstruct(X, mask)[0]
+        with importing_for("reconstruct"):
+            from .inference import reconstruct
+        return reconstruct(self._runner, X, mask)
 
     def draw(
         self,
@@ -241,12 +238,14 @@ class Model:
         """
         if not isinstance(method, str) or method not in ("adam", "metropolis"):
             raise ValueError(f"method must be 'adam' or 'metropolis', not {method!r}")
+        with importing_for("infer"):
+            from .inference import by_chains, by_optimisation
         options = {"chains": chains, "draws": draws, "components": components, "seed": seed}
         given = {name: value for name, value in options.items() if value is not None}
         if method == "metropolis":
             if steps is not None:
                 raise ValueError("method='metropolis' takes no steps; pass draws")
-            return by_chains(self._runner, X, mask, Sampling(**given))
+            return by_chains(self._runner, X, mask, **given)
         if given:
             raise ValueError(f"method='adam' takes no {' or '.join(given)}; pass method='metropolis'")
         steps = 0 if steps is None else whole_number("steps", steps, 0, 10**6)
@@ -266,11 +265,9 @@ class Model:
             >>> bool(outlier < usual)
             True
         """
-        with self._runner.reading(X, mask, "log_likelihood", on_kernels=False) as (source, show):
-            result = large_zeros((source.rows,), source.device, np.float64)
-            for rows, values in self._runner.chunks(source, show):
-                result[rows] = self._ensemble.log_likelihood(values)
-            return source.like(result)
+        with importing_for("log_likelihood"):
+            from .inference import log_likelihood
+        return log_likelihood(self._runner, X, mask)
 
     def sample(self, n: int, *, seed: int = 0) -> Any:
         """Returns `n` new rows, in the container and types that the model was fitted on.
@@ -283,15 +280,9 @@ class Model:
             >>> model.sample(5).shape
             (5, 3)
         """
-        n, seed, ensemble = whole_number("n", n, 1), whole_number("seed", seed, 0), self._ensemble
-        with plain_torch():
-            completion, container = self._runner.completion(), self._first.settings.container
-            filling = Filling(
-                lambda gaps, row: [(0, completion.sample(len(gaps), seed, row))], every_cell=True
-            )
-            rows = new_rows(n, self._structure.schema, container, ensemble.device, filling)
-            completion.warn_of_broken_rules()
-            return rows
+        with importing_for("sample"):
+            from .inference import sample
+        return sample(self._runner, whole_number("n", n, 1), whole_number("seed", seed, 0))
 
     def report(self, X: Any, mask: Any = None) -> "Report":
         """Returns an HTML page on X's gaps and how well the model fills them. A notebook displays it.
@@ -303,8 +294,8 @@ class Model:
             >>> model = vadfast.fit(X, epochs=5)
             >>> model.report(X).save("report.html")
         """
-        from .reporting import report_on
-
+        with importing_for("report"):
+            from .reporting import report_on
         return report_on(self._runner, X, mask, self.history, self._about(), self.rules)
 
     def partial_fit(self, X: Any, mask: Any = None) -> Self:
@@ -327,18 +318,10 @@ class Model:
                 "partial_fit cannot update a model with an analysis, whose draws would ignore the new rows; "
                 "fit all the rows anew"
             )
-        with self._runner.working(), progress_bar("partial_fit", self._progress) as show:
-            data = self._read(X, mask, adds_categories=own_module(self._first.decoder) is None)
-            structure = replace(
-                self._structure, rules=replace(self._structure.rules, schema=data.table.schema)
-            )
-            seed = derive_key(self._first.settings.seed, "update", self._ensemble.rows)
-            structure, data = with_unbroken_directions(structure, data), data.with_substitutes(seed)
-            ensemble, posteriors = carry_on(self._ensemble, with_contexts(data, structure, seed), show)
-            if self._structure.links_rows:  # training's own errors do not allow for doubt about the context
-                ensemble.history.update({name: self._ensemble.history[name] for name in ERRORS})
-        self._structure = structure
-        self._adopt(ensemble)
+        with importing_for("partial_fit"):
+            from .updating import updated
+        ensemble, structure, data, posteriors = updated(self._runner, X, mask)
+        self._adopt(Runner(ensemble, structure, self._runner.progress))
         return self._trained_on(X, mask, data, posteriors)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -361,64 +344,73 @@ class Model:
         return f"<vadfast.Model: {self._about()}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
+        model = self._runner.model
         # As NumPy arrays, since multiprocessing would move tensors into shared memory.
         return _unpickle, (
             *self._packed(),
-            own_module(self._first.decoder),
+            model.members[0].module if not isinstance(model, Saved) else None,
             self.backend,
-            str(self._ensemble.device),
+            str(model.device) if not isinstance(model, Saved) else "cpu",
             self.posteriors if self._trained else vars(self).get("posteriors"),
-            self._progress,
+            self._runner.progress,
             storage.FORMAT_VERSION,
         )
 
+    @property
+    def _ensemble(self) -> "Ensemble":
+        return self._runner.ensemble
+
     def _packed(self) -> tuple[storage.Arrays, dict[str, Any]]:
-        (arrays, info), (more, about) = saving.pack(self._ensemble), saving_structure.pack(self._structure)
-        return arrays | more, info | about
+        saved, (more, about) = self._runner.saved(), saving_structure.pack(self._structure)
+        return saved.arrays | more, saved.info | about
 
-    def _adopt(self, ensemble: Ensemble) -> None:
-        self._ensemble, self._first = ensemble, ensemble.members[0]
-        self._runner = Runner(ensemble, self._structure, self._progress)
+    def _adopt(self, runner: Runner) -> None:
+        self._runner, self._structure, history = runner, runner.structure, runner.model.history
         own = len(self._structure.schema.columns)  # without the context's columns
-        self.history = ensemble.history | {name: ensemble.history[name][:own] for name in ERRORS}
-
-    def _read(self, X: Any, mask: Any, adds_categories: bool = False) -> TrainingData:
-        random = generator(self._first.settings.seed, "working sample")
-        return training_data(X, mask, None, random, self._structure.schema, adds_categories=adds_categories)
+        self.history = history | {name: history[name][:own] for name in ERRORS}
 
     def _trained_on(
-        self, X: Any, mask: Any, data: TrainingData, posteriors: TrainedPosteriors | None
+        self, X: Any, mask: Any, data: "TrainingData", posteriors: "TrainedPosteriors | None"
     ) -> Self:
         vars(self).pop("posteriors", None)
         like = data.table.like
+        X = data.source if is_stream(X) else X  # a stream cannot be read again, but its copy can
         self._trained = (lambda: Posterior(*map(like, posteriors()))) if posteriors else None
         self._untrained = (X, mask, data.glimpse()) if posteriors is None else (None, None, None)
         return self
 
     def _about(self) -> str:
-        settings = self._first.settings
+        settings = self._runner.model.settings
         return (
             f"{len(self._structure.schema.columns)} columns, {settings.latent_dim} latents, "
-            f"{len(self._ensemble.members)} member(s), preset {settings.preset!r}, backend {self.backend!r}"
+            f"{settings.member_count} member(s), preset {settings.preset!r}, backend {self.backend!r}"
         )
 
 
 def unpacked(
     arrays: storage.Arrays,
     info: dict[str, Any],
-    module: nn.Module | None,
+    module: "nn.Module | None",
     backend: str,
     device: Any,
     **others: Any,
 ) -> Model:
-    ensemble = saving.unpack(arrays, info, module, backend, device)
-    return Model(ensemble, structure=saving_structure.unpack(arrays, info, ensemble.schema), **others)
+    saved = read_saved(arrays, info)
+    model: Ensemble | Saved = saved
+    is_native = backend in ("auto", "cpu") and str(device) in ("auto", "cpu") and module is None
+    if not (is_native and is_covered(saved) and has_engine()):
+        with importing_for(
+            "a model that has an encoder, the paper's recipe or your own decoder, or runs on a GPU"
+        ):
+            from ..persistence.ensemble import ensemble_of
+        model = ensemble_of(saved, module, backend, device)
+    return Model(model, structure=saving_structure.unpack(arrays, info, saved.schema), **others)
 
 
 def _unpickle(
     arrays: storage.Arrays,
     info: dict[str, Any],
-    module: nn.Module | None,
+    module: "nn.Module | None",
     backend: str,
     device: str,
     posteriors: Posterior | None,

@@ -1,15 +1,8 @@
-"""The posteriors of a table's rows, as `Model.infer` finds and returns them."""
+"""The posteriors of a table's rows, as `Model.infer` returns them."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
-from ..data.memory import large_zeros
-from ..data.notices import warn
-from ..data.table import Array
-from ..inference.mcmc.posterior import Sampling, empty_results, rows_at_once
-from .runner import Runner
-
-_MOST_R_HAT = 1.2  # above this, chains have plainly not mixed
+from ..data.arrays import Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,27 +42,3 @@ class Posterior:
     mixture_weights: Array | None = None
     mixture_means: Array | None = None
     mixture_covariances: Array | None = None
-
-
-def by_optimisation(runner: Runner, X: Any, mask: Any, steps: int) -> Posterior:
-    members = runner.ensemble.members
-    with runner.reading(X, mask, "infer") as (source, show):
-        result = large_zeros((2, len(members), source.rows, members[0].decoder.latent_dim), source.device)
-        for rows, values in runner.chunks(source, show):
-            result[:, :, rows] = runner.ensemble.posterior(values, steps)
-        return Posterior(*map(source.like, result))
-
-
-def by_chains(runner: Runner, X: Any, mask: Any, sampling: Sampling) -> Posterior:
-    ensemble = runner.ensemble
-    with runner.reading(X, mask, "infer", on_kernels=False) as (source, show):
-        results = empty_results(ensemble.members, source.rows, sampling, source.device)
-        for rows, values in runner.chunks(source, show, rows_at_once(ensemble.members[0].decoder, sampling)):
-            for name, part in ensemble.sampled_posterior(values, sampling).items():
-                results[name][:, rows] = part
-        if unmixed := int((~(results["r_hat"].amax((0, 2)) <= _MOST_R_HAT)).sum()):
-            warn(
-                f"the chains have not mixed in {unmixed} of {source.rows} rows (r_hat > {_MOST_R_HAT}). "
-                f"Raise draws (now {sampling.draws}); if r_hat stays high, they are in separate modes"
-            )
-        return Posterior(**{name: source.like(result) for name, result in results.items()})

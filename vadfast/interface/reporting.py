@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
+import numpy as np
 
 from ..data.notices import UnseenCategoryWarning
 from ..data.table import Source
@@ -18,19 +18,19 @@ from .runner import Runner
 def report_on(
     runner: Runner, X: Any, mask: Any, history: Mapping[str, Any], about: str, rules: list[str]
 ) -> Report:
-    def draw_rows(values: Tensor, whole: Tensor, n: int) -> Tensor:
-        drawn = values.new_empty(n, *values.shape)  # on the CPU
+    def draw_rows(values: np.ndarray, whole: np.ndarray, n: int) -> np.ndarray:
+        drawn = np.empty((n, *values.shape))
         for draw, cells in draws(runner.completion().chunk(values), n, 0, None, whole):
             drawn[draw] = cells
         return drawn
 
-    with runner.working():
+    with runner.imputer.working():
         source = runner.open(X, mask)
         return make_report(source, history, draw_rows, about, _suggestions(runner, source), rules)
 
 
 def suggestions_for(runner: Runner, X: Any) -> list[str]:
-    with runner.working(), warnings.catch_warnings():
+    with runner.imputer.working(), warnings.catch_warnings():
         warnings.simplefilter("ignore", UnseenCategoryWarning)  # filling gives it
         return _suggestions(runner, runner.open(X, None))
 

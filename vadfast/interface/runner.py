@@ -1,71 +1,83 @@
 """Runs a model over a user's table, a chunk of rows at a time."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import importlib.util
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..checks import whole_number
-from ..data.table import LEAST_CHUNK_ROWS, Chunks, Filling, Source
-from ..inference.drift import DriftCheck
-from ..inference.ensemble import Ensemble
-from ..kernels.threads import serial_torch
-from ..model.decoders import own_module
-from ..rules.solver import Solver
-from ..runtime import plain_torch, progress_bar
-from ..sources.inputs import open_source
+from ..data.schema import Name
+from ..data.table import Filling, Source
+from ..engine.record import is_covered
+from ..imports import importing_for
+from ..persistence.saved import Saved
+from ..progress import progress_bar
+from ..sources.dicts import PlainDicts
+from ..sources.inputs import is_stream, open_source
 from ..structure.completion import Completion
 from ..structure.departures import Departure
+from ..structure.imputer import Imputer
 from ..structure.structure import Structure
 
-_Plan = Callable[[Completion, Source], Filling]
-_Use = Callable[[Any, Filling], Any]
-_Show = Callable[[int], None]
+if TYPE_CHECKING:
+    from ..inference.ensemble import Ensemble
+
+Plan = Callable[[Completion, Source], Filling]
+Use = Callable[[Any, Filling], Any]
 
 
 @dataclass(frozen=True)
 class Runner:
-    ensemble: Ensemble
+    """Its `model` is a saved one only if the engine can run that. Either form is made on demand."""
+
+    model: "Ensemble | Saved"
     structure: Structure
     progress: bool | None
+
+    @cached_property
+    def ensemble(self) -> "Ensemble":
+        if not isinstance(self.model, Saved):
+            return self.model
+        with importing_for("this method"):
+            from ..persistence.ensemble import ensemble_of
+        return ensemble_of(self.model, None, "cpu", "cpu")
+
+    def saved(self) -> Saved:
+        if isinstance(self.model, Saved):
+            return self.model
+        from ..persistence.ensemble import saved_of
+
+        return saved_of(self.model)
+
+    @property
+    def backend(self) -> str:
+        return "cpu" if isinstance(self.model, Saved) else self.model.members[0].ops.name
+
+    @cached_property
+    def imputer(self) -> Imputer:
+        if self.backend == "cpu" and is_covered(saved := self.saved()):
+            from ..engine.imputer import NativeImputer  # whose module may not have been built
+
+            return NativeImputer(saved, self.structure)
+        from ..structure.torch_imputer import TorchImputer
+
+        return TorchImputer(self.ensemble, self.structure)
 
     def open(self, X: Any, mask: Any, allow_empty: bool = False) -> Source:
         schema = self.structure.schema
         return open_source(X, mask, schema=schema, allow_empty=allow_empty).read_as(schema)
 
     def completion(self) -> Completion:
-        return Completion(self.ensemble, self.structure, self.solver)
+        return Completion(self.imputer, self.structure, self.model.settings.uses.drift_warning)
 
-    @cached_property
-    def solver(self) -> Solver:
-        return Solver(self.structure.rules, self.ensemble.found, self.ensemble.transform)
+    def impute(self, X: Any, mask: Any, use: Use | None = None, columns: Any = None) -> Any:
+        plan = partial(Completion.mean_filling, columns=self._names_of(columns))
+        if use is None and mask is None and not self.structure.links_rows and is_stream(X):
+            from .streaming import filled_stream
 
-    @contextmanager
-    def working(self, on_kernels: bool = True) -> Iterator[None]:
-        """`on_kernels` is for work that is nearly all in the CPU's tile kernels, where the model has them."""
-        first = self.ensemble.members[0]
-        has_kernels = first.ops.name == "cpu" and own_module(first.decoder) is None
-        with plain_torch(), serial_torch(on_kernels and has_kernels):
-            yield
-
-    @contextmanager
-    def reading(
-        self, X: Any, mask: Any, label: str, on_kernels: bool = True
-    ) -> Iterator[tuple[Source, _Show]]:
-        """X under the model's schema, and a function that shows how many of its rows are done."""
-        with self.working(on_kernels), progress_bar(label, self.progress) as show:
-            # A partition of a Dask frame may have no rows, and `impute` is mapped over them all.
-            source = self.open(X, mask, allow_empty=label == "impute")
-            yield source, lambda done: show(done / source.rows)
-
-    def chunks(self, source: Source, show: _Show, step: int | None = None) -> Chunks:
-        for rows, values in source.chunks(LEAST_CHUNK_ROWS, self.ensemble.device, step):
-            yield rows, self.structure.extended(values.to(self.ensemble.device))
-            show(rows.stop)
-
-    def impute(self, X: Any, mask: Any, use: _Use | None = None) -> Any:
-        return self._fill(X, mask, "impute", Completion.mean_filling, use)
+            return [filled_stream(X, self, plan)]
+        return self.fill(X, mask, "impute", plan, use)
 
     def draw(
         self,
@@ -76,28 +88,41 @@ class Runner:
         offset: int,
         shift: Any,
         reference: Any,
-        use: _Use | None = None,
+        use: Use | None = None,
     ) -> Any:
         n, seed = whole_number("n", n, 1), whole_number("seed", seed, 0)
         offset = whole_number("row_offset", offset, 0, 2**47)
-        departure = Departure(shift, reference, self.ensemble, self.structure)
+        departure = Departure(shift, reference, self.imputer, self.structure)
         plan = partial(Completion.draw_filling, n=n, seed=seed, offset=offset, departure=departure)
-        return self._fill(X, mask, "draw", plan, use)
+        return self.fill(X, mask, "draw", plan, use)
 
-    def reconstruct(self, X: Any, mask: Any) -> Any:
-        ensemble, structure, checked = self.ensemble, self.structure, DriftCheck(self.ensemble)
-        filling = Filling(
-            lambda values, _: [(0, structure.own(ensemble.reconstruct(checked(structure.extended(values)))))],
-            every_cell=True,
-            large_chunks=ensemble.amortised is not None,
-        )
-        return self._fill(X, mask, "reconstruct", lambda *_: filling, None)
-
-    def _fill(self, X: Any, mask: Any, label: str, plan: _Plan, use: _Use | None) -> Any:
+    def fill(self, X: Any, mask: Any, label: str, plan: Plan, use: Use | None = None) -> Any:
         """Returns the filled copies of X, unless there is another `use` for them."""
-        with self.reading(X, mask, label) as (source, show):
-            completion = self.completion()
-            filling = plan(completion, source)._replace(worker=self.ensemble.device, show=show)
+        with self.imputer.working(), progress_bar(label, self.progress) as show:
+            is_plain = (
+                use is None and mask is None and label != "reconstruct" and not self.structure.links_rows
+            )
+            dicts = PlainDicts.of(X, self.structure.schema) if is_plain else None
+            # A partition of a Dask frame may have no rows, and `impute` is mapped over them all.
+            source, completion = dicts or self.open(X, mask, allow_empty=label == "impute"), self.completion()
+            filling = plan(completion, source)._replace(show=lambda done: show(done / source.rows))
             result = use(source, filling) if use else list(source.filled(filling))
             completion.warn_of_broken_rules()
             return result
+
+    def _names_of(self, columns: Any) -> frozenset[Name] | None:
+        if columns is None:
+            return None
+        schema, names = self.structure.schema, set()
+        for key in columns if isinstance(columns, Iterable) and not isinstance(columns, str) else [columns]:
+            column = schema.columns[schema.place(key, "columns")]
+            if column.kind == "passthrough":
+                raise ValueError(
+                    f"columns names {column.name!r}, which the model passes through and cannot fill"
+                )
+            names.add(column.name)
+        return frozenset(names)
+
+
+def has_engine() -> bool:
+    return importlib.util.find_spec("..kernels._engine", __package__) is not None

@@ -13,7 +13,7 @@ from ..data.frames.cells import family
 from ..data.notices import warn
 from ..data.schema import listed
 from .base import Block, File, are_open, replaced_limits
-from .csv.blocks import Spool
+from .spool import Spool
 from .strings import TEXT, matches, without
 
 _KEYS = (".imp", ".id")

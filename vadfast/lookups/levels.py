@@ -15,6 +15,10 @@ MOST_LEVELS = 1 << 21
 _LEAST_VARIANCE = 1e-7  # of a level whose cells differ; half precision can just hold it
 _MOST_VARIANCE = 6e4
 _MOST_COUNT = 2048  # half precision holds every count up to this
+# Levels are graded by their number of cells if those agree, and otherwise by their error over the model's.
+GRADE_COUNTS, GRADE_ERRORS = (LEAST_ROWS, 4, 7), (0.03, 0.1, 0.2, 0.35, 0.55, 0.8, 1.2, 2.0)
+CONSTANT_GRADES = 1 + len(GRADE_COUNTS)
+GRADES = CONSTANT_GRADES + 1 + len(GRADE_ERRORS) + 1  # the last is for levels with too few cells
 
 
 @dataclass(frozen=True, eq=False)

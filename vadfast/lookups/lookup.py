@@ -13,14 +13,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.schema import LEAST_ROWS, Schema
+from ..data.schema import Schema
 from .candidates import Candidates
-from .levels import Design, Levels, encode_inputs, hash_sources
+from .levels import (
+    CONSTANT_GRADES,
+    GRADE_COUNTS,
+    GRADE_ERRORS,
+    GRADES,
+    Design,
+    Levels,
+    encode_inputs,
+    hash_sources,
+)
 
-# Levels are graded by their number of cells if those agree, and otherwise by their error over the model's.
-_COUNTS, _ERRORS = (LEAST_ROWS, 4, 7), (0.03, 0.1, 0.2, 0.35, 0.55, 0.8, 1.2, 2.0)
-CONSTANT_GRADES = 1 + len(_COUNTS)
-GRADES = CONSTANT_GRADES + 1 + len(_ERRORS) + 1  # the last is for levels with too few cells
 _ROUNDS = 2  # since a cell that one group-by fills can be a source of another
 
 
@@ -54,7 +59,9 @@ class Lookup:
         design, counts, variances = self.design, self.levels.counts, self.levels.variances
         error = self.levels.errors() / np.where(design.is_class, design.units, 1)[:, None]
         grades = np.where(
-            variances > 0, CONSTANT_GRADES + np.digitize(error, _ERRORS), np.digitize(counts, _COUNTS)
+            variances > 0,
+            CONSTANT_GRADES + np.digitize(error, GRADE_ERRORS),
+            np.digitize(counts, GRADE_COUNTS),
         )
         return np.where(counts > 0, grades, GRADES - 1).astype(np.uint8)
 
@@ -99,7 +106,7 @@ class Lookup:
     def source_votes(self, values: np.ndarray, source: int) -> Votes:
         is_class, unit = self.design.source_is_class[source], self.design.source_units[source]
         rows, cells, errors = self.candidates[source].predict(values, is_class)
-        grades = np.digitize(errors / unit / (1 if is_class else unit), _ERRORS)
+        grades = np.digitize(errors / unit / (1 if is_class else unit), GRADE_ERRORS)
         return Votes(rows, cells, CONSTANT_GRADES + grades)
 
     def cast(self, values: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:

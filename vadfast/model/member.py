@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from ..data.transform import Transform
@@ -16,7 +16,7 @@ from ..kernels.steps import Steps
 from ..kernels.threads import serial_torch
 from ..kernels.torch_ops.bank import Attention, Entries
 from .bank import Bank, no_hashes
-from .decoders import whiten
+from .decoders import own_module, whiten
 from .encoder import Encoder
 from .likelihoods import Likelihood
 from .settings import Settings
@@ -40,6 +40,11 @@ class Member:
     @property
     def uses_bank(self) -> bool:
         return self.settings.uses.prior and self.encoder is None
+
+    @property
+    def module(self) -> nn.Module | None:
+        """The user's own decoder, if it has one."""
+        return own_module(self.decoder)
 
     @cached_property
     def steps(self) -> Steps:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..checks import positive, whole_number
 from ..data.table import CONTAINERS
-from ..kernels.latents import MAX_LATENTS, LatentRule
+from ..kernels.latent_rule import MAX_LATENTS, LatentRule
 
 MAX_LAYERS, MAX_WIDTH, MAX_MEMBERS, MAX_SAMPLES = 64, 16384, 256, 16384
 _USUAL_ROWS = 5000

@@ -7,9 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..checks import whole_number
-from ..data.schema import Schema
-from ..inference.amortised import Amortised, Route, empty_network
+from ..inference.amortised import Amortised, empty_network
 from ..inference.ensemble import Ensemble
 from ..kernels.backends import select
 from ..kernels.decoder import Decoder
@@ -17,28 +15,21 @@ from ..lookups.lookup import Lookups
 from ..model.bank import Bank, unowned
 from ..model.decoders import Columns, ModuleDecoder, adopt_module, empty_mlp
 from ..model.encoder import Encoder, empty_encoder
+from ..model.history import CURVES, ERRORS
 from ..model.member import Member
+from ..model.route import Route
 from ..model.settings import Settings
 from ..regressions.stage import Regressions
 from ..runtime import choose_device, plain_torch
-from ..training.history import CURVES, ERRORS
-from .arrays import Reader, check_module, narrowed, reading, to_arrays, transform_arrays
+from .arrays import NARROWED, narrowed, reading
 from .lookups import lookup_arrays, read_lookup
-from .recorded_types import with_usable_types
 from .regressions import read_block, tensors_of
-from .rules import pack_found, read_found
+from .rules import pack_found
+from .saved import Saved, parsed, read_saved
 from .storage import Arrays
-from .validation import check_bank_size, check_history
+from .tensors import Reader, check_module, to_arrays, transform_arrays
 
 _BANK = ("bank.z", "bank.log_std", "bank.log_weight")
-_NARROWED = (
-    "bank.z",
-    "networks.weights",
-    "forest.leaves",
-    "splits.thresholds",
-    "keys.effects",
-    "keys.counts",
-)
 
 
 @plain_torch()
@@ -57,7 +48,7 @@ def pack(ensemble: Ensemble) -> tuple[Arrays, dict[str, Any]]:
         arrays |= lookup_arrays(lookup, f"lookup.{index}.")
     clauses, found = pack_found(ensemble.found)
     arrays["clauses"] = clauses
-    arrays |= {name: narrowed(array) for name, array in arrays.items() if name.endswith(_NARROWED)}
+    arrays |= {name: narrowed(array) for name, array in arrays.items() if name.endswith(NARROWED)}
     return arrays, {
         "settings": asdict(first.settings),
         "schema": ensemble.schema.to_json(),
@@ -83,35 +74,38 @@ def _member_tensors(member: Member) -> dict[str, Tensor]:
     return tensors | {"weights": decoder.weights}
 
 
-@plain_torch()
+def saved_of(ensemble: Ensemble) -> Saved:
+    return parsed(*pack(ensemble), ensemble.schema)
+
+
 def unpack(
     arrays: Arrays, info: dict[str, Any], module: nn.Module | None, backend: str, device: str | torch.device
 ) -> Ensemble:
+    return ensemble_of(read_saved(arrays, info), module, backend, device)
+
+
+@plain_torch()
+def ensemble_of(saved: Saved, module: nn.Module | None, backend: str, device: str | torch.device) -> Ensemble:
     """`module` is an instance of the user's own decoder, if the model has one."""
-    device = choose_device(device, backend)
-    ops = select(backend, device)
+    device, schema, settings, info = choose_device(device, backend), saved.schema, saved.settings, saved.info
+    ops, take = select(backend, device), Reader(saved.arrays, device)
     with reading():
         check_module("decoder", module, info["own_decoder"])
-        take, settings = Reader(arrays, device), Settings(**info["settings"])
-        schema = with_usable_types(Schema.from_json(info["schema"]), settings.container)
-        columns, count = len(schema.numeric), info["settings"]["members"]
-        transform = take.transform(columns)
-        layout = Columns(take("floor", np.float32, columns), transform.limits, schema.classes)
+        transform = take.transform(len(schema.numeric))
+        layout = Columns(take("floor", np.float32, transform.columns), transform.limits, schema.classes)
         members = []
-        for index in range(count):
+        for index in range(info["settings"]["members"]):
             decoder, bank, encoder = _member(take, index, settings, layout, module)
             members.append(Member(index, decoder, bank, transform, settings, ops, encoder))
-        history: dict[str, Any] = {name: arrays[f"history.{name}"].tolist() for name in CURVES}
-        for name in ERRORS:
-            history[name] = take(f"history.{name}", np.float64, len(schema.columns)).cpu().numpy()
-        check_history(history)
-        found = read_found(info["found"], arrays["clauses"], schema)
-        blocks = [read_block(take, f"block.{index}.", schema) for index in range(info["blocks"])]
-        regressions = Regressions(blocks, schema, ops, device)
-        rows = whole_number("rows", info["rows"], 1, 2**53)
-        amortised = _amortised(take, Route(**info["amortised"]), members) if info["amortised"] else None
-        lookups = tuple(read_lookup(take, f"lookup.{index}.", schema) for index in range(info["lookups"]))
-        return Ensemble(members, schema, history, found, regressions, rows, amortised, Lookups(lookups))
+    blocks = [read_block(saved.part(f"block.{index}."), device) for index in range(info["blocks"])]
+    lookups = Lookups(tuple(read_lookup(saved.part(f"lookup.{index}.")) for index in range(info["lookups"])))
+    regressions, amortised = (
+        Regressions(blocks, schema, ops, device),
+        _amortised(take, saved.route, members) if saved.route else None,
+    )
+    return Ensemble(
+        members, schema, saved.history, saved.found, regressions, info["rows"], amortised, lookups
+    )
 
 
 def _member(
@@ -129,7 +123,6 @@ def _member(
     log_std = take(f"{index}.bank.log_std", np.float32, settings.latent_dim)
     log_weight = take(f"{index}.bank.log_weight", np.float32, entries)
     bank = Bank(z, log_std, log_weight, unowned(z))
-    check_bank_size(decoder, entries)
     encoder = empty_encoder(settings, decoder) if settings.inference == "encoder" else None
     if encoder is not None:
         encoder.network.weights = take(f"{index}.encoder", np.float32, encoder.network.size())

@@ -12,6 +12,15 @@ from ..data.notices import warn
 from ..data.schema import MOST_CATEGORIES, Column, Schema
 from ..data.table import FRAME_CONTAINERS
 
+# Pairs of an Arrow type and a pandas dtype.
+_NUMBERS = {
+    (storage, dtype)
+    for storage, own in (("double", "float64"), ("float", "float32"), ("int64", "int64"))
+    for dtype in (own, "")
+}
+_TEXTS = {(storage, dtype) for storage in ("string", "large_string") for dtype in ("str", "object", "")}
+_PLAIN = {("", ""), *_NUMBERS, *_TEXTS}
+
 
 def with_usable_types(schema: Schema, container: str) -> Schema:
     """A type only says how to make a column from nothing, so the model can do without one that fails."""
@@ -25,7 +34,7 @@ def with_usable_types(schema: Schema, container: str) -> Schema:
     faults: dict[Column, str] = {}  # most columns of a wide table are alike
 
     def usable(column: Column) -> Column:
-        if not (column.storage or column.dtype or column.kind == "date"):
+        if _is_plain(column):
             return column
         if (unnamed := replace(column, name="")) not in faults:
             faults[unnamed] = _fault(unnamed, library)
@@ -38,6 +47,17 @@ def with_usable_types(schema: Schema, container: str) -> Schema:
         return replace(column, storage="", dtype="", levels=())
 
     return replace(schema, columns=tuple(map(usable, schema.columns)))
+
+
+def _is_plain(column: Column) -> bool:
+    """Every library can make it. Trying would cost a server the import of that library."""
+    if column.kind in ("date", "passthrough") or column.levels:
+        return column.kind == "passthrough" and not column.levels and (column.storage, column.dtype) in _PLAIN
+    is_text = bool(column.categories) and isinstance(column.categories[0], str)
+    is_untyped = not (column.storage or column.dtype)
+    return is_untyped or (column.storage, column.dtype) in (
+        _TEXTS if is_text else () if column.categories else _NUMBERS
+    )
 
 
 def _can_hold(container: str, column: Column) -> bool:

@@ -5,26 +5,25 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
-from ..data.memory import CPU
 from ..data.schema import Schema
+from ..imports import importing_for
 from ..rules.rules import Rules
-from ..structure.states.calendar import Calendar, Season
 from ..structure.states.chains import Chain, coefficient_count
-from ..structure.states.model import Parameters, StateModel
-from ..structure.states.scales import Scales
 from ..structure.structure import Structure
 from .analysis import pack_analysis, read_analysis
-from .arrays import Reader, reading, to_arrays
-from .regressions import read_features, tensors_of
+from .arrays import reading
 from .storage import Arrays
 
 
 def pack(structure: Structure) -> tuple[Arrays, dict[str, Any]]:
     if not (structure.rules or structure.links_rows or structure.analysis):
         return {}, {}
-    arrays, states = _pack_states(structure.states) if structure.states else ({}, None)
+    arrays, states = Arrays(), None
+    if structure.states:
+        from .states import pack_states
+
+        arrays, states = pack_states(structure.states)
     more, analysis = pack_analysis(structure.analysis) if structure.analysis else ({}, None)
     for index, chain in enumerate(structure.chains):
         more |= {f"chain.{index}.classes": np.stack([chain.values, chain.shares])}
@@ -43,31 +42,16 @@ def pack(structure: Structure) -> tuple[Arrays, dict[str, Any]]:
     return arrays | more, {"structure": about}
 
 
-def _pack_states(states: StateModel) -> tuple[Arrays, dict[str, Any]]:
-    calendar, tensors = states.calendar, tensors_of(states.features.linear, "features.")
-    tensors |= {name: getattr(states, name) for name in (*Parameters._fields, "levels", "noise", "axes")}
-    tensors |= {"bends": states.features.bends, "period": torch.tensor(calendar.period, dtype=torch.float64)}
-    for name, each in zip(Parameters._fields, zip(*states.samples, strict=True), strict=False):
-        tensors[f"samples.{name}"] = torch.stack(each)
-    return to_arrays(tensors, "states."), {
-        "features": len(states.features),
-        "components": len(states.lifetimes),
-        "course": len(states.loadings),
-        "context": states.axes.shape[1],
-        "samples": len(states.samples),
-        "knots": list(calendar.knots),
-        "cycles": list(calendar.cycles),
-        "seasons": list(map(list, calendar.seasons)),
-    }
-
-
 def unpack(arrays: Arrays, info: dict[str, Any], schema: Schema) -> Structure:
     """`schema` is the ensemble's, with the context's columns."""
     if "structure" not in info:
         return Structure(Rules(schema))
     with reading():
-        about = info["structure"]
-        states = _states(Reader(arrays, CPU), **about["states"]) if about["states"] else None
+        about, states = info["structure"], None
+        if about["states"]:
+            with importing_for("a model with groups or time"):
+                from .states import read_states
+            states = read_states(arrays, **about["states"])
         context, groups = states.axes.shape[1] if states else 0, tuple(about["groups"])
         own = replace(schema, columns=schema.columns[: len(schema.columns) - context])
         constant = tuple(map(tuple, about["constant"]))
@@ -112,55 +96,3 @@ def _chain(arrays: Arrays, prefix: str, schema: Schema, column: int, step: float
     ):
         raise ValueError("a chain of its categories is not valid")
     return Chain(column, values, shares, step, coefficients)
-
-
-def _states(
-    take: Reader,
-    features: int,
-    components: int,
-    course: int,
-    context: int,
-    samples: int,
-    knots: list[float],
-    cycles: list[str],
-    seasons: list[Any],
-) -> StateModel:
-    first, last = take("states.period", np.float64, 2).tolist()
-    found = tuple(
-        Season(float(length), int(harmonics), bool(is_local)) for length, harmonics, is_local in seasons
-    )
-    if not all(0 < each.length < math.inf and 0 < each.harmonics < 100 for each in found):
-        raise ValueError("its states have a season that is out of range")
-    calendar = Calendar((first, last), tuple(map(float, knots)), tuple(cycles), found)
-    shapes = (len(calendar.is_cycle), features), (course, components, features), (components,)
-    own = {
-        name: take(f"states.{name}", np.float64, *shape)
-        for name, shape in zip(Parameters._fields, shapes, strict=True)
-    }
-    drawn = [
-        take(f"states.samples.{name}", np.float64, samples, *each.shape)
-        for name, each in own.items()
-        if samples
-    ]
-    linear, bends = read_features(take, "states.features."), take("states.bends", np.float64, 4, features)
-    states = StateModel(
-        Scales(linear, bends),
-        calendar,
-        **own,
-        levels=take("states.levels", np.int64, components),
-        noise=take("states.noise", np.float64, features, features),
-        axes=take("states.axes", np.float64, features, context),
-        samples=tuple(map(Parameters._make, zip(*drawn, strict=True))),
-    )
-    finite = [states.effects, states.loadings, *drawn[:2], states.noise, states.axes, linear.centre, bends]
-    positive = [states.lifetimes, *drawn[2:], linear.scale, -states.levels]
-    if not (
-        len(linear) == features
-        and 0 < course <= len(calendar.is_cycle)
-        and np.isfinite([first, last, *calendar.knots]).all()
-        and all(each.isfinite().all() for each in finite)
-        and all((each > 0).all() for each in positive)
-        and not torch.linalg.cholesky_ex(states.noise).info
-    ):
-        raise ValueError("its states have a number that is out of range")
-    return states

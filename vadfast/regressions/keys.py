@@ -59,7 +59,7 @@ class Keys:
         bits = levels * self.effects.shape[1] + feature + seeds[:, None]
         for odd in (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x14057B7EF767814F):
             bits = (bits ^ (bits >> 31 & 0x1FFFFFFFF)) * odd  # products wrap
-        noise = torch.special.ndtri(((bits >> 32) + 0.5).double() / 2**32 + 0.5)
+        noise = torch.special.ndtri(((bits >> 32).double() + 0.5) / 2**32 + 0.5)
         return (_posterior(self.counts[levels, feature], self.variances[:, feature])[1] * noise).sum(2)
 
     def moved(self, old: Normal, new: Normal) -> "Keys":

@@ -14,7 +14,8 @@ from ..data.schema import Schema
 from ..kernels.ops import Ops
 from ..kernels.philox import Stream, derive_key
 from ..kernels.randomness import generator, uniform
-from ..kernels.threads import even_parts, in_parallel, native_threads
+from ..kernels.thread_count import native_threads
+from ..kernels.threads import even_parts, in_parallel
 from .block import Block
 from .extrapolation import endless
 from .linear.coefficients import CoefficientDraws

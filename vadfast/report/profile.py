@@ -3,15 +3,14 @@
 from collections.abc import Callable
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from ..data.arrays import to_numpy
 from ..data.table import Source
 from ..kernels.randomness import generator
 
 # It takes rows with NaN in the cells to fill, the same rows as they stand, and the number of draws.
 # It returns [draws, rows, columns].
-Draw = Callable[[Tensor, Tensor, int], Tensor]
+Draw = Callable[[np.ndarray, np.ndarray, int], np.ndarray]
 
 LEVELS = (0.5, 0.8, 0.9, 0.95)
 COVERAGE_DRAWS = 39  # With the true value they make 40 ranks, of which each level is a whole number.
@@ -48,13 +47,14 @@ class Profile:
 
     def _count(self, table: Source) -> tuple[np.ndarray, np.ndarray, int]:
         bands, complete_rows = min(_BANDS, self.rows), 0
-        counts, sizes = torch.zeros(bands, len(self.columns)).double(), torch.zeros(bands).double()
+        counts, sizes = np.zeros((bands, len(self.columns))), np.zeros(bands)
         for rows, values in table.chunks():
-            gaps, band = values.isnan().cpu(), torch.arange(rows.start, rows.stop) * bands // self.rows
-            counts.index_add_(0, band, gaps.double())
-            sizes += band.bincount(minlength=bands)
+            gaps, band = np.isnan(to_numpy(values)), np.arange(rows.start, rows.stop) * bands // self.rows
+            bands_here, starts = np.unique(band, return_index=True)
+            counts[bands_here] += np.add.reduceat(gaps, starts, dtype=int)
+            sizes += np.bincount(band, minlength=bands)
             complete_rows += int((~gaps.any(1)).sum())
-        return counts.sum(0).long().numpy(), (counts / sizes[:, None]).numpy(), complete_rows
+        return counts.sum(0).astype(int), counts / sizes[:, None], complete_rows
 
     def _sample(self, table: Source) -> tuple[np.ndarray, ...]:
         size = np.clip(_SAMPLE_CELLS // len(self.columns), _LEAST_ROWS, _MOST_ROWS)
@@ -63,7 +63,7 @@ class Profile:
         if_gap, if_observed = np.maximum(chance, size / len(gaps) / np.maximum([gaps, self.rows - gaps], 1))
         parts, random = [], generator(0, "report rows")
         for _, chunk in table.chunks():
-            values, keys = chunk.cpu().numpy(), random.random(len(chunk))
+            values, keys = to_numpy(chunk), random.random(len(chunk))
             picked = keys[:, None] < np.where(np.isnan(values[:, self.shown]), if_gap, if_observed)
             parts.append((values[keys < chance], values[picked.any(1)], picked[picked.any(1)]))
         return tuple(map(np.concatenate, zip(*parts, strict=True)))
@@ -83,7 +83,7 @@ class Profile:
         observed, wanted = self.picked & ~gaps, self.picked & gaps
         rows = wanted.any(1)
         drawn = self._draws(values[rows], values[rows], _DISTRIBUTION_DRAWS)
-        values, drawn = map(self._decoded, (values, drawn))
+        values, drawn = map(self.schema.decoded, (values, drawn))
         cells = {i: drawn[:, wanted[rows, i], column].ravel() for i, column in enumerate(self.shown)}
         return {
             column: (values[observed[:, i], column], cells[i][~np.isnan(cells[i])])
@@ -108,13 +108,10 @@ class Profile:
             if cells.any()
         }
 
-    def _decoded(self, values: np.ndarray) -> np.ndarray:
-        return self.schema.decoded(torch.from_numpy(values)).numpy()
-
     def _draws(self, values: np.ndarray, known: np.ndarray, draws: int) -> np.ndarray:
         if not len(values):
             return np.empty((draws, *values.shape))
-        return self._draw(torch.tensor(values), torch.tensor(known), draws).numpy()
+        return self._draw(values, known, draws)
 
 
 def covered(truth: np.ndarray, drawn: np.ndarray, categorical: bool) -> np.ndarray:

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterator
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from ..data.arrays import to_numpy
 from ..data.identifiers import names_identifier
 from ..data.notices import terms
 from ..data.schema import listed
@@ -19,7 +18,7 @@ _FILLED_CELLS, _LEAST_FILLED_ROWS = 50_000, 100
 _MARGIN = 0.01  # of a column's range
 
 
-def suggestions(source: Source, structure: Structure, fill: Callable[[Tensor], Tensor]) -> list[str]:
+def suggestions(source: Source, structure: Structure, fill: Callable[[np.ndarray], np.ndarray]) -> list[str]:
     """Sentences. `fill` gives the means of rows that each stand alone."""
     schema, numeric = structure.schema, len(structure.schema.numeric)
     pairs = [
@@ -27,40 +26,36 @@ def suggestions(source: Source, structure: Structure, fill: Callable[[Tensor], T
         for index, count in enumerate(schema.classes)
         for code in range(count if count <= _MOST_CLASSES else 0)
     ][:_MOST_INDICATORS]
-    columns, codes = torch.tensor(pairs, dtype=torch.int64).reshape(-1, 2).T
-    observed = torch.zeros(1 + len(pairs), 1 + len(schema.modelled))  # in all rows, and then in each class
-    low, high = torch.full((2, numeric), torch.nan, dtype=torch.float64)
-    incomplete: list[Tensor] = []
+    columns, codes = np.array(pairs, np.int64).reshape(-1, 2).T
+    observed = np.zeros((1 + len(pairs), 1 + len(schema.modelled)))  # in all rows, and then in each class
+    low, high = np.full((2, numeric), np.nan)
+    incomplete: list[np.ndarray] = []
     wanted = max(_FILLED_CELLS // len(schema.modelled), _LEAST_FILLED_ROWS)
-    for _, values in source.chunks():
-        values = values.cpu()
-        ones, numbers = values.new_ones(len(values), 1), values[:, :numeric].numpy()
-        members = torch.cat([ones, values[:, columns] == codes], dim=1).float()
-        observed += members.T @ torch.cat([ones, ~values.isnan()], dim=1).float()
-        low, high = (
-            low.fmin(torch.from_numpy(np.fmin.reduce(numbers))),
-            high.fmax(torch.from_numpy(np.fmax.reduce(numbers))),
-        )
+    for _, chunk in source.chunks():
+        values, ones = to_numpy(chunk), np.ones((len(chunk), 1), np.float32)
+        observed += np.hstack([ones, values[:, columns] == codes]).T @ np.hstack([ones, ~np.isnan(values)])
+        low = np.fmin(low, np.fmin.reduce(values[:, :numeric]))
+        high = np.fmax(high, np.fmax.reduce(values[:, :numeric]))
         if room := wanted - sum(map(len, incomplete)):
-            incomplete.append(values[values.isnan().any(1)][:room])
+            incomplete.append(values[np.isnan(values).any(1)][:room])
     censored = np.unique(source.limits().columns)  # whose fills rightly lie beyond the observed values
-    low[censored] = high[censored] = torch.nan
+    low[censored] = high[censored] = np.nan
     return [
         *_unasked(structure, pairs, observed),
         *_repeated_identifiers(structure, next(source.batches())),
-        *_beyond(structure, torch.cat(incomplete), fill, low, high),
+        *_beyond(structure, np.concatenate(incomplete), fill, low, high),
     ]
 
 
-def _unasked(structure: Structure, pairs: list[tuple[int, int]], observed: Tensor) -> Iterator[str]:
+def _unasked(structure: Structure, pairs: list[tuple[int, int]], observed: np.ndarray) -> Iterator[str]:
     """Each column is named once, under the class that explains most of its gaps."""
     rules, schema, sizes, counts = structure.rules, structure.schema, observed[:, :1], observed[:, 1:]
-    expected = sizes[1:] * counts[0] / (sizes[0] - sizes[1:]).clamp(min=1)
-    expected = expected.where(counts[1:] == 0, 0)
+    expected = sizes[1:] * counts[0] / (sizes[0] - sizes[1:]).clip(min=1)
+    expected = np.where(counts[1:] == 0, expected, 0)
     expected[:, rules.targets("where", "derived")] = 0
     found: dict[int, list[str | int]] = {}
-    for column in (expected >= _LEAST_EXPECTED).any(0).nonzero()[:, 0].tolist():
-        found.setdefault(int(expected[:, column].argmax()), []).append(rules.name(column))
+    for index in np.flatnonzero((expected >= _LEAST_EXPECTED).any(0)).tolist():
+        found.setdefault(int(expected[:, index].argmax()), []).append(rules.name(index))
     for pair, names in sorted(found.items()):
         column = schema.columns[schema.modelled[pairs[pair][0]]]
         yield (
@@ -88,7 +83,11 @@ def _repeated_identifiers(structure: Structure, batch: Table) -> Iterator[str]:
 
 
 def _beyond(
-    structure: Structure, rows: Tensor, fill: Callable[[Tensor], Tensor], low: Tensor, high: Tensor
+    structure: Structure,
+    rows: np.ndarray,
+    fill: Callable[[np.ndarray], np.ndarray],
+    low: np.ndarray,
+    high: np.ndarray,
 ) -> Iterator[str]:
     if not len(rows):
         return

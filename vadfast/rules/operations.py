@@ -18,10 +18,12 @@ _DAY = 86400
 
 
 class Operation(NamedTuple):
+    name: str  # by which the engine knows it
     value: Callable[..., Array]
     forward: Callable[..., Interval]  # from the inputs' intervals to the result's
     # From the interval that the result must lie in, and the inputs' own, to those that they must lie in.
     backward: Callable[..., tuple[Interval, ...]]
+    table: Any = ()  # the numbers that it was made with
 
 
 def above(x: Any) -> Any:
@@ -67,12 +69,12 @@ def _factor(product: Interval, other: Interval) -> Interval:
     return _only(~(_holds_zero(product) & _holds_zero(other)), _quotient(product, other))
 
 
-def _rising(function: Callable[[Any], Any], inverse: Callable[[Interval], Interval]) -> Operation:
-    return Operation(function, lambda x: (function(x[0]), function(x[1])), lambda z, _: (inverse(z),))
+def _rising(name: str, function: Callable[[Any], Any], inverse: Callable[[Interval], Interval]) -> Operation:
+    return Operation(name, function, lambda x: (function(x[0]), function(x[1])), lambda z, _: (inverse(z),))
 
 
-def _invertible(function: Callable[[Any], Any], inverse: Callable[[Any], Any]) -> Operation:
-    return _rising(function, lambda z: _only_finite(z, (inverse(z[0]), inverse(z[1]))))
+def _invertible(name: str, function: Callable[[Any], Any], inverse: Callable[[Any], Any]) -> Operation:
+    return _rising(name, function, lambda z: _only_finite(z, (inverse(z[0]), inverse(z[1]))))
 
 
 def _only_finite(z: Interval, x: Interval) -> Interval:
@@ -84,9 +86,9 @@ def _whole(z: Interval) -> Interval:
     return np.ceil(z[0] - 1e-9), np.floor(z[1] + 1e-9)
 
 
-def _stepped(function: Callable[[Any], Any], start: float) -> Operation:
+def _stepped(name: str, function: Callable[[Any], Any], start: float) -> Operation:
     """It gives the whole number n from `n + start` on."""
-    return _rising(function, lambda z: _sum(_whole(z), (start, start + 1)))
+    return _rising(name, function, lambda z: _sum(_whole(z), (start, start + 1)))
 
 
 def _year(seconds: Any) -> Any:
@@ -101,7 +103,10 @@ def _new_year(year: Any) -> Any:
 
 def rising_power(exponent: float) -> Operation:
     """The exponent is above 0. If it is even, the base is not negative."""
-    return _invertible(lambda x: x**exponent, lambda z: np.copysign(np.abs(z) ** (1 / exponent), z))
+    power = _invertible(
+        "rising_power", lambda x: x**exponent, lambda z: np.copysign(np.abs(z) ** (1 / exponent), z)
+    )
+    return power._replace(table=exponent)
 
 
 def _power_forward(a: Interval, b: Interval) -> Interval:
@@ -191,7 +196,9 @@ def by_class(table: Array) -> Operation:
         low[unsure], high[unsure] = fits.argmax(1), classes[-1] - fits[:, ::-1].argmax(1)
         return ((low, high),)
 
-    return Operation(lambda x: table[np.nan_to_num(x, nan=-1).astype(int)], forward, backward)
+    return Operation(
+        "by_class", lambda x: table[np.nan_to_num(x, nan=-1).astype(int)], forward, backward, table
+    )
 
 
 def class_of(entries: Array) -> Operation:
@@ -210,27 +217,37 @@ def class_of(entries: Array) -> Operation:
         low, high = np.clip(z, 0, last).astype(int)
         return (_only(low == high, (entries[low], entries[low])),)
 
-    return Operation(value, forward, backward)
+    return Operation("class_of", value, forward, backward, entries)
 
 
-ADD = Operation(np.add, _sum, lambda z, a, b: (_difference(z, b), _difference(z, a)))
-SUBTRACT = Operation(np.subtract, _difference, lambda z, a, b: (_sum(z, b), _difference(a, z)))
-MULTIPLY = Operation(np.multiply, _product, lambda z, a, b: (_factor(z, b), _factor(z, a)))
-DIVIDE = Operation(np.divide, _quotient, lambda z, a, b: (_product(z, b), _factor(a, z)))
-POWER = Operation(np.power, _power_forward, lambda *_: (WHOLE, WHOLE))
-ABS = Operation(np.abs, _abs_forward, _abs_backward)
-SQRT = _invertible(np.sqrt, lambda z: z * np.abs(z))
-LOG = _invertible(np.log, np.exp)
-LOG10 = _invertible(np.log10, lambda z: 10.0**z)
-EXP = _invertible(np.exp, np.log)
-FLOOR, ROUND, CEIL = _stepped(np.floor, 0), _stepped(np.rint, -0.5), _stepped(np.ceil, -1)
-YEAR = _rising(_year, lambda z: (_new_year(_whole(z)[0]), below(_new_year(_whole(z)[1] + 1))))
-MIN = Operation(np.minimum, lambda a, b: (np.minimum(a[0], b[0]), np.minimum(a[1], b[1])), _min_backward)
-MAX = Operation(np.maximum, lambda a, b: (np.maximum(a[0], b[0]), np.maximum(a[1], b[1])), _max_backward)
-LESS = Operation(_compared(np.less), lambda a, b: (1.0 * (a[1] < b[0]), 1.0 * (a[0] < b[1])), _less_backward)
-EQUAL = Operation(_compared(_are_equal), _equal_forward, _equal_backward)
-NOT = Operation(lambda x: 1 - x, lambda x: (1 - x[1], 1 - x[0]), lambda z, _: ((1 - z[1], 1 - z[0]),))
+ADD = Operation("add", np.add, _sum, lambda z, a, b: (_difference(z, b), _difference(z, a)))
+SUBTRACT = Operation("subtract", np.subtract, _difference, lambda z, a, b: (_sum(z, b), _difference(a, z)))
+MULTIPLY = Operation("multiply", np.multiply, _product, lambda z, a, b: (_factor(z, b), _factor(z, a)))
+DIVIDE = Operation("divide", np.divide, _quotient, lambda z, a, b: (_product(z, b), _factor(a, z)))
+POWER = Operation("power", np.power, _power_forward, lambda *_: (WHOLE, WHOLE))
+ABS = Operation("abs", np.abs, _abs_forward, _abs_backward)
+SQRT = _invertible("sqrt", np.sqrt, lambda z: z * np.abs(z))
+LOG = _invertible("log", np.log, np.exp)
+LOG10 = _invertible("log10", np.log10, lambda z: 10.0**z)
+EXP = _invertible("exp", np.exp, np.log)
+FLOOR = _stepped("floor", np.floor, 0)
+ROUND = _stepped("round", np.rint, -0.5)
+CEIL = _stepped("ceil", np.ceil, -1)
+YEAR = _rising("year", _year, lambda z: (_new_year(_whole(z)[0]), below(_new_year(_whole(z)[1] + 1))))
+MIN = Operation(
+    "min", np.minimum, lambda a, b: (np.minimum(a[0], b[0]), np.minimum(a[1], b[1])), _min_backward
+)
+MAX = Operation(
+    "max", np.maximum, lambda a, b: (np.maximum(a[0], b[0]), np.maximum(a[1], b[1])), _max_backward
+)
+LESS = Operation(
+    "less", _compared(np.less), lambda a, b: (1.0 * (a[1] < b[0]), 1.0 * (a[0] < b[1])), _less_backward
+)
+EQUAL = Operation("equal", _compared(_are_equal), _equal_forward, _equal_backward)
+NOT = Operation("not", lambda x: 1 - x, lambda x: (1 - x[1], 1 - x[0]), lambda z, _: ((1 - z[1], 1 - z[0]),))
 # As in SQL, one side can decide these although the other is unknown.
-AND = MIN._replace(value=lambda a, b: np.where((a == 0) | (b == 0), 0, np.minimum(a, b)))
-OR = MAX._replace(value=lambda a, b: np.where((a == 1) | (b == 1), 1, np.maximum(a, b)))
-CHOICE = Operation(lambda test, a, b: np.where(test == 1, a, b) + 0 * test, _choice_forward, _choice_backward)
+AND = MIN._replace(name="and", value=lambda a, b: np.where((a == 0) | (b == 0), 0, np.minimum(a, b)))
+OR = MAX._replace(name="or", value=lambda a, b: np.where((a == 1) | (b == 1), 1, np.maximum(a, b)))
+CHOICE = Operation(
+    "choice", lambda test, a, b: np.where(test == 1, a, b) + 0 * test, _choice_forward, _choice_backward
+)

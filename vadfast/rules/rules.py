@@ -71,6 +71,13 @@ class Rules:
         return sorted({column for rule in self.rules for column in (rule.target, *rule.expression.columns)})
 
     @cached_property
+    def condition_columns(self) -> list[int]:
+        """Those that decide whether a question is asked."""
+        return sorted(
+            {column for rule in self.rules if rule.kind == "where" for column in rule.expression.columns}
+        )
+
+    @cached_property
     def optional(self) -> list[int]:
         """The columns that are asked only under a condition."""
         return self.targets("where")

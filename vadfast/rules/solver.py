@@ -13,10 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..data.memory import CPU
+from ..data.host_transform import HostTransform
 from ..data.notices import terms, warn
 from ..data.schema import CATEGORICAL, Schema
-from ..data.transform import Transform
 from .constraints import Constraint, Found
 from .domains import Axis, Domains, Network
 from .operations import Array
@@ -33,28 +32,27 @@ def in_rows(rule: Found, schema: Schema) -> Found:
     return replace(rule, columns=[schema.index_of[schema.columns[place].name] for place in rule.columns])
 
 
-class _Leeway(NamedTuple):
+class Leeway(NamedTuple):
     allows_rounding: bool = False  # between an observed cell and its formula
     only_stated: bool = False  # without the found rules, and without the bounds and levels that were inferred
 
 
 # What is given up in turn, in a row that cannot meet the user's rules otherwise.
-_LEEWAYS = _Leeway(True), _Leeway(False, only_stated=True), _Leeway(True, only_stated=True)
+_LEEWAYS = Leeway(True), Leeway(False, only_stated=True), Leeway(True, only_stated=True)
 
 
 class Solver:
     """The constraints are the user's, and then the `found` ones. `kept` has those by their places in X."""
 
-    def __init__(self, rules: Rules, found: Sequence[Found], transform: Transform) -> None:
+    def __init__(self, rules: Rules, found: Sequence[Found], transform: HostTransform) -> None:
         self.rules, schema, derived = rules, rules.schema, set(rules.targets("derived"))
         # A derived cell follows its formula, so nothing else can move it.
         kept = [each for each in found if derived.isdisjoint(in_rows(each, schema).columns)]
         self.found, self.kept = [in_rows(each, schema) for each in kept], kept
-        numeric, transform = len(schema.numeric), transform.to(CPU)
-        spreads = transform.spread[:numeric].numpy()
+        spreads = transform.spread[: len(schema.numeric)]
         self._spreads = np.append(np.where(spreads > 0, spreads, 1), np.ones(len(schema.classes)))
-        self._bounds, self._is_natural = transform.bounds.numpy(), transform.is_natural.numpy() > 0
-        self._networks: dict[_Leeway, Network] = {}
+        self._bounds, self._is_natural = transform.bounds, transform.is_natural > 0
+        self._networks: dict[Leeway, Network] = {}
 
     @cached_property
     def twins(self) -> list[list[int]]:
@@ -67,7 +65,7 @@ class Solver:
     def __bool__(self) -> bool:
         return bool(self.rules or self.found)
 
-    def network(self, leeway: _Leeway, limited: Sequence[int] = ()) -> Network:
+    def network(self, leeway: Leeway, limited: Sequence[int] = ()) -> Network:
         if leeway not in self._networks:
             constraints: list[Constraint] = [*self.rules.formulas(self._spreads, leeway.allows_rounding)]
             constraints += () if leeway.only_stated else self.found
@@ -77,9 +75,19 @@ class Solver:
         added = {column: self._axis(column, leeway) for column in limited if column not in network.axes}
         return Network(network.constraints, {**network.axes, **added}) if added else network
 
+    @cached_property
+    def columns(self) -> list[int]:
+        """All that the constraints read."""
+        return list(self.network(Leeway()).axes)
+
+    def free(self, network: Network) -> list[int]:
+        """The columns whose gaps are chosen, in order. The widest is last, to take up what a total lacks."""
+        columns, numeric = network.axes.keys() - self.rules.targets("derived"), len(self.rules.schema.numeric)
+        return sorted(columns, key=lambda column: (column < numeric, network.axes[column].spread, column))
+
     def broken(self, rows: Array, observed: Array, allows_rounding: bool = True) -> Array:
         """bool [constraints, rows]"""
-        constraints, rows = self.network(_Leeway(allows_rounding)).constraints, np.asfortranarray(rows)
+        constraints, rows = self.network(Leeway(allows_rounding)).constraints, np.asfortranarray(rows)
         result = np.empty((len(constraints), len(rows)), bool)
         for flags, constraint in zip(result, constraints, strict=True):
             flags[:] = constraint.broken(rows, observed)
@@ -114,7 +122,7 @@ class Solver:
             parts.append(f"{counts[index]:,} break{'s' * int(counts[index] == 1)} {title}")
         return "; ".join(parts)
 
-    def _axis(self, index: int, leeway: _Leeway) -> Axis:
+    def _axis(self, index: int, leeway: Leeway) -> Axis:
         column = self.rules.schema.column_at(index)
         if column.kind in CATEGORICAL:
             return Axis(0, len(column.categories) - 1, spacing=1)
@@ -133,7 +141,7 @@ class Problem:
     solver: Solver
     values: Array
     limits: CellLimits = field(default_factory=dict)
-    leeway: _Leeway = field(default_factory=_Leeway)
+    leeway: Leeway = field(default_factory=Leeway)
     waived: Array | None = None  # bool [constraints, rows] the found rules that need not hold
 
     @cached_property
@@ -163,10 +171,7 @@ class Problem:
 
     @cached_property
     def free(self) -> list[int]:
-        """The columns whose gaps are chosen, in order. The widest is last, to take up what a total lacks."""
-        axes, numeric = self.domains.network.axes, len(self.solver.rules.schema.numeric)
-        columns = axes.keys() - self.solver.rules.targets("derived")
-        return sorted(columns, key=lambda column: (column < numeric, axes[column].spread, column))
+        return self.solver.free(self.domains.network)
 
     @property
     def known(self) -> Array:

@@ -42,8 +42,7 @@ class Truncation:
         self._start, self._is_gap = problem.domains.take(rows), np.isnan(given[rows])
         problem.give(given[rows], self._start)
         self._seed, self._first_row, rules = seed, first_row + rows.start, problem.solver.rules
-        conditions = (rule.expression.columns for rule in rules.rules if rule.kind == "where")
-        self._informed = set(problem.limits).union(*conditions)
+        self._informed = {*problem.limits, *rules.condition_columns}
         self._follow_ups, everywhere = [], np.arange(len(self._is_gap))
         for column, rate in zip(rules.optional, unanswered, strict=False):
             is_asked = rules.partial_columns[column][0]
@@ -74,7 +73,7 @@ class Truncation:
             self._is_gap[row, column]
         )  # the sweep also draws a wild cell that was observed
         row, draw = row[cells], cells % count
-        cases, noise = row * count + draw, partial(self._uniform, row, draw, column)
+        cases, noise = row * count + draw, partial(self._uniform, row, draw, place)
 
         def other_values(at: Array, low: Array, high: Array) -> tuple[Array, Array]:
             given = cells[at], low, high, noise(2, at)
@@ -107,10 +106,10 @@ class Truncation:
                 weights[..., own] = np.minimum(weights[..., own], np.where(asked, rate, 1))
         return weights
 
-    def _uniform(self, row: Array, draw: Array, column: int, use: int, at: Array) -> Array:
+    def _uniform(self, row: Array, draw: Array, place: int, use: int, at: Array) -> Array:
         """Keyed by the draw, the row's position, the column and the use, through SplitMix64's finaliser."""
         bits = self._keys[draw[at]]
-        for part in (row[at] + self._first_row, np.array([3 * column + use])):
+        for part in (row[at] + self._first_row, np.array([3 * place + use])):
             bits = bits + part.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
             bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
             bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

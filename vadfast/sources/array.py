@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from ..data.arrays import Array, copy_as, is_tensor, library_of, placed_as, to_numpy
 from ..data.batches import LEAST_BATCH_ROWS, batch_rows
-from ..data.memory import CPU, check_disk, check_fits, is_roomy, mapped_zeros
+from ..data.memory import check_disk, check_fits, is_roomy, mapped_zeros
 from ..data.schema import (
     CATEGORICAL,
     MOST_CATEGORIES,
@@ -26,8 +25,7 @@ from ..data.schema import (
     key_column,
 )
 from ..data.subsample import Sampler
-from ..data.table import CONTAINERS, MASK_SENSE, Array, Filling, Table, check_shape, refuse_cell
-from .forced_rows_on_gpu import show_columns
+from ..data.table import CONTAINERS, MASK_SENSE, Filling, Table, check_shape, refuse_cell
 
 _OR_FRAME = "or a data frame if it has text or dates"
 
@@ -48,8 +46,8 @@ class ArrayTable(Table):
         self._mask = None if mask is None else check_mask(mask, shape)
         self.rows, self.names, self.schema = shape[0], range(shape[1]), Schema.of_numbers(shape[1])
         self.positions: range | np.ndarray = range(self.rows)
-        self._labels: dict[int, Tensor] = {}  # each categorical column's, in the order of their codes
-        library, self.device = ("torch", X.device) if isinstance(X, Tensor) else ("numpy", CPU)
+        self._labels: dict[int, np.ndarray] = {}  # each categorical column's, in the order of their codes
+        library, self.device = ("torch", X.device) if is_tensor(X) else ("numpy", "cpu")
         container = f"{library}.{str(self._values.dtype).removeprefix('torch.')}"
         self.container = container if container in CONTAINERS else f"{library}.float64"
 
@@ -62,12 +60,14 @@ class ArrayTable(Table):
 
     def subsample(self, sampler: Sampler) -> Self:
         places = list(sampler.forced) if len(sampler.forced) < len(self.names) else slice(None)
-        if self.device.type == "cuda":
+        if str(self.device) != "cpu":
+            from .forced_rows_on_gpu import show_columns
+
             batches = ((rows.start, self._raw(rows, places)) for rows in self.slices(LEAST_BATCH_ROWS))
             show_columns(batches, list(sampler.forced.values()))
         else:
             for rows in self.slices(batch_rows(len(self.names))):
-                columns = self._raw(rows, places).T.contiguous().cpu().numpy()
+                columns = np.ascontiguousarray(to_numpy(self._raw(rows, places)).T)
                 for forced, values in zip(sampler.forced.values(), columns, strict=True):
                     forced.count(rows.start, ~np.isnan(values))
                     forced.numbers(rows.start, values)
@@ -76,14 +76,14 @@ class ArrayTable(Table):
         return self.take(sampler.picks(range(self.rows)))
 
     def gaps(self, place: int) -> np.ndarray:
-        return self._raw(slice(None), slice(place, place + 1))[:, 0].isnan().cpu().numpy()
+        return np.isnan(self.hashes(place))
 
     def codes(self, place: int) -> np.ndarray:
-        values = self._raw(slice(None), slice(place, place + 1))[:, 0].cpu().numpy()
+        values = self.hashes(place)
         return np.where(np.isnan(values), -1, np.unique(values, return_inverse=True)[1])
 
     def hashes(self, place: int) -> np.ndarray:
-        return self._raw(slice(None), slice(place, place + 1))[:, 0].cpu().numpy()
+        return to_numpy(self._raw(slice(None), slice(place, place + 1))[:, 0])
 
     def describe(self, place: int, kind: str | None) -> tuple[Column, str]:
         if kind == "date":
@@ -104,7 +104,7 @@ class ArrayTable(Table):
         table = copy.copy(self)
         table.schema = schema
         table._labels = {
-            place: torch.tensor(schema.columns[place].categories, dtype=torch.float64, device=self.device)
+            place: np.array(column.categories, np.float64)
             for place, column in enumerate(schema.columns)
             if column.categories
         }
@@ -114,26 +114,23 @@ class ArrayTable(Table):
         unseen = {}
         for place in self.schema.categorical:
             found, labels = self._distinct(place), self._labels[place]
-            if len(strange := found[~torch.isin(found, labels)]):
+            if len(strange := found[~np.isin(found, labels)]):
                 unseen[self.schema.columns[place].name] = _as_labels(strange)
         return unseen
 
-    def read(self, rows: slice | np.ndarray, columns: slice = slice(None)) -> Tensor:
+    def read(self, rows: slice | np.ndarray, columns: slice = slice(None)) -> Array:
         if self._is_all_numeric():
             return self._raw(rows, columns)
         places = self.schema.modelled[columns]
         values = self._raw(rows, places)
         for index, place in enumerate(places):
             if place in self._labels:
-                labels, codes = self._labels[place].sort()
-                cells = values[:, index].contiguous()
-                nearest = torch.searchsorted(labels, cells).clamp_(max=len(labels) - 1)
-                values[:, index] = codes[nearest].double().where(labels[nearest] == cells, torch.nan)
+                values[:, index] = _codes_of(values[:, index], self._labels[place])
         return self.schema.encoded(values, columns)
 
     @property
-    def like(self) -> Callable[[Tensor], Array]:
-        return methodcaller("to", self.device) if isinstance(self._values, Tensor) else super().like
+    def like(self) -> Callable[[Array], Array]:
+        return methodcaller("to", self.device) if is_tensor(self._values) else super().like
 
     def save(self, paths: Sequence[Path], filling: Filling) -> None:
         from ..io.npy import NpyWriter
@@ -152,85 +149,104 @@ class ArrayTable(Table):
         schema = self.schema
         return len(schema.numeric) == len(self.names) and not (schema.keys or schema.is_recoded)
 
-    def _raw(self, rows: slice | np.ndarray, places: slice | list[int]) -> Tensor:
+    def _raw(self, rows: slice | np.ndarray, places: slice | list[int]) -> Array:
         """As `read`, but with the array's own columns and values."""
-        values = _to_tensor(self._values[rows][:, places], np.float64)
+        values = copy_as(self._values[rows][:, places], "float64")
+        library, observed = library_of(values), None
+        if self._mask is not None:
+            observed = placed_as(copy_as(self._mask[rows][:, places], "bool"), values)
         if self._masked is not None:
-            masked = _to_tensor(self._masked[rows][:, places], np.bool_)
-            values.masked_fill_(masked, torch.nan)
-        # Arithmetic does the masking and the quick test, since torch's selections are not vectorised.
-        if self._mask is None:
-            observed, sound = None, values.nansum().isfinite()
-        else:
-            observed = _to_tensor(self._mask[rows][:, places], np.bool_).to(self.device)
-            if self._masked is not None:
-                observed &= ~masked
-            seen = observed.view(torch.uint8).double()
-            values *= seen / seen  # 1, or NaN in a gap
-            sound = (values * 0).add_(1).nansum() == seen.sum()
-        if not sound and (bad := values.isinf() if observed is None else observed & ~values.isfinite()).any():
-            row, column = bad.nonzero()[0].tolist()
+            values[masked := self._masked[rows][:, places]] = math.nan
+            observed = None if observed is None else observed & ~masked
+        bad = library.isinf(values) if observed is None else observed & ~library.isfinite(values)
+        if bad.any():
+            row, column = library.argwhere(bad)[0].tolist()
             place = int(np.arange(len(self.names))[places][column])
             own_row = (range(self.rows)[rows] if isinstance(rows, slice) else rows)[row]
             refuse_cell(values[row, column].item(), self.positions[own_row], place)
-        return values
+        return values if observed is None else library.where(observed, values, math.nan)
 
-    def _distinct(self, place: int) -> Tensor:
+    def _distinct(self, place: int) -> np.ndarray:
         """A column's observed values, sorted."""
+        library = library_of(self._values)
         parts = (self._raw(rows, slice(place, place + 1)) for rows in self.slices(batch_rows(1)))
-        return torch.cat([values[~values.isnan()].unique() for values in parts]).unique()
+        found = [to_numpy(library.unique(values[~library.isnan(values)])) for values in parts]
+        return np.unique(np.concatenate(found))
 
     def _copies(self, n: int) -> list[Array]:
         """In the array's own type if it is a float, and otherwise in float64."""
         values, cells = self._values, math.prod(self._values.shape)
-        if isinstance(values, Tensor):
-            kind = values.dtype if values.is_floating_point() else torch.float64
+        if is_tensor(values):
+            kind = values.dtype if values.is_floating_point() else library_of(values).float64
             cure = "Pass a NumPy array, whose results can lie on disk, or fewer rows at a time"
             check_fits(n * cells * kind.itemsize, "the result", cure, self.device)
             return [values.to(kind, copy=True) for _ in range(n)]
         dtype = values.dtype if values.dtype.kind == "f" else np.dtype(np.float64)
         nbytes = cells * dtype.itemsize
-        if is_roomy(n * nbytes, CPU):
+        if is_roomy(n * nbytes):
             return [np.array(values, dtype, order="C") for _ in range(n)]
         # Results that would crowd memory are mapped from temporary files.
         check_disk(n * nbytes)
         return [_copy_on_disk(values, dtype) for _ in range(n)]
 
-    def _write(self, target: Array, rows: slice, values: Tensor, where: Tensor | None) -> None:
+    def _write(self, target: Array, rows: slice, values: Array, filling: Filling) -> None:
+        """A narrow type saturates."""
+        values, library = placed_as(values, target), library_of(target)
         if not self._is_all_numeric():
-            values, where = self._decoded(rows, self.schema.decoded(values.to(self.device)), where)
-        put(target, rows, values, where)
+            values = self._decoded(self.schema.decoded(values))
+        most = float(min(library.finfo(target.dtype).max, np.finfo(np.float64).max))
+        values = values.clip(-most, most) if target.dtype != values.dtype else values
+        if filling.every_cell:
+            columns = [place for place in self.schema.modelled if not self.schema.columns[place].is_key]
+            target[rows][:, columns] = _cast(values[:, columns], target)
+            return
+        # A cell with an unseen category or a sentinel is a gap to the model, but not here.
+        gaps = library.isnan(
+            target[rows] if self._mask is None and self._masked is None else self._gaps(rows)
+        )
+        if kept := [place for place, each in enumerate(self.schema.columns) if not _is_filled(each, filling)]:
+            gaps[:, kept] = False
+        target[rows] = library.where(gaps, _cast(values, target), target[rows])
 
-    def _decoded(self, rows: slice, values: Tensor, where: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The inverse of `read`: the array's own columns and labels, and which cells are to be written."""
-        places, cells = self.schema.modelled, values.new_zeros(len(values), len(self.names))
-        wanted = torch.zeros_like(cells, dtype=torch.bool)
-        # These gaps differ from `where` in that a cell with an unseen category or a sentinel is not one.
-        cells[:, places], wanted[:, places] = values, where is None or self._raw(rows, places).isnan()
+    def _gaps(self, rows: slice) -> Array:
+        """The array's own columns, with NaN in the gaps of those that are modelled."""
+        if self._is_all_numeric():
+            return self._raw(rows, slice(None))
+        cells = copy_as(self._values[rows], "float64")
+        cells[:, self.schema.modelled] = self._raw(rows, self.schema.modelled)
+        return cells
+
+    def _decoded(self, values: Array) -> Array:
+        """The inverse of `read`: the array's own columns and labels."""
+        library = library_of(values)
+        cells = values[:, [self.schema.index_of.get(column.name, 0) for column in self.schema.columns]]
         for place, labels in self._labels.items():
-            codes = cells[:, place]
-            cells[:, place] = labels[codes.nan_to_num().long()].where(~codes.isnan(), torch.nan)
-            wanted[:, place] &= where is not None or not self.schema.columns[place].is_key
-        return cells, wanted
+            codes = copy_as(library.nan_to_num(cells[:, place]), "int64")
+            cells[:, place] = placed_as(labels, cells)[codes] + 0 * cells[:, place]  # NaN stays
+        return cells
 
-    def _finish(self, result: Array, every_cell: bool) -> Array:
+    def _finish(self, result: Array, filling: Filling) -> Array:
         if self._masked is None:
             return result
         # A masked array comes back as one, masked only where it is still missing.
-        passed = [column.kind == "passthrough" for column in self.schema.columns]
+        passed = [not _is_filled(column, filling) for column in self.schema.columns]
         return np.ma.array(result, mask=~np.isfinite(result) | (self._masked & passed))
 
 
-def put(target: Array, rows: slice, values: Tensor, where: Tensor | None) -> None:
-    """Writes float64 values to all cells of these rows, or only `where`. A narrow type saturates."""
-    if isinstance(target, Tensor):
-        most = torch.finfo(target.dtype).max
-        values = values.clamp(-most, most).to(target.device, target.dtype)
-        target[rows] = values if where is None else values.where(where.to(target.device), target[rows])
-    else:
-        most = float(min(np.finfo(target.dtype).max, np.finfo(np.float64).max))
-        cells = True if where is None else where.cpu().numpy()
-        np.copyto(target[rows], values.clamp(-most, most).cpu().numpy(), where=cells)
+def _is_filled(column: Column, filling: Filling) -> bool:
+    return column.kind != "passthrough" and filling.fills(column)
+
+
+def _cast(values: Array, target: Array) -> Array:
+    return values.to(target.dtype) if is_tensor(values) else values.astype(target.dtype, copy=False)
+
+
+def _codes_of(cells: Array, labels: np.ndarray) -> Array:
+    """The places of the `cells` among the `labels`, and NaN for those that are not there."""
+    library, order = library_of(cells), labels.argsort()
+    rising, codes = placed_as(labels[order], cells), placed_as(order.astype(np.float64), cells)
+    nearest = library.searchsorted(rising, copy_as(cells, "float64")).clip(0, len(labels) - 1)
+    return library.where(rising[nearest] == cells, codes[nearest], math.nan)
 
 
 def _copy_on_disk(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -239,32 +255,32 @@ def _copy_on_disk(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return result
 
 
-def _as_labels(values: Tensor) -> list[Label]:
-    whole = bool(((values == values.round()) & (values.abs() <= 2**53)).all())
-    return (values.long() if whole else values).tolist()
+def _as_labels(values: np.ndarray) -> list[Label]:
+    whole = ((values == values.round()) & (np.abs(values) <= 2**53)).all()
+    return (values.astype(np.int64) if whole else values).tolist()
 
 
 def _as_saved(result: Array) -> np.ndarray:
-    if isinstance(result, Tensor):  # NumPy has no bfloat16
-        return (result.float() if result.dtype == torch.bfloat16 else result).cpu().numpy()
+    if is_tensor(result):  # NumPy has no bfloat16
+        return to_numpy(result.float() if result.dtype == library_of(result).bfloat16 else result)
     return np.ma.filled(result, np.nan)
 
 
 def _numbers(name: str, data: Any) -> Array:
-    sparse = data.layout != torch.strided if isinstance(data, Tensor) else hasattr(data, "toarray")
+    sparse = data.layout != library_of(data).strided if is_tensor(data) else hasattr(data, "toarray")
     if sparse:
         raise TypeError(
             f"{name} is sparse; pass a dense array, such as {name}.toarray() or {name}.to_dense()"
         )
     if type(data).__name__ == "Series":
         raise TypeError(f"{name} is a Series; pass a data frame, such as {name}.to_frame()")
-    array = data.detach() if isinstance(data, Tensor) else _to_numpy(name, data)
-    if array.is_complex() if isinstance(array, Tensor) else array.dtype.kind == "c":
+    array: Array = data.detach() if is_tensor(data) else _as_array(name, data)
+    if array.is_complex() if is_tensor(array) else array.dtype.kind == "c":
         raise TypeError(f"{name} is complex; pass real numbers, with the two parts as separate columns")
     return array
 
 
-def _to_numpy(name: str, data: Any) -> np.ndarray:
+def _as_array(name: str, data: Any) -> np.ndarray:
     try:
         array = np.asarray(data)
         if array.dtype == object:
@@ -284,17 +300,10 @@ def check_mask(mask: Any, shape: tuple[int, ...]) -> Array:
     mask = _numbers("mask", mask)
     if tuple(mask.shape) != shape:
         raise ValueError(f"mask has shape {tuple(mask.shape)}, but X has shape {shape}; they must be equal")
-    if mask.dtype != (torch.bool if isinstance(mask, Tensor) else np.bool_):
+    if mask.dtype != (library_of(mask).bool if is_tensor(mask) else np.bool_):
         step = batch_rows(shape[1])
         for part in (mask[start : start + step] for start in range(0, shape[0], step)):
             if (stray := (part != 0) & (part != 1)).any():
                 held = part[stray][0].item()
                 raise ValueError(f"mask holds {held}; pass only true/false or 1/0 ({MASK_SENSE})")
     return mask
-
-
-def _to_tensor(array: Array, dtype: type) -> Tensor:
-    if isinstance(array, Tensor):
-        kind = torch.bool if dtype is np.bool_ else torch.float64
-        return array.to(kind, copy=True, memory_format=torch.contiguous_format)
-    return torch.from_numpy(np.array(array, dtype=dtype, order="C"))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..data.arrays import to_numpy
 from ..data.table import Table
 from ..data.values.predictors import as_predictors, rank_scores
 from ..kernels.randomness import truncated_normal
@@ -28,7 +29,7 @@ class Substituted(NamedTuple):
 def substituted(table: Table, random: np.random.Generator) -> Substituted:
     if not (limits := table.limits().by_column(0, table.rows)):
         return Substituted(table, ())
-    values, logged, drawn = table.read(slice(None)).numpy(), set[int](), {}
+    values, logged, drawn = to_numpy(table.read(slice(None))), set[int](), {}
     start = values.copy()
     for column, (low, high) in limits.items():  # in its ranks, such a cell is at its limit
         start[:, column] = np.where(

@@ -3,8 +3,9 @@
 import numpy as np
 from torch import Tensor
 
+from ..data.arrays import Array
 from ..data.schema import Schema
-from ..data.table import Array, Table
+from ..data.table import Table
 from .array import ArrayTable
 
 

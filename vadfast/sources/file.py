@@ -25,7 +25,7 @@ from ..io.parquet import ParquetFile
 from ..io.readers import read
 from ..io.stacked import StackedFile
 from ..io.writers import check_holds, writing
-from ..kernels.threads import native_threads
+from ..kernels.thread_count import native_threads
 from .background import read_ahead, write_behind
 from .frame import FrameTable
 from .reconciliation import Reconciled
@@ -155,7 +155,7 @@ class FileSource(Source):
         return GapCounts(*counts.tolist())
 
     def _filled_blocks(self, filling: Filling) -> Generator[tuple[Block, Iterator[pa.Table]], None, None]:
-        types = Reconciled(self._file, self.batches(), self.schema, filling.every_cell)
+        types = Reconciled(self._file, self.batches(), self.schema, filling)
 
         def tables() -> Iterator[tuple[Block, FrameTable]]:
             start = 0
@@ -168,9 +168,8 @@ class FileSource(Source):
         self._warn()
 
     def _overlaps(self, filling: Filling) -> bool:
-        """Only where rows cost so little that the file's share shows, and its reading is all in Arrow."""
-        cheap = filling.large_chunks and filling.n == 1
-        return cheap and isinstance(self._file, ParquetFile) and native_threads() > 1
+        """Only for one copy, and where the reading is all in Arrow."""
+        return filling.n == 1 and isinstance(self._file, ParquetFile) and native_threads() > 1
 
     def _noted(self, batch: FrameTable, schema: Schema) -> FrameTable:
         """The batch under the schema. Its unseen categories are kept for one warning after the last batch."""

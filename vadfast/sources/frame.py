@@ -8,9 +8,8 @@ from typing import Any, NoReturn, Self
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
-from torch import Tensor
 
+from ..data.arrays import Array, to_numpy
 from ..data.frames import cells, dates, objects
 from ..data.frames.kinds import describe
 from ..data.frames.libraries import open_frame
@@ -19,8 +18,8 @@ from ..data.limits import Limits, joined
 from ..data.memory import check_fits
 from ..data.schema import CATEGORICAL, NUMERIC, Column, Label, Name, Schema
 from ..data.subsample import ForcedRows, Sampler
-from ..data.table import Array, Filling, Table, is_frame, refuse_cell
-from .array import check_mask, put
+from ..data.table import Filling, Table, is_frame, refuse_cell
+from .array import check_mask
 
 
 class FrameTable(Table):
@@ -38,8 +37,8 @@ class FrameTable(Table):
         self.positions = range(self.rows) if positions is None else positions
         if mask is not None:
             mask = mask_array(mask, self.names) if is_frame(mask) else mask
-            hidden = torch.as_tensor(check_mask(mask, (self.rows, len(self.names))) == 0)
-            self._hidden = np.asfortranarray(hidden.cpu().numpy())
+            hidden = check_mask(mask, (self.rows, len(self.names))) == 0
+            self._hidden = np.asfortranarray(to_numpy(hidden))
         self._arrays: dict[int, pa.Array] = {}
         self._gaps: dict[int, np.ndarray] = {}
 
@@ -122,7 +121,7 @@ class FrameTable(Table):
                 table._censored[place] = np.flatnonzero(is_limit)
         for index in schema.cosines:
             table._values[:, index + 1] = table._values[:, index]
-        schema.encoded(torch.from_numpy(table._values))
+        schema.encoded(table._values)
         return table
 
     def limits(self) -> Limits:
@@ -153,8 +152,11 @@ class FrameTable(Table):
                 unseen[self.names[place]] = list(cells.labels_of(found))
         return unseen
 
-    def read(self, rows: slice | np.ndarray, columns: slice = slice(None)) -> Tensor:
-        return torch.from_numpy(np.array(self._values[rows, columns], order="C"))
+    def read(self, rows: slice | np.ndarray, columns: slice = slice(None)) -> np.ndarray:
+        return np.array(self._values[rows, columns], order="C")
+
+    def _view(self, rows: slice) -> np.ndarray:
+        return self._values[rows]
 
     def save(self, paths: Sequence[Path], filling: Filling) -> NoReturn:
         raise TypeError(
@@ -164,14 +166,15 @@ class FrameTable(Table):
 
     def _copies(self, n: int) -> list[Array]:
         check_fits(n * self._values.nbytes, "the result", "Pass fewer rows at a time, or ask for fewer draws")
-        return [np.array(self._values, order="F") for _ in range(n)]
+        return [np.empty_like(self._values) for _ in range(n)]
 
-    _write = staticmethod(put)
+    def _write(self, target: Array, rows: slice, values: Array, filling: Filling) -> None:
+        target[rows] = to_numpy(values)
 
-    def _finish(self, result: Array, every_cell: bool) -> Any:
-        columns, result = {}, self.schema.decoded(torch.as_tensor(result))
-        for numbers, place, column in self._columns_of(result.numpy()):
-            if column.is_key and every_cell:
+    def _finish(self, result: Array, filling: Filling) -> Any:
+        columns, every_cell = {}, filling.every_cell
+        for numbers, place, column in self._columns_of(self.schema.decoded(result)):
+            if (column.is_key and every_cell) or not filling.fills(column):
                 continue
             rows = np.arange(self.rows) if every_cell else np.flatnonzero(self.gaps(place))
             if (censored := self._censored.get(place)) is not None:  # a limit that gets no value stays

@@ -7,12 +7,27 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-import torch
-
 from ..data.schema import Schema
-from ..data.table import FRAME_CONTAINERS, Filling, Source, check_shape, is_frame
+from ..data.table import Source, check_shape, is_frame
 from .array import ArrayTable
+
+_STREAMS = ("__arrow_c_stream__", "collect_batches", "scanner", "scan_batches")
+_IN_MEMORY = {
+    ("pandas", "DataFrame"),
+    ("pandas", "Series"),
+    ("polars", "DataFrame"),
+    ("polars", "Series"),
+    ("pyarrow", "Table"),
+}
+
+
+def is_stream(X: Any) -> bool:
+    """A frame in memory gives an Arrow stream too, but comes back in its own container."""
+    if not any(hasattr(type(X), name) for name in _STREAMS):
+        return False
+    return _IN_MEMORY.isdisjoint(
+        (each.__module__.partition(".")[0], each.__name__) for each in type(X).__mro__
+    )
 
 
 def open_source(
@@ -23,12 +38,23 @@ def open_source(
     A text file has no types, so it is parsed as the model's `schema` says, or else as the user's `kinds` do.
     """
     source: Source
-    if isinstance(X, str | os.PathLike):  # or a File, which the command line has opened with its own options
+    if Source in type(X).__mro__:  # one that has been opened already
+        source = X
+    elif isinstance(
+        X, str | os.PathLike
+    ):  # or a File, which the command line has opened with its own options
         from .file import FileSource, opened
 
         if mask is not None:
             raise ValueError("mask cannot go with a path; in the file, make the gaps null or NaN")
         source = FileSource(opened(X, kinds, schema))
+    elif is_stream(X):
+        from ..io.spooled import SpooledStream
+        from .stream import StreamSource
+
+        if mask is not None:
+            raise ValueError("mask cannot go with a stream; in it, make the gaps null or NaN")
+        source = StreamSource(SpooledStream(X))
     elif isinstance(X, Mapping) or (isinstance(X, list | tuple) and X and isinstance(X[0], Mapping)):
         from ..data.frames.records import Records
         from .frame import FrameTable
@@ -43,22 +69,6 @@ def open_source(
         source = FrameTable(X, mask) if is_frame(X) else ArrayTable(X, mask_array(mask))
     else:
         source = ArrayTable(X, mask)
-    if source.rows or not (allow_empty and is_frame(X)):
+    if source.rows or not (allow_empty and (is_frame(X) or is_stream(X))):
         check_shape((source.rows, len(source.names)))
     return source
-
-
-def new_rows(rows: int, schema: Schema, container: str, device: torch.device, filling: Filling) -> Any:
-    """A table in one of CONTAINERS, made by filling one that is all gaps."""
-    if container in FRAME_CONTAINERS:
-        from ..data.frames.libraries import new_frame
-
-        numbers = new_rows(rows, Schema.of_numbers(len(schema.modelled)), "numpy.float64", device, filling)
-        return new_frame(numbers, schema, container)
-    (library, dtype), shape = container.split("."), (rows, len(schema.columns))
-    # The gaps take no memory until they are copied.
-    if library == "numpy":
-        blank = ArrayTable(np.broadcast_to(np.full((), np.nan, dtype), shape))
-    else:
-        blank = ArrayTable(torch.tensor(np.nan).to(device, getattr(torch, dtype)).expand(shape))
-    return next(blank.under(schema).filled(filling._replace(worker=device)))

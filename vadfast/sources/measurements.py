@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ..data.arrays import to_numpy
 from ..data.bounds import read_bounds
 from ..data.identifiers import words_of
 from ..data.notices import terms, warn
 from ..data.schema import Column, Name, Schema
 from ..data.table import Table
+from ..data.tensors import read_tensor
 from ..data.values.circles import HOURS, as_circle
 from ..data.values.codes import are_row_numbers, find_codes, find_levels
 from ..data.values.predictors import as_predictors
@@ -44,7 +46,7 @@ def with_sentinels(table: Table, bounds: Any, named: Callable[[Name], set[float]
 
     @functools.cache
     def predictors() -> tuple[np.ndarray, np.ndarray]:
-        values = table.read(rows).cpu().numpy()
+        values = to_numpy(table.read(rows))
         for index, (_, codes) in found.items():
             values[np.isin(values[:, index], codes), index] = np.nan
         return as_predictors(values, schema)
@@ -86,7 +88,7 @@ def _suspects(table: Table) -> Iterator[tuple[int, np.ndarray]]:
     numeric = slice(len(table.schema.numeric))
     ends = np.full((2, numeric.stop), np.nan)
     for rows in table.slices(step=_CELLS_AT_ONCE // table.columns + 1):
-        cells = table.read(rows, numeric)
+        cells = read_tensor(table, rows, numeric)
         ends[0] = np.fmin(ends[0], cells.nan_to_num(np.inf).amin(0).cpu().numpy())
         ends[1] = np.fmax(ends[1], cells.nan_to_num_(-np.inf).amax(0).cpu().numpy())
     for index, own in enumerate(ends.T.tolist()):
@@ -135,7 +137,7 @@ def refined(
 
 def _has_direction(table: Table, index: int) -> bool:
     """Whether hours gather at some time of day, in the whole column or given one of the others."""
-    values = table.read(slice(None, None, table.rows // _DIRECTION_ROWS + 1)).cpu().numpy()
+    values = to_numpy(table.read(slice(None, None, table.rows // _DIRECTION_ROWS + 1)))
     values = values[~np.isnan(values[:, index])]
     x, owners = as_predictors(values, table.schema)
     points = np.exp(2j * np.pi * values[:, index] / HOURS)
@@ -144,4 +146,4 @@ def _has_direction(table: Table, index: int) -> bool:
 
 
 def _cells(table: Table, index: int) -> np.ndarray:
-    return table.read(slice(None), slice(index, index + 1))[:, 0].cpu().numpy()
+    return read_tensor(table, slice(None), slice(index, index + 1))[:, 0].cpu().numpy()

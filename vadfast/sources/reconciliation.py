@@ -9,6 +9,7 @@ import pyarrow as pa
 from ..data.frames import cells
 from ..data.frames.arrow_frame import Frame
 from ..data.schema import CATEGORICAL, NUMERIC, Column, Schema, find
+from ..data.table import Filling
 from ..io.base import File
 from .frame import FrameTable
 
@@ -22,8 +23,10 @@ class Reconciled:
         schema: The model's, with the file's spellings and types. Batches are to be read under it.
     """
 
-    def __init__(self, file: File, batches: Iterable[FrameTable], schema: Schema, every_cell: bool) -> None:
-        columns = schema.match(file.schema.names)
+    def __init__(self, file: File, batches: Iterable[FrameTable], schema: Schema, filling: Filling) -> None:
+        columns = {
+            place: each for place, each in schema.match(file.schema.names).items() if filling.fills(each)
+        }
         self._types = {place: file.schema.field(place).type for place in columns}
         doubtful = {
             place: columns[place] for place, type in self._types.items() if _in_doubt(type, columns[place])
@@ -33,7 +36,7 @@ class Reconciled:
         for place, column in doubtful.items():
             if gaps[place] == file.rows and not cells.suits(self._types[place], column):
                 self._types[place] = cells.new(np.zeros(1), column).type
-            elif gaps[place] or place in limited or every_cell:
+            elif gaps[place] or place in limited or filling.every_cell:
                 self._types[place] = _filled_type(self._types[place], column)
             if len(labels.get(place, ())):
                 _, spelled = cells.with_labels(labels[place], column.categories)
@@ -44,6 +47,39 @@ class Reconciled:
 
     def conform(self, batch: pa.Table, filled: pa.Table) -> pa.Table:
         return Frame(batch).replace({place: _as(filled[place], type) for place, type in self._types.items()})
+
+
+class StreamTypes:
+    """A stream's types are fixed before any row is seen. So each can hold any of its column's fills."""
+
+    def __init__(self, given: pa.Schema, schema: Schema, filling: Filling) -> None:
+        self._types = {}
+        for place, column in schema.match(given.names).items():
+            if filling.fills(column):
+                type = given.field(place).type
+                is_guessed = pa.types.is_null(type) or (
+                    column.kind == "date" and not cells.suits(type, column)
+                )
+                self._types[place] = (
+                    cells.new(np.zeros(1), column).type if is_guessed else _stream_type(type, column)
+                )
+        gaps = {place: pa.nulls(1, type) for place, type in self._types.items()}
+        blank = pa.table([pa.nulls(1, each.type) for each in given], schema=given)
+        self.arrow_schema = Frame(blank).replace(gaps).schema
+
+    def conform(self, batch: pa.Table, filled: pa.Table) -> pa.Table:
+        columns = [
+            _as(filled[at], self._types[at]) if at in self._types else each for at, each in enumerate(batch)
+        ]
+        return pa.Table.from_arrays(columns, schema=self.arrow_schema)
+
+
+def _stream_type(type: pa.DataType, column: Column) -> pa.DataType:
+    """A dictionary may gain any of the model's labels."""
+    filled = _filled_type(type, column)
+    if pa.types.is_dictionary(filled) and filled.index_type.bit_width < 32:
+        return pa.dictionary(pa.int32(), filled.value_type, filled.ordered)
+    return filled
 
 
 def _spells_labels(type: pa.DataType, column: Column) -> bool:

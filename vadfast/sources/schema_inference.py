@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..data.arrays import to_numpy
 from ..data.notices import PassthroughWarning, nothing_observed, terms, warn
 from ..data.schema import KINDS, MOST_CATEGORIES, MOST_LEVELS, Column, Label, Name, Schema, listed, union
 from ..data.table import Source, Table
@@ -114,7 +115,7 @@ def with_new_categories(schema: Schema, table: Table, whole: Source | None) -> S
             grown[column.name] = replace(column, categories=categories, levels=levels)
     for column in (each for each in schema.columns if each.codes):  # the only values that it may be given
         index = schema.index_of[column.name]
-        cells = read.read(slice(None), slice(index, index + 1)).cpu().numpy()
+        cells = to_numpy(read.read(slice(None), slice(index, index + 1)))
         cells = cells[~np.isnan(cells)]
         codes = np.union1d(column.codes, cells.round() if column.kind == "integer" else cells)
         is_closed = column.kind == "integer" or len(codes) == len(column.codes)  # or it is no longer a scale

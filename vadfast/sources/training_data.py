@@ -9,7 +9,8 @@ import numpy as np
 
 from ..data.schema import Schema
 from ..data.subsample import Sampler
-from ..data.table import Chunks, Source, Table
+from ..data.table import Source, Table
+from ..data.tensors import TensorChunks, as_tensors
 from ..kernels.randomness import generator
 from .censoring import substituted
 from .inputs import open_source
@@ -71,9 +72,9 @@ class TrainingData:
                 else table
             )
 
-    def chunks(self) -> Chunks:
+    def chunks(self) -> TensorChunks:
         for table in self.tables():
-            yield from table.chunks()
+            yield from as_tensors(table.chunks())
 
     def under_schema(self) -> Source:
         return self.table if self.positions is None else self.source.read_as(self.table.schema)

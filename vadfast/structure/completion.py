@@ -1,106 +1,128 @@
 """Gives a source's rows to the model in chunks of whole groups, and counts the rules that they break."""
 
-import math
 from collections.abc import Callable, Iterable
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from ..data.arrays import Array, to_numpy
 from ..data.limits import Limits
 from ..data.notices import terms, warn
+from ..data.schema import Name
 from ..data.table import Filling, Source
 from ..inference.drift import DriftCheck
-from ..inference.ensemble import Ensemble
-from ..rules.solver import CellLimits, Solver
+from ..rules.solver import CellLimits
 from .chunk import Chunk
 from .departures import Departure
 from .draws import draws, sampled
+from .imputer import Draws, Imputer
 from .layout import Layout
 from .means import means
 from .structure import Run, Structure
 
-Results = Iterable[tuple[int, Tensor]]
+Results = Iterable[tuple[int, Array]]
 
 
 class Completion:
-    """For one call."""
+    """For one call. Rows that stand alone go to the imputer whole, and any others as a `Chunk`."""
 
-    def __init__(self, ensemble: Ensemble, structure: Structure, solver: Solver) -> None:
-        self._ensemble, self._structure, self._solver = ensemble, structure, solver
-        self._checked = DriftCheck(ensemble)
+    def __init__(self, imputer: Imputer, structure: Structure, warns_of_drift: bool) -> None:
+        self._imputer, self._structure, self._solver = imputer, structure, imputer.solver
+        self.checked = DriftCheck(imputer.transform, imputer.schema, warns_of_drift)
         # [2, constraints] the rows whose observed cells break each, and those whose fills do
-        self._broken = np.zeros((2, len(solver.rules.rules) + len(solver.found)), int)
+        self._broken = np.zeros((2, len(self._solver.rules.rules) + len(self._solver.found)), int)
         self._out_of_order = 0  # rows
 
     def chunk(
         self,
-        values: Tensor,
+        values: np.ndarray,
         layout: Layout | None = None,
         first_row: int = 0,
         limits: CellLimits | None = None,
     ) -> Chunk:
-        return Chunk(self._ensemble, self._structure, self._solver, values, layout, first_row, limits)
+        return Chunk(self._imputer, self._structure, values, layout, first_row, limits)
 
-    def mean_filling(self, source: Source) -> Filling:
-        ensemble, limits = self._ensemble, source.limits()
-        large = ensemble.amortised is not None
-        if self._solver or self._structure.links_rows or len(limits.rows):
-            filling = self._filling(source, limits, lambda chunk: [(0, means(chunk))], 1)
-            return filling._replace(large_chunks=large and not self._structure.links_rows)
-        return Filling(lambda values, _: [(0, ensemble.fill(self._checked(values)))], large_chunks=large)
+    def mean_filling(self, source: Source, columns: frozenset[Name] | None) -> Filling:
+        imputer, limits = self._imputer, source.limits()
+        if not self._stands_alone(limits):
+            return self._filling(source, limits, lambda chunk: [(0, means(chunk))], 1)._replace(
+                columns=columns
+            )
+        asked = self._needed_for(columns)
+
+        def cells(values: Array, _: int) -> Results:
+            return [(0, imputer.complete_means(self.checked(imputer.placed(values)), asked, self._broken))]
+
+        return Filling(cells, imputer.chunk_rows(1, on_host=False), columns=columns)
 
     def draw_filling(self, source: Source, n: int, seed: int, offset: int, departure: Departure) -> Filling:
-        limits, structure, plain = source.limits(), self._structure, self._ensemble.draws
-        if self._solver or structure.links_rows or structure.analysis or len(limits.rows) or departure:
-            filling = self._filling(source, limits, lambda chunk: draws(chunk, n, seed, departure), n, offset)
-            # Each draw of a chunk may need a second pass, whose cost is mostly fixed.
-            return filling._replace(large_chunks=not structure.links_rows)
-        return Filling(lambda values, row: plain(self._checked(values), range(n), seed, offset + row), n)
+        imputer, limits = self._imputer, source.limits()
+        if not self._stands_alone(limits) or self._structure.analysis or departure:
+            return self._filling(source, limits, lambda chunk: draws(chunk, n, seed, departure), n, offset)
 
-    def sample(self, rows: int, seed: int, first_row: int) -> Tensor:
-        drawn = self._structure.own(self._ensemble.sample(rows, seed, first_row))
+        def cells(values: Array, row: int) -> Results:
+            values = self.checked(imputer.placed(values))
+            return imputer.complete_draws(values, Draws(range(n), seed, offset + row), self._broken)
+
+        return Filling(cells, imputer.chunk_rows(n, on_host=False), n)
+
+    def sample(self, drawn: Array, seed: int, first_row: int) -> Array:
+        """The ensemble's new rows, under the rules."""
         if not self._solver:
             return drawn
-        chunk = self.chunk(torch.full_like(drawn := drawn.cpu(), math.nan), first_row=first_row)
-        drawn = sampled(chunk, drawn, seed)
+        chunk = self.chunk(np.full(drawn.shape, np.nan), first_row=first_row)
+        drawn = sampled(chunk, to_numpy(drawn), seed)
         self._broken[1] += chunk.unmet.sum(1)
         return drawn
 
     def warn_of_broken_rules(self) -> None:
-        self._solver.warn(*self._broken)
+        if self._broken.any():
+            self._solver.warn(*self._broken)
         if self._out_of_order:
             warn(
                 f"in {self._out_of_order:,} of the rows of {terms().table}, the other rules leave a fill out "
                 "of order in a column that was found never to fall, or never to rise"
             )
 
+    def _stands_alone(self, limits: Limits) -> bool:
+        return self._imputer.is_whole and not (self._structure.links_rows or len(limits.rows))
+
+    def _needed_for(self, columns: frozenset[Name] | None) -> np.ndarray:
+        """bool [columns]: those, and any whose fills the rules could pass on to them."""
+        schema = self._structure.schema
+        if columns is None:
+            return np.ones(len(schema.modelled), bool)
+        needed = np.array([column.name in columns for column in schema.row_columns])
+        needed[self._solver.columns] = bool(self._solver.rules) or needed[self._solver.columns].any()
+        return needed
+
     def _filling(
         self, source: Source, limits: Limits, results: Callable[[Chunk], Results], n: int, offset: int = 0
     ) -> Filling:
-        def of_rows(values: Tensor, row: int, layout: Layout | None = None) -> Results:
-            self._checked(self._structure.extended(values := values.cpu()))
+        def of_rows(values: Array, row: int, layout: Layout | None = None) -> Results:
+            self.checked(self._structure.extended(values := np.ascontiguousarray(to_numpy(values))))
             chunk = self.chunk(values, layout, offset + row, limits.by_column(row, len(values)))
             yield from results(chunk)
             self._broken += np.stack([chunk.problem.excused, chunk.unmet]).sum(2)
             self._out_of_order += int(chunk.out_of_order.sum())
 
+        chunk_rows = self._imputer.chunk_rows(n, on_host=True)
         if not self._structure.links_rows:
-            return Filling(of_rows, n, on_host=True)
+            return Filling(of_rows, chunk_rows, n)
         runs = self._structure.runs(source, copies=n)
-        pending = [torch.empty(0, dtype=torch.float64)] * n  # each copy's fills of the gaps not yet asked for
+        pending = [np.empty(0)] * n  # each copy's fills of the gaps not yet asked for
         done = 0
 
-        def cells(values: Tensor, row: int) -> Results:
+        def cells(values: Array, row: int) -> Results:
             nonlocal done
             while done < row + len(values):
                 run: Run = next(runs)
                 for index, filled in of_rows(run.values, done, run.layout):
-                    pending[index] = torch.cat([pending[index], filled[run.values.isnan()]])
+                    pending[index] = np.concatenate([pending[index], filled[np.isnan(run.values)]])
                 done = run.rows.stop
-            gaps = values.isnan().cpu()
+            gaps = np.isnan(values := to_numpy(values))
             for index in range(n):
-                fills, pending[index] = pending[index].tensor_split([int(gaps.sum())])
-                yield index, values.cpu().masked_scatter(gaps, fills)
+                filled = values.copy()
+                filled[gaps], pending[index] = np.split(pending[index], [gaps.sum()])
+                yield index, filled
 
-        return Filling(cells, n)
+        return Filling(cells, chunk_rows, n)

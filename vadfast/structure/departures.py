@@ -4,50 +4,46 @@ import math
 import numbers
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from ..data.memory import CPU
+from ..data.host_transform import HostTransform
 from ..data.schema import CATEGORICAL, NUMERIC, Finder, listed
-from ..inference.ensemble import Ensemble
-from ..kernels.backends import select
-from ..kernels.philox import Stream, derive_key
-from ..kernels.randomness import uniform
 from ..rules.expressions import Node, constant
 from ..rules.parser import parse
 from .chunk import Chunk, class_chances
+from .imputer import Imputer
 from .layout import Layout
-from .states.model import StateModel
 from .structure import Structure
+
+if TYPE_CHECKING:
+    from .states.model import StateModel
 
 _BLANK_CELLS, _MOST_BLANK_ROWS = 1 << 18, 4096  # of each arm, from which its means are taken
 _SURE = 1e-3  # a chance is kept so far from 0 and 1
 
 
-def two_classes(ensemble: Ensemble, structure: Structure, index: int) -> np.ndarray | None:
+def two_classes(transform: HostTransform, structure: Structure, index: int) -> np.ndarray | None:
     """The values of a column that has only two."""
     column = structure.schema.column_at(index)
     if column.kind in CATEGORICAL:
         return np.arange(2.0) if len(column.categories) == 2 else None
-    low, high = ensemble.transform.censored[:, index].tolist()
-    return np.array([low, high]) if ensemble.transform.is_two_valued[index] and not column.period else None
+    return transform.censored[:, index] if transform.is_two_valued[index] and not column.period else None
 
 
 class Departure:
     """For one call. An amount is in a column's own units, or in log odds if the column has two classes."""
 
-    def __init__(self, shift: Any, reference: Any, ensemble: Ensemble, structure: Structure) -> None:
-        self._ensemble, self._structure = ensemble, structure
+    def __init__(self, shift: Any, reference: Any, imputer: Imputer, structure: Structure) -> None:
+        self._imputer, self._structure = imputer, structure
         self._classes = {
             index: classes
             for index in range(len(structure.schema.modelled) * bool(shift or reference))
-            if (classes := two_classes(ensemble, structure, index)) is not None
+            if (classes := two_classes(imputer.transform, structure, index)) is not None
         }
         self._shifts, self._reference = self._read_shifts(shift), self._read_reference(reference)
-        self._arm_means: dict[tuple[float, int], Tensor] = {}
+        self._arm_means: dict[tuple[float, int], np.ndarray] = {}
 
     def __bool__(self) -> bool:
         return bool(self._shifts or self._reference)
@@ -55,31 +51,29 @@ class Departure:
     @property
     def columns(self) -> set[int]:
         """Those that it may move."""
-        return {*self._shifts, *(self._is_movable.nonzero()[:, 0].tolist() if self._reference else ())}
+        return {*self._shifts, *(np.flatnonzero(self._is_movable).tolist() if self._reference else ())}
 
     def applied(
         self,
         chunk: Chunk,
-        rows: Tensor,
-        context: Tensor | None,
-        states: StateModel | None,
+        rows: np.ndarray,
+        context: np.ndarray | None,
+        states: "StateModel | None",
         draw: int,
         seed: int,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The rows with their gaps moved, and which cells are thereby set."""
-        amounts, is_set = torch.zeros_like(rows), torch.zeros_like(rows, dtype=torch.bool)
+        amounts, is_set = np.zeros_like(rows), np.zeros(rows.shape, bool)
         if self._reference:
             amounts = self._jumps(chunk, rows, states, draw, seed)
-            is_set = (amounts != 0) | (amounts != 0).any(1, keepdim=True) & self._is_movable
+            is_set = (amounts != 0) | (amounts != 0).any(1, keepdims=True) & self._is_movable
         for index, amount in self._shifts.items():
-            own = torch.from_numpy(np.nan_to_num(amount(chunk.applied(rows).numpy()), posinf=0, neginf=0))
+            own = np.nan_to_num(amount(chunk.applied(rows)), posinf=0, neginf=0)
             amounts[:, index] += own
             is_set[:, index] = True
-        amounts *= chunk.known.isnan()
-        moved, stream = rows.clone(), Stream(derive_key(seed, "shift", draw), chunk.first_row)
-        columns = amounts.any(0).nonzero()[:, 0].tolist()
-        chances = uniform(select("auto", CPU), stream, len(rows), rows.shape[1], CPU).double()
-        for index in columns:
+        amounts *= np.isnan(chunk.known)
+        moved, chances = rows.copy(), chunk.noise(seed, "shift", draw, rows.shape[1])
+        for index in np.flatnonzero(amounts.any(0)).tolist():
             if index in self._classes:
                 moved[:, index] = self._flipped(
                     chunk, rows, context, index, amounts[:, index], chances[:, index]
@@ -92,76 +86,80 @@ class Departure:
             moved[:, constant_columns] = level.first_in_group(moved[:, constant_columns])
         return moved, is_set
 
-    def _add(self, chunk: Chunk, rows: Tensor, index: int, amount: Tensor, chance: Tensor) -> None:
+    def _add(
+        self, chunk: Chunk, rows: np.ndarray, index: int, amount: np.ndarray, chance: np.ndarray
+    ) -> None:
         """In place. A whole number is rounded at random, so that it moves by the amount on average."""
         column = self._structure.schema.column_at(index)
         if column.period:
-            point = (
-                torch.complex(rows[:, index], rows[:, index + 1])
-                * (1j * math.tau * amount / column.period).exp()
+            point = (rows[:, index] + 1j * rows[:, index + 1]) * np.exp(
+                1j * math.tau * amount / column.period
             )
             rows[:, index], rows[:, index + 1] = point.real, point.imag
             return
-        step = (amount / column.spacing + chance).floor() * column.spacing if column.spacing else amount
-        ends = chunk.problem.domains.ends.get(index, self._ensemble.transform.bounds[:, index].cpu().numpy())
-        rows[:, index] = (
-            (rows[:, index] + step).clamp(*torch.from_numpy(ends)).where(amount != 0, rows[:, index])
-        )
+        step = np.floor(amount / column.spacing + chance) * column.spacing if column.spacing else amount
+        ends = chunk.problem.domains.ends.get(index, self._imputer.transform.bounds[:, index])
+        rows[:, index] = np.where(amount != 0, (rows[:, index] + step).clip(*ends), rows[:, index])
 
     def _flipped(
-        self, chunk: Chunk, rows: Tensor, context: Tensor | None, index: int, amount: Tensor, chance: Tensor
-    ) -> Tensor:
+        self,
+        chunk: Chunk,
+        rows: np.ndarray,
+        context: np.ndarray | None,
+        index: int,
+        amount: np.ndarray,
+        chance: np.ndarray,
+    ) -> np.ndarray:
         """As few drawn cells change their class as will move the log odds of the second by the amount."""
-        classes, at, cells = self._classes[index], amount.nonzero()[:, 0], rows[:, index].clone()
+        classes, at, cells = self._classes[index], np.flatnonzero(amount), rows[:, index].copy()
         own = None if context is None else context[at]
-        found = class_chances(self._ensemble, self._structure, chunk.known[at], own, index, classes)
-        old = torch.from_numpy(found[:, 1]).double().clamp(_SURE, 1 - _SURE)
-        new, is_second = (old.logit() + amount[at]).sigmoid(), cells[at] > classes.mean()
-        flips = chance[at] < torch.where(is_second, (old - new) / old, (new - old) / (1 - old))
-        cells[at] = torch.from_numpy(classes)[(is_second ^ flips).long()]
+        found = class_chances(self._imputer, self._structure, chunk.known[at], own, index, classes)
+        old = found[:, 1].clip(_SURE, 1 - _SURE)
+        new, is_second = (1 + np.tanh((_logit(old) + amount[at]) / 2)) / 2, cells[at] > classes.mean()
+        flips = chance[at] < np.where(is_second, (old - new) / old, (new - old) / (1 - old))
+        cells[at] = classes[(is_second ^ flips).astype(int)]
         return cells
 
     @property
-    def _is_movable(self) -> Tensor:
+    def _is_movable(self) -> np.ndarray:
         """bool [columns] that jump. Other categories follow them."""
         schema, derived = self._structure.schema, self._structure.rules.targets("derived")
         columns = map(schema.column_at, range(len(schema.modelled)))
-        flags = torch.tensor([each.kind in NUMERIC and not each.period for each in columns])
+        flags = np.array([each.kind in NUMERIC and not each.period for each in columns])
         flags[list(self._classes)] = True
         flags[[*derived, *(self._reference or ())[:1]]] = False
         return flags
 
-    def _jumps(self, chunk: Chunk, rows: Tensor, states: StateModel | None, draw: int, seed: int) -> Tensor:
+    def _jumps(
+        self, chunk: Chunk, rows: np.ndarray, states: "StateModel | None", draw: int, seed: int
+    ) -> np.ndarray:
         """[rows, columns] the reference arm's means less those of each row's own, in this draw.
 
         Added to an ordinary draw, that is jump to reference (Carpenter, Roger and Kenward, 2013).
         """
         assert self._reference
         (arm, reference), layout = self._reference, chunk.layout
-        if layout and states and arm in states.features.linear.column:
+        if layout and states and arm in states.features.linear.column.tolist():
             jumps = self._jumps_in_time(layout, rows, states)
         else:
-            arms, which = rows[:, arm].unique(return_inverse=True)
-            means = torch.stack(
-                [self._mean_of(chunk, each, draw, seed) for each in (reference, *arms.tolist())]
-            )
+            arms, which = np.unique(rows[:, arm], return_inverse=True)
+            means = np.stack([self._mean_of(chunk, each, draw, seed) for each in (reference, *arms.tolist())])
             jumps = (means[0] - means[1:])[which]
         if layout and self._structure.clock:  # a gap between two visits is no dropout
-            jumps *= torch.from_numpy(layout.after_last(chunk.problem.observed))
-        return jumps.nan_to_num_() * self._is_movable * (rows[:, arm, None] != reference)
+            jumps *= layout.after_last(chunk.problem.observed)
+        return np.nan_to_num(jumps) * self._is_movable * (rows[:, arm, None] != reference)
 
-    def _jumps_in_time(self, layout: Layout, rows: Tensor, states: StateModel) -> Tensor:
+    def _jumps_in_time(self, layout: Layout, rows: np.ndarray, states: "StateModel") -> np.ndarray:
         assert self._reference
         (arm, reference), features, signals = self._reference, states.features, []
         for arms in (reference, rows[:, arm]):
-            blank = torch.full_like(rows, math.nan)
+            blank = np.full_like(rows, math.nan)
             blank[:, arm] = arms
             signals.append(states.signals(blank, layout)[0])
-        x, jumps = features.encode(rows), torch.zeros_like(rows)
-        steps = features.decode(x + signals[0] - signals[1]) - features.decode(x)
+        jumps, steps = np.zeros_like(rows), features.steps(rows, signals[0] - signals[1])
         for feature, index in enumerate(features.linear.column.tolist()):
             if index in self._classes:
-                new, old = (features.decode(each)[:, feature] for each in signals)
+                new, old = (features.in_user_units(each)[:, feature] for each in signals)
                 if features.linear.level[feature] == 0:  # the feature is the chance of the first class
                     new, old = 1 - new, 1 - old
                 jumps[:, index] = self._log_odds(new, index) - self._log_odds(old, index)
@@ -169,26 +167,25 @@ class Departure:
                 jumps[:, index] = steps[:, feature]
         return jumps
 
-    def _mean_of(self, chunk: Chunk, value: float, draw: int, seed: int) -> Tensor:
+    def _mean_of(self, chunk: Chunk, value: float, draw: int, seed: int) -> np.ndarray:
         """[columns] in an arm. All arms take the same noise, so that little is left in their differences."""
         assert self._reference
         if (value, draw) not in self._arm_means:
             columns = chunk.known.shape[1]
-            blank = chunk.known.new_full(
-                (min(_BLANK_CELLS // columns + 64, _MOST_BLANK_ROWS), columns), math.nan
-            )
+            blank = np.full((min(_BLANK_CELLS // columns + 64, _MOST_BLANK_ROWS), columns), math.nan)
             blank[:, self._reference[0]] = value
-            arm = Chunk(self._ensemble, self._structure, chunk.problem.solver, blank)
+            arm = Chunk(self._imputer, self._structure, blank)
             [(_, drawn, _)] = arm.drawn(arm.known, None, range(draw, draw + 1), seed, ())
-            means = arm.applied(drawn).nanmean(0)
+            cells = arm.applied(drawn)
+            means = np.ma.masked_invalid(cells).mean(0).filled(math.nan)
             for index in self._classes:
                 means[index] = self._log_odds(means[index], index)
             self._arm_means[value, draw] = means
         return self._arm_means[value, draw]
 
-    def _log_odds(self, mean: Tensor, index: int) -> Tensor:
+    def _log_odds(self, mean: np.ndarray, index: int) -> np.ndarray:
         low, high = self._classes[index].tolist()
-        return ((mean - low) / (high - low)).logit(_SURE)
+        return _logit(np.clip((mean - low) / (high - low), _SURE, 1 - _SURE))
 
     def _read_reference(self, reference: Any) -> tuple[int, float] | None:
         """The arm's place in a row, and the reference's value there."""
@@ -239,6 +236,10 @@ class Departure:
             elif amount := _amount(amount, name, column.kind == "date"):
                 shifts[index] = constant(amount)
         return shifts
+
+
+def _logit(chance: np.ndarray) -> np.ndarray:
+    return np.log(chance / (1 - chance))
 
 
 def _amount(amount: Any, name: Any, is_date: bool) -> float:

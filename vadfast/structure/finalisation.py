@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ..analysis.formula import Formula
+from ..data.arrays import to_numpy
 from ..data.ranks import Ranks
 from ..inference.ensemble import Ensemble
 from ..kernels.randomness import generator
 from ..model.bank import hash_rows
-from ..rules.solver import Solver
+from ..model.history import CATEGORICAL_ERRORS, NUMERIC_ERRORS
 from ..sources.training_data import TrainingData
-from ..training.history import CATEGORICAL_ERRORS, NUMERIC_ERRORS, joined_errors
+from ..training.history import joined_errors
 from .chunk import Chunk, class_chances
 from .departures import two_classes
 from .draws import analysis_rows, draws, raw_draws
@@ -24,6 +24,7 @@ from .means import means
 from .nonresponse import unanswered_rates
 from .states.chains import MOST_CLASSES, fit_chain
 from .structure import Run, Structure
+from .torch_imputer import TorchImputer
 
 _MOST_ROWS = 32_768
 _NONRESPONSE_DRAWS, _ANALYSIS_DRAWS = 4, 4
@@ -55,16 +56,13 @@ def with_validation_errors(
     """Training's held-out cells had shaped their rows' contexts, so other cells are hidden and filled."""
     part = sample.layout.order[:_MOST_SCORED_ROWS]
     values, layout, schema = sample.values[part], sample.layout.take(part), structure.schema
-    hidden = (
-        torch.from_numpy(generator(seed, "scored cells").random(values.shape) < _HIDDEN_SHARE)
-        & ~values.isnan()
-    )
+    hidden = (generator(seed, "scored cells").random(values.shape) < _HIDDEN_SHARE) & ~np.isnan(values)
     hidden[:, [index + 1 for index in schema.cosines]] = hidden[:, schema.cosines]
     context = data.context[np.asarray(sample.rows)[part]] if isinstance(data, ExtendedData) else None
-    hashes = hash_rows(structure.extended(values, context))
-    filled = means(_chunk(ensemble, structure, values.masked_fill(hidden, math.nan), layout), hashes)
+    hashes = hash_rows(torch.from_numpy(structure.extended(values, context)))
+    filled = means(_chunk(ensemble, structure, np.where(hidden, math.nan, values), layout), hashes)
     history, numeric = dict(ensemble.history), len(schema.numeric)
-    errors = (filled - values).where(hidden, math.nan)
+    errors = torch.from_numpy(np.where(hidden, filled - values, math.nan))
     enough = (~errors.isnan()).sum(0) >= _LEAST_SCORED_CELLS
     rmse = joined_errors(errors.square().nanmean(0).sqrt().where(enough, math.nan)[:numeric], schema)
     rate = errors.abs().clamp(max=1).nanmean(0).where(enough, math.nan)[numeric:]
@@ -82,9 +80,11 @@ def with_nonresponse(
 ) -> Structure:
     if not structure.rules.optional:
         return structure
-    values = data.table.read(generator(seed, "nonresponse").permutation(data.table.rows)[:_MOST_ROWS]).cpu()
+    values = to_numpy(
+        data.table.read(generator(seed, "nonresponse").permutation(data.table.rows)[:_MOST_ROWS])
+    )
 
-    def draw(hidden: Tensor, whole: Tensor) -> list[Tensor]:
+    def draw(hidden: np.ndarray, whole: np.ndarray) -> list[np.ndarray]:
         return [
             rows
             for _, rows in draws(_chunk(ensemble, structure, hidden), _NONRESPONSE_DRAWS, seed, None, whole)
@@ -96,19 +96,20 @@ def with_nonresponse(
 def with_chains(ensemble: Ensemble, structure: Structure, sample: Run, seed: int) -> Structure:
     if not structure.clock:
         return structure
-    known, chains = structure.known(sample.values, sample.layout).numpy(), []
+    known, chains = structure.known(sample.values, sample.layout), []
+    imputer = TorchImputer(ensemble, structure)
     others = {*structure.constant_columns, *structure.clock.node.columns, *structure.rules.targets("derived")}
     for column in sorted({*range(known.shape[1])} - others):
         count, classes = (
             len(structure.schema.column_at(column).categories),
-            two_classes(ensemble, structure, column),
+            two_classes(imputer.transform, structure, column),
         )
         if column >= len(structure.schema.numeric) and 1 < count <= MOST_CLASSES:
             classes = np.arange(count, dtype=float)
         if classes is not None:
 
             def chances(rows: np.ndarray, column: int = column, classes: np.ndarray = classes) -> np.ndarray:
-                return class_chances(ensemble, structure, torch.from_numpy(rows), None, column, classes)
+                return class_chances(imputer, structure, rows, None, column, classes)
 
             chains.append(
                 fit_chain(column, classes, known, sample.layout, chances, generator(seed, "chain", column))
@@ -131,7 +132,9 @@ def with_analysis(
 
     random = generator(seed, "analysis")
     values = (
-        sample.values if sample else data.table.read(random.permutation(data.table.rows)[:_MOST_ROWS]).cpu()
+        sample.values
+        if sample
+        else to_numpy(data.table.read(random.permutation(data.table.rows)[:_MOST_ROWS]))
     )
     chunk = _chunk(ensemble, structure, values, sample.layout if sample else None)
     drawn = [
@@ -141,7 +144,7 @@ def with_analysis(
     return replace(structure, analysis=fit_analysis(formulas, structure.rules, drawn, random))
 
 
-def _chunk(ensemble: Ensemble, structure: Structure, values: Tensor, layout: Layout | None = None) -> Chunk:
-    return Chunk(
-        ensemble, structure, Solver(structure.rules, ensemble.found, ensemble.transform), values, layout
-    )
+def _chunk(
+    ensemble: Ensemble, structure: Structure, values: np.ndarray, layout: Layout | None = None
+) -> Chunk:
+    return Chunk(TorchImputer(ensemble, structure), structure, values, layout)

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import torch
-from torch import Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,9 +53,9 @@ class Layout:
         return np.append(True, (groups[1:] != groups[:-1]) | (times[1:] != times[:-1]))
 
     @cached_property
-    def states(self) -> Tensor:
+    def states(self) -> np.ndarray:
         """[rows] each one's."""
-        return torch.from_numpy((self._opens_state.cumsum() - 1)[self.order.argsort()])
+        return (self._opens_state.cumsum() - 1)[self.order.argsort()]
 
     @cached_property
     def first_rows(self) -> np.ndarray:
@@ -86,9 +84,9 @@ class Layout:
         return np.where(self.follows & (steps > 0), steps, np.inf)
 
     @cached_property
-    def members(self) -> Tensor:
+    def members(self) -> np.ndarray:
         """[rows] each one's group, numbered from 0."""
-        return torch.from_numpy(np.unique(self.groups, return_inverse=True)[1])
+        return np.unique(self.groups, return_inverse=True)[1]
 
     def parts(self, rows: int) -> Iterator[np.ndarray]:
         """Whole outermost groups, about this many rows at a time."""
@@ -96,39 +94,38 @@ class Layout:
         cuts = starts[np.unique(starts // rows, return_index=True)[1]]
         return map(np.sort, np.split(self.order, cuts[1:]))
 
-    def first_in_group(self, cells: Tensor) -> Tensor:
+    def first_in_group(self, cells: np.ndarray) -> np.ndarray:
         """For each of `cells` [rows, columns], the first of its group that is not NaN, or else NaN."""
-        rows, members = len(cells), self.members[:, None].expand_as(cells)
-        places = torch.arange(rows)[:, None].expand_as(cells).masked_fill(cells.isnan(), rows)
-        first = torch.full_like(places, rows).scatter_reduce_(0, members, places, "amin")
-        return torch.nn.functional.pad(cells, (0, 0, 0, 1), value=np.nan).gather(0, first.gather(0, members))
+        rows, columns = cells.shape
+        first = np.full((self.members.max() + 1, columns), rows)
+        np.minimum.at(first, self.members, np.where(np.isnan(cells), rows, np.arange(rows)[:, None]))
+        return np.take_along_axis(np.vstack([cells, np.full(columns, np.nan)]), first[self.members], 0)
 
-    def best_in_group(self, cells: Tensor, scores: Tensor) -> Tensor:
+    def best_in_group(self, cells: np.ndarray, scores: np.ndarray) -> np.ndarray:
         """As `first_in_group`, of the cells with their group's highest score."""
-        scores, members = scores.nan_to_num(-np.inf), self.members[:, None].expand_as(cells)
-        best = torch.full_like(scores, -np.inf).scatter_reduce_(0, members, scores, "amax")
-        return self.first_in_group(cells.where(scores == best.gather(0, members), np.nan))
+        scores, best = np.fmax(scores, -np.inf), np.full(scores.shape, -np.inf)
+        np.maximum.at(best, self.members, scores)
+        return self.first_in_group(np.where(scores == best[self.members], cells, np.nan))
 
     def after_last(self, is_observed: np.ndarray) -> np.ndarray:
         """bool [rows, columns] where a row's group has no observed cell at that time or later."""
-        members, times = self.members.numpy(), np.nan_to_num(self.times, nan=-np.inf)[:, None]
+        members, times = self.members, np.nan_to_num(self.times, nan=-np.inf)[:, None]
         last = np.full((members.max() + 1, is_observed.shape[1]), -np.inf)
         np.maximum.at(last, members, np.where(is_observed, times, -np.inf))
         return times > last[members]
 
-    def typical_in_group(self, rows: Tensor, columns: Sequence[int], numeric: int) -> Tensor:
+    def typical_in_group(self, rows: np.ndarray, columns: Sequence[int], numeric: int) -> np.ndarray:
         """In these columns, each group takes the median of its cells, or their commonest class."""
-        rows, members = rows.clone(), self.members
-        sizes = members.bincount()
+        rows, members = rows.copy(), self.members
+        sizes = np.bincount(members)
         starts = sizes.cumsum(0) - sizes
         for column in columns:
             cells = key = rows[:, column]
             if column >= numeric:
-                pairs = members * (1 + int(cells.max())) + cells.long()
-                _, which, counts = pairs.unique(return_inverse=True, return_counts=True)
+                pairs = members * (1 + int(cells.max())) + cells.astype(int)
+                _, which, counts = np.unique(pairs, return_inverse=True, return_counts=True)
                 key = -counts[which]
-            order = key.argsort(stable=True)
-            order = order[members[order].argsort(stable=True)]
+            order = np.lexsort((key, members))
             rows[:, column] = cells[order[starts + (sizes // 2) * (column < numeric)]][members]
         return rows
 

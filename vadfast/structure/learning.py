@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.memory import CPU, large_zeros
+from ..data.arrays import to_numpy
 from ..data.ranks import ALONE
-from ..data.table import Chunks, Table
+from ..data.table import Table
+from ..data.tensors import CPU, TensorChunks, large_zeros, read_tensor
 from ..data.transform import Transform
 from ..data.transform_fit import choose_transform
 from ..kernels.randomness import generator
@@ -21,7 +22,7 @@ from ..rules.solver import Solver
 from ..sources.array import ArrayTable
 from ..sources.extended import ExtendedTable
 from ..sources.training_data import TrainingData
-from . import monotone
+from . import directions
 from .layout import Layout
 from .states.fitting import fit_states
 from .states.scales import scales_of
@@ -62,7 +63,7 @@ def stated_structure(
 
 def warn_of_broken_rules(structure: Structure, transform: Transform, data: TrainingData) -> None:
     if structure.rules:
-        solver, chunks = Solver(structure.rules, (), transform), data.observed.chunks()
+        solver, chunks = Solver(structure.rules, (), transform.host), data.observed.chunks()
         rows = (values.cpu().numpy() for _, values in chunks)
         solver.warn(np.sum([solver.broken(each, ~np.isnan(each)).sum(1) for each in rows], axis=0))
 
@@ -77,19 +78,19 @@ def with_directions(structure: Structure, data: TrainingData) -> Structure:
         for index in range(len(schema.numeric))
         if not (index in others or schema.column_at(index).is_key or schema.column_at(index).period)
     ]
-    return replace(structure, monotone=monotone.find_directions(_steps(structure, data, columns), columns))
+    return replace(structure, monotone=directions.find_directions(_steps(structure, data, columns), columns))
 
 
 def with_unbroken_directions(structure: Structure, data: TrainingData) -> Structure:
     if not structure.monotone:
         return structure
     counts = _steps(structure, data, [column for column, _ in structure.monotone])
-    return replace(structure, monotone=monotone.unbroken(structure.monotone, counts))
+    return replace(structure, monotone=directions.unbroken(structure.monotone, counts))
 
 
 def _steps(structure: Structure, data: TrainingData, columns: list[int]) -> np.ndarray:
     runs = structure.runs(data.observed.under_schema())
-    return monotone.count_steps(((run.values.numpy(), run.layout) for run in runs), columns)
+    return directions.count_steps(((run.values, run.layout) for run in runs), columns)
 
 
 def with_shared_parts(
@@ -97,7 +98,7 @@ def with_shared_parts(
 ) -> tuple[Structure, Run]:
     """Finds the constant columns and fits the states. Also returns the rows that it did so on."""
     schema, random = structure.schema, generator(seed, "states")
-    values = data.table.read(random.permutation(data.table.rows)[:_MOST_ROWS]).cpu()
+    values = read_tensor(data.table, random.permutation(data.table.rows)[:_MOST_ROWS]).cpu()
     found = find_features(values, transform.to(CPU), schema, ALONE)
     linear = found.subset(~found.is_bent)
     size = min(len(linear), MOST_FEATURES)
@@ -115,16 +116,17 @@ def with_shared_parts(
     if not varying[features.linear.column].any():
         return structure, sample
     is_date = bool(clock and clock.type == "date")
-    states = fit_states(
-        features, structure.known(sample.values, sample.layout), sample.layout, is_date, varying, random
-    )
+    known = torch.from_numpy(structure.known(sample.values, sample.layout))
+    states = fit_states(features, known, sample.layout, is_date, varying, random)
     return replace(structure, states=states if states.axes.shape[1] else None), sample
 
 
 def whole_layout(structure: Structure, data: TrainingData) -> Layout:
     source = data.under_schema()
     levels, offsets = structure.levels_of(source), structure.offsets_of(source)
-    parts = [structure.layout_of(values.cpu(), levels[:, at], offsets[at]) for at, values in source.chunks()]
+    parts = [
+        structure.layout_of(to_numpy(values), levels[:, at], offsets[at]) for at, values in source.chunks()
+    ]
     times, clock = np.concatenate([(each.times, each.clock) for each in parts], axis=1)
     return Layout(levels, times, clock)
 
@@ -134,25 +136,26 @@ def _sample(data: TrainingData, layout: Layout, rows: int, random: np.random.Gen
     blocks = np.arange(data.rows) // _BLOCK_ROWS
     wanted = np.zeros(data.rows, bool)
     wanted[layout.order] = random.permutation(blocks[-1] + 1)[blocks] < math.ceil(rows / _BLOCK_ROWS)
-    values = torch.cat([values.cpu()[wanted[part]] for part, values in data.under_schema().chunks()])
+    values = np.concatenate([to_numpy(values)[wanted[part]] for part, values in data.under_schema().chunks()])
     return Run(np.flatnonzero(wanted), values, layout.take(wanted))
 
 
 def _constant_columns(structure: Structure, data: TrainingData) -> tuple[tuple[int, ...], ...]:
-    differing, surprises = torch.zeros(2, len(structure.groups), len(structure.schema.modelled)).double()
+    differing, surprises = np.zeros((2, len(structure.groups), len(structure.schema.modelled)))
     for _, values, layout in structure.runs(data.under_schema()):
-        seen = ~values.isnan()
-        counts = [column[~column.isnan()].unique(return_counts=True)[1].double() for column in values.T]
-        unlike = torch.stack([1 - (each / each.sum()).square().sum() for each in counts])  # two random cells
+        seen = ~np.isnan(values)
+        counts = [np.unique(column[~np.isnan(column)], return_counts=True)[1] for column in values.T]
+        unlike = np.array(
+            [1 - ((each / max(each.sum(), 1)) ** 2).sum() for each in counts]
+        )  # two random cells
         for index, level in enumerate(layout.outer):
-            differing[index] += (seen & (values != level.first_in_group(values))).sum(0)
-            groups_seen = (
-                torch.zeros(values.shape).index_add_(0, level.members, seen.float()).count_nonzero(0)
-            )
+            firsts = level.first_in_group(values)
+            differing[index] += (seen & (values != firsts)).sum(0)
+            groups_seen = (~np.isnan(firsts[np.unique(level.members, return_index=True)[1]])).sum(0)
             surprises[index] += (seen.sum(0) - groups_seen) * unlike
     is_constant = (differing == 0) & (surprises >= _LEAST_SURPRISES)
     is_first = is_constant & (is_constant.cumsum(0) == 1)
-    return tuple(tuple(each.nonzero()[:, 0].tolist()) for each in is_first)
+    return tuple(tuple(np.flatnonzero(each).tolist()) for each in is_first)
 
 
 @dataclass(frozen=True)
@@ -165,7 +168,7 @@ class ExtendedData(TrainingData):
     def observed(self) -> TrainingData:
         return self.plain.observed
 
-    def chunks(self) -> Chunks:
+    def chunks(self) -> TensorChunks:
         return (
             (rows, self.structure.extended(values, self.context[rows]))
             for rows, values in self.plain.chunks()
@@ -182,14 +185,14 @@ def with_contexts(data: TrainingData, structure: Structure, seed: int) -> Traini
     random, context = generator(seed, "contexts"), large_zeros((data.rows, structure.context_columns), CPU)
     for rows, values, layout in structure.runs(data.under_schema(), copies=_TRAINING_DRAWS):
         noise = random.standard_normal((_TRAINING_DRAWS, len(values), len(states.lifetimes)), np.float32)
-        drawn = states.contexts(structure.known(values, layout), layout, torch.from_numpy(noise))
-        context[rows] = drawn[
-            random.integers(_TRAINING_DRAWS, size=len(values)), np.arange(len(values))
-        ].float()
+        drawn = states.contexts(structure.known(values, layout), layout, noise)
+        context[rows] = torch.from_numpy(
+            drawn[random.integers(_TRAINING_DRAWS, size=len(values)), np.arange(len(values))]
+        )
     if states.is_smooth:  # so that the ensemble learns how a row's own cells bear on each other too
         context[torch.from_numpy(random.random(data.rows) < 0.5)] = math.nan
     own = context if data.positions is None else context[data.positions]
-    values = structure.extended(data.table.read(slice(None)), own)
+    values = structure.extended(read_tensor(data.table, slice(None)), own)
     table = ExtendedTable(values, structure.extended_schema, data.table)
     return ExtendedData(
         data.source, table, data.rows, data.positions, structure, data, context, order=data.order

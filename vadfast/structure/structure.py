@@ -4,13 +4,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ..analysis.models import Analysis
+from ..data.arrays import Array, library_of, placed_as, to_numpy
 from ..data.batches import batch_rows
 from ..data.memory import check_fits
 from ..data.schema import Column, Schema
@@ -20,7 +19,9 @@ from ..rules.rules import Rules
 from .layout import Layout, runs_of_whole_groups
 from .monotone import Direction
 from .states.chains import Chain
-from .states.model import StateModel
+
+if TYPE_CHECKING:
+    from .states.model import StateModel
 
 _WORKING_COPIES = 8  # of a run's rows, while it is filled
 
@@ -29,7 +30,7 @@ class Run(NamedTuple):
     """Consecutive rows of X that hold whole groups."""
 
     rows: Any  # a slice of X
-    values: Tensor
+    values: np.ndarray
     layout: Layout
 
 
@@ -51,7 +52,7 @@ class Structure:
     groups: tuple[int, ...] = ()
     time: str | None = None
     constant: tuple[tuple[int, ...], ...] = ()
-    states: StateModel | None = None
+    states: "StateModel | None" = None
     unanswered: tuple[float, ...] = ()
     monotone: tuple[Direction, ...] = ()
     chains: tuple[Chain, ...] = ()
@@ -98,22 +99,20 @@ class Structure:
             index + self.context_columns * (index >= numeric) for index in range(len(self.schema.modelled))
         ]
 
-    def extended(self, values: Tensor, context: Tensor | None = None) -> Tensor:
+    def extended(self, values: Array, context: Array | None = None) -> Array:
         """Rows as the ensemble takes them. With no `context`, each stands alone."""
         if not self.context_columns:
             return values
-        numbers, codes = values.tensor_split([len(self.schema.numeric)], dim=1)
-        context = (
-            values.new_full((len(values), self.context_columns), math.nan) if context is None else context
-        )
-        return torch.cat([numbers, context.to(values), codes], dim=1)
+        numeric, shape = len(self.schema.numeric), (len(values), self.context_columns)
+        context = placed_as(np.full(shape, math.nan) if context is None else context, values)
+        return library_of(values).hstack([values[:, :numeric], context, values[:, numeric:]])
 
-    def own(self, values: Tensor) -> Tensor:
+    def own(self, values: Array) -> Array:
         """The inverse of `extended`."""
         if not self.context_columns:
             return values
         numeric = len(self.schema.numeric)
-        return torch.cat([values[:, :numeric], values[:, numeric + self.context_columns :]], dim=1)
+        return library_of(values).hstack([values[:, :numeric], values[:, numeric + self.context_columns :]])
 
     def levels_of(self, source: Source) -> np.ndarray:
         """As `Layout.levels`. A row whose group is missing has one of its own."""
@@ -143,8 +142,8 @@ class Structure:
             [batch.clock_offsets(place, self.schema.column_at(zoned[0])) for batch in source.batches()]
         )
 
-    def layout_of(self, values: Tensor, levels: np.ndarray, offsets: np.ndarray) -> Layout:
-        clock = self.clock.node(values.numpy()) if self.clock else np.zeros(len(values))
+    def layout_of(self, values: np.ndarray, levels: np.ndarray, offsets: np.ndarray) -> Layout:
+        clock = self.clock.node(values) if self.clock else np.zeros(len(values))
         clock = np.where(np.isfinite(clock), clock, np.nan)
         return Layout(levels, clock - offsets, clock)
 
@@ -163,22 +162,23 @@ class Structure:
                 f"Sort the rows by {self.schema.columns[self.groups[0]].name!r}, to be read a group at a time"
             )
         check_fits(8 * longest * (columns + self.context_columns) * (_WORKING_COPIES + copies), what, cure)
-        chunks, held = source.chunks(), torch.empty(0, columns, dtype=torch.float64)
+        chunks, held = source.chunks(), np.empty((0, columns))
         for rows in runs:
             parts, count = [held], rows.stop - rows.start
             while sum(map(len, parts)) < count:
-                parts.append(next(chunks)[1].cpu())
-            values, held = torch.cat(parts).tensor_split([count])
+                parts.append(to_numpy(next(chunks)[1]))
+            values, held = np.split(np.concatenate(parts), [count])
             yield Run(rows, values, self.layout_of(values, levels[:, rows], offsets[rows]))
 
-    def known(self, values: Tensor, layout: Layout | None) -> Tensor:
+    def known(self, values: np.ndarray, layout: Layout | None) -> np.ndarray:
         """The rows with the gaps filled that their groups and rules leave no doubt about."""
         if self.constant_columns and layout:
-            values = self._derived(values).clone()  # what one row gives holds for its group
+            values = self.rules.determined(values).copy()  # what one row gives holds for its group
             for columns, level in zip(self.constant, layout.outer, strict=True):
                 cells = values[:, list(columns)]
-                values[:, list(columns)] = level.first_in_group(cells).where(cells.isnan(), cells)
-        return self._derived(values)
+                values[:, list(columns)] = with_gaps_from(cells, level.first_in_group(cells))
+        return self.rules.determined(values)
 
-    def _derived(self, values: Tensor) -> Tensor:
-        return torch.from_numpy(self.rules.determined(values.numpy()))
+
+def with_gaps_from(cells: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(cells), others, cells)

@@ -14,7 +14,7 @@ from ..kernels.randomness import generator as random_for
 from ..kernels.steps import Problem
 from ..model.bank import unowned
 from ..model.member import Member
-from ..runtime import Progress
+from ..progress import Progress
 from ..sources.training_data import TrainingData
 from ..training.bank import choose_rows, draw_bank
 from ..training.privacy import without_copies

@@ -11,8 +11,9 @@ from ..data.schema import Schema
 from ..model.decoders import own_module
 from ..persistence import ensemble as saving
 from ..persistence import storage
-from ..persistence.arrays import ModuleError, Reader, check_module, reading, to_arrays, transform_arrays
+from ..persistence.arrays import ModuleError, reading
 from ..persistence.storage import Arrays
+from ..persistence.tensors import Reader, check_module, to_arrays, transform_arrays
 from ..runtime import choose_device, plain_torch
 from .features import Flags, Inputs
 from .network import Network, Perceptron, adopt, layer_shapes

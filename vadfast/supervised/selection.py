@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..kernels.philox import derive_key
 from ..kernels.randomness import generator
-from ..runtime import Progress
+from ..progress import Progress
 from .network import Network
 from .objectives import Objective
 from .recipe import Recipe

@@ -12,7 +12,7 @@ from torch.optim.adamw import adamw
 
 from ..kernels.philox import derive_key
 from ..kernels.randomness import generator
-from ..runtime import Progress
+from ..progress import Progress
 from ..training.schedule import Schedule
 from .objectives import Objective, Task
 from .outcomes import Classes

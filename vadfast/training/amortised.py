@@ -11,7 +11,7 @@ from ..inference.amortised import Amortised, Route, empty_network
 from ..inference.ensemble import Ensemble
 from ..inference.means import expectations
 from ..kernels.backends import select_steps
-from ..kernels.latents import STILL
+from ..kernels.latent_rule import STILL
 from ..kernels.randomness import generator
 from ..kernels.steps import DecoderAdam, Problem
 from ..kernels.threads import in_parallel

@@ -12,6 +12,7 @@ from ..data.notices import nothing_observed, warn
 from ..data.ranks import ALONE
 from ..data.schema import listed
 from ..data.table import Table
+from ..data.tensors import as_tensors, read_tensor
 from ..inference.ensemble import Ensemble
 from ..inference.latents import find_posteriors
 from ..kernels.latents import Latents
@@ -19,12 +20,12 @@ from ..kernels.philox import derive_key
 from ..kernels.randomness import generator
 from ..model.bank import Bank, merge_banks
 from ..model.decoders import copy_decoder
+from ..model.history import CURVES
 from ..model.member import Member
-from ..runtime import Progress
+from ..progress import Progress
 from ..sources.training_data import TrainingData
 from .bank import bank_size
 from .finalisation import finalise
-from .history import CURVES
 from .initialisation.initial_model import Initialiser, InitialMember
 from .lookups import with_new_rows
 from .loop import train
@@ -68,7 +69,7 @@ def carry_on(
 def _check_new_rows(old: Ensemble, table: Table) -> None:
     transform, observed = old.transform, False
     stuck = torch.zeros_like(transform.scale, dtype=torch.bool)
-    for _, values in table.chunks():
+    for _, values in as_tensors(table.chunks()):
         observed = observed or not values.isnan().all()
         numbers = values[:, : transform.columns].to(old.device)
         stuck |= (transform.scale == 0) & (~numbers.isnan() & (numbers != transform.centre)).any(0)
@@ -81,7 +82,7 @@ def _check_new_rows(old: Ensemble, table: Table) -> None:
 
 def _is_novel(old: Ensemble, table: Table) -> bool:
     """Whether so many rows have a new class that what was learned without it must be learned anew."""
-    classes = table.read(slice(None), slice(len(old.schema.numeric), None))
+    classes = read_tensor(table, slice(None), slice(len(old.schema.numeric), None))
     count = (classes >= classes.new_tensor(old.schema.classes)).any(1).sum()
     return bool(count >= max(_LEAST_NOVEL_ROWS, _LEAST_NOVEL_SHARE * len(classes)))
 

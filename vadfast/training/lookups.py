@@ -10,14 +10,15 @@ from torch import Tensor
 
 from ..data.ranks import ALONE, Ranks
 from ..data.table import Table
+from ..data.tensors import as_tensors
 from ..inference.ensemble import Ensemble
 from ..kernels.randomness import generator
 from ..lookups.fitting import Rest, choose_lookups, with_rows
 from ..lookups.levels import Rows
 from ..lookups.lookup import Lookups
 from ..model.bank import hash_rows
+from ..model.history import CATEGORICAL_ERRORS, NUMERIC_ERRORS
 from ..sources.training_data import TrainingData
-from .history import CATEGORICAL_ERRORS, NUMERIC_ERRORS
 from .validation.copies import are_copies
 
 _LEAST_PEOPLE = 20  # a column that is passed through may identify people, unless it has fewer values
@@ -66,7 +67,7 @@ def _people(table: Table, least: int) -> list[int]:
 
 
 def _rows(table: Table, people: list[int]) -> Rows:
-    values = torch.cat([chunk.cpu() for _, chunk in table.chunks()])
+    values = torch.cat([chunk.cpu() for _, chunk in as_tensors(table.chunks())])
     hashes = np.array([table.hashes(place) for place in people]).reshape(len(people), len(values))
     if np.isnan(hashes).any():  # a row with no identifier is a person of its own
         hashes = np.where(np.isnan(hashes), hash_rows(values).numpy() + 0.5, hashes)

@@ -11,10 +11,11 @@ from ..kernels.decoder import Decoded
 from ..kernels.gpu.batches import gpu_batch_size
 from ..kernels.gpu.streams import on_own_streams
 from ..kernels.ops import Ops
-from ..kernels.threads import in_parallel, native_threads
+from ..kernels.thread_count import native_threads
+from ..kernels.threads import in_parallel
 from ..model.decoders import take_leads
 from ..model.settings import Settings
-from ..runtime import Progress
+from ..progress import Progress
 from .checkpoint import Checkpoint, State
 from .initialisation.initial_model import Initialiser
 from .schedule import Schedule

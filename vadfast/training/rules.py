@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ..data.ranks import Ranks
+from ..data.tensors import read_tensor
 from ..kernels.randomness import generator
 from ..regressions.stage import Regressions
 from ..rules.constraints import Found
@@ -23,7 +24,10 @@ def find_rules(data: TrainingData, regressions: Regressions, seed: int, ranks: R
     if ranks.index == ranks.lead:
         size = min(_MOST_ROWS, max(_MOST_CELLS // table.columns, _LEAST_ROWS))
         places = generator(seed, "rules").permutation(table.rows)[:size]
-        rows, places = table.read(places).cpu(), places if data.positions is None else data.positions[places]
+        rows, places = (
+            read_tensor(table, places).cpu(),
+            places if data.positions is None else data.positions[places],
+        )
         # A row's copies are no further evidence. Rows that are alike by chance, as counts are, remain.
         is_new = ~are_copies(rows)
         sequence = places if data.order is None else data.order.argsort()[places]

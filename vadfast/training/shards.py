@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.memory import CPU, check_disk, is_roomy, large_zeros
+from ..data.memory import check_disk, is_roomy
+from ..data.tensors import CPU, large_zeros
 from ..data.transform import Transform
 from ..kernels.latents import Latents
 from ..kernels.randomness import generator

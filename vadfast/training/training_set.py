@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.memory import large_zeros
 from ..data.ranks import Ranks
+from ..data.tensors import large_zeros, read_tensor
 from ..data.transform import Transform
 from ..kernels.randomness import generator
 from ..kernels.threads import in_parallel
@@ -38,13 +38,13 @@ class TrainingSet:
         self.x = large_zeros((table.rows, table.columns), device)
 
         def store(rows: slice) -> None:
-            self.x[self.places[rows]] = encode(transform, table.read(rows).to(device))
+            self.x[self.places[rows]] = encode(transform, read_tensor(table, rows).to(device))
 
         in_parallel(store, table.slices(worker=device))
 
     def read(self, places: np.ndarray) -> Tensor:
         """float64 rows in the user's units."""
-        return self.data.table.read(self._owners[places]).to(self.x.device)
+        return read_tensor(self.data.table, self._owners[places]).to(self.x.device)
 
 
 def epoch_order(rows: int, batch_size: int, random: np.random.Generator, device: torch.device) -> Tensor:

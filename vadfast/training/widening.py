@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..data.schema import Schema
 from ..data.table import Table
+from ..data.tensors import read_tensor
 from ..data.transform import Transform
 from ..inference.amortised import empty_network
 from ..inference.ensemble import Ensemble
@@ -26,7 +27,7 @@ def widened(old: Ensemble, table: Table, rows: int, is_novel: bool) -> Ensemble:
 
     If `is_novel`, so many rows have a new category that its column's weights must be found anew.
     """
-    schema, values = table.schema, table.read(slice(None)).to(old.device)
+    schema, values = table.schema, read_tensor(table, slice(None)).to(old.device)
     shares = {}
     for column, (before, after) in enumerate(
         zip(old.schema.classes, schema.classes, strict=True), len(schema.numeric)

@@ -8,7 +8,7 @@ import torch
 
 from tests.kernels.problems import bank_problem
 from tests.kernels.target import assert_match, expected, in_float64, same_bits
-from vadfast.kernels.threads import limit_native_threads
+from vadfast.kernels.thread_count import limit_native_threads
 from vadfast.kernels.torch_ops import bank
 
 OP = "bank_attention"

@@ -13,7 +13,7 @@ from tests.kernels.target import call, expected, same_bits
 from vadfast.kernels import interrupts
 from vadfast.kernels.native import cpu
 from vadfast.kernels.native.cuda import CudaOps
-from vadfast.kernels.threads import limit_native_threads
+from vadfast.kernels.thread_count import limit_native_threads
 from vadfast.kernels.torch_ops import conditional
 
 OP = "condition"

@@ -9,7 +9,7 @@ import torch
 
 from vadfast.data.transform_fit import choose_transform
 from vadfast.kernels.backends import select
-from vadfast.kernels.threads import limit_native_threads
+from vadfast.kernels.thread_count import limit_native_threads
 from vadfast.sources.array import ArrayTable
 
 REFERENCE = select("reference", torch.device("cpu"))

@@ -9,7 +9,7 @@ from tests.kernels.step_problems import NOISES, step_problem
 from vadfast.kernels.backends import select, select_steps
 from vadfast.kernels.decoder import Decoder, Mlp
 from vadfast.kernels.likelihood import score
-from vadfast.kernels.threads import limit_native_threads
+from vadfast.kernels.thread_count import limit_native_threads
 
 REFERENCE = select("reference", torch.device("cpu"))
 

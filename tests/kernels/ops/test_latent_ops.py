@@ -7,7 +7,7 @@ import torch
 
 from tests.kernels.problems import PROBLEMS, RULE, adam_problem, reparameterize_problem
 from tests.kernels.target import assert_match, expected, same_bits
-from vadfast.kernels.latents import MAX_LATENTS, LatentRule
+from vadfast.kernels.latent_rule import MAX_LATENTS, LatentRule
 from vadfast.kernels.philox import Stream
 
 either_op = pytest.mark.parametrize("op", ["reparameterize", "latent_adam"])

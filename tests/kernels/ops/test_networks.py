@@ -13,7 +13,7 @@ from vadfast.kernels import interrupts
 from vadfast.kernels.native import cpu
 from vadfast.kernels.native.cuda import CudaOps
 from vadfast.kernels.ops import Ops
-from vadfast.kernels.threads import limit_native_threads
+from vadfast.kernels.thread_count import limit_native_threads
 from vadfast.kernels.torch_ops.networks import design, network_size
 
 TRAIN, RUN = "train_networks", "run_network"

@@ -10,9 +10,9 @@ import torch
 from tests.kernels.problems import STREAM
 from tests.kernels.step_problems import NOISES, RULE, STEP_OPS, step_problem
 from tests.kernels.target import IN_PLACE, assert_match, expected, same_bits
-from vadfast.kernels.latents import LatentRule
+from vadfast.kernels.latent_rule import LatentRule
 from vadfast.kernels.philox import Stream
-from vadfast.kernels.threads import limit_native_threads
+from vadfast.kernels.thread_count import limit_native_threads
 
 each_op = pytest.mark.parametrize("op", STEP_OPS)
 moving_ops = pytest.mark.parametrize("op", ["train_step", "infer_steps"])

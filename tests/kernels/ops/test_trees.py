@@ -16,7 +16,7 @@ from vadfast.kernels import interrupts
 from vadfast.kernels.native import cpu
 from vadfast.kernels.native.cuda import CudaOps
 from vadfast.kernels.reference import ReferenceOps
-from vadfast.kernels.threads import limit_native_threads
+from vadfast.kernels.thread_count import limit_native_threads
 from vadfast.kernels.torch_ops import trees
 
 GROW, RUN = "grow_trees", "run_trees"

@@ -5,9 +5,11 @@ import torch
 from torch.distributions import Normal
 from torch.testing import assert_close
 
-from vadfast.kernels.latents import LatentRule, Latents
-from vadfast.kernels.philox import Stream, normals
+from vadfast.kernels.latent_rule import LatentRule
+from vadfast.kernels.latents import Latents
+from vadfast.kernels.philox import Stream
 from vadfast.kernels.reference import ReferenceOps
+from vadfast.kernels.torch_ops.noise import normals
 
 OPS, STREAM = ReferenceOps(), Stream(11)
 TIGHT = {"rtol": 1e-10, "atol": 1e-12}

@@ -13,7 +13,7 @@ from torch.distributions import Categorical, Normal
 from tests.kernels.step_problems import NOISES, RULE, step_problem
 from tests.kernels.target import expected, in_float64
 from vadfast.kernels import steps
-from vadfast.kernels.philox import normals
+from vadfast.kernels.torch_ops.noise import normals
 
 CASES = {
     **{noise: {"noise": noise} for noise in NOISES},

@@ -28,7 +28,7 @@ from tests.kernels.problems import (
 from tests.kernels.step_problems import STEP_OPS, decoder_problem, step_problem
 from tests.kernels.target import call
 from vadfast.kernels import backends
-from vadfast.kernels.latents import LatentRule
+from vadfast.kernels.latent_rule import LatentRule
 from vadfast.kernels.philox import Stream
 from vadfast.kernels.triton import bank as triton_bank
 from vadfast.kernels.triton import cells as triton_cells

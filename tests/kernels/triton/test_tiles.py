@@ -22,7 +22,8 @@ from tests.kernels.test_large_offsets import after_zeros
 from tests.tables import correlated, hide
 from vadfast.kernels.backends import select_steps
 from vadfast.kernels.decoder import Mlp
-from vadfast.kernels.latents import LatentRule, Latents
+from vadfast.kernels.latent_rule import LatentRule
+from vadfast.kernels.latents import Latents
 from vadfast.kernels.philox import Stream
 from vadfast.kernels.reference import ReferenceOps
 from vadfast.kernels.selfcheck.steps import check_steps

@@ -5,7 +5,6 @@ from typing import Any
 
 import narwhals as nw
 import numpy as np
-import torch
 
 from ..schema import Name, Schema, listed, plain_name
 from .arrow_frame import Frame
@@ -39,7 +38,7 @@ def open_frame(argument: str, data: Any) -> tuple[Frame, list[Name]]:
 
 def new_frame(values: np.ndarray, schema: Schema, container: str) -> Any:
     """`[rows, modelled]` values as a frame like the one that the model was fitted on."""
-    values = schema.decoded(torch.from_numpy(values)).numpy()
+    values = schema.decoded(values)
     frame, modelled, columns = FRAMES[container](), dict(zip(schema.modelled, values.T, strict=True)), {}
     for place, column in enumerate(schema.columns):
         array = new(modelled[place], column) if column.kind != "passthrough" else blank(len(values), column)

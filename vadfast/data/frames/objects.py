@@ -21,29 +21,31 @@ def is_missing(cell: Any) -> bool:
     return math.isnan(cell) if isinstance(cell, float) else cell is None or type(cell).__name__ in _MISSING
 
 
-def to_numbers(cells: Iterable[Any], column: Column) -> list[float] | None:
-    """With NaN in the gaps, and only there."""
-    numbers = []
-    for cell in cells:
-        if is_missing(cell):
-            numbers.append(math.nan)
-        elif type(cell) in _PLAIN_NUMBERS and not abs(cell) < 2**53:  # pandas may have rounded it
-            return None
-        elif isinstance(cell, Label) and cell in column.code_of:
-            numbers.append(float(column.code_of[cell]))
-        elif column.kind in ("number", "integer", "angle") and type(cell) in _PLAIN_NUMBERS:
-            numbers.append(float(cell))
-        else:
-            return None
-    return numbers
+def to_number(cell: Any, column: Column) -> float | None:
+    """NaN for a gap, and only for that."""
+    if type(cell) in _PLAIN_NUMBERS:
+        if not abs(cell) < 2**53:  # pandas may have rounded it
+            return None if cell == cell else math.nan
+        if column.kind in ("number", "integer", "angle"):
+            return float(cell)
+    if isinstance(cell, Label) and (code := column.code_of.get(cell)) is not None:
+        return float(code)
+    return math.nan if is_missing(cell) and column.kind != "date" else None
+
+
+def to_numbers(cells: Iterable[Any], column: Column) -> list[Any] | None:
+    numbers = [to_number(cell, column) for cell in cells]
+    return None if None in numbers else numbers
+
+
+def from_number(number: float, column: Column) -> Any:
+    """None for NaN. It is not for a date."""
+    if math.isnan(number):
+        return None
+    if column.categories:
+        return column.categories[int(number)]
+    return number if column.has_fractions else int(number)
 
 
 def from_numbers(numbers: np.ndarray, column: Column) -> list[Any] | None:
-    """With None for NaN."""
-    if column.kind == "date":
-        return None
-    of_code = column.categories.__getitem__ if column.categories else int
-    return [
-        None if math.isnan(each) else each if column.has_fractions else of_code(int(each))
-        for each in numbers.tolist()
-    ]
+    return None if column.kind == "date" else [from_number(each, column) for each in numbers.tolist()]

@@ -3,24 +3,19 @@
 import codecs
 import contextlib
 import io
-import pickle
 import re
-import tempfile
-import weakref
 from collections.abc import Iterator
-from typing import IO, Any, BinaryIO, TextIO
+from typing import BinaryIO, TextIO
 
 import numpy as np
 
 from ...data.batches import batch_rows
-from ...data.memory import in_temporary_folder
 from .grid import LONGEST_ROW, Grid, split_rows, too_long
 from .layout import Layout
 
 _ENCODING_CURE = "Pass its --encoding, such as cp1252 (Excel's CSV) or utf-16 (Excel's Unicode text)"
 _CELL_LETTERS = 8  # a typical cell's
 _LINE = re.compile(rb"[^\r\n]*")
-_SPOOL_BYTES = 1 << 25
 
 
 @contextlib.contextmanager
@@ -94,32 +89,3 @@ def _find_grid(text: bytes, layout: Layout, first_line: int, goes_on: bool) -> G
                 "the header was misread"
             )
     return grid
-
-
-class Spool:
-    """A list that is written once, and moves to a temporary file when it grows large."""
-
-    def __init__(self) -> None:
-        self._file = tempfile.SpooledTemporaryFile(_SPOOL_BYTES)  # noqa: SIM115, as it lives as long as the list
-        self._starts: list[int] = []
-        weakref.finalize(self, _close, self._file)
-
-    def append(self, item: Any) -> int:
-        """Returns where it is kept, for `at`."""
-        with in_temporary_folder("a working copy of the table"):
-            self._starts.append(self._file.seek(0, io.SEEK_END))
-            pickle.dump(item, self._file, pickle.HIGHEST_PROTOCOL)
-            self._file.flush()
-        return self._starts[-1]
-
-    def at(self, start: int) -> Any:
-        self._file.seek(start)
-        return pickle.load(self._file)
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(self.at, self._starts)
-
-
-def _close(file: IO[bytes]) -> None:
-    with contextlib.suppress(OSError):  # on a full disk, it fails again to write what `append` could not
-        file.close()

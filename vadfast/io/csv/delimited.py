@@ -12,8 +12,9 @@ from ...data.notices import warn
 from ..base import Block, File, are_open, replaced_limits
 from ..compression import expanded_size, open_bytes
 from ..options import ReadOptions
+from ..spool import Spool
 from ..strings import TEXT, by_distinct, join, matches, together_by, without
-from .blocks import Spool, opened_text, read_grids
+from .blocks import opened_text, read_grids
 from .columns import CellError, normalised, parsed
 from .footer import data_rows, warn_of_subtotals
 from .grid import Grid, quoted, unquoted

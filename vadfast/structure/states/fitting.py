@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...data.memory import CPU
 from ...data.ranks import ALONE
+from ...data.tensors import CPU
 from ...kernels.backends import select
 from ...regressions.linear.normal import LEAST_RIDGE, are_rare
 from ..layout import Layout

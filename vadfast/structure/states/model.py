@@ -20,10 +20,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...data.memory import CPU, check_fits
+from ...data.memory import check_fits
+from ...data.tensors import CPU
 from ...kernels.backends import select
 from ...kernels.interrupts import stop_if_asked
 from ...regressions.linear.normal import precision_of
+from ...runtime import plain_torch
 from ..layout import Layout
 from .calendar import Calendar
 from .scales import Scales
@@ -67,26 +69,30 @@ class StateModel:
         weighted = terms[:, : len(self.loadings), None] * states[:, None]
         return weighted.flatten(1) @ self.loadings.flatten(0, 1)
 
+    @plain_torch()
     def signals(
-        self, values: Tensor, layout: Layout, noise: Tensor | None = None, axes: Tensor | None = None
-    ) -> Tensor:
+        self, values: np.ndarray, layout: Layout, noise: np.ndarray | None = None, axes: Tensor | None = None
+    ) -> np.ndarray:
         """[draws, rows, features] without the rows' own noise, or on some `axes`. The mean is one draw.
 
         `noise` is [draws, rows, components].
         """
         size = len(self.features) if axes is None else axes.shape[1]
-        result = values.new_empty(1 if noise is None else len(noise), len(values), size)
+        result = self.noise.new_empty(1 if noise is None else len(noise), len(values), size)
         for rows, part, terms, posterior in self._posteriors(values, layout):
             fixed = terms @ self.effects
             for draw, own in enumerate(result):  # one at a time, since a series can be long
                 states = posterior.mean
                 if noise is not None:
-                    states = states + posterior.departures(noise[draw, None, rows[part.first_rows]])[0]
+                    states = (
+                        states
+                        + posterior.departures(torch.from_numpy(noise[draw, rows[part.first_rows]][None]))[0]
+                    )
                 signal = fixed + self.shared(states[part.states], terms)
                 own[rows] = signal if axes is None else signal @ axes
-        return result
+        return result.numpy()
 
-    def contexts(self, values: Tensor, layout: Layout, noise: Tensor | None = None) -> Tensor:
+    def contexts(self, values: np.ndarray, layout: Layout, noise: np.ndarray | None = None) -> np.ndarray:
         """[draws, rows, context columns], as `signals`."""
         return self.signals(values, layout, noise, self.axes)
 
@@ -101,7 +107,8 @@ class StateModel:
         """If so, a row is mostly its context, and even the curves between its columns lie in that."""
         return 2 * int(self.smooth.sum()) > len(self.features)
 
-    def smoothed(self, values: Tensor, layout: Layout, alone: Tensor) -> Tensor:
+    @plain_torch()
+    def smoothed(self, values: np.ndarray, layout: Layout, alone: np.ndarray) -> np.ndarray:
         """[rows, smooth features] this model's fills, in the user's units, blended with others.
 
         `alone` has the ensemble's fills of each row by itself, which know the curves. They count for more
@@ -109,10 +116,10 @@ class StateModel:
         """
         features, ops, signal = self.features, select("auto", CPU), self.loadings[0].T @ self.loadings[0]
         precision = precision_of(signal + self.noise)
-        result = values.new_empty(len(values), len(features))
+        result = self.noise.new_empty(len(values), len(features))
         for rows, part, terms, posterior in self._posteriors(values, layout):
             calendar, shared = terms @ self.effects, self.shared(posterior.mean[part.states], terms)
-            x = features.encode(values[rows]) - calendar
+            x = features.encode(torch.from_numpy(values[rows])) - calendar
             variance = ops.condition(precision, x, None).variance
             # The noise goes by a state's place in its group, so that no other group has a say.
             ranks = np.arange(len(part.follows))
@@ -126,19 +133,24 @@ class StateModel:
             weight = _MOST_WEIGHT * share.sqrt_() * (variance == 0).any(1, keepdim=True)
             own, theirs = (
                 calendar + shared + ops.condition(self.precision, x - shared, None).mean,
-                features.encode(alone[rows]),
+                features.encode(torch.from_numpy(alone[rows])),
             )
             result[rows] = own.lerp(theirs, weight).where(~theirs.isnan(), own)
-        return features.decode(result)[:, self.smooth]
+        return features.decode(result)[:, self.smooth].numpy()
 
     def _posteriors(
-        self, values: Tensor, layout: Layout
+        self, values: np.ndarray, layout: Layout
     ) -> Iterator[tuple[np.ndarray, Layout, Tensor, "StatePosterior"]]:
         """Some whole groups at a time: their rows, layout, terms and states."""
         for rows in layout.parts(_PART_CELLS // (1 + len(self.lifetimes)) ** 2):
             part = layout.take(rows)
             terms = self.calendar.terms(part)
-            yield rows, part, terms, StatePosterior(self, self.features.encode(values[rows]), terms, part)
+            yield (
+                rows,
+                part,
+                terms,
+                StatePosterior(self, self.features.encode(torch.from_numpy(values[rows])), terms, part),
+            )
 
 
 def correlations(lifetimes: Tensor, levels: Tensor, layout: Layout) -> Tensor:
@@ -176,6 +188,7 @@ class StatePosterior:
             """[cells, components], each under the loadings of its row."""
             return ((cells @ weights).unflatten(1, (-1, size)) * course[rows, :, None]).sum(1)
 
+        states = torch.from_numpy(layout.states)
         below = torch.arange(size)[:, None] + torch.arange(size + 1)
         for rows in torch.arange(len(residuals)).split(max(_CELLS_AT_ONCE // weights.numel(), 1)):
             stop_if_asked()
@@ -190,8 +203,8 @@ class StatePosterior:
             pairs = (course[rows, :, None] * course[rows, None]).flatten(1)
             information = (pairs @ complete).unflatten(1, (size, size)) - withheld.mT @ withheld
             own = information.gather(2, below.clamp(max=size - 1).expand(len(rows), -1, -1)) * (below < size)
-            bands.index_add_(0, layout.states[rows], own)
-            self.mean.index_add_(0, layout.states[rows], weighed(completed, rows))
+            bands.index_add_(0, states[rows], own)
+            self.mean.index_add_(0, states[rows], weighed(completed, rows))
         rho = correlations(model.lifetimes, model.levels, layout)
         precision = 1 / ((1 - rho) * (1 + rho))  # of a state, given the one before
         bands[:, :, 0] += precision

@@ -34,6 +34,14 @@ class Scales:
         unbent = (((x - offset) / gain).sinh_() * scale + centre).where(scale > 0, x)
         return self.linear.decode(unbent).clamp(*self.linear.clip)
 
+    def in_user_units(self, x: np.ndarray) -> np.ndarray:
+        return self.decode(torch.from_numpy(x)).numpy()
+
+    def steps(self, values: np.ndarray, shifts: np.ndarray) -> np.ndarray:
+        """[rows, features] what the `shifts` of their features add to the rows' cells."""
+        x = self.encode(torch.from_numpy(values))
+        return (self.decode(x + torch.from_numpy(shifts)) - self.decode(x)).numpy()
+
     def subset(self, kept: Tensor) -> "Scales":
         return Scales(self.linear.subset(kept), self.bends[:, kept])
 

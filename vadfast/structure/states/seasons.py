@@ -27,7 +27,7 @@ class _Series:
     def __init__(self, cells: np.ndarray, layout: Layout) -> None:
         rows = layout.timed_order[~np.isnan(cells[layout.timed_order])]
         self.layout = layout.take(rows)
-        members = self.layout.members.numpy()
+        members = self.layout.members
         self.cells = cells[rows] - (np.bincount(members, cells[rows]) / np.bincount(members))[members]
 
     def peaks(self, step: float) -> list[tuple[float, float]]:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...data.memory import CPU
 from ...data.ranks import ALONE
+from ...data.tensors import CPU
 from ...kernels.backends import select
 from ...regressions.linear.normal import LEAST_RIDGE, NormalFit
 from ..layout import Layout
@@ -64,7 +64,7 @@ def start(features: Scales, x: Tensor, terms: Tensor, layout: Layout, calendar: 
 
     loadings, levels = x[:0], []
     for level, outer in enumerate(layout.outer):
-        between, chance = _between(x, outer.members)
+        between, chance = _between(x, torch.from_numpy(outer.members))
         most = min(MOST_EFFECTS // len(layout.outer), int(outer.members.max()))
         shares, directions = leading(between - loadings.T @ loadings, chance, most)
         loadings = torch.cat([loadings, directions * shares.clamp(max=0.999).sqrt()[:, None]])
@@ -88,7 +88,7 @@ def start(features: Scales, x: Tensor, terms: Tensor, layout: Layout, calendar: 
         loadings = torch.cat([loadings, directions @ within.T * shares.sqrt()[:, None]])
         lifetimes = torch.cat([lifetimes, float(np.median(steps)) / (shares / near).log()])
         # Rows of one time may also share what the next time does not.
-        between, chance = _between(x, layout.states)
+        between, chance = _between(x, torch.from_numpy(layout.states))
         shares, directions = leading(between - loadings.T @ loadings, 2 * chance, _MOST_DRIFTS - len(near))
         loadings = torch.cat([loadings, directions * shares.clamp(max=0.999).sqrt()[:, None]])
         lifetimes = torch.cat([lifetimes, torch.full_like(shares, _BRIEF * float(np.median(steps)))])
@@ -117,8 +117,9 @@ def leading(matrix: Tensor, chance: float, most: int) -> tuple[Tensor, Tensor]:
 
 def _lagged(x: Tensor, layout: Layout, lag: int) -> Tensor:
     """The covariance of states that are `lag` apart, from the mean of each one's rows."""
-    sizes = layout.states.bincount()[:, None]
-    x = x.new_zeros(len(sizes), x.shape[1]).index_add_(0, layout.states, x) / sizes
+    states = torch.from_numpy(layout.states)
+    sizes = states.bincount()[:, None]
+    x = x.new_zeros(len(sizes), x.shape[1]).index_add_(0, states, x) / sizes
     runs = np.isinf(layout.steps).cumsum()
     linked = torch.from_numpy(runs[lag:] == runs[:-lag])
     product = x[lag:][linked].T @ x[:-lag][linked] / max(int(linked.sum()), 1)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...data.memory import CPU, large_zeros
+from ...data.tensors import CPU, large_zeros
 from ...kernels.decoder import Decoder
 from ...kernels.latents import Latents
 from ...kernels.randomness import generator

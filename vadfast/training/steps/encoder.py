@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels.latents import LatentRule, Latents
+from ...kernels.latent_rule import LatentRule
+from ...kernels.latents import Latents
 from ...kernels.steps import DecoderAdam, Problem, Steps
 from ...model.decoders import Linear, start_weights
 from ...model.encoder import Encoder

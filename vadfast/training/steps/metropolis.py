@@ -13,7 +13,8 @@ from torch import Tensor
 from ...inference.mcmc.metropolis import Chains, Target, best_log_scale
 from ...inference.optimiser import LatentOptimiser, inference_rule
 from ...kernels.decoder import Decoder
-from ...kernels.latents import STILL, LatentRule, Latents
+from ...kernels.latent_rule import STILL, LatentRule
+from ...kernels.latents import Latents
 from ...kernels.philox import Stream, derive_key
 from ...kernels.randomness import normal
 from ...kernels.steps import DecoderAdam, Problem, Steps, Weighed

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.decoder import Decoded
-from ...kernels.latents import STILL, LatentRule
+from ...kernels.latent_rule import STILL, LatentRule
 from ...kernels.philox import Stream, derive_key
 from ...kernels.randomness import normal, uniform
 from ...kernels.steps import DecoderAdam, Problem, Steps

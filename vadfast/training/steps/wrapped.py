@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from ...kernels.latents import LatentRule
+from ...kernels.latent_rule import LatentRule
 from ...kernels.steps import DecoderAdam, Problem, Steps, Weighed
 
 
