@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -16,13 +17,13 @@ from tests.tables import correlated, hide, rmse
 from vadfast.data import memory
 from vadfast.data.schema import Schema
 from vadfast.data.subsample import Sampler
-from vadfast.data.table import Filling
 from vadfast.kernels.backends import select
 from vadfast.kernels.latents import Latents
 from vadfast.kernels.philox import Stream
 from vadfast.kernels.selfcheck.ops import check_against_reference
 from vadfast.sources import training_data
 from vadfast.sources.inputs import open_source
+from vadfast.structure.torch_imputer import TorchImputer
 from vadfast.training import shards, trainer
 
 TRUTH = correlated(rows=96, columns=4, noise=0.3)
@@ -133,9 +134,10 @@ def test_chunks_are_sized_for_the_models_device_and_not_the_tables(columns, rows
     ("columns", "on_host", "rows"), [(2, False, 1 << 19), (40, False, 419_430), (2, True, 1 << 18)]
 )
 def test_a_large_chunk_grows_with_the_card_unless_it_stays_on_the_host(columns, on_host, rows, monkeypatch):
-    monkeypatch.setattr("vadfast.data.table.memory_of", lambda device: 8 << 30)
-    table = open_source(np.zeros((1, columns))).read_as(Schema.of_numbers(columns))
-    assert table._large_chunk_rows(Filling(None, on_host=on_host, worker=torch.device("cuda", 0))) == rows
+    monkeypatch.setattr("vadfast.structure.torch_imputer.memory_of", lambda device: 8 << 30)
+    ensemble = mock.Mock(device=torch.device("cuda", 0), schema=Schema.of_numbers(columns))
+    imputer = mock.Mock(_ensemble=ensemble, schema=ensemble.schema)
+    assert TorchImputer.chunk_rows(imputer, 1, on_host) == rows
 
 
 def test_members_take_turns_on_their_own_streams_and_end_as_they_do_on_one(monkeypatch):

@@ -89,7 +89,7 @@ def test_work_is_cut_as_far_as_one_tile_and_no_bit_changes(monkeypatch, tmp_path
 
 
 def test_torch_takes_a_large_layer_in_pieces_forward_and_back(monkeypatch):
-    decoder = vadfast.fit(TABLE, **TINY | {"hidden": (64, 64)})._first.decoder
+    decoder = vadfast.fit(TABLE, **TINY | {"hidden": (64, 64)})._ensemble.members[0].decoder
     z = torch.randn(2000, decoder.latent_dim, generator=torch.Generator().manual_seed(0), requires_grad=True)
 
     def both_ways():

@@ -263,7 +263,6 @@ def test_bad_frames_are_refused(model, convert):
         (pa.table([[1], [2]], names=["a", "a"]), ValueError, "more than one column named 'a'"),
         (pd.Series([1.0]), TypeError, "to_frame"),
         (pl.Series([1.0]), TypeError, "to_frame"),
-        (pl.LazyFrame({"a": [1.0]}), TypeError, "collect"),
         (np.array([["a", "b"]]), TypeError, "data frame"),
         (np.array([["a", 1]], object), TypeError, "data frame"),
         (PEOPLE[["user_id", "name"]], ValueError, "no column to model.*'user_id'.*'name'"),

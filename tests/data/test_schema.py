@@ -119,7 +119,7 @@ def filling_with(value, schema, every_cell):
     value = torch.as_tensor(value, dtype=torch.float64)
     unbounded = torch.tensor([[-np.inf], [np.inf]]).expand(2, len(schema.numeric))
     return Filling(
-        lambda cells, _: [(0, schema.snap(value.expand_as(cells), unbounded))], every_cell=every_cell
+        lambda cells, _: [(0, schema.snap(value.expand(cells.shape), unbounded))], 2048, every_cell=every_cell
     )
 
 
@@ -150,7 +150,7 @@ def test_every_type_is_read_filled_and_made_anew(make, values, dtype, kind):
     assert schema_of(X, schema.kinds) == schema
     table = new_table(X, None, schema)
     numbers = table.read(ALL)
-    assert numbers.isnan()[:, 0].tolist() == [False, True, False]
+    assert np.isnan(numbers)[:, 0].tolist() == [False, True, False]
     for result, expected in (
         (filled(table, numbers[2]), [first, last, last]),
         (filled(table, numbers[0], every_cell=True), [first] * 3),

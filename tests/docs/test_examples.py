@@ -11,8 +11,8 @@ import torch
 from tests.docs.pages import PAGES, blocks, read
 
 # These pages have tests of their own, which also check what the prose says of the results.
-SURVEY, REPORT, PIPELINES, LARGE_TABLES = GUIDES = [
-    f"docs/guide/{name}.md" for name in ("survey", "report", "pipelines", "large-tables")
+SURVEY, REPORT, PIPELINES, LARGE_TABLES, SERVING = GUIDES = [
+    f"docs/guide/{name}.md" for name in ("survey", "report", "pipelines", "large-tables", "serving")
 ]
 
 
@@ -103,6 +103,12 @@ def test_the_batches_of_the_large_tables_guide_match_the_whole():
     whole, close = model.impute(events), {"rtol": 1e-4, "atol": 1e-4}
     pd.testing.assert_frame_equal(pd.read_parquet("filled.parquet"), whole, **close)
     pd.testing.assert_frame_equal(names["filled"], whole, **close)
-    pd.testing.assert_frame_equal(names["served"], names["filled"], check_exact=True)
-    pd.testing.assert_frame_equal(names["by_dask"], whole, **close)
     pd.testing.assert_frame_equal(names["tables"][4], model.draw(events, n=5)[4], **close)
+
+
+def test_each_way_of_serving_gives_the_fills_of_the_whole():
+    names = run(SERVING)
+    whole = names["model"].impute(names["events"])
+    pd.testing.assert_frame_equal(pd.DataFrame(names["served"]), whole, check_exact=True)
+    pd.testing.assert_frame_equal(names["by_dask"], whole, check_exact=True)
+    assert names["average"][0] == pytest.approx(whole["b"][names["events"]["a"] > 0].mean())

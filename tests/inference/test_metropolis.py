@@ -110,7 +110,7 @@ def test_adam_matches_the_closed_form_mean(linear, new_rows):
     assert distance(linear.infer(new_rows, steps=400).mean[0], mean, covariance) < 0.15
 
     # What is left is the samples' noise, which averages out, though no diagonal Gaussian fits the posterior.
-    member, x = linear._first, torch.tensor(new_rows, dtype=torch.float32).repeat(16, 1)
+    member, x = linear._ensemble.members[0], torch.tensor(new_rows, dtype=torch.float32).repeat(16, 1)
     problem = Problem(member.decoder, x, Latents(torch.zeros(len(x), 3), -1.0), 1, Stream(0))
     member.steps.infer_steps(problem, torch.arange(len(x)), torch.linspace(1, 0, 400), LatentRule(0.1))
     assert distance(problem.latents.mean.view(16, -1, 3).mean(0).numpy(), mean, covariance) < 0.05
@@ -125,7 +125,7 @@ def test_further_steps_with_no_prior_reach_least_squares():
 
 def test_a_model_with_no_prior_takes_the_gaussian_of_its_training_latents(new_rows):
     model = fit_linear(preset="paper", latent_learning_rate=0.2)
-    z = model._first.bank.z.double().numpy()
+    z = model._ensemble.members[0].bank.z.double().numpy()
     assert np.abs(np.cov(z.T) - np.eye(3)).max() > 0.2
     posterior = model.infer(new_rows, method="metropolis", chains=16, draws=100)
     assert_within_monte_carlo_error(posterior, *closed_form(new_rows, z.mean(0), np.cov(z.T)))

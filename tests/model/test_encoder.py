@@ -19,7 +19,9 @@ X = hide(TRUTH)
 
 @pytest.mark.parametrize("preset", ["paper", "default"])
 def test_the_encoders_gradient_is_autograds(preset, backend, device):
-    member = vadfast.fit(X[:32], preset=preset, inference="encoder", device=device.type, **TINY)._first
+    member = vadfast.fit(
+        X[:32], preset=preset, inference="encoder", device=device.type, **TINY
+    )._ensemble.members[0]
     encoder, decoder = member.encoder, member.decoder
     x, rows = encode(member.transform, torch.tensor(X[:32], device=device)), torch.arange(32, device=device)
     ops = vadfast.kernels.backends.select(backend, device)

@@ -54,7 +54,7 @@ def test_an_early_model_fills_as_well_as_it_did_and_can_be_saved_again(name, tmp
 
 
 def test_format_3_keeps_its_encoders():
-    assert opened(FIXTURES / "v3-encoder.safetensors")._first.encoder is not None
+    assert opened(FIXTURES / "v3-encoder.safetensors")._ensemble.members[0].encoder is not None
     assert opened(FIXTURES / "v3-shortcut.safetensors")._ensemble.amortised is not None
 
 

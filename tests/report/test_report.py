@@ -4,7 +4,6 @@ from xml.etree import ElementTree
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 import vadfast
 from tests.tables import QUICK, TINY, correlated, hide
@@ -47,13 +46,13 @@ def labels(figure):
 def stand_in(X, history=None, calls=None):
     """The report of a model that fills gaps with observed cells of their column, at random."""
     table, random = with_inferred_schema(open_source(X).whole()), np.random.default_rng(0)
-    pools = [column[~np.isnan(column)] for column in table.read(slice(5000)).numpy().T]
+    pools = [column[~np.isnan(column)] for column in table.read(slice(5000)).T]
 
     def draw_rows(values, known, draws):
         if calls is not None:
-            calls.append((values.numpy(), known.numpy()))
+            calls.append((values, known))
         drawn = np.stack([random.choice(pool, (draws, len(values))) for pool in pools], axis=2)
-        return torch.tensor(drawn).where(values.isnan(), values)
+        return np.where(np.isnan(values), drawn, values)
 
     names = ("held_out_rmse", "column_mean_rmse", "held_out_error_rate", "column_mode_error_rate")
     blank = dict.fromkeys(names, np.full(X.shape[1], np.nan)) | {"held_out_epoch": [], "held_out_loss": []}

@@ -67,7 +67,7 @@ def assert_stands_for(data, whole):
     np.testing.assert_array_equal(sample, values[data.positions])
     for extreme in (np.nanmin, np.nanmax):
         np.testing.assert_array_equal(extreme(sample, 0), extreme(values, 0))
-    assert (~sample[:, 2].isnan()).sum() == 3
+    assert (~np.isnan(np.asarray(sample[:, 2]))).sum() == 3
     for _ in range(2):
         slices, chunks = zip(*data.chunks(), strict=True)
         assert [row for each in slices for row in range(ROWS)[each]] == list(range(ROWS))

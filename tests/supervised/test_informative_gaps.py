@@ -100,7 +100,10 @@ def test_the_held_out_rows_can_refuse_the_flags(generator, training, monkeypatch
     )
     assert found.informative_gaps_ == []
     assert found.held_out_loss_ == plain.held_out_loss_
-    assert torch.equal(found.generator_._first.decoder.weights, plain.generator_._first.decoder.weights)
+    assert torch.equal(
+        found.generator_._ensemble.members[0].decoder.weights,
+        plain.generator_._ensemble.members[0].decoder.weights,
+    )
     assert_array_equal(found.predict(FRAME.dropna()), plain.predict(FRAME.dropna()))
 
 

@@ -155,7 +155,9 @@ def test_joint_training_improves_both_decoder_and_encoder_and_uses_unlabelled_ro
     regressor = VADRegressor(**SMALL | {"epochs": 30}, generator=start, training="joint").fit(shifted, y)
     trained = regressor.generator_
     assert trained.log_likelihood(X[:30] + 3).mean() > start.log_likelihood(X[:30] + 3).mean() + 5
-    assert not torch.equal(trained._first.encoder.weights, start._first.encoder.weights)
+    assert not torch.equal(
+        trained._ensemble.members[0].encoder.weights, start._ensemble.members[0].encoder.weights
+    )
 
 
 def test_unlabelled_rows_train_the_generator():
@@ -180,7 +182,9 @@ def test_other_kinds_of_generator(options, training):
     regressor = VADRegressor(**SMALL, generator=model, training=training).fit(X, Y)
     assert regressor.score(X[:60], Y[:60]) > 0.5
     assert regressor.generator_.backend == model.backend
-    moved = not torch.equal(regressor.generator_._first.decoder.weights, model._first.decoder.weights)
+    moved = not torch.equal(
+        regressor.generator_._ensemble.members[0].decoder.weights, model._ensemble.members[0].decoder.weights
+    )
     assert moved == (training == "joint")
 
 

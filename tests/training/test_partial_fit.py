@@ -169,7 +169,9 @@ def test_an_update_keeps_amortised_inference_and_rules_with_a_new_category(monke
     monkeypatch.setattr(amortised, "_AS_GOOD", 9)
     old = shop(1500, "abc", 0)
     model = vadfast.fit(old, effort="fast", bounds={"price": ("weight - 1", None)})
-    x = encode(model._first.transform, model._read(old, None).table.read(slice(50)))
+    x = encode(
+        model._ensemble.members[0].transform, torch.from_numpy(model._runner.open(old, None).read(slice(50)))
+    )
     before = model._ensemble.amortised.encoders[0](x)[0]
     model.partial_fit(shop(100, "abcd", 1)).save(tmp_path / "model")
     torch.testing.assert_close(vadfast.load(tmp_path / "model")._ensemble.amortised.encoders[0](x)[0], before)
