@@ -4,11 +4,11 @@ Each line of its input is a job's name and arguments, and each line of its outpu
 """
 
 import json
+import subprocess
 import sys
 import time
 import warnings
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,13 @@ import pandas as pd
 
 import vadfast
 
-_SERVED_ROWS = 50
+_SERVED_ROWS, _SERVED_FRAMES = 200, 20
+# It prints its own peak in kB, on Linux. `getrusage` would count that of the process which started it.
+_NEW_PROCESS = """
+import json, sys, vadfast
+vadfast.load(sys.argv[1]).impute(json.loads(sys.argv[2]))
+print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
+"""
 
 
 def _timed(job: Callable[[], Any]) -> tuple[Any, float]:
@@ -37,18 +43,41 @@ def table(source: str, out: str, draws: bool = False, parquet: str | None = None
     return seconds
 
 
-@cache
-def _serving(source: str) -> tuple[vadfast.Model, list[pd.DataFrame]]:
+def draws(source: str) -> dict[str, float]:
+    partial = np.load(source)
+    model = vadfast.fit(partial, progress=False)
+    return {"draws": _timed(lambda: model.draw(partial, n=20))[1]}
+
+
+def saved(source: str, model: str, out: str) -> dict[str, float]:
     frame = pd.read_parquet(source)
-    model = vadfast.fit(frame, progress=False)
-    model.impute(frame[:1])
-    return model, [frame.iloc[[row]] for row in range(_SERVED_ROWS)]
+    fitted = vadfast.fit(frame, progress=False)
+    fitted.save(model)
+    fitted.impute(frame).to_parquet(out)
+    return {}
 
 
-def row(source: str, as_dict: bool = False) -> dict[str, float]:
-    model, rows = _serving(source)
-    rows = [each.iloc[0].to_dict() for each in rows] if as_dict else rows
-    return {"row": _timed(lambda: list(map(model.impute, rows)))[1] / len(rows)}
+def serving(source: str, model: str) -> dict[str, float]:
+    frame, loaded = pd.read_parquet(source), vadfast.load(model)
+    parts = [frame[start : start + 100] for start in range(0, _SERVED_FRAMES * 100, 100)]
+    rows = [
+        {key: cell for key, cell in row.items() if not pd.isna(cell)}
+        for row in frame[:_SERVED_ROWS].to_dict("records")
+    ]
+    loaded.impute(rows[0]), loaded.impute(parts[0])
+    command = [sys.executable, "-P", "-W", "ignore", "-c", _NEW_PROCESS, model, json.dumps(rows[0])]
+    peak, start = _timed(lambda: subprocess.run(command, check=True, capture_output=True).stdout)
+    return {
+        "row": _timed(lambda: list(map(loaded.impute, rows)))[1] / len(rows),
+        "frame": _timed(lambda: list(map(loaded.impute, parts)))[1] / len(parts),
+        "start": start,
+        "memory": 1024 * int(peak),
+    }
+
+
+def whole(source: str, model: str) -> dict[str, float]:
+    frame, loaded = pd.read_parquet(source), vadfast.load(model)
+    return {"whole": _timed(lambda: loaded.impute(frame))[1]}
 
 
 def classifier(source: str, out: str) -> dict[str, float]:
@@ -73,7 +102,7 @@ def main() -> None:
     small[::3, 1] = np.nan
     vadfast.fit(small, epochs=2, progress=False).draw(small, n=2)  # so that no job pays for imports
     print(json.dumps(vadfast.__file__), flush=True)
-    jobs = {job.__name__: job for job in (table, row, classifier, epoch)}
+    jobs = {job.__name__: job for job in (table, draws, saved, serving, whole, classifier, epoch)}
     for line in sys.stdin:
         name, arguments = json.loads(line)
         print(json.dumps(jobs[name](**arguments)), flush=True)

@@ -6,10 +6,11 @@ import json
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -19,10 +20,11 @@ from sklearn.metrics import log_loss
 
 from vadfast.experiments.synthetic import multimodal
 
-from . import mice, peers, tables
+from . import boosting, mice, peers, pipelines, tables
 from .shapes import SHAPES, benchmark_options, make_table
 
-_SERVING_ROUNDS = 7
+_SERVING_ROUNDS = 5
+_UNITS = {"s": 1, "ms": 1000, "MB": 1e-6}
 
 
 class Checkout:
@@ -52,7 +54,9 @@ class Run:
     checkouts: dict[str, Checkout]  # "now", and perhaps "before"
     folder: Path  # for the jobs' inputs and results
     options: argparse.Namespace
+    seed: int = 0  # of the hidden cells
     turns: int = 0
+    lines: dict[str, list[list[float]]] = field(default_factory=dict)  # each run's figures, by label
 
     def in_turn(self) -> Iterator[tuple[str, Checkout]]:
         """Each goes first every other time, so that a drift in the machine's speed favours neither."""
@@ -68,35 +72,39 @@ class Run:
             found[name]["error"] = tables.score(np.load(out), truth, partial)
         return found
 
+    def show(self, label: str, results: list[dict[str, dict[str, float]]], job: str, unit: str = "s") -> None:
+        """A line of the table, with geometric means over the `results`."""
 
-def show(label: str, results: list[dict[str, dict[str, float]]], job: str, unit: str = "s") -> None:
-    """A line of the table, with geometric means over the `results`."""
+        def mean(name: str, key: str) -> float:
+            values = [each.get(name, {}).get(key, np.nan) for each in results]
+            return float(np.exp(np.log(np.where(np.greater(values, 0), values, np.nan)).mean()))
 
-    def mean(name: str, key: str) -> float:
-        values = [each.get(name, {}).get(key, np.nan) for each in results]
-        return float(np.exp(np.log(np.where(np.greater(values, 0), values, np.nan)).mean()))
+        before, now = (mean(name, job) * _UNITS[unit] for name in ("before", "now"))
+        figures = [before, now, before / now, mean("before", "error"), mean("now", "error")]
+        self.lines.setdefault(label := f"{label}, in {unit}", []).append(figures)
+        print_line(label, figures)
 
-    before, now = (mean(name, job) * (1000 if unit == "ms" else 1) for name in ("before", "now"))
-    cells = [f"{before:.3g} {unit}", f"{now:.3g} {unit}", f"{before / now:.2f}x"]
-    cells += [f"{mean(name, 'error'):.4f}" for name in ("before", "now")]
+
+def print_line(label: str, figures: list[float]) -> None:
+    cells = map(str.format, ("{:.3g}", "{:.3g}", "{:.2f}x", "{:.4f}", "{:.4f}"), figures)
     print(f"| {label} | {' | '.join('' if 'nan' in each else each for each in cells)} |", flush=True)
 
 
 def _real(run: Run, *sets: str) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     for path in tables.find(run.options.data, run.options.tables or list(sets)):
         truth = tables.load(path, run.options.rows or tables.usual_rows(path))
-        yield path.stem, truth, tables.hide(truth)
+        yield path.stem, truth, tables.hide(truth, seed=run.seed)
 
 
 def ordinary(run: Run) -> None:
     results, against_mice = [], []
     for name, truth, partial in _real(run, "narrow", "wide"):
         results.append(run.fill(truth, partial, draws=True))
-        show(f"{name}: fit and impute", results[-1:], "fill")
-        if mice.installed():
+        run.show(f"{name}: fit and impute", results[-1:], "fill")
+        if run.options.peers and mice.installed():
             against_mice.append(peers.DRAWS * peers.mice_cart(partial) / results[-1]["now"]["draws"])
-    show("ordinary tables: fit and impute", results, "fill")
-    show("ordinary tables: fit and 20 draws", results, "draws")
+    run.show("ordinary tables: fit and impute", results, "fill")
+    run.show("ordinary tables: fit and 20 draws", results, "draws")
     if against_mice:
         ratios = f"{geometric_mean(against_mice):.0f}x (least {min(against_mice):.0f}x)"
         print(f"| ordinary tables: fit and 20 draws, over mice's CART | | | {ratios} | | |", flush=True)
@@ -106,36 +114,65 @@ def short(run: Run) -> None:
     results = []
     for name, truth, partial in _real(run, "short"):
         results.append(run.fill(truth, partial))
-        show(f"{name}: fit and impute", results[-1:], "fill")
-    show("short tables: fit and impute", results, "fill")
+        run.show(f"{name}: fit and impute", results[-1:], "fill")
+    run.show("short tables: fit and impute", results, "fill")
 
 
 def very_wide(run: Run) -> None:
     random, columns = np.random.default_rng(0), run.options.rows or 5000
     signal = np.tanh(random.normal(size=(100, 8)) @ random.normal(size=(8, columns)) / 3)
     truth = signal + 0.3 * random.normal(size=signal.shape)
-    show(f"100 x {columns:,}: fit and impute", [run.fill(truth, tables.hide(truth))], "fill")
+    run.show(
+        f"100 x {columns:,}: fit and impute", [run.fill(truth, tables.hide(truth, seed=run.seed))], "fill"
+    )
 
 
 def large(run: Run) -> None:
     truth = multimodal(run.options.rows or 1_000_000, 32, 2, seed=0).astype(float)
-    partial, path = tables.hide(truth), run.folder / "partial.parquet"
+    partial, path = tables.hide(truth, seed=run.seed), run.folder / "partial.parquet"
     pd.DataFrame(partial).add_prefix("x").to_parquet(path, use_dictionary=False)
     found = run.fill(truth, partial, parquet=path)
-    show(f"{len(truth):,} x 32: fit and impute", [found], "fill")
-    show(f"{len(truth):,} x 32: impute alone, Parquet to Parquet", [found], "file")
+    run.show(f"{len(truth):,} x 32: fit and impute", [found], "fill")
+    run.show(f"{len(truth):,} x 32: impute alone, Parquet to Parquet", [found], "file")
 
 
-def row(run: Run) -> None:
-    frame = pd.read_csv(run.options.data / "adult.csv", nrows=run.options.rows or 3000)
-    frame, path = frame.drop(columns="fnlwgt", errors="ignore"), run.folder / "frame.parquet"
-    frame.mask(np.random.default_rng(0).random(frame.shape) < 0.3).to_parquet(path)
-    frames, dicts = [], []
+def draws(run: Run) -> None:
+    truth = multimodal(run.options.rows or 1_000_000, 16, 2, seed=0).astype(float)
+    np.save(source := run.folder / "partial.npy", tables.hide(truth, seed=run.seed))
+    found = {name: checkout.run("draws", source=source) for name, checkout in run.in_turn()}
+    run.show(f"{len(truth):,} x 16: 20 draws alone", [found], "draws")
+
+
+def serving(run: Run) -> None:
+    truth = pipelines.load(run.options.data / "flights.parquet")[: run.options.rows]
+    shown, source, out = (
+        pipelines.hide(truth, run.seed),
+        run.folder / "in.parquet",
+        run.folder / "out.parquet",
+    )
+    shown.to_parquet(source)
+    models, errors, rounds = {name: run.folder / f"{name}.safetensors" for name in run.checkouts}, {}, []
+    for name, checkout in run.in_turn():
+        checkout.run("saved", source=source, model=models[name], out=out)
+        errors[name] = {"error": pipelines.mean_error(pd.read_parquet(out), truth, shown)}
     for _ in range(_SERVING_ROUNDS):
-        frames.append({name: checkout.run("row", source=path) for name, checkout in run.in_turn()})
-        dicts.append(frames[-1] | {"now": run.checkouts["now"].run("row", source=path, as_dict=True)})
-    show("one row of a mixed frame", frames, "row", "ms")
-    show("that row as a dict, beside the frame before", dicts, "row", "ms")
+        each = ((name, own.run("serving", source=source, model=models[name])) for name, own in run.in_turn())
+        rounds.append(dict(each))
+    run.show("flights: one row as a dict", rounds, "row", "ms")
+    run.show("flights: 100 rows as a frame", rounds, "frame", "ms")
+    run.show("flights: a new process that loads and fills a row", rounds, "start")
+    run.show("flights: the memory of that process", rounds, "memory", "MB")
+    whole = {
+        name: own.run("whole", source=source, model=models[name]) | errors[name]
+        for name, own in run.in_turn()
+    }
+    run.show("flights: all rows", [whole], "whole")
+    if run.options.peers:
+        fitted = boosting.fit_peer(shown, list(shown.columns[shown.isna().any()]))
+        start = time.perf_counter()
+        filled = boosting.fill_by_peer(fitted, shown)
+        peer = {"whole": time.perf_counter() - start, "error": pipelines.mean_error(filled, truth, shown)}
+        run.show("flights: all rows, with LightGBM as before", [whole | {"before": peer}], "whole")
 
 
 def classifier(run: Run) -> None:
@@ -144,13 +181,17 @@ def classifier(run: Run) -> None:
     for path in tables.find(run.options.data, run.options.tables or ["letter", "magic", "spambase"]):
         data = np.load(path)
         rows = np.random.default_rng(0).permutation(len(data["X"]))[: run.options.rows or 6000]
-        X, y, known = tables.hide(data["X"][rows].astype(float)), data["y"][rows], 2 * len(rows) // 3
+        X, y, known = (
+            tables.hide(data["X"][rows].astype(float), seed=run.seed),
+            data["y"][rows],
+            2 * len(rows) // 3,
+        )
         np.savez(source, X=X[:known], y=y[:known], new=X[known:])
         results.append({})
         for name, checkout in run.in_turn():
             results[-1][name] = checkout.run("classifier", source=source, out=out)
             results[-1][name]["error"] = log_loss(y[known:], np.load(out), labels=np.unique(y[:known]))
-    show("VADClassifier: fit and predict", results, "classifier")
+    run.show("VADClassifier: fit and predict", results, "classifier")
 
 
 def epoch(run: Run) -> None:
@@ -159,10 +200,13 @@ def epoch(run: Run) -> None:
     )
     arguments = {"source": source, "options": benchmark_options(SHAPES["narrow"]), "epochs": 100}
     results = [{name: each.run("epoch", **arguments) for name, each in run.in_turn()} for _ in range(2)]
-    show("an epoch of the benchmark call", results, "epoch", "ms")
+    run.show("an epoch of the benchmark call", results, "epoch", "ms")
 
 
 def rows(run: Run) -> None:
+    if not run.options.peers:
+        return
+
     def ours(partial: np.ndarray) -> dict[str, float]:
         np.save(source := run.folder / "partial.npy", partial)
         return run.checkouts["now"].run("table", source=source, out=run.folder / "filled.npy", draws=True)
@@ -174,7 +218,8 @@ def rows(run: Run) -> None:
 
 def main() -> None:
     parts = {
-        part.__name__: part for part in (ordinary, short, very_wide, large, row, classifier, epoch, rows)
+        part.__name__: part
+        for part in (ordinary, short, very_wide, large, draws, serving, classifier, epoch, rows)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder of the real tables")
@@ -182,6 +227,8 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--tables", nargs="+", help="in place of each part's own")
     parser.add_argument("--rows", type=int, help="in place of each part's own, or of its 5,000 columns")
+    parser.add_argument("--runs", type=int, default=3, help="each hides other cells")
+    parser.add_argument("--peers", action="store_true", help="also time LightGBM and mice in the first run")
     parser.add_argument("--patience", type=float, default=20, help="seconds; a slower peer gets no more rows")
     parser.add_argument("--plot", type=Path, help="of time against rows")
     options = parser.parse_args()
@@ -190,8 +237,12 @@ def main() -> None:
         folder = Path(stack.enter_context(TemporaryDirectory()))
         run = Run({name: Checkout(each, stack) for name, each in folders.items() if each}, folder, options)
         print("| job | before | now | speed-up | error before | error now |\n" + "|---" * 6 + "|")
-        for name in options.parts:
-            parts[name](run)
+        for run.seed in range(options.runs):
+            for name in options.parts:
+                parts[name](run)
+            options.peers = False
+        for label, each in run.lines.items():
+            print_line(f"**median:** {label}", [median(figures) for figures in zip(*each, strict=True)])
 
 
 if __name__ == "__main__":

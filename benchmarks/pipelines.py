@@ -38,11 +38,11 @@ def load(path: Path) -> pd.DataFrame:
     return table.sample(frac=1, random_state=0, ignore_index=True)
 
 
-def hide(table: pd.DataFrame) -> pd.DataFrame:
+def hide(table: pd.DataFrame, seed: int = 0) -> pd.DataFrame:
     may_lose = [
         not is_category(table[name]) or table[name].nunique() <= _MOST_HIDDEN_CLASSES for name in table
     ]
-    return table.mask((np.random.default_rng(0).random(table.shape) < _HIDDEN) & may_lose)
+    return table.mask((np.random.default_rng(seed).random(table.shape) < _HIDDEN) & may_lose)
 
 
 def ours(training: pd.DataFrame, shown: pd.DataFrame) -> pd.DataFrame:

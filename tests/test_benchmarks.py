@@ -242,5 +242,5 @@ def test_a_job_is_timed_and_scored_in_a_folders_own_vadfast(tmp_path, capsys):
         run = jobs.Run({"now": jobs.Checkout(Path(jobs.__file__).parents[1], stack)}, tmp_path, None)
         found = run.fill(truth, hide(truth))
     assert 0 < found["now"]["error"] < 1
-    jobs.show("job", [found | {"before": {"fill": ratio * found["now"]["fill"]}} for ratio in (1, 4)], "fill")
+    run.show("job", [found | {"before": {"fill": ratio * found["now"]["fill"]}} for ratio in (1, 4)], "fill")
     assert "| 2.00x |" in capsys.readouterr().out

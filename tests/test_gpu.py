@@ -14,7 +14,6 @@ import vadfast
 from benchmarks.gpu_stages import TRITON_KERNELS
 from tests.conftest import GPU, device_for
 from tests.tables import correlated, hide, rmse
-from vadfast.data import memory
 from vadfast.data.schema import Schema
 from vadfast.data.subsample import Sampler
 from vadfast.kernels.backends import select
@@ -262,7 +261,7 @@ def test_shards(home, container, monkeypatch):
     monkeypatch.setattr(shards, "_SHARD_BYTES", 2000)
     monkeypatch.setattr(shards, "_LEAST_BATCHES", 1)
     if home == "host":
-        monkeypatch.setattr(shards, "is_roomy", lambda nbytes, device: device == memory.CPU)
+        monkeypatch.setattr(shards, "is_roomy", lambda nbytes, device: str(device) == "cpu")
 
     def job(device):
         x = torch.tensor(X, device=device) if container == "tensor" else X
@@ -304,7 +303,6 @@ def test_a_sampled_table_with_amortised_inference(monkeypatch):
     )
     for name, value in {"_LEAST_ROWS": 2000, "_EPOCHS": 4, "_AS_GOOD": 1.3}.items():
         monkeypatch.setattr(f"vadfast.training.amortised.{name}", value)
-    monkeypatch.setattr("vadfast.inference.amortised._WIDTHS", (16,))
     with a_gpu() as gpu:
         x = torch.tensor(hide(truth), device=gpu)
         model = vadfast.fit(x, hidden=(8,), latent_dim=2, effort="fast", members=1)

@@ -11,9 +11,11 @@ from numpy.testing import assert_equal
 
 import vadfast
 from tests.tables import TINY, correlated, hide
+from vadfast.engine import imputer
 from vadfast.kernels import interrupts
 from vadfast.kernels.interrupts import Stopped, stop_if_asked, stopped_by
 from vadfast.kernels.native import cpu
+from vadfast.kernels.thread_count import limit_native_threads
 from vadfast.kernels.threads import in_parallel, serial_torch
 
 TABLE = hide(correlated(rows=600, noise=0.02))
@@ -51,11 +53,11 @@ def fit():
 def before_each_call(monkeypatch, action, ops=TILE_OPS):
     for op in ops:
 
-        def watched(op=op, kernel=getattr(cpu._module, op), **arguments):  # noqa: B008
+        def watched(op=op, kernel=getattr(cpu.module, op), **arguments):  # noqa: B008
             action(op, arguments)
             kernel(**arguments)
 
-        monkeypatch.setattr(cpu._module, op, watched)
+        monkeypatch.setattr(cpu.module, op, watched)
 
 
 def until_stopped():
@@ -111,7 +113,7 @@ def test_a_call_does_not_grow_with_the_table():
     assert 0.9 * interrupts.WORK_PER_CALL < sizes[0].pop() * 1e5 <= interrupts.WORK_PER_CALL
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", ["infer", "log_likelihood"])
 def test_an_interrupted_method_makes_no_more_calls_and_leaves_the_model_usable(name, monkeypatch):
     model, calls, counting = fit(), [], threading.Lock()
     expected = METHODS[name](copy.deepcopy(model))
@@ -131,6 +133,24 @@ def test_an_interrupted_method_makes_no_more_calls_and_leaves_the_model_usable(n
     with pytest.raises(KeyboardInterrupt):
         METHODS[name](model)
     assert 1 <= len(calls[1:]) == len(set(calls[1:]))  # no thread began another call
+    monkeypatch.undo()
+    assert_equal(METHODS[name](model), expected)
+
+
+@pytest.mark.parametrize("name", ["impute", "draw"])
+def test_the_engine_is_interrupted_between_tiles_and_stays_usable(name, monkeypatch):
+    model, checks = fit(), []
+    expected = METHODS[name](model)
+
+    def interrupt():
+        checks.append(1)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(imputer, "WORK_PER_CALL", 1)
+    monkeypatch.setattr(imputer, "stop_if_asked", interrupt)
+    with limit_native_threads(1), pytest.raises(KeyboardInterrupt):
+        METHODS[name](model)
+    assert checks == [1]
     monkeypatch.undo()
     assert_equal(METHODS[name](model), expected)
 

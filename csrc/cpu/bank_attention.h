@@ -9,7 +9,7 @@ namespace vadfast {
 namespace {
 
 constexpr int kBankVectors = 8, kBankChunk = kBankVectors * kLanes;
-constexpr int kBankRows = 32;                            // that share one pass over the keys
+constexpr int kBankRows = 64;                            // that share one pass over the keys
 constexpr int kBankFeatures = 20480 / (4 * kBankChunk);  // whose keys stay in L1 for those rows
 constexpr float kNoScore = -0x1p126f;
 constexpr float kFarBehind = -24.0f;  // nats; an entry so far behind the best has no weight
@@ -59,7 +59,11 @@ class BankTile {
     for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
       for (int start = 0; start < a_.features; start += kBankFeatures)
         for (int r = 0; r < count; ++r) score(rows_[r], chunk, start, start + kBankFeatures);
-      for (int r = 0; r < count; ++r) add_chunk(rows_[r], chunk);
+      for (int r = 0; r < count; ++r) {
+        if (chunk + 1 < chunks_) prefetch(a_.keys, a_.features, chunk + 1, r, count);
+        if (chunk + 1 < chunks_) prefetch(a_.values, a_.width, chunk + 1, r, count);
+        add_chunk(rows_[r], chunk);
+      }
     }
     for (int r = 0; r < count; ++r) finish(rows_[r]);
   }
@@ -85,6 +89,15 @@ class BankTile {
     Vec* sums;
     Past* history;
   };
+
+  // Row r's share of a chunk. The processor cannot foresee reads that skip features.
+  static void prefetch(const float* table, int width, int64_t chunk, int r, int rows) {
+    constexpr int kLine = 16, kMostLines = 32;
+    const int64_t lines = int64_t(width) * kBankChunk / kLine,
+                  share = least((lines + rows - 1) / rows, kMostLines);
+    for (int64_t line = r * share; line < least(lines, (r + 1) * share); ++line)
+      __builtin_prefetch(table + (chunk * lines + line) * kLine, 0, 2);
+  }
 
   void begin(Row& row, int64_t index) const {
     row.index = index, row.top = kNoScore, row.mass = row.square = Vec{}, row.width = 0;

@@ -49,9 +49,11 @@ using Flags = Grid<uint8_t>;
 // The numbers below `count` that pass.
 template <class Test>
 Places places_where(int count, Test passes) {
-  Places places;
+  Places places(count);
+  int found = 0;
   for (int i = 0; i < count; ++i)
-    if (passes(i)) places.push_back(i);
+    places[found] = i, found += bool(passes(i));  // with no branch to mispredict
+  places.resize(found);
   return places;
 }
 

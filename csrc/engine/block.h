@@ -30,6 +30,22 @@ struct Cells {
   }
 };
 
+// A conditional normal, and its moments as the cells take them: [features, rows].
+struct Inputs {
+  const Conditional given;
+  Grid<float> means, stds;
+
+  explicit Inputs(Conditional own)
+      : given(std::move(own)), means(given.mean.width, given.mean.rows), stds(means) {
+    constexpr int kLine = 16;  // rows that share a cache line of the results
+    for (int first = 0; first < means.width; first += kLine)
+      for (int f = 0; f < means.rows; ++f)
+        for (int r = first; r < std::min(first + kLine, means.width); ++r)
+          means[f][r] = float(given.mean[r][f]), stds[f][r] = float(given.variance[r][f]);
+    for (float& each : stds.cells) each = std::sqrt(each > 0 ? each : 0);
+  }
+};
+
 struct Predicted {
   double mean, std, latent_share;
 };
@@ -152,11 +168,17 @@ class Block {
   }
 
   // The feature's cells in these of the `rows`.
-  void set_cells(Cells& cells, int feature, const Rows& rows, const Conditional& given,
-                 const Places& own) const {
+  void set_cells(Cells& cells, int feature, const Rows& rows, const Inputs& inputs, const Places& own) const {
     cells.resize(int(own.size()), keys.count);
+    for (int i = 0; i < kInputs; ++i) {
+      const int64_t input = place[inputs_[feature * kInputs + i]];
+      const float *const means = inputs.means[input], *const stds = inputs.stds[input];
+      for (int64_t cell = 0, at = i * cells.stride; cell < cells.count; ++cell, ++at)
+        cells.means[at] = means[own[cell]], cells.stds[at] = stds[own[cell]];
+    }
     for (int i = 0; i < cells.count; ++i) {
-      set_cells(cells, i, 1, feature, given.mean[own[i]], given.variance[own[i]]);
+      cells.mean[i] = inputs.given.mean[own[i]][place[feature]];
+      cells.std[i] = std::sqrt(std::max(inputs.given.variance[own[i]][place[feature]], 1e-24));
       for (int key = 0; key < keys.count; ++key)
         cells.levels[i * keys.count + key] = keys.level_of(key, rows[own[i]]);
     }
@@ -204,14 +226,14 @@ class Block {
                          [&](auto& span) { return span.is_own && wanted[r][span.column]; });
     });
     const Rows rows = all.take(used);
-    const Conditional given = normal.given(encode(rows));
+    const Inputs inputs(normal.given(encode(rows)));
     Cells cells;
     for (const FeatureSpan& span : spans) {
       const Places own = places_where(rows.rows, [&](int i) { return wanted[used[i]][span.column]; });
       for (int f = span.first; f < span.stop && span.is_own && !own.empty(); ++f) {
         const Feature& feature = features[f];
         if (feature.is_bent()) continue;
-        set_cells(cells, f, rows, given, own);
+        set_cells(cells, f, rows, inputs, own);
         const std::vector<Predicted> predicted = predict(f, cells, false);
         for (int i = 0; i < cells.count; ++i) {
           double* const column = expectations[used[own[i]]] + columns_.starts[span.column];

@@ -59,6 +59,12 @@ class SourceCandidates {
     int found[kMostCandidates];
     const int count = others_ ? sharing(row, found) : nearest(row, found);
     if (!count) return false;
+    for (int i = 0; i < count; ++i) {
+      for (const Floats& each : {levels_.values, levels_.counts, levels_.variances})
+        each.prefetch(found[i] * levels_.targets.size, levels_.targets.size);
+      levels_.centres.prefetch(found[i] * levels_.inputs.size, levels_.inputs.size);
+      levels_.cells.prefetch(found[i] * levels_.sources.size + source_, 1);
+    }
     double scores[kMostCandidates];
     thread_local std::vector<double> distances;
     for (int i = 0; i < count; ++i) {

@@ -113,7 +113,7 @@ class Ensemble {
         const int f = int(std::min_element(&block.place[span.first], block.place.begin() + span.stop) -
                           block.place.begin());
         Cells cells;
-        block.set_cells(cells, f, rows, block.normal.given(block.encode(rows)), gaps);
+        block.set_cells(cells, f, rows, Inputs(block.normal.given(block.encode(rows))), gaps);
         const std::vector<Predicted> predicted = block.predict(f, cells, true);
         for (int i = 0; i < cells.count; ++i) {
           const int r = gaps[i];

@@ -34,6 +34,12 @@ class HashIndex {
     std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
   }
 
+  // A search waits for two reads. This asks for the first of them, or for the second.
+  void prefetch(uint64_t hash, bool second) const {
+    const uint32_t* const start = &starts_[hash >> shift_];
+    second ? __builtin_prefetch(hashes_.data() + *start) : __builtin_prefetch(start);
+  }
+
   // The places that have it.
   Range find(uint64_t hash) const {
     const uint64_t *const all = hashes_.data(), bucket = hash >> shift_;

@@ -39,40 +39,40 @@ class Lookup {
     }
   }
 
-  // Returns whether it filled any gap.
-  bool fill(double* row) const {
-    const auto is_open = [&](int t) { return is_gap(row[levels_.targets[t]]); };
-    const int64_t level = std::any_of(exact_.begin(), exact_.end(), is_open) ? find(row) : -1;
-    bool has_filled = false;
-    for (const int t : exact_)
-      if (level >= 0 && is_open(t) && is_exact(t, level))
-        row[levels_.targets[t]] = levels_.values[level * targets_ + t], has_filled = true;
-    return has_filled;
+  // Fills those `used` rows, and marks each that changes.
+  void fill(Rows& rows, const Places& used, uint8_t* has_changed) const {
+    if (exact_.empty()) return;
+    const auto is_open = [&](int r, int t) { return is_gap(rows[r][levels_.targets[t]]); };
+    for (const auto& [r, level] : find(rows, used, exact_, is_open))
+      for (const int t : exact_)
+        if (is_open(r, t) && is_exact(t, level))
+          rows[r][levels_.targets[t]] = levels_.values[level * targets_ + t], has_changed[r] = 1;
   }
 
-  // Adds its votes on the `wanted` gaps of row r.
-  void cast(int r, const double* row, const uint8_t* wanted, std::vector<Vote>& votes) const {
-    const auto is_open = [&](int t) { return wanted[levels_.targets[t]]; };
-    if (const int64_t level = std::any_of(voting_.begin(), voting_.end(), is_open) ? find(row) : -1;
-        level >= 0) {
-      thread_local std::vector<double> distances;
-      levels_.distances(row, level, distances);
+  // Adds its votes on the `wanted` gaps of those `used` rows.
+  void cast(const Rows& rows, const Places& used, const Flags& wanted, std::vector<Vote>& votes) const {
+    const auto is_open = [&](int r, int t) { return wanted[r][levels_.targets[t]]; };
+    std::vector<double> distances;
+    for (const auto& [r, level] : find(rows, voting_.empty() ? Places() : used, voting_, is_open)) {
+      levels_.distances(rows[r], level, distances);
       for (const int t : voting_) {
         const int grade = grades_[level * targets_ + t];
-        if (!is_open(t) || !odds_[t * kGrades + grade]) continue;
+        const double odds = odds_[t * kGrades + grade];
+        if (!is_open(r, t) || !odds) continue;
         const double shift = grade >= kConstantGrades ? levels_.shift(t, distances) : 0;
-        votes.push_back({r, int(levels_.targets[t]), levels_.values[level * targets_ + t] + shift,
-                         odds_[t * kGrades + grade]});
+        votes.push_back({r, int(levels_.targets[t]), levels_.values[level * targets_ + t] + shift, odds});
       }
     }
     for (const auto& [source, candidates] : candidates_) {
       const int column = int(levels_.sources[source]);
       const bool is_class = source_is_class_[source];
-      double value, error;
-      if (!wanted[column] || !candidates.predict(row, is_class, value, error)) continue;
-      const int grade = by_error(error / source_units_[source] / (is_class ? 1 : source_units_[source]));
-      if (const double odds = odds_[(targets_ + source) * kGrades + grade])
-        votes.push_back({r, column, value, odds});
+      for (const int r : used) {
+        double value, error;
+        if (!wanted[r][column] || !candidates.predict(rows[r], is_class, value, error)) continue;
+        const int grade = by_error(error / source_units_[source] / (is_class ? 1 : source_units_[source]));
+        const double odds = odds_[(targets_ + source) * kGrades + grade];
+        if (odds) votes.push_back({r, column, value, odds});
+      }
     }
   }
 
@@ -94,17 +94,40 @@ class Lookup {
 
   bool is_exact(int t, int64_t level) const { return is_exact_[t * kGrades + grades_[level * targets_ + t]]; }
 
-  // The row's level, or -1. A row that contradicts its level shares the sources' values by chance.
-  int64_t find(const double* row) const {
-    uint64_t hash;
-    if (!hash_values(int(levels_.sources.size), [&](int i) { return row[levels_.sources[i]]; }, hash))
-      return -1;
-    const auto [level, stop] = index_.find(hash);
-    if (level == stop) return -1;
-    for (const int t : exact_)
-      if (std::abs(row[levels_.targets[t]] - levels_.values[level * targets_ + t]) > 0 && is_exact(t, level))
-        return -1;
-    return level;
+  // The rows in which one of these `targets` is open and that belong to a level, each with that level. Every
+  // step waits for memory, so all the rows take it together.
+  template <class IsOpen>
+  std::vector<std::pair<int, int64_t>> find(const Rows& rows, const Places& used, const Places& targets,
+                                            IsOpen is_open) const {
+    std::vector<std::pair<int, uint64_t>> hashed;
+    hashed.reserve(used.size());
+    for (const int r : used) {
+      bool is_wanted = false;
+      for (const int t : targets) is_wanted |= is_open(r, t);
+      const auto source = [&](int i) { return rows[r][levels_.sources[i]]; };
+      if (uint64_t hash; is_wanted && hash_values(int(levels_.sources.size), source, hash))
+        hashed.emplace_back(r, hash), index_.prefetch(hash, false);
+    }
+    for (const auto& each : hashed) index_.prefetch(each.second, true);
+    std::vector<std::pair<int, int64_t>> found;
+    found.reserve(hashed.size());
+    for (const auto& [r, hash] : hashed) {
+      const auto [level, stop] = index_.find(hash);
+      if (level == stop) continue;
+      found.emplace_back(r, level);
+      levels_.values.prefetch(level * targets_, targets_), __builtin_prefetch(&grades_[level * targets_]);
+    }
+    // A row that contradicts its level shares the sources' values by chance.
+    const auto contradicts = [&](std::pair<int, int64_t> each) {
+      bool differs = false;
+      for (const int t : exact_) {
+        const double miss = rows[each.first][levels_.targets[t]] - levels_.values[each.second * targets_ + t];
+        differs |= (std::abs(miss) > 0) & is_exact(t, each.second);
+      }
+      return differs;
+    };
+    found.erase(std::remove_if(found.begin(), found.end(), contradicts), found.end());
+    return found;
   }
 
   const Levels levels_;
@@ -129,12 +152,13 @@ class Lookups {
 
   // A cell that one group-by fills can be a source of another, so a row that has changed gets a second round.
   void fill(Rows& rows) const {
+    if (empty()) return;
     std::vector<uint8_t> has_changed(rows.rows);
-    for (const Lookup& lookup : each_)
-      for (int r = 0; r < rows.rows; ++r) has_changed[r] |= lookup.fill(rows[r]);
-    for (const Lookup& lookup : each_)
-      for (int r = 0; r < rows.rows; ++r)
-        if (has_changed[r]) lookup.fill(rows[r]);
+    const Places incomplete = places_where(rows.rows, [&](int r) { return has_gap(rows[r], rows.width); });
+    for (const Lookup& lookup : each_) lookup.fill(rows, incomplete, has_changed.data());
+    const Places changed =
+        places_where(rows.rows, [&](int r) { return has_changed[r] && has_gap(rows[r], rows.width); });
+    for (const Lookup& lookup : each_) lookup.fill(rows, changed, has_changed.data());
   }
 
   // Adds the votes to the `expectations`. A number's stay within the `ends` of its training range.
@@ -142,8 +166,8 @@ class Lookups {
              Rows& expectations) const {
     if (empty()) return;
     std::vector<Vote> votes, on_keys;
-    for (const Lookup& lookup : each_)
-      for (int r = 0; r < rows.rows; ++r) lookup.cast(r, rows[r], wanted[r], votes);
+    const Places used = places_where(rows.rows, [&](int r) { return any(wanted[r], wanted.width); });
+    for (const Lookup& lookup : each_) lookup.cast(rows, used, wanted, votes);
     Rows pulls(rows.rows, columns_.numeric), totals(rows.rows, columns_.numeric, 1);
     for (const Vote& vote : votes) {
       const auto [r, c, value, odds] = vote;

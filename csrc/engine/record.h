@@ -2,6 +2,7 @@
 // vadfast/persistence has checked their shapes and places, and the engine trusts those.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <stdexcept>
@@ -38,14 +39,22 @@ struct Floats {
   const void* data = nullptr;
   int bytes = 8;
 
-  double operator[](int64_t i) const {
+  __attribute__((always_inline)) double operator[](int64_t i) const {
     if (bytes == 8) return static_cast<const double*>(data)[i];
     if (bytes == 4) return static_cast<const float*>(data)[i];
-    const uint32_t half = static_cast<const uint16_t*>(data)[i],
-                   bits = (half & 0x8000) << 16 | (half & 0x7FFF) << 13;
-    float shifted;
-    std::memcpy(&shifted, &bits, sizeof shifted);
-    return (half & 0x7C00) ? shifted * 0x1p112 : (half & 0x8000 ? -0x1p-24 : 0x1p-24) * (half & 0x3FF);
+    const uint64_t half = static_cast<const uint16_t*>(data)[i];  // which is finite
+    const double size = double((half & 0x3FF) | (half & 0x7C00 ? 0x400 : 0));
+    const uint64_t bits = (half & 0x8000) << 48 | (std::max<uint64_t>(half >> 10 & 31, 1) + 1023 - 25) << 52;
+    double unit;
+    std::memcpy(&unit, &bits, sizeof unit);
+    return size * unit;
+  }
+
+  // Asks for so many numbers from `first`, which will soon be read.
+  void prefetch(int64_t first, int64_t count) const {
+    const char* const start = static_cast<const char*>(data) + first * bytes;
+    for (int64_t at = 0; at < count * bytes; at += 64) __builtin_prefetch(start + at);
+    if (count) __builtin_prefetch(start + count * bytes - 1);
   }
 };
 

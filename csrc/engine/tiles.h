@@ -64,9 +64,12 @@ void for_each_tile(int64_t rows, const Schedule& schedule, const Job& job) {
   };
   const auto work = [&](bool is_caller) {
     try {
-      auto checked = Clock::now();
+      Clock::time_point checked;  // long ago
       for (int64_t tile; (tile = next++) < tiles;) {
-        if (is_caller && Clock::now() - checked > kBetweenChecks) schedule.check(), checked = Clock::now();
+        if (is_caller && tile > 0 && Clock::now() - checked > kBetweenChecks) {
+          schedule.check();
+          checked = Clock::now();
+        }
         job(Range{tile * schedule.tile_rows, std::min(rows, (tile + 1) * schedule.tile_rows)});
       }
     } catch (...) {

@@ -375,7 +375,7 @@ def test_arrays_with_kinds(make):
     X = make(np.array([[9, np.nan, np.nan, np.nan], [np.nan, 1.5, 3, 4]]))
     with pytest.warns(UnseenCategoryWarning, match="9 in column 0"):
         table = new_table(X, None, schema)
-    np.testing.assert_equal(table.read(ALL).numpy(), [[np.nan] * 3, [1.5, 4, np.nan]])
+    np.testing.assert_equal(np.asarray(table.read(ALL)), [[np.nan] * 3, [1.5, 4, np.nan]])
     result = filled(table, [0.25, 2.6, 1])
     assert type(result) is type(X)
     np.testing.assert_equal(np.asarray(result), [[9, 0.25, np.nan, 3], [7, 1.5, 3, 4]])
@@ -384,7 +384,7 @@ def test_arrays_with_kinds(make):
 
 def test_na_in_an_object_array_is_a_gap():
     table = training_table(np.array([[1, pd.NA], [None, 2.5]]), None, None)
-    np.testing.assert_equal(table.read(ALL).numpy(), [[1, np.nan], [np.nan, 2.5]])
+    np.testing.assert_equal(table.read(ALL), [[1, np.nan], [np.nan, 2.5]])
 
 
 def test_bounds():

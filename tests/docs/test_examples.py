@@ -111,4 +111,4 @@ def test_each_way_of_serving_gives_the_fills_of_the_whole():
     whole = names["model"].impute(names["events"])
     pd.testing.assert_frame_equal(pd.DataFrame(names["served"]), whole, check_exact=True)
     pd.testing.assert_frame_equal(names["by_dask"], whole, check_exact=True)
-    assert names["average"][0] == pytest.approx(whole["b"][names["events"]["a"] > 0].mean())
+    assert names["average"][0][0] == pytest.approx(whole["b"][names["events"]["a"] > 0].mean())

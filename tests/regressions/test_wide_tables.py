@@ -67,6 +67,7 @@ def test_few_steps_of_em_from_the_latent_model_fill_as_well_as_many(seed, monkey
 def test_a_cell_that_has_been_drawn_no_longer_looks_like_a_gap(monkeypatch):
     table = hide(np.random.default_rng(0).standard_normal((400, 6)).cumsum(1), 0.5)
     model, left, run = vadfast.fit(table, **FAST), [], sweep.Sweep.run
+    monkeypatch.setattr("vadfast.interface.runner.is_covered", lambda saved: False)  # the engine's reference
     monkeypatch.setattr(
         sweep.Sweep, "run", lambda self, *given: run(self, *given) or left.append(self._variance)
     )

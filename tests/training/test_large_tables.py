@@ -99,7 +99,7 @@ def test_where_shards_lie_changes_nothing(small_sizes, monkeypatch, tmp_path):
         return model.posteriors.mean.tobytes(), model.impute(X[:50]).tobytes()
 
     in_memory, mapped, memmap = result(), [], np.memmap
-    monkeypatch.setattr(memory, "_ROOMY", 100_000 / memory.memory_of(memory.CPU))
+    monkeypatch.setattr(memory, "_ROOMY", 100_000 / memory.memory_of())
     monkeypatch.setattr(np, "memmap", lambda *args, **options: mapped.append(1) or memmap(*args, **options))
     assert result() == in_memory
     assert len(mapped) > 10
@@ -119,7 +119,7 @@ def test_a_job_that_cannot_fit_is_refused_with_the_figure(small_sizes, monkeypat
         vadfast.fit(np.broadcast_to(0.0, (9, 1_000_001)))
     with pytest.raises(ValueError, match="leave epochs out"):
         vadfast.fit(X, inference="metropolis", epochs=1)
-    monkeypatch.setattr(memory, "_ROOMY", 100_000 / memory.memory_of(memory.CPU))
+    monkeypatch.setattr(memory, "_ROOMY", 100_000 / memory.memory_of())
     monkeypatch.setattr(memory.shutil, "disk_usage", lambda folder: type("Usage", (), {"free": 1000}))
     with pytest.raises(MemoryError, match=r"needs 0.\d MB beyond memory.*TMPDIR"):
         vadfast.fit(X, **SHARDED)
@@ -130,7 +130,6 @@ def quick():
     """A model with amortised inference."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(amortisation, "_LEAST_ROWS", 2000)
-        patch.setattr(amortised, "_WIDTHS", (16,))
         patch.setattr(amortisation, "_EPOCHS", 8)
         patch.setattr(amortisation, "_AS_GOOD", 1.1)
         model = vadfast.fit(X, hidden=(8,), latent_dim=2, effort="fast", members=2)

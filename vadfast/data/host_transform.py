@@ -62,9 +62,10 @@ class HostTransform:
 
     @cached_property
     def wider_range(self) -> np.ndarray:
-        """The training range, and as much again as its rounding could be."""
+        """The training range, and as much again as its rounding could be. A constant column has none."""
         with np.errstate(all="ignore"):
-            return self.training_range + 1e-3 * (self.training_range - self.training_range[::-1])
+            ends = self.training_range + 1e-3 * (self.training_range - self.training_range[::-1])
+        return np.where(self.scale > 0, ends, np.nan)
 
     @cached_property
     def least_positive(self) -> np.ndarray:

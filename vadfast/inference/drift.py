@@ -39,7 +39,6 @@ class DriftCheck:
         y = transform.forward(numbers).clip(-transform.clip, transform.clip)
         excess = np.abs(y - y.clip(low, high)) / (_FAR * (high - low))
         drifted = has_gaps & (np.nansum(excess.clip(max=1), 0) >= max(_SHARE * self._rows, 1))
-        drifted[self._schema.keys] = False
         if names := [name for name in self._schema.numeric_names(drifted) if name not in self._named]:
             self._named.update(names)
             warn(

@@ -28,7 +28,8 @@ class FrameTable(Table):
     schema: Schema
     _values: np.ndarray  # [rows, modelled]
     _modelled: list[tuple[int, Column]]  # each one's place in the frame, and the schema's entry for it
-    _read_as_objects: set[int]  # the places of the columns that are spelled just as the schema has them
+    _floats: dict[int, np.ndarray]  # by place, the columns whose cells are the model's numbers
+    _read_as_objects: set[int]  # the places of those that are spelled just as the schema has them
     _censored: dict[int, np.ndarray]  # by place, the rows whose cell is a detection limit
 
     def __init__(self, X: Any, mask: Any = None, positions: range | np.ndarray | None = None) -> None:
@@ -99,30 +100,33 @@ class FrameTable(Table):
     def under(self, schema: Schema) -> Self:
         table = copy.copy(self)
         table.schema, table._modelled = schema, list(schema.match(self.names).items())
-        table._read_as_objects, table._censored = set(), {}
+        table._floats, table._read_as_objects, table._censored = {}, set(), {}
         table._values = np.empty((self.rows, table.columns), order="F")
-        few = self.frame.objects() if self.rows <= objects.MOST_ROWS and self._hidden is None else None
         table._values[:, schema.keys] = np.nan  # for those that the frame lacks
         for numbers, place, column in table._columns_of(table._values):
-            if (
-                few is not None
-                and few[place] is not None
-                and (quick := objects.to_numbers(few[place], column))
-            ):
-                numbers[:] = quick
-                self._gaps[place] = np.isnan(numbers)
-                table._read_as_objects.add(place)
-                continue
-            self.gaps(place)  # refuses a gap that the mask calls observed
-            numbers[:] = cells.to_numbers(self.array(place), column, self.names[place], self.positions)
+            numbers[:] = table._numbers(place, column)
             if len(infinite := np.flatnonzero(np.isinf(numbers))):
                 refuse_cell(numbers[infinite[0]], self.positions[infinite[0]], self.names[place])
-            if column.kind in NUMERIC and (is_limit := cells.are_limits(self.array(place))).any():
-                table._censored[place] = np.flatnonzero(is_limit)
         for index in schema.cosines:
             table._values[:, index + 1] = table._values[:, index]
         schema.encoded(table._values)
         return table
+
+    def _numbers(self, place: int, column: Column) -> Any:
+        """By the quickest way that suits the column, which it notes."""
+        is_amount = column.kind in ("number", "integer") and not column.sentinels
+        if self._hidden is None and is_amount and (floats := self.frame.floats(place)) is not None:
+            self._floats[place], self._gaps[place] = floats, np.isnan(floats)
+            return floats
+        few = self.frame.objects(place) if self._hidden is None and self.rows <= objects.MOST_ROWS else None
+        if few is not None and (numbers := objects.to_numbers(few, column)):
+            self._gaps[place] = np.isnan(numbers)
+            self._read_as_objects.add(place)
+            return numbers
+        self.gaps(place)  # refuses a gap that the mask calls observed
+        if column.kind in NUMERIC and (is_limit := cells.are_limits(self.array(place))).any():
+            self._censored[place] = np.flatnonzero(is_limit)
+        return cells.to_numbers(self.array(place), column, self.names[place], self.positions)
 
     def limits(self) -> Limits:
         parts = []
@@ -176,6 +180,13 @@ class FrameTable(Table):
         for numbers, place, column in self._columns_of(self.schema.decoded(result)):
             if (column.is_key and every_cell) or not filling.fills(column):
                 continue
+            # A column that is all gaps may have a type that its library guessed.
+            is_guessed = self.gaps(place).all() and not cells.suits(pa.float64(), column)
+            if place in self._floats and not (is_guessed or np.isnan(numbers).any()):
+                if (is_written := self.gaps(place) | every_cell).any():
+                    written = np.where(is_written, numbers, self._floats[place])
+                    columns[place] = self.frame.of_floats(place, written)
+                continue
             rows = np.arange(self.rows) if every_cell else np.flatnonzero(self.gaps(place))
             if (censored := self._censored.get(place)) is not None:  # a limit that gets no value stays
                 rows = np.union1d(rows, censored[~np.isnan(numbers[censored])])
@@ -189,14 +200,8 @@ class FrameTable(Table):
                 columns[place] = quick
                 continue
             array = self.array(place)
-            plain = (
-                array.type == pa.float64() and column.kind in ("number", "integer") and not column.sentinels
-            )
             no_levels = pa.types.is_dictionary(array.type) and not len(array.dictionary)
-            if plain and array.null_count < self.rows and np.isfinite(values).all():
-                # The model's numbers are the column's cells, so nothing need be converted.
-                columns[place] = self.frame.restore(place, pa.array(numbers.copy()), rows)
-            elif place in self._censored and self.frame.mixes_types(place):  # so the fills are numbers
+            if place in self._censored and self.frame.mixes_types(place):  # so the fills are numbers
                 columns[place] = self.frame.restore(place, pa.array(numbers.copy(), from_pandas=True), rows)
             elif array.null_count == self.rows and (no_levels or not cells.suits(array.type, column)):
                 columns[place] = self.frame.make(cells.new(values, column), column)

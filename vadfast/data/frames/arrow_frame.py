@@ -56,13 +56,19 @@ class Frame:
     def _index_names(self) -> list[Any]:
         return (self.native.schema.pandas_metadata or {}).get("index_columns", [])
 
-    def objects(self) -> Sequence[Any]:
-        """Each column's cells as Python objects, or None where its type might make them mislead."""
-        plain_types = (family(type) in ("number", "text", "boolean") for type in self.native.schema.types)
-        return [
-            each.to_pylist() if is_plain else None
-            for each, is_plain in zip(self.native.columns, plain_types, strict=True)
-        ]
+    def floats(self, place: int) -> np.ndarray | None:
+        """A plain column of float64, with NaN in its gaps, or None for any other. It must not be changed."""
+        column = self.native.column(place)
+        return column.to_numpy() if column.type == pa.float64() else None
+
+    def of_floats(self, place: int, numbers: np.ndarray) -> Any:
+        """What `restore` would give for such a column, with no gap left."""
+        return self.restore(place, pa.array(numbers), np.arange(0))
+
+    def objects(self, place: int) -> Sequence[Any] | None:
+        """A column's cells as Python objects, or None if its type might make them mislead."""
+        column = self.native.column(place)
+        return column.to_pylist() if family(column.type) in ("number", "text", "boolean") else None
 
     def put(self, place: int, rows: np.ndarray, numbers: np.ndarray, column: Column) -> Any:
         """What `restore` would give for the model's `numbers` in these rows, if there is a quicker way."""

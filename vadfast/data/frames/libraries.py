@@ -25,9 +25,10 @@ def open_frame(argument: str, data: Any) -> tuple[Frame, list[Name]]:
             f"{argument}.map_partitions(model.impute, meta={argument})"
         )
     if not any(found):
+        cure = f"{argument}.collect()" if hasattr(type(data), "collect") else f"pyarrow.table({argument})"
         raise TypeError(
             f"{argument} is a {type(data).__name__}; pass a pandas or Polars DataFrame or an Arrow Table, "
-            f"such as pyarrow.table({argument})"
+            f"such as {cure}"
         )
     names = [plain_name(name) for name in (data.column_names if found[2] else data.columns)]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:

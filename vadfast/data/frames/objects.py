@@ -12,7 +12,7 @@ import numpy as np
 
 from ..schema import Column, Label
 
-MOST_ROWS = 64
+MOST_ROWS = 256
 _MISSING = ("NAType", "NaTType")
 _PLAIN_NUMBERS = (float, int, np.float64, np.float32, np.int64, np.int32)
 

@@ -30,46 +30,45 @@ class PandasFrame(Frame):
         return self.native.iloc[rows]
 
     def dtype(self, place: int) -> str:
-        dtype = self.native.iloc[:, place].dtype
+        dtype = self._columns[place].dtype
         if isinstance(dtype, self._pd.SparseDtype | self._pd.DatetimeTZDtype):
             return ""  # pandas cannot always read these names back
         return "arrow" if isinstance(dtype, self._pd.ArrowDtype) else str(dtype)
 
-    def objects(self) -> Sequence[Any]:
-        return list(self._cells.T)
-
     @cached_property
-    def _cells(self) -> np.ndarray:
-        # pandas gathers one row several times as fast as it converts a frame.
-        return (
-            self.native.iloc[0].to_numpy(object)[None]
-            if len(self.native) == 1
-            else self.native.to_numpy(object)
-        )
+    def _columns(self) -> list[Any]:
+        return [series for _, series in self.native.items()]  # several times as fast as `iloc`
 
-    @cached_property
-    def _dtypes(self) -> list[Any]:
-        return self.native.dtypes.tolist()
+    def floats(self, place: int) -> np.ndarray | None:
+        series = self._columns[place]
+        return series.to_numpy() if isinstance(series.dtype, np.dtype) and series.dtype == np.float64 else None
+
+    def of_floats(self, place: int, numbers: np.ndarray) -> Any:
+        return numbers
+
+    def objects(self, place: int) -> Sequence[Any]:
+        return self._columns[place].to_numpy(object)
 
     def put(self, place: int, rows: np.ndarray, numbers: np.ndarray, column: Column) -> Any:
-        if np.isnan(numbers).any():
+        series = self._columns[place]
+        if np.isnan(numbers).any() or not (column.categories and isinstance(column.categories[0], str)):
             return None
-        dtype, cells = self._dtypes[place], self._cells[:, place].copy()
-        if column.kind in ("number", "integer") and dtype == np.float64 and column.storage == "double":
-            cells[rows] = numbers
-            return cells.astype(dtype)
-        if not (column.categories and isinstance(column.categories[0], str)):
-            return None
-        if isinstance(dtype, self._pd.StringDtype) and column.storage.endswith("string"):
-            cells[rows] = objects.from_numbers(numbers, column)
-            return self._pd.array(cells, dtype, copy=False)
+        labels = objects.from_numbers(numbers, column) or []
+        if isinstance(series.dtype, self._pd.StringDtype) and column.storage.endswith("string"):
+            cells = series.to_numpy(object, copy=True)
+            cells[rows] = labels
+            return self._pd.array(cells, series.dtype, copy=False)
+        if isinstance(series.dtype, self._pd.CategoricalDtype) and len(rows) < len(series):
+            codes = series.array.codes.copy()
+            codes[rows] = series.dtype.categories.get_indexer(labels)
+            return self._pd.Categorical.from_codes(codes, dtype=series.dtype) if (codes >= 0).all() else None
         return None
 
     def mixes_types(self, place: int) -> bool:
-        return place in self._originals and self._dtypes[place] == np.dtype(object)
+        return place in self._originals and self._columns[place].dtype == np.dtype(object)
 
     def restore(self, place: int, array: pa.Array, rows: np.ndarray) -> Any:
-        pd, series, originals = self._pd, self.native.iloc[:, place], self._originals.get(place, {})
+        pd, series, originals = self._pd, self._columns[place], self._originals.get(place, {})
         dtype = series.dtype
         if dtype == np.dtype(object):
             values = series.to_numpy(copy=True)
@@ -94,7 +93,11 @@ class PandasFrame(Frame):
 
     def replace(self, columns: dict[int, Any]) -> Any:
         frame = self.native.copy(deep=False)
-        for place, values in columns.items():
+        floats = [place for place, values in columns.items() if type(values) is np.ndarray and values.dtype == float]
+        if floats:  # all at once, since each call has a fixed cost
+            frame.isetitem(floats, np.stack([columns[place] for place in floats]).T)
+        for place in columns.keys() - floats:
+            values = columns[place]
             frame.isetitem(place, self._series(values, frame.index) if values.dtype == object else values)
         return frame.copy()  # shares nothing with the input, and is not fragmented
 
@@ -138,7 +141,7 @@ class PandasFrame(Frame):
         return array.to_numpy(zero_copy_only=False, writable=True)
 
     def _to_arrow(self, place: int, hidden: np.ndarray | None) -> Any:
-        series = self.native.iloc[:, place]
+        series = self._columns[place]
         if not isinstance(series.dtype, self._pd.CategoricalDtype):
             return self._values(place, series, hidden)
         categories, codes = series.cat.categories.to_series(), series.cat.codes.to_numpy()
@@ -153,7 +156,7 @@ class PandasFrame(Frame):
         series = self._dense(series)
         if series.dtype != np.dtype(object):
             try:
-                return nw.from_native(series, series_only=True).to_arrow()
+                return pa.Array.from_pandas(series)
             except pa.ArrowException:
                 return opaque(len(series))
         return self._objects(place, series, hidden)

@@ -18,8 +18,13 @@ class PolarsFrame(Frame):
     def take(self, rows: slice | np.ndarray) -> Any:
         return self.native[rows]
 
-    def objects(self) -> Sequence[Any]:
-        return [None if each.dtype.is_temporal() else each.to_list() for each in self.native.get_columns()]
+    def floats(self, place: int) -> np.ndarray | None:
+        series = self.native.to_series(place)
+        return series.to_numpy() if str(series.dtype) == "Float64" else None
+
+    def objects(self, place: int) -> Sequence[Any] | None:
+        series = self.native.to_series(place)
+        return None if series.dtype.is_temporal() else series.to_list()
 
     def restore(self, place: int, array: pa.Array, rows: np.ndarray) -> Any:
         return self._series(array, self.native.to_series(place).dtype)

@@ -48,8 +48,11 @@ class Records(Frame):
     def is_index(self, name: Name) -> bool:
         return False
 
-    def objects(self) -> list[list[Any]]:
-        return list(map(self._cells, range(len(self._keys))))
+    def floats(self, place: int) -> None:
+        return None
+
+    def objects(self, place: int) -> list[Any]:
+        return [_plain(row.get(self._keys[place])) for row in self.native]
 
     def put(self, place: int, rows: np.ndarray, numbers: np.ndarray, column: Column) -> dict[int, Any]:
         values = objects.from_numbers(numbers, column) or cells.plain(cells.new(numbers, column)).to_pylist()
@@ -62,12 +65,9 @@ class Records(Frame):
                 rows[row][self._keys[place]] = value
         return rows[0] if self._single else rows
 
-    def _cells(self, place: int) -> list[Any]:
-        return [_plain(row.get(self._keys[place])) for row in self.native]
-
     def _to_arrow(self, place: int, hidden: np.ndarray | None) -> Any:
         """Arrow would force all cells into the first one's type, so a mixture of types is settled here."""
-        values = self._cells(place)
+        values = self.objects(place)
         types = set(map(type, values)) - {type(None)}
         if len({cell.tzinfo is None for cell in values if isinstance(cell, datetime)}) > 1:
             raise ValueError(
