@@ -21,7 +21,7 @@ struct Cells {
   void resize(int cells, int keys) {
     count = cells, stride = (cells + kMostPanelRows - 1) / kMostPanelRows * kMostPanelRows;
     const auto make_room = [&](auto& array, size_t rows) {
-      array.resize(std::max(array.size(), rows * stride));
+      array.resize(std::max<size_t>(array.size(), rows * stride));
     };
     make_room(mean, 1), make_room(std, 1), make_room(levels, keys);
     make_room(means, kInputs), make_room(stds, kInputs), make_room(tree_inputs, kInputs);

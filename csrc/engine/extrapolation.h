@@ -57,9 +57,9 @@ class Extrapolation {
   // What the feature `outside` brings to each of the others.
   void add(int outside, const double* row, double surprise, double doubt, std::vector<Sums>& sums) const {
     const Feature& feature = block_.features[outside];
-    const double far = excess(outside, row), end = clamp(row[feature.column], ends[outside]);
+    const double beyond = excess(outside, row), end = clamp(row[feature.column], ends[outside]);
     const double edge = (end - feature.centre) / feature.scale - block_.normal.mean[block_.place[outside]];
-    const double bend = far * clamp(2 * edge + far, -kMostBend, kMostBend);
+    const double bend = beyond * clamp(2 * edge + beyond, -kMostBend, kMostBend);
     doubt = clamp(doubt, 1e-9, 1);
     const double miss =
         is_gap(surprise) ? 0 : std::max(std::abs(surprise) - kContradiction * std::sqrt(doubt), 0.0);
@@ -67,9 +67,9 @@ class Extrapolation {
     for (int f = 0; f < block_.normal.size; ++f) {
       const double slope = covariance(outside, f) / covariance(outside, outside);
       const double residual = covariance(f, f) - slope * covariance(outside, f);
-      sums[f].gain += square(edge + far) * (square(slope) + residual / rows_);
+      sums[f].gain += square(edge + beyond) * (square(slope) + residual / rows_);
       sums[f].error += kCurveError * square(bend) * curvature_[int64_t(outside) * block_.normal.size + f];
-      sums[f].error += kSlopeError * square(far) * residual;
+      sums[f].error += kSlopeError * square(beyond) * residual;
       sums[f].contradiction += contradiction * square(slope);
     }
   }

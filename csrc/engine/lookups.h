@@ -122,7 +122,7 @@ class Lookup {
       bool differs = false;
       for (const int t : exact_) {
         const double miss = rows[each.first][levels_.targets[t]] - levels_.values[each.second * targets_ + t];
-        differs |= (std::abs(miss) > 0) & is_exact(t, each.second);
+        differs |= std::abs(miss) > 0 && is_exact(t, each.second);
       }
       return differs;
     };

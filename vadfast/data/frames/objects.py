@@ -34,7 +34,10 @@ def to_number(cell: Any, column: Column) -> float | None:
 
 
 def to_numbers(cells: Iterable[Any], column: Column) -> list[Any] | None:
-    numbers = [to_number(cell, column) for cell in cells]
+    code_of = column.code_of  # which has most cells of text, and is far quicker than the general case
+    numbers = [
+        code_of[cell] if type(cell) is str and cell in code_of else to_number(cell, column) for cell in cells
+    ]
     return None if None in numbers else numbers
 
 
