@@ -10,11 +10,13 @@ the keys come transposed. Otherwise those threads would read a whole row apart, 
 import triton
 import triton.language as tl
 
+from .lists import listed
+
 NO_SCORE = tl.constexpr(-(2.0**126))  # finite, so that a row with nothing open yet never takes inf - inf
 MOST_UNIFORM = tl.constexpr(0.99999)  # as in bank.py
 
 
-@triton.jit(do_not_specialize=["rows", "entries"])
+@triton.jit(do_not_specialize=["count", "rows", "entries"], do_not_specialize_on_alignment=["query_tags"])
 def attend(
     queries: tl.tensor,  # [rows, FEATURES]
     query_tags: tl.tensor,  # [rows]
@@ -25,6 +27,8 @@ def attend(
     log_mass: tl.tensor,  # [rows]
     concentration: tl.tensor,  # [rows]
     scales: tl.tensor,  # [rows, 2] for `pick`: log_mass in two parts, since their sum rounds too coarsely
+    places: tl.tensor,  # a list of the rows to do, as in lists.py, or None for all of them
+    count: tl.tensor,
     rows: tl.int64,
     entries: tl.int64,
     FEATURES: tl.constexpr,
@@ -39,8 +43,10 @@ def attend(
     The values' first STRIP columns are summed in registers. The rest are summed in `mean` itself, so that
     wide values do not mean scoring the entries again.
     """
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    active, column = row < rows, tl.arange(0, STRIP)[None, :]
+    row, active = _own_rows(tl.program_id(0), places, count, rows, ROWS)
+    if tl.max(active.to(tl.int32)) == 0:
+        return
+    column = tl.arange(0, STRIP)[None, :]
     tag = tl.load(query_tags + row, active, 0)
     top = tl.full((ROWS,), NO_SCORE, tl.float32)
     mass, square = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
@@ -86,7 +92,9 @@ def attend(
             tl.store(at, tl.load(at, inside, 0.0) * inverse[:, None], inside)
 
 
-@triton.jit(do_not_specialize=["rows", "entries", "picks"])
+@triton.jit(
+    do_not_specialize=["count", "rows", "entries", "picks"], do_not_specialize_on_alignment=["query_tags"]
+)
 def pick(
     queries: tl.tensor,
     query_tags: tl.tensor,
@@ -95,6 +103,8 @@ def pick(
     scales: tl.tensor,  # [rows, 2] from `attend`
     uniforms: tl.tensor,  # [rows, picks]
     picked: tl.tensor,  # [rows, picks]
+    places: tl.tensor,
+    count: tl.tensor,
     rows: tl.int64,
     entries: tl.int64,
     picks: tl.int64,
@@ -106,9 +116,10 @@ def pick(
 ) -> None:
     """Scores the entries again, following w's running sum. The grid is tiles x runs of PICKS, flattened."""
     runs = (picks + PICKS - 1) // PICKS
-    row = tl.program_id(0).to(tl.int64) // runs * ROWS + tl.arange(0, ROWS)
+    row, active = _own_rows(tl.program_id(0) // runs, places, count, rows, ROWS)
+    if tl.max(active.to(tl.int32)) == 0:
+        return
     place = tl.program_id(0).to(tl.int64) % runs * PICKS + tl.arange(0, PICKS)[None, :]
-    active = row < rows
     at, waiting = row[:, None] * picks + place, active[:, None] & (place < picks)
     tag = tl.load(query_tags + row, active, 0)
     top, inverse = tl.load(scales + 2 * row, active, 0.0), tl.load(scales + 2 * row + 1, active, 0.0)
@@ -138,6 +149,19 @@ def pick(
             due = due & ~settled
         first += CHUNK
     tl.store(picked + at, last[:, None], waiting)  # the sum fell short by rounding, or nothing is open
+
+
+@triton.jit
+def _own_rows(
+    tile: tl.tensor, places: tl.tensor, count: tl.tensor, rows: tl.tensor, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """[ROWS] a tile's rows, and which of them exist."""
+    if places is None:
+        row = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
+        active = row < rows
+    else:
+        row, active = listed(places, count, tile, ROWS)
+    return row, active
 
 
 @triton.jit

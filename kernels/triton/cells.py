@@ -45,9 +45,24 @@ def tree_inputs(
     )
     exists, first = cell < cells, cell * INPUTS
     mean, std = tl.load(means + first + place, exists, 0.0), tl.load(stds + first + place, exists, 0.0)
-    takes_std = ((mean == tl.load(means + first, exists, 0.0)) & (place > 0)) | (place == INPUTS - 1)
-    plain = tl.where(takes_std, tl.load(stds + first + INPUTS - 1 - place, exists, 0.0), mean)
-    moved = _clamp(mean, GAP_OFFSET / 2) + tl.where(std > 0.0, GAP_OFFSET, 0.0)
+    own_mean = tl.load(means + first, exists, 0.0)
+    mirrored_std = tl.load(stds + first + INPUTS - 1 - place, exists, 0.0)
+    plain, moved = seen_by_trees(mean, std, own_mean, mirrored_std)
     own = result + place * cells.to(tl.int64) + cell
-    tl.store(own, _clamp(plain, MOST_INPUT).to(tl.float16).to(tl.float32), exists)
-    tl.store(own + cells.to(tl.int64) * INPUTS, moved.to(tl.float16).to(tl.float32), exists & (flagged != 0))
+    tl.store(own, plain, exists)
+    tl.store(own + cells.to(tl.int64) * INPUTS, moved, exists & (flagged != 0))
+
+
+@triton.jit
+def seen_by_trees(
+    mean: tl.tensor,  # [cells, INPUTS], as is `std`
+    std: tl.tensor,
+    own_mean: tl.tensor,  # [cells, 1] of the first input
+    mirrored_std: tl.tensor,  # `std` with its inputs in reverse order
+) -> tuple[tl.tensor, tl.tensor]:
+    """The plain inputs and the flagged ones, rounded to half precision."""
+    place = tl.arange(0, INPUTS)[None, :]
+    takes_std = ((mean == own_mean) & (place > 0)) | (place == INPUTS - 1)
+    plain = _clamp(tl.where(takes_std, mirrored_std, mean), MOST_INPUT)
+    moved = _clamp(mean, GAP_OFFSET / 2) + tl.where(std > 0.0, GAP_OFFSET, 0.0)
+    return plain.to(tl.float16).to(tl.float32), moved.to(tl.float16).to(tl.float32)

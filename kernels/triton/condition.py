@@ -4,8 +4,20 @@ A row's gaps are numbered last first. With P[m, m] = G G' in that order, row k o
 column of the factor of C. So the variance is the sum of W's squared rows, and the mean is -W' W P[m, o] x[o].
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
+
+
+class Gaps(NamedTuple):
+    """Of a tile's rows. Each is [ROWS, 1, 1]."""
+
+    active: tl.tensor
+    origin: tl.tensor  # where the row starts in x
+    number: tl.tensor  # of its gaps
+    last: tl.tensor  # points to the last of a rising list, which has each gap's feature plus the `offset`
+    offset: tl.tensor
 
 
 @triton.jit(
@@ -32,19 +44,43 @@ def condition(
     STRIP: tl.constexpr,
     SIDE: tl.constexpr,
 ) -> None:
+    slot = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]
+    active = slot < chosen
+    row = tl.load(rows + slot, active, 0)
+    count, last = tl.load(counts + row, active, 0).to(tl.int32), tl.load(ends + row, active, 0) - 1
+    gaps = Gaps(active, row * features, count, cells + last, row * features)
+    last_line = factor + (tl.load(factor_ends + slot, active, 0) - 1) * features
+    square = scratch + slot * size * size
+    eliminate(
+        precision, x, gaps, mean, variance, square, last_line, features, size, wants_factor, STRIP, SIDE
+    )
+
+
+@triton.jit
+def eliminate(
+    precision: tl.tensor,
+    x: tl.tensor,
+    gaps: Gaps,
+    mean: tl.tensor,  # may be x itself
+    variance: tl.tensor,
+    square: tl.tensor,  # [ROWS, 1, 1] pointers to each row's [size, size] of scratch
+    last_line: tl.tensor,  # [ROWS, 1, 1] pointers to the line of the factor for each row's last gap
+    features: tl.tensor,
+    size: tl.tensor,
+    wants_factor: tl.tensor,
+    STRIP: tl.constexpr,
+    SIDE: tl.constexpr,
+) -> None:
     """Gaussian elimination of [P[m, m] | I], for ROWS rows at once. Every value is [ROWS, STRIP, SIDE] or 1s.
 
     Both halves share one square: what is left of P[m, m] on and above the diagonal, and what has become of I
     below it. Step k reads line k, which is final, and changes only later lines. So it needs one barrier.
     """
-    slot = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]
+    ROWS: tl.constexpr = square.shape[0]
     strip, j = tl.arange(0, STRIP)[None, :, None], tl.arange(0, SIDE)[None, None, :]
-    active = slot < chosen
-    row = tl.load(rows + slot, active, 0)
-    count, last = tl.load(counts + row, active, 0).to(tl.int32), tl.load(ends + row, active, 0) - 1
-    origin, square = row * features, scratch + slot * size * size
+    active, origin, count = gaps.active, gaps.origin, gaps.number
     most, is_gap = tl.max(count), j < count
-    column = tl.load(cells + last - j, is_gap, 0) - origin
+    column = tl.load(gaps.last - j, is_gap, 0) - gaps.offset
 
     # pull = P[m, o] x[o]
     terms = tl.zeros((ROWS, STRIP, SIDE), tl.float64)
@@ -62,11 +98,10 @@ def condition(
     while first < most:
         i = first + strip
         upper = is_gap & (j >= i)
-        line = tl.load(cells + last - i, i < count, 0) - origin
+        line = tl.load(gaps.last - i, i < count, 0) - gaps.offset
         tl.store(square + i * size + j, tl.load(precision + line * features + column, upper, 0.0), upper)
         first += STRIP
 
-    last_column = tl.load(factor_ends + slot, active, 0) - 1
     centre, spread = tl.zeros((ROWS, 1, SIDE), tl.float64), tl.zeros((ROWS, 1, SIDE), tl.float64)
     k = tl.zeros((), tl.int32)
     while k < most:
@@ -78,7 +113,7 @@ def condition(
         w = tl.where(done, pivot_line * tl.sqrt(reciprocal), 0.0)  # row k of W
         centre -= w * tl.sum(w * pull, 2, keep_dims=True)
         spread += w * w
-        tl.store(factor + (last_column - k) * features + column, w, done & (wants_factor != 0))
+        tl.store(last_line - k * features + column, w, done & (wants_factor != 0))
 
         first = k + 1
         while first < most:

@@ -138,21 +138,39 @@ def run_network(
             exists = i < inputs
             at = origin + tl.load(chosen + network * inputs + i, exists, 0)[None, :]
             inside = active & exists[None, :]
-            means = _clamp(tl.load(mean + at * draws + draw, inside, 0.0).to(tl.float32), MOST_MEAN)
+            means = tl.load(mean + at * draws + draw, inside, 0.0).to(tl.float32)
             stds = tl.load(std + at, inside, 0.0).to(tl.float32)
-            fans = layers + i[:, None] * UNITS + tl.arange(0, UNITS)[None, :]
-            of_means = tl.load(fans, exists[:, None], 0.0)
-            total = tl.dot(means / (1 + 0.25 * tl.abs(means)), of_means, total, input_precision="ieee")
-            of_stds = tl.load(fans + inputs * UNITS, exists[:, None], 0.0)
-            total = tl.dot(2 * stds, of_stds, total, input_precision="ieee")
+            total = add_inputs(total, means, stds, layers, i, inputs)
             first += STRIP
 
-        b1, w2, b2, w_shift, w_log, biases = _places(layers, 2 * inputs)
-        h2 = _relu(tl.dot(_relu(total + tl.load(b1)), tl.load(w2), input_precision="ieee") + tl.load(b2))
-        shift, factor = _outputs(h2, tl.load(w_shift), tl.load(biases), tl.load(w_log), tl.load(biases + 1))
+        shift, factor = later_layers(total, layers, inputs)
         tl.store(outputs + cell, shift.to(tl.float64), active & (own == network))
         tl.store(outputs + cells + cell, factor.to(tl.float64), active & (own == network))
         network += 1
+
+
+@triton.jit
+def add_inputs(
+    total: tl.tensor,  # [cells, UNITS] the first layer's sums so far
+    means: tl.tensor,  # [cells, STRIP], as are the stds
+    stds: tl.tensor,
+    layers: tl.tensor,  # points to the network's weights
+    i: tl.tensor,  # [STRIP] which of its `inputs` these are
+    inputs: tl.tensor,
+) -> tl.tensor:
+    fans, exists = layers + i[:, None] * UNITS + tl.arange(0, UNITS)[None, :], i[:, None] < inputs
+    means = _clamp(means, MOST_MEAN)
+    squashed = means / (1 + 0.25 * tl.abs(means))
+    total = tl.dot(squashed, tl.load(fans, exists, 0.0), total, input_precision="ieee")
+    return tl.dot(2 * stds, tl.load(fans + inputs * UNITS, exists, 0.0), total, input_precision="ieee")
+
+
+@triton.jit
+def later_layers(total: tl.tensor, layers: tl.tensor, inputs: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """[cells, 1] shifts and factors, from the first layer's sums."""
+    b1, w2, b2, w_shift, w_log, biases = _places(layers, 2 * inputs)
+    h2 = _relu(tl.dot(_relu(total + tl.load(b1)), tl.load(w2), input_precision="ieee") + tl.load(b2))
+    return _outputs(h2, tl.load(w_shift), tl.load(biases), tl.load(w_log), tl.load(biases + 1))
 
 
 @triton.jit

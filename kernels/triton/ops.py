@@ -24,6 +24,7 @@ from . import networks as triton_networks
 from . import pointwise as triton_kernels
 from . import quadrature as triton_quadrature
 from . import trees as triton_trees
+from .lists import RowList
 
 INTERPRETED = bool(maths.INTERPRETED)
 
@@ -132,32 +133,13 @@ class TritonOps(Ops):
         )
 
     def bank_attention(self, entries: Entries, queries: Tensor, tags: Tensor, uniforms: Tensor) -> Attention:
-        (rows, features), (count, width), picks = queries.shape, entries.values.shape, uniforms.shape[1]
+        rows, width = len(queries), entries.values.shape[1]
         mean, scales = queries.new_empty(rows, width), queries.new_empty(rows, 2)
         log_mass, concentration = queries.new_empty(rows), queries.new_empty(rows)
-        picked = queries.new_empty(rows, picks, dtype=torch.int64)
-        # [features, entries]. With whole chunks, every load of it is aligned.
-        keys = entries.keys.new_zeros(features, triton.cdiv(count, BANK_CHUNK) * BANK_CHUNK)
-        keys[:, :count] = entries.keys.T
-        tiles, scored = triton.cdiv(rows, BANK_ROWS), (queries, tags, keys, entries.tags)
-        launching.launch(
-            triton_bank.attend,
-            tiles,
-            BANK_WARPS,
-            *scored,
-            *((entries.values, mean) if width else (None, None)),
-            *(log_mass, concentration, scales, rows, count, features, width),
-            *(BANK_ROWS, BANK_CHUNK, _side(features, BANK_DEPTH), _side(width, BANK_STRIP)),
-        )
-        run = _side(picks, BANK_PICKS)
-        launching.launch(
-            triton_bank.pick,
-            tiles * triton.cdiv(picks, run),
-            BANK_WARPS,
-            *scored,
-            *(scales, uniforms, picked, rows, count, picks, features),
-            *(BANK_ROWS, BANK_CHUNK, _side(features, BANK_DEPTH), run),
-        )
+        picked = queries.new_empty(uniforms.shape, dtype=torch.int64)
+        bank = TransposedBank(entries)
+        bank.attend(queries, tags, mean, log_mass, concentration, scales)
+        bank.pick(queries, tags, scales, uniforms, picked)
         return Attention(mean, log_mass, concentration, picked)
 
     def condition(self, precision: Tensor, x: Tensor, extra: Extra = None) -> Conditional:
@@ -176,7 +158,7 @@ class TritonOps(Ops):
                 if extra == "covariance":
                     factor_ends = counts[rows].cumsum(0)
                     factor = x.new_zeros(int(factor_ends[-1]), features)
-                tile_rows, strip, warps = _condition_tiling(side)
+                tile_rows, strip, warps = condition_tiling(side)
                 launching.launch(
                     triton_condition.condition,
                     triton.cdiv(len(rows), tile_rows),
@@ -292,6 +274,58 @@ class TritonOps(Ops):
         return sums
 
 
+class TransposedBank:
+    """Launches the bank's kernels, on all the rows or on those that are `chosen`."""
+
+    def __init__(self, entries: Entries) -> None:
+        self._entries, (self._count, self._features) = entries, entries.keys.shape
+        # [features, entries]. With whole chunks, every load of it is aligned.
+        self._keys = entries.keys.new_zeros(self._features, triton.cdiv(self._count, BANK_CHUNK) * BANK_CHUNK)
+        self._keys[:, : self._count] = entries.keys.T
+        self._tile = BANK_ROWS, BANK_CHUNK, _side(self._features, BANK_DEPTH)
+
+    def attend(
+        self,
+        queries: Tensor,
+        tags: Tensor,
+        mean: Tensor,
+        log_mass: Tensor,
+        concentration: Tensor,
+        scales: Tensor,
+        chosen: RowList | None = None,
+    ) -> None:
+        rows, width = mean.shape
+        launching.launch(
+            triton_bank.attend,
+            triton.cdiv(rows, BANK_ROWS),
+            BANK_WARPS,
+            *(queries, tags, self._keys, self._entries.tags),
+            *((self._entries.values, mean) if width else (None, None)),
+            *(log_mass, concentration, scales, *(chosen or (None, None))),
+            *(rows, self._count, self._features, width, *self._tile, _side(width, BANK_STRIP)),
+        )
+
+    def pick(
+        self,
+        queries: Tensor,
+        tags: Tensor,
+        scales: Tensor,
+        uniforms: Tensor,
+        picked: Tensor,
+        chosen: RowList | None = None,
+    ) -> None:
+        rows, picks = uniforms.shape
+        run = _side(picks, BANK_PICKS)
+        launching.launch(
+            triton_bank.pick,
+            triton.cdiv(rows, BANK_ROWS) * triton.cdiv(picks, run),
+            BANK_WARPS,
+            *(queries, tags, self._keys, self._entries.tags),
+            *(scales, uniforms, picked, *(chosen or (None, None))),
+            *(rows, self._count, picks, self._features, *self._tile, run),
+        )
+
+
 def _by_gaps(counts: Tensor) -> Iterator[tuple[Tensor, int, int]]:
     """The rows with up to 4 gaps, then 16, 64 and so on, with the most that they have and that limit.
 
@@ -305,7 +339,7 @@ def _by_gaps(counts: Tensor) -> Iterator[tuple[Tensor, int, int]]:
         below, side = side, 4 * side
 
 
-def _condition_tiling(side: int) -> tuple[int, int, int]:
+def condition_tiling(side: int) -> tuple[int, int, int]:
     """How many rows' squares a tile takes, how many lines of each, and its warps.
 
     Every thread repeats a pivot's arithmetic, so up to 16 gaps a single warp is four times as fast as eight.

@@ -27,17 +27,23 @@ def curve_means(
     first = tl.program_id(0).to(tl.int64) * CELLS
     cell, width = first + tl.arange(0, CELLS), columns.to(tl.int32)
     own = curves + ((first % columns).to(tl.int32) + tl.arange(0, CELLS)) % width
+    mean, std = tl.load(means + cell, cell < cells, 0.0), tl.load(stds + cell, cell < cells, 1.0)
+    tl.store(result + cell, curve_mean(own, width, mean, std), cell < cells)
+
+
+@triton.jit
+def curve_mean(own: tl.tensor, width: tl.tensor, mean: tl.tensor, std: tl.tensor) -> tl.tensor:
+    """`own` points to each cell's column in the curves, which have `width` columns."""
     offset, gain = _pair(own, 0, width)
     spread, furthest, reach = _pair(own, 1, width), _pair(own, 2, width), _pair(own, 3, width)
     ends, kinks, slopes = _pair(own, 4, width), _pair(own, 5, width), _pair(own, 6, width)
-    mean, std = tl.load(means + cell, cell < cells, 0.0), tl.load(stds + cell, cell < cells, 1.0)
 
     kink = tl.where(tl.abs(kinks[0]) < INF, kinks[0], kinks[1])
     is_too_wide = (tl.abs(kink) < INF) & (std > WIDEST)
     mean = tl.where(is_too_wide, kink + (mean - kink) * (WIDEST / std), mean)
     std = tl.where(is_too_wide, WIDEST, std)
     widest = tl.minimum(mean, spread[0]), tl.maximum(mean, spread[1])
-    total = tl.zeros((CELLS,), tl.float32)
+    total = tl.zeros(mean.shape, tl.float32)
     for i in tl.static_range(_NODE_COUNT):
         u = (_clamp(_clamp(mean + NODES[i] * std, widest), furthest) - offset) / gain
         inner = _clamp(u, reach)
@@ -49,7 +55,7 @@ def curve_means(
         distance = tl.minimum(tl.abs(mean - kinks[side]) / tl.maximum(std, 1e-9), 12.0)
         error = (1 - 2 * side) * slopes[side] * std * _hinge_error(distance)
         total += tl.where(tl.abs(kinks[side]) < INF, error, 0.0)
-    tl.store(result + cell, total, cell < cells)
+    return total
 
 
 @triton.jit

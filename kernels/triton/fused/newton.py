@@ -53,9 +53,9 @@ def decode_tiles(
     network = read_network(packed, layout, LATENTS, WIDTH, DEPTH)
     sizes, row = network.sizes, _own_rows()
     active = row < rows
-    values, _ = forward(_load_latents(z, row, active, network, LATENTS), network, WIDTH, DEPTH)
+    values, _ = forward(load_latents(z, row, active, network, LATENTS), network, WIDTH, DEPTH)
     if wants_outputs != 0:
-        _store_outputs(outputs + row * sizes.outputs, active, values, network)
+        store_outputs(outputs + row * sizes.outputs, active, values, network)
     if wants_log_lik != 0:
         data = Data(x + row // samples * (sizes.columns + sizes.categoricals), active, floor, limits)
         tl.store(log_lik + row, score(values, data, network, None, False)[0][:, None], active)
@@ -77,32 +77,58 @@ def differentiate(
     network = read_network(packed, layout, LATENTS, WIDTH, DEPTH)
     sizes, row = network.sizes, _own_rows()
     active = row < rows
-    values, slopes = forward(_load_latents(z, row, active, network, LATENTS), network, WIDTH, DEPTH)
-    _store_outputs(outputs + row * sizes.outputs, active, values, network)
+    values, slopes = forward(load_latents(z, row, active, network, LATENTS), network, WIDTH, DEPTH)
+    store_outputs(outputs + row * sizes.outputs, active, values, network)
 
-    matrices: tl.tuple = ()
-    for layer in tl.static_range(1, DEPTH):
-        matrices += (matrix(network, layer_start(layer, LATENTS, WIDTH), WIDTH, WIDTH),)
+    matrices = inner_matrices(network, LATENTS, WIDTH, DEPTH)
     for latent in range(sizes.latents):
-        tangent = split(slopes[0] * bias(network, latent * WIDTH, WIDTH))
-        for layer in tl.static_range(1, DEPTH):
-            # Wider matrices would not all fit in shared memory at once.
-            if WIDTH == 64:
-                weights = matrices[layer - 1]
-            else:
-                weights = matrix(network, layer_start(layer, LATENTS, WIDTH), WIDTH, WIDTH)
-            pushed = product(tangent, weights, tl.zeros((LANES, WIDTH), tl.float32))
-            tangent = split(slopes[layer] * pushed)
+        tangent = last_tangent(latent, slopes, matrices, network, LATENTS)
         own = (
             jacobian
             + (row * sizes.latents + latent) * sizes.located_heads * HEAD
             + tl.arange(0, HEAD)[None, :]
         )
         for head in range(sizes.located_heads):
-            of_hidden, of_latents, _ = head_blocks(values, network, head)
-            through_skip = bias(network, of_latents + latent * HEAD, HEAD)
-            slope = product(tangent, matrix(network, of_hidden, WIDTH, HEAD), through_skip)
-            tl.store(own + head * HEAD, slope, active)
+            tl.store(own + head * HEAD, head_slopes(tangent, latent, values, network, head), active)
+
+
+@triton.jit
+def inner_matrices(
+    network: Network, LATENTS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr
+) -> tl.tuple:
+    """Those of the hidden layers after the first."""
+    matrices: tl.tuple = ()
+    for layer in tl.static_range(1, DEPTH):
+        matrices += (matrix(network, layer_start(layer, LATENTS, WIDTH), WIDTH, WIDTH),)
+    return matrices
+
+
+@triton.jit
+def last_tangent(
+    latent: tl.tensor, slopes: tl.tuple, matrices: tl.tuple, network: Network, LATENTS: tl.constexpr
+) -> tl.tuple:
+    """The parts of the last hidden layer's slopes by one latent."""
+    WIDTH: tl.constexpr = slopes[0].shape[1]
+    tangent = split(slopes[0] * bias(network, latent * WIDTH, WIDTH))
+    for layer in tl.static_range(1, len(slopes)):
+        # Wider matrices would not all fit in shared memory at once.
+        if WIDTH == 64:
+            weights = matrices[layer - 1]
+        else:
+            weights = matrix(network, layer_start(layer, LATENTS, WIDTH), WIDTH, WIDTH)
+        pushed = product(tangent, weights, tl.zeros((LANES, WIDTH), tl.float32))
+        tangent = split(slopes[layer] * pushed)
+    return tangent
+
+
+@triton.jit
+def head_slopes(
+    tangent: tl.tuple, latent: tl.tensor, values: tl.tuple, network: Network, head: tl.tensor
+) -> tl.tensor:
+    """[LANES, HEAD] by that latent."""
+    of_hidden, of_latents, _ = head_blocks(values, network, head)
+    through_skip = bias(network, of_latents + latent * HEAD, HEAD)
+    return product(tangent, matrix(network, of_hidden, tangent[0].shape[1], HEAD), through_skip)
 
 
 @triton.jit(
@@ -145,7 +171,7 @@ def factorise(
     # A softmax's Fisher information is the covariance of its logits' slopes under its probabilities.
     for head in range(sizes.mean_heads, sizes.located_heads):
         slope, whitened = tl.load(slopes + head * HEAD, is_latent, 0.0), tl.zeros((LATENTS, HEAD), tl.float32)
-        output, is_logit = _outputs_of(network, head)
+        output, is_logit = outputs_of(network, head)
         logits, firsts = tl.load(own + output, is_logit, 0.0), network.first_categoricals + head
         for categorical in range(tl.load(firsts), tl.load(firsts + 1)):
             is_own = output >= tl.load(network.first_outputs + categorical)
@@ -199,7 +225,27 @@ def take_steps(
     active, latent = row < rows, tl.arange(0, LATENTS)[None, :]
     data = Data(x + row * (sizes.columns + sizes.categoricals), active, floor, limits)
     held = outputs + (row + 1) * sizes.outputs - sizes.columns
-    best = _load_latents(z, row, active, network, LATENTS)
+    start = load_latents(z, row, active, network, LATENTS)
+    first_line = inverse_root + row * sizes.latents * LATENTS
+    best, gain = climb(start, data, network, held, first_line, steps, WIDTH, DEPTH)
+    tl.store(mode + row * sizes.latents + latent, best, active & (latent < sizes.latents))
+    tl.store(left + row, gain, active)
+
+
+@triton.jit
+def climb(
+    best: tl.tensor,  # [LANES, LATENTS] the start
+    data: Data,
+    network: Network,
+    held: tl.tensor,  # as `score` takes it
+    inverse_root: tl.tensor,  # [LANES, 1] pointers to each row's [latents, LATENTS]
+    steps: tl.tensor,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where the steps end, and the nats [LANES, 1] that a further one is expected to gain."""
+    LATENTS: tl.constexpr = best.shape[1]
+    sizes, latent = network.sizes, tl.arange(0, LATENTS)[None, :]
 
     # The first turn evaluates the start, as a step of no length that is always kept.
     direction, size = tl.zeros((LANES, LATENTS), tl.float32), tl.full((LANES, 1), 1.0, tl.float32)
@@ -213,7 +259,7 @@ def take_steps(
 
         full_step, expected = tl.zeros((LANES, LATENTS), tl.float32), tl.zeros((LANES, 1), tl.float32)
         for k in range(sizes.latents):
-            line = tl.load(inverse_root + (row * sizes.latents + k) * LATENTS + latent, active, 0.0)
+            line = tl.load(inverse_root + k * LATENTS + latent, data.active, 0.0)
             along = tl.sum(line * gradient, 1, keep_dims=True)
             full_step += along * line
             expected += 0.5 * along * along
@@ -222,8 +268,7 @@ def take_steps(
         best, direction = tl.where(better, trial, best), tl.where(better, full_step, direction)
         log_joint, gain = tl.where(better, tried, log_joint), tl.where(better, expected, gain)
         size = tl.where(better, tl.minimum(size * LONGER, 1.0), size * SHORTER)
-    tl.store(mode + row * sizes.latents + latent, best, active & (latent < sizes.latents))
-    tl.store(left + row, gain, active)
+    return best, gain
 
 
 @triton.jit
@@ -233,7 +278,7 @@ def _own_rows() -> tl.tensor:
 
 
 @triton.jit
-def _load_latents(
+def load_latents(
     z: tl.tensor, row: tl.tensor, active: tl.tensor, network: Network, LATENTS: tl.constexpr
 ) -> tl.tensor:
     latent = tl.arange(0, LATENTS)[None, :]
@@ -241,15 +286,15 @@ def _load_latents(
 
 
 @triton.jit
-def _store_outputs(own: tl.tensor, active: tl.tensor, values: tl.tuple, network: Network) -> None:
+def store_outputs(own: tl.tensor, active: tl.tensor, values: tl.tuple, network: Network) -> None:
     sizes = network.sizes
     for head in range(sizes.located_heads + tl.where(sizes.noise == CELL, sizes.mean_heads, 0)):
-        output, exists = _outputs_of(network, head)
+        output, exists = outputs_of(network, head)
         tl.store(own + output, head_outputs(values, network, head), active & exists)
 
 
 @triton.jit
-def _outputs_of(network: Network, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def outputs_of(network: Network, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """[1, HEAD] a head's places among the network's outputs, and which of them are its own."""
     sizes = network.sizes
     if head < sizes.located_heads:
