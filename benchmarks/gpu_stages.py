@@ -12,6 +12,10 @@ from pathlib import Path
 from .gpu_runner import Command, Runner
 
 STAGE_SECONDS = 340
+FILL_KERNELS = (
+    *("fill_exact", "encode_rows", "row_features", "choose_refined", "find_modes", "average_members"),
+    *("encode_features", "condition_rows", "blend_cells", "complete_classes", "add_votes", "write_guesses"),
+)
 TRITON_KERNELS = (
     *("step_tiles", "update_decoder", "weigh_tiles", "masked_gaussian", "reparameterize", "latent_adam"),
     *("attend", "pick", "condition", "train_networks", "run_network", "run_trees"),
@@ -36,20 +40,24 @@ def _tests(paths: str, selection: str, workers: int = 8) -> Command:
     return command._replace(variables={"OMP_NUM_THREADS": "2"})
 
 
-def _sanitized(tool: str, kernels: Sequence[str], backends: str) -> Command:
-    """A short fit and the self-checks launch every kernel. torch's cache would hide a stray access."""
+def _sanitized(
+    tool: str, kernels: Sequence[str], selection: str, path: str = "tests/test_backends.py"
+) -> Command:
+    """A short fit and the self-checks launch every op's kernels. torch's cache would hide a stray access."""
     only = [word for name in kernels for word in ("--kernel-name", f"kns={name}")]
-    tests = _tests("tests/test_backends.py", backends, workers=0)
+    tests = _tests(path, selection, workers=0)
     words = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *only, *tests.words]
     return Command(words, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if tool == "memcheck" else {})
 
 
 _RACES, _ON_THE_CARD = "a_full_card_matches", "not on-host and not test_compile and not cpu-"
+_FILL_TESTS = "tests/inference/test_card_fill.py"
 STAGES = {
     "build": [_python("setup.py -q build_ext --inplace")],
     "kernels": [
         _python("-m benchmarks.gpu_selfcheck")._replace(retries=ASSEMBLER_SETTINGS, seconds=90),
         _tests("tests/kernels/test_gpu_launch.py", _RACES),
+        _tests(_FILL_TESTS, "not simulated", workers=4),
         _python("-m benchmarks.gpu --parts kernels --rows 2000000"),
     ],
     "tests": [_tests("tests/kernels", f"{_ON_THE_CARD} and not offsets and not {_RACES}")],
@@ -60,6 +68,7 @@ STAGES = {
     ],
     "sanitize": [
         _sanitized("memcheck", TRITON_KERNELS + CUDA_KERNELS, "triton or cuda"),
+        _sanitized("memcheck", (*FILL_KERNELS, "attend", "pick"), "as_torch_does", _FILL_TESTS),
         _sanitized("racecheck", CUDA_KERNELS, "cuda"),  # it takes Triton's own reductions for races
     ],
     "speed": [_python("-m benchmarks.gpu --parts ops training")],

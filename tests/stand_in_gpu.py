@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from vadfast.inference.card.fill import CardFill
 from vadfast.kernels.latents import Latents
 from vadfast.kernels.native.cpu import CpuOps, CpuSteps
 from vadfast.kernels.steps import DecoderAdam
@@ -37,6 +38,15 @@ _OPS = (
     "run_networks gather_inputs tree_inputs grow_trees run_trees curve_means"
 )
 _STEPS = "train_step infer_steps weigh_samples decode gauss_newton"
+# What the stand-in replaces, and `counting` puts back.
+_OWN_METHODS = [
+    (owner, {name: getattr(owner, name) for name in names.split()})
+    for owner, names in (
+        (triton_ops.TritonOps, _OPS),
+        (triton_steps.TritonSteps, _STEPS),
+        (CardFill, "__call__"),
+    )
+]
 
 
 class CardError(BaseException):
@@ -204,7 +214,7 @@ class _Stream:
 
 @contextlib.contextmanager
 def stand_in_gpu(launched=None):
-    """The triton backend runs on the CPU's kernels.
+    """The triton backend runs on the CPU's kernels. A `CardFill` has no twin there, so torch takes its place.
 
     Given a set `launched`, Triton's own methods run first, but for the kernels, whose names go into the set.
     """
@@ -223,12 +233,15 @@ def stand_in_gpu(launched=None):
         "is_bf16_supported": lambda: True,
         "get_device_capability": lambda device=None: (9, 0),
         "get_device_name": lambda device=None: "a stand-in",
-        "get_device_properties": lambda device: SimpleNamespace(total_memory=80 << 30),
+        "get_device_properties": lambda device: SimpleNamespace(
+            total_memory=80 << 30, multi_processor_count=132
+        ),
     }
 
     @_as_kernel
     def launch(kernel, *arguments, **options):
-        launched.add(kernel.fn.__name__)
+        if launched is not None:
+            launched.add(kernel.fn.__name__)
 
     ops = CpuOps("portable")  # which rounds otherwise than the usual build, as a card would
     with (
@@ -236,6 +249,9 @@ def stand_in_gpu(launched=None):
         mock.patch.multiple(launching, launch=launch, capture=lambda launches, device: launches),
         _borrow(triton_ops.TritonOps, ops, _OPS, launched is not None),
         _borrow(triton_steps.TritonSteps, CpuSteps(ops), _STEPS, launched is not None),
+        mock.patch.object(
+            CardFill, "__call__", lambda self, values, hashes, in_torch: in_torch(values, hashes)
+        ),
         limit_native_threads(1),
         _Devices(),
     ):
@@ -256,3 +272,62 @@ def _borrow(target, source, names, own_first):
         return method
 
     return mock.patch.multiple(target, **{name: borrowed(name) for name in names.split()})
+
+
+@dataclasses.dataclass
+class Counts:
+    """By name, in their order."""
+
+    launches: list[str] = dataclasses.field(default_factory=list)  # of Triton's kernels, and of torch's
+    waits: list[str] = dataclasses.field(default_factory=list)
+
+
+class _CountedCalls(TorchFunctionMode):
+    """Finds the copies between the devices, which wait unless they are from pinned memory."""
+
+    def __init__(self, counts):
+        super().__init__()
+        self.counts = counts
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        name, tensors = func.__name__, _tensors((args, kwargs))
+        with _CountedOps(self.counts) if any(map(on_card, tensors)) or kwargs else contextlib.nullcontext():
+            result = func(*args, **(kwargs or {}))
+        places = {on_card(each) for each in tensors + _tensors(result) if each.dim()}
+        is_read = name in ("tolist", "numpy") and True in places
+        is_written = name in ("tensor", "as_tensor", "new_tensor") and on_card(result)
+        if len(places) == 2 or is_read or is_written:
+            self.counts.waits.append(name)
+        return result
+
+
+class _CountedOps(TorchDispatchMode):
+    """An op waits if the host needs its result, or its result's shape."""
+
+    def __init__(self, counts):
+        super().__init__()
+        self.counts = counts
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
+            self.counts.waits.append(name)
+        elif not (func.is_view or "empty" in name):
+            self.counts.launches.append(name)
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def counting():
+    """Within `stand_in_gpu`, counts what a real card would be given. No Triton kernel runs."""
+    counts = Counts()
+
+    @_as_kernel
+    def launch(kernel, programs, *arguments, **options):
+        counts.launches += [kernel.fn.__name__] * bool(programs)
+
+    with contextlib.ExitStack() as stack:
+        for owner, methods in [*_OWN_METHODS, (launching, {"launch": launch})]:
+            stack.enter_context(mock.patch.multiple(owner, **methods))
+        stack.enter_context(_CountedCalls(counts))
+        yield counts

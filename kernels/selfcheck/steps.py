@@ -108,6 +108,25 @@ def _gauss_newton(steps: Steps, problem: Problem, uniform: _Uniform) -> dict[str
     return steps.gauss_newton(problem.decoder, problem.x, start, 1, True)._asdict()
 
 
+def _find_modes(steps: Steps, problem: Problem, uniform: _Uniform) -> dict[str, Tensor | None]:
+    """Two such rounds. Only Triton has the op, so any other backend takes them one by one."""
+    decoder, x, start = problem.decoder, problem.x, problem.latents.mean.contiguous()
+    if steps.ops.name != "triton":
+        first = steps.gauss_newton(decoder, x, start, 1, False)
+        mode = steps.gauss_newton(decoder, x, first.z, 1, False)
+        log_evidence = mode.log_lik - 0.5 * mode.z.square().sum(1) - 0.5 * mode.log_det
+        return {"outputs": mode.outputs, "log_lik": mode.log_lik, "log_evidence": log_evidence}
+    from ..triton.fused.calls import Modes, PackedMlp, Rounds
+    from ..triton.lists import RowList
+
+    assert isinstance(decoder, Mlp)
+    found = Modes(x.new_empty(len(x), decoder.outputs), x.new_empty(len(x)), x.new_empty(len(x)))
+    places = uniform(len(x)).argsort().int()
+    chosen = RowList(places, places.new_full((1,), len(x)))
+    PackedMlp(decoder).find_modes(x, start, None, chosen, Rounds(1, 2, -1.0), found)
+    return found._asdict()
+
+
 def _schedule() -> Tensor:
     return torch.tensor([1.0, 0.5, 0.8], dtype=torch.float32, device=CPU)
 
@@ -118,4 +137,5 @@ _OPS = {
     "weigh_samples": _weigh_samples,
     "decode": _decode,
     "gauss_newton": _gauss_newton,
+    "find_modes": _find_modes,
 }

@@ -17,6 +17,11 @@ def launch(kernel: Any, programs: int, warps: int, first: Tensor, *others: objec
             kernel[(programs,)](first, *others, num_warps=warps, **options)
 
 
+def processors(device: torch.device) -> int:
+    """The interpreter counts as one."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+
+
 def capture(launches: Callable[[], None], device: torch.device) -> Callable[[], None]:
     """Records the launches without running them. `torch.cuda.graph` would first wait for the device."""
     if device.type != "cuda":

@@ -115,7 +115,7 @@ class TritonSteps(Steps):
         )
 
     def decode(self, decoder: Decoder, z: Tensor, x: Tensor | None = None) -> Tensor:
-        if (packed := self._packed("decode", decoder)) is None:
+        if (packed := self.packed("decode", decoder)) is None:
             return super().decode(decoder, z, x)
         pairs = z.flatten(0, 1).contiguous()
         if x is None:
@@ -125,16 +125,17 @@ class TritonSteps(Steps):
         return log_lik
 
     def gauss_newton(self, decoder: Decoder, x: Tensor, start: Tensor, steps: int, root: bool) -> Mode:
-        if (packed := self._packed("gauss_newton", decoder)) is None:
+        if (packed := self.packed("gauss_newton", decoder)) is None:
             return super().gauss_newton(decoder, x, start, steps, root)
         return packed.gauss_newton(x.contiguous(), start.contiguous(), steps, root)
 
-    def _packed(self, op: str, decoder: Decoder) -> PackedMlp | None:
+    def packed(self, op: str, decoder: Decoder) -> PackedMlp | None:
+        """None unless the fused kernels can run `op` on the decoder."""
         assert isinstance(decoder, Mlp)
         padded, weights = padded_sizes(decoder), decoder.weights
         if weights.is_cuda and torch.cuda.get_device_capability(weights.device) < (8, 0):  # no bfloat16
             return None
-        if op == "gauss_newton" and decoder.latent_dim > MOST_NEWTON_LATENTS:
+        if op != "decode" and decoder.latent_dim > MOST_NEWTON_LATENTS:
             return None
         return PackedMlp(decoder) if padded and self._is_sound((op, *padded)) else None
 

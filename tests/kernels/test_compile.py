@@ -15,11 +15,22 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.gpu_stages import FILL_KERNELS
 from vadfast.kernels.native.cuda import CudaOps
 
 ROOT = Path(__file__).parents[2]
 either_card = pytest.mark.parametrize("capability", [80, 90])
 SWEEP = os.environ.get("VADFAST_SWEEP") == "1"
+# The first adds to a program's own sums, and the others to the lengths of lists.
+WITH_ATOMICS = {
+    "step_tiles",
+    "encode_rows",
+    "choose_refined",
+    "average_members",
+    "encode_features",
+    "write_guesses",
+}
+IN_FLOAT64 = {"condition", "run_networks", *FILL_KERNELS} - {"choose_refined", "find_modes"}
 
 
 def run(*command, **options):
@@ -42,8 +53,8 @@ def compile_triton(capability, group, cache):
         # Every card gives a program the second, and every card with bfloat16 the first.
         assert kernel["shared_bytes"] <= (99 if group == "wide" else 48) << 10, kernel
         assert kernel["reused"], kernel
-        assert kernel["atomics"] == (kernel["op"] == "step_tiles"), kernel  # on a program's own sums
-        assert kernel["float64"] == (kernel["op"] in ("condition", "run_networks")), kernel
+        assert kernel["atomics"] == (kernel["op"] in WITH_ATOMICS), kernel
+        assert kernel["float64"] == (kernel["op"] in IN_FLOAT64), kernel
     return kernels
 
 
@@ -87,6 +98,15 @@ def test_the_fused_kernels_have_one_binary_for_each_padded_size_and_no_wgmma(cap
     for kernel in kernels:
         assert kernel["tensor_core_instructions"], kernel
         assert not kernel["wgmma"], kernel  # with which they gave wrong results on an H100
+
+
+@pytest.mark.skipif(not SWEEP, reason="set VADFAST_SWEEP=1")
+@either_card
+def test_the_kernels_of_a_fill_have_one_binary_for_every_chunk_and_no_wgmma(capability, tmp_path):
+    kernels = compile_triton(capability, "fill", tmp_path)
+    assert {kernel["op"] for kernel in kernels} == {*FILL_KERNELS, "attend", "pick"}
+    for kernel in kernels:
+        assert not kernel["wgmma"], kernel
 
 
 @pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")

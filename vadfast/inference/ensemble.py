@@ -70,6 +70,8 @@ class Ensemble:
 
     def fill(self, values: Tensor, hashes: Tensor | None = None) -> Tensor:
         """If cells were hidden on purpose, `hashes` are those of the rows before that."""
+        if values.is_cuda and self._card_fill:
+            return self._card_fill(values, hashes, self._fill)
         if (
             self.amortised
             and values.is_cpu
@@ -91,6 +93,14 @@ class Ensemble:
                 filled = self._fill(values, hashes)
             return filled.clone()
         return self._fill(values, hashes)
+
+    @cached_property
+    def _card_fill(self) -> Callable[..., Tensor] | None:
+        if self.members[0].ops.name != "triton":
+            return None
+        from .card.fill import card_fill  # which needs Triton
+
+        return card_fill(self.members, self.amortised, self.regressions, self.lookups)
 
     def _fill(self, values: Tensor, hashes: Tensor | None) -> Tensor:
         known, hashes = self.lookups.fill(values), no_hashes(values) if hashes is None else hashes

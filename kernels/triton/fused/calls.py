@@ -1,6 +1,6 @@
 """The outputs, buffers and grids of the fused kernels. No call waits for the device."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -9,12 +9,26 @@ from torch import Tensor
 from ...decoder import Mlp
 from ...gauss_newton import Mode, empty_mode
 from .. import launching
+from ..lists import RowList
 from ..products import PART
-from . import mlp, newton
+from . import mlp, modes, newton
 from .packing import HEAD, packing_of
 
 WARPS = 2  # each takes 16 rows of a tile through all the layers, so no activation passes between them
 _JACOBIAN_CELLS = 1 << 27  # at once
+_PROGRAMS_PER_PROCESSOR = 4  # of `find_modes`, whose registers leave room for no more
+
+
+class Rounds(NamedTuple):
+    steps: int  # in each
+    most: int
+    converged: float  # a row stops once a further step is expected to gain no more nats than this
+
+
+class Modes(NamedTuple):
+    outputs: Tensor  # [rows, outputs]
+    log_lik: Tensor  # [rows]
+    log_evidence: Tensor  # [rows] by the Laplace approximation
 
 
 class PackedMlp:
@@ -49,6 +63,28 @@ class PackedMlp:
             )
         self.decode(mode.z, x, mode.outputs, mode.log_lik)
         return mode
+
+    def find_modes(
+        self, x: Tensor, starts: Tensor, picked: Tensor | None, chosen: RowList, rounds: Rounds, found: Modes
+    ) -> None:
+        """Fills `found` for the chosen rows. Each starts from its own line of `starts`, or the `picked` one.
+
+        The decoder must have a std for each cell.
+        """
+        padded, heads = self.packing.padded, self.packing.located_heads
+        size = modes.workspace_size(padded.latents, heads)
+        most = min(_PROGRAMS_PER_PROCESSOR * launching.processors(x.device), _JACOBIAN_CELLS // size)
+        programs = min(triton.cdiv(len(x), mlp.LANES.value), max(most, 1))
+        # The kernel leaves an absent tensor alone, so any other of its type can stand in for it.
+        picks = x.new_empty(1, dtype=torch.int64) if picked is None else picked
+        launching.launch(
+            modes.find_modes,
+            programs,
+            WARPS,
+            *(x, starts, picks, *chosen, *self._noise, *self._network, x.new_empty(programs, size), *found),
+            *(size, int(picked is not None), *rounds, *padded),
+            num_stages=1,
+        )
 
     def _round(self, x: Tensor, start: Tensor, steps: int, mode: Mode) -> None:
         """Fills `mode`, but for its log-likelihood. Its outputs are left at those of the start."""

@@ -2,9 +2,10 @@
 
 Run as a module in a process of its own, without TRITON_INTERPRET. The real launchers are called on CPU
 tensors, so the signatures and specialisations are those of a real launch; only the launch is left out.
-Its arguments are a compute capability, such as 90, and then `ops`, `tiles`, `fused` or `wide`.
+Its arguments are a compute capability, such as 90, and then `ops`, `tiles`, `fused`, `wide` or `fill`.
 """
 
+import collections
 import itertools
 import json
 import re
@@ -16,6 +17,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from benchmarks.gpu_stages import FILL_KERNELS as OWN_KERNELS
+from tests.inference.card_models import ROUTES, amortised, busy_model, moved
 from tests.kernels.problems import (
     PROBLEMS,
     bank_problem,
@@ -33,6 +36,7 @@ from vadfast.kernels.philox import Stream
 from vadfast.kernels.triton import bank as triton_bank
 from vadfast.kernels.triton import cells as triton_cells
 from vadfast.kernels.triton import condition as triton_condition
+from vadfast.kernels.triton import launching
 from vadfast.kernels.triton import networks as triton_networks
 from vadfast.kernels.triton import pointwise as triton_kernels
 from vadfast.kernels.triton import quadrature as triton_quadrature
@@ -86,6 +90,7 @@ REGRESSION_PROBLEMS = {
     "run_trees": [forest_problem([(1, 0, 1)], 1, 1), *(forest_problem([(16, 0, 3)], d) for d in (0, 8))],
 }
 TILE_KERNELS = ("step_tiles", "update_decoder", "weigh_tiles")
+FILL_KERNELS = (*OWN_KERNELS, "attend", "pick")  # which have other binaries for a list of rows
 FUSED_KERNELS = ("decode_tiles", "differentiate", "factorise", "take_steps")
 # One binary must serve each list too.
 FUSED_MODELS = {
@@ -256,6 +261,29 @@ def compile_fused(group):
         print(json.dumps({"op": first.name} | line | resources(first)))
 
 
+def compile_fill():
+    """Each route, on chunks whose sizes and alignments Triton would specialise on."""
+    binaries = collections.defaultdict(list)
+
+    def launch(kernel, programs, warps, *arguments, **options):
+        if kernel.fn.__name__ in FILL_KERNELS:
+            compiled = kernel.warmup(*arguments, grid=(programs,), num_warps=warps, **options)
+            sizes = tuple(
+                each for each, own in zip(arguments, kernel.params, strict=True) if own.is_constexpr
+            )
+            binaries[compiled.name, sizes].append(compiled)
+
+    backends._check_tiles, launching.launch = lambda *_: None, launch
+    for model in (busy_model(), *(amortised(busy_model(), route) for route in ROUTES.values())):
+        model = moved(model, TritonOps(), torch.device("cpu"))
+        for rows in (1, 7, 16):
+            model._card_fill(misaligned(torch.zeros(rows, len(model.schema.modelled)).double()), None, None)
+            model._card_fill(torch.zeros(rows, len(model.schema.modelled)).double(), None, None)
+    for first, *others in binaries.values():
+        line = describe(first, next((other for other in others if other is not first), first))
+        print(json.dumps({"op": first.name} | line | resources(first)), flush=True)
+
+
 def compile_ops():
     for op, names in SWITCHES.items():
         setattr(triton_kernels, op, CompileOnly(getattr(triton_kernels, op)))
@@ -276,4 +304,5 @@ def compile_ops():
 
 if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentGpu(int(sys.argv[1])))
-    {"ops": compile_ops, "tiles": compile_tiles}.get(sys.argv[2], lambda: compile_fused(sys.argv[2]))()
+    groups = {"ops": compile_ops, "tiles": compile_tiles, "fill": compile_fill}
+    groups.get(sys.argv[2], lambda: compile_fused(sys.argv[2]))()

@@ -46,6 +46,11 @@ class Accesses:
         self.wrote |= touched
         self.own_wrote |= touched
 
+    def add(self, _, pointers, values, mask, *__):
+        """Two additions would be in no order, which only a count may ignore."""
+        if pointers.get_element_ty().is_floating():
+            self.store(pointers, values, mask)
+
     def _touch(self, pointers, mask):
         touched = set(pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)].tolist())
         assert touched.isdisjoint(self.wrote), "a race: no barrier since the write"
@@ -73,7 +78,7 @@ def strict_interpreter():
         "create_barrier": accesses.barrier,
         "create_masked_load": accesses.load,
         "create_masked_store": accesses.store,
-        "create_atomic_rmw": lambda operation, *others: accesses.store(*others),  # two would be in no order
+        "create_atomic_rmw": accesses.add,
     }
 
     def watched(name):

@@ -39,7 +39,7 @@ def test_which_decoders_take_the_fused_kernels(triton_target, options, fused, mo
     problem, steps = problem_for("decode", **options), triton_steps.TritonSteps(triton_target.ops)
     decoder = Mlp(**problem["layout"], **{name: problem[name] for name in ("floor", "limits", "weights")})
     monkeypatch.setattr(triton_steps, "PackedMlp", lambda decoder: True)
-    assert tuple(op for op in OPS if steps._packed(op, decoder)) == fused
+    assert tuple(op for op in OPS if steps.packed(op, decoder)) == fused
 
 
 def problem_for(op, **options):

@@ -1,0 +1,90 @@
+"""The last kernel of a fill, which writes each gap's best guess as a value that its column allows."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..lists import append
+from .tables import INF, STRIP, clamp, count_in_row, is_finite, own_rows, read_table
+
+_WHOLE = tl.constexpr(2.0**52)  # from here on, float64 has no fractions
+
+
+class Allowed(NamedTuple):
+    """By numeric column."""
+
+    least: tl.tensor
+    most: tl.tensor
+    spacing: tl.tensor  # of its values, or 0
+    for_zero: tl.tensor  # what takes the place of a 0, or NaN
+    is_modelled: tl.tensor  # otherwise a gap may stay
+
+
+_ALLOWED = tl.constexpr(len(Allowed._fields))
+
+
+@triton.jit(do_not_specialize=["values", "count", "rows", "columns", "numeric", "width", "most_codes"])
+def write_guesses(
+    values: tl.tensor,  # float64 [rows, columns]
+    expectation: tl.tensor,  # [rows, width], read only in the gaps
+    table: tl.tensor,  # of `Allowed`
+    codes: tl.tensor,  # [most_codes, numeric] the only values that a column takes, rising, and then inf
+    first_classes: tl.tensor,  # [categoricals + 1] in an expectation
+    is_left: tl.tensor,  # [rows]
+    filled: tl.tensor,  # as the values
+    places: tl.tensor,  # gets the rows that were left out, and those whose guesses are not finite
+    count: tl.tensor,
+    rows: tl.int64,
+    columns: tl.int32,
+    numeric: tl.int32,
+    width: tl.int32,
+    most_codes: tl.int32,
+) -> None:
+    """No categorical column may have more than STRIP classes."""
+    row, exists = own_rows(rows)
+    faults = tl.load(is_left + row, exists, 0)
+    active = exists & (faults == 0)
+    for first in range(0, numeric, STRIP):
+        column = first + tl.arange(0, STRIP)[None, :]
+        at, inside = row[:, None] * columns + column, active[:, None] & (column < numeric)
+        own, cell = Allowed(*read_table(table, column, numeric, _ALLOWED)), tl.load(values + at, inside, 0.0)
+        mean = tl.load(expectation + row[:, None] * width + column, cell != cell, 0.0)
+        guess = clamp(mean, own.least, own.most)
+        faults += count_in_row((cell != cell) & (own.is_modelled != 0) & ~is_finite(guess))
+
+        guess = tl.where(own.spacing > 0, _rounded(guess / own.spacing) * own.spacing, guess)
+        if most_codes > 0:
+            guess = _nearest_code(guess, codes + tl.minimum(column, numeric - 1), numeric, most_codes)
+        guess = tl.where((guess == 0) & (own.for_zero == own.for_zero), own.for_zero, guess)
+        tl.store(filled + at, tl.where(cell != cell, guess, cell), inside)
+
+    for categorical in range(columns - numeric):
+        at, label = row * columns + numeric + categorical, tl.arange(0, STRIP)[None, :]
+        cell, place = tl.load(values + at, active, 0.0), tl.load(first_classes + categorical) + label
+        is_read = (cell != cell)[:, None] & (place < tl.load(first_classes + categorical + 1))
+        chances = tl.load(expectation + row[:, None] * width + place, is_read, -INF)
+        faults += count_in_row(is_read & ~is_finite(chances))
+        likeliest = tl.min(tl.where(chances == tl.max(chances, 1, keep_dims=True), label, STRIP), 1)
+        tl.store(filled + at, tl.where(cell != cell, likeliest.to(tl.float64), cell), active)
+    append(places, count, row, faults > 0)
+
+
+@triton.jit
+def _rounded(x: tl.tensor) -> tl.tensor:
+    """To the nearest whole number, with halves to the even one, and never to -0."""
+    shift = tl.where(x < 0, -_WHOLE, _WHOLE).to(tl.float64)
+    return tl.where(tl.abs(x) < _WHOLE, (x + shift) - shift, x)
+
+
+@triton.jit
+def _nearest_code(x: tl.tensor, codes: tl.tensor, stride: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """By bisection of the middles between the codes. Where a column has none, x stays."""
+    first = tl.zeros(x.shape, tl.int32)
+    while count > 1:
+        half = count // 2
+        above = codes + (first + half).to(tl.int64) * stride
+        first = tl.where(x > (tl.load(above - stride) + tl.load(above)) / 2, first + half, first)
+        count -= half
+    code = tl.load(codes + first.to(tl.int64) * stride)
+    return tl.where(code < INF, code, x)

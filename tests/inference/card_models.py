@@ -1,0 +1,133 @@
+"""A small model in which every part of a fill is at work, and rows for it. A short fit leaves most idle."""
+
+import dataclasses
+import functools
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+import vadfast
+from tests.tables import correlated, hide
+from vadfast.inference.amortised import Amortised, Route, empty_network
+from vadfast.kernels.ops import Ops
+from vadfast.kernels.torch_ops.trees import Splits
+from vadfast.lookups.levels import Design, Rows, published, summarise
+from vadfast.lookups.lookup import CONSTANT_GRADES, GRADES, Lookup, Lookups
+from vadfast.model.likelihoods import Likelihood
+from vadfast.regressions.trees import DEPTH, Forest
+
+PLAIN, SKEWED, CENSORED, WHOLE, CODED, CONSTANT, WEEK, AREA, STORE, TOWN, SIZE = range(11)
+KINDS = {WHOLE: "integer", WEEK: "integer", STORE: "key", TOWN: "category", SIZE: "category"}
+STORES, CODES = 40, (1.0, 2.0, 5.0, 9.0, 14.0)
+
+
+def whole_rows(count, seed):
+    """In the model's order. A store fixes its area and its town."""
+    table, random = correlated(count, SIZE + 1, seed, noise=0.3), np.random.default_rng(seed)
+    store = random.permutation(count) % STORES
+    table[:, PLAIN] += np.sin(store)
+    table[:, SKEWED] = np.exp(1.5 * table[:, SKEWED])
+    table[:, CENSORED] = table[:, CENSORED].clip(min=0)
+    table[:, WHOLE] = (9 * table[:, WHOLE]).round()
+    table[:, CODED] = np.array(CODES)[np.digitize(table[:, CODED], [-1, -0.3, 0.3, 1])]
+    table[:, CONSTANT], table[:, WEEK] = 0.1, random.integers(3, size=count)
+    table[:, AREA], table[:, STORE], table[:, TOWN] = np.cos(store), store, store % 4
+    table[:, SIZE] = np.digitize(table[:, SIZE], [-0.5, 0.5])
+    return table
+
+
+@functools.cache
+def busy_model():
+    """On the CPU's backend."""
+    table, random = whole_rows(480, 0), torch.Generator().manual_seed(0)
+    options = {"epochs": 12, "hidden": (8, 8), "latent_dim": 3, "effort": "fast", "find_rules": False}
+    ensemble = vadfast.fit(hide(table, 0.1), kinds=KINDS, **options)._ensemble
+    members = [replace(each, bank=each.bank.take(slice(60 + 30 * each.index))) for each in ensemble.members]
+    (block,) = ensemble.regressions.blocks
+    columns = list(ensemble.schema.columns)
+    columns[CODED] = replace(columns[CODED], codes=CODES)
+    schema = replace(ensemble.schema, columns=tuple(columns))
+    regressions = replace(ensemble.regressions, schema=schema, blocks=[_busy_block(block, random)])
+    return replace(ensemble, members=members, schema=schema, regressions=regressions, lookups=_lookups(table))
+
+
+def amortised(ensemble, route):
+    """With encoders that are not trained, so their rows need several rounds."""
+    encoders, random = [empty_network(each) for each in ensemble.members], torch.Generator().manual_seed(0)
+    for encoder in encoders:
+        encoder.network.weights = 0.1 * torch.randn(encoder.network.size(), generator=random)
+    return replace(ensemble, amortised=Amortised(route, ensemble.members, encoders[: route.members]))
+
+
+# Some rows have too few cells for each, and some fit too badly.
+ROUTES = {
+    "one member": Route(members=1, entries=0, least_cells=4, least_fit=-1.3),
+    "two with banks": Route(members=2, entries=40, least_cells=4, least_fit=-1.3),
+}
+
+
+def _busy_block(block, random):
+    def uniform(*shape):
+        return torch.rand(shape, generator=random)
+
+    features, trees = len(block.features), torch.arange(len(block.features)) % 4 * 2
+    splits = Splits(
+        (32 * uniform(trees.sum(), 2**DEPTH - 1)).byte(), 2 * uniform(trees.sum(), 2**DEPTH - 1) - 1
+    )
+    starts = torch.nn.functional.pad(trees.cumsum(0), (1, 0))
+    shares = {name: uniform(features).double() / 2 for name in ("shrinkage", "network", "trees")}
+    shares["network"][::3] = 0
+    latent = uniform(SIZE + 1).double().index_fill_(0, torch.tensor([WHOLE, AREA]), 0)[block.features.column]
+    keys = replace(
+        block.keys,
+        effects=uniform(*block.keys.effects.shape) - 0.5,
+        counts=(8 * uniform(*block.keys.counts.shape)).floor(),
+        variances=uniform(*block.keys.variances.shape),
+        slopes=(uniform(*block.keys.slopes.shape) - 0.5) / 8,
+    )
+    return replace(
+        block,
+        keys=keys,
+        networks=replace(block.networks, weights=(uniform(*block.networks.weights.shape) - 0.5) / 2),
+        forest=Forest(splits, (uniform(trees.sum(), 2**DEPTH) - 0.5) / 4, starts),
+        weights=replace(block.weights, latent=latent, most_std=0.5 + uniform(features).double(), **shares),
+    )
+
+
+def _lookups(table):
+    """Each votes on all its columns. The first also has exact targets, and only one source."""
+    by_store = _lookup(table, [STORE], [AREA, TOWN, PLAIN], [WHOLE], [-1])
+    by_store.is_exact[:2, :CONSTANT_GRADES] = True
+    return Lookups((by_store, _lookup(table, [WEEK, STORE], [PLAIN, SIZE], [CENSORED, TOWN], [-1, 2])))
+
+
+def _lookup(table, sources, targets, inputs, classes):
+    random, sources, targets = np.random.default_rng(len(sources)), np.array(sources), np.array(targets)
+    slopes = random.normal(0, 0.1, (len(targets), len(inputs))) * (targets == PLAIN)[:, None]
+    described = targets, targets >= STORE, np.full(len(targets), 0.6)
+    grouped = sources >= STORE, np.full(len(sources), 0.8)
+    adjusted = np.array(inputs), np.array(classes), np.full(len(inputs), 1.5), slopes
+    design = Design(sources, *described, *grouped, *adjusted, np.array([PLAIN]))
+    levels = summarise(design, Rows(table, np.empty((0, len(table)))))
+    bounds = np.tile([[-np.inf], [np.inf]], table.shape[1])
+    levels = published(design, levels, bounds, np.zeros(len(targets), bool))
+    odds = random.random((len(design.columns), GRADES))
+    odds[:, -1] = 0  # of a level with too few cells
+    return Lookup(design, levels, np.zeros((len(targets), GRADES), bool), odds)
+
+
+def moved(value, ops, device):
+    """A model, or any part of one, on another backend."""
+    if isinstance(value, Ops | torch.device):
+        return ops if isinstance(value, Ops) else device
+    if isinstance(value, torch.Tensor):
+        return value.to(device)
+    if isinstance(value, Likelihood):
+        return Likelihood(moved(value.decoder, ops, device))
+    if dataclasses.is_dataclass(value):
+        fields = (field.name for field in dataclasses.fields(value))
+        return replace(value, **{name: moved(getattr(value, name), ops, device) for name in fields})
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))(moved(each, ops, device) for each in value)
+    return value

@@ -1,0 +1,165 @@
+"""A fill on the card's kernels, against the same in torch. With no GPU, they run in Triton's interpreter."""
+
+import contextlib
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks.gpu_stages import FILL_KERNELS
+from tests.conftest import GPU, device_for
+from tests.inference.card_models import (
+    PLAIN,
+    ROUTES,
+    WEEK,
+    amortised,
+    busy_model,
+    moved,
+    whole_rows,
+)
+from tests.tables import hide
+from vadfast.kernels.backends import select
+from vadfast.lookups.lookup import Lookups
+
+TritonOps = pytest.importorskip("vadfast.kernels.triton.ops").TritonOps
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")  # of NaN in gaps
+needs_a_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
+simulated = pytest.mark.skipif(GPU, reason="the stand-in is not used")
+ROWS = 36  # two tiles
+TOLERANCE = 1e-3  # as in the self-checks; the columns' stds are from 1 to 9
+
+
+def model_for(route):
+    return busy_model() if route == "bank" else amortised(busy_model(), ROUTES[route])
+
+
+def rows_with_gaps(count):
+    """The first is empty, and the second is whole."""
+    rows = torch.tensor(hide(whole_rows(count, 5), 0.3))
+    rows[0], rows[1] = torch.nan, torch.tensor(whole_rows(1, 5))
+    return rows
+
+
+def on_card(model):
+    device = device_for("triton")
+    return moved(model, select("triton", device) if GPU else TritonOps(), device)
+
+
+def by_kernels(model, rows, hashes=None, card=None):
+    """The filled rows, and those that the kernels left to torch."""
+    card, left = card or on_card(model), [rows[:0]]
+
+    def in_torch(values, hashes):
+        left.append(values.cpu())
+        return model._fill(values.cpu(), hashes if hashes is None else hashes.cpu()).to(values.device)
+
+    filled = card._card_fill(
+        rows.to(card.device), hashes if hashes is None else hashes.to(card.device), in_torch
+    )
+    return filled.cpu(), torch.cat(left)
+
+
+def are_close(found, wanted):
+    return torch.isclose(found, wanted, TOLERANCE, TOLERANCE, equal_nan=True)
+
+
+def assert_same(found, wanted):
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("route", ["bank", *ROUTES])
+def test_each_route_fills_as_torch_does(route):
+    model, rows = model_for(route), rows_with_gaps(ROWS)
+    hashes = model.members[0].bank.hashes[:ROWS]  # each closes an entry
+    rows[2, PLAIN], rows[2, WEEK] = 50, torch.nan  # an unfamiliar row
+    if route == "one member":  # without the group-bys, a key stays a gap
+        model, rows = replace(model, lookups=Lookups()), rows.T.contiguous().T
+    filled, left = by_kernels(model, rows, hashes)
+    assert are_close(filled, model._fill(rows, hashes)).all()
+    assert_same(filled[~rows.isnan()], rows[~rows.isnan()])
+    assert_same(left, rows[2:3])
+
+
+def test_a_row_that_diverges_raises_as_in_torch():
+    model, rows = replace(busy_model(), lookups=Lookups()), rows_with_gaps(2)
+    (block,) = model.regressions.blocks
+    networks = replace(block.networks, weights=torch.full_like(block.networks.weights, torch.nan))
+    model = replace(model, regressions=replace(model.regressions, blocks=[replace(block, networks=networks)]))
+    with pytest.raises(ValueError, match="inference diverged"):
+        by_kernels(model, rows)
+
+
+@pytest.mark.parametrize("change", [{"noise": "fixed"}, {"hidden": (129,)}, {"classes": (33, 3)}], ids=str)
+def test_a_decoder_that_the_kernels_do_not_cover_goes_through_torch(change):
+    card = on_card(busy_model())
+    members = [replace(each, decoder=replace(each.decoder, **change)) for each in card.members]
+    assert card.with_members(members)._card_fill is None
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("route", ["bank", *ROUTES])
+def test_a_full_card_agrees_with_torch_and_a_row_depends_on_no_other(route):
+    """Among so many rows, rounding tips a few choices, such as a step, a leaf or a class."""
+    model, rows = model_for(route), rows_with_gaps(200_000)
+    card = on_card(model)
+    filled, left = by_kernels(model, rows, card=card)
+    assert len(left) < 0.1 * len(rows)
+    assert are_close(filled, model._fill(rows, None))[rows.isnan()].double().mean() > 0.99
+    filled = card.fill(rows := rows.to(card.device))
+    assert_same(card.fill(rows), filled)
+    assert_same(card.fill(rows.flip(0)).flip(0), filled)
+    assert_same(torch.cat([card.fill(row[None]) for row in rows[:40]]), filled[:40])
+
+
+@needs_a_gpu
+def test_a_real_card_is_waited_for_once():
+    card = on_card(model_for("two with banks"))
+    rows = torch.tensor(hide(whole_rows(480, 0), 0.4), device=card.device)
+    rows = rows[~((rows < card.regressions.ends[0]) | (rows > card.regressions.ends[1])).any(1)]
+    card.fill(rows)
+    with contextlib.ExitStack() as stack:
+        warned = stack.enter_context(pytest.warns(UserWarning, match="called a synchronizing"))
+        stack.callback(torch.cuda.set_sync_debug_mode, "default")
+        torch.cuda.set_sync_debug_mode("warn")
+        card.fill(rows)
+    assert sum("called a synchronizing" in str(each.message) for each in warned) == 1
+
+
+@simulated
+@pytest.mark.parametrize("route", ["bank", *ROUTES])
+def test_a_chunk_on_the_simulated_card_takes_at_most_50_launches_and_one_wait(route):
+    from tests.stand_in_gpu import counting, stand_in_gpu
+
+    model = model_for(route)
+    with stand_in_gpu() as gpu:
+        card, rows = moved(model, TritonOps(), gpu), rows_with_gaps(ROWS).to(gpu)
+        card.fill(rows[:2])  # the first call makes the model's tables
+        with counting() as counts:
+            card.fill(rows)
+    assert len(counts.launches) <= 50, counts.launches
+    assert len(counts.waits) == 1, counts.waits
+    assert set(counts.launches) >= set(FILL_KERNELS)
+
+
+@simulated
+@pytest.mark.parametrize(
+    ("job", "launches", "waits"),
+    [
+        (lambda x: x[1:].new_empty(3).view(3, 1), 0, 0),
+        (lambda x: (x + 1).sum(), 2, 0),
+        (lambda x: bool(x.any()), 1, 1),
+        (lambda x: x.nonzero(), 0, 1),
+        (lambda x: x[x > 0], 1, 1),
+        (lambda x: x.tolist(), 0, 1),
+        (lambda x: x.cpu(), 1, 1),
+        (lambda x: x.new_tensor([1.0]), 0, 1),
+    ],
+)
+def test_what_the_simulated_card_counts(job, launches, waits):
+    from tests.stand_in_gpu import counting, stand_in_gpu
+
+    with stand_in_gpu() as gpu:
+        x = torch.ones(3, device=gpu)
+        with counting() as counts:
+            job(x)
+    assert (len(counts.launches), len(counts.waits)) == (launches, waits)
