@@ -16,6 +16,7 @@ FILL_KERNELS = (
     *("fill_exact", "encode_rows", "row_features", "choose_refined", "find_modes", "average_members"),
     *("encode_features", "condition_rows", "blend_cells", "complete_classes", "add_votes", "write_guesses"),
 )
+DRAW_KERNELS = ("choose_redrawn", "sample_about_modes", "choose_latents", "draw_cells", "sweep_rows")
 TRITON_KERNELS = (
     *("step_tiles", "update_decoder", "weigh_tiles", "masked_gaussian", "reparameterize", "latent_adam"),
     *("attend", "pick", "condition", "train_networks", "run_network", "run_trees"),
@@ -68,7 +69,9 @@ STAGES = {
     ],
     "sanitize": [
         _sanitized("memcheck", TRITON_KERNELS + CUDA_KERNELS, "triton or cuda"),
-        _sanitized("memcheck", (*FILL_KERNELS, "attend", "pick"), "as_torch_does", _FILL_TESTS),
+        _sanitized(
+            "memcheck", (*FILL_KERNELS, *DRAW_KERNELS, "attend", "pick"), "as_torch_does", _FILL_TESTS
+        ),
         _sanitized("racecheck", CUDA_KERNELS, "cuda"),  # it takes Triton's own reductions for races
     ],
     "speed": [_python("-m benchmarks.gpu --parts ops training")],

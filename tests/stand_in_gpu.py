@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from vadfast.inference.card.fill import CardFill
+from vadfast.inference.card.ensemble import CardEnsemble
 from vadfast.kernels.latents import Latents
 from vadfast.kernels.native.cpu import CpuOps, CpuSteps
 from vadfast.kernels.steps import DecoderAdam
@@ -44,7 +44,7 @@ _OWN_METHODS = [
     for owner, names in (
         (triton_ops.TritonOps, _OPS),
         (triton_steps.TritonSteps, _STEPS),
-        (CardFill, "__call__"),
+        (CardEnsemble, "fill draws"),
     )
 ]
 
@@ -92,7 +92,9 @@ class _Devices(TorchFunctionMode):
         if name in ("to", "cpu", "cuda", "type_as"):
             return _move(name, *args, **kwargs)
         if name == "pin_memory" or kwargs.pop("pin_memory", False):
-            return args[0].clone() if name == "pin_memory" else func(*args, **kwargs)
+            pinned = args[0].clone() if name == "pin_memory" else func(*args, **kwargs)
+            pinned.is_staged = True
+            return pinned
 
         tensors = _tensors((args, kwargs))
         card = any(map(on_card, tensors))
@@ -214,7 +216,7 @@ class _Stream:
 
 @contextlib.contextmanager
 def stand_in_gpu(launched=None):
-    """The triton backend runs on the CPU's kernels. A `CardFill` has no twin there, so torch takes its place.
+    """The triton backend runs on the CPU's kernels. Torch takes the place of a `CardEnsemble`.
 
     Given a set `launched`, Triton's own methods run first, but for the kernels, whose names go into the set.
     """
@@ -249,13 +251,16 @@ def stand_in_gpu(launched=None):
         mock.patch.multiple(launching, launch=launch, capture=lambda launches, device: launches),
         _borrow(triton_ops.TritonOps, ops, _OPS, launched is not None),
         _borrow(triton_steps.TritonSteps, CpuSteps(ops), _STEPS, launched is not None),
-        mock.patch.object(
-            CardFill, "__call__", lambda self, values, hashes, in_torch: in_torch(values, hashes)
-        ),
+        mock.patch.multiple(CardEnsemble, fill=_in_torch, draws=_in_torch),
         limit_native_threads(1),
         _Devices(),
     ):
         yield CARD
+
+
+def _in_torch(self, *arguments):
+    *given, in_torch = arguments
+    return in_torch(*given)
 
 
 def _borrow(target, source, names, own_first):
@@ -291,8 +296,12 @@ class _CountedCalls(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, tensors = func.__name__, _tensors((args, kwargs))
-        with _CountedOps(self.counts) if any(map(on_card, tensors)) or kwargs else contextlib.nullcontext():
+        device = (kwargs or {}).get("device")
+        is_queued = any(map(on_card, tensors)) or (device is not None and _is_card(device))
+        with _CountedOps(self.counts) if is_queued else contextlib.nullcontext():
             result = func(*args, **(kwargs or {}))
+        if (kwargs or {}).get("non_blocking") and getattr(args[0], "is_staged", False):
+            return result
         places = {on_card(each) for each in tensors + _tensors(result) if each.dim()}
         is_read = name in ("tolist", "numpy") and True in places
         is_written = name in ("tensor", "as_tensor", "new_tensor") and on_card(result)

@@ -17,6 +17,12 @@ def launch(kernel: Any, programs: int, warps: int, first: Tensor, *others: objec
             kernel[(programs,)](first, *others, num_warps=warps, **options)
 
 
+def upload(values: Tensor, device: torch.device) -> Tensor:
+    """From the host through pinned memory, so that the copy joins the card's queue and does not wait."""
+    values = values.contiguous()
+    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
+
+
 def processors(device: torch.device) -> int:
     """The interpreter counts as one."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1

@@ -15,6 +15,10 @@ class RowList(NamedTuple):
     places: Tensor  # int32 [rows], of which the first `length` are set
     length: Tensor  # int32 [1]
 
+    def take(self, index: int) -> "RowList":
+        """One of several lists that are stacked."""
+        return RowList(self.places[index], self.length[index : index + 1])
+
 
 @triton.jit
 def append(places: tl.tensor, count: tl.tensor, row: tl.tensor, wanted: tl.tensor) -> None:

@@ -17,8 +17,15 @@ from vadfast.lookups.lookup import CONSTANT_GRADES, GRADES, Lookup, Lookups
 from vadfast.model.likelihoods import Likelihood
 from vadfast.regressions.trees import DEPTH, Forest
 
-PLAIN, SKEWED, CENSORED, WHOLE, CODED, CONSTANT, WEEK, AREA, STORE, TOWN, SIZE = range(11)
-KINDS = {WHOLE: "integer", WEEK: "integer", STORE: "key", TOWN: "category", SIZE: "category"}
+PLAIN, SKEWED, CENSORED, WHOLE, CODED, CONSTANT, TWO_VALUED, WEEK, AREA, STORE, TOWN, SIZE = range(12)
+KINDS = {
+    TWO_VALUED: "number",
+    WHOLE: "integer",
+    WEEK: "integer",
+    STORE: "key",
+    TOWN: "category",
+    SIZE: "category",
+}
 STORES, CODES = 40, (1.0, 2.0, 5.0, 9.0, 14.0)
 
 
@@ -31,6 +38,7 @@ def whole_rows(count, seed):
     table[:, CENSORED] = table[:, CENSORED].clip(min=0)
     table[:, WHOLE] = (9 * table[:, WHOLE]).round()
     table[:, CODED] = np.array(CODES)[np.digitize(table[:, CODED], [-1, -0.3, 0.3, 1])]
+    table[:, TWO_VALUED] = np.where(table[:, TWO_VALUED] > 0, 0.5, 2.5)
     table[:, CONSTANT], table[:, WEEK] = 0.1, random.integers(3, size=count)
     table[:, AREA], table[:, STORE], table[:, TOWN] = np.cos(store), store, store % 4
     table[:, SIZE] = np.digitize(table[:, SIZE], [-0.5, 0.5])
@@ -89,9 +97,16 @@ def _busy_block(block, random):
     return replace(
         block,
         keys=keys,
+        slopes=(uniform(*block.slopes.shape) - 0.5) / 16,
         networks=replace(block.networks, weights=(uniform(*block.networks.weights.shape) - 0.5) / 2),
         forest=Forest(splits, (uniform(trees.sum(), 2**DEPTH) - 0.5) / 4, starts),
-        weights=replace(block.weights, latent=latent, most_std=0.5 + uniform(features).double(), **shares),
+        weights=replace(
+            block.weights,
+            latent=latent,
+            latent_draws=latent,
+            most_std=0.5 + uniform(features).double(),
+            **shares,
+        ),
     )
 
 

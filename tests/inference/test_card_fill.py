@@ -1,4 +1,4 @@
-"""A fill on the card's kernels, against the same in torch. With no GPU, they run in Triton's interpreter."""
+"""Fills and draws on the card's kernels, against torch. With no GPU, they run in Triton's interpreter."""
 
 import contextlib
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.gpu_stages import FILL_KERNELS
+from benchmarks.gpu_stages import DRAW_KERNELS, FILL_KERNELS
 from tests.conftest import GPU, device_for
 from tests.inference.card_models import (
     PLAIN,
@@ -18,6 +18,7 @@ from tests.inference.card_models import (
     whole_rows,
 )
 from tests.tables import hide
+from vadfast.inference.ensemble import Ensemble
 from vadfast.kernels.backends import select
 from vadfast.lookups.lookup import Lookups
 
@@ -27,6 +28,7 @@ needs_a_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 simulated = pytest.mark.skipif(GPU, reason="the stand-in is not used")
 ROWS = 36  # two tiles
 TOLERANCE = 1e-3  # as in the self-checks; the columns' stds are from 1 to 9
+JOBS = {"fill": Ensemble.fill, "draw": lambda model, rows: list(model.draws(rows, range(3), 0, 0))}
 
 
 def model_for(route):
@@ -53,7 +55,7 @@ def by_kernels(model, rows, hashes=None, card=None):
         left.append(values.cpu())
         return model._fill(values.cpu(), hashes if hashes is None else hashes.cpu()).to(values.device)
 
-    filled = card._card_fill(
+    filled = card._card.fill(
         rows.to(card.device), hashes if hashes is None else hashes.to(card.device), in_torch
     )
     return filled.cpu(), torch.cat(left)
@@ -80,6 +82,24 @@ def test_each_route_fills_as_torch_does(route):
     assert_same(left, rows[2:3])
 
 
+def test_the_kernels_draw_as_torch_does():
+    model, rows, draws, seeds = busy_model(), rows_with_gaps(ROWS), range(3, 5), (7, 8)
+    hashes, card, left = model.members[0].bank.hashes[:ROWS], on_card(model), []
+    rows[2, PLAIN], rows[2, WEEK] = 50, torch.nan  # an unfamiliar row
+
+    def in_torch(values, hashes, *others):
+        left.append(values.cpu())
+        return (
+            (draw, each.to(card.device)) for draw, each in model._draws(values.cpu(), hashes.cpu(), *others)
+        )
+
+    found = dict(card._card.draws(rows.to(card.device), hashes.to(card.device), draws, seeds, 1000, in_torch))
+    assert list(found) == list(draws)
+    for draw, wanted in model._draws(rows, hashes, draws, seeds, 1000):
+        assert are_close(found[draw].cpu(), wanted).all()
+    assert_same(torch.cat(left), rows[2:3])
+
+
 def test_a_row_that_diverges_raises_as_in_torch():
     model, rows = replace(busy_model(), lookups=Lookups()), rows_with_gaps(2)
     (block,) = model.regressions.blocks
@@ -93,7 +113,7 @@ def test_a_row_that_diverges_raises_as_in_torch():
 def test_a_decoder_that_the_kernels_do_not_cover_goes_through_torch(change):
     card = on_card(busy_model())
     members = [replace(each, decoder=replace(each.decoder, **change)) for each in card.members]
-    assert card.with_members(members)._card_fill is None
+    assert card.with_members(members)._card is None
 
 
 @needs_a_gpu
@@ -112,33 +132,60 @@ def test_a_full_card_agrees_with_torch_and_a_row_depends_on_no_other(route):
 
 
 @needs_a_gpu
-def test_a_real_card_is_waited_for_once():
+def test_a_full_card_draws_as_in_torch_and_a_draw_depends_on_no_other():
+    """A choice that rounding tips changes the rest of its row."""
+    model, rows = busy_model(), rows_with_gaps(100_000)
+    card, there = on_card(model), rows.to(device_for("triton"))
+
+    def drawn(model, rows, draws, first_row=0):
+        return torch.stack([each for _, each in model.draws(rows, draws, 7, first_row)])
+
+    found = drawn(card, there, range(3))
+    assert are_close(found.cpu(), drawn(model, rows, range(3)))[:, rows.isnan()].double().mean() > 0.98
+    assert_same(drawn(card, there, range(3)), found)
+    assert_same(drawn(card, there[1000:1300], range(1, 2), 1000), found[1:2, 1000:1300])
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("job", JOBS)
+def test_a_real_card_is_waited_for_once(job):
     card = on_card(model_for("two with banks"))
     rows = torch.tensor(hide(whole_rows(480, 0), 0.4), device=card.device)
     rows = rows[~((rows < card.regressions.ends[0]) | (rows > card.regressions.ends[1])).any(1)]
-    card.fill(rows)
+    JOBS[job](card, rows)
     with contextlib.ExitStack() as stack:
         warned = stack.enter_context(pytest.warns(UserWarning, match="called a synchronizing"))
         stack.callback(torch.cuda.set_sync_debug_mode, "default")
         torch.cuda.set_sync_debug_mode("warn")
-        card.fill(rows)
+        JOBS[job](card, rows)
     assert sum("called a synchronizing" in str(each.message) for each in warned) == 1
+
+
+def counted(job, model):
+    from tests.stand_in_gpu import counting, stand_in_gpu
+
+    with stand_in_gpu() as gpu:
+        card, rows = moved(model, TritonOps(), gpu), rows_with_gaps(ROWS).to(gpu)
+        for _ in range(2):  # the first call makes the model's tables
+            with counting() as counts:
+                JOBS[job](card, rows)
+    return counts
 
 
 @simulated
 @pytest.mark.parametrize("route", ["bank", *ROUTES])
 def test_a_chunk_on_the_simulated_card_takes_at_most_50_launches_and_one_wait(route):
-    from tests.stand_in_gpu import counting, stand_in_gpu
-
-    model = model_for(route)
-    with stand_in_gpu() as gpu:
-        card, rows = moved(model, TritonOps(), gpu), rows_with_gaps(ROWS).to(gpu)
-        card.fill(rows[:2])  # the first call makes the model's tables
-        with counting() as counts:
-            card.fill(rows)
+    counts = counted("fill", model_for(route))
     assert len(counts.launches) <= 50, counts.launches
     assert len(counts.waits) == 1, counts.waits
     assert set(counts.launches) >= set(FILL_KERNELS)
+
+
+@simulated
+def test_draws_on_the_simulated_card_wait_once():
+    counts = counted("draw", busy_model())
+    assert len(counts.waits) == 1, counts.waits
+    assert set(counts.launches) >= set(DRAW_KERNELS)
 
 
 @simulated

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.gpu_stages import FILL_KERNELS
+from benchmarks.gpu_stages import DRAW_KERNELS, FILL_KERNELS
 from vadfast.kernels.native.cuda import CudaOps
 
 ROOT = Path(__file__).parents[2]
@@ -26,11 +26,15 @@ WITH_ATOMICS = {
     "step_tiles",
     "encode_rows",
     "choose_refined",
+    "choose_redrawn",
     "average_members",
     "encode_features",
     "write_guesses",
 }
-IN_FLOAT64 = {"condition", "run_networks", *FILL_KERNELS} - {"choose_refined", "find_modes"}
+IN_FLOAT64 = {"condition", "run_networks", "draw_cells", "sweep_rows", *FILL_KERNELS} - {
+    "choose_refined",
+    "find_modes",
+}
 
 
 def run(*command, **options):
@@ -104,7 +108,7 @@ def test_the_fused_kernels_have_one_binary_for_each_padded_size_and_no_wgmma(cap
 @either_card
 def test_the_kernels_of_a_fill_have_one_binary_for_every_chunk_and_no_wgmma(capability, tmp_path):
     kernels = compile_triton(capability, "fill", tmp_path)
-    assert {kernel["op"] for kernel in kernels} == {*FILL_KERNELS, "attend", "pick"}
+    assert {kernel["op"] for kernel in kernels} == {*FILL_KERNELS, *DRAW_KERNELS, "attend", "pick"}
     for kernel in kernels:
         assert not kernel["wgmma"], kernel
 

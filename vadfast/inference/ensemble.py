@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -31,6 +31,9 @@ from .draws import draw_cells, sample_rows
 from .latents import latent_moments
 from .mcmc.posterior import Sampling, sampled_posterior
 from .means import expectations
+
+if TYPE_CHECKING:  # it needs Triton
+    from .card.ensemble import CardEnsemble
 
 _MOSTLY = 0.9  # of the rows need some work; then it is cheaper to keep the rest than to pick them out
 _FEW_CELLS = 128
@@ -70,8 +73,8 @@ class Ensemble:
 
     def fill(self, values: Tensor, hashes: Tensor | None = None) -> Tensor:
         """If cells were hidden on purpose, `hashes` are those of the rows before that."""
-        if values.is_cuda and self._card_fill:
-            return self._card_fill(values, hashes, self._fill)
+        if values.is_cuda and self._card:
+            return self._card.fill(values, hashes, self._fill)
         if (
             self.amortised
             and values.is_cpu
@@ -95,12 +98,15 @@ class Ensemble:
         return self._fill(values, hashes)
 
     @cached_property
-    def _card_fill(self) -> Callable[..., Tensor] | None:
+    def _card(self) -> "CardEnsemble | None":
+        """None unless Triton's kernels cover the whole model."""
         if self.members[0].ops.name != "triton":
             return None
-        from .card.fill import card_fill  # which needs Triton
+        from .card.ensemble import CardEnsemble
+        from .card.members import card_members
 
-        return card_fill(self.members, self.amortised, self.regressions, self.lookups)
+        members = card_members(self.members)
+        return CardEnsemble(members, self.amortised, self.regressions, self.lookups) if members else None
 
     def _fill(self, values: Tensor, hashes: Tensor | None) -> Tensor:
         known, hashes = self.lookups.fill(values), no_hashes(values) if hashes is None else hashes
@@ -174,10 +180,23 @@ class Ensemble:
         If cells were hidden on purpose, `whole` has the rows before that, to leave their entries out. Each
         `retry` of a draw has new noise, and the same coefficients. `restriction` gives that of some draws.
         """
-        known = self.lookups.fill(values)
         hashes = no_hashes(values) if whole is None else hash_rows(whole)
-        at_once = max(_DRAWN_CELLS // known.numel(), len(self.members))
         seeds = seed, derive_key(seed, "retry", retry) if retry else seed
+        if values.is_cuda and not restriction and self._card:
+            return self._card.draws(values, hashes, numbers, seeds, first_row, self._draws)
+        return self._draws(values, hashes, numbers, seeds, first_row, restriction)
+
+    def _draws(
+        self,
+        values: Tensor,
+        hashes: Tensor,
+        numbers: range,
+        seeds: tuple[int, int],
+        first_row: int,
+        restriction: Callable[[range], Restriction] | None = None,
+    ) -> Iterator[tuple[int, Tensor]]:
+        known = self.lookups.fill(values)
+        at_once = max(_DRAWN_CELLS // known.numel(), len(self.members))
         unfamiliar = self.regressions.unfamiliar(known)
         for draws in (numbers[first : first + at_once] for first in range(0, len(numbers), at_once)):
             cells = self._drawn(

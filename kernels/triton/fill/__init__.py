@@ -1,1 +1,1 @@
-"""The kernels that join the ops into a whole fill. `vadfast.inference.card` makes their tables."""
+"""The kernels that join the ops into a whole fill or draw. `vadfast.inference.card` makes their tables."""

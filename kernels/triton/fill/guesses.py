@@ -1,4 +1,4 @@
-"""The last kernel of a fill, which writes each gap's best guess as a value that its column allows."""
+"""The last kernel, which writes each gap's best guess, or its draw, as a value that its column allows."""
 
 from typing import NamedTuple
 
@@ -24,7 +24,21 @@ class Allowed(NamedTuple):
 _ALLOWED = tl.constexpr(len(Allowed._fields))
 
 
-@triton.jit(do_not_specialize=["values", "count", "rows", "columns", "numeric", "width", "most_codes"])
+@triton.jit(
+    do_not_specialize=[
+        "values",
+        "expectation",
+        "filled",
+        "places",
+        "count",
+        "rows",
+        "columns",
+        "numeric",
+        "width",
+        "most_codes",
+        "is_drawn",
+    ]
+)
 def write_guesses(
     values: tl.tensor,  # float64 [rows, columns]
     expectation: tl.tensor,  # [rows, width], read only in the gaps
@@ -40,6 +54,7 @@ def write_guesses(
     numeric: tl.int32,
     width: tl.int32,
     most_codes: tl.int32,
+    is_drawn: tl.int32,  # then `expectation` has rows like the values, with a class for each category
 ) -> None:
     """No categorical column may have more than STRIP classes."""
     row, exists = own_rows(rows)
@@ -60,14 +75,26 @@ def write_guesses(
         tl.store(filled + at, tl.where(cell != cell, guess, cell), inside)
 
     for categorical in range(columns - numeric):
-        at, label = row * columns + numeric + categorical, tl.arange(0, STRIP)[None, :]
-        cell, place = tl.load(values + at, active, 0.0), tl.load(first_classes + categorical) + label
-        is_read = (cell != cell)[:, None] & (place < tl.load(first_classes + categorical + 1))
-        chances = tl.load(expectation + row[:, None] * width + place, is_read, -INF)
-        faults += count_in_row(is_read & ~is_finite(chances))
-        likeliest = tl.min(tl.where(chances == tl.max(chances, 1, keep_dims=True), label, STRIP), 1)
-        tl.store(filled + at, tl.where(cell != cell, likeliest.to(tl.float64), cell), active)
+        at = row * columns + numeric + categorical
+        code = tl.load(values + at, active, 0.0)
+        if is_drawn != 0:
+            chosen = tl.load(expectation + at, code != code, 0.0)
+        else:
+            chosen = _likeliest(expectation + row * width, first_classes + categorical, code != code)
+        faults += (chosen != chosen).to(tl.int32)
+        tl.store(filled + at, tl.where(code != code, chosen, code), active)
     append(places, count, row, faults > 0)
+
+
+@triton.jit
+def _likeliest(expectation: tl.tensor, first_class: tl.tensor, is_wanted: tl.tensor) -> tl.tensor:
+    """float64 [ROWS] the first such class, or NaN if any chance is not finite."""
+    label = tl.arange(0, STRIP)[None, :]
+    place = tl.load(first_class) + label
+    is_read = is_wanted[:, None] & (place < tl.load(first_class + 1))
+    chances = tl.load(expectation[:, None] + place, is_read, -INF)
+    likeliest = tl.min(tl.where(chances == tl.max(chances, 1, keep_dims=True), label, STRIP), 1)
+    return tl.where(count_in_row(is_read & ~is_finite(chances)) > 0, float("nan"), likeliest.to(tl.float64))
 
 
 @triton.jit

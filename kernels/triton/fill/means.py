@@ -50,7 +50,7 @@ def choose_refined(
     refined_count: tl.tensor,
 ) -> None:
     row, active = listed(places, count, tl.program_id(0), ROWS)
-    weight = _refinement_weight(
+    weight = refinement_weight(
         tl.load(log_mass + row, active, 0.0), tl.load(concentration + row, active, 0.0)
     )
     append(refined_places, refined_count, row, active & (weight != 0))
@@ -164,7 +164,7 @@ def average_members(
 
 
 @triton.jit
-def _refinement_weight(log_mass: tl.tensor, concentration: tl.tensor) -> tl.tensor:
+def refinement_weight(log_mass: tl.tensor, concentration: tl.tensor) -> tl.tensor:
     """As in model/bank.py: 0 from 30 effective entries, and 1 at one."""
     share = concentration / (concentration + 0.1)
     return tl.where(log_mass > -INF, clamp((share - 0.25) / (1 / 1.1 - 0.25), 0.0, 1.0), 1.0)
@@ -175,7 +175,7 @@ def _weight_and_evidence(answers: _Answers, member: tl.tensor) -> tuple[tl.tenso
     """[ROWS, 1] the weight of a member's mode against its bank, and how well the member explains the row."""
     at, attended = member * answers.stride, answers.active & (answers.has_bank != 0)
     log_mass = tl.load(answers.log_mass + at, attended, -INF)
-    weight = _refinement_weight(log_mass, tl.load(answers.concentration + at, attended, 1.0))
+    weight = refinement_weight(log_mass, tl.load(answers.concentration + at, attended, 1.0))
     found = tl.load(answers.found + at, answers.active & ((weight != 0) | (answers.is_amortised != 0)), -INF)
     in_bank = log_mass - tl.load(answers.log_entries + member) - HALF_LOG_2PI * answers.exact
     larger = tl.maximum(in_bank, found, propagate_nan=tl.PropagateNan.ALL)

@@ -66,3 +66,8 @@ def asinh(x: tl.tensor) -> tl.tensor:
     size = tl.where(size > _MOST_SIZE, _MOST_SIZE, size)
     result = tl.log(size + tl.sqrt(size * size + 1))
     return tl.where(x < 0, -result, result)
+
+
+@triton.jit
+def sinh(x: tl.tensor) -> tl.tensor:
+    return 0.5 * (tl.exp(x) - tl.exp(-x))

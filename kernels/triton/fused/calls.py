@@ -31,6 +31,13 @@ class Modes(NamedTuple):
     log_evidence: Tensor  # [rows] by the Laplace approximation
 
 
+class Normals(NamedTuple):
+    """The Laplace approximations themselves."""
+
+    modes: Tensor  # [rows, latents]
+    inverse_roots: Tensor  # [rows, latents, padded latents] W, such that W' W is the covariance
+
+
 class PackedMlp:
     """A copy of a decoder's weights as they are now, in the form that the fused kernels take."""
 
@@ -65,7 +72,14 @@ class PackedMlp:
         return mode
 
     def find_modes(
-        self, x: Tensor, starts: Tensor, picked: Tensor | None, chosen: RowList, rounds: Rounds, found: Modes
+        self,
+        x: Tensor,
+        starts: Tensor,
+        picked: Tensor | None,
+        chosen: RowList,
+        rounds: Rounds,
+        found: Modes,
+        normals: Normals | None = None,
     ) -> None:
         """Fills `found` for the chosen rows. Each starts from its own line of `starts`, or the `picked` one.
 
@@ -82,7 +96,8 @@ class PackedMlp:
             programs,
             WARPS,
             *(x, starts, picks, *chosen, *self._noise, *self._network, x.new_empty(programs, size), *found),
-            *(size, int(picked is not None), *rounds, *padded),
+            *(normals or (x, x)),
+            *(size, int(picked is not None), int(normals is not None), *rounds, *padded),
             num_stages=1,
         )
 

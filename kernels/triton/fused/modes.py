@@ -30,7 +30,7 @@ def workspace_size(padded_latents: int, located_heads: int) -> int:
 @triton.jit(
     do_not_specialize=[
         *("x", "starts", "picked", "places", "count", "floor", "limits", "outputs", "log_lik"),
-        *("log_evidence", "is_picked", "steps", "most_rounds"),
+        *("log_evidence", "modes", "inverse_roots", "is_picked", "wants_normals", "steps", "most_rounds"),
     ]
 )
 def find_modes(
@@ -47,8 +47,11 @@ def find_modes(
     outputs: tl.tensor,  # [rows, outputs]
     log_lik: tl.tensor,  # [rows]
     log_evidence: tl.tensor,  # [rows]
+    modes: tl.tensor,  # [rows, latents]
+    inverse_roots: tl.tensor,  # [rows, latents, LATENTS] W, such that W' W = inverse(H)
     size: tl.int32,
     is_picked: tl.int32,
+    wants_normals: tl.int32,  # whether to fill the last two
     steps: tl.int32,
     most_rounds: tl.int32,
     converged: tl.float32,
@@ -99,6 +102,12 @@ def find_modes(
         fit = score(values, data, network, None, False)[0][:, None]
         tl.store(log_lik + row, fit, is_done)
         tl.store(log_evidence + row, fit - 0.5 * tl.sum(z * z, 1, keep_dims=True) - 0.5 * log_det, is_done)
+        if wants_normals != 0:
+            latent = tl.arange(0, LATENTS)[None, :]
+            tl.store(modes + row * sizes.latents + latent, z, is_done & (latent < sizes.latents))
+            for k in range(sizes.latents):
+                kept = tl.load(inverse_root + (lane * LATENTS + k) * LATENTS + latent)
+                tl.store(inverse_roots + (row * sizes.latents + k) * LATENTS + latent, kept, is_done)
 
 
 @triton.jit

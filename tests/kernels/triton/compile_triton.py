@@ -17,7 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.gpu_stages import FILL_KERNELS as OWN_KERNELS
+from benchmarks.gpu_stages import DRAW_KERNELS, FILL_KERNELS
 from tests.inference.card_models import ROUTES, amortised, busy_model, moved
 from tests.kernels.problems import (
     PROBLEMS,
@@ -45,6 +45,7 @@ from vadfast.kernels.triton import trees as triton_trees
 from vadfast.kernels.triton.fused import mlp as fused_mlp
 from vadfast.kernels.triton.fused import newton as fused_newton
 from vadfast.kernels.triton.ops import TritonOps
+from vadfast.model.bank import no_hashes
 
 
 def stacked(problem):
@@ -90,7 +91,7 @@ REGRESSION_PROBLEMS = {
     "run_trees": [forest_problem([(1, 0, 1)], 1, 1), *(forest_problem([(16, 0, 3)], d) for d in (0, 8))],
 }
 TILE_KERNELS = ("step_tiles", "update_decoder", "weigh_tiles")
-FILL_KERNELS = (*OWN_KERNELS, "attend", "pick")  # which have other binaries for a list of rows
+CARD_KERNELS = (*FILL_KERNELS, *DRAW_KERNELS, "attend", "pick")  # the last two have other binaries for lists
 FUSED_KERNELS = ("decode_tiles", "differentiate", "factorise", "take_steps")
 # One binary must serve each list too.
 FUSED_MODELS = {
@@ -266,7 +267,7 @@ def compile_fill():
     binaries = collections.defaultdict(list)
 
     def launch(kernel, programs, warps, *arguments, **options):
-        if kernel.fn.__name__ in FILL_KERNELS:
+        if kernel.fn.__name__ in CARD_KERNELS:
             compiled = kernel.warmup(*arguments, grid=(programs,), num_warps=warps, **options)
             sizes = tuple(
                 each for each, own in zip(arguments, kernel.params, strict=True) if own.is_constexpr
@@ -277,8 +278,10 @@ def compile_fill():
     for model in (busy_model(), *(amortised(busy_model(), route) for route in ROUTES.values())):
         model = moved(model, TritonOps(), torch.device("cpu"))
         for rows in (1, 7, 16):
-            model._card_fill(misaligned(torch.zeros(rows, len(model.schema.modelled)).double()), None, None)
-            model._card_fill(torch.zeros(rows, len(model.schema.modelled)).double(), None, None)
+            values = torch.zeros(rows, len(model.schema.modelled), dtype=torch.float64)
+            for each in (values, misaligned(values)):
+                model._card.fill(each, None, None)
+                list(model._card.draws(each, no_hashes(each), range(min(rows, 5)), (0, 0), 0, None))
     for first, *others in binaries.values():
         line = describe(first, next((other for other in others if other is not first), first))
         print(json.dumps({"op": first.name} | line | resources(first)), flush=True)

@@ -1,1 +1,1 @@
-"""A fill on a GPU that waits for it only once. The code in torch, from `Ensemble`, is its definition."""
+"""Fills and draws on a GPU that wait for it only once. The code in torch, from `Ensemble`, defines them."""

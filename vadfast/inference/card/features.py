@@ -1,4 +1,4 @@
-"""The tables from which `row_features` makes what the bank and the encoders see of a row."""
+"""What the bank and the encoders see of a row, by the kernel `row_features` and its tables."""
 
 import math
 
@@ -8,8 +8,14 @@ from torch import Tensor
 from ...kernels.decoder import Decoder
 from ...kernels.triton.fill import encoding
 from ...kernels.triton.fill.encoding import Feature
+from ...kernels.triton.lists import RowList
 from ...model.encoder import Encoder
 from ...model.likelihoods import _BEYOND
+from .chunk import Chunk
+
+
+def write_features(chunk: Chunk, x: Tensor, table: Tensor, chosen: RowList, features: Tensor) -> None:
+    chunk.launch(encoding.row_features, x, table, *chosen, features, chunk.columns, table.shape[1])
 
 
 def query_table(decoder: Decoder) -> Tensor:

@@ -1,4 +1,4 @@
-"""The last stage of a fill on a card. `Member.best_guess` and `Ensemble.allowed` define it."""
+"""The last stage on a card. `Member.best_guess` and `Ensemble.allowed` define it."""
 
 import math
 
@@ -15,23 +15,19 @@ from ...regressions.stage import Regressions
 from .chunk import Chunk
 
 
-class GuessStage:
-    lists = 1  # that it makes for a chunk
-
+class Guesses:
     def __init__(self, transform: Transform, regressions: Regressions, first_classes: Tensor) -> None:
         self._codes = _codes(transform, regressions.schema)
         self._constants = _allowed(transform, regressions), self._codes, first_classes
 
-    def run(self, chunk: Chunk) -> tuple[Tensor, RowList]:
-        """The filled rows, and a list of those among them that are not set."""
-        filled, left = torch.empty_like(chunk.values), chunk.new_lists(1)
+    def __call__(self, chunk: Chunk, answers: Tensor, filled: Tensor, left: RowList, is_drawn: bool) -> None:
+        """`answers` are the rows' expectations, or one draw. `left` gets the rows that are not `filled`."""
         most_codes, numeric = self._codes.shape
         chunk.launch(
             kernels.write_guesses,
-            *(chunk.values, chunk.expectation, *self._constants, chunk.is_left, filled, *left),
-            *(chunk.rows, chunk.columns, numeric, chunk.expectation.shape[1], most_codes),
+            *(chunk.values, answers, *self._constants, chunk.is_left, filled, *left),
+            *(chunk.rows, chunk.columns, numeric, answers.shape[1], most_codes, int(is_drawn)),
         )
-        return filled, left
 
 
 def _allowed(transform: Transform, regressions: Regressions) -> Tensor:

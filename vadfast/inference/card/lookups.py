@@ -79,7 +79,7 @@ class LookupStages:
         )
         return known
 
-    def vote(self, chunk: Chunk) -> None:
+    def vote(self, chunk: Chunk, expectation: Tensor) -> None:
         if not self._voters:
             return
         programs = min(triton.cdiv(chunk.rows, TILE.value), _VOTE_PROGRAMS)
@@ -88,8 +88,8 @@ class LookupStages:
             votes.add_votes,
             programs,
             TILE_WARPS,
-            *(chunk.values, chunk.is_left, self._pool, *self._records, scratch, chunk.expectation),
-            *(chunk.rows, chunk.columns, chunk.expectation.shape[1]),
+            *(chunk.values, chunk.is_left, self._pool, *self._records, scratch, expectation),
+            *(chunk.rows, chunk.columns, expectation.shape[1]),
             *(self._voters, self._ballots, self._scratch_lines),
             *(_MOST_CANDIDATES, _NEAREST, _FREEDOM, _LEAST_CHANCE),
             num_stages=1,

@@ -6,27 +6,25 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from ...data.transform import LARGEST, Transform
+from ...data.transform import Transform
 from ...kernels.backends import select_steps
 from ...kernels.decoder import Mlp
 from ...kernels.ops import Ops
-from ...kernels.torch_ops.bank import Entries
-from ...kernels.triton.fill import encoding, means
+from ...kernels.triton.fill import means
 from ...kernels.triton.fill.tables import table_of
-from ...kernels.triton.fused.calls import Modes, PackedMlp, Rounds
+from ...kernels.triton.fused.calls import Modes, Rounds
 from ...kernels.triton.lists import RowList
 from ...kernels.triton.ops import TransposedBank
 from ...kernels.triton.steps import TritonSteps
-from ...model.bank import no_hashes
-from ...model.member import Member, evenly
-from ...regressions.stage import Regressions
+from ...model.member import evenly
 from ..amortised import _NEWTON_STEPS, Amortised, Route
 from ..laplace import _CONVERGED, _MOST_ROUNDS, _STEPS
 from ..means import _FAR_WORSE
 from .chunk import Chunk
-from .features import encoder_table, query_table
+from .encoding import Encoded
+from .features import encoder_table, query_table, write_features
+from .members import CardMember, bank_of
 
 _ALIGNED_ROWS = 4  # so that each member's answers start on 16 bytes, and all share their binaries
 
@@ -36,6 +34,7 @@ class _Rows(NamedTuple):
     tallies: Tensor  # as `encode_rows` gives them
     hashes: Tensor
     queries: Tensor  # [rows, features], set for a list of rows at a time
+    expectation: Tensor
 
 
 class _Answers(NamedTuple):
@@ -53,49 +52,29 @@ class _Answers(NamedTuple):
         return Modes(self.outputs[member], self.log_lik[member], self.log_evidence[member])
 
 
-class LatentStage:
-    """Attributes:
-    lists: How many it makes for a chunk.
-    """
-
+class LatentMeans:
     def __init__(
-        self,
-        members: list[Member],
-        decoders: list[PackedMlp],
-        amortised: Amortised | None,
-        regressions: Regressions,
-        first_classes: Tensor,
+        self, members: list[CardMember], amortised: Amortised | None, keys: list[int], first_classes: Tensor
     ) -> None:
-        first, self.lists = members[0], 2 + len(members)
-        self._members, self._decoders, self._amortised = members, decoders, amortised
-        self._is_needed = bool(regressions.latent_means.any())
-        self._encoding = _encoding(first.transform, regressions)
+        first = members[0].member
+        self._members, self._amortised, self._decoder = members, amortised, first.decoder
         self._queries = query_table(first.decoder)
-        self._banks = [_bank(member) for member in members]
         self._constants = (
-            first.decoder.floor.new_tensor([math.log(len(member.bank.z)) for member in members]),
-            torch.stack([member.decoder.floor for member in members]),
-            _units(first.transform, regressions.schema.keys),
+            first.decoder.floor.new_tensor([math.log(len(each.member.bank.z)) for each in members]),
+            torch.stack([each.member.decoder.floor for each in members]),
+            _units(first.transform, keys),
             first.transform._curves[0],
             first_classes,
         )
         if amortised:
             self._inputs = encoder_table(amortised.encoders[0])
             self._guesses = [_guess(first.ops, encoder.network) for encoder in amortised.encoders]
-            self._small_banks = [_bank(member) for member, _ in amortised._taking_part]
+            self._small_banks = [bank_of(member) for member, _ in amortised._taking_part]
 
-    def run(self, chunk: Chunk, hashes: Tensor | None) -> None:
-        """Sets the expectation of each row that has a gap which needs it."""
-        x = chunk.values.new_empty(chunk.values.shape, dtype=torch.float32)
-        tallies, chosen = x.new_empty(chunk.rows, 2), chunk.new_lists(1)
-        sizes = chunk.rows, chunk.columns, self._members[0].transform.columns
-        chunk.launch(
-            encoding.encode_rows, chunk.values, self._encoding, x, tallies, chunk.is_left, *chosen, *sizes
-        )
-        if not self._is_needed:
-            return
-        hashes = no_hashes(x) if hashes is None else hashes.contiguous()
-        rows = _Rows(x, tallies, hashes, x.new_empty(chunk.rows, self._queries.shape[1]))
+    def __call__(self, chunk: Chunk, encoded: Encoded, hashes: Tensor, expectation: Tensor) -> None:
+        """Sets the `expectation` of the chosen rows."""
+        x, tallies, chosen = encoded
+        rows = _Rows(x, tallies, hashes, x.new_empty(chunk.rows, self._queries.shape[1]), expectation)
         answers = self._empty_answers(x)
         if self._amortised:
             chosen = self._by_encoders(self._amortised, chunk, rows, chosen, answers)
@@ -106,14 +85,14 @@ class LatentStage:
     ) -> RowList:
         """Returns the rows that must go the usual way after all."""
         inputs = rows.x.new_empty(chunk.rows, self._inputs.shape[1])
-        _write_features(chunk, rows.x, self._inputs, chosen, inputs)
+        write_features(chunk, rows.x, self._inputs, chosen, inputs)
         rounds = Rounds(_NEWTON_STEPS, _MOST_ROUNDS, _CONVERGED)
         for index, guess in enumerate(self._guesses):
-            self._decoders[index].find_modes(
+            self._members[index].decoder.find_modes(
                 rows.x, guess(inputs), None, chosen, rounds, answers.modes(index)
             )
         if amortised.route.entries:
-            _write_features(chunk, rows.x, self._queries, chosen, rows.queries)
+            write_features(chunk, rows.x, self._queries, chosen, rows.queries)
             for index, bank in enumerate(self._small_banks):
                 _attend(bank, rows, chosen, answers, index)
         unusual = chunk.new_lists(1)
@@ -121,16 +100,16 @@ class LatentStage:
         return unusual
 
     def _by_banks(self, chunk: Chunk, rows: _Rows, chosen: RowList, answers: _Answers) -> None:
-        _write_features(chunk, rows.x, self._queries, chosen, rows.queries)
+        write_features(chunk, rows.x, self._queries, chosen, rows.queries)
         middles, picked = evenly(rows.x, 1), rows.x.new_empty(chunk.rows, 1, dtype=torch.int64)
         rounds = Rounds(_STEPS, _MOST_ROUNDS, _CONVERGED)
-        for index, (member, bank) in enumerate(zip(self._members, self._banks, strict=True)):
+        for index, (member, decoder, bank) in enumerate(self._members):
             _attend(bank, rows, chosen, answers, index)
             refined, attention = chunk.new_lists(1), (answers.log_mass[index], answers.concentration[index])
             chunk.launch(means.choose_refined, *attention, *chosen, *refined)
             bank.pick(rows.queries, rows.hashes, answers.scales[index], middles, picked, refined)
             starts = member.bank.z.contiguous()
-            self._decoders[index].find_modes(rows.x, starts, picked, refined, rounds, answers.modes(index))
+            decoder.find_modes(rows.x, starts, picked, refined, rounds, answers.modes(index))
         self._average(chunk, rows, chosen, answers, None, chosen)  # no row is unusual, so none is appended
 
     def _average(
@@ -142,19 +121,19 @@ class LatentStage:
         route: Route | None,
         unusual: RowList,
     ) -> None:
-        decoder, found = self._members[0].decoder, answers.log_lik if route else answers.log_evidence
+        decoder, found = self._decoder, answers.log_lik if route else answers.log_evidence
         members, has_bank = (route.members, route.entries > 0) if route else (len(self._members), True)
         limits = (float(route.least_cells), float(route.least_fit)) if route else (0.0, 0.0)
         chunk.launch(
             means.average_members,
             *(answers.outputs, found, answers.bank_means, answers.log_mass, answers.concentration),
-            *(rows.tallies, *self._constants, *chosen, chunk.expectation, chunk.is_left, *unusual),
-            *(found.shape[1], members, decoder.columns, len(decoder.classes), chunk.expectation.shape[1]),
+            *(rows.tallies, *self._constants, *chosen, rows.expectation, chunk.is_left, *unusual),
+            *(found.shape[1], members, decoder.columns, len(decoder.classes), rows.expectation.shape[1]),
             *(int(has_bank), int(route is not None), *limits, _FAR_WORSE),
         )
 
     def _empty_answers(self, x: Tensor) -> _Answers:
-        decoder, rows = self._members[0].decoder, len(x) + -len(x) % _ALIGNED_ROWS
+        decoder, rows = self._decoder, len(x) + -len(x) % _ALIGNED_ROWS
         shapes = (decoder.outputs,), (), (), (decoder.columns + decoder.logits,), (), (), (2,)
         return _Answers._make(x.new_empty(len(self._members), rows, *shape) for shape in shapes)
 
@@ -173,38 +152,10 @@ def _guess(ops: Ops, network: Mlp) -> Callable[[Tensor], Tensor]:
     return guess
 
 
-def _write_features(chunk: Chunk, x: Tensor, table: Tensor, chosen: RowList, features: Tensor) -> None:
-    chunk.launch(encoding.row_features, x, table, *chosen, features, chunk.columns, table.shape[1])
-
-
 def _attend(bank: TransposedBank, rows: _Rows, chosen: RowList, answers: _Answers, member: int) -> None:
     results = answers.bank_means, answers.log_mass, answers.concentration, answers.scales
     mean, log_mass, concentration, scales = (each[member] for each in results)
     bank.attend(rows.queries, rows.hashes, mean, log_mass, concentration, scales, chosen)
-
-
-def _bank(member: Member) -> TransposedBank:
-    return TransposedBank(Entries(member.keys, member.values.contiguous(), member.bank.hashes.contiguous()))
-
-
-def _encoding(transform: Transform, regressions: Regressions) -> Tensor:
-    def padded(numbers: Tensor, for_classes: float) -> Tensor:
-        return functional.pad(numbers, (0, len(regressions.schema.classes)), value=for_classes)
-
-    table = encoding.Encoding(
-        centre=padded(transform.centre, 0),
-        scale=padded(transform.scale.where(transform.scale > 0, math.nan), 1),
-        curved=padded(transform.curved, 0),
-        gain=padded(transform.gain, 1),
-        offset=padded(transform.offset, 0),
-        low_mass=padded(transform.censored[0], -math.inf),
-        high_mass=padded(transform.censored[1], math.inf),
-        clip=padded(transform.clip.clamp(max=LARGEST), math.inf),
-        least_familiar=regressions.ends[0],
-        most_familiar=regressions.ends[1],
-        needs_latent=regressions.latent_means,
-    )
-    return table_of(table)
 
 
 def _units(transform: Transform, keys: list[int]) -> Tensor:

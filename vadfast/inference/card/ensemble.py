@@ -1,0 +1,118 @@
+"""Queues the stages of a fill or a draw on a card, and then waits once to learn which rows they left out."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from ...lookups.lookup import Lookups
+from ...model.bank import no_hashes
+from ...regressions.stage import Regressions
+from ..amortised import Amortised
+from .blending import Blending
+from .chunk import Chunk
+from .draws import LatentDraws
+from .encoding import Encoding
+from .guesses import Guesses
+from .lookups import LookupStages
+from .means import LatentMeans
+from .members import CardMember
+from .sweep import Sweeps
+
+# The definitions in torch. They take rows and hashes, and the second also draws, seeds and the first row.
+Fill = Callable[[Tensor, Tensor | None], Tensor]
+Draws = Callable[[Tensor, Tensor, range, tuple[int, int], int], Iterator[tuple[int, Tensor]]]
+
+_DRAWN_CELLS = 1 << 27  # between two waits
+
+
+class CardEnsemble:
+    """A model's tables on the card. Making them waits for it many times, so they are kept.
+
+    The kernels leave out a row that has a cell beyond the training range, or that diverges. A fill also
+    leaves out one that is wide and mostly empty.
+    """
+
+    def __init__(
+        self,
+        members: list[CardMember],
+        amortised: Amortised | None,
+        regressions: Regressions,
+        lookups: Lookups,
+    ) -> None:
+        self._members, self._amortised, self._regressions = members, amortised, regressions
+        self._transform = members[0].member.transform
+        starts = list(
+            accumulate(regressions.schema.classes, initial=self._transform.columns)
+        )  # in an expectation
+        self._first_classes, self._width = torch.tensor(starts, device=regressions.device), starts[-1]
+        self._lookups = LookupStages(lookups, regressions)
+        self._guesses = Guesses(self._transform, regressions, self._first_classes)
+
+    @cached_property
+    def _fill_stages(self) -> tuple[Encoding, LatentMeans, Blending]:
+        regressions = self._regressions
+        return (
+            Encoding(self._transform, regressions, regressions.latent_means),
+            LatentMeans(self._members, self._amortised, regressions.schema.keys, self._first_classes),
+            Blending(regressions, self._first_classes),
+        )
+
+    @cached_property
+    def _draw_stages(self) -> tuple[Encoding, LatentDraws, Sweeps]:
+        regressions = self._regressions
+        return (
+            Encoding(self._transform, regressions, regressions.latent_draws),
+            LatentDraws(self._members, regressions.schema.keys, self._first_classes),
+            Sweeps(regressions),
+        )
+
+    def fill(self, values: Tensor, hashes: Tensor | None, in_torch: Fill) -> Tensor:
+        """As `in_torch`, which gets the rows that the kernels leave out."""
+        encode, expect, blend = self._fill_stages
+        chunk = Chunk(self._lookups.fill(values))
+        expectation = values.new_empty(chunk.rows, self._width)  # set only as far as the gaps need it
+        if encoded := encode(chunk):
+            expect(chunk, encoded, no_hashes(values) if hashes is None else hashes.contiguous(), expectation)
+        del encoded  # whose memory the next stage can use
+        blend(chunk, expectation)
+        self._lookups.vote(chunk, expectation)
+        filled, left = torch.empty_like(chunk.values), chunk.new_lists(1)
+        self._guesses(chunk, expectation, filled, left, is_drawn=False)
+        if count := int(left.length):
+            rows = left.places[0, :count].sort().values.long()
+            filled[rows] = in_torch(values[rows], hashes if hashes is None else hashes[rows])
+        return filled
+
+    def draws(
+        self,
+        values: Tensor,
+        hashes: Tensor,
+        numbers: range,
+        seeds: tuple[int, int],
+        first_row: int,
+        in_torch: Draws,
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Likewise. It waits once for as many draws as it holds at a time."""
+        encode, draw_latent, sweep = self._draw_stages
+        chunk = Chunk(self._lookups.fill(values))
+        encoded, at_once = encode(chunk), max(_DRAWN_CELLS // values.numel(), len(self._members))
+        for draws in (numbers[first : first + at_once] for first in range(0, len(numbers), at_once)):
+            cells, left = chunk.values.repeat(len(draws), 1, 1), chunk.new_lists(len(draws))
+            if encoded:
+                draw_latent(chunk, encoded, hashes.contiguous(), cells, draws, seeds[1], first_row)
+            sweep(chunk, cells, draws, seeds, first_row)
+            drawn = torch.empty_like(cells)
+            for index in range(len(draws)):
+                self._guesses(chunk, cells[index], drawn[index], left.take(index), is_drawn=True)
+            if any(counts := left.length.tolist()):
+                rows = torch.cat([each[:count] for each, count in zip(left.places, counts, strict=True)])
+                rows = rows.unique().long()
+                # Noise is keyed by position, so the rows between stay in place, with no gaps.
+                start, stop = int(rows[0]), int(rows[-1]) + 1
+                given = values[start:stop].nan_to_num().index_copy_(0, rows - start, values[rows])
+                for draw, own in in_torch(given, hashes[start:stop], draws, seeds, first_row + start):
+                    drawn[draw - draws.start, rows] = own[rows - start]
+            yield from zip(draws, drawn, strict=True)

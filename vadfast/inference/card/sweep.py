@@ -1,0 +1,178 @@
+"""The regressions' stage of a draw on a card. `Regressions.sweep` defines it."""
+
+from dataclasses import fields, replace
+from typing import TypeVar
+
+import torch
+import triton
+from torch import Tensor
+from torch.nn import functional
+
+from ...kernels.philox import Stream, derive_key
+from ...kernels.randomness import generator, uniform
+from ...kernels.torch_ops.cells import INPUTS
+from ...kernels.triton import launching
+from ...kernels.triton.fill import sweep as kernels
+from ...kernels.triton.fill.prediction import CELL_WARPS, CELLS
+from ...kernels.triton.fill.residuals import Donors
+from ...kernels.triton.fill.tables import table_of
+from ...regressions import block as blocks
+from ...regressions import donors, mending, rounding, sweep
+from ...regressions.block import Block
+from ...regressions.linear.coefficients import CoefficientDraws, ObservedRows
+from ...regressions.linear.normal import Normal
+from ...regressions.stage import Regressions
+from .chunk import Chunk
+from .conditioning import Conditioner
+from .predictors import compiled_in, predictors_of
+
+_Part = TypeVar("_Part", Normal, ObservedRows)
+
+_FACTOR_CELLS = 1 << 27  # at once
+_PROGRAMS_PER_PROCESSOR = 4
+
+
+class Sweeps:
+    def __init__(self, regressions: Regressions) -> None:
+        self._regressions, self._blocks = regressions, []
+        is_done = torch.zeros_like(regressions.latent_draws)
+        for block in regressions.blocks:
+            self._blocks.append(_BlockSweep(block, is_done[block.features.column], regressions.starts))
+            is_done[block.features.column[block.is_own]] = True
+
+    def __call__(
+        self, chunk: Chunk, cells: Tensor, draws: range, seeds: tuple[int, int], first_row: int
+    ) -> None:
+        """Completes `cells` [draws, rows, columns]. The `seeds` are of the coefficients and the noise."""
+        streams = [Stream(derive_key(seeds[1], "sweep", draw), first_row) for draw in draws]
+        sizes = chunk.rows, chunk.columns + 1
+        chances = torch.stack(
+            [uniform(self._regressions.ops, each, *sizes, cells.device) for each in streams]
+        )
+        for index, block in enumerate(self._blocks):
+            block(chunk, cells, chances, block.parameters(seeds[0], index, draws))
+
+
+class _BlockSweep:
+    """`is_done` [features] marks those that earlier blocks draw."""
+
+    def __init__(self, block: Block, is_done: Tensor, starts: Tensor) -> None:
+        features, order = block.features, _order(block, is_done)
+        self._block, self._swept = block, int((block.is_own | is_done).sum())
+        self._condition = Conditioner(block, order, block.is_own, len(features))
+        self._predictors = predictors_of(block, order, starts, drawing=True)
+        self._sweeping = _sweeping(block, order, self._condition.readings, self._predictors.inputs)
+        own = block.donors
+        self._donors = Donors._make(
+            each.contiguous() for each in (*own.splits, own.counts, own._starts, own.residuals)
+        )
+        self._lines = 2 * len(features) + kernels.PREDICTED_LINES.value * max(
+            span.stop - span.start for span in features.spans
+        )
+        self._order, self._normal, self._observed = (
+            order.cpu(),
+            _on_host(block.normal),
+            _on_host(block.observed),
+        )
+
+    def parameters(self, seed: int, index: int, draws: range) -> tuple[Tensor, Tensor]:
+        """Each draw's departures from the fitted regressions, and the seeds of its keys' errors.
+
+        They are worked out on the host, which has their random numbers, and sent without a wait.
+        """
+        randoms = [generator(seed, f"coefficients {index}", draw) for draw in draws]
+        coefficients, order = CoefficientDraws(self._normal, self._observed, randoms), self._order
+        slopes = (coefficients._slopes @ coefficients._whiten.T)[:, :, order]  # on the centred features
+        scalars = torch.stack([coefficients._intercepts, coefficients.factors], dim=2)
+        parameters = torch.cat([slopes, scalars], dim=2)[order].transpose(0, 1)
+        seeds = torch.tensor([int(each.integers(2**62)) for each in randoms], device="cpu")
+        return launching.upload(parameters, self._donors.counts.device), launching.upload(
+            seeds, self._donors.counts.device
+        )
+
+    def __call__(
+        self, chunk: Chunk, cells: Tensor, chances: Tensor, parameters: tuple[Tensor, Tensor]
+    ) -> None:
+        features, draws = len(self._order), len(cells)
+        step = max(_FACTOR_CELLS // features**2, 1)
+        for rows in (slice(first, first + step) for first in range(0, chunk.rows, step)):
+            part = chunk.part(rows)
+            found = self._condition(part, wants_factor=True)
+            most = _PROGRAMS_PER_PROCESSOR * launching.processors(cells.device)
+            programs = min(triton.cdiv(part.rows, CELLS.value) * draws, most)
+            launching.launch(
+                kernels.sweep_rows,
+                programs,
+                CELL_WARPS,
+                *(cells[:, rows], chances[:, rows], part.is_left),
+                *(found.x, found.variance, found.factor, found.gaps, found.gap_counts),
+                *(*parameters, self._predictors, self._sweeping, self._donors),
+                cells.new_empty(programs, self._lines, CELLS.value),
+                chances.new_empty(programs, 2 * INPUTS, CELLS.value),
+                *(draws, chunk.rows, part.rows, chunk.columns, features, self._swept),
+                *(len(self._block.keys.columns), self._lines, self._donors.splits.shape[1].bit_length()),
+                *(*compiled_in(self._block), donors.TREES, donors._STEPS),
+                num_stages=1,
+            )
+
+
+def _on_host(part: _Part) -> _Part:
+    return replace(part, **{field.name: getattr(part, field.name).cpu() for field in fields(part)})
+
+
+def _order(block: Block, is_done: Tensor) -> Tensor:
+    """As in `Sweep`. A column's features have the same turn and weight, so they stay together."""
+    features = block.features
+    firsts = torch.tensor(features.firsts, device=is_done.device)[features.owner]
+    turn = torch.where(block.is_own, block.turn, 2 * len(features)).masked_fill(is_done, -1)
+    order = torch.arange(len(features), device=is_done.device)
+    for key in (
+        ~block.is_drawn,
+        features.owner,
+        -block.weights.latent_draws[firsts],
+        ~features.is_class,
+        turn,
+    ):
+        order = order[key[order].argsort(stable=True)]
+    return order
+
+
+def _sweeping(block: Block, order: Tensor, readings: Tensor, inputs: Tensor) -> kernels.Sweeping:
+    """`inputs` are already in the sweep's order."""
+    limits = kernels.Limits(
+        latent_noise=blocks._LATENT_NOISE,
+        exact_noise=blocks._EXACT_NOISE,
+        most_factor=mending._MOST_FACTOR,
+        most_term=mending._MOST_TERM,
+        correction_scale=mending._CORRECTION_SCALE,
+        least_chance=mending._LEAST_CHANCE,
+        furthest=rounding._FURTHEST,
+        most_surprise=sweep._MOST_SURPRISE,
+    )
+    factors = torch.stack([_padded(inputs[:, side]) for side in mending._PAIRS], dim=1)
+    slopes = block.slopes[order].mT.split([mending._PRODUCTS, INPUTS, 2], dim=2)
+    tensors = factors, torch.stack([_padded(each) for each in slopes], dim=2), block.rounding.levels.T
+    tables = readings, _drawings(block, order), readings.new_tensor(limits)
+    return kernels.Sweeping._make(each.contiguous() for each in (*tables, *tensors))
+
+
+def _padded(terms: Tensor) -> Tensor:
+    return functional.pad(terms, (0, INPUTS - terms.shape[-1]))
+
+
+def _drawings(block: Block, order: Tensor) -> Tensor:
+    features, counts = block.features, block.rounding.counts
+    sizes = features.owner[order].unique_consecutive(return_counts=True)[1]
+    table = kernels.Drawing(
+        number=torch.arange(len(order), device=order.device),
+        stop=sizes.cumsum(0).repeat_interleave(sizes)[order.argsort()],
+        is_class=features.is_class,
+        label=features.limits[1].where(features.is_two_valued, features.level),
+        last_label=features.limits[0].where(features.is_two_valued, features.base),
+        spread=block.donors.spread,
+        reach=block.donors.reach,
+        first_tree=block.donors.firsts,
+        first_level=counts.cumsum(0) - counts,
+        levels=counts,
+    )
+    return table_of(table)[:, order]
