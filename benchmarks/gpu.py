@@ -39,6 +39,7 @@ SHAPE = SHAPES["narrow"]
 _REPEATS = 20  # of a job of a millisecond or so, which one launch and one wait would distort
 _RULE = LatentRule(0.07, betas=(0.9, 0.99))
 _SCORED_ROWS = 200_000
+_DRAWS, _DRAWN_ROWS = 5, 1_000_000
 _TABLES = ("iris", "wine", "diabetes", "breast_cancer", "digits")
 _SEEDS = 3  # two runs that round differently end about as far apart as two seeds do
 
@@ -247,6 +248,9 @@ def defaults(run: Run) -> Iterator[Figure]:
     name = next(iter(tables))
     filling = _seconds(replace(run, rounds=max(run.rounds, 5)), partial(models[name].impute, tables[name]))
     yield Figure(f"impute alone, of {name}", len(x) / filling / 1e6, "{:,.1f} million rows/s", least=20)
+    rows = tables[name][:_DRAWN_ROWS]
+    drawing = _seconds(run, partial(models[name].draw, rows, n=_DRAWS))
+    yield Figure(f"{_DRAWS} draws of {len(rows):,} rows", drawing, "{:.2f} s")
 
 
 def tables(run: Run) -> Iterator[Figure]:

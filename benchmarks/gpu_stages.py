@@ -58,19 +58,23 @@ STAGES = {
     "kernels": [
         _python("-m benchmarks.gpu_selfcheck")._replace(retries=ASSEMBLER_SETTINGS, seconds=90),
         _tests("tests/kernels/test_gpu_launch.py", _RACES),
-        _tests(_FILL_TESTS, "not simulated", workers=4),
+        _tests(_FILL_TESTS, "not simulated and not another_shape", workers=4),
         _python("-m benchmarks.gpu --parts kernels --rows 2000000"),
     ],
     "tests": [_tests("tests/kernels", f"{_ON_THE_CARD} and not offsets and not {_RACES}")],
     "features": [
         _tests("tests/test_backends.py tests/test_gpu.py", _ON_THE_CARD),
+        _tests(_FILL_TESTS, "another_shape", workers=6),
         # One at a time, since each may take 36 GB of the card.
         _tests("tests/kernels", f"{_ON_THE_CARD} and offsets", workers=0),
     ],
     "sanitize": [
         _sanitized("memcheck", TRITON_KERNELS + CUDA_KERNELS, "triton or cuda"),
         _sanitized(
-            "memcheck", (*FILL_KERNELS, *DRAW_KERNELS, "attend", "pick"), "as_torch_does", _FILL_TESTS
+            "memcheck",
+            (*FILL_KERNELS, *DRAW_KERNELS, "attend", "pick"),
+            "as_torch_does and not another_shape",
+            _FILL_TESTS,
         ),
         _sanitized("racecheck", CUDA_KERNELS, "cuda"),  # it takes Triton's own reductions for races
     ],

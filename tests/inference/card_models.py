@@ -146,3 +146,54 @@ def moved(value, ops, device):
     if isinstance(value, list | tuple):
         return getattr(value, "_make", type(value))(moved(each, ops, device) for each in value)
     return value
+
+
+def _shaped(table, **options):
+    sizes = {"epochs": 10, "hidden": (8, 8), "latent_dim": 2, "effort": "fast", "find_rules": False}
+    return vadfast.fit(table, **sizes | options)._ensemble, torch.tensor(table[:30])
+
+
+def _with_blocks(change):
+    model, rows = _shaped(hide(correlated(300, 5, noise=0.3)), members=1)
+    blocks = change(*model.regressions.blocks)
+    return replace(model, regressions=replace(model.regressions, blocks=blocks)), rows
+
+
+def _without_the_latent_model(block):
+    zeros = torch.zeros_like(block.weights.latent)
+    return [replace(block, weights=replace(block.weights, latent=zeros, latent_draws=zeros))]
+
+
+def _halves(block):
+    is_first = torch.arange(len(block.features)) < 2
+    return [replace(block, is_own=is_first), replace(block, is_own=~is_first)]
+
+
+def _empty_columns():
+    table = hide(correlated(300, 5, noise=0.3))
+    table[:, 1], table[20:, 2] = np.nan, np.nan
+    return _shaped(table, members=3)
+
+
+def _only_categories():
+    table = np.digitize(correlated(300, 5, noise=0.3), [-0.5, 0.5]).astype(float)
+    table[:, 4] = np.arange(300) % 32
+    return _shaped(hide(table), kinds=dict.fromkeys(range(5), "category"))
+
+
+def _wide():
+    """Its encoder has too many inputs for the fused kernel. One row is half empty, and one mostly."""
+    model, rows = _shaped(hide(correlated(600, 100, noise=0.3), 0.1), members=1)
+    rows[1, 10:], rows[2, 50:] = np.nan, np.nan
+    return amortised(model, Route(members=1, entries=0)), rows[:12]
+
+
+# Each gives a model and some rows.
+SHAPES = {
+    "no blocks": lambda: _with_blocks(lambda block: []),
+    "two blocks": lambda: _with_blocks(_halves),
+    "no latent model": lambda: _with_blocks(_without_the_latent_model),
+    "empty columns": _empty_columns,
+    "only categories": _only_categories,
+    "wide": _wide,
+}

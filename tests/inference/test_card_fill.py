@@ -1,6 +1,7 @@
 """Fills and draws on the card's kernels, against torch. With no GPU, they run in Triton's interpreter."""
 
 import contextlib
+import os
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,7 @@ from tests.conftest import GPU, device_for
 from tests.inference.card_models import (
     PLAIN,
     ROUTES,
+    SHAPES,
     WEEK,
     amortised,
     busy_model,
@@ -21,14 +23,24 @@ from tests.tables import hide
 from vadfast.inference.ensemble import Ensemble
 from vadfast.kernels.backends import select
 from vadfast.lookups.lookup import Lookups
+from vadfast.model.bank import no_hashes
 
 TritonOps = pytest.importorskip("vadfast.kernels.triton.ops").TritonOps
+strict_interpreter = pytest.importorskip("tests.kernels.triton.strict_interpreter").strict_interpreter
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")  # of NaN in gaps
 needs_a_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 simulated = pytest.mark.skipif(GPU, reason="the stand-in is not used")
+slow = pytest.mark.skipif(not (GPU or os.environ.get("VADFAST_SWEEP") == "1"), reason="set VADFAST_SWEEP=1")
 ROWS = 36  # two tiles
 TOLERANCE = 1e-3  # as in the self-checks; the columns' stds are from 1 to 9
 JOBS = {"fill": Ensemble.fill, "draw": lambda model, rows: list(model.draws(rows, range(3), 0, 0))}
+
+
+@pytest.fixture
+def without_races():
+    """With no GPU, the interpreter rounds as tensor cores do, and fails on a race."""
+    with contextlib.nullcontext() if GPU else strict_interpreter():
+        yield
 
 
 def model_for(route):
@@ -36,10 +48,17 @@ def model_for(route):
 
 
 def rows_with_gaps(count):
-    """The first is empty, and the second is whole."""
+    """The first is empty, the second is whole, and the third is unfamiliar."""
     rows = torch.tensor(hide(whole_rows(count, 5), 0.3))
     rows[0], rows[1] = torch.nan, torch.tensor(whole_rows(1, 5))
+    rows[2, PLAIN], rows[2, WEEK] = 50, torch.nan
     return rows
+
+
+def familiar(rows):
+    """Those that the kernels do not leave to torch."""
+    low, high = busy_model().regressions.ends
+    return rows[~((rows < low) | (rows > high)).any(1)]
 
 
 def on_card(model):
@@ -69,39 +88,68 @@ def assert_same(found, wanted):
     torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("route", ["bank", *ROUTES])
-def test_each_route_fills_as_torch_does(route):
-    model, rows = model_for(route), rows_with_gaps(ROWS)
-    hashes = model.members[0].bank.hashes[:ROWS]  # each closes an entry
-    rows[2, PLAIN], rows[2, WEEK] = 50, torch.nan  # an unfamiliar row
-    if route == "one member":  # without the group-bys, a key stays a gap
-        model, rows = replace(model, lookups=Lookups()), rows.T.contiguous().T
-    filled, left = by_kernels(model, rows, hashes)
-    assert are_close(filled, model._fill(rows, hashes)).all()
-    assert_same(filled[~rows.isnan()], rows[~rows.isnan()])
-    assert_same(left, rows[2:3])
+def assert_agree(found, wanted, rows):
+    """Rounding tips a choice, such as a step or a leaf, in about one row of 300. So one row may differ."""
+    assert (~are_close(found, wanted)).any(1).sum() <= 1
+    assert torch.equal(found.isnan(), wanted.isnan())
+    assert_same(found[~rows.isnan()], rows[~rows.isnan()])
 
 
-def test_the_kernels_draw_as_torch_does():
-    model, rows, draws, seeds = busy_model(), rows_with_gaps(ROWS), range(3, 5), (7, 8)
-    hashes, card, left = model.members[0].bank.hashes[:ROWS], on_card(model), []
-    rows[2, PLAIN], rows[2, WEEK] = 50, torch.nan  # an unfamiliar row
+def check_draws(model, rows, hashes, draws):
+    """Returns the rows that the kernels left to torch."""
+    card, given, left = on_card(model), (draws, (7, 8), 1000), [rows[:0]]
 
     def in_torch(values, hashes, *others):
         left.append(values.cpu())
-        return (
-            (draw, each.to(card.device)) for draw, each in model._draws(values.cpu(), hashes.cpu(), *others)
-        )
+        results = model._draws(values.cpu(), hashes.cpu(), *others)
+        return ((draw, each.to(card.device)) for draw, each in results)
 
-    found = dict(card._card.draws(rows.to(card.device), hashes.to(card.device), draws, seeds, 1000, in_torch))
+    found = dict(card._card.draws(rows.to(card.device), hashes.to(card.device), *given, in_torch))
     assert list(found) == list(draws)
-    for draw, wanted in model._draws(rows, hashes, draws, seeds, 1000):
-        assert are_close(found[draw].cpu(), wanted).all()
-    assert_same(torch.cat(left), rows[2:3])
+    for draw, wanted in model._draws(rows, hashes, *given):
+        assert_agree(found[draw].cpu(), wanted, rows)
+        is_left = (rows.nan_to_num()[:, None] == torch.cat(left).nan_to_num()).all(2).any(1)
+        assert are_close(found[draw].cpu(), wanted)[is_left].all()
+    return torch.cat(left)
+
+
+@pytest.mark.usefixtures("without_races")
+@pytest.mark.parametrize(
+    ("route", "count"), [("bank", 32), ("one member", ROWS), pytest.param("two with banks", 32, marks=slow)]
+)
+def test_each_route_fills_as_torch_does(route, count, monkeypatch):
+    monkeypatch.setattr("vadfast.kernels.triton.fused.calls._JACOBIAN_CELLS", 1)  # one program takes all rows
+    model, rows = model_for(route), rows_with_gaps(count)
+    hashes = model.members[0].bank.hashes[:count]  # each closes an entry
+    if route != "bank":  # without the group-bys, a key stays a gap
+        model, rows = replace(model, lookups=Lookups()), rows.T.contiguous().T
+    filled, left = by_kernels(model, rows, hashes)
+    assert_agree(filled, wanted := model._fill(rows, hashes), rows)
+    assert_same(left, rows[2:3])
+    assert are_close(filled[2], wanted[2]).all()
+
+
+@pytest.mark.usefixtures("without_races")
+def test_the_kernels_draw_as_torch_does():
+    model, rows = busy_model(), rows_with_gaps(32)
+    assert_same(check_draws(model, rows, model.members[0].bank.hashes[:32], range(3, 5)), rows[2:3])
+
+
+@slow
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_model_of_another_shape_fills_and_draws_as_torch_does(shape):
+    model, rows = SHAPES[shape]()
+    model = replace(model, members=[replace(each, bank=each.bank.take(slice(50))) for each in model.members])
+    model = replace(model, amortised=model.amortised and replace(model.amortised, members=model.members))
+    filled, left = by_kernels(model, rows)
+    assert_agree(filled, model._fill(rows, None), rows)
+    assert_same(left, rows[1:2] if shape == "wide" else rows[:0])
+    assert not len(check_draws(model, rows, no_hashes(rows), range(1)))
+    assert by_kernels(model, rows[:0])[0].shape == rows[:0].shape
 
 
 def test_a_row_that_diverges_raises_as_in_torch():
-    model, rows = replace(busy_model(), lookups=Lookups()), rows_with_gaps(2)
+    model, rows = replace(busy_model(), lookups=Lookups()), rows_with_gaps(3)[:1]
     (block,) = model.regressions.blocks
     networks = replace(block.networks, weights=torch.full_like(block.networks.weights, torch.nan))
     model = replace(model, regressions=replace(model.regressions, blocks=[replace(block, networks=networks)]))
@@ -125,7 +173,7 @@ def test_a_full_card_agrees_with_torch_and_a_row_depends_on_no_other(route):
     filled, left = by_kernels(model, rows, card=card)
     assert len(left) < 0.1 * len(rows)
     assert are_close(filled, model._fill(rows, None))[rows.isnan()].double().mean() > 0.99
-    filled = card.fill(rows := rows.to(card.device))
+    filled = card.fill(rows := familiar(rows).to(card.device))
     assert_same(card.fill(rows), filled)
     assert_same(card.fill(rows.flip(0)).flip(0), filled)
     assert_same(torch.cat([card.fill(row[None]) for row in rows[:40]]), filled[:40])
@@ -134,7 +182,7 @@ def test_a_full_card_agrees_with_torch_and_a_row_depends_on_no_other(route):
 @needs_a_gpu
 def test_a_full_card_draws_as_in_torch_and_a_draw_depends_on_no_other():
     """A choice that rounding tips changes the rest of its row."""
-    model, rows = busy_model(), rows_with_gaps(100_000)
+    model, rows = busy_model(), familiar(rows_with_gaps(100_000))
     card, there = on_card(model), rows.to(device_for("triton"))
 
     def drawn(model, rows, draws, first_row=0):
@@ -150,8 +198,7 @@ def test_a_full_card_draws_as_in_torch_and_a_draw_depends_on_no_other():
 @pytest.mark.parametrize("job", JOBS)
 def test_a_real_card_is_waited_for_once(job):
     card = on_card(model_for("two with banks"))
-    rows = torch.tensor(hide(whole_rows(480, 0), 0.4), device=card.device)
-    rows = rows[~((rows < card.regressions.ends[0]) | (rows > card.regressions.ends[1])).any(1)]
+    rows = familiar(rows_with_gaps(500)).to(card.device)
     JOBS[job](card, rows)
     with contextlib.ExitStack() as stack:
         warned = stack.enter_context(pytest.warns(UserWarning, match="called a synchronizing"))

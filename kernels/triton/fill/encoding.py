@@ -38,18 +38,19 @@ class Feature(NamedTuple):
 _ENCODING, _FEATURE = tl.constexpr(len(Encoding._fields)), tl.constexpr(len(Feature._fields))
 
 
-@triton.jit(do_not_specialize=["values", "count", "rows", "columns", "numeric"])
+@triton.jit(do_not_specialize=["values", "count", "rows", "columns", "numeric", "most_gaps"])
 def encode_rows(
     values: tl.tensor,  # float64 [rows, columns]
     table: tl.tensor,  # of `Encoding`
     x: tl.tensor,  # float32 [rows, columns]
     tallies: tl.tensor,  # float32 [rows, 2] of the cells of x that are observed, and of the exact numbers
-    is_left: tl.tensor,  # int32 [rows] set where a row has a gap and an unfamiliar cell
+    is_left: tl.tensor,  # int32 [rows] set where a row has a gap and an unfamiliar cell, or over `most_gaps`
     places: tl.tensor,  # gets the other rows that need the latent model
     count: tl.tensor,
     rows: tl.int64,
     columns: tl.int32,
     numeric: tl.int32,
+    most_gaps: tl.int32,
 ) -> None:
     row, active = own_rows(rows)
     zeros = tl.zeros((ROWS,), tl.int32)
@@ -73,8 +74,9 @@ def encode_rows(
         exact += count_in_row(is_finite(y) & (column < numeric))
     tl.store(tallies + 2 * row, observed.to(tl.float32), active)
     tl.store(tallies + 2 * row + 1, exact.to(tl.float32), active)
-    tl.store(is_left + row, ((gaps > 0) & (unfamiliar > 0)).to(tl.int32), active)
-    append(places, count, row, (latent_gaps > 0) & (unfamiliar == 0))
+    left = ((gaps > 0) & (unfamiliar > 0)) | (gaps > most_gaps)
+    tl.store(is_left + row, left.to(tl.int32), active)
+    append(places, count, row, (latent_gaps > 0) & ~left)
 
 
 @triton.jit(do_not_specialize=["count", "columns", "size"])

@@ -174,11 +174,23 @@ def _sum_leaves(
     NODES: tl.constexpr = 2**DEPTH - 1
     total = tl.zeros((CELLS,), tl.float32)
     for start in range(first, stop, _TREES_AT_ONCE):
+        nodes: tl.tuple = ()
+        for _ in tl.static_range(_TREES_AT_ONCE):
+            nodes += (tl.zeros((CELLS,), tl.int32),)
+        for _ in tl.static_range(DEPTH):
+            # The compiler keeps the order of the loads, so all the trees take each step together.
+            at: tl.tuple = ()
+            for i in tl.static_range(_TREES_AT_ONCE):
+                at += (tl.minimum(start + i, stop - 1) * NODES + nodes[i],)
+            splits = [tl.load(block.splits + each).to(tl.int32) for each in at]
+            thresholds = [tl.load(block.thresholds + each) for each in at]
+            values = [tl.load(seen + each * CELLS) for each in splits]
+            children: tl.tuple = ()
+            for i in tl.static_range(_TREES_AT_ONCE):
+                children += (2 * nodes[i] + 1 + (values[i] > thresholds[i]).to(tl.int32),)
+            nodes = children
         for i in tl.static_range(_TREES_AT_ONCE):
-            tree, node = tl.minimum(start + i, stop - 1), tl.zeros((CELLS,), tl.int32)
-            for _ in tl.static_range(DEPTH):
-                node = descend(seen, block.splits + tree * NODES, block.thresholds + tree * NODES, node)
-            leaf = tl.load(block.leaves + tree * (NODES + 1) + node - NODES)
+            leaf = tl.load(block.leaves + tl.minimum(start + i, stop - 1) * (NODES + 1) + nodes[i] - NODES)
             total += tl.where(start + i < stop, leaf, 0.0)
     return total
 

@@ -12,6 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 ROWS, STRIP, WARPS = tl.constexpr(32), tl.constexpr(32), 8  # a tile is ROWS rows, STRIP columns at a time
+# Of a thread. These kernels mostly wait for memory, so more programs at once are worth a few spills.
+MOST_REGISTERS = 128
 INF = tl.constexpr(math.inf)
 _MOST_SIZE = tl.constexpr(1e150)  # whose square is finite
 

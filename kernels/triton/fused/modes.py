@@ -20,7 +20,8 @@ from .mlp import LANES, Network, forward, read_network
 from .newton import climb, head_slopes, inner_matrices, last_tangent, load_latents, outputs_of, store_outputs
 from .packing import HEAD
 
-STRIP = tl.constexpr(4)  # lines of the square at once
+STRIP = tl.constexpr(4)  # lines of the square that are eliminated at once
+_SUMS = tl.constexpr(256)  # of a lane's square that are added up at once
 
 
 def workspace_size(padded_latents: int, located_heads: int) -> int:
@@ -182,18 +183,29 @@ def _is_logit_of(categorical: tl.tensor, output: tl.tensor, network: Network) ->
 
 @triton.jit
 def _multiply(jacobian: tl.tensor, square: tl.tensor, network: Network, LATENTS: tl.constexpr) -> None:
-    """Each lane's J' W J, in full float32. Every value is [STRIP, LATENTS, LANES]."""
-    sizes = network.sizes
-    strip, j, lane = _square_places(LATENTS)
-    for first in range(0, sizes.latents, STRIP):
-        i, total = first + strip, tl.zeros((STRIP, LATENTS, LANES), tl.float32)
-        exists = (i < sizes.latents) & (j < sizes.latents)
+    """Each lane's J' W J, in full float32, for as many lines at once as the registers hold."""
+    LINES: tl.constexpr = _SUMS // LATENTS
+    sizes, j, lane = network.sizes, tl.arange(0, LATENTS)[:, None], tl.arange(0, LANES)[None, :]
+    for first in range(0, sizes.latents, LINES):
+        totals: tl.tuple = ()
+        for _ in tl.static_range(LINES):
+            totals += (tl.zeros((LATENTS, LANES), tl.float32),)
         for head in range(sizes.located_heads):
             width = tl.load(network.head_starts + head + 1) - tl.load(network.head_starts + head)
+            slopes = jacobian + head * (HEAD * LATENTS * LANES) + lane
+            ahead = tl.load(slopes + j * LANES, j < sizes.latents, 0.0)
             for slot in range(width):
-                slopes = jacobian + (head * HEAD + slot) * (LATENTS * LANES) + lane
-                total += tl.load(slopes + i * LANES, exists, 0.0) * tl.load(slopes + j * LANES, exists, 0.0)
-        tl.store(square + (i * LATENTS + j) * LANES + lane, total)
+                own, line = slopes + slot * (LATENTS * LANES), ahead
+                # Loading the next output's slopes now hides the wait for them.
+                ahead = tl.load(own + (LATENTS + j) * LANES, (j < sizes.latents) & (slot + 1 < width), 0.0)
+                added: tl.tuple = ()
+                for i in tl.static_range(LINES):
+                    added += (
+                        totals[i] + tl.load(own + (first + i) * LANES, first + i < sizes.latents, 0.0) * line,
+                    )
+                totals = added
+        for i in tl.static_range(LINES):
+            tl.store(square + ((first + i) * LATENTS + j) * LANES + lane, totals[i])
 
 
 @triton.jit
@@ -204,7 +216,8 @@ def _factorise(
 
     Step k reads line k, which is final, and changes only later lines. So it needs one barrier.
     """
-    strip, j, lane = _square_places(LATENTS)
+    strip = tl.arange(0, STRIP)[:, None, None]
+    j, lane = tl.arange(0, LATENTS)[None, :, None], tl.arange(0, LANES)[None, None, :]
     log_det = tl.zeros((1, 1, LANES), tl.float32)
     for k in range(latents):
         tl.debug_barrier()
@@ -222,9 +235,3 @@ def _factorise(
             tl.store(at, tl.where(j == k, 0.0, tl.load(at, later, 0.0)) - ratio * line, later)
     tl.debug_barrier()
     return tl.reshape(log_det, (LANES, 1))
-
-
-@triton.jit
-def _square_places(LATENTS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    strip = tl.arange(0, STRIP)[:, None, None]
-    return strip, tl.arange(0, LATENTS)[None, :, None], tl.arange(0, LANES)[None, None, :]

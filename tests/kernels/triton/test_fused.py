@@ -117,7 +117,13 @@ def test_nan_in_the_weights_reaches_the_log_likelihood(triton_target, activation
 @pytest.mark.skipif(not GPU, reason="too slow in Triton's interpreter")
 @pytest.mark.parametrize(
     ("op", "sizes"),
-    [*((op, (16, 64, 3)) for op in OPS), ("gauss_newton", (32, 128, 3)), ("decode", (64, 128, 2))],
+    [
+        *((op, (16, 64, 3)) for op in OPS),
+        ("gauss_newton", (32, 128, 3)),
+        ("decode", (64, 128, 2)),
+        ("find_modes", (16, 64, 3)),
+        ("find_modes", (32, 128, 3)),
+    ],
     ids=str,
 )
 def test_the_self_check_passes(triton_target, op, sizes):

@@ -8,6 +8,7 @@ from ...kernels.torch_ops.cells import INPUTS
 from ...kernels.triton import launching
 from ...kernels.triton.fill import blending as kernels
 from ...kernels.triton.fill.prediction import CELL_WARPS, CELLS
+from ...kernels.triton.fill.tables import MOST_REGISTERS
 from ...regressions.block import Block
 from ...regressions.linear.normal import _SPARSE, _WIDE
 from ...regressions.stage import Regressions
@@ -15,12 +16,21 @@ from .chunk import Chunk
 from .conditioning import Conditioner
 from .predictors import compiled_in, predictors_of
 
-_MOST_PROGRAMS = 4099  # a prime, so that each program meets every feature
+_MOST_PROGRAMS = 8191  # a prime, so that each program meets every feature
+
+
+def _most_gaps(cells: int, features: int) -> int:
+    """A wide row that is mostly empty is quicker by its observed cells, which only torch can do."""
+    return int(_SPARSE * cells) if features >= _WIDE else cells
 
 
 class Blending:
+    """A row that lacks over `most_gaps` columns is likely to be left to torch here, so it can go at once."""
+
     def __init__(self, regressions: Regressions, first_classes: Tensor) -> None:
         self._blocks = [_BlockBlending(block, regressions.starts) for block in regressions.blocks]
+        widest = max((len(block.features) for block in regressions.blocks), default=0)
+        self.most_gaps = _most_gaps(len(regressions.starts), widest)
         self._numeric, self._first_classes = len(regressions.schema.numeric), first_classes
         bases = torch.full_like(regressions.starts, -1)
         for block in regressions.blocks:
@@ -41,8 +51,7 @@ class Blending:
 class _BlockBlending:
     def __init__(self, block: Block, starts: Tensor) -> None:
         self._block, features = block, len(block.features)
-        # A wide row that is mostly empty is quicker by its observed cells, which only torch can do.
-        most_gaps = int(_SPARSE * features) if features >= _WIDE else features
+        most_gaps = _most_gaps(features, features)
         order = torch.arange(features, device=starts.device)
         self._condition = Conditioner(block, order, block.is_own & ~block.features.is_bent, most_gaps)
         self._predictors = predictors_of(block, order, starts, drawing=False)
@@ -59,4 +68,5 @@ class _BlockBlending:
             *(chunk.rows, chunk.columns, features, expectation.shape[1], len(self._block.keys.columns)),
             *compiled_in(self._block),
             num_stages=1,
+            maxnreg=MOST_REGISTERS,
         )

@@ -5,7 +5,7 @@ import triton
 from torch import Tensor
 
 from ...kernels.triton import launching
-from ...kernels.triton.fill.tables import ROWS, WARPS
+from ...kernels.triton.fill.tables import MOST_REGISTERS, ROWS, WARPS
 from ...kernels.triton.lists import RowList
 
 _LENGTHS_AT_ONCE = 256  # so that one launch empties all the lists of a usual fill
@@ -35,4 +35,6 @@ class Chunk:
 
     def launch(self, kernel: object, first: Tensor, *others: object) -> None:
         """With a program for each tile of the rows."""
-        launching.launch(kernel, triton.cdiv(self.rows, ROWS.value), WARPS, first, *others)
+        launching.launch(
+            kernel, triton.cdiv(self.rows, ROWS.value), WARPS, first, *others, maxnreg=MOST_REGISTERS
+        )

@@ -22,9 +22,14 @@ class Encoded(NamedTuple):
 
 
 class Encoding:
-    """`needs_latent` [columns] marks those whose gaps take anything from the latent model."""
+    """`needs_latent` [columns] marks those whose gaps take anything from the latent model.
 
-    def __init__(self, transform: Transform, regressions: Regressions, needs_latent: Tensor) -> None:
+    A row with over `most_gaps` is left to torch.
+    """
+
+    def __init__(
+        self, transform: Transform, regressions: Regressions, needs_latent: Tensor, most_gaps: int
+    ) -> None:
         def padded(numbers: Tensor, for_classes: float) -> Tensor:
             return functional.pad(numbers, (0, len(regressions.schema.classes)), value=for_classes)
 
@@ -41,17 +46,14 @@ class Encoding:
             most_familiar=regressions.ends[1],
             needs_latent=needs_latent,
         )
-        self._table, self._numeric, self._is_needed = (
-            table_of(table),
-            transform.columns,
-            bool(needs_latent.any()),
-        )
+        self._table, self._is_needed = table_of(table), bool(needs_latent.any())
+        self._sizes = transform.columns, most_gaps
 
     def __call__(self, chunk: Chunk) -> Encoded | None:
-        """None if no column needs the latent model. In any case, it marks the unfamiliar rows as left."""
+        """None if no column needs the latent model. In any case, it marks the rows that are left."""
         x = chunk.values.new_empty(chunk.values.shape, dtype=torch.float32)
         tallies, chosen = x.new_empty(chunk.rows, 2), chunk.new_lists(1)
-        sizes = chunk.rows, chunk.columns, self._numeric
+        sizes = chunk.rows, chunk.columns, *self._sizes
         chunk.launch(
             kernels.encode_rows, chunk.values, self._table, x, tallies, chunk.is_left, *chosen, *sizes
         )

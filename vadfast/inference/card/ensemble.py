@@ -54,17 +54,18 @@ class CardEnsemble:
     @cached_property
     def _fill_stages(self) -> tuple[Encoding, LatentMeans, Blending]:
         regressions = self._regressions
+        blending = Blending(regressions, self._first_classes)
         return (
-            Encoding(self._transform, regressions, regressions.latent_means),
+            Encoding(self._transform, regressions, regressions.latent_means, blending.most_gaps),
             LatentMeans(self._members, self._amortised, regressions.schema.keys, self._first_classes),
-            Blending(regressions, self._first_classes),
+            blending,
         )
 
     @cached_property
     def _draw_stages(self) -> tuple[Encoding, LatentDraws, Sweeps]:
         regressions = self._regressions
         return (
-            Encoding(self._transform, regressions, regressions.latent_draws),
+            Encoding(self._transform, regressions, regressions.latent_draws, len(regressions.starts)),
             LatentDraws(self._members, regressions.schema.keys, self._first_classes),
             Sweeps(regressions),
         )

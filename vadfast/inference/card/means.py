@@ -145,7 +145,7 @@ def _guess(ops: Ops, network: Mlp) -> Callable[[Tensor], Tensor]:
 
     def guess(inputs: Tensor) -> Tensor:
         if packed is None:  # too many inputs for the fused kernel
-            return steps.decode(network, inputs[:, None])
+            return network.network(inputs, network.weights)
         packed.decode(inputs, None, starts := inputs.new_empty(len(inputs), network.outputs), None)
         return starts
 

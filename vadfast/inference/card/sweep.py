@@ -15,7 +15,7 @@ from ...kernels.triton import launching
 from ...kernels.triton.fill import sweep as kernels
 from ...kernels.triton.fill.prediction import CELL_WARPS, CELLS
 from ...kernels.triton.fill.residuals import Donors
-from ...kernels.triton.fill.tables import table_of
+from ...kernels.triton.fill.tables import MOST_REGISTERS, table_of
 from ...regressions import block as blocks
 from ...regressions import donors, mending, rounding, sweep
 from ...regressions.block import Block
@@ -29,7 +29,7 @@ from .predictors import compiled_in, predictors_of
 _Part = TypeVar("_Part", Normal, ObservedRows)
 
 _FACTOR_CELLS = 1 << 27  # at once
-_PROGRAMS_PER_PROCESSOR = 4
+_PROGRAMS_PER_PROCESSOR = 16  # several times what one holds
 
 
 class Sweeps:
@@ -82,10 +82,12 @@ class _BlockSweep:
         """
         randoms = [generator(seed, f"coefficients {index}", draw) for draw in draws]
         coefficients, order = CoefficientDraws(self._normal, self._observed, randoms), self._order
-        slopes = (coefficients._slopes @ coefficients._whiten.T)[:, :, order]  # on the centred features
+        # On the centred features. One product for all the draws could round each by how many there are.
+        each = [own.contiguous() @ coefficients._whiten.T for own in coefficients._slopes.unbind(1)]
+        slopes = torch.stack(each, dim=1)[:, :, order]
         scalars = torch.stack([coefficients._intercepts, coefficients.factors], dim=2)
         parameters = torch.cat([slopes, scalars], dim=2)[order].transpose(0, 1)
-        seeds = torch.tensor([int(each.integers(2**62)) for each in randoms], device="cpu")
+        seeds = torch.tensor([int(random.integers(2**62)) for random in randoms], device="cpu")
         return launching.upload(parameters, self._donors.counts.device), launching.upload(
             seeds, self._donors.counts.device
         )
@@ -113,6 +115,7 @@ class _BlockSweep:
                 *(len(self._block.keys.columns), self._lines, self._donors.splits.shape[1].bit_length()),
                 *(*compiled_in(self._block), donors.TREES, donors._STEPS),
                 num_stages=1,
+                maxnreg=MOST_REGISTERS,
             )
 
 
