@@ -14,14 +14,15 @@ from vadfast.kernels.ops import Ops
 from vadfast.kernels.torch_ops.trees import Splits
 from vadfast.lookups.levels import Design, Rows, published, summarise
 from vadfast.lookups.lookup import CONSTANT_GRADES, GRADES, Lookup, Lookups
-from vadfast.model.likelihoods import Likelihood
+from vadfast.model.bank import no_hashes
+from vadfast.model.likelihoods import Likelihood, encode
 from vadfast.regressions.trees import DEPTH, Forest
 
 PLAIN, SKEWED, CENSORED, WHOLE, CODED, CONSTANT, TWO_VALUED, WEEK, AREA, STORE, TOWN, SIZE = range(12)
 KINDS = {
     TWO_VALUED: "number",
     WHOLE: "integer",
-    WEEK: "integer",
+    WEEK: "number",
     STORE: "key",
     TOWN: "category",
     SIZE: "category",
@@ -39,7 +40,7 @@ def whole_rows(count, seed):
     table[:, WHOLE] = (9 * table[:, WHOLE]).round()
     table[:, CODED] = np.array(CODES)[np.digitize(table[:, CODED], [-1, -0.3, 0.3, 1])]
     table[:, TWO_VALUED] = np.where(table[:, TWO_VALUED] > 0, 0.5, 2.5)
-    table[:, CONSTANT], table[:, WEEK] = 0.1, random.integers(3, size=count)
+    table[:, CONSTANT], table[:, WEEK] = 0.1, 0.75 * random.integers(3, size=count)
     table[:, AREA], table[:, STORE], table[:, TOWN] = np.cos(store), store, store % 4
     table[:, SIZE] = np.digitize(table[:, SIZE], [-0.5, 0.5])
     return table
@@ -68,11 +69,15 @@ def amortised(ensemble, route):
     return replace(ensemble, amortised=Amortised(route, ensemble.members, encoders[: route.members]))
 
 
-# Some rows have too few cells for each, and some fit too badly.
-ROUTES = {
-    "one member": Route(members=1, entries=0, least_cells=4, least_fit=-1.3),
-    "two with banks": Route(members=2, entries=40, least_cells=4, least_fit=-1.3),
-}
+def with_unusual_rows(ensemble, rows):
+    """Of rows like these, some then have too few cells for amortised inference, or fit too badly."""
+    _, fit, cells = ensemble.amortised.attempt(encode(ensemble.transform, rows), no_hashes(rows))
+    limits = {"least_cells": cells.quantile(0.1), "least_fit": fit.quantile(0.2, interpolation="midpoint")}
+    route = replace(ensemble.amortised.route, **{name: float(value) for name, value in limits.items()})
+    return replace(ensemble, amortised=replace(ensemble.amortised, route=route))
+
+
+ROUTES = {"one member": Route(members=1, entries=0), "two with banks": Route(members=2, entries=40)}
 
 
 def _busy_block(block, random):
@@ -87,6 +92,8 @@ def _busy_block(block, random):
     shares = {name: uniform(features).double() / 2 for name in ("shrinkage", "network", "trees")}
     shares["network"][::3] = 0
     latent = uniform(SIZE + 1).double().index_fill_(0, torch.tensor([WHOLE, AREA]), 0)[block.features.column]
+    slopes = (uniform(*block.slopes.shape) - 0.5) / 16
+    slopes[block.features.is_class, -1, 1] *= 48  # so that the latent model's classes are often changed
     keys = replace(
         block.keys,
         effects=uniform(*block.keys.effects.shape) - 0.5,
@@ -97,13 +104,13 @@ def _busy_block(block, random):
     return replace(
         block,
         keys=keys,
-        slopes=(uniform(*block.slopes.shape) - 0.5) / 16,
+        slopes=slopes,
         networks=replace(block.networks, weights=(uniform(*block.networks.weights.shape) - 0.5) / 2),
         forest=Forest(splits, (uniform(trees.sum(), 2**DEPTH) - 0.5) / 4, starts),
         weights=replace(
             block.weights,
             latent=latent,
-            latent_draws=latent,
+            latent_draws=latent**0.25,
             most_std=0.5 + uniform(features).double(),
             **shares,
         ),

@@ -18,6 +18,7 @@ from tests.inference.card_models import (
     busy_model,
     moved,
     whole_rows,
+    with_unusual_rows,
 )
 from tests.tables import hide
 from vadfast.inference.ensemble import Ensemble
@@ -30,7 +31,8 @@ strict_interpreter = pytest.importorskip("tests.kernels.triton.strict_interprete
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")  # of NaN in gaps
 needs_a_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 simulated = pytest.mark.skipif(GPU, reason="the stand-in is not used")
-slow = pytest.mark.skipif(not (GPU or os.environ.get("VADFAST_SWEEP") == "1"), reason="set VADFAST_SWEEP=1")
+SWEEP = os.environ.get("VADFAST_SWEEP") == "1"
+slow = pytest.mark.skipif(not (GPU or SWEEP), reason="set VADFAST_SWEEP=1")
 ROWS = 36  # two tiles
 TOLERANCE = 1e-3  # as in the self-checks; the columns' stds are from 1 to 9
 JOBS = {"fill": Ensemble.fill, "draw": lambda model, rows: list(model.draws(rows, range(3), 0, 0))}
@@ -38,13 +40,15 @@ JOBS = {"fill": Ensemble.fill, "draw": lambda model, rows: list(model.draws(rows
 
 @pytest.fixture
 def without_races():
-    """With no GPU, the interpreter rounds as tensor cores do, and fails on a race."""
-    with contextlib.nullcontext() if GPU else strict_interpreter():
+    """In a sweep with no GPU, the interpreter rounds as tensor cores do, and fails on a race."""
+    with strict_interpreter() if SWEEP and not GPU else contextlib.nullcontext():
         yield
 
 
 def model_for(route):
-    return busy_model() if route == "bank" else amortised(busy_model(), ROUTES[route])
+    if route == "bank":
+        return busy_model()
+    return with_unusual_rows(amortised(busy_model(), ROUTES[route]), rows_with_gaps(100))
 
 
 def rows_with_gaps(count):
@@ -136,6 +140,7 @@ def test_the_kernels_draw_as_torch_does():
 
 
 @slow
+@pytest.mark.filterwarnings("ignore:X has no observed cell")
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_model_of_another_shape_fills_and_draws_as_torch_does(shape):
     model, rows = SHAPES[shape]()

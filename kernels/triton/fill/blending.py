@@ -66,10 +66,8 @@ def complete_classes(
     """In a gap, a category's commonest class has what the others leave. There are at most STRIP classes."""
     row, active = own_rows(rows)
     for categorical in range(columns - numeric):
-        code, base = (
-            tl.load(values + row * columns + numeric + categorical, active, 0.0),
-            tl.load(bases + categorical),
-        )
+        code = tl.load(values + row * columns + numeric + categorical, active, 0.0)
+        base = tl.load(bases + categorical)
         is_wanted = (code != code) & (base >= 0)
         place = tl.load(first_classes + categorical) + tl.arange(0, STRIP)[None, :]
         is_other = (place < tl.load(first_classes + categorical + 1)) & (place != base)

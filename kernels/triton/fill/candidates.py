@@ -146,10 +146,8 @@ def _nearest(
             is_replaced = enters & (rank == NEAREST - 1)
             ahead = tl.sum((kept_scores >= top).to(tl.int32), 1, keep_dims=True)
             rank = tl.where(is_replaced, ahead, rank + (enters & (rank >= ahead)).to(tl.int32))
-            kept, kept_scores = (
-                tl.where(is_replaced, first + which, kept),
-                tl.where(is_replaced, top, kept_scores),
-            )
+            kept = tl.where(is_replaced, first + which, kept)
+            kept_scores = tl.where(is_replaced, top, kept_scores)
             scores = tl.where(offset == which, -INF, scores)
             top = tl.max(scores, 1, keep_dims=True)
             enters = top > tl.min(kept_scores, 1, keep_dims=True)

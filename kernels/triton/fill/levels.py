@@ -127,10 +127,8 @@ def shift(rows: Rows, group_by: GroupBy, level: tl.tensor, target: tl.tensor) ->
     for i in range(group_by.inputs):
         slope = tl.load(pool + group_by.slopes + target * group_by.inputs + i)
         if slope != 0:
-            cell, label = (
-                read_cell(rows, group_by.input_columns, i),
-                tl.load(pool + group_by.input_classes + i),
-            )
+            cell = read_cell(rows, group_by.input_columns, i)
+            label = tl.load(pool + group_by.input_classes + i)
             if label >= 0:
                 cell = tl.where(cell != cell, cell, (cell == label).to(tl.float64))
             centre = tl.load(pool + group_by.centres + level * group_by.inputs + i, rows.active, float("nan"))

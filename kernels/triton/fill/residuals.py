@@ -90,10 +90,8 @@ def key_errors(
         for i in tl.static_range(3):
             bits = (bits ^ ((bits >> 31) & 0x1FFFFFFFF)) * _ODDS[i]  # products wrap
         noise = normal_quantile(((bits >> 32).to(tl.float32) + 0.5).to(tl.float64) / 2.0**32 + 0.5)
-        between, unknown = (
-            key_variance(tile, block, feature, key, 1),
-            key_variance(tile, block, feature, key, 2),
-        )
+        between = key_variance(tile, block, feature, key, 1)
+        unknown = key_variance(tile, block, feature, key, 2)
         total += tl.sqrt((1 - share) * lerp(unknown, between, share)).to(tl.float64) * noise
     return total
 

@@ -128,10 +128,8 @@ def sweep_rows(
         active = tl.load(is_left + row, row < rows, 1) == 0
         own_cells = cells + (number * stride + row) * columns
         own_chances = chances + (number * stride + row) * (columns + 1)
-        own_parameters, predicted = (
-            parameters + number * features * (features + 2),
-            workspace + 2 * features * CELLS,
-        )
+        own_parameters = parameters + number * features * (features + 2)
+        predicted = workspace + 2 * features * CELLS
         draw = _Draw(own_parameters, tl.load(seeds + number), x + row * features, predicted + lane, limits)
         tl.debug_barrier()  # other threads may still be at the last tile
         _copy(x + row * features, own_x, active, features)
@@ -224,10 +222,8 @@ def _predict(
     unit, share = unit_and_share(view, own)
     ratio = limits.latent_noise / view.std
     factor = tl.exp(own.network * (1 - drawing.is_class) * tl.log(factor.to(tl.float64)))
-    mean, std = (
-        view.mean + unit * correction,
-        view.std * tl.where(unit > 0, factor, limits.exact_noise) * drawing.spread,
-    )
+    mean = view.mean + unit * correction
+    std = view.std * tl.where(unit > 0, factor, limits.exact_noise) * drawing.spread
 
     parameters = draw.parameters + feature * (tile.features + 2)
     shift = tl.zeros((CELLS,), tl.float64) + tl.load(parameters + tile.features)
@@ -350,10 +346,8 @@ def _draw_class(
         total, shares, shifts = total + own, shares + share, shifts + shift
         gains += clamp(shift, 0.0, INF)
         is_drawn = latent == _read_drawing(sweeping, feature, tile.features).label
-        latent_chance, latent_shift = (
-            tl.where(is_drawn, own, latent_chance),
-            tl.where(is_drawn, shift, latent_shift),
-        )
+        latent_chance = tl.where(is_drawn, own, latent_chance)
+        latent_shift = tl.where(is_drawn, shift, latent_shift)
         is_last &= ~is_drawn
 
     # As `mend_classes`: a class that has too many draws gives some up to those that have too few.
@@ -396,16 +390,9 @@ def _observe(tile: Tile, gains: tl.tensor, feature: tl.tensor, value: tl.tensor,
     for first in range(feature, tile.features, _STRIP):
         other = first + tl.arange(0, _STRIP)[None, :]
         exists = tile.active[:, None] & (other < tile.features)
-        gain, x, variance = (
-            tl.load(gains[:, None] + other, exists, 0.0),
-            tile.x[:, None] + other,
-            tile.variance[:, None] + other,
-        )
-        tl.store(
-            x,
-            tl.where(other == feature, value[:, None], tl.load(x, exists, 0.0) + gain * surprise[:, None]),
-            exists,
-        )
-        tl.store(
-            variance, tl.where(other == feature, 0.0, tl.load(variance, exists, 0.0) - gain * gain), exists
-        )
+        gain = tl.load(gains[:, None] + other, exists, 0.0)
+        x, variance = tile.x[:, None] + other, tile.variance[:, None] + other
+        moved = tl.load(x, exists, 0.0) + gain * surprise[:, None]
+        narrowed = tl.load(variance, exists, 0.0) - gain * gain
+        tl.store(x, tl.where(other == feature, value[:, None], moved), exists)
+        tl.store(variance, tl.where(other == feature, 0.0, narrowed), exists)

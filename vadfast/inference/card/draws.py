@@ -82,16 +82,12 @@ def _pick(
     """For each of the streams."""
     rows = len(queries)
     chances = [uniform(member.member.ops, stream, rows, 2, queries.device) for stream in streams]
-    log_mass, concentration, scales = (
-        queries.new_empty(rows),
-        queries.new_empty(rows),
-        queries.new_empty(rows, 2),
-    )
+    log_mass, concentration = queries.new_empty(rows), queries.new_empty(rows)
+    scales = queries.new_empty(rows, 2)
     member.bank.attend(queries, hashes, queries.new_empty(rows, 0), log_mass, concentration, scales, chosen)
     picked = queries.new_empty(rows, len(streams), dtype=torch.int64)
-    member.bank.pick(
-        queries, hashes, scales, torch.stack([each[:, 0] for each in chances], 1), picked, chosen
-    )
+    uniforms = torch.stack([each[:, 0] for each in chances], dim=1)
+    member.bank.pick(queries, hashes, scales, uniforms, picked, chosen)
     entries = picked.T.contiguous()
     return [
         _Picks(entry, each[:, 1], log_mass, concentration)
@@ -102,11 +98,8 @@ def _pick(
 def _draw_latents(member: CardMember, chunk: Chunk, rows: Encoded, picks: _Picks, stream: Stream) -> Tensor:
     """[rows, latents], set in the chosen rows."""
     x, count, decoder = rows.x, chunk.rows, member.member.decoder
-    latents, padded, bank = (
-        decoder.latent_dim,
-        member.decoder.packing.padded.latents,
-        member.member.bank.z.contiguous(),
-    )
+    latents, padded = decoder.latent_dim, member.decoder.packing.padded.latents
+    bank = member.member.bank.z.contiguous()
     is_refined, refined = x.new_empty(count, dtype=torch.int32), chunk.new_lists(1)
     attention = picks.log_mass, picks.concentration, picks.chance
     chunk.launch(

@@ -66,14 +66,10 @@ class _BlockSweep:
         self._donors = Donors._make(
             each.contiguous() for each in (*own.splits, own.counts, own._starts, own.residuals)
         )
-        self._lines = 2 * len(features) + kernels.PREDICTED_LINES.value * max(
-            span.stop - span.start for span in features.spans
-        )
-        self._order, self._normal, self._observed = (
-            order.cpu(),
-            _on_host(block.normal),
-            _on_host(block.observed),
-        )
+        widest = max(span.stop - span.start for span in features.spans)
+        self._lines = 2 * len(features) + kernels.PREDICTED_LINES.value * widest  # of a workspace
+        self._device, self._order = order.device, order.cpu()
+        self._normal, self._observed = _on_host(block.normal), _on_host(block.observed)
 
     def parameters(self, seed: int, index: int, draws: range) -> tuple[Tensor, Tensor]:
         """Each draw's departures from the fitted regressions, and the seeds of its keys' errors.
@@ -88,9 +84,7 @@ class _BlockSweep:
         scalars = torch.stack([coefficients._intercepts, coefficients.factors], dim=2)
         parameters = torch.cat([slopes, scalars], dim=2)[order].transpose(0, 1)
         seeds = torch.tensor([int(random.integers(2**62)) for random in randoms], device="cpu")
-        return launching.upload(parameters, self._donors.counts.device), launching.upload(
-            seeds, self._donors.counts.device
-        )
+        return launching.upload(parameters, self._device), launching.upload(seeds, self._device)
 
     def __call__(
         self, chunk: Chunk, cells: Tensor, chances: Tensor, parameters: tuple[Tensor, Tensor]
@@ -129,13 +123,8 @@ def _order(block: Block, is_done: Tensor) -> Tensor:
     firsts = torch.tensor(features.firsts, device=is_done.device)[features.owner]
     turn = torch.where(block.is_own, block.turn, 2 * len(features)).masked_fill(is_done, -1)
     order = torch.arange(len(features), device=is_done.device)
-    for key in (
-        ~block.is_drawn,
-        features.owner,
-        -block.weights.latent_draws[firsts],
-        ~features.is_class,
-        turn,
-    ):
+    latent_share = block.weights.latent_draws[firsts]
+    for key in (~block.is_drawn, features.owner, -latent_share, ~features.is_class, turn):
         order = order[key[order].argsort(stable=True)]
     return order
 
