@@ -16,7 +16,7 @@ from ..steps import DecoderAdam, Problem, Steps, Weighed
 from . import launching
 from . import tiles as triton_tiles
 from .fused.calls import PackedMlp
-from .fused.packing import MOST_NEWTON_LATENTS, padded_sizes
+from .fused.packing import MOST_MODE_WIDTH, MOST_NEWTON_LATENTS, padded_sizes
 from .ops import _rule_arguments, _stream_arguments
 from .plan import LANES, Call, Shape, shape_of, write_plan
 from .tiles import UPDATE_BLOCK
@@ -136,6 +136,8 @@ class TritonSteps(Steps):
         if weights.is_cuda and torch.cuda.get_device_capability(weights.device) < (8, 0):  # no bfloat16
             return None
         if op != "decode" and decoder.latent_dim > MOST_NEWTON_LATENTS:
+            return None
+        if op == "find_modes" and padded and padded.width > MOST_MODE_WIDTH:
             return None
         return PackedMlp(decoder) if padded and self._is_sound((op, *padded)) else None
 

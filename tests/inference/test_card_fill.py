@@ -162,7 +162,7 @@ def test_a_row_that_diverges_raises_as_in_torch():
         by_kernels(model, rows)
 
 
-@pytest.mark.parametrize("change", [{"noise": "fixed"}, {"hidden": (129,)}, {"classes": (33, 3)}], ids=str)
+@pytest.mark.parametrize("change", [{"noise": "fixed"}, {"hidden": (65,)}, {"classes": (33, 3)}], ids=str)
 def test_a_decoder_that_the_kernels_do_not_cover_goes_through_torch(change):
     card = on_card(busy_model())
     members = [replace(each, decoder=replace(each.decoder, **change)) for each in card.members]

@@ -26,6 +26,7 @@ from ..plan import NOISES
 HEAD = tl.constexpr(32)
 MOST_LATENTS, MOST_WIDTH, MOST_DEPTH = 64, 128, 3
 MOST_NEWTON_LATENTS = 32  # with more, a row's curvature no longer fits in the registers of one warp
+MOST_MODE_WIDTH = 64  # with more, `find_modes` spills four times as much, and takes a minute to compile
 _LEAST_LATENTS, _LEAST_WIDTH = 16, 64  # so that all narrow decoders of one depth share their binaries
 _NO_WEIGHT = -1
 

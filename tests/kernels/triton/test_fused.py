@@ -122,7 +122,7 @@ def test_nan_in_the_weights_reaches_the_log_likelihood(triton_target, activation
         ("gauss_newton", (32, 128, 3)),
         ("decode", (64, 128, 2)),
         ("find_modes", (16, 64, 3)),
-        ("find_modes", (32, 128, 3)),
+        ("find_modes", (32, 64, 3)),
     ],
     ids=str,
 )
