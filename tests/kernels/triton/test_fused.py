@@ -39,7 +39,7 @@ def test_which_decoders_take_the_fused_kernels(triton_target, options, fused, mo
     problem, steps = problem_for("decode", **options), triton_steps.TritonSteps(triton_target.ops)
     decoder = Mlp(**problem["layout"], **{name: problem[name] for name in ("floor", "limits", "weights")})
     monkeypatch.setattr(triton_steps, "PackedMlp", lambda decoder: True)
-    assert tuple(op for op in OPS if steps._packed(op, decoder)) == fused
+    assert tuple(op for op in OPS if steps.packed(op, decoder)) == fused
 
 
 def problem_for(op, **options):
@@ -117,7 +117,13 @@ def test_nan_in_the_weights_reaches_the_log_likelihood(triton_target, activation
 @pytest.mark.skipif(not GPU, reason="too slow in Triton's interpreter")
 @pytest.mark.parametrize(
     ("op", "sizes"),
-    [*((op, (16, 64, 3)) for op in OPS), ("gauss_newton", (32, 128, 3)), ("decode", (64, 128, 2))],
+    [
+        *((op, (16, 64, 3)) for op in OPS),
+        ("gauss_newton", (32, 128, 3)),
+        ("decode", (64, 128, 2)),
+        ("find_modes", (16, 64, 3)),
+        ("find_modes", (32, 64, 3)),
+    ],
     ids=str,
 )
 def test_the_self_check_passes(triton_target, op, sizes):
