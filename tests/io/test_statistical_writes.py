@@ -54,7 +54,10 @@ def test_a_write_that_is_cut_anywhere_leaves_the_old_file(tmp_path, name, frame)
     rewrite(source)
     whole, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
     try:
-        for room in [*range(0, len(whole), 13), *range(len(whole))[-150:]]:  # the end is where a buffer flushes
+        for room in [
+            *range(0, len(whole), 13),
+            *range(len(whole))[-150:],
+        ]:  # the end is where a buffer flushes
             resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
             with pytest.raises(OSError, match=f"{name}: File too large") as caught:
                 rewrite(source)

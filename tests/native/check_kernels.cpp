@@ -1,6 +1,7 @@
 // Every CPU op on awkward shapes, without Python, for the sanitisers. test_sanitisers.py builds it.
 // With an argument (overrun, overflow, race or nan) it misuses a kernel, and must fail.
 // With the argument results it also prints every result, which test_ports.py compares between systems.
+#include "engine_ops.h"
 #include "harness.h"
 
 namespace vadfast {
@@ -481,7 +482,7 @@ int main(int count, char** arguments) {
   prints_results = count > 1 && !std::strcmp(arguments[1], "results");
   if (count > 1 && !prints_results) return commit_fault(arguments[1]), 0;
   for (const Build& build : usable_builds()) std::printf("build: %s\n", build.name);
-  static_assert(sizeof(Kernels) == 15 * sizeof(void (*)()), "every op needs a line below");
+  static_assert(sizeof(Kernels) == 19 * sizeof(void (*)()), "every op needs a line below");
   check("masked_gaussian", masked_gaussian, kPointwise);
   check("reparameterize", reparameterize, kPointwise);
   check("latent_adam", latent_adam, kPointwise);
@@ -497,6 +498,9 @@ int main(int count, char** arguments) {
   check("curve_means", curve_means, kPointwise);
   check("grow_trees", grow_trees, kGroves);
   check("run_trees", run_trees, kForests);
+  check("packed_attention", packed_attention, kPackedBanks);  // and pack_bank
+  check("correct", correct, kCorrections);
+  check("standard_normals", standard_normals, kNormals);
   check_failing_worker();
   check_subnormals();
   std::puts("all passed");

@@ -63,7 +63,7 @@ def own_build(tmp_path_factory):
 def assert_agrees(own_build, *program, **options):
     (ops, found), (own_ops, expected) = results(*program, **options), results(own_build)
     assert ops == own_ops
-    assert len(set(ops)) == 10
+    assert len(set(ops)) == 18
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
 
 

@@ -159,7 +159,7 @@ def test_rows_unlike_the_checked_ones_go_the_usual_way(quick):
 
 def test_amortised_inference_that_is_worse_is_not_kept(quick, monkeypatch):
     monkeypatch.setattr(amortisation, "_ROUTES", [amortised.Route(1, 0)])
-    monkeypatch.setattr(amortised, "_NEWTON_STEPS", 0)
+    monkeypatch.setattr(amortised, "NEWTON_STEPS", 0)
     monkeypatch.setattr(amortised, "_guess", lambda member, encoder, x: x.new_zeros(len(x), 2))
     assert vadfast.fit(X, hidden=(8,), latent_dim=2, effort="fast", members=1)._ensemble.amortised is None
     assert vadfast.fit(X, **TINY)._ensemble.amortised is None

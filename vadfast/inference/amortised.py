@@ -17,7 +17,7 @@ from ..model.route import ENCODER_ACTIVATION, ENCODER_WIDTHS, Route
 from .laplace import find_modes
 from .means import average, expectations
 
-_NEWTON_STEPS = 2  # in a round
+NEWTON_STEPS = 2  # in a round
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +49,7 @@ class Amortised:
         return list(zip(smaller, self.encoders, strict=False))
 
     def _expect(self, member: Member, encoder: Encoder, x: Tensor, hashes: Tensor) -> tuple[Tensor, Tensor]:
-        mode = find_modes(member, x, _guess(member, encoder, x), root=False, steps=_NEWTON_STEPS)
+        mode = find_modes(member, x, _guess(member, encoder, x), root=False, steps=NEWTON_STEPS)
         means = member.expectation(member.decoder.split(mode.outputs))
         if self.route.entries:
             attention = member.attend(x, hashes, x.new_empty(len(x), 0), means=True)

@@ -15,7 +15,7 @@ from ..model.member import Member
 from . import laplace
 from .latents import resample, without_bank
 
-_SAMPLES = 8  # of which importance resampling takes one
+SAMPLES = 8  # of which importance resampling takes one
 
 
 def draw_cells(
@@ -101,7 +101,7 @@ def _refine(
     for draw, stream in enumerate(streams):
         if not len(rows := refined[:, draw].nonzero()[:, 0]):
             continue
-        noise = normal(member.ops, stream, len(x), 1 + _SAMPLES * size, x.device)[rows]
+        noise = normal(member.ops, stream, len(x), 1 + SAMPLES * size, x.device)[rows]
         eps, own = noise[:, 1:].unflatten(1, (-1, size)), places[rows, draw]
         samples, weight = laplace.weighted_samples(member, x[rows], mode.z[own], spread[own], eps)
         chosen = (weight.cumsum(1)[:, :-1] < torch.special.ndtr(noise[:, :1])).sum(1)

@@ -12,17 +12,17 @@ from torch import Tensor
 from ..kernels.gauss_newton import Mode
 from ..model.member import Member
 
-_STEPS, _MOST_ROUNDS = 3, 8
-_CONVERGED = 0.5  # nats left to gain; 0.1 took a fifth more rounds, and filled no better
+STEPS, MOST_ROUNDS = 3, 8
+CONVERGED = 0.5  # nats left to gain; 0.1 took a fifth more rounds, and filled no better
 _ROOT_CELLS = 1 << 25  # held at once
 
 
-def find_modes(member: Member, x: Tensor, start: Tensor, root: bool = True, steps: int = _STEPS) -> Mode:
+def find_modes(member: Member, x: Tensor, start: Tensor, root: bool = True, steps: int = STEPS) -> Mode:
     """Each row takes rounds of `steps` until it has converged."""
     take_round = partial(member.steps.gauss_newton, member.decoder, steps=steps, root=root)
     mode = take_round(x, start)
-    for _ in range(_MOST_ROUNDS - 1):
-        if not len(rows := (mode.left > _CONVERGED).nonzero()[:, 0]):
+    for _ in range(MOST_ROUNDS - 1):
+        if not len(rows := (mode.left > CONVERGED).nonzero()[:, 0]):
             break
         if len(rows) == len(x):
             mode = take_round(x, mode.z)

@@ -15,7 +15,7 @@ from .laplace import find_modes, log_evidence
 from .latents import predict_cells, without_bank
 
 _PARALLEL_CELLS = 2048  # fewer do not pay for starting threads
-_FAR_WORSE = 8.0  # nats
+FAR_WORSE = 8.0  # nats
 
 
 def expectations(members: list[Member], x: Tensor, hashes: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ def average(member: Member, results: list[tuple[Tensor, Tensor]]) -> tuple[Tenso
     if len(results) == 1:
         return results[0]
     means, evidence = map(torch.stack, zip(*results, strict=True))
-    weight = (evidence - evidence.amax(0) + _FAR_WORSE).clamp(max=0).double().softmax(0)[:, :, None]
+    weight = (evidence - evidence.amax(0) + FAR_WORSE).clamp(max=0).double().softmax(0)[:, :, None]
     return member.centre + (weight * (means - member.centre)).sum(0), evidence.amin(0)
 
 

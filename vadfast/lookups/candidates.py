@@ -12,11 +12,11 @@ import numpy as np
 from ..kernels.interrupts import stop_if_asked
 from .levels import Design, Levels, encode_inputs, hash_sources
 
-_MOST_CANDIDATES, _MOST_SCREENED = 64, 32_768  # for a row; the largest levels are taken
-_NEAREST = 8  # candidates, where the group-by has no other source to narrow them down
+MOST_CANDIDATES, _MOST_SCREENED = 64, 32_768  # for a row; the largest levels are taken
+NEAREST = 8  # candidates, where the group-by has no other source to narrow them down
 _CELLS_AT_ONCE, _SCORES_AT_ONCE = 1 << 17, 1 << 20
-_FREEDOM = 4.0  # of Student's t, since a level's variance rests on few cells
-_LEAST_VARIANCE, _LEAST_CHANCE = 1e-4, 0.01
+FREEDOM = 4.0  # of Student's t, since a level's variance rests on few cells
+_LEAST_VARIANCE, LEAST_CHANCE = 1e-4, 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +55,7 @@ class Candidates:
     def are_few(self) -> bool:
         """Whether a usual row can weigh all of its candidates."""
         counts = np.unique(self._index[1], return_counts=True)[1]
-        return bool(counts @ counts / counts.sum() <= _MOST_CANDIDATES / 2)
+        return bool(counts @ counts / counts.sum() <= MOST_CANDIDATES / 2)
 
     @cached_property
     def _normals(self) -> tuple[np.ndarray, np.ndarray]:
@@ -66,7 +66,7 @@ class Candidates:
         (means, variances), design, screened = self._moments, self.design, self._index[0][:_MOST_SCREENED]
         scale = np.sqrt(variances[:, -1:]) * np.where(design.is_class, 1, design.units)[:, None]
         mean = (means[:, screened] - means[:, -1:]) / scale
-        variance = (variances[:, screened] / variances[:, -1:]).clip(min=_LEAST_CHANCE)
+        variance = (variances[:, screened] / variances[:, -1:]).clip(min=LEAST_CHANCE)
         precision = 1 / variance
         agrees = (self.levels.counts > 0) & (self.levels.variances == 0)  # [targets, levels]
         precision[design.is_class] *= agrees[design.is_class][:, screened]
@@ -74,11 +74,11 @@ class Candidates:
         return scale[:, 0], np.concatenate(terms).astype(np.float32)
 
     def _nearest(self, values: np.ndarray) -> np.ndarray:
-        """[rows, _NEAREST] the likeliest levels under plain normals, by one product of matrices."""
+        """[rows, NEAREST] the likeliest levels under plain normals, by one product of matrices."""
         scale, coefficients = self._normals
         z = ((values[:, self.design.targets] - self._moments[0][:, -1]) / scale).clip(-1e3, 1e3)
         terms = np.nan_to_num(np.hstack([z**2, z, 0 * z + 1])).astype(np.float32)
-        nearest = np.empty((len(values), min(_NEAREST, coefficients.shape[1])), np.int64)
+        nearest = np.empty((len(values), min(NEAREST, coefficients.shape[1])), np.int64)
         for first in range(0, len(values), step := _SCORES_AT_ONCE // coefficients.shape[1]):
             stop_if_asked()
             scores = terms[first : first + step] @ coefficients
@@ -97,7 +97,7 @@ class Candidates:
             return gaps, nearest.ravel(), count * np.arange(len(gaps)), np.full(len(gaps), count)
         rows, hashes = hash_sources(values[gaps], sources[self._others])
         firsts = np.searchsorted(known, hashes)
-        counts = (np.searchsorted(known, hashes, "right") - firsts).clip(max=_MOST_CANDIDATES)
+        counts = (np.searchsorted(known, hashes, "right") - firsts).clip(max=MOST_CANDIDATES)
         return gaps[rows][counts > 0], order, firsts[counts > 0], counts[counts > 0]
 
     def predict(self, values: np.ndarray, is_class: bool) -> tuple[np.ndarray, ...]:
@@ -134,8 +134,8 @@ class Candidates:
     def _log_likelihoods(self, errors: np.ndarray, variances: np.ndarray) -> np.ndarray:
         """Summed over the targets, which are on the first axis."""
         squares = (errors / self.design.units[:, None]).clip(-1e9, 1e9) ** 2
-        scores = -(np.log(variances) + (_FREEDOM + 1) * np.log1p(squares / (_FREEDOM * variances))) / 2
+        scores = -(np.log(variances) + (FREEDOM + 1) * np.log1p(squares / (FREEDOM * variances))) / 2
         if (classes := self.design.is_class).any():
-            miss = variances[classes].clip(_LEAST_CHANCE, 1 - _LEAST_CHANCE)
+            miss = variances[classes].clip(LEAST_CHANCE, 1 - LEAST_CHANCE)
             scores[classes] = np.log(np.where(errors[classes] == 0, 1 - miss, miss / 2))
         return np.where(np.isnan(errors), 0, scores).sum(0)

@@ -26,7 +26,7 @@ from .levels import (
     hash_sources,
 )
 
-_ROUNDS = 2  # since a cell that one group-by fills can be a source of another
+ROUNDS = 2  # since a cell that one group-by fills can be a source of another
 
 
 class Votes(NamedTuple):
@@ -138,7 +138,7 @@ class Lookups:
         if not any(lookup.is_exact.any() for lookup in self.each):
             return values
         cells = np.array(values.cpu().numpy(), order="F")
-        for lookup in self.each * _ROUNDS:
+        for lookup in self.each * ROUNDS:
             lookup.fill(cells)
         return torch.from_numpy(np.ascontiguousarray(cells)).to(values.device)
 

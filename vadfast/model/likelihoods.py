@@ -17,7 +17,7 @@ from ..kernels.decoder import Decoded, Decoder
 from ..kernels.likelihood import first_classes, one_hot
 from ..kernels.ops import Ops
 
-_BEYOND = 0.5  # how far past its limit a network sees a censored cell
+BEYOND = 0.5  # how far past its limit a network sees a censored cell
 
 
 def encode(transform: Transform, values: Tensor, clipped: bool = True) -> Tensor:
@@ -84,7 +84,7 @@ class Gaussian:
 
     def inputs(self, y: Tensor) -> Tensor:
         low, high = self.decoder.limits
-        return y.clamp(low - _BEYOND, high + _BEYOND).nan_to_num_()
+        return y.clamp(low - BEYOND, high + BEYOND).nan_to_num_()
 
 
 @dataclass(frozen=True)

@@ -20,10 +20,10 @@ from .networks import Networks, no_networks
 from .rounding import Rounding
 from .trees import Forest, no_forest
 
-_MOST_WEIGHT = 0.99  # or the latent model would overrule the normal even where that has no doubt
-_UNSHRINKING = 3.0
-_LATENT_NOISE = 0.05  # stds; without it, 90% intervals covered 96% of dry_bean's cells, in place of 93%
-_EXACT_NOISE = 0.3  # of the std that the ridge leaves to a cell which its row determines
+MOST_WEIGHT = 0.99  # or the latent model would overrule the normal even where that has no doubt
+UNSHRINKING = 3.0
+LATENT_NOISE = 0.05  # stds; without it, 90% intervals covered 96% of dry_bean's cells, in place of 93%
+EXACT_NOISE = 0.3  # of the std that the ridge leaves to a cell which its row determines
 _TIGHT = 3.0  # stds of a timestamp, given all the rest of its row
 
 
@@ -82,20 +82,20 @@ class Block:
         unit = cells.std.minimum(weights.most_std[feature]) * (cells.std > weights.exact_std[feature])
         shrinkage = weights.shrinkage[feature] * (not drawing)
         if drawing:  # Shrinking a network lowers a fill's error, but would weaken interactions in the draws.
-            network = (_UNSHRINKING * network).clamp_(max=1)
+            network = (UNSHRINKING * network).clamp_(max=1)
             trees, latent = trees.minimum(1 - network), weights.latent_draws[feature]
         shift, factor = self.networks(ops, cells, network > 0)
         correction = self.keys.of_cells(cells) + network * shift + trees * self.forest(ops, cells, trees > 0)
 
         # The latent model counts for less where the normal is surer than usual, as of a complete total.
-        latent = latent.clamp(max=_MOST_WEIGHT)
+        latent = latent.clamp(max=MOST_WEIGHT)
         odds = latent / (1 - latent) * (cells.std / weights.usual_std[feature]).clamp(max=1).square()
         # Beyond the training rows it levels off, where a line goes on.
         beyond = (cells.mean - cells.mean.clamp(*weights.linear_range[:, feature])) / cells.std
         share = odds / (1 + odds) * (-beyond.square()).exp() * unit / cells.std
         if drawing:  # Its noise has a floor, which would swamp a cell that its row all but determines.
-            share = share / (1 + (_LATENT_NOISE / cells.std).square())
-        factor = (factor ** (network * ~self.features.is_class[feature])).where(unit > 0, _EXACT_NOISE)
+            share = share / (1 + (LATENT_NOISE / cells.std).square())
+        factor = (factor ** (network * ~self.features.is_class[feature])).where(unit > 0, EXACT_NOISE)
         std = cells.std * factor
         linear = cells.mean.lerp(self.normal.mean[feature], shrinkage * unit.square().clamp(max=1))
         return Predicted(linear + unit * correction, std, share)

@@ -20,7 +20,7 @@ from .features import MOST_CLASSES
 from .linear.normal import Normal
 
 _RIDGE = 0.01  # of the cells
-_MOST_INPUT = 4.0  # stds
+MOST_INPUT = 4.0  # stds
 _MOST_RESPONSE, _HALF_KEPT = 0.95, 4.0  # the second is the z² at which half of a slope is kept
 
 
@@ -217,7 +217,7 @@ class _Key:
 
 
 def _inputs(cells: Cells) -> Tensor:
-    return cells.means.clamp(-_MOST_INPUT, _MOST_INPUT)
+    return cells.means.clamp(-MOST_INPUT, MOST_INPUT)
 
 
 def _variances(count: Tensor, total: Tensor, squares: Tensor) -> tuple[Tensor, Tensor]:

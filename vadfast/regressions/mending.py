@@ -13,24 +13,24 @@ from ..data.ranks import Ranks
 from ..kernels.torch_ops.cells import INPUTS
 from .cells import Cells
 
-_PAIRS = torch.combinations(torch.arange(1, 7, device="cpu")).T.tolist()  # of the six closest inputs
-_PRODUCTS = len(_PAIRS[0])
-TERMS = _PRODUCTS + INPUTS + 2
-_MOST_FACTOR, _MOST_TERM, _MOST_RESIDUAL = 2.5, 4.0, 8.0  # stds, so that no one cell rules a slope
-_CORRECTION_SCALE = 4.0  # which brings a typical correction to the size of an input
+PAIRS = torch.combinations(torch.arange(1, 7, device="cpu")).T.tolist()  # of the six closest inputs
+PRODUCTS = len(PAIRS[0])
+TERMS = PRODUCTS + INPUTS + 2
+MOST_FACTOR, MOST_TERM, _MOST_RESIDUAL = 2.5, 4.0, 8.0  # stds, so that no one cell rules a slope
+CORRECTION_SCALE = 4.0  # which brings a typical correction to the size of an input
 _RIDGE, _PRODUCT_RIDGE = 0.2, 0.03  # of the examples; an input that was always a gap is a sum of the others
 _FEW_EXAMPLES = 50  # products get a ridge of its square over the examples
 _HALF_KEPT = 4.0  # the z² at which a product keeps half its slope; with all kept, real draws were worse
-_LEAST_CHANCE = 0.05
+LEAST_CHANCE = 0.05
 
 
 def terms_of(cells: Cells, mean: Tensor) -> Tensor:
     """[cells, TERMS]: the products, the inputs, what the regressions' `mean` adds to the normal's, and 1."""
-    factors = cells.means.clamp(-_MOST_FACTOR, _MOST_FACTOR).masked_fill_(cells.is_spare, 0)  # so, no squares
-    correction = _CORRECTION_SCALE * (mean - cells.mean).float()
-    products = factors[:, _PAIRS[0]] * factors[:, _PAIRS[1]]
+    factors = cells.means.clamp(-MOST_FACTOR, MOST_FACTOR).masked_fill_(cells.is_spare, 0)  # so, no squares
+    correction = CORRECTION_SCALE * (mean - cells.mean).float()
+    products = factors[:, PAIRS[0]] * factors[:, PAIRS[1]]
     terms = torch.cat([products, cells.means, correction[:, None]], dim=1)
-    return functional.pad(terms.clamp_(-_MOST_TERM, _MOST_TERM), (0, 1), value=1)
+    return functional.pad(terms.clamp_(-MOST_TERM, MOST_TERM), (0, 1), value=1)
 
 
 def fit_slopes(
@@ -41,7 +41,7 @@ def fit_slopes(
     parts = table.split(cells.feature.bincount(minlength=features).tolist())
     sums = ranks.sum(torch.stack([part.T @ part for part in parts]).double())
     cross, squares, count = sums[:, :-1, -1:], sums[:, -1, -1:], sums[:, -2, -2, None].clamp(min=1)
-    is_product = torch.arange(TERMS, device=sums.device) < _PRODUCTS
+    is_product = torch.arange(TERMS, device=sums.device) < PRODUCTS
     ridge = 0.5 + torch.where(is_product, _PRODUCT_RIDGE * count + _FEW_EXAMPLES**2 / count, _RIDGE * count)
     gram = sums[:, :-1, :-1] + torch.diag_embed(ridge)
     inverse = torch.linalg.inv(gram)
@@ -50,7 +50,7 @@ def fit_slopes(
     slopes *= is_product * strength / (strength + _HALF_KEPT)
 
     # The other terms are fitted again, around the shrunk products.
-    free = slice(-1 if only_products else _PRODUCTS, None)
+    free = slice(-1 if only_products else PRODUCTS, None)
     left = (0 if only_products else cross) - gram @ slopes[:, :, None]
     slopes[:, free] = torch.linalg.solve(gram[:, free, free], left[:, free])[:, :, 0]
     if not only_products:  # twicing (Tukey, 1977) frees a clear slope of the ridge, but not a collinear one
@@ -66,6 +66,6 @@ def mend_classes(drawn: Tensor, chances: Tensor, shifts: Tensor) -> Tensor:
     """
     shifts = torch.cat([shifts, -shifts.sum(-1, keepdim=True)], dim=-1)
     gains = shifts.clamp(min=0)
-    own = (chances - shifts).clamp(min=_LEAST_CHANCE)
+    own = (chances - shifts).clamp(min=LEAST_CHANCE)
     leaves = (drawn * (gains - shifts) / own).sum(-1, keepdim=True).clamp_(max=1)
     return drawn * (1 - leaves) + leaves * gains / gains.sum(-1, keepdim=True).clamp_(min=1e-30)

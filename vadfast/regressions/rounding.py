@@ -16,7 +16,7 @@ from ..data.ranks import Ranks
 _MOST_LEVELS = 256
 _MOST_SINGLE = 0.05  # the share of cells whose value occurs once, which is about the chance of a new value
 _LEAST_SHARE, _LEAST_CELLS = 0.02, 5  # of a level among many values
-_FURTHEST = 3.0  # stds that a draw may be moved, so that a cell which its row determines stays as it is
+FURTHEST = 3.0  # stds that a draw may be moved, so that a cell which its row determines stays as it is
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ class Rounding:
         level = (torch.searchsorted(lows, drawn, right=True) - 1).clamp_(min=0)
         is_inside = (lows[level] <= drawn) & (drawn <= highs[level])
         nearest = values[torch.searchsorted((values[1:] + values[:-1]) / 2, drawn)]
-        reach = _FURTHEST * std
+        reach = FURTHEST * std
         result = nearest.where(is_inside & ((nearest - drawn).abs() < 2 * reach), drawn)
         return values[level].where(is_inside & ((values[level] - drawn).abs() < reach), result)
 

@@ -21,7 +21,7 @@ from .features import Features
 from .linear.coefficients import CoefficientDraws
 from .mending import mend_classes, terms_of
 
-_MOST_SURPRISE = 50  # stds; a value that breaks an exact relation must not be blown up by its tiny std
+MOST_SURPRISE = 50  # stds; a value that breaks an exact relation must not be blown up by its tiny std
 _LEAST_CHANCE = 1e-4  # of a class, since it may be the only one that the rules allow
 _GOLDEN = (5**0.5 - 1) / 2  # steps of it spread evenly over 0 to 1
 _CANDIDATES = 8  # for a number that its rules do not allow
@@ -185,7 +185,7 @@ class Sweep:
         place = self._back[feature]
         gains = self._factor.index_select(0, self._place[rows, place])  # [rows, features]
         surprise = (value - self._mean[rows, :, place]) / gains[:, place, None]
-        surprise.clamp_(-_MOST_SURPRISE, _MOST_SURPRISE)
+        surprise.clamp_(-MOST_SURPRISE, MOST_SURPRISE)
         add_rows(self._mean, rows, gains[:, None] * surprise[:, :, None])
         add_rows(self._variance, rows, gains.square_().neg_())
         self._mean[rows, :, place], self._variance[rows, place] = value, 0

@@ -41,7 +41,9 @@ class PandasFrame(Frame):
 
     def floats(self, place: int) -> np.ndarray | None:
         series = self._columns[place]
-        return series.to_numpy() if isinstance(series.dtype, np.dtype) and series.dtype == np.float64 else None
+        return (
+            series.to_numpy() if isinstance(series.dtype, np.dtype) and series.dtype == np.float64 else None
+        )
 
     def of_floats(self, place: int, numbers: np.ndarray) -> Any:
         return numbers
@@ -92,14 +94,15 @@ class PandasFrame(Frame):
         return self._convert(array, column.dtype) if column.dtype else array.to_pandas().array.copy()
 
     def replace(self, columns: dict[int, Any]) -> Any:
-        frame = self.native.copy(deep=False)
-        floats = [place for place, values in columns.items() if type(values) is np.ndarray and values.dtype == float]
-        if floats:  # all at once, since each call has a fixed cost
-            frame.isetitem(floats, np.stack([columns[place] for place in floats]).T)
+        frame, float64 = self.native.copy(deep=False), np.dtype(np.float64)
+        floats = [at for at, values in columns.items() if values.dtype == self._columns[at].dtype == float64]
         for place in columns.keys() - floats:
             values = columns[place]
             frame.isetitem(place, self._series(values, frame.index) if values.dtype == object else values)
-        return frame.copy()  # shares nothing with the input, and is not fragmented
+        frame = frame.copy()  # shares nothing with the input, and is not fragmented
+        if floats:  # all at once, since each call has a fixed cost
+            frame.iloc[:, floats] = np.stack([columns[place] for place in floats]).T
+        return frame
 
     def build(self, columns: dict[Name, Any]) -> Any:
         return self._pd.DataFrame({name: self._series(values, None) for name, values in columns.items()})

@@ -10,7 +10,7 @@ from ...kernels.triton.fill import blending as kernels
 from ...kernels.triton.fill.prediction import CELL_WARPS, CELLS
 from ...kernels.triton.fill.tables import MOST_REGISTERS
 from ...regressions.block import Block
-from ...regressions.linear.normal import _SPARSE, _WIDE
+from ...regressions.linear.normal import SPARSE, WIDE
 from ...regressions.stage import Regressions
 from .chunk import Chunk
 from .conditioning import Conditioner
@@ -21,7 +21,7 @@ _MOST_PROGRAMS = 8191  # a prime, so that each program meets every feature
 
 def _most_gaps(cells: int, features: int) -> int:
     """A wide row that is mostly empty is quicker by its observed cells, which only torch can do."""
-    return int(_SPARSE * cells) if features >= _WIDE else cells
+    return int(SPARSE * cells) if features >= WIDE else cells
 
 
 class Blending:

@@ -14,8 +14,8 @@ from ...kernels.triton.fill import latent_draws as kernels
 from ...kernels.triton.fill.tables import table_of
 from ...kernels.triton.fused.calls import Modes, Normals, Rounds
 from ...kernels.triton.lists import RowList
-from ..draws import _SAMPLES
-from ..laplace import _CONVERGED, _MOST_ROUNDS, _STEPS
+from ..draws import SAMPLES
+from ..laplace import CONVERGED, MOST_ROUNDS, STEPS
 from .chunk import Chunk
 from .encoding import Encoded
 from .features import query_table, write_features
@@ -108,13 +108,13 @@ def _draw_latents(member: CardMember, chunk: Chunk, rows: Encoded, picks: _Picks
 
     found = Modes(x.new_empty(count, decoder.outputs), x.new_empty(count), x.new_empty(count))
     normals = Normals(x.new_empty(count, latents), x.new_empty(count, latents, padded))
-    rounds = Rounds(_STEPS, _MOST_ROUNDS, _CONVERGED)
+    rounds = Rounds(STEPS, MOST_ROUNDS, CONVERGED)
     member.decoder.find_modes(x, bank, picks.entry, refined, rounds, found, normals)
 
-    noise = normal(member.member.ops, stream, count, 1 + _SAMPLES * latents, x.device).contiguous()
-    samples, z = x.new_empty(count * _SAMPLES, latents), x.new_empty(count, latents)
+    noise = normal(member.member.ops, stream, count, 1 + SAMPLES * latents, x.device).contiguous()
+    samples, z = x.new_empty(count * SAMPLES, latents), x.new_empty(count, latents)
     log_ratios, log_lik = x.new_empty(len(samples)), x.new_empty(len(samples))
-    sizes = latents, _SAMPLES, padded
+    sizes = latents, SAMPLES, padded
     chunk.launch(kernels.sample_about_modes, *normals, noise, *refined, samples, log_ratios, *sizes)
     member.decoder.decode(samples, x, None, log_lik)
     weighed = samples, log_ratios, log_lik, noise

@@ -10,7 +10,7 @@ from ...kernels.triton.fill import encoding
 from ...kernels.triton.fill.encoding import Feature
 from ...kernels.triton.lists import RowList
 from ...model.encoder import Encoder
-from ...model.likelihoods import _BEYOND
+from ...model.likelihoods import BEYOND
 from .chunk import Chunk
 
 
@@ -33,7 +33,7 @@ def encoder_table(encoder: Encoder) -> Tensor:
     """As `Encoder.features`."""
     decoder = encoder.likelihood.decoder
     inputs = [
-        Feature(encoding.CLAMPED.value, column, low - _BEYOND, high + _BEYOND)
+        Feature(encoding.CLAMPED.value, column, low - BEYOND, high + BEYOND)
         for column, (low, high) in enumerate(decoder.limits.T.tolist())
     ]
     masked = range(decoder.columns * encoder.settings.uses.encoder_mask)

@@ -13,8 +13,9 @@ from ...kernels.triton.fill import levels, votes
 from ...kernels.triton.fill.candidates import Source
 from ...kernels.triton.fill.levels import TILE, TILE_WARPS, GroupBy
 from ...kernels.triton.fill.votes import Ballot, Voter
-from ...lookups.candidates import _FREEDOM, _LEAST_CHANCE, _MOST_CANDIDATES, _NEAREST
-from ...lookups.lookup import _ERRORS, _ROUNDS, CONSTANT_GRADES, Lookup, Lookups
+from ...lookups.candidates import FREEDOM, LEAST_CHANCE, MOST_CANDIDATES, NEAREST
+from ...lookups.levels import CONSTANT_GRADES, GRADE_ERRORS
+from ...lookups.lookup import ROUNDS, Lookup, Lookups
 from ...regressions.stage import Regressions
 from .chunk import Chunk
 
@@ -42,7 +43,7 @@ class LookupStages:
         pool, device = _Pool(), regressions.device
         group_bys = [_group_by(lookup, pool) for lookup in lookups.each]
         exact = [record for record, each in zip(group_bys, lookups.each, strict=True) if each.is_exact.any()]
-        self._turns = _records(exact * _ROUNDS, device)
+        self._turns = _records(exact * ROUNDS, device)
 
         # A place is among a group-by's columns.
         places = [
@@ -91,7 +92,7 @@ class LookupStages:
             *(chunk.values, chunk.is_left, self._pool, *self._records, scratch, expectation),
             *(chunk.rows, chunk.columns, expectation.shape[1]),
             *(self._voters, self._ballots, self._scratch_lines),
-            *(_MOST_CANDIDATES, _NEAREST, _FREEDOM, _LEAST_CHANCE),
+            *(MOST_CANDIDATES, NEAREST, FREEDOM, LEAST_CHANCE),
             num_stages=1,
         )
 
@@ -135,7 +136,7 @@ def _source(lookup: Lookup, place: int, pool: _Pool) -> Source:
         candidates._normals if len(design.sources) == 1 else (np.empty(0), np.empty((0, 0)))
     )
     is_class, unit = design.source_is_class[place], design.source_units[place]
-    least_errors = np.append(-np.inf, np.array(_ERRORS) * (unit if is_class else unit**2))
+    least_errors = np.append(-np.inf, np.array(GRADE_ERRORS) * (unit if is_class else unit**2))
     return Source(
         place=place,
         is_class=int(is_class),

@@ -18,9 +18,9 @@ from ...kernels.triton.lists import RowList
 from ...kernels.triton.ops import TransposedBank
 from ...kernels.triton.steps import TritonSteps
 from ...model.member import evenly
-from ..amortised import _NEWTON_STEPS, Amortised, Route
-from ..laplace import _CONVERGED, _MOST_ROUNDS, _STEPS
-from ..means import _FAR_WORSE
+from ..amortised import NEWTON_STEPS, Amortised, Route
+from ..laplace import CONVERGED, MOST_ROUNDS, STEPS
+from ..means import FAR_WORSE
 from .chunk import Chunk
 from .encoding import Encoded
 from .features import encoder_table, query_table, write_features
@@ -86,7 +86,7 @@ class LatentMeans:
         """Returns the rows that must go the usual way after all."""
         inputs = rows.x.new_empty(chunk.rows, self._inputs.shape[1])
         write_features(chunk, rows.x, self._inputs, chosen, inputs)
-        rounds = Rounds(_NEWTON_STEPS, _MOST_ROUNDS, _CONVERGED)
+        rounds = Rounds(NEWTON_STEPS, MOST_ROUNDS, CONVERGED)
         for index, guess in enumerate(self._guesses):
             self._members[index].decoder.find_modes(
                 rows.x, guess(inputs), None, chosen, rounds, answers.modes(index)
@@ -102,7 +102,7 @@ class LatentMeans:
     def _by_banks(self, chunk: Chunk, rows: _Rows, chosen: RowList, answers: _Answers) -> None:
         write_features(chunk, rows.x, self._queries, chosen, rows.queries)
         middles, picked = evenly(rows.x, 1), rows.x.new_empty(chunk.rows, 1, dtype=torch.int64)
-        rounds = Rounds(_STEPS, _MOST_ROUNDS, _CONVERGED)
+        rounds = Rounds(STEPS, MOST_ROUNDS, CONVERGED)
         for index, (member, decoder, bank) in enumerate(self._members):
             _attend(bank, rows, chosen, answers, index)
             refined, attention = chunk.new_lists(1), (answers.log_mass[index], answers.concentration[index])
@@ -129,7 +129,7 @@ class LatentMeans:
             *(answers.outputs, found, answers.bank_means, answers.log_mass, answers.concentration),
             *(rows.tallies, *self._constants, *chosen, rows.expectation, chunk.is_left, *unusual),
             *(found.shape[1], members, decoder.columns, len(decoder.classes), rows.expectation.shape[1]),
-            *(int(has_bank), int(route is not None), *limits, _FAR_WORSE),
+            *(int(has_bank), int(route is not None), *limits, FAR_WORSE),
         )
 
     def _empty_answers(self, x: Tensor) -> _Answers:

@@ -5,8 +5,8 @@ from torch import Tensor
 from ...data.schema import LEAST_ROWS
 from ...kernels.triton.fill.prediction import Blend, Predictors
 from ...kernels.triton.fill.tables import table_of
-from ...regressions.block import _MOST_WEIGHT, _UNSHRINKING, Block
-from ...regressions.keys import _MOST_INPUT
+from ...regressions.block import MOST_WEIGHT, UNSHRINKING, Block
+from ...regressions.keys import MOST_INPUT
 
 
 def predictors_of(block: Block, order: Tensor, starts: Tensor, drawing: bool) -> Predictors:
@@ -25,16 +25,16 @@ def predictors_of(block: Block, order: Tensor, starts: Tensor, drawing: bool) ->
 
 def compiled_in(block: Block) -> tuple[int, float, int]:
     """The constants that `correct` takes."""
-    return block.forest.splits.inputs.shape[1].bit_length(), _MOST_INPUT, LEAST_ROWS
+    return block.forest.splits.inputs.shape[1].bit_length(), MOST_INPUT, LEAST_ROWS
 
 
 def _blends(block: Block, starts: Tensor, drawing: bool) -> Tensor:
     features, weights, first_trees = block.features, block.weights, block.forest.starts[:-1]
     network, trees, latent = weights.network, weights.trees, weights.latent
     if drawing:
-        network = (_UNSHRINKING * network).clamp(max=1)
+        network = (UNSHRINKING * network).clamp(max=1)
         trees, latent = trees.minimum(1 - network), weights.latent_draws
-    latent = latent.clamp(max=_MOST_WEIGHT)
+    latent = latent.clamp(max=MOST_WEIGHT)
     table = Blend(
         place=starts[features.column] + features.level.clamp(min=0),
         shrinkage=weights.shrinkage,

@@ -107,7 +107,7 @@ class _BlockSweep:
                 chances.new_empty(programs, 2 * INPUTS, CELLS.value),
                 *(draws, chunk.rows, part.rows, chunk.columns, features, self._swept),
                 *(len(self._block.keys.columns), self._lines, self._donors.splits.shape[1].bit_length()),
-                *(*compiled_in(self._block), donors.TREES, donors._STEPS),
+                *(*compiled_in(self._block), donors.TREES, donors.STEPS),
                 num_stages=1,
                 maxnreg=MOST_REGISTERS,
             )
@@ -132,17 +132,17 @@ def _order(block: Block, is_done: Tensor) -> Tensor:
 def _sweeping(block: Block, order: Tensor, readings: Tensor, inputs: Tensor) -> kernels.Sweeping:
     """`inputs` are already in the sweep's order."""
     limits = kernels.Limits(
-        latent_noise=blocks._LATENT_NOISE,
-        exact_noise=blocks._EXACT_NOISE,
-        most_factor=mending._MOST_FACTOR,
-        most_term=mending._MOST_TERM,
-        correction_scale=mending._CORRECTION_SCALE,
-        least_chance=mending._LEAST_CHANCE,
-        furthest=rounding._FURTHEST,
-        most_surprise=sweep._MOST_SURPRISE,
+        latent_noise=blocks.LATENT_NOISE,
+        exact_noise=blocks.EXACT_NOISE,
+        most_factor=mending.MOST_FACTOR,
+        most_term=mending.MOST_TERM,
+        correction_scale=mending.CORRECTION_SCALE,
+        least_chance=mending.LEAST_CHANCE,
+        furthest=rounding.FURTHEST,
+        most_surprise=sweep.MOST_SURPRISE,
     )
-    factors = torch.stack([_padded(inputs[:, side]) for side in mending._PAIRS], dim=1)
-    slopes = block.slopes[order].mT.split([mending._PRODUCTS, INPUTS, 2], dim=2)
+    factors = torch.stack([_padded(inputs[:, side]) for side in mending.PAIRS], dim=1)
+    slopes = block.slopes[order].mT.split([mending.PRODUCTS, INPUTS, 2], dim=2)
     tensors = factors, torch.stack([_padded(each) for each in slopes], dim=2), block.rounding.levels.T
     tables = readings, _drawings(block, order), readings.new_tensor(limits)
     return kernels.Sweeping._make(each.contiguous() for each in (*tables, *tensors))

@@ -38,7 +38,7 @@ _RARE_RIDGE, _MEDIAN_ROWS = 0.25, 1024  # the first lowers the error on caravan 
 _DETERMINED = 0.05  # of a feature's variance is left, given all the others
 _GROUP_SHARE = 0.85  # features share a regression while they have this much of its first one's rows
 _STRONG_SLOPES, _LEAST_LEFT = 4, 0.05  # for each feature, and the share of its variance that they must leave
-_WIDE, _SPARSE = 96, 0.75  # the features, and the share of gaps, from which `condition_on_few` is the faster
+WIDE, SPARSE = 96, 0.75  # the features, and the share of gaps, from which `condition_on_few` is the faster
 _SLOW_GROUP_SHARE, _MANY_GAPS = 0.1, 32
 
 
@@ -83,7 +83,7 @@ class Normal:
 
     def given(self, ops: Ops, x: Tensor, extra: Extra = None) -> Conditional:
         x, size = x - self.mean, len(self.mean)
-        is_sparse = x.isnan().sum(1) > _SPARSE * size if size >= _WIDE and extra != "factor" else None
+        is_sparse = x.isnan().sum(1) > SPARSE * size if size >= WIDE and extra != "factor" else None
         if is_sparse is None or not is_sparse.any():
             result = ops.condition(self.precision, x, extra)
         else:
