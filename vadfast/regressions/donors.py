@@ -21,7 +21,7 @@ from .trees import find_leaves, grow
 TREES, MOST_DEPTH = 4, 8
 _LEAST_CELLS = 20  # in a leaf
 _LEAST_EXAMPLES = 20  # a feature with fewer gets normal residuals
-_STEPS = 24.0  # a residual is kept as round(24 asinh(it)): one byte, and too coarse to give a cell away
+STEPS = 24.0  # a residual is kept as round(24 asinh(it)): one byte, and too coarse to give a cell away
 _LEAST_REACH = 4.0
 
 
@@ -44,7 +44,7 @@ class Donors:
             self.counts.view(-1, TREES * self.counts.shape[1]).sum(1).tolist()
         )
         most = self.spread.new_tensor([int(each.abs().max()) if len(each) else 0 for each in by_feature])
-        return (most[self.firsts // TREES] / _STEPS).sinh().clamp(min=_LEAST_REACH)
+        return (most[self.firsts // TREES] / STEPS).sinh().clamp(min=_LEAST_REACH)
 
     def draw(self, ops: Ops, cells: Cells, chance: Tensor) -> Tensor:
         """[cells] residuals. The uniform `chance` picks a tree, a donor, and a place in its step."""
@@ -56,7 +56,7 @@ class Donors:
         if not len(self.residuals):
             return normal
         donor = (self._starts[leaves] + (chance * count).long()).clamp_(max=len(self.residuals) - 1)
-        return ((self.residuals[donor] + chance * count % 1 - 0.5) / _STEPS).sinh().where(count > 0, normal)
+        return ((self.residuals[donor] + chance * count % 1 - 0.5) / STEPS).sinh().where(count > 0, normal)
 
 
 def normal_donors(spread: Tensor) -> Donors:
@@ -92,7 +92,7 @@ def collect_donors(
     ]
     splits = Splits._make(torch.stack(part, dim=1).flatten(0, 1) for part in zip(*grown, strict=True))
 
-    codes = (residual.asinh() * _STEPS).round_().clamp_(-127, 127).long() + 128
+    codes = (residual.asinh() * STEPS).round_().clamp_(-127, 127).long() + 128
     leaves = (find_leaves(ops, splits, inputs, TREES * cells.feature + i) for i in range(TREES))
     own = torch.cat([(256 * leaf + codes)[count[cells.feature] >= _LEAST_EXAMPLES] for leaf in leaves])
     # Sorted, the residuals of different features no longer make rows.
