@@ -22,6 +22,7 @@ import vadfast
 
 model = vadfast.load("model.safetensors")
 row = model.impute({"a": 1.0, "side": "left"})
+assert vadfast.load("typed.safetensors").impute({"a": 1.0})["side"] == "left"
 assert "pyarrow" not in sys.modules
 
 import numpy as np, pyarrow.parquet as pq
@@ -66,6 +67,8 @@ def test_a_server_loads_fills_and_draws_without_torch(tmp_path):
     plain = vadfast.fit(array, **TINY)
     model.save(tmp_path / "model.safetensors")
     plain.save(tmp_path / "plain.safetensors")
+    typed = frame.astype({"side": "category"}).assign(flag=frame["b"] > 0, count=frame["c"].round())
+    vadfast.fit(typed.astype({"count": "Int32"}), **TINY).save(tmp_path / "typed.safetensors")
     frame.to_parquet(tmp_path / "rows.parquet")
     frame.to_csv(tmp_path / "rows.csv", index=False)
 

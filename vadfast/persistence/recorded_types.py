@@ -4,6 +4,7 @@ Too many pairs of kind, Arrow type and dtype are valid for a list of them, so ea
 """
 
 import importlib.util
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -15,11 +16,15 @@ from ..data.table import FRAME_CONTAINERS
 # Pairs of an Arrow type and a pandas dtype.
 _NUMBERS = {
     (storage, dtype)
-    for storage, own in (("double", "float64"), ("float", "float32"), ("int64", "int64"))
-    for dtype in (own, "")
+    for storage, own in {"double": "float64", "float": "float32", "int64": "int64", "int32": "int32"}.items()
+    for dtype in (own, own.title(), "")
 }
-_TEXTS = {(storage, dtype) for storage in ("string", "large_string") for dtype in ("str", "object", "")}
-_PLAIN = {("", ""), *_NUMBERS, *_TEXTS}
+_TEXTS = {
+    (storage, dtype) for storage in ("string", "large_string") for dtype in ("str", "string", "object", "")
+}
+_FLAGS = {("bool", dtype) for dtype in ("bool", "boolean", "")}
+_PLAIN = {("", ""), *_NUMBERS, *_TEXTS, *_FLAGS}
+_DICTIONARY = re.compile(r"dictionary<values=(?:large_)?string, indices=(u?int(?:8|16|32)), ordered=[01]>")
 
 
 def with_usable_types(schema: Schema, container: str) -> Schema:
@@ -51,12 +56,17 @@ def with_usable_types(schema: Schema, container: str) -> Schema:
 
 def _is_plain(column: Column) -> bool:
     """Every library can make it. Trying would cost a server the import of that library."""
-    if column.kind in ("date", "passthrough") or column.levels:
-        return column.kind == "passthrough" and not column.levels and (column.storage, column.dtype) in _PLAIN
-    is_text = bool(column.categories) and isinstance(column.categories[0], str)
-    is_untyped = not (column.storage or column.dtype)
-    return is_untyped or (column.storage, column.dtype) in (
-        _TEXTS if is_text else () if column.categories else _NUMBERS
+    pair, types = (column.storage, column.dtype), set(map(type, (*column.categories, *column.levels)))
+    if column.kind == "date":
+        return False
+    if found := _DICTIONARY.fullmatch(column.storage):
+        has_room = len({*column.levels, *column.categories}) <= np.iinfo(found[1]).max
+        is_distinct = len(set(column.levels)) == len(column.levels)
+        return types == {str} and column.dtype in ("category", "") and has_room and is_distinct
+    if column.levels or column.kind == "passthrough":
+        return not column.levels and pair in _PLAIN
+    return pair == ("", "") or pair in (
+        _TEXTS if types == {str} else _FLAGS if types == {bool} else () if types else _NUMBERS
     )
 
 
