@@ -149,7 +149,7 @@ class _Loop:
 
     def _held_out_loss(self) -> float:
         first = self.trainers[0]
-        return self._held_out.log_loss(first.predict(self._held_out.rows), first.problem.decoder)
+        return self._held_out.log_loss(first.predict, first.problem.decoder)
 
     def _run(self, epochs: range, progress: Progress) -> None:
         """On the CPU's tile kernels, members run side by side, which needs fewer barriers.

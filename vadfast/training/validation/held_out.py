@@ -1,6 +1,7 @@
 """Observed cells that the first member goes without in training, to judge it by."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -57,5 +58,8 @@ class HeldOut:
         unit = total(errors.abs().amax(0)).clamp(min=torch.finfo(errors.dtype).tiny)  # keeps squares in range
         return unit * (total((errors / unit).square().sum(0)) / total(self.cells.sum(0))).sqrt()
 
-    def log_loss(self, prediction: Decoded, decoder: Decoder) -> float:
-        return self.mean(-Likelihood(decoder).score(self.whole, prediction)[self.cells])
+    def log_loss(self, predict: Callable[[Tensor], Decoded], decoder: Decoder) -> float:
+        """`predict` is asked only for the rows that lost a cell, which are few in a narrow table."""
+        used = self.cells.any(1).nonzero()[:, 0]
+        scores = Likelihood(decoder).score(self.whole[used], predict(self.rows[used]))
+        return self.mean(-scores[self.cells[used]])
