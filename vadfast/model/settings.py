@@ -13,6 +13,7 @@ from ..kernels.latents import MAX_LATENTS, LatentRule
 MAX_LAYERS, MAX_WIDTH, MAX_MEMBERS, MAX_SAMPLES = 64, 16384, 256, 16384
 _USUAL_ROWS = 5000
 _LEAST_EPOCHS = 5
+_ROUGH_SHARE, _FINE_SAMPLES = 0.85, 4  # the share of a run that takes one sample, and the samples in the rest
 _NARROW, _WIDE_SHARE = 16, 0.5  # the columns that get the whole budget of training, and the least share of it
 _SHORT, _SHORT_SHARE = 4, 0.1  # with fewer rows than this for each column, the least share is less
 
@@ -43,7 +44,7 @@ class Effort(NamedTuple):
 
 EFFORTS = {
     "fast": Effort(members=2, visits=2.5e5, width=48, entries=6000),
-    "balanced": Effort(members=2, visits=7e5, width=64, entries=12000),
+    "balanced": Effort(members=2, visits=7.5e5, width=48, entries=12000),
     "best": Effort(members=4, visits=1.5e6, width=96, entries=32000),
 }
 
@@ -169,6 +170,16 @@ class Settings(Options):
         spare /= math.sqrt(max(rows / _USUAL_ROWS, 1))
         return self.with_defaults(importance_samples=min(max(int(self.samples * spare), self.samples), 16))
 
+    def samples_at(self, progress: float) -> int:
+        """K, once this share of the run is done.
+
+        Most of a run only moves the posteriors into place, which one sample does as well as two.
+        """
+        is_free = self.importance_samples is None and self.epochs is None and self.inference == "adam"
+        if not is_free:
+            return self.samples
+        return 1 if progress <= _ROUGH_SHARE else _FINE_SAMPLES
+
     def most_epochs(self, rows: int, columns: int, weights: int) -> int:
         """The budget that early stopping works within. A large decoder gets fewer visits.
 
@@ -188,7 +199,7 @@ class Settings(Options):
             prior=self.uses.prior,
             learn_std=self.posterior_std is None,
             adam=self.latent_optimizer == "adam",
-            betas=(0.9, 0.99),
+            betas=(0.6 if self.uses.prior else 0.9, 0.99),
             # Learned noise can make the curvature any size, and no one SGD rate is stable for all.
             clip=math.inf if self.noise == "fixed" else 10.0,
         )

@@ -165,7 +165,8 @@ class _Loop:
                 progress(fmean(each.rows_done / each.rows for each in trainers) / schedule.epochs)
 
         def run_epoch(trainer: Trainer, epoch: int) -> None:
-            trainer.run_epoch(schedule.factors(epoch), tick)
+            samples = self.settings.samples_at((epoch + 1) / schedule.epochs)
+            trainer.run_epoch(schedule.factors(epoch), samples, tick)
 
         def run(worker: int) -> None:
             for trainer in trainers[worker::workers]:

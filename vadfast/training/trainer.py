@@ -75,13 +75,13 @@ class Trainer:
             with shard.beside(replace(self.problem, stream=stream)) as loaded:
                 yield loaded
 
-    def run_epoch(self, factors: Tensor, tick: Callable[[], None]) -> None:
+    def run_epoch(self, factors: Tensor, samples: int, tick: Callable[[], None]) -> None:
         """On a GPU this only queues work, and its loss waits for `read_losses`."""
         size, train = self._settings.batch_size, self._alone if self._ranks.count == 1 else self._together
         total: float | Tensor = 0.0
         for problem, own in zip(self.problems(), factors.split(self._batches.tolist()), strict=True):
             order = epoch_order(len(problem.x), self._ranks.part(size), self._order, problem.x.device)
-            for bound in train(problem, order, own):
+            for bound in train(replace(problem, samples=samples), order, own):
                 if not self.rows_done:
                     self._first_loss = -_sum(bound[:size]) / min(size, len(bound))
                 total += _sum(bound)
