@@ -67,7 +67,9 @@ def more_trees(
         return None
     feature, inputs, left, stops = map(torch.cat, zip(*parts, strict=True))
     parts.clear()
-    order = (2 * feature + stops).argsort(stable=True)
+    # Shuffled within a feature, since `boost` takes parts of its cells, and X may be sorted.
+    order = torch.from_numpy(maker.random.permutation(len(feature))).to(feature.device)
+    order = order[(2 * feature + stops)[order].argsort(stable=True)]
     return boost(ops, feature[order], inputs[order], left[order], stops[order], size, maker.random, ranks)[1]
 
 

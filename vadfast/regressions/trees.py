@@ -16,8 +16,9 @@ from ..kernels.torch_ops.trees import Splits, no_splits
 from .cells import Cells, totals
 
 DEPTH = 6
-_RATE, _MOST_TREES, _PATIENCE = 0.15, 300, 7
+_RATE, _MOST_TREES, _PATIENCE = 0.22, 200, 5  # a rate of 0.15 takes half as many more, and fills no better
 _LEAST_CELLS, _PRIOR_CELLS = 4, 10.0  # in a leaf, and the made-up cells of 0 that shrink it
+_WINDOW_CELLS, _MOST_WINDOWS = 4096, 8
 _LEAST_GAIN = 0.001  # of the squared error, for each tree; it drops a third of them from a file
 
 
@@ -77,6 +78,16 @@ def find_leaves(ops: Ops, splits: Splits, inputs: Tensor, tree: Tensor) -> Tenso
     return ops.run_trees(splits, numbers, inputs, tree, tree + 1).long() + size * tree
 
 
+def _windows(sizes: Tensor, turn: int) -> Tensor:
+    """[features, 2] the part of each one's training cells that chooses the splits of this `turn`.
+
+    The parts take turns, as in stochastic gradient boosting (Friedman, 2002). All the cells set the leaves.
+    """
+    parts = (sizes // _WINDOW_CELLS).clamp(1, _MOST_WINDOWS)
+    part = turn % parts
+    return torch.stack([part * sizes // parts, (part + 1) * sizes // parts], dim=1)
+
+
 def boost(
     ops: Ops,
     feature: Tensor,
@@ -106,7 +117,7 @@ def boost(
         if not growing.any():
             break
         first = sizes[1].cumsum(0) - sizes[1]
-        ranges = torch.stack([first, first + sizes[0] * growing], dim=1)
+        ranges = first[:, None] + _windows(sizes[0] * growing, turn)
         splits = grow(
             ops, inputs, left[0, :, None], ranges, DEPTH, _LEAST_CELLS, random, ranks, turn, refines=True
         )
