@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..kernels.backends import select_steps
 from ..kernels.decoder import Decoded
 from ..kernels.latents import Latents
-from ..kernels.likelihood import score
 from ..kernels.ops import Ops
 from ..kernels.philox import Stream, derive_key
 from ..kernels.randomness import normal, uniform
@@ -129,13 +129,13 @@ def predict_cells(steps: Steps, problem: Problem, rows: Tensor, prior: bool) -> 
 
 def resample(ops: Ops, problem: Problem, rows: Tensor) -> Tensor:
     """One of each row's K samples, chosen by its importance weight: nearly a draw from the true posterior."""
-    decoder, parts = problem.decoder, []
+    decoder, steps, parts = problem.decoder, select_steps(ops, problem.decoder), []
     stream = replace(problem.stream, key=derive_key(problem.stream.key, "resampling"))
     chance = uniform(ops, stream, len(problem.x), 1, rows.device)[:, 0]
     for batch in rows.split(max(1, _CHUNK_CELLS // (problem.samples * max(decoder.outputs, 256)))):
         z, log_weight = ops.reparameterize(problem.latents, batch, problem.samples, problem.stream)
         if problem.samples > 1:
-            log_weight += score(ops, decoder, problem.x, batch, decoder(z), None).log_lik
+            log_weight += steps.decode(decoder, z.transpose(0, 1).contiguous(), problem.x[batch]).T
         chosen = (log_weight.softmax(0).cumsum(0)[:-1] < chance[batch]).sum(0)
         parts.append(z[chosen, torch.arange(len(batch), device=batch.device)])
     return torch.cat(parts)
