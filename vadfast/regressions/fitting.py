@@ -37,9 +37,10 @@ class Sample(NamedTuple):
     schema: Schema
     values: Tensor  # [rows, columns]
     is_held: Tensor  # bool [rows, columns]
-    expectation: Tensor  # the latent model's, of the held-out rows
+    members: int  # of the latent model
+    expectation: Tensor  # the first member's, of the held-out rows
     starts: Tensor  # [columns] where each begins in an expectation
-    draw_latent: Callable[[Tensor, Tensor, int], Tensor]  # from whole rows, the same as shown, and a turn
+    draw_latent: Callable[[Tensor, Tensor, Tensor, int], Tensor]  # the whole rows, then as `LatentDraws`
     new_rows: Callable[[], Tensor]  # whole ones, from the latent model's prior
     further: FurtherRows
     share: float  # in an update, the new rows' share of all
@@ -213,4 +214,4 @@ class BlockFit:
         x, shown = features.encode(values), values.masked_fill(is_held, math.nan)
         cells = block.cells(self.ops, shown, is_held[:, features.column] & ~x.isnan())
         latent = features.of_expectation(sample.expectation, sample.starts, cells.row, cells.feature)
-        return HeldOutCells(cells, x[cells.row, cells.feature], latent, noise, self.ranks)
+        return HeldOutCells(cells, x[cells.row, cells.feature], latent, sample.members, noise, self.ranks)

@@ -25,6 +25,10 @@ _MOST_ERROR = 4.0  # stds, so that a few wild cells do not set the width
 _PRIOR_CELLS = 200  # that stand for a width of 1
 _LEAST_POWER = 0.5  # of the factor that held-out cells ask for
 _NEWTON_STEPS, _DAMPING = 4, 0.1
+_LEAST_ROW_SHARE = 0.25
+
+# From rows as a fold shows them, their places in the sample and a turn, to [draws, rows, columns].
+LatentDraws = Callable[[Tensor, Tensor, int], Tensor]
 
 
 def with_noise(
@@ -34,7 +38,7 @@ def with_noise(
     key_effects: Tensor,  # [cells] as the level's other cells give them, in units of the normal's std
     judged: Block,  # the same block, without the held-out cells
     held: HeldOutCells,
-    draw_latent: Callable[[Tensor, int], Tensor] | None,  # from rows and a turn to [draws, rows, columns]
+    draw_latent: LatentDraws | None,
     random: np.random.Generator,
 ) -> Block:
     features, ranks = block.features, held.ranks
@@ -89,16 +93,25 @@ def _class_shifts(block: Block, examples: Examples, mean: Tensor, error: Tensor,
 
 
 def _mended_latent_draws(
-    block: Block, examples: Examples, terms: Tensor, draw: Callable[[Tensor, int], Tensor], ranks: Ranks
+    block: Block, examples: Examples, terms: Tensor, draw: LatentDraws, ranks: Ranks
 ) -> tuple[Tensor, Tensor]:
     """The slopes, and a draw for each example. Only some rows are drawn, and the others repeat those."""
-    features, size = block.features, len(block.features)
-    rows = max(ranks.part(_LEAST_LATENT_ROWS), examples.shown.shape[1] // 4)
-    shown = examples.shown[:, :rows]
-    folds = in_parallel(lambda fold: features.encode(draw(shown[fold], fold)), range(len(shown)))
-    kept = (examples.cells.row < rows).nonzero()[:, 0]
-    some, terms, feature = examples.take(kept), terms[kept], examples.cells.feature
-    latent = torch.stack(folds, dim=1)[:, some.fold, some.cells.row, some.cells.feature].nan_to_num_()
+    features, size, feature = block.features, len(block.features), examples.cells.feature
+    # A slope's error reaches the draws in proportion to the latent model's share, and so do the rows.
+    row_share = block.weights.latent_draws.clamp(min=_LEAST_ROW_SHARE)
+    rows = row_share * max(ranks.part(_LEAST_LATENT_ROWS), examples.shown.shape[1] // 4)  # [features]
+    kept = (examples.cells.row < rows[feature]).nonzero()[:, 0]
+    some, terms = examples.take(kept), terms[kept]
+
+    def of_fold(fold: int) -> Tensor:
+        """[draws, the fold's examples]."""
+        own = some.fold == fold
+        places, row = some.cells.row[own].unique(return_inverse=True)
+        drawn = features.encode(draw(examples.shown[fold, places], places, fold))
+        return drawn[:, row, some.cells.feature[own]]
+
+    by_fold = torch.cat(in_parallel(of_fold, some.fold.unique().tolist()), dim=1)
+    latent = by_fold[:, some.fold.argsort(stable=True).argsort()].nan_to_num_()  # [draws, examples]
     slopes = fit_slopes(some.cells, terms, some.value - latent.mean(0), size, ranks, only_products=False)
     mended = functional.pad(latent[0] + (terms * slopes[some.cells.feature]).sum(1), (0, 1), value=torch.nan)
     counts = some.cells.feature.bincount(minlength=size)

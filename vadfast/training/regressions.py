@@ -50,8 +50,8 @@ def fit_regressions(
     shown = values[: len(cells)].masked_fill(cells, math.nan)
     expectation = expectations([member], encode(transform, shown), no_hashes(shown))
 
-    def draw_latent(whole: Tensor, rows: Tensor, turn: int) -> Tensor:
-        x, hashes = encode(transform, rows), _own_hashes(whole)[: len(rows)]
+    def draw_latent(whole: Tensor, rows: Tensor, own_places: Tensor, turn: int) -> Tensor:
+        x, hashes = encode(transform, rows), _own_hashes(whole)[own_places]
         wanted = torch.arange(len(rows), device=rows.device)
         own = members[turn % len(members)]  # as in real draws, since each member has errors of its own
         draws = range(max(_LEAST_DRAWS, _DRAWN_CELLS // rows.shape[1]))
@@ -62,6 +62,7 @@ def fit_regressions(
         replayed = replayed.masked_fill(values.isnan()[np.arange(len(replayed)) % len(values)], math.nan)
     further = partial(_further_rows, origin, places)
     latent = (
+        len(members),
         expectation.clone(),
         result.starts,
         draw_latent,
