@@ -126,6 +126,8 @@ class _Loop:
             if schedule.stalled(noise=0.03 + 1.5 / math.sqrt(self._held_out.count)):
                 self.trainers[0].check_result()
                 return self._restart(schedule.best())
+            if schedule.next_pause(done) == schedule.epochs:
+                schedule.size_fall()
         self._pause = schedule.next_pause(done)
 
     def _begin(self, settings: Settings) -> None:

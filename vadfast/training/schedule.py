@@ -12,6 +12,7 @@ _STEADY = 0.4  # the share of a whole run before the rates start to fall
 _GROWTH = 1.3  # of the epochs from one check to the next
 _WINDOW = 3  # checks
 _AS_GOOD = 0.02  # nats a cell
+_USUAL_GAIN, _SHORTEST_FALL, _LONGEST_FALL = 0.04, 0.35, 1.6
 _GENTLE = 0.15  # of the rates, where even the first check came too late; it saves sparse ratings 0.8%
 
 
@@ -57,12 +58,25 @@ class Schedule:
     def stalled(self, noise: float) -> bool:
         """Whether the scores have risen more than `noise` above their best, or have stopped falling."""
         scores = list(self.scores.values())
-        warm = [score for epoch, score in self.scores.items() if epoch * self._batches >= self._warm_up]
-        flat = len(warm) >= 2 * _WINDOW and fmean(warm[-_WINDOW:]) >= fmean(warm[-2 * _WINDOW : -_WINDOW])
+        gain = self._recent_gain()
+        flat = gain is not None and gain <= 0
         # A short budget can run out of checks before a steady rise exceeds the noise.
         is_last = self.next_pause(max(self.scores)) == self.epochs
         only_rose = is_last and min(scores[-2:]) > scores[0] + _AS_GOOD
         return flat or only_rose or min(scores[-2:]) > min(scores) + noise
+
+    def size_fall(self) -> None:
+        """After the last check. The fall is longer where the scores still gain fast, and shorter elsewhere."""
+        if (gain := self._recent_gain()) is not None:
+            factor = min(max(gain / _USUAL_GAIN, _SHORTEST_FALL), _LONGEST_FALL)
+            self.epochs = math.ceil(self._steady + factor * (self.epochs - self._steady))
+
+    def _recent_gain(self) -> float | None:
+        """Of the last window of checks over the one before, or None if there have been too few."""
+        warm = [score for epoch, score in self.scores.items() if epoch * self._batches >= self._warm_up]
+        if len(warm) < 2 * _WINDOW:
+            return None
+        return fmean(warm[-2 * _WINDOW : -_WINDOW]) - fmean(warm[-_WINDOW:])
 
     def best(self) -> "Schedule":
         """That of a whole run which goes about as far as the best checks. Their scores are noisy."""
