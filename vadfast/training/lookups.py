@@ -92,10 +92,12 @@ def _rest(ensemble: Ensemble, values: np.ndarray) -> Rest:
         counts = np.bincount(values[~np.isnan(values[:, key]), key].astype(int), minlength=1)
         is_class[key], errors[key] = True, 1 - counts.max() / max(counts.sum(), 1)
 
+    judged = replace(ensemble, members=ensemble.members[:1])  # as for the regressions, and in half the time
+
     def expect(whole: Tensor, shown: Tensor) -> list[np.ndarray]:
         whole, shown = whole.to(ensemble.device), ensemble.determined(shown.to(ensemble.device))
         parts = zip(shown.split(_JUDGED_AT_ONCE), hash_rows(whole).split(_JUDGED_AT_ONCE), strict=True)
-        expectation = torch.cat([ensemble.expectation(*each) for each in parts]).cpu().numpy()
+        expectation = torch.cat([judged.expectation(*each) for each in parts]).cpu().numpy()
         columns = np.split(expectation, ensemble.regressions.starts.tolist()[1:], axis=1)
         for column, cells in enumerate(shown.cpu().numpy().T):  # those that a rule has filled
             known = np.flatnonzero(~np.isnan(cells))
