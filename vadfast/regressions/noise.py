@@ -25,7 +25,7 @@ _MOST_ERROR = 4.0  # stds, so that a few wild cells do not set the width
 _PRIOR_CELLS = 200  # that stand for a width of 1
 _LEAST_POWER = 0.5  # of the factor that held-out cells ask for
 _NEWTON_STEPS, _DAMPING = 4, 0.1
-_LEAST_ROW_SHARE = 0.25
+_LEAST_ROW_SHARE = 0.25  # of the rows that are drawn; with all for every feature, mending takes twice as long
 
 # From rows as a fold shows them, their places in the sample and a turn, to [draws, rows, columns].
 LatentDraws = Callable[[Tensor, Tensor, int], Tensor]

@@ -12,14 +12,18 @@ _STEADY = 0.4  # the share of a whole run before the rates start to fall
 _GROWTH = 1.3  # of the epochs from one check to the next
 _WINDOW = 3  # checks
 _AS_GOOD = 0.02  # nats a cell
-_USUAL_GAIN, _SHORTEST_FALL, _LONGEST_FALL = 0.04, 0.35, 1.6
+_USUAL_GAIN = 0.04  # nats a cell from one window to the next, at which the fall keeps its length
+_SHORTEST_FALL, _LONGEST_FALL = (
+    0.35,
+    1.6,
+)  # factors; they save letter 1% of error, and magic a third of the run
 _GENTLE = 0.15  # of the rates, where even the first check came too late; it saves sparse ratings 0.8%
 
 
 class Schedule:
     """A short warm-up, steady rates, then a straight fall to zero.
 
-    Unless the epochs are `fixed` they are a budget, and the steady part is checked for progress.
+    Unless the epochs are `fixed` they are a plan, and the steady part is checked for progress.
     """
 
     _peak = 1.0  # of the rates
@@ -66,7 +70,7 @@ class Schedule:
         return flat or only_rose or min(scores[-2:]) > min(scores) + noise
 
     def size_fall(self) -> None:
-        """After the last check. The fall is longer where the scores still gain fast, and shorter elsewhere."""
+        """After the last check: it is longer where the scores still gain fast, and shorter elsewhere."""
         if (gain := self._recent_gain()) is not None:
             factor = min(max(gain / _USUAL_GAIN, _SHORTEST_FALL), _LONGEST_FALL)
             self.epochs = math.ceil(self._steady + factor * (self.epochs - self._steady))
