@@ -127,6 +127,8 @@ class _Loop:
             if schedule.stalled(noise=0.03 + 1.5 / math.sqrt(self._held_out.count)):
                 self.trainers[0].check_result()
                 return self._restart(schedule.best())
+            if schedule.next_pause(done) == schedule.epochs:
+                schedule.size_fall()
         self._pause = schedule.next_pause(done)
 
     def _begin(self, settings: Settings) -> None:
@@ -150,7 +152,7 @@ class _Loop:
 
     def _held_out_loss(self) -> float:
         first = self.trainers[0]
-        return self._held_out.log_loss(first.predict(self._held_out.rows), first.problem.decoder)
+        return self._held_out.log_loss(first.predict, first.problem.decoder)
 
     def _run(self, epochs: range, progress: Progress) -> None:
         """On the CPU's tile kernels, members run side by side, which needs fewer barriers.
@@ -166,7 +168,8 @@ class _Loop:
                 progress(fmean(each.rows_done / each.rows for each in trainers) / schedule.epochs)
 
         def run_epoch(trainer: Trainer, epoch: int) -> None:
-            trainer.run_epoch(schedule.factors(epoch), tick)
+            samples = self.settings.samples_at((epoch + 1) / schedule.epochs)
+            trainer.run_epoch(schedule.factors(epoch), samples, tick)
 
         def run(worker: int) -> None:
             for trainer in trainers[worker::workers]:
