@@ -16,7 +16,7 @@ from ..kernels.torch_ops.trees import Splits, no_splits
 from .cells import Cells, totals
 
 DEPTH = 6
-_RATE, _MOST_TREES, _PATIENCE = 0.22, 200, 5  # a rate of 0.15 takes half as many more, and fills no better
+_RATE, _MOST_TREES, _PATIENCE = 0.22, 200, 5  # a rate of 0.15 takes 50% more trees, and fills no better
 _LEAST_CELLS, _PRIOR_CELLS = 4, 10.0  # in a leaf, and the made-up cells of 0 that shrink it
 _WINDOW_CELLS, _MOST_WINDOWS = 4096, 8  # they halve the time of growing on a long table, with no more error
 _LEAST_GAIN = 0.001  # of the squared error, for each tree; it drops a third of them from a file

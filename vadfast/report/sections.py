@@ -97,7 +97,10 @@ def training(history: Mapping[str, Any]) -> Markup:
         " The held-out loss is on observed cells that were hidden for part of the training, to choose how "
         "long to train, so the two curves can differ in length."
     )
-    text = "Lower is better. If the loss is still falling fast at the end, a higher effort may help."
+    text = (
+        "Lower is better. A sudden step down marks where training takes more samples. "
+        "If the loss is still falling fast at the end, a higher effort may help."
+    )
     return join(tag("p", text, held_out * (len(figures) > 1)), tag("div.figures", *figures))
 
 

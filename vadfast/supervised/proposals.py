@@ -25,9 +25,8 @@ class RowProposals:
         self._optimiser = proposal_optimiser(member, x, _STARTS // fewer, samples)
         self._places = self._optimiser.problem.all_rows().view(len(x), -1)  # [rows, starts]
         steps = max(_STEPS, member.decoder.latent_dim) * (1 if member.settings.uses.prior else _FROM_CENTRE)
-        if (
-            member.uses_bank and not member.wide
-        ):  # its entries lie so close that half the steps predict as well
+        # Its entries lie so close that half the steps predict as well.
+        if member.uses_bank and not member.wide:
             steps //= 2
         self._optimiser.run(steps, start=_SPEED, stop=0.1 * _SPEED)
 

@@ -13,10 +13,8 @@ _GROWTH = 1.3  # of the epochs from one check to the next
 _WINDOW = 3  # checks
 _AS_GOOD = 0.02  # nats a cell
 _USUAL_GAIN = 0.04  # nats a cell from one window to the next, at which the fall keeps its length
-_SHORTEST_FALL, _LONGEST_FALL = (
-    0.35,
-    1.6,
-)  # factors; they save letter 1% of error, and magic a third of the run
+# Factors of the fall's length. They save letter 1% of error, and magic a third of the run.
+_SHORTEST_FALL, _LONGEST_FALL = 0.35, 1.6
 _GENTLE = 0.15  # of the rates, where even the first check came too late; it saves sparse ratings 0.8%
 
 
