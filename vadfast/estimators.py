@@ -127,7 +127,7 @@ class VADImputer(OneToOneFeatureMixin, TransformerMixin, TableEstimator):
         # scikit-learn would build the frame from an array, and lose the dtypes. It only names this one.
         library = _get_output_config("transform", self)["dense"]
         if library == "pandas":
-            return _to_pandas(frame)
+            return _to_pandas(frame).copy()  # a view of a block has another hash after a pipeline's cache
         # Polars takes names such as "*" and "^a$" for patterns, and replaces an empty one.
         numbered = renamed(frame.to_native(), [str(place) for place in range(frame.shape[1])])
         frame = nw.from_native(numbered, eager_only=True)

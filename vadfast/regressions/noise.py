@@ -110,7 +110,8 @@ def _mended_latent_draws(
         drawn = features.encode(draw(examples.shown[fold, places], places, fold))
         return drawn[:, row, some.cells.feature[own]]
 
-    by_fold = torch.cat(in_parallel(of_fold, some.fold.unique().tolist()), dim=1)
+    folds = some.fold.unique().tolist()  # none, if the first rows have no example
+    by_fold = torch.cat(in_parallel(of_fold, folds), dim=1) if folds else some.value[None]
     latent = by_fold[:, some.fold.argsort(stable=True).argsort()].nan_to_num_()  # [draws, examples]
     slopes = fit_slopes(some.cells, terms, some.value - latent.mean(0), size, ranks, only_products=False)
     mended = functional.pad(latent[0] + (terms * slopes[some.cells.feature]).sum(1), (0, 1), value=torch.nan)
