@@ -1,6 +1,7 @@
 """The `backend` and `device` fixtures, which run a test once on each backend."""
 
 import dataclasses
+import gc
 import importlib.util
 import os
 
@@ -18,6 +19,12 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 LATER_OPS = (
     "bank_attention condition train_networks grow_trees run_trees gather_inputs tree_inputs curve_means"
 )
+
+
+def pytest_collection_finish():
+    """Or each full garbage collection would walk the libraries and the thousands of collected tests."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

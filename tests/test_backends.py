@@ -10,7 +10,9 @@ from tests.tables import correlated, hide
 
 
 @pytest.mark.parametrize("preset", ["default", "paper"])
-def test_a_whole_run_matches_the_reference(backend, device, preset):
+def test_a_whole_run_matches_the_reference(backend, device, preset, request):
+    if preset == "paper":  # it differs only in training
+        request.getfixturevalue("only_training_interpreted")
     truth = correlated(rows=30, columns=4, noise=0.5)
     truth[:, 0] = truth[:, 0].clip(min=0)  # a point mass
     table = torch.tensor(hide(truth))

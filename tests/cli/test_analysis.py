@@ -120,15 +120,15 @@ def test_a_long_file_has_gaps_in_place_of_markers(table):
 @pytest.mark.parametrize("suffix", [".csv", ".xlsx"])
 def test_more_draws_than_files_can_be_open_are_refused_before_the_input_is_read(table, suffix):
     script = (
-        "import resource; from vadfast import cli; resource.setrlimit(resource.RLIMIT_NOFILE, (100, 200))\n"
+        "import resource; from vadfast import cli; resource.setrlimit(resource.RLIMIT_NOFILE, (60, 200))\n"
         "assert cli.main('impute absent.csv -o out.csv --draws 300'.split()) == 1\n"
-        f"assert cli.main('impute in.csv -o out{suffix} --draws 130 --effort fast -q'.split()) == 0"
+        f"assert cli.main('impute in.csv -o out{suffix} --draws 70 --effort fast -q'.split()) == 0"
     )
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "more open files than this system allows; pass --long" in done.stderr
-    assert len(list(Path().glob(f"out-*{suffix}"))) == 130
+    assert len(list(Path().glob(f"out-*{suffix}"))) == 70
 
 
 @pytest.mark.parametrize(

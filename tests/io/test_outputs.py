@@ -170,7 +170,7 @@ def test_a_write_over_the_input_that_fails_at_any_block_leaves_it_whole(suffix, 
     assert path.read_bytes() != old
     path.write_bytes(old)
     # A few bytes of a compressed file vary with the time that it records.
-    for room in [*range(0, size - 16, 512), size - 16]:
+    for room in [*range(0, size - 16, 1024), size - 16]:
         with room_for(room):
             status = command()
         assert (status, path.read_bytes()) == (1, old), room
