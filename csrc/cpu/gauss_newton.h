@@ -38,7 +38,7 @@ class NewtonPanel {
     evaluate(log_joint);
     const IVec all[2] = {~IVec{}, ~IVec{}};
     accept(all);
-    factorise();
+    factorise(rows.count);
     for (int step = 0; step < a_.steps; ++step) {
       solve(left);
       for (int i = 0; i < 2 * latents_; ++i) mlp_.z(0)[i] = z_[i] + size[i & 1] * step_[i];
@@ -95,8 +95,11 @@ class NewtonPanel {
   Vec& root(int i, int j, int half) const { return root_[2 * (i * latents_ + j) + half]; }
 
   // root = the Cholesky factor of I + J' W J.
-  void factorise() {
-    mlp_.jacobian(tangents_, jacobian_);
+  void factorise(int rows) {
+    if (rows == 1)
+      mlp_.jacobian_of_first_row(tangents_, jacobian_);
+    else
+      mlp_.jacobian(tangents_, jacobian_);
     mlp_.curvatures(0, x_, curvature_);
     for (int i = 0; i < latents_; ++i) centre_logits(tangent(i));
     for (int o = 0; o < 2 * located_; ++o) curvature_[o] = sqrt_of(curvature_[o]);

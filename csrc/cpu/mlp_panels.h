@@ -98,26 +98,31 @@ class MlpPanels {
   // [latents, means and logits]: their slopes at panel 0's last forward pass, one latent at a time.
   void jacobian(Vec* tangents, Vec* result) {
     const int outputs = mlp_.columns + mlp_.logits;
-    for (int latent = 0; latent < mlp_.latents; ++latent, result += 2 * outputs) {
-      for (int i = 0; i <= mlp_.depth; ++i) {
-        const Layer& layer = layers_[i];
-        const bool last = i == mlp_.depth;
-        const int hidden = i == 0 ? 0 : mlp_.hidden[i - 1], count = last ? outputs : layer.outputs;
-        const float* const weights = mlp_.weights + layer.weights;
-        Vec* const out = last ? result : tangents + layer.out;
-        const bool reads_z = layer.inputs > hidden;  // where the tangent is a unit vector, and picks a column
-        for (int64_t o = 0; o < count && reads_z; ++o)
-          out[2 * o] = out[2 * o + 1] = splat(weights[o * layer.inputs + hidden + latent]);
-        if (hidden > 0)
-          multiply<false>({weights, layer.inputs, count, hidden, tangents + layer.in, out, nullptr, reads_z,
-                           Finish::kNothing, nullptr},
-                          1, 0, prefetcher);
-        if (last) break;
-        if (mlp_.silu)
-          for (int o = 0; o < 2 * count; ++o) out[o] *= slope_[layer.out + o];
-        else
-          for (int o = 0; o < 2 * count; ++o) out[o] = value_[layer.out + o] > 0.0f ? out[o] : Vec{};
-      }
+    for (int latent = 0; latent < mlp_.latents; ++latent, result += 2 * outputs)
+      push_tangents([&](const float* of_latents, int) { return splat(of_latents[latent]); },
+                    [](const Vec* of_rows, int i) { return of_rows[i]; }, tangents, result);
+  }
+
+  // The same bits for the panel's first row alone, whose latents can then take the lanes.
+  void jacobian_of_first_row(Vec* tangents, Vec* result) {
+    const int64_t size = 2 * (mlp_.columns + mlp_.logits);
+    Vec* const side_by_side = result + (mlp_.latents - 1) * size;  // the last to be written
+    for (int first = 0; first < mlp_.latents; first += kPanelRows) {
+      const int count = int(least(kPanelRows, mlp_.latents - first));
+      const auto columns = [&](const float* of_latents, int half) {
+        Vec own{};
+        for (int lane = 0; lane < least(kLanes, count - half * kLanes); ++lane)
+          own[lane] = of_latents[first + half * kLanes + lane];
+        return own;
+      };
+      push_tangents(
+          columns, [](const Vec* of_rows, int i) { return splat(of_rows[i & ~1][0]); }, tangents,
+          side_by_side);
+      for (int i = 0; i < count; ++i)
+        for (int64_t o = 0; o < size; o += 2) {
+          Vec* const own = result + (first + i) * size + o;
+          own[0] = own[1] = splat(side_by_side[o + i / kLanes][i % kLanes]);
+        }
     }
   }
 
@@ -143,6 +148,33 @@ class MlpPanels {
   }
 
  private:
+  // A latent's tangent is a unit vector, so `picked` gives each lane a weight. `in_lanes` reads a forward
+  // pass.
+  template <class Picked, class InLanes>
+  void push_tangents(Picked picked, InLanes in_lanes, Vec* tangents, Vec* result) {
+    for (int i = 0; i <= mlp_.depth; ++i) {
+      const Layer& layer = layers_[i];
+      const bool last = i == mlp_.depth;
+      const int hidden = i == 0 ? 0 : mlp_.hidden[i - 1];
+      const int count = last ? mlp_.columns + mlp_.logits : layer.outputs;
+      const float* const weights = mlp_.weights + layer.weights;
+      Vec* const out = last ? result : tangents + layer.out;
+      const bool reads_z = layer.inputs > hidden;
+      for (int64_t o = 0; o < count && reads_z; ++o)
+        for (int half = 0; half < 2; ++half)
+          out[2 * o + half] = picked(weights + o * layer.inputs + hidden, half);
+      if (hidden > 0)
+        multiply<false>({weights, layer.inputs, count, hidden, tangents + layer.in, out, nullptr, reads_z,
+                         Finish::kNothing, nullptr},
+                        1, 0, prefetcher);
+      if (last) break;
+      if (mlp_.silu)
+        for (int o = 0; o < 2 * count; ++o) out[o] *= in_lanes(slope_ + layer.out, o);
+      else
+        for (int o = 0; o < 2 * count; ++o) out[o] = in_lanes(value_ + layer.out, o) > 0.0f ? out[o] : Vec{};
+    }
+  }
+
   struct Layer {
     int inputs, outputs;
     int in, out;            // in a panel, in vectors

@@ -41,7 +41,7 @@ class Rows(NamedTuple):
         return of_leaf
 
 
-def redraw(analysis: Analysis, rows: Rows, random: np.random.Generator, noise: Noise) -> None:
+def redraw(analysis: Analysis, rows: Rows, random: "np.random.Generator", noise: Noise) -> None:
     """In place, with parameters of its own."""
     parameters = [each.drawn_parameters(random) for each in analysis.conditionals]
     for use in range(_ROUNDS):

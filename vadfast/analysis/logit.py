@@ -57,7 +57,7 @@ def fit_cox(
 
 
 def normal_draws(
-    mean: np.ndarray, precision: np.ndarray, count: int, random: np.random.Generator
+    mean: np.ndarray, precision: np.ndarray, count: int, random: "np.random.Generator"
 ) -> np.ndarray:
     """[count, coefficients]"""
     return (

@@ -91,7 +91,7 @@ class Conditional:
     scale: str = ""  # of a normal outcome
     event: str = ""  # of a Cox model: a source of the design, though of none of its terms
 
-    def drawn_parameters(self, random: np.random.Generator) -> Array:
+    def drawn_parameters(self, random: "np.random.Generator") -> Array:
         """From the normal with the samples' covariance, so that every draw has its own."""
         errors = self.parameters[1:] - self.parameters[1:].mean(0)
         return self.parameters[0] + random.standard_normal(len(errors)) @ errors / math.sqrt(len(errors) - 1)

@@ -32,7 +32,7 @@ class Fit:
     def _update(self, x: Array, y: Array, rows: Rows, chosen: Array) -> None:
         raise NotImplementedError
 
-    def drawn(self, random: np.random.Generator) -> Array:
+    def drawn(self, random: "np.random.Generator") -> Array:
         """Parameters from their posterior, given the rows of the last update."""
         raise NotImplementedError
 
@@ -52,7 +52,7 @@ class NormalFit(Fit):
         middles = (shape[1:] + shape[:-1]) / 2
         self.model = replace(self.model, table=(shape - middles.mean()) / middles.std())
 
-    def drawn(self, random: np.random.Generator) -> Array:
+    def drawn(self, random: "np.random.Generator") -> Array:
         variance = self._squares / random.chisquare(self._freedom)
         return np.append(normal_draws(self._slopes, self._gram / variance, 1, random), math.log(variance) / 2)
 
@@ -76,7 +76,7 @@ class GridFit(Fit):
         self._coefficients, self._precision = fit_logit(design, bins, self._ridge, self._coefficients)
         self.estimate = self._logits(self._coefficients)
 
-    def drawn(self, random: np.random.Generator) -> Array:
+    def drawn(self, random: "np.random.Generator") -> Array:
         return self._logits(normal_draws(self._coefficients, self._precision, 1, random)[0])
 
     def _logits(self, coefficients: Array) -> Array:
@@ -94,7 +94,7 @@ class CoxFit(Fit):
         self._slopes, self._precision = fit_cox(self._x, y, self._events, ridge, self._slopes)
         self.estimate = self._with_hazard(self._slopes)
 
-    def drawn(self, random: np.random.Generator) -> Array:
+    def drawn(self, random: "np.random.Generator") -> Array:
         assert self._slopes is not None
         return self._with_hazard(normal_draws(self._slopes, self._precision, 1, random)[0])
 

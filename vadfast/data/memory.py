@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 # psutil reports the host's memory, even inside a container.
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _ROOMY = 0.5  # the share of memory that a job's large arrays may take before they go elsewhere
-_SURELY_FITS = 1 << 10  # asking the system would be a tenth of the time that one row takes
+_SURELY_FITS = 1 << 16  # asking the system would be a twentieth of the time that a hundred rows take
 _ZEROS_BYTES = 1 << 24
 _DISK_CURE = "Set TMPDIR to a folder on a larger disk"
 

@@ -78,7 +78,7 @@ class Sampler:
     """
 
     def __init__(
-        self, rows: int, kinds: Sequence[str | None], size: int, random: np.random.Generator
+        self, rows: int, kinds: Sequence[str | None], size: int, random: "np.random.Generator"
     ) -> None:
         self._even = np.sort(random.choice(rows, size, replace=False, shuffle=False))
         self._share = size / rows

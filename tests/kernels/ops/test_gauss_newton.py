@@ -99,8 +99,9 @@ def test_each_build_matches_the_reference(cpu_target, noise, options):
         torch.testing.assert_close(found, wanted, atol=4e-3, rtol=1e-3)
 
 
-def test_a_row_depends_on_neither_its_neighbours_nor_the_threads(cpu_target):
-    decoder, x, start = problem(batch=200, noise="cell")
+@pytest.mark.parametrize(("latents", "activation"), [(1, "silu"), (12, "relu"), (35, "silu")])
+def test_a_row_depends_on_neither_its_neighbours_nor_the_threads(cpu_target, latents, activation):
+    decoder, x, start = problem(batch=200, noise="cell", latents=latents, activation=activation)
     x[8, 0], start[9, 0] = 1e15, math.nan
     with limit_native_threads(3):
         whole = run(cpu_target.ops, decoder, x, start)

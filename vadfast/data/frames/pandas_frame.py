@@ -1,5 +1,6 @@
 """A pandas frame's columns to Arrow arrays and back."""
 
+import contextlib
 import numbers
 from collections.abc import Sequence
 from datetime import date, timedelta
@@ -49,7 +50,12 @@ class PandasFrame(Frame):
         return numbers
 
     def objects(self, place: int) -> Sequence[Any]:
-        return self._columns[place].to_numpy(object)
+        cells = self._columns[place].array
+        if isinstance(cells, self._pd.Categorical) and isinstance(
+            cells.categories.dtype, self._pd.StringDtype
+        ):
+            cells = cells.categories.array.take(cells.codes, allow_fill=True)  # and not all the categories
+        return cells.to_numpy(object)
 
     def put(self, place: int, rows: np.ndarray, numbers: np.ndarray, column: Column) -> Any:
         series = self._columns[place]
@@ -61,9 +67,11 @@ class PandasFrame(Frame):
             cells[rows] = labels
             return self._pd.array(cells, series.dtype, copy=False)
         if isinstance(series.dtype, self._pd.CategoricalDtype) and len(rows) < len(series):
-            codes = series.array.codes.copy()
-            codes[rows] = series.dtype.categories.get_indexer(labels)
-            return self._pd.Categorical.from_codes(codes, dtype=series.dtype) if (codes >= 0).all() else None
+            codes, categories = series.array.codes.copy(), series.dtype.categories
+            with contextlib.suppress(KeyError):  # a label that the column lacks
+                if categories.dtype.kind == "O":
+                    codes[rows] = [categories.get_loc(label) for label in labels]
+                    return self._pd.Categorical.from_codes(codes, dtype=series.dtype, validate=False)
         return None
 
     def mixes_types(self, place: int) -> bool:

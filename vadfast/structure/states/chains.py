@@ -134,7 +134,7 @@ def fit_chain(
     values: np.ndarray,
     layout: Layout,
     chances: Callable[[np.ndarray], np.ndarray],  # from rows of values, as `Chances`
-    random: np.random.Generator,
+    random: "np.random.Generator",
 ) -> Chain | None:
     """None if the column does not last."""
     counts, size = (values[:, column, None] == classes).sum(0) + 0.5, coefficient_count(len(classes))
