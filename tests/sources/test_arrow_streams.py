@@ -113,3 +113,37 @@ def test_the_posteriors_of_a_subsample_come_from_the_streams_copy(monkeypatch):
     monkeypatch.setattr("vadfast.sources.training_data.most_rows", lambda columns: 100)
     model = vadfast.fit(TABLE.to_reader(), **TINY | {"epochs": None})
     assert model.posteriors.mean.shape[1] == len(TABLE)
+
+
+@pytest.mark.usefixtures("_small_batches")
+@pytest.mark.parametrize("labels", [["left"], ["right", "left"]])
+def test_an_enum_keeps_every_fill_on_its_way_back_to_polars(labels, model, tmp_path):
+    side = pl.col("side").cast(pl.Enum(labels), strict=False)
+    frame = pl.from_arrow(TABLE).with_columns(side).sort("side", nulls_last=True)
+    model.impute(frame.lazy(), out=tmp_path / "out.parquet")
+    expected = model.impute(frame)["side"]
+    assert set(expected) == {"left", "right"}
+    for result in (
+        model.impute(frame.lazy()),
+        model.impute(frame.to_arrow()),
+        pl.read_parquet(tmp_path / "out.parquet"),
+    ):
+        found = pl.DataFrame(result)["side"]
+        assert found.to_list() == expected.to_list()
+        assert len(labels) == 1 or found.dtype == pl.Enum(labels)
+
+
+@pytest.mark.usefixtures("_small_batches")
+def test_a_dictionary_of_views_and_a_guessed_type_are_filled(model):
+    frame = pl.from_arrow(TABLE).with_columns(pl.col("side").cast(pl.Categorical), b=pl.lit(None, pl.Date))
+    for use in (model.impute, lambda X: model.draw(X, n=1)[0]):
+        result = use(pa.RecordBatchReader.from_stream(frame)).read_all()
+        assert result.to_pydict() == use(frame).to_dict(as_series=False)
+
+
+def test_a_few_rows_are_read_as_many_are(model):
+    assert model.impute({"a": np.float32("nan"), "b": 1.0}) == model.impute({"b": 1.0})
+    frame = pl.from_arrow(TABLE).with_columns(pl.col("count").cast(pl.Int128))
+    for rows in (frame[:20], frame):
+        with pytest.raises(TypeError, match="count"):
+            model.impute(rows)

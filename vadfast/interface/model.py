@@ -132,7 +132,7 @@ class Model:
 
         Args:
             columns: The columns to fill, by default all. They get the same values as they would with the
-                others, whose gaps stay and cost nothing.
+                others, whose gaps stay.
             out: A file to write the result to, atomically and a batch at a time, in place of returning it.
                 For an array it is a .npy file. For a path, its suffix picks the format.
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..data.frames import cells
-from ..data.frames.arrow_frame import Frame
+from ..data.frames.arrow_frame import Frame, admitting
 from ..data.schema import CATEGORICAL, NUMERIC, Column, Schema, find
 from ..data.table import Filling
 from ..io.base import File
@@ -27,7 +27,7 @@ class Reconciled:
         columns = {
             place: each for place, each in schema.match(file.schema.names).items() if filling.fills(each)
         }
-        self._types = {place: file.schema.field(place).type for place in columns}
+        self._columns, self._types = columns, {place: file.schema.field(place).type for place in columns}
         doubtful = {
             place: columns[place] for place, type in self._types.items() if _in_doubt(type, columns[place])
         }
@@ -46,26 +46,19 @@ class Reconciled:
         self.schema = replace(schema, columns=tuple(respelled.get(each, each) for each in schema.columns))
 
     def conform(self, batch: pa.Table, filled: pa.Table) -> pa.Table:
-        return Frame(batch).replace({place: _as(filled[place], type) for place, type in self._types.items()})
+        table = Frame(batch).replace({place: _as(filled[place], type) for place, type in self._types.items()})
+        return pa.Table.from_arrays(table.columns, schema=_admitting(table.schema, self._columns))
 
 
 class StreamTypes:
     """A stream's types are fixed before any row is seen. So each can hold any of its column's fills."""
 
     def __init__(self, given: pa.Schema, schema: Schema, filling: Filling) -> None:
-        self._types = {}
-        for place, column in schema.match(given.names).items():
-            if filling.fills(column):
-                type = given.field(place).type
-                is_guessed = pa.types.is_null(type) or (
-                    column.kind == "date" and not cells.suits(type, column)
-                )
-                self._types[place] = (
-                    cells.new(np.zeros(1), column).type if is_guessed else _stream_type(type, column)
-                )
+        columns = {place: each for place, each in schema.match(given.names).items() if filling.fills(each)}
+        self._types = {place: _stream_type(given.field(place).type, each) for place, each in columns.items()}
         gaps = {place: pa.nulls(1, type) for place, type in self._types.items()}
         blank = pa.table([pa.nulls(1, each.type) for each in given], schema=given)
-        self.arrow_schema = Frame(blank).replace(gaps).schema
+        self.arrow_schema = _admitting(Frame(blank).replace(gaps).schema, columns)
 
     def conform(self, batch: pa.Table, filled: pa.Table) -> pa.Table:
         columns = [
@@ -74,8 +67,19 @@ class StreamTypes:
         return pa.Table.from_arrays(columns, schema=self.arrow_schema)
 
 
+def _admitting(schema: pa.Schema, columns: dict[int, Column]) -> pa.Schema:
+    """A later batch may gain any of the model's labels."""
+    fields = [
+        admitting(each, columns[at].categories) if at in columns else each for at, each in enumerate(schema)
+    ]
+    return pa.schema(fields, schema.metadata)
+
+
 def _stream_type(type: pa.DataType, column: Column) -> pa.DataType:
-    """A dictionary may gain any of the model's labels."""
+    """One that can hold nothing but gaps was guessed by a library. A dictionary may have to grow."""
+    is_temporal = column.kind == "date" or cells.family(type) in cells.TEMPORAL
+    if pa.types.is_null(type) or (is_temporal and not cells.suits(type, column)):
+        return cells.new(np.zeros(1), column).type
     filled = _filled_type(type, column)
     if pa.types.is_dictionary(filled) and filled.index_type.bit_width < 32:
         return pa.dictionary(pa.int32(), filled.value_type, filled.ordered)
@@ -93,6 +97,8 @@ def _in_doubt(type: pa.DataType, column: Column) -> bool:
 def _filled_type(type: pa.DataType, column: Column) -> pa.DataType:
     if pa.types.is_string_view(type):  # it holds any value, but few of Arrow's functions take it
         return type
+    if pa.types.is_dictionary(type) and pa.types.is_string_view(type.value_type):
+        type = pa.dictionary(type.index_type, pa.large_string(), type.ordered)
     return cells.fill(pa.nulls(1, type), np.arange(1), np.zeros(1), column).type
 
 

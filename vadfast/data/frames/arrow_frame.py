@@ -1,7 +1,8 @@
 """An Arrow table's columns, and the methods that frames of the other libraries replace."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,8 @@ import pyarrow.compute as pc
 
 from ..schema import Column, Name
 from .cells import family
+
+_ENUM_LENGTH = re.compile(rb"(\d+);")  # before each label
 
 
 class Frame:
@@ -91,6 +94,10 @@ class Frame:
         for place, array in columns.items():
             nullable = fields[place].nullable or array.null_count > 0
             fields[place], arrays[place] = fields[place].with_type(array.type).with_nullable(nullable), array
+            if pa.types.is_dictionary(array.type):
+                parts = getattr(array, "chunks", [array])
+                labels = (label for part in parts for label in part.dictionary.to_pylist())
+                fields[place] = admitting(fields[place], labels)
         return pa.Table.from_arrays(arrays, schema=retyped(self.native.schema, fields))
 
     def build(self, columns: dict[Name, Any]) -> Any:
@@ -98,6 +105,19 @@ class Frame:
 
     def _to_arrow(self, place: int, hidden: np.ndarray | None) -> Any:
         return self.native.column(place)
+
+
+def admitting(field: pa.Field, labels: Iterable[Any]) -> pa.Field:
+    """Polars notes an Enum's labels in its field, and reads any other as null. So a short list is dropped."""
+    notes = field.metadata or {}
+    for key in [key for key in notes if key.startswith(b"_PL_ENUM_VALUES")]:
+        listed, text, at = set(), notes[key], 0
+        while found := _ENUM_LENGTH.match(text, at):
+            at = found.end() + int(found[1])
+            listed.add(text[found.end() : at])
+        if not listed >= {str(label).encode() for label in labels}:
+            return field.with_metadata({name: note for name, note in notes.items() if name != key})
+    return field
 
 
 def retyped(schema: pa.Schema, fields: list[pa.Field]) -> pa.Schema:

@@ -14,11 +14,12 @@ from ..schema import Column, Label
 
 MOST_ROWS = 256
 _MISSING = ("NAType", "NaTType")
+_FLOATS = (float, np.floating)
 _PLAIN_NUMBERS = (float, int, np.float64, np.float32, np.int64, np.int32)
 
 
 def is_missing(cell: Any) -> bool:
-    return math.isnan(cell) if isinstance(cell, float) else cell is None or type(cell).__name__ in _MISSING
+    return math.isnan(cell) if isinstance(cell, _FLOATS) else cell is None or type(cell).__name__ in _MISSING
 
 
 def to_number(cell: Any, column: Column) -> float | None:

@@ -24,7 +24,7 @@ class PolarsFrame(Frame):
 
     def objects(self, place: int) -> Sequence[Any] | None:
         series = self.native.to_series(place)
-        return None if series.dtype.is_temporal() else series.to_list()
+        return None if series.dtype.is_temporal() or _is_foreign(series) else series.to_list()
 
     def restore(self, place: int, array: pa.Array, rows: np.ndarray) -> Any:
         return self._series(array, self.native.to_series(place).dtype)
@@ -40,9 +40,8 @@ class PolarsFrame(Frame):
         return nw.Implementation.POLARS.to_native_namespace().DataFrame(columns)
 
     def _to_arrow(self, place: int, hidden: np.ndarray | None) -> Any:
-        series = nw.from_native(self.native.to_series(place), series_only=True)
-        foreign = series.dtype.is_nested() or series.dtype in (nw.Object, nw.Int128, nw.UInt128)
-        return opaque(len(series)) if foreign else series.to_arrow()
+        series = self.native.to_series(place)
+        return opaque(len(series)) if _is_foreign(series) else series.to_arrow()
 
     def _series(self, array: pa.Array, dtype: Any) -> Any:
         pl = nw.Implementation.POLARS.to_native_namespace()
@@ -51,3 +50,9 @@ class PolarsFrame(Frame):
         levels = pl.Series(array.dictionary)
         dtype = pl.Enum(levels) if array.type.ordered else dtype or pl.Categorical
         return levels.cast(dtype).gather(pl.Series(array.indices))
+
+
+def _is_foreign(series: Any) -> bool:
+    """Arrow has no plain type for it."""
+    dtype = nw.from_native(series, series_only=True).dtype
+    return dtype.is_nested() or dtype in (nw.Object, nw.Int128, nw.UInt128)
