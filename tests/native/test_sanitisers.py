@@ -64,13 +64,11 @@ def build(sanitisers, folder):
         assert built.returncode == 0, built.stderr
         return folder / name
 
-    # GCC's full register allocator takes a quarter of the time on instrumented code. Clang ignores this.
-    quick = ("-O1", "--param=ira-max-conflict-table-size=0")
-    source = (*quick, *KERNEL_FLAGS, "-c", CSRC / "cpu/kernels.cpp")
+    source = (*KERNEL_FLAGS, "-c", CSRC / "cpu/kernels.cpp")
     kernels = [
         make(f"{name}.o", *source, f"-DVAD_KERNELS={name}_kernels", *flags) for name, flags in BUILDS.items()
     ]
-    # The rest is one unit, so that its headers are parsed once. Optimising it would cost more than it saves.
+    # The rest is one unit, so that its headers are parsed once. Optimising would cost more than it saves.
     rest = ("-include", CSRC / "cpu/team.cpp", HERE / "check_kernels.cpp", *(["-DVAD_X86"] if X86 else []))
     return make("check_kernels", *rest, *kernels)
 

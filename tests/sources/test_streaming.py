@@ -297,6 +297,7 @@ def test_results_beyond_memory(people, tmp_path, monkeypatch):
     np.save(tmp_path / "x.npy", x)
     mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
     monkeypatch.setattr(memory, "memory_of", lambda device: 2000)
+    monkeypatch.setattr(memory, "_SURELY_FITS", 0)
     on_disk = model.impute(mapped)
     assert not on_disk.flags.owndata
     np.testing.assert_array_equal(on_disk, expected)

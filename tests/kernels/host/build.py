@@ -47,8 +47,7 @@ class SixteenLaneOps(CpuOps):
         kernels = _compile(
             CSRC / "cpu/kernels.cpp",
             folder,
-            *("-c", "-O1", "-DVAD_LANES=16", "-DVAD_KERNELS=portable_kernels", "-fno-strict-aliasing"),
-            "--param=ira-max-conflict-table-size=0",  # GCC's full register allocator is slow on such vectors
+            *("-c", "-O0", "-DVAD_LANES=16", "-DVAD_KERNELS=portable_kernels", "-fno-strict-aliasing"),
             "-Wno-psabi",  # no vector crosses the object's boundary
         )
         self.module = _load_module(
