@@ -24,10 +24,8 @@ class Reconciled:
     """
 
     def __init__(self, file: File, batches: Iterable[FrameTable], schema: Schema, filling: Filling) -> None:
-        columns = {
-            place: each for place, each in schema.match(file.schema.names).items() if filling.fills(each)
-        }
-        self._columns, self._types = columns, {place: file.schema.field(place).type for place in columns}
+        self._columns = columns = _filled_columns(file.schema, schema, filling)
+        self._types = {place: file.schema.field(place).type for place in columns}
         doubtful = {
             place: columns[place] for place, type in self._types.items() if _in_doubt(type, columns[place])
         }
@@ -54,7 +52,7 @@ class StreamTypes:
     """A stream's types are fixed before any row is seen. So each can hold any of its column's fills."""
 
     def __init__(self, given: pa.Schema, schema: Schema, filling: Filling) -> None:
-        columns = {place: each for place, each in schema.match(given.names).items() if filling.fills(each)}
+        columns = _filled_columns(given, schema, filling)
         self._types = {place: _stream_type(given.field(place).type, each) for place, each in columns.items()}
         gaps = {place: pa.nulls(1, type) for place, type in self._types.items()}
         blank = pa.table([pa.nulls(1, each.type) for each in given], schema=given)
@@ -65,6 +63,10 @@ class StreamTypes:
             _as(filled[at], self._types[at]) if at in self._types else each for at, each in enumerate(batch)
         ]
         return pa.Table.from_arrays(columns, schema=self.arrow_schema)
+
+
+def _filled_columns(given: pa.Schema, schema: Schema, filling: Filling) -> dict[int, Column]:
+    return {place: each for place, each in schema.match(given.names).items() if filling.fills(each)}
 
 
 def _admitting(schema: pa.Schema, columns: dict[int, Column]) -> pa.Schema:
