@@ -78,7 +78,7 @@ def test_every_triton_variant_compiles(capability, tmp_path):
         assert not kernel["tf32"], kernel
 
 
-@pytest.mark.parametrize("capability", [80, 86, 90] if SWEEP else [90])
+@pytest.mark.parametrize("capability", [80, 86, 90] if SWEEP else [80, 90])
 def test_three_binaries_serve_every_model_that_fits_the_tiles(capability, tmp_path):
     step, update, weigh = compile_triton(capability, "tiles", tmp_path)
     assert update["stack_bytes"] == 0, update
