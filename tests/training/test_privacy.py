@@ -19,9 +19,9 @@ def households(rows, seed):
     return np.column_stack([shared, random.normal(500, 100, (len(shared), 2))]).round(1)
 
 
-def exact_scores(rows, seed):
+def exact_scores(rows, seed, values=150):
     """Two whole numbers fix a row, so a latent that is near the row's decodes to it."""
-    a, b = np.random.default_rng(seed).integers(0, 150, (2, rows))
+    a, b = np.random.default_rng(seed).integers(0, values, (2, rows))
     return np.column_stack([a, b, a + b, a - b]).astype(float)
 
 
@@ -53,6 +53,13 @@ def test_the_bank_decodes_to_no_more_training_rows_than_unseen_ones(make, decima
     assert trained <= others + 0.01
     model.partial_fit(make(60, 2))
     trained, others = shares_in_the_bank(model, decimals, table, unseen)
+    assert trained <= others + 0.01
+
+
+def test_a_large_update_brings_no_old_row_back():
+    """Left where they were, the old entries would decode to 7% of the old rows."""
+    table, unseen, new = (exact_scores(rows, seed, 1000) for seed, rows in enumerate((600, 6000, 600)))
+    trained, others = shares_in_the_bank(vadfast.fit(table).partial_fit(new), 0, table, unseen)
     assert trained <= others + 0.01
 
 

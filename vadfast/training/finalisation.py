@@ -8,10 +8,10 @@ import torch
 from ..inference.ensemble import Ensemble
 from ..kernels.ops import Ops
 from ..kernels.threads import in_parallel
-from ..model.bank import hash_rows
+from ..model.bank import Bank, hash_rows
 from ..model.member import Member
 from .amortised import fit_amortised
-from .bank import choose_rows, draw_bank
+from .bank import bank_size, choose_rows, draw_bank
 from .history import make_history
 from .initialisation.initial_model import Initialiser
 from .loop import Run
@@ -56,8 +56,16 @@ def _members(run: Run, origin: Initialiser, ops: Ops, old: Ensemble | None) -> l
     earlier = [each.bank for each in old.members] if old else []
     if settings.uses.regressions:  # the paper's recipe has nothing added
         banks = without_copies(members, own_places, values, schema)
-        earlier = without_new_copies(old.members, members, values, schema) if old else []
+        if old and _has_copies(old, banks, owners):
+            earlier = without_new_copies(old.members, members, values, schema, old.rows)
     return [
         replace(each, bank=origin.whole_bank(each.index, bank, earlier))
         for each, bank in zip(members, banks, strict=True)
     ]
+
+
+def _has_copies(old: Ensemble, banks: list[Bank], owners: list[np.ndarray]) -> bool:
+    """Whether entries ever decode to rows of this table: some were dropped, then or now."""
+    sizes = [bank_size(old.rows, each.decoder, each.settings) for each in old.members]
+    kept = [each.bank for each in old.members] + banks
+    return any(len(bank.z) < size for bank, size in zip(kept, [*sizes, *map(len, owners)], strict=True))

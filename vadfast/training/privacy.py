@@ -1,5 +1,6 @@
 """Takes out of the banks what would give a training row away."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -7,6 +8,8 @@ from torch import Tensor
 
 from ..data.schema import Schema
 from ..kernels.interrupts import stop_if_asked
+from ..kernels.philox import derive_key
+from ..kernels.randomness import generator
 from ..model.bank import Bank, are_common, hash_rows
 from ..model.member import Member
 
@@ -37,21 +40,31 @@ def without_copies(
     return list(map(_some, (member.bank for member in members), kept.split([*map(len, owners)])))
 
 
-def without_new_copies(old: list[Member], new: list[Member], values: Tensor, schema: Schema) -> list[Bank]:
+def without_new_copies(
+    old: list[Member], new: list[Member], values: Tensor, schema: Schema, old_rows: int
+) -> list[Bank]:
     """The `old` members' banks, for the `new` decoders of an update, whose rows include `values`.
 
-    The old rows are gone, but none that is rare is among those that the entries decoded to before. So an
-    entry that now decodes to another row is dropped, unless rows are so precise that no two entries meet.
+    An entry that just missed its row may hit it under the new decoder, and that row is gone. So an entry that
+    now decodes to another row is moved at random, as in a smoothed bootstrap (Silverman and Young, 1987).
     """
     moved = [replace(member, bank=earlier.bank) for member, earlier in zip(new, old, strict=True)]
     steps = _steps(values)  # a few new rows may show too long a one
     steps = steps.clamp(max=1).where((values.nan_to_num() % 1 == 0).all(0), steps)
     each = [_on_grid(_decoded(members, schema), values, steps).nan_to_num_() for members in (old, moved)]
-    _, places, counts = torch.cat(each).unique(dim=0, return_inverse=True, return_counts=True)
-    before, after = places.chunk(2)
-    kept = torch.isin(after, before) | ((counts[before] == 1) & (counts[after] == 1))
-    banks = [member.bank for member in old]
-    return list(map(_some, banks, kept.split([len(bank.z) for bank in banks])))
+    before, after = torch.cat(each).unique(dim=0, return_inverse=True)[1].chunk(2)
+    is_screened = torch.isin(after, before).split([len(member.bank.z) for member in old])
+    return [_smoothed(member, kept, old_rows) for member, kept in zip(moved, is_screened, strict=True)]
+
+
+def _smoothed(member: Member, kept: Tensor, rows: int) -> Bank:
+    """The entries that are not `kept` get noise of Scott's bandwidth, in a way that preserves N(0, I)."""
+    z = member.bank.z  # [entries, latents]
+    bandwidth = rows ** (-1 / (z.shape[1] + 4))
+    seed = derive_key(member.settings.seed, "update", rows)
+    noise = generator(seed, "smoothed bank", member.index).standard_normal(z.shape)
+    smoothed = (z + bandwidth * torch.from_numpy(noise).to(z)) / math.hypot(1, bandwidth)
+    return member.bank._replace(z=z.where(kept[:, None], smoothed.half().float()))
 
 
 def _decoded(members: list[Member], schema: Schema) -> Tensor:
