@@ -95,7 +95,7 @@ def _class_shifts(block: Block, examples: Examples, mean: Tensor, error: Tensor,
 def _mended_latent_draws(
     block: Block, examples: Examples, terms: Tensor, draw: LatentDraws, ranks: Ranks
 ) -> tuple[Tensor, Tensor]:
-    """The slopes, and a draw for each example. Only some rows are drawn, and the others repeat those."""
+    """The slopes, and a draw for each example. Some rows are drawn, and the rest take their next draws."""
     features, size, feature = block.features, len(block.features), examples.cells.feature
     # A slope's error reaches the draws in proportion to the latent model's share, and so do the rows.
     row_share = block.weights.latent_draws.clamp(min=_LEAST_ROW_SHARE)
@@ -114,10 +114,11 @@ def _mended_latent_draws(
     by_fold = torch.cat(in_parallel(of_fold, folds), dim=1) if folds else some.value[None]
     latent = by_fold[:, some.fold.argsort(stable=True).argsort()].nan_to_num_()  # [draws, examples]
     slopes = fit_slopes(some.cells, terms, some.value - latent.mean(0), size, ranks, only_products=False)
-    mended = functional.pad(latent[0] + (terms * slopes[some.cells.feature]).sum(1), (0, 1), value=torch.nan)
+    mended = functional.pad(latent + (terms * slopes[some.cells.feature]).sum(1), (0, 1), value=torch.nan)
     counts = some.cells.feature.bincount(minlength=size)
-    places = torch.arange(len(feature), device=feature.device) % counts[feature].clamp(min=1)
-    return slopes, mended[(places + (counts.cumsum(0) - counts)[feature]).where(counts[feature] > 0, -1)]
+    order, repeated = torch.arange(len(feature), device=feature.device), counts[feature].clamp(min=1)
+    places = (order % repeated + (counts.cumsum(0) - counts)[feature]).where(counts[feature] > 0, -1)
+    return slopes, mended[order // repeated % len(mended), places]
 
 
 def _uniform(cells: Cells, random: np.random.Generator) -> Tensor:
