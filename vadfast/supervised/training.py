@@ -20,7 +20,8 @@ from .recipe import Recipe
 from .sampling import Noise
 
 _STEPS_AT_ONCE = 8  # whose samples are picked under the same weights
-_LEAST_HELD_OUT, _MOST_HELD_OUT = 20, 4096  # else a tenth of the labelled rows, and never over a fifth
+# Else a tenth of the labelled rows, and never over a fifth. With 20, 300 rows had 7% more log loss.
+_LEAST_HELD_OUT, _MOST_HELD_OUT = 100, 4096
 _ROUNDS, _PATIENCE = 30, 8
 _STEPS = 2000  # for 10,000 rows; they grow with the root of the rows
 _LEAST_STEPS, _MOST_STEPS = 300, 30_000
