@@ -54,14 +54,15 @@ def _members(run: Run, origin: Initialiser, ops: Ops, old: Ensemble | None) -> l
     members = in_parallel(member, range(len(problems)))
     banks, schema = [each.bank for each in members], training.data.table.schema
     earlier = [each.bank for each in old.members] if old else []
+    has_copies = False
     if settings.uses.regressions:  # the paper's recipe has nothing added
         banks = without_copies(members, own_places, values, schema)
-        if old and _has_copies(old, banks, owners):
+        if old and (has_copies := _has_copies(old, banks, owners)):
             earlier = without_new_copies(old.members, members, values, schema, old.rows)
-    return [
-        replace(each, bank=origin.whole_bank(each.index, bank, earlier))
-        for each, bank in zip(members, banks, strict=True)
-    ]
+    banks = [origin.whole_bank(index, bank, earlier) for index, bank in enumerate(banks)]
+    if has_copies:  # the banks stay short, so that the next update knows it too
+        banks = [bank.take(slice(max(len(bank.z) - 1, 1))) for bank in banks]
+    return [replace(each, bank=bank) for each, bank in zip(members, banks, strict=True)]
 
 
 def _has_copies(old: Ensemble, banks: list[Bank], owners: list[np.ndarray]) -> bool:

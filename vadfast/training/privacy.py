@@ -1,5 +1,6 @@
 """Takes out of the banks what would give a training row away."""
 
+import hashlib
 import math
 from dataclasses import replace
 
@@ -61,7 +62,8 @@ def _smoothed(member: Member, kept: Tensor, rows: int) -> Bank:
     """The entries that are not `kept` get noise of Scott's bandwidth, in a way that preserves N(0, I)."""
     z = member.bank.z  # [entries, latents]
     bandwidth = rows ** (-1 / (z.shape[1] + 4))
-    seed = derive_key(member.settings.seed, "update", rows)
+    # The new file lacks the old entries, so its reader cannot draw this noise again and take it off.
+    seed = derive_key(member.settings.seed, hashlib.sha256(z.cpu().numpy().tobytes()).hexdigest())
     noise = generator(seed, "smoothed bank", member.index).standard_normal(z.shape)
     smoothed = (z + bandwidth * torch.from_numpy(noise).to(z)) / math.hypot(1, bandwidth)
     return member.bank._replace(z=z.where(kept[:, None], smoothed.half().float()))
