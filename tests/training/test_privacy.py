@@ -1,6 +1,7 @@
 """A default model file holds no training row, nor anything from which one can be read back."""
 
 import pickle
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,9 @@ import torch
 from safetensors.numpy import load_file
 
 import vadfast
+from tests.tables import TINY
 from vadfast.model.bank import hash_rows
+from vadfast.training.finalisation import _has_copies
 
 
 def households(rows, seed):
@@ -59,8 +62,10 @@ def test_the_bank_decodes_to_no_more_training_rows_than_unseen_ones(make, decima
 def test_a_large_update_brings_no_old_row_back():
     """Left where they were, the old entries would decode to 7% of the old rows."""
     table, unseen, new = (exact_scores(rows, seed, 1000) for seed, rows in enumerate((600, 6000, 600)))
-    trained, others = shares_in_the_bank(vadfast.fit(table).partial_fit(new), 0, table, unseen)
+    model = vadfast.fit(table).partial_fit(new)
+    trained, others = shares_in_the_bank(model, 0, table, unseen)
     assert trained <= others + 0.01
+    assert _has_copies(model._ensemble, [], [])  # for the next update, whatever its own rows show
 
 
 def clinic(tmp_path):
@@ -95,3 +100,21 @@ def test_a_pickle_without_its_posteriors_has_no_hashes():
     model.posteriors = None
     stored = pickle.dumps(model)
     assert sum(each.tobytes() in stored for each in hash_rows(torch.from_numpy(table)).numpy()) < 5
+
+
+@pytest.mark.parametrize(
+    ("name", "people", "kind"),
+    [
+        *((name, 60, "passthrough") for name in ("patient_id", "ID", "Patient name", "subject", "customer")),
+        *(("patient_id", 8, "passthrough"), ("employee", 150, "passthrough")),
+        *(("student", 2, "category"), ("store_id", 60, "category"), ("patient_ward", 30, "category")),
+    ],
+)
+def test_text_that_names_people_is_not_stored_however_few_they_are(name, people, kind, tmp_path):
+    person = np.arange(4 * people) % people
+    table = pd.DataFrame({name: [f"MRN-{each}" for each in person], "pay": 1000.0 + 37 * person})
+    with warnings.catch_warnings(action="ignore"):
+        model = vadfast.fit(table, **TINY)
+    model.save(tmp_path / "model")
+    assert model.schema[name] == kind
+    assert (b"MRN-" in (tmp_path / "model").read_bytes()) == (kind == "category")

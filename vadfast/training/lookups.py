@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.identifiers import LEAST_PEOPLE
 from ..data.ranks import ALONE, Ranks
 from ..data.table import Table
 from ..data.tensors import as_tensors
@@ -21,14 +22,13 @@ from ..model.history import CATEGORICAL_ERRORS, NUMERIC_ERRORS
 from ..sources.training_data import TrainingData
 from .validation.copies import are_copies
 
-_LEAST_PEOPLE = 20  # a column that is passed through may identify people, unless it has fewer values
 _JUDGED_AT_ONCE = 4096  # rows
 
 
 def with_lookups(ensemble: Ensemble, data: TrainingData, seed: int, ranks: Ranks) -> Ensemble:
     """The rank with the most rows chooses them. The errors in the history take in their gain."""
     schema, history = ensemble.schema, dict(ensemble.history)
-    people = _people(data.table, _LEAST_PEOPLE)
+    people = _people(data.table, LEAST_PEOPLE)
     chosen, rows = None, _rows(data.table, people)
     if ranks.index == ranks.lead:
         rest = _rest(ensemble, rows.values)

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..identifiers import names_identifier, names_people, words_of
+from ..identifiers import LEAST_PEOPLE, names_a_person, names_identifier, names_people, words_of
 from ..notices import terms
 from ..schema import CATEGORICAL, MOST_CATEGORIES, Column, Name, categorical_column, key_column
 from ..subsample import have_fractions
@@ -111,11 +111,18 @@ def _of_text(name: Name, array: pa.Array, observed: int, positions: range | np.n
     has_many = hardly_repeats or count > _MOST_INFERRED_CATEGORIES
     if not declared and (other := _other_type(array, found, observed, has_many, positions)):
         return "passthrough", other
-    if has_many and names_people(str(name)) and not hardly_repeats:
+    if _identifies(str(name), count) and not hardly_repeats:
         return "passthrough", "named as an identifier"
     if hardly_repeats:
         return "passthrough", f"{count:,}{_DIFFERENT}{observed:,} cells"
     return "key" if has_many else "category", ""
+
+
+def _identifies(name: str, count: int) -> bool:
+    """The plainer its name, the fewer different values a column of text needs to be taken for people."""
+    if names_a_person(name):
+        return count >= LEAST_PEOPLE or names_identifier(name)
+    return count > _MOST_INFERRED_CATEGORIES and names_people(name)
 
 
 def _other_type(
