@@ -415,3 +415,11 @@ def test_the_command_fits_and_fills_a_long_text_in_place(tmp_path, monkeypatch):
     assert filled.notna().all(axis=None)
     assert filled.where(frame.notna()).equals(frame)
     assert f">{frame.isna().sum(axis=None)}<" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(("log", "name"), [("_delta_log", "Delta"), (".hoodie", "Hudi")])
+def test_a_table_whose_log_says_which_files_count_is_refused(log, name, tmp_path):
+    parquet(tmp_path / "part-0.parquet", {"x": [1.0, None, 3.0]})
+    (tmp_path / log).mkdir()
+    with pytest.raises(ValueError, match=f"is a {name} table"):
+        vadfast.fit(tmp_path)

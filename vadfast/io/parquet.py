@@ -27,6 +27,7 @@ _BATCH_BYTES = 1 << 25  # bounds a batch of long texts or lists
 # How writers name the folder of the rows whose key is missing. Among words, the second set could be words.
 _NO_VALUE = {"__HIVE_DEFAULT_PARTITION__", "NULL", "null", "<NA>", "NaT", ""}
 _NO_NUMBER = {"NA", "NaN", "nan", "None"}
+_TABLE_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 
 Partition = dict[str, str | None]  # the values of a file's folders that are named key=value
 
@@ -142,6 +143,11 @@ def _listing(path: Path) -> list[Path]:
 
     if not path.is_dir():
         return [path]
+    if log := next((name for name in _TABLE_LOGS if (path / name).exists()), None):
+        raise ValueError(
+            f"{path}: it is a {_TABLE_LOGS[log]} table, whose files can hold deleted and replaced rows; "
+            "export it as plain Parquet, or pass its own reader's Arrow stream"
+        )
     names = sorted(name for name in os.listdir(path) if not re.match(r"\.|_[^=]*$", name))  # _key=1 counts
     return [file for name in sorted(names, key=order) for file in _listing(path / name)]
 
