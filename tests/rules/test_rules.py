@@ -251,3 +251,14 @@ def test_the_report_points_out_what_needs_a_rule(model, people):
         {"t": np.arange(200) + 0.5, "y": np.where(np.arange(200) < 100, np.arange(200) + 0.25, np.nan)}
     )
     assert "Some fills of &#x27;y&#x27; lie beyond" in vadfast.fit(line, **TINY).report(line).html
+
+
+@pytest.mark.parametrize(
+    "rule", [{"derived": {"hours": "(came - left) / hours(1)"}}, {"bounds": {"came": ("left", None)}}]
+)
+def test_a_rule_across_time_zones_is_refused_and_one_within_a_zone_is_right(rule):
+    left = pd.Series(pd.date_range("2024-06-01", periods=40, freq="5h", tz="Europe/London"))
+    trips = pd.DataFrame({"left": left, "came": left + timedelta(hours=7), "hours": [np.nan] + [7.0] * 39})
+    with pytest.raises(ValueError, match="mixes the time zones 'America/New_York'"):
+        vadfast.fit(trips.assign(came=trips["came"].dt.tz_convert("America/New_York")), **rule, **TINY)
+    assert vadfast.fit(trips, **rule, **TINY).impute(trips)["hours"][0] == 7

@@ -1,4 +1,4 @@
-"""The `vadfast` command. docs/reference/command-line.md is its manual."""
+"""The `vadfast` command. docs/guide/command-line.md is its manual."""
 
 from .entry import main
 

@@ -207,4 +207,18 @@ def read_rules(schema: Schema, where: Any, derived: Any, bounds: Any) -> Rules:
         statements += [
             (side, place, repr(end)) for place, end in own if place in computed and math.isfinite(end)
         ]
-    return Rules(schema, tuple(sorted(statements, key=lambda statement: statement[:2])))
+    rules = Rules(schema, tuple(sorted(statements, key=lambda statement: statement[:2])))
+    for rule in rules.rules:
+        _check_zones(rule, schema)
+    return rules
+
+
+def _check_zones(rule: Rule, schema: Schema) -> None:
+    """A datetime counts by its own clock, so a difference between two zones would be hours off."""
+    compared = {*rule.expression.columns, *[rule.target] * (rule.kind != "where")}
+    storages = (schema.column_at(column).storage.partition("tz=") for column in compared)
+    if len(zones := {zone.rstrip("]") for _, found, zone in storages if found}) > 1:
+        raise ValueError(
+            f"the rule for {schema.column_at(rule.target).name!r} mixes the time zones "
+            f"{listed(sorted(zones))}; convert its columns to one"
+        )
