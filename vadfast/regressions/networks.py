@@ -17,9 +17,10 @@ from ..kernels.torch_ops.cells import INPUTS
 from ..kernels.torch_ops.networks import BATCH, BETAS, NetworkData, design, layers, network_size
 from .cells import Cells, totals
 
-_RATE, _LASSO = 0.02, 1900.0  # the second is divided by a feature's examples
-_EPOCHS, _LEAST_STEPS, _MOST_STEPS = 20, 100, 2000  # 48 epochs at half the rate filled no better
-_AMPLE_EPOCHS, _SPARE_STEPS = 50, 6000  # where features are few, the networks share these steps
+# Twice the rate for half the steps fills as well, but raises the bias of interactions from 0.21 to 0.35.
+_RATE, _LASSO = 0.01, 1900.0  # the second is divided by a feature's examples
+_EPOCHS, _LEAST_STEPS, _MOST_STEPS = 48, 100, 4000
+_AMPLE_EPOCHS, _SPARE_STEPS = 100, 12_000  # where features are few, the networks share these steps
 _LEAST_EXAMPLES = 100  # from fewer, the lasso leaves nothing
 _STEPS_APART = 4  # between averages over the ranks
 
