@@ -18,12 +18,12 @@ demo: .venv/.demo
 	$(BIN)/python -m benchmarks.demo
 
 test: build
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers 2
 	$(BIN)/lint-imports --no-cache
 
 # Every dependency at the lower bound that pyproject.toml gives it. Those have wheels for Python 3.11.
@@ -44,7 +44,6 @@ ports: build
 
 bench: build
 	$(BIN)/python -m pytest benchmarks -q
-	$(BIN)/python -m benchmarks.speed
 
 build: .venv/.built .venv/.installed
 

@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import importlib.util
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +20,22 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 LATER_OPS = (
     "bank_attention condition train_networks grow_trees run_trees gather_inputs tree_inputs curve_means"
 )
+# The first compiles a module that others would wait for. The rest are long, and would end on one core.
+_FIRST = (
+    "kernels/ops/test_tile_kernels.py",
+    "regressions/test_validity.py",
+    "kernels/test_compile.py",
+    "native/test_sanitisers.py",
+    "training/test_distributed.py",
+    "test_gpu.py",
+    "test_backends.py",
+    "test_fit.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    turns = {Path(__file__).parent / name: turn for turn, name in enumerate(_FIRST)}
+    items.sort(key=lambda item: turns.get(item.path, len(turns)))
 
 
 def pytest_collection_finish():

@@ -1,7 +1,6 @@
 """Fixtures that run a test on each backend, the CPU's other builds, and the CUDA source run on the host."""
 
 import importlib.util
-import itertools
 import json
 import os
 
@@ -52,16 +51,6 @@ def _built_once(kind, folder):
     ops.module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(ops.module)
     return ops
-
-
-def pytest_collection_modifyitems(items):
-    """The worker with the largest file compiles the 16-lane module. The others need it only later."""
-
-    def waits(item):
-        return "cpu-16-lanes" in item.name and item.path.name != "test_tile_kernels.py"
-
-    files = itertools.groupby(items, lambda item: item.path)
-    items[:] = [item for _, own in files for item in sorted(own, key=waits)]
 
 
 @pytest.fixture(params=[*NAMES, *CPU_BUILDS[1:], CudaOnHostOps.name])
