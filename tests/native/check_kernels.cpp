@@ -228,7 +228,8 @@ void decode(const Model& m, Run& run) {
 void gauss_newton(const Model& m, Run& run) {
   Problem p(m);
   const int rows = p.table.size, outputs = (m.noise == Noise::kCell ? 2 : 1) * m.columns + p.logits;
-  const Floats z = p.random.floats(rows * m.latents);
+  // Far from the modes, since rounding decides whether a step that gains next to nothing is taken.
+  const Floats z = p.random.floats(rows * m.latents, 2, 3);
   Floats mode = blank(z.size()), decoded = blank(rows * outputs), root = blank(p.full * z.size() * m.latents);
   Floats log_lik = blank(rows), left = log_lik, log_det = log_lik;
   run.call(&Kernels::gauss_newton, {p.args().mlp, p.x.data(), z.data(), mode.data(), decoded.data(),
