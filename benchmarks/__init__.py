@@ -1,1 +1,1 @@
-"""Measurements of speed and accuracy. Run each as `python -m benchmarks.NAME` from the checkout."""
+"""Everything that the manual measures. `python -m benchmarks` runs it, and each folder serves one page."""

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from .gpu_runner import Command, Runner
+from .gpu.runner import Command, Runner
 
 STAGE_SECONDS = 340
 FILL_KERNELS = (
@@ -56,10 +56,10 @@ _FILL_TESTS = "tests/inference/test_card_fill.py"
 STAGES = {
     "build": [_python("setup.py -q build_ext --inplace")],
     "kernels": [
-        _python("-m benchmarks.gpu_selfcheck")._replace(retries=ASSEMBLER_SETTINGS, seconds=90),
+        _python("-m benchmarks.gpu.selfcheck")._replace(retries=ASSEMBLER_SETTINGS, seconds=90),
         _tests("tests/kernels/test_gpu_launch.py", _RACES),
         _tests(_FILL_TESTS, "not simulated and not another_shape", workers=4),
-        _python("-m benchmarks.gpu --parts kernels --rows 2000000"),
+        _python("-m benchmarks.gpu.targets --parts kernels --rows 2000000"),
     ],
     "tests": [_tests("tests/kernels", f"{_ON_THE_CARD} and not offsets and not {_RACES}")],
     "features": [
@@ -78,14 +78,17 @@ STAGES = {
         ),
         _sanitized("racecheck", CUDA_KERNELS, "cuda"),  # it takes Triton's own reductions for races
     ],
-    "speed": [_python("-m benchmarks.gpu --parts ops training")],
+    "speed": [_python("-m benchmarks.gpu.targets --parts ops training")],
     "defaults": [
-        _python("-m benchmarks.gpu --parts defaults --rounds 1 --rows 2000000"),
-        _python("-m benchmarks.gpu --parts defaults --rounds 1"),
+        _python("-m benchmarks.gpu.targets --parts defaults --rounds 1 --rows 2000000"),
+        _python("-m benchmarks.gpu.targets --parts defaults --rounds 1"),
     ],
-    "accuracy": [_python("-m benchmarks.gpu --parts error"), _python("-m benchmarks.gpu --parts tables")],
+    "accuracy": [
+        _python("-m benchmarks.gpu.targets --parts error"),
+        _python("-m benchmarks.gpu.targets --parts tables"),
+    ],
     "peers": [
-        _python("-m benchmarks.speed --device cuda --rounds 2 --parts inference bank"),
+        _python("-m benchmarks.gpu.targets --parts peers --rounds 2"),
         _python("-m pytest benchmarks -v -k cuda --benchmark-max-time=0.2"),
     ],
 }

@@ -15,8 +15,8 @@ from vadfast.kernels.torch_ops.bank import Entries
 from vadfast.kernels.torch_ops.networks import BATCH, NetworkData, network_size
 from vadfast.kernels.torch_ops.trees import Splits
 
-from . import eager
-from .shapes import BATCH_SIZE, SHAPES, make_table, wait
+from .data.shapes import BATCH_SIZE, SHAPES, make_table, wait
+from .peers import eager
 
 PEERS = ["eager", "compile"]
 RUNNERS = [("cpu", name) for name in ["cpu", "reference", *PEERS]]

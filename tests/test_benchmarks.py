@@ -1,8 +1,5 @@
 """The benchmarks' own logic: a wrong baseline or score would make their figures meaningless."""
 
-import contextlib
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,13 +7,18 @@ import scipy.stats
 import torch
 
 import vadfast
-from benchmarks import ablation, gpu, heuristics, jobs, linear, mice, samplers, validity
-from benchmarks.draws import continuous, covered, energy_distance
-from benchmarks.eager import Trainer
-from benchmarks.imputers import forest_imputer, forgetful_forest
-from benchmarks.shapes import Shape, make_table
-from benchmarks.speed import Run
-from benchmarks.tables import find, hide, score, usual_rows
+from benchmarks.data.shapes import Shape, make_table
+from benchmarks.data.tables import hide, load, score
+from benchmarks.gpu import targets
+from benchmarks.method import ablation, heuristics
+from benchmarks.method.page import rise
+from benchmarks.peers import linear, mice
+from benchmarks.peers.eager import Trainer
+from benchmarks.performance import checkouts, jobs
+from benchmarks.performance.speed import Run
+from benchmarks.performance.timing import Figure
+from benchmarks.validity import slopes
+from benchmarks.validity.cells import continuous, covered, energy_distance
 from tests.tables import correlated
 
 
@@ -32,22 +34,19 @@ def test_the_eager_baseline_really_trains():
 
 def test_from_one_start_the_eager_baseline_ends_at_vadfasts_error():
     torch.manual_seed(0)
-    figures = list(gpu.error(Run("cpu", rounds=1, epochs=10, batch_size=256, rows=2000)))
+    figures = list(targets.error(Run("cpu", rounds=1, epochs=10, batch_size=256, rows=2000)))
     assert [str(figure) for figure in figures if figure.missed] == []
     assert figures[0].values < 0.6
 
 
 @pytest.mark.parametrize(("value", "missed"), [(1.0, False), (0.5, True), (3.0, True), (np.nan, True)])
 def test_a_figure_outside_its_target_is_missed(value, missed):
-    figure = gpu.Figure("a ratio", np.array([value, value, 1.0]), "{:.1f}", least=0.9, most=2)
+    figure = Figure("a ratio", np.array([value, value, 1.0]), "{:.1f}", least=0.9, most=2)
     assert figure.missed == ("MISSED" in str(figure)) == missed
 
 
-@pytest.mark.parametrize("mechanism", ["mcar", "mar", "mnar"])
-def test_cells_are_hidden_at_the_rate_asked(mechanism):
-    rates = np.isnan(hide(correlated(rows=5000), mechanism)).mean(axis=0)
-    assert (rates == 0).sum() == (2 if mechanism == "mar" else 0)
-    assert np.abs(rates[rates > 0] - 0.3).max() < 0.03
+def test_cells_are_hidden_at_the_rate_asked():
+    assert np.abs(np.isnan(hide(correlated(rows=5000), 0.2)).mean(axis=0) - 0.2).max() < 0.03
 
 
 def test_the_score_is_in_standard_deviations_and_nan_if_a_gap_is_left():
@@ -57,23 +56,11 @@ def test_the_score_is_in_standard_deviations_and_nan_if_a_gap_is_left():
     assert np.isnan(score(partial, truth, partial))
 
 
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-def test_the_forgetful_forest_is_the_chained_forest():
-    partial = hide(correlated(rows=40, columns=3))
-    np.testing.assert_allclose(
-        forgetful_forest(partial, 1), forest_imputer(1).fit_transform(partial), atol=1e-9
-    )
-
-
-def test_a_set_names_its_tables_and_each_has_its_cut(tmp_path):
-    names = ["meat_spectra", "mfeat", "mosi", "tissue_genes", "card", "mine"]
-    for name in names:
-        (tmp_path / f"{name}.npz").touch()
-    paths = find(tmp_path, ["short", "card", "mine"])
-    assert [path.stem for path in paths] == names
-    assert [usual_rows(path) for path in paths] == [500, 500, 500, 500, 2000, 5000]
-    with pytest.raises(FileNotFoundError, match="lacks gss_spending"):
-        find(tmp_path, ["wide"])
+@pytest.mark.parametrize(("name", "rows"), [("mosi", 500), ("card", 2000), ("mine", 3000)])
+def test_a_table_loses_its_copies_and_constants_and_has_its_cut(name, rows, tmp_path):
+    table = np.column_stack([correlated(rows=3000), np.ones(3000)])
+    np.savez(tmp_path / name, X=np.tile(table, (2, 1)))
+    assert load(tmp_path, name).shape == (rows, 6)
 
 
 def test_batched_conditioning_is_the_textbook_formula():
@@ -120,9 +107,6 @@ def test_a_linear_peer_shrinks_little_on_a_low_rank_table_and_much_on_noise(peer
 def test_right_draws_cover_ninety_percent_whatever_their_number_and_ties(n, values):
     cells = np.random.default_rng(0).integers(values, size=(n + 1, 20_000))
     assert covered(cells[1:], cells[0]).mean() == pytest.approx(0.9, abs=0.006)
-    low, high = np.sort(cells[1:], axis=0)[[n // 20, -1 - n // 20]]
-    inside = (low <= cells[0]) & (cells[0] <= high)
-    np.testing.assert_array_equal(covered(cells[1:], cells[0], split_ties=False), inside)
 
 
 def test_a_number_of_draws_without_an_exact_interval_is_refused():
@@ -147,7 +131,7 @@ def test_the_energy_distance_is_scipys_in_standard_deviations():
     ("name", "arguments", "hidden"),
     [
         ("trial", {"columns": 3}, 0.4),
-        ("survey_trial", {"people": validity.simulate_people(20_000, 4)}, 0.4),
+        ("survey_trial", {"people": slopes.simulate_people(20_000, 4)}, 0.4),
         ("sparse_links", {"columns": 8}, 0.3),
         ("cutoff", {}, 0.5),
         ("small", {}, 0.5),
@@ -155,7 +139,7 @@ def test_the_energy_distance_is_scipys_in_standard_deviations():
     ],
 )
 def test_a_studys_reference_has_its_true_slopes(name, arguments, hidden):
-    sample = validity.STUDIES[name][0](np.random.default_rng(0), rows=20_000, **arguments)
+    sample = slopes.STUDIES[name][0](np.random.default_rng(0), rows=20_000, **arguments)
     fitted = sample.analyse(sample.reference)
     for term, slope in sample.slopes.items():
         assert fitted.params[term] == pytest.approx(slope, abs=3.5 * fitted.bse[term])
@@ -170,7 +154,7 @@ def test_a_study_tells_a_sound_imputer_from_one_that_ignores_the_treatment():
         return [table.fillna({"y": table["y"].mean()})] * n
 
     sound, biased = (
-        validity.run(validity.trial, 3, imputer, draws=2, rows=10_000, columns=1)
+        slopes.run(slopes.trial, 3, imputer, draws=2, rows=10_000, columns=1)
         for imputer in (complete_rows, means)
     )
     assert (sound.ratio, sound.error, sound.coverage) == pytest.approx((1, 0, 1), abs=1e-9)
@@ -179,15 +163,9 @@ def test_a_study_tells_a_sound_imputer_from_one_that_ignores_the_treatment():
 
 
 def test_the_bias_of_interactions_is_a_mean_over_fourteen_coefficients():
-    whole = validity.simulate_interactions(300)
+    whole = slopes.simulate_interactions(300)
     shifted = whole.assign(y=whole["y"] + 7)  # moves only the intercept
-    assert validity.interactions(whole, 1, lambda table, seed, n: [shifted]) == pytest.approx(0.5)
-
-
-def test_without_r_mice_is_skipped_with_a_message(monkeypatch, capsys):
-    monkeypatch.setattr(mice, "installed", lambda: False)
-    assert list(samplers.available(["vadfast", "mice-cart"])) == ["vadfast"]
-    assert "mice-cart is skipped" in capsys.readouterr().err
+    assert slopes.interactions(whole, 1, lambda table, seed, n: [shifted]) == pytest.approx(0.5)
 
 
 def test_mice_fills_from_other_columns_whatever_their_names_and_labels():
@@ -220,27 +198,37 @@ def test_a_shared_training_run_gives_the_same_model():
         ablation.measure(case, name, shared)["sum"] for name in ("none", "none", "regressions")
     )
     assert first == again == case()["sum"] != ablated
-    assert shared.seconds_saved > 0
+    assert len(shared.runs) == 1
 
 
-def test_an_ablation_gives_percentages_and_points():
-    figures = [("none", 2.0, 1.0), ("networks", 2.2, 3.0)]
-    records = [{"group": "g", "case": "a", "off": o, "error": e, "coverage off": c} for o, e, c in figures]
-    assert ablation.changes(records).loc["g", "networks"].tolist() == pytest.approx([10, 2])
+def test_an_ablation_gives_the_geometric_mean_rise_in_percent():
+    tables = {name: {"none": {"error": 2}, "trees": {"error": error}} for name, error in (("a", 2), ("b", 8))}
+    assert rise(tables, "ab", "trees", "error") == pytest.approx(100)
 
 
-@pytest.mark.parametrize(("scale", "least", "most"), [(1, 0, 1), (0.5, 20, 100)])
-def test_the_ablations_coverage_is_off_only_for_wrong_draws(scale, least, most):
+def test_the_crps_of_right_normal_draws_is_the_known_one_and_that_of_narrow_ones_is_higher():
     true, *drawn = np.random.default_rng(0).standard_normal((20, 20_000))
-    assert least <= ablation.draw_figures(scale * np.array(drawn), true)["coverage off"] < most
-    assert ablation.draw_figures(np.sign(drawn), np.sign(true))["coverage off"] < 1
+    assert ablation.crps(np.array(drawn), true) == pytest.approx(np.pi**-0.5, abs=0.01)
+    assert ablation.crps(0.5 * np.array(drawn), true) > 0.6
 
 
-def test_a_job_is_timed_and_scored_in_a_folders_own_vadfast(tmp_path, capsys):
-    truth = correlated(rows=40, columns=4)
-    with contextlib.ExitStack() as stack:
-        run = jobs.Run({"now": jobs.Checkout(Path(jobs.__file__).parents[1], stack)}, tmp_path, None)
-        found = run.fill(truth, hide(truth))
+@pytest.mark.parametrize("name", ["bank-means", "refinement", "rounding"])
+def test_a_heuristic_of_the_engine_is_really_turned_off(name, tmp_path):
+    table = hide(correlated(300, 12, noise=0.02).round(1))
+    vadfast.fit(table, hidden=(8,), epochs=20, effort="fast").save(tmp_path / "model")
+    results = []
+    for each in ("none", name):
+        with heuristics.without(each):
+            model = vadfast.load(tmp_path / "model")
+            results.append([model.reconstruct(table), *model.draw(table, n=1)])
+    assert np.abs(np.subtract(*results)).max() > 0.01
+
+
+def test_a_job_is_timed_and_scored_in_a_folders_own_vadfast():
+    with checkouts.started() as started:
+        found = jobs.fill(started, correlated(rows=40, columns=4), seed=0)
     assert 0 < found["now"]["error"] < 1
-    run.show("job", [found | {"before": {"fill": ratio * found["now"]["fill"]}} for ratio in (1, 4)], "fill")
-    assert "| 2.00x |" in capsys.readouterr().out
+    runs = [
+        found | {"before": {key: ratio * each for key, each in found["now"].items()}} for ratio in (1, 2, 9)
+    ]
+    assert jobs.compared(runs).loc["fit", "ratio"] == pytest.approx(2)

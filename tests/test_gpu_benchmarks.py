@@ -6,8 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks import eager, gpu
-from benchmarks.speed import Run
+from benchmarks.gpu import targets
+from benchmarks.peers import eager
+from benchmarks.performance import timing
+from benchmarks.performance.speed import Run, epoch_seconds
 
 
 def test_the_compiled_update_changes_only_the_inputs_that_have_a_fixed_address(monkeypatch):
@@ -25,15 +27,15 @@ def test_the_compiled_update_changes_only_the_inputs_that_have_a_fixed_address(m
 @pytest.fixture
 def run(monkeypatch):
     """Its clock gains a second at each reading."""
-    monkeypatch.setattr(gpu, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
     return Run("cpu", rounds=3, epochs=2, batch_size=25, rows=100)
 
 
 def test_a_steps_time_is_its_share_of_each_round(run):
-    step, rate, *_ = gpu.kernels(run)
+    step, rate, *_ = targets.kernels(run)
     assert step.values.tolist() == [250_000] * 3
     assert rate.values == pytest.approx(100 / 1e6)
 
 
 def test_every_epoch_of_a_fit_but_the_first_is_timed(run):
-    assert gpu.epoch_seconds(run, run.table(gpu.SHAPE)).tolist() == [1, 1]
+    assert epoch_seconds(run, run.table(targets.SHAPE), targets.SHAPE).tolist() == [1, 1]

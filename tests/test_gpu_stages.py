@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from benchmarks import gpu_stages
-from benchmarks.gpu_runner import Command, Runner
+from benchmarks.gpu.runner import Command, Runner
 
 ROOT = Path(__file__).parents[1]
 

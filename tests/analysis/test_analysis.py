@@ -9,7 +9,7 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 
 import vadfast
-from benchmarks import analyses
+from benchmarks.validity import analyses
 from tests.tables import TINY
 from vadfast.analysis.formula import read_formulas
 from vadfast.analysis.logit import fit_cox, fit_logit

@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 
 import vadfast
-from benchmarks.rules import below_limit, slope
+from benchmarks.validity.rules import below_limit, slope
 from tests.tables import QUICK, TINY
 
 ROWS = 600

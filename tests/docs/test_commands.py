@@ -61,8 +61,8 @@ def check_python(arguments):
         assert importlib.util.find_spec(module), f"there is no module {module}"
     if name == "pytest":
         check_pytest(arguments)
-    elif name.startswith("benchmarks."):
-        check_benchmark(importlib.import_module(name), arguments)
+    elif name.startswith("benchmarks"):
+        check_benchmark(importlib.import_module(name + ".__main__" * (name == "benchmarks")), arguments)
 
 
 def check_benchmark(module, arguments):
@@ -111,7 +111,7 @@ def test_each_command_is_valid(words):
         "Run `vadfast impute a.csv\n-o b.csv --effort high` first.",
         "Run `python -m vadfast impute a.csv` first.",
         "`vadfast fill` fills a file.",
-        "`python -m benchmarks.speed --parts everything`",
+        "`python -m benchmarks --parts everything`",
         "`python -m benchmarks.demo --quick`",
         "`python -m benchmarks.absent`",
         "`torchrun --nproc-per-node 2 -m absent.module`",
@@ -127,7 +127,7 @@ def test_a_wrong_command_is_found_and_refused(text):
 
 @pytest.mark.parametrize(
     ("page", "commands"),
-    [("docs/reference/command-line.md", ["impute", "fit"]), ("docs/reproduction.md", ["reproduce"])],
+    [("docs/guide/command-line.md", ["impute", "fit"]), ("docs/reproduction.md", ["reproduce"])],
 )
 def test_the_tables_of_flags_match_the_parser(page, commands, capsys):
     for command in commands:

@@ -1,6 +1,7 @@
 """The manual's Python examples run. A block that cannot run by itself is marked `py`, not `python`."""
 
 import ast
+import re
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +29,9 @@ def run(page):
     return names
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if p not in GUIDES and blocks(read(p), "python")])
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if p not in ["README.md", *GUIDES] and blocks(read(p), "python")]
+)
 def test_the_examples_run(page):
     torch.manual_seed(0)
     run(page)
@@ -38,6 +41,14 @@ def test_the_examples_run(page):
 def test_the_examples_that_cannot_run_are_valid_python(page):
     for code in blocks(read(page), "py"):
         ast.parse(code)
+
+
+def test_the_readme_shows_what_its_example_prints(capsys):
+    """The fills vary a little with the processor."""
+    run("README.md")
+    texts = capsys.readouterr().out, blocks(read("README.md"), "text")[0]
+    printed, shown = ([float(each) for each in re.findall(r"[\d.]+", text)] for text in texts)
+    assert printed == pytest.approx(shown, abs=0.25)
 
 
 def made_up_survey(n=300):

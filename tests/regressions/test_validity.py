@@ -1,4 +1,4 @@
-"""Small forms of the studies in benchmarks/validity.py: pooled slopes must not be biased."""
+"""Small forms of the studies in benchmarks/validity/slopes.py: pooled slopes must not be biased."""
 
 import functools
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import vadfast
-from benchmarks import validity
+from benchmarks.validity import slopes
 
 
 def briefly(table, seed, n):
@@ -15,20 +15,20 @@ def briefly(table, seed, n):
 
 
 STUDIES = {
-    "wide trial": (validity.trial, 6, {"rows": 3000, "columns": 30}),
-    "small trial": (validity.trial, 30, {"rows": 500, "columns": 8}),
-    "survey": (validity.survey_trial, 6, {"people": validity.simulate_people(3000, 16), "rows": 3000}),
-    "sparse links": (validity.sparse_links, 3, {"rows": 6000, "columns": 24}),
-    "cutoff": (validity.cutoff, 6, {"rows": 3000}),
-    "few rows": (validity.small, 60, {"rows": 100}),
-    "exposure": (validity.exposure, 6, {"rows": 4000, "columns": 12}),
+    "wide trial": (slopes.trial, 6, {"rows": 3000, "columns": 30}),
+    "small trial": (slopes.trial, 30, {"rows": 500, "columns": 8}),
+    "survey": (slopes.survey_trial, 6, {"people": slopes.simulate_people(3000, 16), "rows": 3000}),
+    "sparse links": (slopes.sparse_links, 3, {"rows": 6000, "columns": 24}),
+    "cutoff": (slopes.cutoff, 6, {"rows": 3000}),
+    "few rows": (slopes.small, 60, {"rows": 100}),
+    "exposure": (slopes.exposure, 6, {"rows": 4000, "columns": 12}),
 }
 
 
 @functools.cache
 def result_of(name):
     study, repetitions, sizes = STUDIES[name]
-    return validity.run(study, repetitions, briefly, **sizes)
+    return slopes.run(study, repetitions, briefly, **sizes)
 
 
 @pytest.mark.parametrize("name", STUDIES)
@@ -43,5 +43,5 @@ def test_the_studies_share_no_bias():
 
 
 def test_squares_and_products_keep_most_of_their_coefficients():
-    """The latent model alone leaves a bias of 0.42."""
-    assert validity.interactions(validity.simulate_interactions(4000), 1, briefly, draws=5) < 0.37
+    """Networks that train half as long at twice the rate leave a bias of 0.29."""
+    assert slopes.interactions(slopes.simulate_interactions(10_000), 1, briefly, draws=3) < 0.25

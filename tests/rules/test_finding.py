@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import vadfast
-from benchmarks.rules import without_rules
+from benchmarks.validity.rules import without_rules
 from tests.tables import QUICK, TINY
 
 ROWS = 600

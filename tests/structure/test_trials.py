@@ -7,7 +7,7 @@ import statsmodels.formula.api as smf
 from scipy.special import expit, logit
 
 import vadfast
-from benchmarks import analyses
+from benchmarks.validity import analyses
 from tests.tables import QUICK, TINY
 
 PEOPLE, VISITS = 1200, ["y0", "y1", "y2", "y3"]

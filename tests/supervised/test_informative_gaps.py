@@ -9,9 +9,11 @@ import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.metrics import log_loss
 from torch import nn
 
 import vadfast
+from benchmarks.prediction.gaps import simulate
 from tests.tables import TINY, correlated, hide
 from vadfast import VADClassifier, VADRegressor
 from vadfast.persistence import storage
@@ -164,3 +166,13 @@ def test_flags_are_saved_and_checked(classifier, tmp_path):
         storage.write(tmp_path / "damaged", arrays, info)
         with pytest.raises(ValueError, match="damaged"):
             vadfast.load(tmp_path / "damaged")
+
+
+def test_a_short_table_is_predicted_better_than_by_a_coin():
+    """Stopped by 30 held-out rows, the first had a log loss of 1.09, and the second learned nothing."""
+    losses = []
+    for rows, seed in ((3300, 0), (1300, 7)):
+        X, y = simulate("one", rows, seed)
+        classifier = VADClassifier(random_state=seed, prediction_samples=128).fit(X[:300], y[:300])
+        losses.append(log_loss(y[300:1300], classifier.predict_proba(X[300:1300])))
+    assert np.mean(losses) < np.log(2)

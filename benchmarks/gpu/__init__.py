@@ -1,0 +1,1 @@
+"""The figures of docs/gpu.md, and what `make gpu` runs."""

@@ -1,0 +1,1 @@
+"""Runs the benchmarks, stores their results, and writes those into the manual."""

@@ -1,0 +1,1 @@
+"""The figures of docs/method.md and docs/reference/posteriors.md."""

@@ -1,0 +1,1 @@
+"""What vadfast is compared with."""

@@ -1,0 +1,1 @@
+"""The figures of docs/validity.md, and the output in docs/guide/survey.md."""
