@@ -13,6 +13,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from vadfast.experiments.output import table
+
 from .pages import PAGES, PARTS, PLOTS, SLOW_PARTS
 from .results import ROOT, Results
 
@@ -36,8 +38,8 @@ def _provenance(results: Results) -> dict[str, str]:
     groups: dict[tuple[str, str], list[str]] = {}
     for name, part in sorted(results.items()):
         groups.setdefault((part["commit"], part["machine"]), []).append(f"`{name}`")
-    rows = [f"| {', '.join(names)} | {commit} | {machine} |" for (commit, machine), names in groups.items()]
-    return {"provenance": "\n".join(["| Parts | Commit | Machine |", "|---|---|---|", *rows])}
+    rows = ([", ".join(names), *where] for where, names in groups.items())
+    return {"provenance": table(["Parts", "Commit", "Machine"], rows)}
 
 
 def _minutes(results: Results) -> dict[str, str]:
