@@ -53,13 +53,14 @@ struct Predicted {
 // Each level's random effect.
 struct Keys {
   const Span<int64_t> columns, starts;
-  const Floats effects, counts;  // [levels, features]
+  const Floats means, effects, counts;  // [levels, features]
   const Span<float> variances, slopes;
   const int count, features;
 
   Keys(const Record& r, int features)
       : columns(r.array<int64_t>("keys.columns")),
         starts(r.array<int64_t>("keys.starts")),
+        means(r.floats("keys.means")),
         effects(r.floats("keys.effects")),
         counts(r.floats("keys.counts")),
         variances(r.array<float>("keys.variances")),
@@ -74,9 +75,7 @@ struct Keys {
 
   // The share of an effect that is not shrunk away.
   double share(int key, int feature, int64_t level) const {
-    constexpr int kLeastRows = 3;
-    const double cells = counts[level * features + feature];
-    const double signal = cells >= kLeastRows ? cells * variance(1, key, feature) : 0;
+    const double signal = counts[level * features + feature] * variance(1, key, feature);
     return signal / (signal + variance(0, key, feature));
   }
 
@@ -199,7 +198,7 @@ class Block {
       for (int key = 0; key < keys.count; ++key) {
         const int64_t level = cells.levels[i * keys.count + key];
         correction += keys.effects[level * normal.size + f];
-        correction += keys.share(key, f, level) * cells.lines[key * cells.stride + i];
+        if (keys.counts[level * normal.size + f] > 0) correction += key_line(key, f, level, cells, i);
       }
       const double odds = weight / (1 - weight) * square(std::min(spread / usual_std_[f], 1.0));
       const double beyond = (mean - clamp(mean, linear_range_[f])) / spread;
@@ -252,13 +251,23 @@ class Block {
   const float* mending_of(int f) const { return &mending_[f * (mending_.size / normal.size)]; }
 
  private:
+  // The kernel has left the half that is the same in all levels. Observed inputs add nothing to the other.
+  double key_line(int key, int f, int64_t level, const Cells& cells, int cell) const {
+    const float* const slopes = &keys.slopes[((int64_t(key) * normal.size + f) * 2 + 1) * kInputs];
+    double line = cells.lines[key * cells.stride + cell];
+    for (int i = 0; i < kInputs; ++i)
+      if (const float doubt = cells.stds[i * cells.stride + cell]; doubt > 0)
+        line += slopes[i] * doubt * keys.means[level * normal.size + inputs_[f * kInputs + i]];
+    return line;
+  }
+
   void correct(int f, Cells& c, bool has_network, bool has_trees, bool drawing) const {
     const float* const network = has_network ? &networks_[f * (networks_.size / normal.size)] : nullptr;
     const int64_t trees = has_trees ? tree_starts_[f + 1] - tree_starts_[f] : 0;
-    const float* const slopes = keys.count ? &keys.slopes[f * kInputs] : nullptr;
+    const float* const slopes = keys.count ? &keys.slopes[f * 2 * kInputs] : nullptr;
     ops_(&Kernels::correct,
          {c.means.data(), c.stds.data(), c.count, c.stride, network, trees_.data() + tree_starts_[f], trees,
-          slopes, normal.size * kInputs, keys.count, drawing ? mending_of(f) : nullptr, c.shifts.data(),
+          slopes, normal.size * 2 * kInputs, keys.count, drawing ? mending_of(f) : nullptr, c.shifts.data(),
           c.log_factors.data(), c.sums.data(), c.lines.data(), c.mended.data(),
           drawing ? c.tree_inputs.data() : nullptr});
   }

@@ -78,14 +78,31 @@ def sites_with_effects(seed):
     return random, pd.DataFrame({"site": [f"site {each}" for each in site]}), random.normal(size=120)[site]
 
 
-def test_a_relation_between_sites_is_not_drawn_within_them():
-    """With the pooled slope of 0.8 in every draw, this one would be 0.3."""
+def within_sites(table):
+    return table[["x", "y"]] - table.groupby("site").transform("mean")
+
+
+def slope_within_sites(tables):
+    within = pd.concat(map(within_sites, tables))
+    return np.polyfit(within.x, within.y, 1)[0]
+
+
+@pytest.mark.parametrize("gaps", ["in y", "in both", "in one or the other"])
+@pytest.mark.parametrize("related", ["between sites", "within sites"])
+def test_draws_keep_the_slope_within_sites(related, gaps):
+    """The slopes within sites are 0 and 0.8, and over all the rows they are 0.8 and 0.16."""
     random, table, effect = sites_with_effects(0)
-    table[["x", "y"]] = effect[:, None] + 0.5 * random.normal(size=(2400, 2))
-    table.loc[random.random(2400) < 0.4, "y"] = np.nan
-    drawn = vadfast.fit(table, effort="fast").draw(table, n=5)
-    within = pd.concat(each[["x", "y"]] - each.groupby("site").transform("mean") for each in drawn)
-    assert abs(np.polyfit(within.x, within.y, 1)[0]) < 0.12
+    x, y = 0.5 * random.normal(size=(2, 2400))
+    other = random.normal(size=120)[pd.factorize(table.site)[0]]
+    table["x"], table["y"] = effect + x, y + (effect if related == "between sites" else other + 0.8 * x)
+    lacks_x, lacks_y = random.random((2, 2400)) < [[0.4 * (gaps != "in y")], [0.4]]
+    if gaps == "in one or the other":  # so that each column predicts the other's gaps
+        lacks_y = ~lacks_x & (random.logistic(size=2400) < table.x)
+    holed = table.assign(x=table.x.mask(lacks_x), y=table.y.mask(lacks_y))
+    drawn = vadfast.fit(holed, effort="fast").draw(holed, n=5)
+    most = 0.15 if gaps == "in one or the other" else 0.1  # there, six seeds are off by up to 0.11
+    assert abs(slope_within_sites(drawn) - slope_within_sites([table])) < most
+    assert within_sites(drawn[0]).y.std() == pytest.approx(within_sites(table).y.std(), rel=0.1)
 
 
 def test_sites_that_seldom_answer_are_not_taken_for_those_that_do():

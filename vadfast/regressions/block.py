@@ -76,6 +76,10 @@ class Block:
         wanted = wanted & self.is_own & x.isnan()
         return gather_cells(ops, wanted, mean, variance.sqrt_(), self.inputs, self.keys.levels_of(values))
 
+    def key_effects(self, cells: Cells) -> Tensor:
+        """[cells] in units of the normal's std."""
+        return self.keys.of_cells(cells, self.inputs)
+
     def predict(self, ops: Ops, cells: Cells, drawing: bool = False) -> Predicted:
         weights, feature = self.weights, cells.feature
         network, trees, latent = weights.network[feature], weights.trees[feature], weights.latent[feature]
@@ -85,7 +89,7 @@ class Block:
             network = (UNSHRINKING * network).clamp_(max=1)
             trees, latent = trees.minimum(1 - network), weights.latent_draws[feature]
         shift, factor = self.networks(ops, cells, network > 0)
-        correction = self.keys.of_cells(cells) + network * shift + trees * self.forest(ops, cells, trees > 0)
+        correction = self.key_effects(cells) + network * shift + trees * self.forest(ops, cells, trees > 0)
 
         # The latent model counts for less where the normal is surer than usual, as of a complete total.
         latent = latent.clamp(max=MOST_WEIGHT)

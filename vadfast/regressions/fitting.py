@@ -97,9 +97,19 @@ class BlockFit:
         maker = ExampleMaker(
             self.ops, replace(earlier, normal=normal), causes, normal.are_independent, self.random
         )
-        sums = key_sums(maker, earlier.keys, self.sample.further, 0, self.ranks)
-        keys = earlier.keys.moved(earlier.normal, normal)
+        keys = self._with_means(earlier.keys, earlier.features, normal)
+        sums = key_sums(maker, keys, self.sample.further, 0, self.ranks)
+        keys = keys.moved(earlier.normal, normal, earlier.features.owner, earlier.inputs)
         return keys.updated(sums) if sums else keys
+
+    def _with_means(self, keys: Keys, features: Features, normal: Normal) -> Keys:
+        """A mean of a rare feature would show in which level its one or two unusual rows are."""
+        if not len(keys.columns):
+            return keys
+        x, is_held, _ = self._encoded(features)
+        return keys.with_means(
+            self.sample.values, x.masked_fill_(is_held | normal.are_independent, math.nan), self.ranks
+        )
 
     def _encoded(self, features: Features) -> tuple[Tensor, Tensor, Tensor]:
         """The rows, their held-out cells, and which features are dates."""
@@ -113,6 +123,7 @@ class BlockFit:
 
     def _linear(self, features: Features, is_own: Tensor, normals: Normals) -> Block:
         keys = keys_of(self.sample.schema, len(features), is_own.device)
+        keys = self._with_means(keys, features, normals.whole)
         is_date = self._are_dates(features)
         inputs = self.ranks.of_lead(choose_inputs(self.ops, normals.whole, features, self.sample.values))
         return linear_block(features, is_own, inputs, normals.whole, normals.observed, keys, is_date)
@@ -130,8 +141,8 @@ class BlockFit:
         maker = ExampleMaker(
             self.ops, linear, causes, are_rare(features.encode(values), self.ranks), self.random
         )
-        if causes.any():  # a first round learns from the examples that need no draws, and then makes those
-            first = self._from_examples(maker, normal, values, is_held, is_last=False)[0]
+        if causes.any():  # a first round learns from examples that need no draws, and then makes the others
+            first = self._from_examples(_first_round(maker), normal, values, is_held, is_last=False)[0]
             maker = replace(maker, complete=partial(self._completed, first))
         return self._from_examples(maker, normal, values, is_held, is_last=True)
 
@@ -161,13 +172,14 @@ class BlockFit:
         cells, plain = examples.cells, examples.residual
 
         if self.sample.replayed is None:
-            keys, residual = fit_keys(block.keys, cells, plain, torch.ones_like(held), None, ranks)
+            fit = partial(fit_keys, block.keys, block.inputs, cells, plain)
+            keys, residual = fit(torch.ones_like(held), None, ranks)
             sums = key_sums(maker, keys, self.sample.further, first, ranks) if has_further else None
             if sums:
-                keys, residual = fit_keys(block.keys, cells, plain, torch.ones_like(held), sums, ranks)
-            partial_keys, _ = fit_keys(block.keys, cells, plain, ~held, sums, ranks)
+                keys, residual = fit(torch.ones_like(held), sums, ranks)
+            partial_keys, _ = fit(~held, sums, ranks)
         else:  # replayed rows are too few to show each level's effects again
-            partial_keys, keys, residual = block.keys, block.keys, plain - block.keys.of_cells(cells)
+            partial_keys, keys, residual = block.keys, block.keys, plain - block.key_effects(cells)
         shown, seeds = (cells.take(~held), residual[~held]), random.spawn(2)
         jobs: list[Callable[[], Any]] = [partial(train_networks, ops, *shown, len(features), seeds[0], ranks)]
         if is_last:
@@ -215,3 +227,11 @@ class BlockFit:
         cells = block.cells(self.ops, shown, is_held[:, features.column] & ~x.isnan())
         latent = features.of_expectation(sample.expectation, sample.starts, cells.row, cells.feature)
         return HeldOutCells(cells, x[cells.row, cells.feature], latent, sample.members, noise, self.ranks)
+
+
+def _first_round(maker: ExampleMaker) -> ExampleMaker:
+    """With keys it takes the gaps for random, since the normal alone knows nothing of the levels.
+
+    Its draws need effects for every pattern of gaps, and columns that cause each other's show none of those.
+    """
+    return replace(maker, causes=maker.causes & (len(maker.block.keys.columns) == 0))

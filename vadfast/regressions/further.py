@@ -33,7 +33,7 @@ def key_sums(maker: ExampleMaker, keys: Keys, further: FurtherRows, first: int, 
     """None if there are no rows to add."""
     if not len(keys.columns):
         return None
-    sums, found = Sums(keys), 0
+    sums, found = Sums(keys, maker.block.inputs), 0
     wanted = ranks.part(_LEVEL_ROWS * (len(keys.effects) - int(keys.starts[-1]))) - first
     for values in further(first, wanted):
         examples = make_examples(maker.ops, maker.block, values, None, maker.causes, maker.random)
@@ -60,7 +60,7 @@ def more_trees(
         examples = maker.every(values)
         order, stops = maker.order(examples, torch.zeros_like(examples.value, dtype=torch.bool))
         cells, residual = examples.cells.take(order), examples.residual[order]
-        left = residual - block.keys.of_cells(cells) - block.forest(ops, cells, torch.ones_like(stops))
+        left = residual - block.key_effects(cells) - block.forest(ops, cells, torch.ones_like(stops))
         parts.append((cells.feature, cells.tree_inputs(ops), left, stops))
         found += len(values)
     if min(ranks.gather(found)) == 0:

@@ -1,8 +1,9 @@
 """Keys: categories with too many levels for indicators, such as sites. Each level has a random effect.
 
 An effect is the mean of the level's residuals, shrunk by their number (Henderson, 1975). The normal's slopes
-mix the relations between levels with those within them. So a level that is well known also changes the slopes
-to those within levels (Mundlak, 1978).
+mix the relations between levels with those within them. So a level that is known also gets a *line*, which
+changes the slopes to those within levels (Mundlak, 1978). Where an input is a gap, the normal has guessed it
+without its level. So the line also has the level's mean of each input, times the normal's doubt about that.
 
 Residuals and effects are in units of the normal's std, so a cell that its row determines stays exact.
 """
@@ -19,7 +20,7 @@ from .cells import Cells, totals
 from .features import MOST_CLASSES
 from .linear.normal import Normal
 
-_RIDGE = 0.01  # of the cells
+_RIDGE = 0.001  # of the cells; ten times as much doubles the bias of a slope within levels
 MOST_INPUT = 4.0  # stds
 _MOST_RESPONSE, _HALF_KEPT = 0.95, 4.0  # the second is the z² at which half of a slope is kept
 
@@ -30,24 +31,44 @@ class Keys:
 
     columns: Tensor  # int64 [keys] places in a row
     starts: Tensor  # int64 [keys] where each one's levels begin
-    effects: Tensor  # float32 [levels, features]
-    counts: Tensor  # float32 [levels, features] the cells behind each
+    means: Tensor  # float32 [levels, features] of the observed cells
+    effects: Tensor  # likewise, less the level's mean of the line
+    counts: Tensor  # likewise, the cells behind each effect
     variances: Tensor  # float32 [3, features, keys] within levels, between them, and of an unknown level
-    slopes: Tensor  # float32 [keys, features, INPUTS] of the residuals, within levels
+    slopes: Tensor  # float32 [keys, features, 2 INPUTS] of the line
 
     def levels_of(self, values: Tensor) -> Tensor:
         """int64 [..., keys] of rows in the user's units."""
         return self.starts + 1 + values[..., self.columns].nan_to_num(-1).long()
 
-    def of_cells(self, cells: Cells) -> Tensor:
-        return self.parts(cells)[0].sum(1) if len(self.columns) else torch.zeros_like(cells.mean)
+    def of_cells(self, cells: Cells, inputs: Tensor) -> Tensor:
+        """`inputs` is the block's, here and below."""
+        return self.parts(cells, inputs)[0].sum(1) if len(self.columns) else torch.zeros_like(cells.mean)
 
-    def parts(self, cells: Cells) -> tuple[Tensor, Tensor]:
-        """Two of [cells, keys]: what each key adds to a residual, and what its slopes alone would."""
-        places = cells.levels, cells.feature[:, None]
-        line = (self.slopes[:, cells.feature] * _inputs(cells)).sum(2).T
-        share, _ = _posterior(self.counts[places], self.variances[:, cells.feature])
-        return self.effects[places] + share * line, line
+    def parts(self, cells: Cells, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Two of [cells, keys]: what each key adds to a residual, and its line."""
+        lines = [
+            _line(slopes, cells, self.terms(cells, inputs, key)) for key, slopes in enumerate(self.slopes)
+        ]
+        places, line = (cells.levels, cells.feature[:, None]), torch.stack(lines, dim=1)
+        return self.effects[places] + (self.counts[places] > 0) * line, line
+
+    def terms(self, cells: Cells, inputs: Tensor, key: int) -> Tensor:
+        """[cells, 2 INPUTS] of one key's line."""
+        places = inputs.index_select(0, cells.feature).add_(cells.levels[:, key, None], alpha=len(inputs))
+        return torch.cat(
+            [cells.means.clamp(-MOST_INPUT, MOST_INPUT), self.means.take(places).mul_(cells.stds)], dim=1
+        )
+
+    def with_means(self, values: Tensor, x: Tensor, ranks: Ranks) -> "Keys":
+        """Levels that have no effects yet take those of the rows `values`, whose features are `x`."""
+        levels, size = self.levels_of(values).T, len(self.means)
+        total, count = (
+            ranks.sum(torch.stack([totals(cells, each, size) for each in levels]).sum(0))
+            for cells in (x.float().nan_to_num_().clamp_(-MOST_INPUT, MOST_INPUT), (~x.isnan()).float())
+        )
+        means = _rounded(total / count * (count >= LEAST_ROWS)).nan_to_num_().index_fill_(0, self.starts, 0)
+        return replace(self, means=self.means.where(self.counts.any(1, keepdim=True), means))
 
     def errors(self, levels: Tensor, feature: int, seeds: Tensor) -> Tensor:
         """[rows, draws] of the effects, in the draws with these `seeds`. `levels` is [rows, draws, keys].
@@ -62,27 +83,44 @@ class Keys:
         noise = torch.special.ndtri(((bits >> 32).double() + 0.5) / 2**32 + 0.5)
         return (_posterior(self.counts[levels, feature], self.variances[:, feature])[1] * noise).sum(2)
 
-    def moved(self, old: Normal, new: Normal) -> "Keys":
-        """The effects are what the `old` normal leaves of each level's typical row, so they move."""
-        roots = [each.precision.diagonal().sqrt() for each in (old, new)]
-        linear = roots[0][:, None] * old.covariance @ new.precision / roots[1]
-        constant = (old.mean - new.mean) @ new.precision / roots[1]
+    def moved(self, old: Normal, new: Normal, owner: Tensor, inputs: Tensor) -> "Keys":
+        """So that each level's typical row keeps its prediction under the `new` normal.
+
+        `owner` [features] is the column of each. A key that tells little leaves the row to the new normal.
+        """
+        means, effects = self.means.double(), self.effects.double()
         sizes = self.starts.diff(append=self.starts.new_tensor([len(self.effects)]))
+        key = torch.arange(len(sizes), device=sizes.device).repeat_interleave(sizes)  # of each level
+        is_own = inputs == inputs[:, :1]
+        on_means, on_doubts = self.slopes.double().split(INPUTS, dim=2)  # [keys, features, INPUTS]
+        own_mean, own_doubt = ((each * is_own).sum(2)[key] for each in (on_means, on_doubts))
+        line = sum(
+            (on_means * ~is_own)[key, :, place] * means[:, inputs[:, place]] for place in range(INPUTS)
+        )
+
+        def typical(normal: Normal) -> tuple[Tensor, Tensor]:
+            """[levels, features] the prediction without the effect, and [features] the std."""
+            noise = torch.linalg.inv(normal.precision * (owner[:, None] == owner))
+            mean, std = means - (means - normal.mean) @ normal.precision @ noise, noise.diagonal().sqrt()
+            return mean + std * (line + own_mean * mean + own_doubt * std * means), std
+
+        (before, old_std), (after, new_std) = typical(old), typical(new)
         between = self.variances[1].T  # [keys, features]
-        share = between / (between.sum(0) + self.variances[0].amin(1))  # of the constant, for each key
-        effects = self.effects @ linear.float() + (share * constant.float()).repeat_interleave(sizes, dim=0)
+        share = between / (between.sum(0) + self.variances[0].amin(1))
+        effects = effects.lerp((before + old_std * effects - after) / new_std, share[key].double())
         return replace(self, effects=_rounded(effects * (self.counts > 0)))
 
     def updated(self, sums: "Sums") -> "Keys":
         """With further cells, under the same variances."""
         sizes = self.starts.diff(append=self.starts.new_tensor([len(self.effects)]))
         within, between, _ = self.variances.transpose(1, 2).repeat_interleave(sizes, dim=1)
-        count, total = (each.to(self.effects) for each in (sums.count, sums.within))
+        count, plain, total = (each.to(self.effects) for each in (sums.count, sums.plain, sums.within))
         count = count * (count + self.counts >= LEAST_ROWS)
-        step = (total - count * self.effects) * between / ((self.counts + count) * between + within)
-        return replace(
-            self, effects=_rounded(self.effects + step * (count > 0)), counts=_kept(self.counts + count)
-        )
+        is_new = (count > 0) & (self.counts == 0)  # it gains the line, whose mean must not move it
+        effects = self.effects - ((plain - total) / count).where(is_new, 0)
+        step = (total - count * effects) * between / ((self.counts + count) * between + within)
+        effects = _rounded(effects + step * (count > 0))
+        return replace(self, effects=effects, counts=_kept(self.counts + count))
 
 
 def keys_of(schema: Schema, features: int, device: torch.device) -> Keys:
@@ -92,26 +130,22 @@ def keys_of(schema: Schema, features: int, device: torch.device) -> Keys:
     columns.sort(key=counts.__getitem__)
     ends = torch.tensor([0, *(1 + counts[column] for column in columns)], device=device).cumsum(0)
     zeros = torch.zeros(int(ends[-1]), features, dtype=torch.float32, device=device)
-    variances, slopes = (
-        zeros.new_zeros(3, features, len(columns)),
-        zeros.new_zeros(len(columns), features, INPUTS),
-    )
+    variances = zeros.new_zeros(3, features, len(columns))
     variances[0] = 1
-    return Keys(
-        torch.tensor(columns, dtype=torch.int64, device=device), ends[:-1], zeros, zeros, variances, slopes
-    )
+    slopes = zeros.new_zeros(len(columns), features, 2 * INPUTS)
+    return Keys(ends.new_tensor(columns), ends[:-1], zeros, zeros.clone(), zeros.clone(), variances, slopes)
 
 
 class Sums:
     """Of cells that are too many to keep. They are on the host, which adds in a fixed order.
 
     Attributes:
-        count, plain, within: [levels, features] of 1, the residuals, and those less the slopes within levels.
+        count, plain, within: [levels, features] of 1, the residuals, and those less the line.
         squares: [2, features, keys] of the last two.
     """
 
-    def __init__(self, keys: Keys) -> None:
-        self._keys = keys
+    def __init__(self, keys: Keys, inputs: Tensor) -> None:
+        self._keys, self._inputs = keys, inputs
         self.count, self.plain, self.within = torch.zeros(
             3, *keys.effects.shape, dtype=torch.float32, device="cpu"
         )
@@ -119,7 +153,7 @@ class Sums:
 
     def add(self, cells: Cells, residual: Tensor) -> None:
         """Each key gets what those before it leave."""
-        parts, line = self._keys.parts(cells)
+        parts, line = self._keys.parts(cells, self._inputs)
         plain, is_known = residual[:, None] - (parts.cumsum(1) - parts), cells.levels > self._keys.starts
         places = (cells.levels * self.count.shape[1] + cells.feature[:, None]).flatten().cpu()
         each = [(is_known * values).cpu() for values in (1.0, plain, plain - line)]  # [cells, keys]
@@ -129,7 +163,13 @@ class Sums:
 
 
 def fit_keys(
-    keys: Keys, cells: Cells, residual: Tensor, used: Tensor, further: Sums | None, ranks: Ranks
+    keys: Keys,
+    inputs: Tensor,
+    cells: Cells,
+    residual: Tensor,
+    used: Tensor,
+    further: Sums | None,
+    ranks: Ranks,
 ) -> tuple[Keys, Tensor]:
     """One key after another, on the cells that are `used`. Also returns what they leave of each `residual`.
 
@@ -137,20 +177,19 @@ def fit_keys(
     """
     if not len(keys.columns):
         return keys, residual
-    bounds, parts, further = [*keys.starts.tolist(), len(keys.effects)], [], further or Sums(keys)
+    bounds, parts, further = [*keys.starts.tolist(), len(keys.effects)], [], further or Sums(keys, inputs)
     for index, (levels, start, stop) in enumerate(zip(cells.levels.T, bounds, bounds[1:], strict=False)):
         sums = (
             *(each[start:stop] for each in (further.count, further.plain, further.within)),
             *further.squares[..., index],
         )
         key = _Key(cells, levels - start, (used & (levels > start)).double(), sums, ranks)
-        *part, residual = key.fit(residual)
+        *part, residual = key.fit(keys.terms(cells, inputs, index), residual)
         parts.append([each.float() for each in part])
     effects, counts, variances, slopes = zip(*parts, strict=True)
     by_level = _rounded(torch.cat(effects)), _kept(torch.cat(counts))
-    return Keys(
-        keys.columns, keys.starts, *by_level, torch.stack(variances, dim=2), torch.stack(slopes)
-    ), residual
+    by_key = torch.stack(variances, dim=2), torch.stack(slopes)
+    return Keys(keys.columns, keys.starts, keys.means, *by_level, *by_key), residual
 
 
 class _Key:
@@ -163,32 +202,31 @@ class _Key:
         self._further = [each.to(weight.device) for each in further]
         self._place = level * self._shape[1] + cells.feature
 
-    def fit(self, residual: Tensor) -> tuple[Tensor, ...]:
+    def fit(self, terms: Tensor, residual: Tensor) -> tuple[Tensor, ...]:
         """The last four arrays of `Keys`, and the residuals that are left."""
         weight, place, feature = self._weight, self._place, self._cells.feature
-        slopes = self._slopes(residual)
-        line = (slopes[feature] * _inputs(self._cells)).sum(1)
-        terms: tuple[Tensor | float, ...] = (
+        slopes = self._slopes(terms, residual)
+        line = _line(slopes.float(), self._cells, terms)
+        summed: tuple[Tensor | float, ...] = (
             1,
             residual,
             residual - line,
             residual.square(),
             (residual - line).square(),
         )
-        count, plain, total, plain_squares, squares = map(self._total, terms, self._further)
-        within, between = _variances(count, total, squares)
-        # Of a level that is not known, whose cells keep the normal's slopes.
-        unknown = (plain_squares / count.sum(0).clamp(min=1) - within).clamp(min=0)
-        variances = torch.stack([within, between, unknown])
+        count, plain, total, plain_squares, squares = map(self._total, summed, self._further)
+        variances = _variances(count, plain, plain_squares, total, squares)
         share, _ = _posterior(count, variances)
         centres = _centres(count, plain, share)
+        effects = _effects(count, plain, total, centres, share)
 
         others = count.take(place) - weight
-        mean = (total.take(place) - weight * (residual - line)) / others.clamp(min=1)
         own_share, doubt = _posterior(others, variances[:, feature])
-        left = residual - centres.take(place).lerp(mean, own_share) - own_share * line
-        left /= (1 + doubt.square() / within[feature]).sqrt()
-        return centres.lerp(total / count.clamp(min=1), share), count, variances, slopes, left
+        sums = plain.take(place) - weight * residual, total.take(place) - weight * (residual - line)
+        left = residual - _effects(others, *sums, centres.take(place), own_share)
+        left -= (others >= LEAST_ROWS) * line
+        left /= (1 + doubt.square() / variances[0, feature]).sqrt()
+        return effects, count, variances, slopes, left
 
     def _total(self, values: Tensor | float, further: Tensor) -> Tensor:
         """[cells] to the shape of the `further` sums: [levels, features], or [features]."""
@@ -197,18 +235,19 @@ class _Key:
             totals(values * self._weight, places, further.numel()).view_as(further) + further
         )
 
-    def _slopes(self, residual: Tensor) -> Tensor:
-        """[features, INPUTS] by least squares about each level's means, shrunk as by James and Stein."""
+    def _slopes(self, terms: Tensor, residual: Tensor) -> Tensor:
+        """[features, terms] by least squares about each level's means, shrunk as by James and Stein."""
         features, weight = self._shape[1], self._weight[:, None]
         groups, group = self._place.unique(return_inverse=True)
-        table = torch.cat([_inputs(self._cells), residual[:, None]], dim=1) * weight
         sizes = totals(weight, group, len(groups)).clamp(min=1)
-        table = (table - (totals(table, group, len(groups)) / sizes)[group]) * weight
+        table = torch.cat([terms, residual[:, None].float()], dim=1).mul_(weight.float())
+        means = totals(table, group, len(groups)).div_(sizes.float())
+        table.addcmul_(means.index_select(0, group), weight.float(), value=-1)
         parts = table.split(self._cells.feature.bincount(minlength=features).tolist())
-        sums = self._ranks.sum(torch.stack([part.T @ part for part in parts]))
+        sums = self._ranks.sum(torch.stack([part.T @ part for part in parts]).double())
         freedom = totals(weight * (1 - 1 / sizes[group]), self._cells.feature, features)[:, 0]
         freedom = self._ranks.sum(freedom).clamp(min=1)
-        gram = sums[:, :-1, :-1] + (1 + _RIDGE * freedom)[:, None, None] * torch.eye(INPUTS).to(sums)
+        gram = sums[:, :-1, :-1] + (1 + _RIDGE * freedom)[:, None, None] * torch.eye(2 * INPUTS).to(sums)
         slopes = torch.linalg.solve(gram, sums[:, :-1, -1])
         explained = (slopes * sums[:, :-1, -1]).sum(1)
         inputs = torch.linalg.solve(gram, sums[:, :-1, :-1]).diagonal(dim1=1, dim2=2).sum(1)
@@ -216,17 +255,26 @@ class _Key:
         return slopes * (1 - by_chance / explained.clamp(min=1e-30)).clamp(min=0)[:, None]
 
 
-def _inputs(cells: Cells) -> Tensor:
-    return cells.means.clamp(-MOST_INPUT, MOST_INPUT)
+def _line(slopes: Tensor, cells: Cells, terms: Tensor) -> Tensor:
+    """[cells] from one key's `slopes` [features, terms]."""
+    return slopes.index_select(0, cells.feature).mul_(terms).sum(1)
 
 
-def _variances(count: Tensor, total: Tensor, squares: Tensor) -> tuple[Tensor, Tensor]:
-    """[features] within and between the levels, by the analysis of variance."""
+def _variances(count: Tensor, plain: Tensor, plain_squares: Tensor, total: Tensor, squares: Tensor) -> Tensor:
+    """[3, features] as in `Keys`, by the analysis of variance of the sums that `Sums` describes."""
     cells, levels = count.sum(0).clamp(min=1), (count > 0).sum(0)
-    explained = (total.square() / count.clamp(min=1)).sum(0)
+    explained, plain_explained = ((each.square() / count.clamp(min=1)).sum(0) for each in (total, plain))
     left = squares - explained + 1  # with one made-up cell
     within = (left / (cells - levels + 1)).clamp(min=1e-9)
-    return within, ((explained - levels * within) / cells).clamp(min=0)
+    between = (plain_explained - levels * within) / cells
+    unknown = plain_squares / cells - within  # the cells of such a level keep the normal's slopes
+    return torch.stack([within, between.clamp(min=0), unknown.clamp(min=0)])
+
+
+def _effects(count: Tensor, plain: Tensor, total: Tensor, centres: Tensor, share: Tensor) -> Tensor:
+    """With its line, a level has the mean of its `plain` residuals, shrunk towards the `centres`."""
+    mean, mean_line = plain / count.clamp(min=1), (plain - total) / count.clamp(min=1)
+    return centres.lerp(mean, share) - (count >= LEAST_ROWS) * mean_line
 
 
 def _centres(count: Tensor, total: Tensor, weight: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ def with_noise(
     examples, key_effects = examples.take(kept), key_effects[kept]
     cells, value = examples.cells, examples.value
     mean, std, share = block.predict(ops, cells, drawing=True)
-    mean += cells.std * (key_effects - block.keys.of_cells(cells))
+    mean += cells.std * (key_effects - block.key_effects(cells))
 
     terms = terms_of(cells, mean)
     slopes = fit_slopes(cells, terms, (value - mean) / cells.std, len(features), ranks, only_products=True)

@@ -71,7 +71,7 @@ def weigh_latent_model(ops: Ops, block: Block, held: HeldOutCells) -> Weights:
     latent = latent * factor / (1 + latent * (factor - 1))
 
     # Its draws can be mended only in a feature's inputs. In a wider table, it must earn them by curves.
-    linear = (cells.mean + cells.std * block.keys.of_cells(cells)).clamp(*features.support[:, cells.feature])
+    linear = (cells.mean + cells.std * block.key_effects(cells)).clamp(*features.support[:, cells.feature])
     linear_error, latent_error = (
         features.by_column(held.total((held.value - each).square())) for each in (linear, held.latent)
     )

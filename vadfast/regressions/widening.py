@@ -78,6 +78,7 @@ def _spread_out(block: Block, features: Features, source: Tensor, is_old: Tensor
         ),
         replace(
             keys,
+            means=keys.means[:, source] * is_old,
             effects=keys.effects[:, source] * is_old,
             counts=keys.counts[:, source] * is_old,
             variances=keys.variances[:, source],
@@ -96,13 +97,14 @@ def _spread_out(block: Block, features: Features, source: Tensor, is_old: Tensor
 def _with_levels(old: Keys, schema: Schema, features: int) -> Keys:
     """A new level is average."""
     keys, columns = keys_of(schema, features, old.effects.device), old.columns.tolist()
-    keys, ends = replace(keys, counts=keys.counts.clone()), [*old.starts.tolist(), len(old.effects)]
+    ends = [*old.starts.tolist(), len(old.effects)]
     for index, (column, start) in enumerate(zip(keys.columns.tolist(), keys.starts.tolist(), strict=True)):
         if column in columns:
             earlier = columns.index(column)
             levels = slice(*ends[earlier : earlier + 2])
             own = slice(start, start + levels.stop - levels.start)
-            keys.effects[own], keys.counts[own] = old.effects[levels], old.counts[levels]
+            for name in ("means", "effects", "counts"):
+                getattr(keys, name)[own] = getattr(old, name)[levels]
             keys.variances[..., index], keys.slopes[index] = old.variances[..., earlier], old.slopes[earlier]
     return keys
 

@@ -26,7 +26,6 @@ def blend_cells(
     keys: tl.int32,
     DEPTH: tl.constexpr,
     MOST_KEY_INPUT: tl.constexpr,
-    LEAST_ROWS: tl.constexpr,
 ) -> None:
     """The programs take the features in turn, so those that run together read nearly the same rows."""
     job = tl.program_id(0).to(tl.int64)
@@ -38,7 +37,7 @@ def blend_cells(
             origin = row * features
             tile = Tile(values + row * columns, x + origin, variance + origin, active, seen, features, keys)
             own, view = read_blend(block, feature, features), view_of(tile, block, feature)
-            correction, _ = correct(tile, block, feature, own, view, False, DEPTH, MOST_KEY_INPUT, LEAST_ROWS)
+            correction, _ = correct(tile, block, feature, own, view, False, DEPTH, MOST_KEY_INPUT)
             unit, share = unit_and_share(view, own)
             shrinkage = own.shrinkage * clamp(unit * unit, 0.0, 1.0)
             linear = lerp(view.mean, tl.load(block.normal_mean + feature), shrinkage)

@@ -47,8 +47,9 @@ class Predictors(NamedTuple):
     splits: tl.tensor  # [trees, nodes], as are the thresholds
     thresholds: tl.tensor
     leaves: tl.tensor  # [trees, nodes + 1]
-    key_columns: tl.tensor  # these six are the fields of `Keys`
+    key_columns: tl.tensor  # these seven are the fields of `Keys`
     key_starts: tl.tensor
+    level_means: tl.tensor
     effects: tl.tensor
     level_counts: tl.tensor
     key_variances: tl.tensor
@@ -115,16 +116,19 @@ def correct(
     ALWAYS_SHOWS: tl.constexpr,  # whether to fill `tile.seen` even if the feature has no trees
     DEPTH: tl.constexpr,
     MOST_KEY_INPUT: tl.constexpr,
-    LEAST_ROWS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """[CELLS] what the keys, the network and the trees add, in stds, and the network's factor on the std."""
     place = tl.arange(0, INPUTS)
     correction, factor = tl.zeros((CELLS,), tl.float64), tl.full((CELLS,), 1.0, tl.float32)
     for key in range(tile.keys):
-        level, share = key_level(tile, block, feature, key, LEAST_ROWS)
-        slopes = tl.load(block.key_slopes + (key * tile.features + feature) * INPUTS + place)[None, :]
-        line = tl.sum(slopes * clamp(view.means, -MOST_KEY_INPUT, MOST_KEY_INPUT), 1)
-        correction += (tl.load(block.effects + level * tile.features + feature) + share * line).to(tl.float64)
+        level, count = key_level(tile, block, feature, key)
+        chosen = tl.load(block.inputs + feature * INPUTS + place)[None, :]
+        means = tl.load(block.level_means + level[:, None] * tile.features + chosen)
+        slopes = block.key_slopes + (key * tile.features + feature) * 2 * INPUTS + place[None, :]
+        terms = tl.load(slopes) * clamp(view.means, -MOST_KEY_INPUT, MOST_KEY_INPUT)
+        terms += tl.load(slopes + INPUTS) * view.stds * means
+        line = tl.where(count > 0, tl.sum(terms, 1), 0.0)
+        correction += (tl.load(block.effects + level * tile.features + feature) + line).to(tl.float64)
 
     if own.network > 0:
         layers = block.networks + feature * ((2 * INPUTS + UNITS + 4) * UNITS + 2)
@@ -148,14 +152,12 @@ def correct(
 
 @triton.jit
 def key_level(
-    tile: Tile, block: Predictors, feature: tl.tensor, key: tl.tensor, LEAST_ROWS: tl.constexpr
+    tile: Tile, block: Predictors, feature: tl.tensor, key: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """[CELLS] the rows' levels of one key, and the share of their effects that is not shrunk away."""
+    """[CELLS] the rows' levels of one key, and the cells behind their effects."""
     code = tl.load(tile.cells + tl.load(block.key_columns + key), tile.active, float("nan"))
     level = tl.load(block.key_starts + key) + 1 + tl.where(code == code, code, -1.0).to(tl.int64)
-    count = tl.load(block.level_counts + level * tile.features + feature)
-    signal = tl.where(count >= LEAST_ROWS, count * key_variance(tile, block, feature, key, 1), 0.0)
-    return level, signal / (signal + key_variance(tile, block, feature, key, 0))
+    return level, tl.load(block.level_counts + level * tile.features + feature)
 
 
 @triton.jit

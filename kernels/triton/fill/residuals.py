@@ -80,18 +80,18 @@ def key_errors(
     block: Predictors,
     feature: tl.tensor,
     salt: tl.tensor,  # the draw's seed, plus the feature's number in its block
-    LEAST_ROWS: tl.constexpr,
 ) -> tl.tensor:
     """[CELLS] as `Keys.errors`."""
     total = tl.zeros((CELLS,), tl.float64)
     for key in range(tile.keys):
-        level, share = key_level(tile, block, feature, key, LEAST_ROWS)
+        level, count = key_level(tile, block, feature, key)
         bits = level * tile.features + salt
         for i in tl.static_range(3):
             bits = (bits ^ ((bits >> 31) & 0x1FFFFFFFF)) * _ODDS[i]  # products wrap
         noise = normal_quantile(((bits >> 32).to(tl.float32) + 0.5).to(tl.float64) / 2.0**32 + 0.5)
         between = key_variance(tile, block, feature, key, 1)
         unknown = key_variance(tile, block, feature, key, 2)
+        share = count * between / (count * between + key_variance(tile, block, feature, key, 0))
         total += tl.sqrt((1 - share) * lerp(unknown, between, share)).to(tl.float64) * noise
     return total
 

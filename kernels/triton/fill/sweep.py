@@ -115,7 +115,6 @@ def sweep_rows(
     donor_depth: tl.int32,
     DEPTH: tl.constexpr,
     MOST_KEY_INPUT: tl.constexpr,
-    LEAST_ROWS: tl.constexpr,
     DONOR_TREES: tl.constexpr,
     DONOR_STEPS: tl.constexpr,
 ) -> None:
@@ -151,9 +150,7 @@ def sweep_rows(
                     chance = tl.load(own_chances + column, is_gap, 0.5).to(tl.float64)
                     is_class = _read_drawing(sweeping, first, features).is_class != 0
                     for feature in range(first, tl.where(is_class, stop, first + 1)):
-                        _predict(
-                            tile, block, sweeping, draw, feature, first, DEPTH, MOST_KEY_INPUT, LEAST_ROWS
-                        )
+                        _predict(tile, block, sweeping, draw, feature, first, DEPTH, MOST_KEY_INPUT)
                     tl.debug_barrier()
                     if is_class:
                         drawn, is_latent = _draw_class(
@@ -213,12 +210,11 @@ def _predict(
     first: tl.tensor,  # of its column's features
     DEPTH: tl.constexpr,
     MOST_KEY_INPUT: tl.constexpr,
-    LEAST_ROWS: tl.constexpr,
 ) -> None:
     """Stores the feature's mean, std and share under the draw's parameters, and a latent draw's shift."""
     own, view = read_blend(block, feature, tile.features), view_of(tile, block, feature)
     drawing, limits = _read_drawing(sweeping, feature, tile.features), draw.limits
-    correction, factor = correct(tile, block, feature, own, view, True, DEPTH, MOST_KEY_INPUT, LEAST_ROWS)
+    correction, factor = correct(tile, block, feature, own, view, True, DEPTH, MOST_KEY_INPUT)
     unit, share = unit_and_share(view, own)
     ratio = limits.latent_noise / view.std
     factor = tl.exp(own.network * (1 - drawing.is_class) * tl.log(factor.to(tl.float64)))
@@ -231,7 +227,7 @@ def _predict(
         other = start + tl.arange(0, _STRIP)[None, :]
         x = tl.load(draw.first_x[:, None] + other, tile.active[:, None] & (other < tile.features), 0.0)
         shift += tl.sum(x * tl.load(parameters + other, other < tile.features, 0.0), 1)
-    error = view.std * key_errors(tile, block, feature, draw.seed + drawing.number.to(tl.int64), LEAST_ROWS)
+    error = view.std * key_errors(tile, block, feature, draw.seed + drawing.number.to(tl.int64))
     error += std * clamp(shift, -_MOST_SHIFT, _MOST_SHIFT)
 
     of_own, of_latent = _mending(tile, block, sweeping, feature, view, mean, limits)

@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from ...data.schema import LEAST_ROWS
 from ...kernels.triton.fill.prediction import Blend, Predictors
 from ...kernels.triton.fill.tables import table_of
 from ...regressions.block import MOST_WEIGHT, UNSHRINKING, Block
@@ -18,14 +17,14 @@ def predictors_of(block: Block, order: Tensor, starts: Tensor, drawing: bool) ->
         order.argsort()[block.inputs[order]],
         block.networks.weights[order],
         *(*forest.splits, forest.leaves, keys.columns, keys.starts),
-        *(each[:, order] for each in (keys.effects, keys.counts, keys.variances, keys.slopes)),
+        *(each[:, order] for each in (keys.means, keys.effects, keys.counts, keys.variances, keys.slopes)),
     )
     return Predictors._make(each.contiguous() for each in tensors)
 
 
-def compiled_in(block: Block) -> tuple[int, float, int]:
+def compiled_in(block: Block) -> tuple[int, float]:
     """The constants that `correct` takes."""
-    return block.forest.splits.inputs.shape[1].bit_length(), MOST_INPUT, LEAST_ROWS
+    return block.forest.splits.inputs.shape[1].bit_length(), MOST_INPUT
 
 
 def _blends(block: Block, starts: Tensor, drawing: bool) -> Tensor:
