@@ -14,7 +14,7 @@ from tests.tables import TINY, correlated, hide
 from vadfast.engine import imputer
 from vadfast.kernels import interrupts
 from vadfast.kernels.interrupts import Stopped, stop_if_asked, stopped_by
-from vadfast.kernels.native import cpu
+from vadfast.kernels.native import builds
 from vadfast.kernels.thread_count import limit_native_threads
 from vadfast.kernels.threads import in_parallel, serial_torch
 
@@ -53,11 +53,11 @@ def fit():
 def before_each_call(monkeypatch, action, ops=TILE_OPS):
     for op in ops:
 
-        def watched(op=op, kernel=getattr(cpu.module, op), **arguments):  # noqa: B008
+        def watched(op=op, kernel=getattr(builds.module, op), **arguments):  # noqa: B008
             action(op, arguments)
             kernel(**arguments)
 
-        monkeypatch.setattr(cpu.module, op, watched)
+        monkeypatch.setattr(builds.module, op, watched)
 
 
 def until_stopped():

@@ -3,6 +3,8 @@
 import importlib
 import os
 
+from ..interrupts import stop_if_asked
+
 module = importlib.import_module(".._cpu", __package__)
 
 
@@ -16,3 +18,8 @@ def chosen_instruction_set(name: str | None = None) -> str:
     if (name := name or os.environ.get("VADFAST_CPU") or usable[0]) not in usable:
         raise ValueError(f"VADFAST_CPU is {name!r}, but this processor runs only {usable}")
     return name
+
+
+def call(op: str, instruction_set: str, **arguments: object) -> None:
+    stop_if_asked()
+    getattr(module, op)(instruction_set=instruction_set, **arguments)

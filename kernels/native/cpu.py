@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..decoder import Decoder
 from ..gauss_newton import Mode, empty_mode
-from ..interrupts import per_call, pieces, stop_if_asked
+from ..interrupts import per_call, pieces
 from ..latent_rule import LatentRule
 from ..steps import DecoderAdam, Problem, Steps, Weighed
 from ..thread_count import native_threads
@@ -16,8 +15,8 @@ from ..torch_ops.bank import Attention, Entries
 from ..torch_ops.conditional import Conditional, Extra
 from ..torch_ops.networks import BATCH, NetworkData
 from ..torch_ops.trees import Splits, no_splits
+from . import builds, conditional
 from .base import NativeOps
-from .builds import chosen_instruction_set, module
 
 # Starting a thread takes about as long as this many rows of a pointwise op.
 _ROWS_PER_THREAD = 1024
@@ -37,7 +36,7 @@ class CpuOps(NativeOps):
     name = "cpu"
 
     def __init__(self, instruction_set: str | None = None) -> None:
-        self.instruction_set = chosen_instruction_set(instruction_set)
+        self.instruction_set = builds.chosen_instruction_set(instruction_set)
 
     def runs_on(self, device: torch.device) -> bool:
         return device.type == "cpu"
@@ -75,22 +74,9 @@ class CpuOps(NativeOps):
         return result
 
     def condition(self, precision: Tensor, x: Tensor, extra: Extra = None) -> Conditional:
-        (rows, features), counts = x.shape, x.isnan().sum(1)
-        most = int(counts.max()) if rows else 0
-        work = most**3 + (most + 1) * features
-        threads = _threads(min(rows // 8, rows * work // _WORK_PER_THREAD))
-        mean, variance = x.new_empty(x.shape), x.new_empty(x.shape)
-        upper = x.new_zeros(threads, features, features) if extra == "covariance" else None
-        # NumPy asks for huge pages, and does not write zeros over those that the system gives it.
-        factor = torch.from_numpy(np.zeros((int(counts.sum()), features))) if extra == "factor" else None
-        by_row = {"x": x, "ends": counts.cumsum(0), "mean": mean, "variance": variance}
-        shared = {"precision": precision, "covariance": upper, "factor": factor, "most_gaps": most}
-        for part in pieces(rows, 4 * work / threads, 8 * threads):
-            self.call("condition", threads=threads, **shared, **_cut(by_row, part))
-        if upper is None:
-            return Conditional(mean, variance, factor)
-        total = upper.sum(0)
-        return Conditional(mean, variance, total + total.triu(1).T)
+        mean, variance, more = conditional.condition(self.call, precision.numpy(), x.numpy(), extra)
+        more_tensor = None if more is None else torch.from_numpy(more)
+        return Conditional(torch.from_numpy(mean), torch.from_numpy(variance), more_tensor)
 
     def train_networks(self, state: Tensor, data: NetworkData, rates: Tensor, steps_done: int) -> None:
         work = 3 * BATCH * state[:, 0].numel()
@@ -163,8 +149,7 @@ class CpuOps(NativeOps):
         return by_row["result"]
 
     def call(self, op: str, **arguments: object) -> None:
-        stop_if_asked()
-        getattr(module, op)(instruction_set=self.instruction_set, **arguments)
+        builds.call(op, self.instruction_set, **arguments)
 
 
 class CpuSteps(Steps):

@@ -6,6 +6,7 @@ With precision P, gaps m and observed cells o, the gaps have covariance C = inve
 
 from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,6 +41,13 @@ def condition(precision: Tensor, x: Tensor, extra: Extra) -> Conditional:
             total.addmm_(columns.T, columns)
     mean, variance, *factor = map(torch.cat, zip(*parts, strict=True))
     return Conditional(mean, variance, factor[0] if factor else total)
+
+
+def condition_arrays(
+    precision: np.ndarray, x: np.ndarray, extra: Extra
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    mean, variance, more = condition(torch.from_numpy(precision), torch.from_numpy(x), extra)
+    return mean.numpy(), variance.numpy(), None if more is None else more.numpy()
 
 
 def _condition(precision: Tensor, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

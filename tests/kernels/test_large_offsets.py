@@ -101,12 +101,8 @@ def test_condition(bank_target, offset, monkeypatch):
     first = offset // 13 - 4
     factor = after_zeros(first, problem["x"].new_zeros(9, 13), device)
     if ops.name == "cpu":
-        run = ops.call
-        monkeypatch.setattr(
-            ops,
-            "call",
-            lambda op, **given: run(op, **given | {"factor": factor, "ends": first + given["ends"]}),
-        )
+        run, moved = ops.call, {"factor": factor, "ends": first + problem["x"].isnan().sum(1).cumsum(0)}
+        monkeypatch.setattr(ops, "call", lambda op, **given: run(op, **given | moved))
     else:
         from vadfast.kernels.triton import launching
 

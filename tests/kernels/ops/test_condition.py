@@ -11,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.kernels.problems import condition_problem
 from tests.kernels.target import call, expected, same_bits
 from vadfast.kernels import interrupts
-from vadfast.kernels.native import cpu
 from vadfast.kernels.native.cuda import CudaOps
 from vadfast.kernels.thread_count import limit_native_threads
 from vadfast.kernels.torch_ops import conditional
@@ -128,7 +127,7 @@ def test_an_infinite_cell_spoils_only_its_own_row(bank_target):
 @pytest.mark.parametrize("extra", ["covariance", "factor"])
 @pytest.mark.parametrize("threads", [2, 3, 5])
 def test_threads_and_calls_change_only_the_order_of_the_sum(cpu_target, monkeypatch, threads, extra):
-    monkeypatch.setattr(cpu, "_WORK_PER_THREAD", 1)
+    monkeypatch.setattr("vadfast.kernels.native.conditional._WORK_PER_THREAD", 1)
     problem = condition_problem(11, [*range(12)] * 9, extra)
     with limit_native_threads(1):
         wanted = check(cpu_target, problem)
