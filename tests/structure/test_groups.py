@@ -3,7 +3,6 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 import vadfast
 from tests.tables import QUICK, TINY
@@ -135,6 +134,7 @@ def test_the_other_methods_show_only_the_users_columns(fitted, tmp_path):
         lambda arrays, info: info["structure"].update(groups=99),
         lambda arrays, info: info["structure"].update(rules=[["where", 1, "open('x')"]]),
         lambda arrays, info: arrays["states.noise"].fill(0),
+        lambda arrays, info: arrays["states.features.bend"].fill(1),
         lambda arrays, info: arrays["states.features.column"].fill(77),
         lambda arrays, info: info["structure"]["states"].update(cycles=["moon"]),
     ],
@@ -217,9 +217,8 @@ def test_the_states_posterior_is_that_of_the_dense_gaussian():
         np.array([-2, -1, -1]),
     )
     layout, terms = Layout(np.stack([groups // 2, groups]), times, times), np.c_[np.ones(14), times]
-    parameters = map(torch.from_numpy, (np.zeros((2, 3)), loadings, lifetimes, levels, noise))
-    model = StateModel(None, None, *parameters, None)
-    posterior = StatePosterior(model, torch.from_numpy(x), torch.from_numpy(terms), layout)
+    model = StateModel(None, None, np.zeros((2, 3)), loadings, lifetimes, levels, noise, None)
+    posterior = StatePosterior(model, x, terms, layout)
 
     together = layout.levels[levels, :, None] == layout.levels[levels, None]
     near = together * np.exp(-np.abs(times[:, None] - times) / lifetimes[:, None, None])
@@ -229,6 +228,6 @@ def test_the_states_posterior_is_that_of_the_dense_gaussian():
     covariance = design @ prior @ design.T + np.kron(np.eye(14), noise)[seen][:, seen]
     gain = prior @ design.T @ np.linalg.inv(covariance)
     np.testing.assert_allclose(posterior.mean[layout.states].flatten(), gain @ x.ravel()[seen], atol=1e-5)
-    basis = torch.eye(posterior.mean.numel()).unflatten(1, posterior.mean.shape)
-    factor = posterior.departures(basis)[:, layout.states].flatten(1)
+    basis = np.eye(posterior.mean.size).reshape(-1, *posterior.mean.shape)
+    factor = np.stack([posterior.departure(each)[layout.states].ravel() for each in basis])
     np.testing.assert_allclose(factor.T @ factor, prior - gain @ design @ prior, atol=1e-5)

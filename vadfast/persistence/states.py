@@ -1,29 +1,27 @@
 """The model of what rows share, to arrays and JSON and back. docs/format.md describes them."""
 
 import math
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
-import torch
 
-from ..data.tensors import CPU
-from ..regressions.features import Features
 from ..structure.states.calendar import Calendar, Season
 from ..structure.states.model import Parameters, StateModel
-from ..structure.states.scales import Scales
+from ..structure.states.scales import LinearFeatures, Scales
+from .arrays import Checker
 from .block_checks import feature_layouts
-from .regressions import tensors_of
 from .storage import Arrays
-from .tensors import Reader, to_arrays
 
 
 def pack_states(states: StateModel) -> tuple[Arrays, dict[str, Any]]:
-    calendar, tensors = states.calendar, tensors_of(states.features.linear, "features.")
-    tensors |= {name: getattr(states, name) for name in (*Parameters._fields, "levels", "noise", "axes")}
-    tensors |= {"bends": states.features.bends, "period": torch.tensor(calendar.period, dtype=torch.float64)}
+    calendar = states.calendar
+    own = {f"features.{name}": each for name, each in asdict(states.features.linear).items()}
+    own |= {name: getattr(states, name) for name in (*Parameters._fields, "levels", "noise", "axes")}
+    own |= {"bends": states.features.bends, "period": np.array(calendar.period, np.float64)}
     for name, each in zip(Parameters._fields, zip(*states.samples, strict=True), strict=False):
-        tensors[f"samples.{name}"] = torch.stack(each)
-    return to_arrays(tensors, "states."), {
+        own[f"samples.{name}"] = np.stack(each)
+    return {f"states.{name}": np.array(each, order="C") for name, each in own.items()}, {
         "features": len(states.features),
         "components": len(states.lifetimes),
         "course": len(states.loadings),
@@ -46,7 +44,9 @@ def read_states(
     cycles: list[str],
     seasons: list[Any],
 ) -> StateModel:
-    take = Reader(arrays, CPU)
+    def take(name: str, dtype: type, *shape: int) -> np.ndarray:
+        return Checker(arrays)(name, dtype, *shape).copy()
+
     first, last = take("states.period", np.float64, 2).tolist()
     found = tuple(
         Season(float(length), int(harmonics), bool(is_local)) for length, harmonics, is_local in seasons
@@ -65,7 +65,7 @@ def read_states(
         if samples
     ]
     layouts = feature_layouts(features).items()
-    linear = Features(**{name: take(f"states.features.{name}", *layout) for name, layout in layouts})
+    linear = LinearFeatures(**{name: take(f"states.features.{name}", *layout) for name, layout in layouts})
     bends = take("states.bends", np.float64, 4, features)
     states = StateModel(
         Scales(linear, bends),
@@ -82,9 +82,18 @@ def read_states(
         len(linear) == features
         and 0 < course <= len(calendar.is_cycle)
         and np.isfinite([first, last, *calendar.knots]).all()
-        and all(each.isfinite().all() for each in finite)
+        and all(np.isfinite(each).all() for each in finite)
         and all((each > 0).all() for each in positive)
-        and not torch.linalg.cholesky_ex(states.noise).info
+        and not linear.bend[1].any()
+        and _is_positive_definite(states.noise)
     ):
         raise ValueError("its states have a number that is out of range")
     return states
+
+
+def _is_positive_definite(matrix: np.ndarray) -> bool:
+    try:
+        np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError:
+        return False
+    return True

@@ -7,23 +7,19 @@ from typing import Any
 import numpy as np
 
 from ..data.schema import Schema
-from ..imports import importing_for
 from ..rules.rules import Rules
 from ..structure.states.chains import Chain, coefficient_count
 from ..structure.structure import Structure
 from .analysis import pack_analysis, read_analysis
 from .arrays import reading
+from .states import pack_states, read_states
 from .storage import Arrays
 
 
 def pack(structure: Structure) -> tuple[Arrays, dict[str, Any]]:
     if not (structure.rules or structure.links_rows or structure.analysis):
         return {}, {}
-    arrays, states = Arrays(), None
-    if structure.states:
-        from .states import pack_states
-
-        arrays, states = pack_states(structure.states)
+    arrays, states = pack_states(structure.states) if structure.states else (Arrays(), None)
     more, analysis = pack_analysis(structure.analysis) if structure.analysis else ({}, None)
     for index, chain in enumerate(structure.chains):
         more |= {f"chain.{index}.classes": np.stack([chain.values, chain.shares])}
@@ -47,11 +43,8 @@ def unpack(arrays: Arrays, info: dict[str, Any], schema: Schema) -> Structure:
     if "structure" not in info:
         return Structure(Rules(schema))
     with reading():
-        about, states = info["structure"], None
-        if about["states"]:
-            with importing_for("a model with groups or time"):
-                from .states import read_states
-            states = read_states(arrays, **about["states"])
+        about = info["structure"]
+        states = read_states(arrays, **about["states"]) if about["states"] else None
         context, groups = states.axes.shape[1] if states else 0, tuple(about["groups"])
         own = replace(schema, columns=schema.columns[: len(schema.columns) - context])
         constant = tuple(map(tuple, about["constant"]))

@@ -8,19 +8,18 @@ In each row that this changes, the other gaps are drawn anew, given those cells.
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..analysis.gibbs import Rows, redraw
+from ..kernels.host import product
 from ..kernels.philox import derive_key
 from . import censored
 from .chunk import Chunk, completed_anew
 from .departures import Departure
+from .states.model import StateModel
 from .structure import with_gaps_from
-
-if TYPE_CHECKING:
-    from .states.model import StateModel
 
 
 class Draw(NamedTuple):
@@ -28,7 +27,7 @@ class Draw(NamedTuple):
     rows: np.ndarray  # raw, with a value even where the question was not asked
     given: np.ndarray  # the known rows, with the cells that were drawn first
     context: np.ndarray | None
-    states: "StateModel | None"
+    states: StateModel | None
 
 
 def draws(
@@ -83,25 +82,23 @@ def _first_draws(
             size = len(own.lifetimes)
             noise = chunk.noise(seed, "states", number, max(size, 1), is_uniform=False)[None, :, :size]
             signal = own.signals(given, layout, noise)[0]
-            given, context = _with_group_numbers(chunk, given, own, signal), signal @ own.axes.numpy()
+            given, context = _with_group_numbers(chunk, given, own, signal), product(signal, own.axes)
         given = censored.with_quantiles(chunk, given, context, partial(_shares, chunk, seed, number))
         [(_, drawn, moved)] = chunk.drawn(given, context, range(number, number + 1), seed, rates, whole)
         yield Draw(number, drawn, given, context, own), moved
 
 
 def _with_group_numbers(
-    chunk: Chunk, given: np.ndarray, states: "StateModel", signal: np.ndarray
+    chunk: Chunk, given: np.ndarray, states: StateModel, signal: np.ndarray
 ) -> np.ndarray:
     """A number that a whole group lacks is part of its state.
 
     The ensemble would take the group's rows for so many cases, and be too sure of its regression on them.
     """
     features, rows = states.features, given.copy()
-    uncensored, columns = (
-        sorted({*chunk.constant_columns} - {*chunk.detection_limits}),
-        features.linear.column.numpy(),
-    )
-    is_own = np.isin(columns, uncensored) & ~features.linear.is_class.numpy()
+    uncensored = sorted({*chunk.constant_columns} - {*chunk.detection_limits})
+    columns = features.linear.column
+    is_own = np.isin(columns, uncensored) & ~features.linear.is_class
     if not np.isnan(given[:, columns := columns[is_own]]).any():
         return given
     rows[:, columns] = features.in_user_units(signal)[:, is_own]

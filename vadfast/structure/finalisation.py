@@ -38,13 +38,13 @@ def with_fewer_latent_draws(ensemble: Ensemble, structure: Structure) -> Ensembl
     """
     if not (states := structure.states):
         return ensemble
-    shares, numbers = torch.ones(len(ensemble.schema.modelled)).double(), states.features.linear.level < 0
-    shares[states.features.linear.column[numbers]] = states.noise.diagonal()[numbers].clamp(max=1)
+    shares, numbers = np.ones(len(ensemble.schema.modelled)), states.features.linear.level < 0
+    shares[states.features.linear.column[numbers]] = states.noise.diagonal()[numbers].clip(max=1)
     shares[[structure.places[column] for column in structure.constant_columns]] = 1
-    shares, blocks = shares.to(ensemble.device), []
+    placed, blocks = torch.from_numpy(shares).to(ensemble.device), []
     for block in ensemble.regressions.blocks:
         weights = replace(
-            block.weights, latent_draws=block.weights.latent_draws * shares[block.features.column]
+            block.weights, latent_draws=block.weights.latent_draws * placed[block.features.column]
         )
         blocks.append(replace(block, weights=weights))
     return replace(ensemble, regressions=replace(ensemble.regressions, blocks=blocks))

@@ -25,7 +25,7 @@ from ..sources.training_data import TrainingData
 from . import directions
 from .layout import Layout
 from .states.fitting import fit_states
-from .states.scales import scales_of
+from .states.scales import LinearFeatures, scales_of
 from .states.start import MOST_FEATURES
 from .structure import Run, Structure
 
@@ -100,23 +100,21 @@ def with_shared_parts(
     schema, random = structure.schema, generator(seed, "states")
     values = read_tensor(data.table, random.permutation(data.table.rows)[:_MOST_ROWS]).cpu()
     found = find_features(values, transform.to(CPU), schema, ALONE)
-    linear = found.subset(~found.is_bent)
+    arrays = (getattr(found, field.name).numpy() for field in fields(LinearFeatures))
+    linear = LinearFeatures(*arrays).subset(~found.is_bent.numpy())
     size = min(len(linear), MOST_FEATURES)
     sample = _sample(data, layout, int(np.clip(_WORK / max(size, 1) ** 2, _LEAST_ROWS, _MOST_ROWS)), random)
     if structure.groups:
         structure = replace(structure, constant=_constant_columns(structure, data.observed))
     if not len(linear):
         return structure, sample
-    features, clock = scales_of(linear, transform.to(CPU)), structure.clock
-    timing = torch.tensor(clock.node.columns if clock else [], dtype=torch.int64)
-    features = features.subset(~torch.isin(features.linear.column, timing))
-    varying = torch.ones(len(schema.modelled), dtype=torch.bool).index_fill_(
-        0, torch.tensor(structure.constant_columns, dtype=torch.int64), False
-    )
+    features, clock = scales_of(linear, transform.host), structure.clock
+    features = features.subset(~np.isin(linear.column, [*clock.node.columns] if clock else []))
+    varying = ~np.isin(np.arange(len(schema.modelled)), structure.constant_columns)
     if not varying[features.linear.column].any():
         return structure, sample
     is_date = bool(clock and clock.type == "date")
-    known = torch.from_numpy(structure.known(sample.values, sample.layout))
+    known = structure.known(sample.values, sample.layout)
     states = fit_states(features, known, sample.layout, is_date, varying, random)
     return replace(structure, states=states if states.axes.shape[1] else None), sample
 

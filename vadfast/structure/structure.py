@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,9 +19,7 @@ from ..rules.rules import Rules
 from .layout import Layout, runs_of_whole_groups
 from .monotone import Direction
 from .states.chains import Chain
-
-if TYPE_CHECKING:
-    from .states.model import StateModel
+from .states.model import StateModel
 
 _WORKING_COPIES = 8  # of a run's rows, while it is filled
 
@@ -52,7 +50,7 @@ class Structure:
     groups: tuple[int, ...] = ()
     time: str | None = None
     constant: tuple[tuple[int, ...], ...] = ()
-    states: "StateModel | None" = None
+    states: StateModel | None = None
     unanswered: tuple[float, ...] = ()
     monotone: tuple[Direction, ...] = ()
     chains: tuple[Chain, ...] = ()

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ..layout import Layout
 
@@ -43,7 +41,7 @@ class Calendar:
         cyclic = sum(SIZES[name] for name in self.cycles)
         return [False] * (LINE + len(self.knots)) + [True] * cyclic + [False] * seasonal
 
-    def terms(self, layout: Layout) -> Tensor:
+    def terms(self, layout: Layout) -> np.ndarray:
         """[rows, terms] an intercept, the trend, a peak at each knot, and the harmonics.
 
         All but the first are 0 for a row with no time.
@@ -61,7 +59,7 @@ class Calendar:
             weight = (weekday - _SATURDAY) % 7 < 2 if name == "weekend" else np.ones(len(times))
             columns.append(waves(turns, SIZES[name] // 2) * weight[:, None])
         columns += [each.waves(layout) for each in self.seasons]
-        return torch.from_numpy(np.nan_to_num(np.hstack(columns)))
+        return np.nan_to_num(np.hstack(columns), copy=False)
 
 
 def waves(turns: np.ndarray, harmonics: int) -> np.ndarray:

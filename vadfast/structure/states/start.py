@@ -1,4 +1,4 @@
-"""The start of the fit of `model.py`, from moments."""
+"""The start of the fit of `model.py`, from moments. It is in torch, like the normal that it rests on."""
 
 import math
 from dataclasses import replace
@@ -13,7 +13,7 @@ from ...kernels.backends import select
 from ...regressions.linear.normal import LEAST_RIDGE, NormalFit
 from ..layout import Layout
 from .calendar import Calendar
-from .model import StateModel
+from .model import Parameters, StateModel
 from .scales import Scales
 
 MOST_FEATURES = 192
@@ -25,27 +25,27 @@ _BRIEF = 0.3  # steps; the lifetime with which a passing component starts
 _MOST_SLOPES, _FIRST_SLOPE = 8, 0.3  # components for random slopes; their loadings at the start, in stds
 
 
-def with_slopes(model: StateModel, course: int, varying: Tensor) -> StateModel:
+def with_slopes(model: StateModel, course: int, varying: np.ndarray) -> StateModel:
     """With loadings for so many terms, and with new components that load only on the trend."""
     if course == 1:
         return model
-    lasting = model.loadings[0, model.lifetimes.isinf()] * varying
-    variances, directions = leading(
-        lasting.T @ lasting + model.noise * varying.outer(varying), 1e-6, _MOST_SLOPES
-    )
-    loadings = torch.nn.functional.pad(model.loadings, (0, 0, 0, len(variances), 0, course - 1))
-    loadings[1, len(model.lifetimes) :] = _FIRST_SLOPE * directions * variances.sqrt()[:, None]
-    lifetimes = torch.cat([model.lifetimes, torch.full_like(variances, math.inf)])
-    levels = torch.nn.functional.pad(model.levels, (0, len(variances)), value=-1)
+    lasting = model.loadings[0, np.isinf(model.lifetimes)] * varying
+    spread = torch.from_numpy(lasting.T @ lasting + model.noise * np.outer(varying, varying))
+    variances, directions = leading(spread, 1e-6, _MOST_SLOPES)
+    added = (0, len(variances))
+    loadings = np.pad(model.loadings, ((0, course - 1), added, (0, 0)))
+    loadings[1, len(model.lifetimes) :] = (_FIRST_SLOPE * directions * variances.sqrt()[:, None]).numpy()
+    lifetimes = np.pad(model.lifetimes, added, constant_values=math.inf)
+    levels = np.pad(model.levels, added, constant_values=-1)
     return replace(model, loadings=loadings, lifetimes=lifetimes, levels=levels)
 
 
-def most_shared(features: Scales, values: Tensor, layout: Layout) -> Scales:
+def most_shared(features: Scales, values: np.ndarray, layout: Layout) -> Scales:
     if len(features) <= MOST_FEATURES:
         return features
-    x = features.encode(values[layout.order])
+    x = torch.from_numpy(features.encode(values[layout.order]))
     agreement = (x[1:] * x[:-1]).nanmean(0).nan_to_num()
-    return features.subset(agreement.topk(MOST_FEATURES).indices.sort().values)
+    return features.subset(agreement.topk(MOST_FEATURES).indices.sort().values.numpy())
 
 
 def start(features: Scales, x: Tensor, terms: Tensor, layout: Layout, calendar: Calendar) -> StateModel:
@@ -94,10 +94,10 @@ def start(features: Scales, x: Tensor, terms: Tensor, layout: Layout, calendar: 
         lifetimes = torch.cat([lifetimes, torch.full_like(shares, _BRIEF * float(np.median(steps)))])
     left, axes = torch.linalg.eigh(identity - loadings.T @ loadings)
     noise = root @ (axes * left.clamp(min=_LEAST_LEFT)) @ axes.T @ root.T + LEAST_NOISE * identity
-    places = torch.tensor(levels + [-1] * (len(lifetimes) - len(levels)), dtype=torch.int64)
-    return StateModel(
-        features, calendar, effects, (loadings @ root.T)[None], lifetimes, places, noise, identity
-    )
+    places = np.array(levels + [-1] * (len(lifetimes) - len(levels)), np.int64)
+    loadings = (loadings @ root.T)[None]
+    parameters = Parameters(effects.numpy(), loadings.numpy(), lifetimes.numpy())
+    return StateModel(features, calendar, *parameters, places, noise.numpy(), identity.numpy())
 
 
 def _between(x: Tensor, members: Tensor) -> tuple[Tensor, float]:
