@@ -52,6 +52,13 @@ class Filling(NamedTuple):
         return self.columns is None or column.name in self.columns
 
 
+class Markers(NamedTuple):
+    """The values that mark a gap in one column of a file."""
+
+    values: np.ndarray
+    steps: list[float]  # to which the file rounds a fill near each, or 0
+
+
 class Source(Protocol):
     """X with its mask. It refers to the user's own data, and never changes them.
 
@@ -87,6 +94,10 @@ class Source(Protocol):
     def limits(self) -> Limits:
         """Its cells that are detection limits. `chunks` has gaps there, and `filled` fills them."""
         return NO_LIMITS
+
+    def markers(self) -> dict[int, Markers]:
+        """By place in a row, for the columns of numbers and dates that have any."""
+        return {}
 
     def filled(self, filling: Filling) -> Iterable[Any]:
         """The filled copies, in X's container. For a file that is an Arrow table."""

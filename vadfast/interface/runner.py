@@ -105,7 +105,8 @@ class Runner:
             dicts = PlainDicts.of(X, self.structure.schema) if is_plain else None
             # A partition of a Dask frame may have no rows, and `impute` is mapped over them all.
             source, completion = dicts or self.open(X, mask, allow_empty=label == "impute"), self.completion()
-            filling = plan(completion, source)._replace(show=lambda done: show(done / source.rows))
+            filling = completion.off_markers(source, plan(completion, source))
+            filling = filling._replace(show=lambda done: show(done / source.rows))
             result = use(source, filling) if use else list(source.filled(filling))
             completion.warn_of_broken_rules()
             return result

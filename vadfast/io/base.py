@@ -58,6 +58,15 @@ class File(ABC):
         """Puts back the observed cells that the model cannot read, and so was shown as gaps."""
         return table
 
+    def markers(self, place: int) -> pa.Array:
+        """The values that `--na` makes gaps in a column of numbers or dates."""
+        return pa.nulls(0)
+
+    def rounding(self, place: int, value: float) -> float:
+        """The step to which a column's fills are rounded near this value, or 0."""
+        type = self.schema.types[place]
+        return 10.0**-type.scale if pa.types.is_decimal(type) else 0
+
     def gap_counts(self) -> list[int]:
         return [sum(counts) for counts in zip(*map(gap_counts, self.batches()), strict=True)]
 

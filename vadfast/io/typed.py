@@ -1,5 +1,6 @@
 """Files whose cells have types already, and of those the .npy file."""
 
+import contextlib
 from abc import abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..data.batches import batch_rows
-from ..data.frames.cells import family
+from ..data.frames.cells import TEMPORAL, family, value_type
 from .base import Block, File, replaced_limits
 from .options import ReadOptions
 from .strings import TEXT, among, without
@@ -36,6 +37,16 @@ class TypedFile(File):
             fields.append(field.with_type(new.type))
             columns.append(pc.coalesce(new, old.cast(new.type)) if has_markers else new)
         return pa.table(columns, schema=pa.schema(fields, filled.schema.metadata))
+
+    def markers(self, place: int) -> pa.Array:
+        type = value_type(self.schema.types[place])
+        if family(type) not in TEMPORAL:
+            return pa.array(self._options.na_numbers(), pa.float64())
+        found = []
+        for marker in self._options.na:
+            with contextlib.suppress(pa.ArrowException):
+                found.append(pa.scalar(marker).cast(type))
+        return pa.array(found, type)
 
     @abstractmethod
     def _stored_batches(self) -> Iterator[pa.Table]: ...

@@ -17,7 +17,7 @@ from ..data.limits import NO_LIMITS, Limits, joined
 from ..data.memory import check_fits
 from ..data.schema import MOST_CATEGORIES, NUMERIC, Label, Name, Schema
 from ..data.subsample import Sampler
-from ..data.table import Chunks, Filling, Source, Worker, warn_of_unseen
+from ..data.table import Chunks, Filling, Markers, Source, Worker, warn_of_unseen
 from ..io.base import Block, File, gap_counts, open_counts
 from ..io.options import ReadOptions
 from ..io.outputs import check_outputs
@@ -106,6 +106,19 @@ class FileSource(Source):
             return NO_LIMITS
         parts = [(batch.under(self.schema).limits(), batch.positions[0]) for batch in self.batches()]
         return joined([own._replace(rows=own.rows + first) for own, first in parts])
+
+    def markers(self) -> dict[int, Markers]:
+        found = {}
+        for place, column in self.schema.match(self.names).items():
+            if column.kind not in NUMERIC or not len(markers := self._file.markers(place)):
+                continue
+            if (column.kind == "date") != (cells.family(markers.type) in cells.TEMPORAL):
+                continue  # such a column is empty, or is refused when it is read
+            values = cells.to_numbers(markers, column, self.names[place], range(len(markers)))
+            if len(values := np.unique(values[np.isfinite(values)])):
+                steps = [self._file.rounding(place, value) for value in values]
+                found[self.schema.index_of[column.name]] = Markers(values, steps)
+        return found
 
     def filled(self, filling: Filling) -> list[pa.Table]:
         batches = []

@@ -7,7 +7,7 @@ import numpy as np
 from ..data.arrays import Array, to_numpy
 from ..data.limits import Limits
 from ..data.notices import terms, warn
-from ..data.schema import Name
+from ..data.schema import Name, listed
 from ..data.table import Filling, Source
 from ..inference.drift import DriftCheck
 from ..rules.solver import CellLimits
@@ -16,6 +16,7 @@ from .departures import Departure
 from .draws import draws, sampled
 from .imputer import Draws, Imputer
 from .layout import Layout
+from .markers import Avoidance
 from .means import means
 from .structure import Run, Structure
 
@@ -31,6 +32,7 @@ class Completion:
         # [2, constraints] the rows whose observed cells break each, and those whose fills do
         self._broken = np.zeros((2, len(self._solver.rules.rules) + len(self._solver.found)), int)
         self._out_of_order = 0  # rows
+        self._on_markers: set[Name] = set()  # the columns in which the rules hold a fill on one
 
     def chunk(
         self,
@@ -65,6 +67,22 @@ class Completion:
 
         return Filling(cells, imputer.chunk_rows(n, on_host=False), n)
 
+    def off_markers(self, source: Source, filling: Filling) -> Filling:
+        """The same, but with no fill that the source's file would read back as a gap."""
+        if filling.every_cell or not (markers := source.markers()):
+            return filling
+        avoidance, limits = (
+            Avoidance(markers, self._imputer, self._structure, self._on_markers),
+            source.limits(),
+        )
+
+        def cells(values: Array, row: int) -> Results:
+            ends = limits.by_column(row, len(values))
+            for index, filled in filling.cells(values, row):
+                yield index, avoidance.applied(to_numpy(values), to_numpy(filled), ends)
+
+        return filling._replace(cells=cells)
+
     def sample(self, drawn: Array, seed: int, first_row: int) -> Array:
         """The ensemble's new rows, under the rules."""
         if not self._solver:
@@ -77,6 +95,11 @@ class Completion:
     def warn_of_broken_rules(self) -> None:
         if self._broken.any():
             self._solver.warn(*self._broken)
+        if self._on_markers:
+            warn(
+                f"the rules leave some fills of {listed(sorted(self._on_markers, key=str))} no value but a "
+                "marker of --na. Those are no gaps, so read the output without that marker"
+            )
         if self._out_of_order:
             warn(
                 f"in {self._out_of_order:,} of the rows of {terms().table}, the other rules leave a fill out "

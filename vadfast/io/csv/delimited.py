@@ -16,6 +16,7 @@ from ..spool import Spool
 from ..strings import TEXT, by_distinct, join, matches, together_by, without
 from .blocks import opened_text, read_grids
 from .columns import CellError, normalised, parsed
+from .dates import DateFormat
 from .footer import data_rows, warn_of_subtotals
 from .grid import Grid, quoted, unquoted
 from .header import check_is_header, check_no_labels, named_columns
@@ -39,7 +40,7 @@ class DelimitedFile(File):
     """
 
     def __init__(self, path: Path, options: ReadOptions, show: Callable[[float], None]) -> None:
-        self.path, self.encoding = path, options.encoding or "utf-8"
+        self.path, self.encoding, self._options = path, options.encoding or "utf-8", options
         self.header_rows = options.header + (options.label_rows or 0)
         self._grids, self._tables = Spool(), Spool()
         header, samples = self._scan(options, show)
@@ -107,6 +108,19 @@ class DelimitedFile(File):
             is_kept = pc.or_(matches(raw, '^ ?"'), matches(trimmed, _FORMULA))
             columns[name] = pc.if_else(is_kept, unquoted(raw), trimmed)
         return pa.table([columns.get(name, filled[name]) for name in self._places], schema=filled.schema)
+
+    def markers(self, place: int) -> pa.Array:
+        format, cells = self._columns[place].format, pa.array(map(str.strip, self._options.na), TEXT)
+        if not (len(cells) and isinstance(format, NumberFormat | DateFormat)):
+            return super().markers(place)
+        if isinstance(format, DateFormat):
+            return format.parse(cells).drop_null()
+        spelled = as_numbers(format.parse(cells)).drop_null().to_pylist()  # as with the column's unit
+        return pa.array([*map(float, spelled), *self._options.na_numbers()], pa.float64())
+
+    def rounding(self, place: int, value: float) -> float:
+        format = self._columns[place].format
+        return format.rounding(value) if isinstance(format, NumberFormat) else 0
 
     def _open(self) -> tuple[BinaryIO, int]:
         """The text's bytes, and how many there are."""

@@ -194,22 +194,33 @@ class NumberFormat:
         numbers = as_numbers(values).to_pylist()
         return pa.array([None if value is None else self._spelled(value) for value in numbers], TEXT)
 
+    def rounding(self, value: float) -> float:
+        """The step between the numbers that `render` can give near this one."""
+        step = 10.0 ** -self._places(abs(value))
+        return step * abs(value) if self.style.scientific else step
+
     def _spelled(self, value: float, more_places: int = 0) -> str:
         style, digits = self.style, self._digits(abs(value), more_places)
         before, after = style.negative if value < 0 and digits.strip("0.") else style.positive
         return before + digits.translate({ord("."): self.mark, ord(","): style.group}) + after
 
     def _digits(self, value: float, more_places: int) -> str:
-        """With the column's decimals, or more where those are coarser than a hundredth of its spread."""
         style = self.style
         if isinstance(value, int) or not math.isfinite(value):
             return f"{value:,}"
+        places = self._places(value) + more_places
         if style.scientific:
-            return f"{value:.{max(style.most_places, 4) + more_places}e}"
-        step = style.spread / 100 if style.spread else value / 1e4
-        places = max(style.most_places, math.ceil(-math.log10(step or 1))) + more_places
+            return f"{value:.{places}e}"
         whole, _, decimals = f"{value:,.{places}f}".partition(".")
         return f"{whole}.{decimals.rstrip('0').ljust(style.least_places, '0')}".removesuffix(".")
+
+    def _places(self, size: float) -> int:
+        """The column's decimals, or more where those are coarser than a hundredth of its spread."""
+        style = self.style
+        if style.scientific:
+            return max(style.most_places, 4)
+        step = style.spread / 100 if style.spread else size / 1e4
+        return max(style.most_places, math.ceil(-math.log10(step or 1)))
 
 
 def as_numbers(values: pa.Array) -> pa.Array:

@@ -141,7 +141,7 @@ def _variables(source: File, tables: list[pa.Table], suffix: str) -> dict[str, V
         if family(values.type) != family(before[name].type):  # the model's labels made it text
             continue
         if source.suffix == suffix:
-            variables[name] = _filled(old, values, are_open(before[name], table[name]), suffix)
+            variables[name] = _filled(name, old, values, are_open(before[name], table[name]), suffix)
         elif family(values.type) not in TEMPORAL:
             variables[name] = replace(variables[name], value_labels=old.value_labels)
     return variables
@@ -174,7 +174,7 @@ def _fit_doubles(values: pa.Array) -> bool:
     return not pc.greater_equal(pc.abs(_as_doubles(values)), float(most)).true_count
 
 
-def _filled(old: Variable, values: pa.Array, gaps: pa.Array, suffix: str) -> Variable:
+def _filled(name: str, old: Variable, values: pa.Array, gaps: pa.Array, suffix: str) -> Variable:
     """The variable with new cells in its gaps. All others, and the gaps that are left, stay as stored."""
     rows = pc.and_(gaps, values.is_valid())
     if formats := family(values.type) in TEMPORAL and dates.named_by(old.format or "", suffix):
@@ -186,6 +186,11 @@ def _filled(old: Variable, values: pa.Array, gaps: pa.Array, suffix: str) -> Var
         known, numbers = np.unique(observed), np.array(fills)
         numbers[missing] = known[np.searchsorted((known[:-1] + known[1:]) / 2, numbers[missing])]
         fills = pa.array(numbers)
+    if (missing := old.are_missing(fills)).any():  # only a model of another file gives these
+        raise ValueError(
+            f"column {name!r} would be filled with {fills[missing.argmax()].as_py()!r}, which the file "
+            "declares missing. Fit the model on a file that declares it too, or write another format"
+        )
     tags = {row: tag for row, tag in old.tags.items() if not rows[row].as_py()}
     format = _widened(old.format, fills) if old.type == "string" else old.format
     return replace(old, stored=pc.replace_with_mask(old.stored, rows, fills), format=format, tags=tags)
