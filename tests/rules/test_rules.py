@@ -262,3 +262,22 @@ def test_a_rule_across_time_zones_is_refused_and_one_within_a_zone_is_right(rule
     with pytest.raises(ValueError, match="mixes the time zones 'America/New_York'"):
         vadfast.fit(trips.assign(came=trips["came"].dt.tz_convert("America/New_York")), **rule, **TINY)
     assert vadfast.fit(trips, **rule, **TINY).impute(trips)["hours"][0] == 7
+
+
+@pytest.mark.parametrize("derived", [{"hours": "(came - left) / hours(1)"}, {"came": "left + hours(hours)"}])
+def test_a_span_is_the_time_that_passes_when_the_clocks_change(derived):
+    starts = pd.to_datetime(["2024-03-30 16:00", "2024-10-26 16:00"]).tz_localize("Europe/London")
+    left = pd.Series(starts.repeat(30) + pd.to_timedelta(7 * np.arange(60), "min"))
+    hours = 12.0 + np.arange(60) % 5
+    trips = pd.DataFrame({"left": left, "came": left + pd.to_timedelta(hours, "h"), "hours": hours})
+    partial = trips.mask(np.arange(60)[:, None] % 6 == np.arange(3))
+    model = vadfast.fit(partial, derived=derived, **TINY)
+    for filled in (model.impute(partial), *model.draw(partial, n=1)):
+        pd.testing.assert_frame_equal(filled, trips)
+
+
+def test_local_midnights_stay_whole_days_apart():
+    days = pd.Series(pd.date_range("2024-03-01", periods=47, tz="Europe/London"))
+    stays = pd.DataFrame({"came": days[:40], "left": days.shift(-7)[:40], "nights": np.nan})
+    model = vadfast.fit(stays, derived={"nights": "(left - came) / days(1)"}, **TINY)
+    assert (model.impute(stays)["nights"] == 7).all()

@@ -59,6 +59,11 @@ class Column:
         return 1.0 if self.kind == "integer" else 0.0 if self.period else self.step
 
     @property
+    def zone(self) -> str:
+        """That of a column of datetimes, if it has one."""
+        return self.storage.partition("tz=")[2].partition("]")[0]
+
+    @property
     def has_fractions(self) -> bool:
         return self.kind == "number" or (self.kind == "angle" and not self.step)
 

@@ -15,9 +15,11 @@ import numpy as np
 from ..data.notices import terms
 from ..data.schema import CATEGORICAL, Column, Label, Schema, bare_key, listed
 from . import operations as op
+from .clocks import to_clock, to_instant
 from .expressions import Node, apply, at_most, chain, constant, table
 
 _MOST_LETTERS, _MOST_TERMS, _MOST_LEVELS = 10_000, 1000, 50
+_DAY = 86400
 QUOTED = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|`([^`]*)`""")
 
 
@@ -72,7 +74,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Node], int, float]] = {
     "min": (partial(chain, op.MIN), 2, math.inf),
     "max": (partial(chain, op.MAX), 2, math.inf),
     "year": (partial(apply, op.YEAR), 1, 1),
-    "days": (partial(apply, op.MULTIPLY, constant(86400)), 1, 1),
+    "days": (partial(apply, op.MULTIPLY, constant(_DAY)), 1, 1),
     "hours": (partial(apply, op.MULTIPLY, constant(3600)), 1, 1),
     "minutes": (partial(apply, op.MULTIPLY, constant(60)), 1, 1),
 }
@@ -84,6 +86,7 @@ class Expression:
     type: str = "number"  # or "condition", "date" or "text"
     labels: tuple[Label, ...] = ()  # the texts that it can give
     literal: Label | None = None  # a constant, as it was written
+    zone: str = ""  # of a date, if it has times of day by a zone's clock
 
 
 def parse(text: object, schema: Schema, argument: str) -> Expression:
@@ -110,7 +113,9 @@ def column_at(index: int, schema: Schema) -> Expression:
     """A category whose labels are all numbers is a number, whether or not its file had them as text."""
     column, cell = schema.columns[schema.modelled[index]], Node(column=index)
     if column.kind not in CATEGORICAL:
-        return Expression(cell, "date" if column.storage.startswith(("date", "timestamp")) else "number")
+        type = "date" if column.storage.startswith(("date", "timestamp")) else "number"
+        # A column of local midnights holds days of the calendar, which are whole days apart all year.
+        return Expression(cell, type, zone=column.zone if column.step < _DAY else "")
     numbers = list(map(_as_number, column.categories))
     is_text = any(map(math.isnan, numbers))
     entries = np.array([*(map(_text_id, column.categories) if is_text else numbers), math.nan])
@@ -145,7 +150,25 @@ def _constant(value: float, type: str = "number") -> Expression:
 
 
 def _applied(function: Callable[..., Node], type: str, *parts: Expression) -> Expression:
-    return Expression(function(*(part.node for part in parts)), type)
+    return Expression(
+        function(*(part.node for part in parts)), type, zone=_zone_of(*parts) * (type == "date")
+    )
+
+
+def _zone_of(*parts: Expression) -> str:
+    return max(part.zone for part in parts)
+
+
+def _calculated(operator: ast.operator, left: Expression, right: Expression) -> Expression:
+    """A span is the time that passes, whatever the clocks do meanwhile."""
+    function, is_sum = _ARITHMETIC[type(operator)], isinstance(operator, ast.Add | ast.Sub)
+    is_date = is_sum and [left.type, right.type].count("date") == 1
+    if not (is_sum and (zone := _zone_of(left, right))):
+        return _applied(function, "date" if is_date else "number", left, right)
+    result = function(
+        *(to_instant(each.node, zone) if each.type == "date" else each.node for each in (left, right))
+    )
+    return Expression(to_clock(result, zone), "date", zone=zone) if is_date else Expression(result)
 
 
 _not, _any, _all = partial(apply, op.NOT), partial(chain, op.OR), partial(chain, op.AND)
@@ -241,8 +264,7 @@ class _Parser(ast.NodeVisitor):
                 return self.generic_visit(step)
             right = self.visit(step.right)
             left, right = self._as_number(self._like(left, right)), self._as_number(self._like(right, left))
-            is_date = isinstance(step.op, ast.Add | ast.Sub) and [left.type, right.type].count("date") == 1
-            left = _applied(_ARITHMETIC[type(step.op)], "date" if is_date else "number", left, right)
+            left = _calculated(step.op, left, right)
         return left
 
     def visit_BoolOp(self, node: ast.BoolOp) -> Expression:

@@ -216,8 +216,7 @@ def read_rules(schema: Schema, where: Any, derived: Any, bounds: Any) -> Rules:
 def _check_zones(rule: Rule, schema: Schema) -> None:
     """A datetime counts by its own clock, so a difference between two zones would be hours off."""
     compared = {*rule.expression.columns, *[rule.target] * (rule.kind != "where")}
-    storages = (schema.column_at(column).storage.partition("tz=") for column in compared)
-    if len(zones := {zone.rstrip("]") for _, found, zone in storages if found}) > 1:
+    if len(zones := {schema.column_at(column).zone for column in compared} - {""}) > 1:
         raise ValueError(
             f"the rule for {schema.column_at(rule.target).name!r} mixes the time zones "
             f"{listed(sorted(zones))}; convert its columns to one"
