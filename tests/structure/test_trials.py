@@ -84,6 +84,19 @@ def test_a_gap_between_two_visits_does_not_jump(wide):
     assert (plain["y"] != jumped["y"]).any()
 
 
+@pytest.mark.parametrize("name", ["phq9_week{}", "{}", "v{}.pain"])
+def test_a_gap_between_two_visits_does_not_jump_in_wide_form(wide, name):
+    names = [name.format(week) for week in (0, 4, 8, 12)]
+    table = wide[:300].rename(columns=dict(zip(VISITS, names, strict=True))).sort_index(axis=1)
+    is_between = table[names[3]].notna() & (table.index % 3 == 0)
+    table.loc[is_between, names[1:3]] = np.nan
+    model = vadfast.fit(table, **TINY)
+    [plain], [jumped] = (model.draw(table, n=1, reference=each) for each in (None, {"arm": "placebo"}))
+    pd.testing.assert_frame_equal(jumped[is_between], plain[is_between])
+    has_left = table[names[2]].isna() & ~is_between & (table["arm"] == "drug")
+    assert (jumped[names[2]] > plain[names[2]])[has_left].all()
+
+
 def test_a_shift_may_be_an_expression(wide):
     model = vadfast.fit(wide, **TINY)
     [plain], [shifted] = (

@@ -2,8 +2,11 @@
 
 import math
 import numbers
+import re
+from collections import defaultdict
 from collections.abc import Mapping
 from datetime import timedelta
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
 
 _BLANK_CELLS, _MOST_BLANK_ROWS = 1 << 18, 4096  # of each arm, from which its means are taken
 _SURE = 1e-3  # a chance is kept so far from 0 and 1
+_NUMBER = re.compile(r"\d+(?:\.\d+)?")
 
 
 def two_classes(transform: HostTransform, structure: Structure, index: int) -> np.ndarray | None:
@@ -145,9 +149,26 @@ class Departure:
             arms, which = np.unique(rows[:, arm], return_inverse=True)
             means = np.stack([self._mean_of(chunk, each, draw, seed) for each in (reference, *arms.tolist())])
             jumps = (means[0] - means[1:])[which]
-        if layout and self._structure.clock:  # a gap between two visits is no dropout
+        # A gap between two visits is no dropout.
+        if layout and self._structure.clock:
             jumps *= layout.after_last(chunk.problem.observed)
+        else:
+            for visits in self._visits:
+                is_observed = chunk.problem.observed[:, visits]
+                jumps[:, visits] *= ~np.logical_or.accumulate(is_observed[:, ::-1], axis=1)[:, ::-1]
         return np.nan_to_num(jumps) * self._is_movable * (rows[:, arm, None] != reference)
+
+    @cached_property
+    def _visits(self) -> list[list[int]]:
+        """In wide form, each set of columns whose names differ only in one number, in the order of that."""
+        assert self._reference
+        schema, series = self._structure.schema, defaultdict[tuple[str, str], dict[int, float]](dict)
+        for name, index in schema.index_of.items():
+            for number in _NUMBER.finditer(text := str(name)):
+                series[text[: number.start()], text[number.end() :]][index] = float(number[0])
+        # Numbers that the arm has too, as in an array, only count the columns.
+        visits = (each for each in series.values() if self._reference[0] not in each)
+        return [sorted(each, key=each.__getitem__) for each in visits]
 
     def _jumps_in_time(self, layout: Layout, rows: np.ndarray, states: "StateModel") -> np.ndarray:
         assert self._reference
