@@ -54,3 +54,10 @@ def test_a_models_category_that_an_spss_file_declares_missing_is_refused(tmp_pat
     assert impute(tmp_path / "in.sav", tmp_path / "out.sav", "--model", model) != 0
     assert "filled with 'NK', which the file declares missing" in capsys.readouterr().err
     assert not (tmp_path / "out.sav").exists()
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+def test_a_marker_of_0_matches_minus_0(tmp_path, suffix):
+    table, path = pd.DataFrame({"x": [-0.0, 0, 1.5], "y": [1, 2, 3]}), tmp_path / f"in{suffix}"
+    table.to_csv(path, index=False) if suffix == ".csv" else table.to_parquet(path)
+    assert read(path, ReadOptions(na=["0"])).gap_counts() == [2, 0]

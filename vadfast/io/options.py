@@ -45,4 +45,4 @@ class ReadOptions:
         for value in self.na:
             with contextlib.suppress(ValueError):
                 numbers.append(float(value.replace(",", ".")))
-        return numbers
+        return numbers + [-number for number in numbers if number == 0]  # Arrow tells 0 from -0
