@@ -9,6 +9,7 @@ import torch
 
 import vadfast
 from tests.tables import correlated, hide
+from vadfast.data.schema import LEAST_ROWS
 from vadfast.inference.amortised import Amortised, Route, empty_network
 from vadfast.kernels.ops import Ops
 from vadfast.kernels.torch_ops.trees import Splits
@@ -96,8 +97,9 @@ def _busy_block(block, random):
     slopes[block.features.is_class, -1, 1] *= 48  # so that the latent model's classes are often changed
     keys = replace(
         block.keys,
+        means=2 * uniform(*block.keys.means.shape) - 1,
         effects=uniform(*block.keys.effects.shape) - 0.5,
-        counts=(8 * uniform(*block.keys.counts.shape)).floor(),
+        counts=LEAST_ROWS * (3 * uniform(*block.keys.counts.shape)).floor(),  # no model keeps fewer
         variances=uniform(*block.keys.variances.shape),
         slopes=(uniform(*block.keys.slopes.shape) - 0.5) / 8,
     )

@@ -63,17 +63,23 @@ def test_chunks_get_the_draws_of_the_whole_table(preset):
         assert (np.array(other) != whole[:, 150:])[:, hidden].mean() > 0.99
 
 
-def test_a_mostly_zero_column_keeps_its_zeros_and_its_mean():
-    truth = correlated(rows=2000, noise=0.3)
+def mostly_zero_column(seed):
+    """Its hidden cells, their fills, and their draws."""
+    truth = correlated(rows=2000, seed=seed, noise=0.3)
     truth[:, 0] = np.expm1((truth[:, 0] - 0.8).clip(min=0))
     table = hide(truth)
     hidden = np.isnan(table[:, 0])
     model = vadfast.fit(table, effort="fast")
-    drawn, filled = np.array(model.draw(table, n=10))[:, hidden, 0], model.impute(table)[:, 0]
+    return truth[hidden, 0], model.impute(table)[hidden, 0], np.array(model.draw(table, n=10))[:, hidden, 0]
+
+
+def test_a_mostly_zero_column_keeps_its_zeros_and_its_mean():
+    """In one table, chance alone moves the mean of the hidden cells by a fifth."""
+    truth, filled, drawn = map(np.hstack, zip(*map(mostly_zero_column, range(4)), strict=True))
     assert drawn.min() == 0
-    assert abs((drawn == 0).mean() - (truth[hidden, 0] == 0).mean()) < 0.04
-    assert_allclose([drawn.mean(), filled[hidden].mean()], truth[hidden, 0].mean(), rtol=0.2)
-    assert rmse(filled, truth[:, 0], table[:, 0]) < 0.75 * truth[hidden, 0].std()
+    assert abs((drawn == 0).mean() - (truth == 0).mean()) < 0.04
+    assert_allclose([drawn.mean(), filled.mean()], truth.mean(), rtol=0.2)
+    assert np.sqrt(np.mean((filled - truth) ** 2)) < 0.75 * truth.std()
 
 
 def test_a_two_valued_column_gets_probabilities_and_draws_of_its_values():
