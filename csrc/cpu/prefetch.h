@@ -25,8 +25,11 @@ class Prefetcher {
       if (place > next_ && row == args.posteriors.rows[place - 1] + 1) continue;
       __builtin_prefetch(args.posteriors.table + row * 6 * args.posteriors.latents, 0, 2);
       __builtin_prefetch(args.x + row * args.mlp.cells(), 0, 2);
-      __builtin_prefetch(args.posteriors.steps + row, 0, 2);
     }
+    // The next call reads the places after these at once.
+    const int64_t beyond = least(args.posteriors.batch, 2 * end_ - next_);
+    for (int64_t place = end_; place < beyond; place += 8)
+      __builtin_prefetch(args.posteriors.rows + place, 0, 2);
   }
 
   void tick() {
@@ -45,7 +48,8 @@ class Prefetcher {
     while (next_ + run < end_ && posteriors.rows[next_ + run] == row + run) ++run;
     if (part_ == 0) aim(posteriors.table + row * state, run * state);
     if (part_ == 1) aim(args_->x + row * columns, run * columns);
-    part_ = (part_ + 1) % 2;
+    if (part_ == 2) aim(posteriors.steps + row, run);
+    part_ = (part_ + 1) % 3;
     next_ += part_ == 0 ? run : 0;
     return true;
   }

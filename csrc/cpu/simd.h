@@ -26,8 +26,14 @@ typedef float LooseVec __attribute__((vector_size(4 * kLanes), aligned(4)));
 VAD_VECTOR Vec splat(float x) { return x - Vec{}; }  // x - 0 folds to a broadcast; x + 0 may not
 VAD_VECTOR Vec load(const float* from) { return *reinterpret_cast<const LooseVec*>(from); }
 VAD_VECTOR void store(float* to, Vec v) { *reinterpret_cast<LooseVec*>(to) = v; }
-VAD_VECTOR Vec larger(Vec a, Vec b) { return a > b ? a : b; }   // b where either is NaN
-VAD_VECTOR Vec smaller(Vec a, Vec b) { return a < b ? a : b; }  // likewise
+// These two give b where either is NaN. Beside a constant, GCC would spend two instructions on each.
+#if defined(__AVX512F__) && VAD_LANES == 16
+VAD_VECTOR Vec larger(Vec a, Vec b) { return _mm512_maskz_max_ps(0xFFFF, a, b); }
+VAD_VECTOR Vec smaller(Vec a, Vec b) { return _mm512_maskz_min_ps(0xFFFF, a, b); }
+#else
+VAD_VECTOR Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+VAD_VECTOR Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
+#endif
 VAD_VECTOR int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 // At most `count` floats, with zeros after them.
