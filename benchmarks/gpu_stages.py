@@ -63,7 +63,7 @@ STAGES = {
     ],
     "tests": [_tests("tests/kernels", f"{_ON_THE_CARD} and not offsets and not {_RACES}")],
     "features": [
-        _tests("tests/test_backends.py tests/test_gpu.py", _ON_THE_CARD),
+        _tests("tests/test_backends.py tests/test_gpu.py tests/inference/test_card_checks.py", _ON_THE_CARD),
         _tests(_FILL_TESTS, "another_shape", workers=6),
         # One at a time, since each may take 36 GB of the card.
         _tests("tests/kernels", f"{_ON_THE_CARD} and offsets", workers=0),

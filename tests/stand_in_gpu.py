@@ -214,6 +214,14 @@ class _Stream:
         pass
 
 
+class _Event:
+    def record(self, stream):
+        pass
+
+    def synchronize(self):
+        pass
+
+
 @contextlib.contextmanager
 def stand_in_gpu(launched=None):
     """The triton backend runs on the CPU's kernels. Torch takes the place of a `CardEnsemble`.
@@ -228,6 +236,7 @@ def stand_in_gpu(launched=None):
         "device_of": contextlib.nullcontext,
         "device": contextlib.nullcontext,
         "Stream": _Stream,
+        "Event": _Event,
         "current_stream": lambda device=None: streams.current,
         "stream": lambda stream: mock.patch.object(streams, "current", stream),
         "synchronize": lambda device=None: None,
@@ -288,7 +297,7 @@ class Counts:
 
 
 class _CountedCalls(TorchFunctionMode):
-    """Finds the copies between the devices, which wait unless they are from pinned memory."""
+    """Finds the copies between the devices, which wait unless they go through pinned memory."""
 
     def __init__(self, counts):
         super().__init__()
@@ -302,9 +311,13 @@ class _CountedCalls(TorchFunctionMode):
             result = func(*args, **(kwargs or {}))
         if (kwargs or {}).get("non_blocking") and getattr(args[0], "is_staged", False):
             return result
+        if name in ("to", "cpu") and on_card(args[0]) and not on_card(result):
+            self.counts.waits += [name] * (not (kwargs or {}).get("non_blocking"))
+            return result
         places = {on_card(each) for each in tensors + _tensors(result) if each.dim()}
         is_read = name in ("tolist", "numpy") and True in places
-        is_written = name in ("tensor", "as_tensor", "new_tensor") and on_card(result)
+        is_made = name in ("tensor", "as_tensor", "new_tensor") and on_card(result)
+        is_written = is_made and not (name == "as_tensor" and tensors and on_card(tensors[0]))
         if len(places) == 2 or is_read or is_written:
             self.counts.waits.append(name)
         return result
@@ -335,7 +348,17 @@ def counting():
     def launch(kernel, programs, *arguments, **options):
         counts.launches += [kernel.fn.__name__] * bool(programs)
 
+    class Event:
+        """It has happened already if the host has waited since it was recorded."""
+
+        def record(self, stream):
+            self.waits = len(counts.waits)
+
+        def synchronize(self):
+            counts.waits += ["synchronize"] * (len(counts.waits) == self.waits)
+
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(torch.cuda, "Event", Event))
         for owner, methods in [*_OWN_METHODS, (launching, {"launch": launch})]:
             stack.enter_context(mock.patch.multiple(owner, **methods))
         stack.enter_context(_CountedCalls(counts))

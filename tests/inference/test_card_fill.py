@@ -21,6 +21,7 @@ from tests.inference.card_models import (
     with_unusual_rows,
 )
 from tests.tables import hide
+from vadfast.data.transfers import read_later
 from vadfast.inference.ensemble import Ensemble
 from vadfast.kernels.backends import select
 from vadfast.lookups.lookup import Lookups
@@ -252,6 +253,11 @@ def test_draws_on_the_simulated_card_wait_once():
         (lambda x: x.tolist(), 0, 1),
         (lambda x: x.cpu(), 1, 1),
         (lambda x: x.new_tensor([1.0]), 0, 1),
+        (lambda x: torch.as_tensor([1.0], device=x.device), 1, 1),
+        (lambda x: torch.as_tensor(x, device=x.device), 0, 0),
+        (lambda x: x[0].cpu(), 1, 1),
+        (lambda x: read_later(x[0])(), 1, 1),
+        (lambda x: [read := read_later(x[0]), x.tolist(), read()], 1, 1),
     ],
 )
 def test_what_the_simulated_card_counts(job, launches, waits):

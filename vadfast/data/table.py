@@ -158,6 +158,10 @@ class Table(Source, Protocol):
         """As `read`, for one who will not change it."""
         return self.read(rows)
 
+    def _results(self, rows: slice, filling: Filling) -> Iterable[tuple[int, Array]]:
+        """Each copy's index and values, for these rows."""
+        return filling.cells(self._view(rows), self.positions[rows.start])
+
     def _write(self, target: Array, rows: slice, values: Array, filling: Filling) -> None:
         """Puts values of the form that `read` gives into a copy."""
 
@@ -196,10 +200,9 @@ class Table(Source, Protocol):
         """The model's work is done at once. Each copy is put in X's container when it is asked for."""
         results = self._copies(filling.n)
         for rows in self.slices(step=filling.chunk_rows):
-            first = self.positions[rows.start]
-            for index, cells in filling.cells(self._view(rows), first):
+            for index, cells in self._results(rows, filling):
                 self._write(results[index], rows, cells, filling)
-            filling.show(first + rows.stop - rows.start)
+            filling.show(self.positions[rows.start] + rows.stop - rows.start)
         # Each copy is freed as soon as it has been converted.
         return (self._finish(results.pop(0), filling) for _ in range(filling.n))
 

@@ -1,11 +1,17 @@
 """Warns of a batch that is, as a whole, unlike the training rows."""
 
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
 import numpy as np
 
-from ..data.arrays import Array, library_of, placed_as, to_numpy
+from ..data.arrays import Array, library_of, to_numpy
 from ..data.host_transform import HostTransform
 from ..data.notices import DriftWarning, terms, warn
 from ..data.schema import Name, Schema, listed
+from ..data.transfers import is_on_card, read_later, sent_to
+
+_Result = TypeVar("_Result")
 
 _FAR = 1 / 3  # of a column's range, after the transform; a normal column of 1,000 rows gets over five stds
 _SHARE = 0.1  # of a batch's rows must lie so far out, or more of them less far
@@ -21,16 +27,35 @@ class DriftCheck:
 
     def __call__(self, values: Array) -> Array:
         """Gives the rows back."""
-        numbers, self._rows = values[:, : len(self._schema.numeric)], max(self._rows, len(values))
         if self._wanted:
-            low, high = placed_as(self._transform.wider_range, values)
-            is_outside = (numbers < low) | (numbers > high)
-            # A row adds at most 1 to a column's count, so most batches need no closer look.
-            if library_of(values).count_nonzero(is_outside) >= max(_SHARE * self._rows, 1):
-                self._check(
-                    to_numpy(numbers[is_outside.any(1)]), bool(library_of(values).isnan(values).any())
-                )
+            is_outside = self._outside(values)
+            self._judge(values, is_outside, library_of(values).count_nonzero(is_outside))
         return values
+
+    def around(self, values: Array, work: Callable[[Array], Iterable[_Result]]) -> Iterable[_Result]:
+        """The results of some work on the rows. On a card, the check shares the work's own wait."""
+        return self._afterwards(values, work) if self._wanted and is_on_card(values) else work(self(values))
+
+    def _afterwards(self, values: Array, work: Callable[[Array], Iterable[_Result]]) -> Iterator[_Result]:
+        is_outside = self._outside(values)
+        count = read_later(is_outside.count_nonzero())
+        try:
+            yield from work(values)
+        finally:  # drift may be why the work failed
+            self._judge(values, is_outside, count())
+
+    def _outside(self, values: Array) -> Array:
+        """bool [rows, numeric]"""
+        numbers = values[:, : len(self._schema.numeric)]
+        low, high = sent_to(self._transform.wider_range, values)
+        return (numbers < low) | (numbers > high)
+
+    def _judge(self, values: Array, is_outside: Array, count: float) -> None:
+        self._rows = max(self._rows, len(values))
+        # A row adds at most 1 to a column's count, so most batches need no closer look.
+        if count >= max(_SHARE * self._rows, 1):
+            numbers = values[:, : len(self._schema.numeric)][is_outside.any(1)]
+            self._check(to_numpy(numbers), bool(library_of(values).isnan(values).any()))
 
     @np.errstate(all="ignore")
     def _check(self, numbers: np.ndarray, has_gaps: bool) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import methodcaller
 from pathlib import Path
 from typing import Any, Self
@@ -26,6 +26,7 @@ from ..data.schema import (
 )
 from ..data.subsample import Sampler
 from ..data.table import CONTAINERS, MASK_SENSE, Filling, Table, check_shape, refuse_cell
+from ..data.transfers import is_on_card, read_later
 
 _OR_FRAME = "or a data frame if it has text or dates"
 
@@ -119,14 +120,7 @@ class ArrayTable(Table):
         return unseen
 
     def read(self, rows: slice | np.ndarray, columns: slice = slice(None)) -> Array:
-        if self._is_all_numeric():
-            return self._raw(rows, columns)
-        places = self.schema.modelled[columns]
-        values = self._raw(rows, places)
-        for index, place in enumerate(places):
-            if place in self._labels:
-                values[:, index] = _codes_of(values[:, index], self._labels[place])
-        return self.schema.encoded(values, columns)
+        return self._encoded(self._raw(rows, self._places(columns)), columns)
 
     @property
     def like(self) -> Callable[[Array], Array]:
@@ -149,8 +143,31 @@ class ArrayTable(Table):
         schema = self.schema
         return len(schema.numeric) == len(self.names) and not (schema.keys or schema.is_recoded)
 
+    def _places(self, columns: slice = slice(None)) -> slice | list[int]:
+        """In the array, of some of the modelled columns."""
+        return columns if self._is_all_numeric() else self.schema.modelled[columns]
+
+    def _encoded(self, values: Array, columns: slice = slice(None)) -> Array:
+        """In place, from the array's own values in those of the modelled columns to the model's."""
+        if self._is_all_numeric():
+            return values
+        for index, place in enumerate(self.schema.modelled[columns]):
+            if place in self._labels:
+                values[:, index] = _codes_of(values[:, index], self._labels[place])
+        return self.schema.encoded(values, columns)
+
     def _raw(self, rows: slice | np.ndarray, places: slice | list[int]) -> Array:
         """As `read`, but with the array's own columns and values."""
+        values, observed = self._unchecked(rows, places)
+        if (bad := _are_refused(values, observed)).any():
+            row, column = library_of(values).argwhere(bad)[0].tolist()
+            place = int(np.arange(len(self.names))[places][column])
+            own_row = (range(self.rows)[rows] if isinstance(rows, slice) else rows)[row]
+            refuse_cell(values[row, column].item(), self.positions[own_row], place)
+        return values
+
+    def _unchecked(self, rows: slice | np.ndarray, places: slice | list[int]) -> tuple[Array, Array]:
+        """The values for `_raw`, and where the mask says that they are observed, or None."""
         values = copy_as(self._values[rows][:, places], "float64")
         library, observed = library_of(values), None
         if self._mask is not None:
@@ -158,13 +175,22 @@ class ArrayTable(Table):
         if self._masked is not None:
             values[masked := self._masked[rows][:, places]] = math.nan
             observed = None if observed is None else observed & ~masked
-        bad = library.isinf(values) if observed is None else observed & ~library.isfinite(values)
-        if bad.any():
-            row, column = library.argwhere(bad)[0].tolist()
-            place = int(np.arange(len(self.names))[places][column])
-            own_row = (range(self.rows)[rows] if isinstance(rows, slice) else rows)[row]
-            refuse_cell(values[row, column].item(), self.positions[own_row], place)
-        return values if observed is None else library.where(observed, values, math.nan)
+        return values if observed is None else library.where(observed, values, math.nan), observed
+
+    def _results(self, rows: slice, filling: Filling) -> Iterable[tuple[int, Array]]:
+        if is_on_card(self._values):
+            return self._results_on_card(rows, filling)
+        return super()._results(rows, filling)
+
+    def _results_on_card(self, rows: slice, filling: Filling) -> Iterator[tuple[int, Array]]:
+        """The check of the cells shares the model's own wait."""
+        values, observed = self._unchecked(rows, self._places())
+        is_refused = _are_refused(values, observed).any()
+        was_refused = read_later(is_refused)
+        values.masked_fill_(is_refused, math.nan)  # the model then finds nothing to warn of, or to fail on
+        yield from filling.cells(self._encoded(values), self.positions[rows.start])
+        if was_refused():
+            self.read(rows)  # which names the cell
 
     def _distinct(self, place: int) -> np.ndarray:
         """A column's observed values, sorted."""
@@ -211,9 +237,9 @@ class ArrayTable(Table):
     def _gaps(self, rows: slice) -> Array:
         """The array's own columns, with NaN in the gaps of those that are modelled."""
         if self._is_all_numeric():
-            return self._raw(rows, slice(None))
+            return self._unchecked(rows, slice(None))[0]
         cells = copy_as(self._values[rows], "float64")
-        cells[:, self.schema.modelled] = self._raw(rows, self.schema.modelled)
+        cells[:, self.schema.modelled] = self._unchecked(rows, self.schema.modelled)[0]
         return cells
 
     def _decoded(self, values: Array) -> Array:
@@ -231,6 +257,11 @@ class ArrayTable(Table):
         # A masked array comes back as one, masked only where it is still missing.
         passed = [not _is_filled(column, filling) for column in self.schema.columns]
         return np.ma.array(result, mask=~np.isfinite(result) | (self._masked & passed))
+
+
+def _are_refused(values: Array, observed: Array | None) -> Array:
+    library = library_of(values)
+    return library.isinf(values) if observed is None else observed & ~library.isfinite(values)
 
 
 def _is_filled(column: Column, filling: Filling) -> bool:

@@ -1,6 +1,7 @@
 """Gives a source's rows to the model in chunks of whole groups, and counts the rules that they break."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import numpy as np
 
@@ -51,8 +52,11 @@ class Completion:
             )
         asked = self._needed_for(columns)
 
+        def complete(values: Array) -> Results:
+            return [(0, imputer.complete_means(values, asked, self._broken))]
+
         def cells(values: Array, _: int) -> Results:
-            return [(0, imputer.complete_means(self.checked(imputer.placed(values)), asked, self._broken))]
+            return self.checked.around(imputer.placed(values), complete)
 
         return Filling(cells, imputer.chunk_rows(1, on_host=False), columns=columns)
 
@@ -62,8 +66,9 @@ class Completion:
             return self._filling(source, limits, lambda chunk: draws(chunk, n, seed, departure), n, offset)
 
         def cells(values: Array, row: int) -> Results:
-            values = self.checked(imputer.placed(values))
-            return imputer.complete_draws(values, Draws(range(n), seed, offset + row), self._broken)
+            which = Draws(range(n), seed, offset + row)
+            complete = partial(imputer.complete_draws, draws=which, broken=self._broken)
+            return self.checked.around(imputer.placed(values), complete)
 
         return Filling(cells, imputer.chunk_rows(n, on_host=False), n)
 
