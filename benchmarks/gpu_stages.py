@@ -17,6 +17,7 @@ FILL_KERNELS = (
     *("encode_features", "condition_rows", "blend_cells", "complete_classes", "add_votes", "write_guesses"),
 )
 DRAW_KERNELS = ("choose_redrawn", "sample_about_modes", "choose_latents", "draw_cells", "sweep_rows")
+RULE_KERNELS = ("settle_rows", "give_cells", "solve_rows")
 TRITON_KERNELS = (
     *("step_tiles", "update_decoder", "weigh_tiles", "masked_gaussian", "reparameterize", "latent_adam"),
     *("attend", "pick", "condition", "train_networks", "run_network", "run_trees"),
@@ -52,7 +53,7 @@ def _sanitized(
 
 
 _RACES, _ON_THE_CARD = "a_full_card_matches", "not on-host and not test_compile and not cpu-"
-_FILL_TESTS = "tests/inference/test_card_fill.py"
+_FILL_TESTS = "tests/inference/test_card_fill.py tests/inference/test_card_rules.py"
 STAGES = {
     "build": [_python("setup.py -q build_ext --inplace")],
     "kernels": [
@@ -72,7 +73,7 @@ STAGES = {
         _sanitized("memcheck", TRITON_KERNELS + CUDA_KERNELS, "triton or cuda"),
         _sanitized(
             "memcheck",
-            (*FILL_KERNELS, *DRAW_KERNELS, "attend", "pick"),
+            (*FILL_KERNELS, *DRAW_KERNELS, *RULE_KERNELS, "attend", "pick"),
             "as_torch_does and not another_shape",
             _FILL_TESTS,
         ),

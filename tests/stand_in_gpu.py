@@ -267,7 +267,7 @@ def stand_in_gpu(launched=None):
         yield CARD
 
 
-def _in_torch(self, *arguments):
+def _in_torch(self, *arguments, rules=None):
     *given, in_torch = arguments
     return in_torch(*given)
 

@@ -18,6 +18,7 @@ from vadfast.lookups.lookup import CONSTANT_GRADES, GRADES, Lookup, Lookups
 from vadfast.model.bank import no_hashes
 from vadfast.model.likelihoods import Likelihood, encode
 from vadfast.regressions.trees import DEPTH, Forest
+from vadfast.rules.constraints import Implication, Linear
 
 PLAIN, SKEWED, CENSORED, WHOLE, CODED, CONSTANT, TWO_VALUED, WEEK, AREA, STORE, TOWN, SIZE = range(12)
 KINDS = {
@@ -60,6 +61,26 @@ def busy_model():
     schema = replace(ensemble.schema, columns=tuple(columns))
     regressions = replace(ensemble.regressions, schema=schema, blocks=[_busy_block(block, random)])
     return replace(ensemble, members=members, schema=schema, regressions=regressions, lookups=_lookups(table))
+
+
+def _implication(source, target, *clauses, excludes=False):
+    return Implication([source, target], np.array(clauses, float).T, excludes)
+
+
+# The busy model has not learned these, so its fills and draws often break them, and so do observed cells.
+RULES = (
+    Linear([SKEWED, PLAIN, CENSORED], [1, -1, -1], 1 - 1e-10, 1 + 1e-10),
+    Linear([CODED, WHOLE], [1, -1], 0, np.inf),
+    _implication(CODED, SIZE, (1, 1, 0, 0), (2, 2, 0, 1), (14, 14, 2, 2)),
+    _implication(SIZE, CODED, (1, 1, 5, 5), excludes=True),
+    _implication(TOWN, WHOLE, (1, 2, -3, 3), excludes=True),
+    _implication(TWO_VALUED, TOWN, (0.5, 0.5, 1, 2), excludes=True),
+)
+# No row can meet both, but intervals show that only once one of the cells has a value.
+CONTRADICTIONS = (
+    _implication(SIZE, TOWN, (0, 0, 0, 0), (1, 1, 1, 2), (2, 2, 3, 3)),
+    _implication(SIZE, TOWN, (0, 0, 0, 0), (1, 1, 1, 2), (2, 2, 3, 3), excludes=True),
+)
 
 
 def amortised(ensemble, route):
@@ -168,7 +189,7 @@ def _with_blocks(change):
     return replace(model, regressions=replace(model.regressions, blocks=blocks)), rows
 
 
-def _without_the_latent_model(block):
+def without_the_latent_model(block):
     zeros = torch.zeros_like(block.weights.latent)
     return [replace(block, weights=replace(block.weights, latent=zeros, latent_draws=zeros))]
 
@@ -201,7 +222,7 @@ def _wide():
 SHAPES = {
     "no blocks": lambda: _with_blocks(lambda block: []),
     "two blocks": lambda: _with_blocks(_halves),
-    "no latent model": lambda: _with_blocks(_without_the_latent_model),
+    "no latent model": lambda: _with_blocks(without_the_latent_model),
     "empty columns": _empty_columns,
     "only categories": _only_categories,
     "wide": _wide,

@@ -79,7 +79,7 @@ def by_kernels(model, rows, hashes=None, card=None):
         left.append(values.cpu())
         return model._fill(values.cpu(), hashes if hashes is None else hashes.cpu()).to(values.device)
 
-    filled = card._card.fill(
+    filled = card.card_stages.fill(
         rows.to(card.device), hashes if hashes is None else hashes.to(card.device), in_torch
     )
     return filled.cpu(), torch.cat(left)
@@ -109,7 +109,7 @@ def check_draws(model, rows, hashes, draws):
         results = model._draws(values.cpu(), hashes.cpu(), *others)
         return ((draw, each.to(card.device)) for draw, each in results)
 
-    found = dict(card._card.draws(rows.to(card.device), hashes.to(card.device), *given, in_torch))
+    found = dict(card.card_stages.draws(rows.to(card.device), hashes.to(card.device), *given, in_torch))
     assert list(found) == list(draws)
     for draw, wanted in model._draws(rows, hashes, *given):
         assert_agree(found[draw].cpu(), wanted, rows)
@@ -167,7 +167,7 @@ def test_a_row_that_diverges_raises_as_in_torch():
 def test_a_decoder_that_the_kernels_do_not_cover_goes_through_torch(change):
     card = on_card(busy_model())
     members = [replace(each, decoder=replace(each.decoder, **change)) for each in card.members]
-    assert card.with_members(members)._card is None
+    assert card.with_members(members).card_stages is None
 
 
 @needs_a_gpu

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.gpu_stages import DRAW_KERNELS, FILL_KERNELS
+from benchmarks.gpu_stages import DRAW_KERNELS, FILL_KERNELS, RULE_KERNELS
 from vadfast.kernels.native.cuda import CudaOps
 
 ROOT = Path(__file__).parents[2]
@@ -30,8 +30,9 @@ WITH_ATOMICS = {
     "average_members",
     "encode_features",
     "write_guesses",
+    "solve_rows",
 }
-IN_FLOAT64 = {"condition", "run_networks", "draw_cells", "sweep_rows", *FILL_KERNELS} - {
+IN_FLOAT64 = {"condition", "run_networks", "draw_cells", "sweep_rows", *FILL_KERNELS, *RULE_KERNELS} - {
     "choose_refined",
     "find_modes",
 }
@@ -108,7 +109,13 @@ def test_the_fused_kernels_have_one_binary_for_each_padded_size_and_no_wgmma(cap
 @either_card
 def test_the_kernels_of_a_fill_have_one_binary_for_every_chunk_and_no_wgmma(capability, tmp_path):
     kernels = compile_triton(capability, "fill", tmp_path)
-    assert {kernel["op"] for kernel in kernels} == {*FILL_KERNELS, *DRAW_KERNELS, "attend", "pick"}
+    assert {kernel["op"] for kernel in kernels} == {
+        *FILL_KERNELS,
+        *DRAW_KERNELS,
+        *RULE_KERNELS,
+        "attend",
+        "pick",
+    }
     for kernel in kernels:
         assert not kernel["wgmma"], kernel
 

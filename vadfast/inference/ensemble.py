@@ -78,8 +78,8 @@ class Ensemble:
 
     def fill(self, values: Tensor, hashes: Tensor | None = None) -> Tensor:
         """If cells were hidden on purpose, `hashes` are those of the rows before that."""
-        if values.is_cuda and self._card:
-            return self._card.fill(values, hashes, self._fill)
+        if values.is_cuda and self.card_stages:
+            return self.card_stages.fill(values, hashes, self._fill)
         if (
             self.amortised
             and values.is_cpu
@@ -103,7 +103,7 @@ class Ensemble:
         return self._fill(values, hashes)
 
     @cached_property
-    def _card(self) -> "CardEnsemble | None":
+    def card_stages(self) -> "CardEnsemble | None":
         """None unless Triton's kernels cover the whole model."""
         if self.members[0].ops.name != "triton":
             return None
@@ -187,8 +187,8 @@ class Ensemble:
         """
         hashes = no_hashes(values) if whole is None else hash_rows(whole)
         seeds = seed, derive_key(seed, "retry", retry) if retry else seed
-        if values.is_cuda and not restriction and self._card:
-            return self._card.draws(values, hashes, numbers, seeds, first_row, self._draws)
+        if values.is_cuda and not restriction and self.card_stages:
+            return self.card_stages.draws(values, hashes, numbers, seeds, first_row, self._draws)
         return self._draws(values, hashes, numbers, seeds, first_row, restriction)
 
     def _draws(

@@ -23,17 +23,16 @@ class Draws(NamedTuple):
 
 
 class Imputer(Protocol):
-    """Rows are float64 in the user's units, with the context's columns.
-
-    Attributes:
-        is_whole: Whether `complete_means` and `complete_draws` keep the rules too.
-    """
+    """Rows are float64 in the user's units, with the context's columns."""
 
     schema: Schema
     transform: HostTransform
     solver: Solver
     has_lookups: bool
-    is_whole: bool
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether `complete_means` and `complete_draws` keep the rules too."""
 
     def working(self) -> contextlib.AbstractContextManager[None]:
         """Around any of the calls below."""
@@ -48,6 +47,7 @@ class Imputer(Protocol):
         """Rows that stand alone, with at least the columns filled that are `asked`, bool [columns].
 
         It counts in `broken` [2, constraints] the rows whose observed cells, and whose fills, break each.
+        The first count may leave out the found rules, which give way to observed cells with no warning.
         """
 
     def complete_draws(self, values: Array, draws: Draws, broken: np.ndarray) -> Iterator[tuple[int, Array]]:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from ..model.decoders import own_module
 from ..rules.solver import Problem, Solver
 from ..rules.truncation import Truncation
 from ..runtime import plain_torch
+from .card_completion import CardCompletion
 from .imputer import Draws, Imputer
 from .structure import Structure
 
@@ -48,7 +50,20 @@ class TorchImputer(Imputer):
         )
         self.schema, self.transform = ensemble.schema, ensemble.transform.host
         self.solver = Solver(structure.rules, ensemble.found, self.transform)
-        self.has_lookups, self.is_whole = bool(ensemble.lookups.each), not self.solver
+        self.has_lookups = bool(ensemble.lookups.each)
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.solver or self._on_card is not None
+
+    @cached_property
+    def _on_card(self) -> CardCompletion | None:
+        """None unless the model has rules, and a card's kernels can keep them all."""
+        structure = self._structure
+        if not self.solver or structure.rules or structure.links_rows or self._ensemble.device == CPU:
+            return None
+        card = self._ensemble.card_stages
+        return CardCompletion(self, structure, card) if card else None
 
     def working(self) -> contextlib.AbstractContextManager[None]:
         return working(self._ensemble)
@@ -68,9 +83,11 @@ class TorchImputer(Imputer):
         return values.to(self._ensemble.device)
 
     def complete_means(self, values: Array, asked: np.ndarray, broken: np.ndarray) -> Array:
-        return self._ensemble.fill(values)
+        return self._on_card.means(values, broken[1]) if self._on_card else self._ensemble.fill(values)
 
     def complete_draws(self, values: Array, draws: Draws, broken: np.ndarray) -> Iterator[tuple[int, Array]]:
+        if self._on_card:
+            return self._on_card.draws(values, draws, broken[1])
         return self._ensemble.draws(values, draws.numbers, draws.seed, draws.first_row)
 
     def fill(self, values: np.ndarray, hashes: Array | None) -> np.ndarray:

@@ -6,9 +6,7 @@ import triton
 import triton.language as tl
 
 from ..lists import append
-from .tables import INF, STRIP, clamp, count_in_row, is_finite, own_rows, read_table
-
-_WHOLE = tl.constexpr(2.0**52)  # from here on, float64 has no fractions
+from .tables import INF, STRIP, clamp, count_in_row, is_finite, own_rows, read_table, rounded
 
 
 class Allowed(NamedTuple):
@@ -68,7 +66,7 @@ def write_guesses(
         guess = clamp(mean, own.least, own.most)
         faults += count_in_row((cell != cell) & (own.is_modelled != 0) & ~is_finite(guess))
 
-        guess = tl.where(own.spacing > 0, _rounded(guess / own.spacing) * own.spacing, guess)
+        guess = tl.where(own.spacing > 0, rounded(guess / own.spacing) * own.spacing, guess)
         if most_codes > 0:
             guess = _nearest_code(guess, codes + tl.minimum(column, numeric - 1), numeric, most_codes)
         guess = tl.where((guess == 0) & (own.for_zero == own.for_zero), own.for_zero, guess)
@@ -95,13 +93,6 @@ def _likeliest(expectation: tl.tensor, first_class: tl.tensor, is_wanted: tl.ten
     chances = tl.load(expectation[:, None] + place, is_read, -INF)
     likeliest = tl.min(tl.where(chances == tl.max(chances, 1, keep_dims=True), label, STRIP), 1)
     return tl.where(count_in_row(is_read & ~is_finite(chances)) > 0, float("nan"), likeliest.to(tl.float64))
-
-
-@triton.jit
-def _rounded(x: tl.tensor) -> tl.tensor:
-    """To the nearest whole number, with halves to the even one, and never to -0."""
-    shift = tl.where(x < 0, -_WHOLE, _WHOLE).to(tl.float64)
-    return tl.where(tl.abs(x) < _WHOLE, (x + shift) - shift, x)
 
 
 @triton.jit

@@ -101,14 +101,14 @@ def normal_quantile(chance: tl.tensor) -> tl.tensor:
     """In float64."""
     centred, tail = chance - 0.5, tl.minimum(chance, 1 - chance)
     square, root = centred * centred, tl.sqrt(-2 * tl.log(tail))
-    middle = centred * _polynomial(square, _MIDDLE_ABOVE) / _polynomial(square, _MIDDLE_BELOW)
-    lower = _polynomial(root, _TAIL_ABOVE) / _polynomial(root, _TAIL_BELOW)
+    middle = centred * polynomial(square, _MIDDLE_ABOVE, 6) / polynomial(square, _MIDDLE_BELOW, 6)
+    lower = polynomial(root, _TAIL_ABOVE, 6) / polynomial(root, _TAIL_BELOW, 6)
     return tl.where(tail < _TAIL, tl.where(centred < 0, lower, -lower), middle)
 
 
 @triton.jit
-def _polynomial(x: tl.tensor, COEFFICIENTS: tl.constexpr) -> tl.tensor:
+def polynomial(x: tl.tensor, COEFFICIENTS: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
     total = tl.zeros_like(x)
-    for i in tl.static_range(6):
+    for i in tl.static_range(COUNT):
         total = total * x + COEFFICIENTS[i]
     return total

@@ -16,6 +16,7 @@ ROWS, STRIP, WARPS = tl.constexpr(32), tl.constexpr(32), 8  # a tile is ROWS row
 MOST_REGISTERS = 128
 INF = tl.constexpr(math.inf)
 _MOST_SIZE = tl.constexpr(1e150)  # whose square is finite
+_WHOLE = tl.constexpr(2.0**52)  # from here on, float64 has no fractions
 
 
 def table_of(fields: Sequence[Tensor]) -> Tensor:
@@ -53,6 +54,13 @@ def is_finite(x: tl.tensor) -> tl.tensor:
 def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     x = tl.where(x < low, low, x)  # NaN stays
     return tl.where(x > high, high, x)
+
+
+@triton.jit
+def rounded(x: tl.tensor) -> tl.tensor:
+    """To the nearest whole number, with halves to the even one, and never to -0."""
+    shift = tl.where(x < 0, -_WHOLE, _WHOLE).to(tl.float64)
+    return tl.where(tl.abs(x) < _WHOLE, (x + shift) - shift, x)
 
 
 @triton.jit

@@ -12,13 +12,14 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.gpu_stages import DRAW_KERNELS, FILL_KERNELS
-from tests.inference.card_models import ROUTES, amortised, busy_model, moved
+from benchmarks.gpu_stages import DRAW_KERNELS, FILL_KERNELS, RULE_KERNELS
+from tests.inference.card_models import ROUTES, RULES, amortised, busy_model, moved
 from tests.kernels.problems import (
     PROBLEMS,
     bank_problem,
@@ -91,7 +92,8 @@ REGRESSION_PROBLEMS = {
     "run_trees": [forest_problem([(1, 0, 1)], 1, 1), *(forest_problem([(16, 0, 3)], d) for d in (0, 8))],
 }
 TILE_KERNELS = ("step_tiles", "update_decoder", "weigh_tiles")
-CARD_KERNELS = (*FILL_KERNELS, *DRAW_KERNELS, "attend", "pick")  # the last two have other binaries for lists
+# The last two have other binaries for lists.
+CARD_KERNELS = (*FILL_KERNELS, *DRAW_KERNELS, *RULE_KERNELS, "attend", "pick")
 FUSED_KERNELS = ("decode_tiles", "differentiate", "factorise", "take_steps")
 # One binary must serve each list too.
 FUSED_MODELS = {
@@ -263,7 +265,7 @@ def compile_fused(group):
 
 
 def compile_fill():
-    """Each route, on chunks whose sizes and alignments Triton would specialise on."""
+    """Each route, with and without rules, on chunks whose sizes and alignments Triton would specialise on."""
     binaries = collections.defaultdict(list)
 
     def launch(kernel, programs, warps, *arguments, **options):
@@ -277,11 +279,13 @@ def compile_fill():
     backends._check_tiles, launching.launch = lambda *_: None, launch
     for model in (busy_model(), *(amortised(busy_model(), route) for route in ROUTES.values())):
         model = moved(model, TritonOps(), torch.device("cpu"))
-        for rows in (1, 7, 16):
+        card = model.card_stages
+        ruled = [card.rule_stages(replace(model, found=each).solver) for each in (RULES, RULES[:1])]
+        for rows, rules in itertools.product((1, 7, 16), (None, *ruled)):
             values = torch.zeros(rows, len(model.schema.modelled), dtype=torch.float64)
             for each in (values, misaligned(values)):
-                model._card.fill(each, None, None)
-                list(model._card.draws(each, no_hashes(each), range(min(rows, 5)), (0, 0), 0, None))
+                card.fill(each, None, None, rules)
+                list(card.draws(each, no_hashes(each), range(min(rows, 5)), (0, 0), rows, None, rules))
     for first, *others in binaries.values():
         line = describe(first, next((other for other in others if other is not first), first))
         print(json.dumps({"op": first.name} | line | resources(first)), flush=True)

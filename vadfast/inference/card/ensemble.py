@@ -10,6 +10,7 @@ from torch import Tensor
 from ...lookups.lookup import Lookups
 from ...model.bank import no_hashes
 from ...regressions.stage import Regressions
+from ...rules.solver import Solver
 from ..amortised import Amortised
 from .blending import Blending
 from .chunk import Chunk
@@ -19,6 +20,7 @@ from .guesses import Guesses
 from .lookups import LookupStages
 from .means import LatentMeans
 from .members import CardMember
+from .rules import Problem, RuleStages
 from .sweep import Sweeps
 
 # The definitions in torch. They take rows and hashes, and the second also draws, seeds and the first row.
@@ -32,7 +34,7 @@ class CardEnsemble:
     """A model's tables on the card. Making them waits for it many times, so they are kept.
 
     The kernels leave out a row that has a cell beyond the training range, or that diverges. A fill also
-    leaves out one that is wide and mostly empty.
+    leaves out one that is wide and mostly empty. Under rules, both leave out one that they cannot solve.
     """
 
     def __init__(
@@ -70,20 +72,29 @@ class CardEnsemble:
             Sweeps(regressions),
         )
 
-    def fill(self, values: Tensor, hashes: Tensor | None, in_torch: Fill) -> Tensor:
-        """As `in_torch`, which gets the rows that the kernels leave out."""
+    def rule_stages(self, solver: Solver) -> RuleStages:
+        return RuleStages(solver, self._lookups, self._first_classes)
+
+    def fill(
+        self, values: Tensor, hashes: Tensor | None, in_torch: Fill, rules: RuleStages | None = None
+    ) -> Tensor:
+        """As `in_torch`, which gets the rows that the kernels leave out. It must keep any `rules` too."""
         encode, expect, blend = self._fill_stages
-        chunk = Chunk(self._lookups.fill(values))
+        problem = Problem(rules, values) if rules else None
+        chunk = Chunk(self._lookups.fill(problem.known if problem else values))
         expectation = values.new_empty(chunk.rows, self._width)  # set only as far as the gaps need it
         if encoded := encode(chunk):
             expect(chunk, encoded, no_hashes(values) if hashes is None else hashes.contiguous(), expectation)
         del encoded  # whose memory the next stage can use
         blend(chunk, expectation)
+        chances = problem.before_votes(expectation) if problem else None
         self._lookups.vote(chunk, expectation)
-        filled, left = torch.empty_like(chunk.values), chunk.new_lists(1)
-        self._guesses(chunk, expectation, filled, left, is_drawn=False)
-        if count := int(left.length):
-            rows = left.places[0, :count].sort().values.long()
+        filled, left = torch.empty_like(chunk.values), chunk.new_lists(2 if problem else 1)
+        self._guesses(chunk, expectation, filled, left.take(0), is_drawn=False)
+        if problem:
+            problem.solve(chunk, filled, chances, left.take(1))
+        if any(counts := left.length.tolist()):
+            rows = _rows_in(left.places, counts)
             filled[rows] = in_torch(values[rows], hashes if hashes is None else hashes[rows])
         return filled
 
@@ -95,25 +106,39 @@ class CardEnsemble:
         seeds: tuple[int, int],
         first_row: int,
         in_torch: Draws,
+        rules: RuleStages | None = None,
     ) -> Iterator[tuple[int, Tensor]]:
         """Likewise. It waits once for as many draws as it holds at a time."""
         encode, draw_latent, sweep = self._draw_stages
-        chunk = Chunk(self._lookups.fill(values))
-        encoded, at_once = encode(chunk), max(_DRAWN_CELLS // values.numel(), len(self._members))
+        problem = Problem(rules, values) if rules else None
+        chunk = Chunk(self._lookups.fill(problem.known if problem else values))
+        encoded, held = encode(chunk), values.numel() + (problem.cells if problem else 0)
+        at_once, lists = max(_DRAWN_CELLS // held, len(self._members)), 2 if problem else 1
         for draws in (numbers[first : first + at_once] for first in range(0, len(numbers), at_once)):
-            cells, left = chunk.values.repeat(len(draws), 1, 1), chunk.new_lists(len(draws))
+            cells, left = chunk.values.repeat(len(draws), 1, 1), chunk.new_lists(lists * len(draws))
             if encoded:
                 draw_latent(chunk, encoded, hashes.contiguous(), cells, draws, seeds[1], first_row)
-            sweep(chunk, cells, draws, seeds, first_row)
+            truncation = problem.truncation(draws, seeds[1], first_row) if problem else None
+            sweep(chunk, cells, draws, seeds, first_row, truncation)
             drawn = torch.empty_like(cells)
             for index in range(len(draws)):
-                self._guesses(chunk, cells[index], drawn[index], left.take(index), is_drawn=True)
+                self._guesses(chunk, cells[index], drawn[index], left.take(lists * index), is_drawn=True)
+                if problem:
+                    problem.solve(chunk, drawn[index], None, left.take(lists * index + 1))
             if any(counts := left.length.tolist()):
-                rows = torch.cat([each[:count] for each, count in zip(left.places, counts, strict=True)])
-                rows = rows.unique().long()
+                rows = _rows_in(left.places, counts)
                 # Noise is keyed by position, so the rows between stay in place, with no gaps.
                 start, stop = int(rows[0]), int(rows[-1]) + 1
                 given = values[start:stop].nan_to_num().index_copy_(0, rows - start, values[rows])
                 for draw, own in in_torch(given, hashes[start:stop], draws, seeds, first_row + start):
-                    drawn[draw - draws.start, rows] = own[rows - start]
+                    # Only the draw's own rows, so that it does not depend on the other draws.
+                    index = draw - draws.start
+                    its = slice(lists * index, lists * (index + 1))
+                    rows = _rows_in(left.places[its], counts[its])
+                    drawn[index, rows] = own[rows - start]
             yield from zip(draws, drawn, strict=True)
+
+
+def _rows_in(places: Tensor, counts: list[int]) -> Tensor:
+    """int64 those in any of some lists, rising."""
+    return torch.cat([each[:count] for each, count in zip(places, counts, strict=True)]).unique().long()

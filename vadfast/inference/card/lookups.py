@@ -39,6 +39,13 @@ class _Pool:
 
 
 class LookupStages:
+    """The group-bys' tables.
+
+    Attributes:
+        is_empty: Whether the model has no group-by.
+        voted: The columns that any of them votes on.
+    """
+
     def __init__(self, lookups: Lookups, regressions: Regressions) -> None:
         pool, device = _Pool(), regressions.device
         group_bys = [_group_by(lookup, pool) for lookup in lookups.each]
@@ -64,6 +71,7 @@ class LookupStages:
                 sources.append(_source(lookup, place - targets, pool))
         ballots = _ballots(np.sort(columns), regressions, pool)
 
+        self.is_empty, self.voted = not lookups.each, set(columns.tolist())
         self._pool = pool.to(device)
         self._records = [_records(each, device) for each in (group_bys, sources, voters, ballots)]
         self._voters, self._ballots = len(voters), len(ballots)

@@ -13,6 +13,7 @@ from ...kernels.randomness import generator, uniform
 from ...kernels.torch_ops.cells import INPUTS
 from ...kernels.triton import launching
 from ...kernels.triton.fill import sweep as kernels
+from ...kernels.triton.fill.drawing import PREDICTED_LINES, Drawing, Limits, Sweeping
 from ...kernels.triton.fill.prediction import CELL_WARPS, CELLS
 from ...kernels.triton.fill.residuals import Donors
 from ...kernels.triton.fill.tables import MOST_REGISTERS, table_of
@@ -25,11 +26,13 @@ from ...regressions.stage import Regressions
 from .chunk import Chunk
 from .conditioning import Conditioner
 from .predictors import compiled_in, predictors_of
+from .rules import Truncation
 
 _Part = TypeVar("_Part", Normal, ObservedRows)
 
 _FACTOR_CELLS = 1 << 27  # at once
 _PROGRAMS_PER_PROCESSOR = 16  # several times what one holds
+_NO_RULES = None, None, None, None, 0, 0  # in place of `Truncation.arguments`
 
 
 class Sweeps:
@@ -41,7 +44,13 @@ class Sweeps:
             is_done[block.features.column[block.is_own]] = True
 
     def __call__(
-        self, chunk: Chunk, cells: Tensor, draws: range, seeds: tuple[int, int], first_row: int
+        self,
+        chunk: Chunk,
+        cells: Tensor,
+        draws: range,
+        seeds: tuple[int, int],
+        first_row: int,
+        truncation: Truncation | None,
     ) -> None:
         """Completes `cells` [draws, rows, columns]. The `seeds` are of the coefficients and the noise."""
         streams = [Stream(derive_key(seeds[1], "sweep", draw), first_row) for draw in draws]
@@ -50,7 +59,7 @@ class Sweeps:
             [uniform(self._regressions.ops, each, *sizes, cells.device) for each in streams]
         )
         for index, block in enumerate(self._blocks):
-            block(chunk, cells, chances, block.parameters(seeds[0], index, draws))
+            block(chunk, cells, chances, block.parameters(seeds[0], index, draws), truncation)
 
 
 class _BlockSweep:
@@ -67,7 +76,7 @@ class _BlockSweep:
             each.contiguous() for each in (*own.splits, own.counts, own._starts, own.residuals)
         )
         widest = max(span.stop - span.start for span in features.spans)
-        self._lines = 2 * len(features) + kernels.PREDICTED_LINES.value * widest  # of a workspace
+        self._lines = 2 * len(features) + PREDICTED_LINES.value * widest  # of a workspace
         self._device, self._order = order.device, order.cpu()
         self._normal, self._observed = _on_host(block.normal), _on_host(block.observed)
 
@@ -87,7 +96,12 @@ class _BlockSweep:
         return launching.upload(parameters, self._device), launching.upload(seeds, self._device)
 
     def __call__(
-        self, chunk: Chunk, cells: Tensor, chances: Tensor, parameters: tuple[Tensor, Tensor]
+        self,
+        chunk: Chunk,
+        cells: Tensor,
+        chances: Tensor,
+        parameters: tuple[Tensor, Tensor],
+        truncation: Truncation | None,
     ) -> None:
         features, draws = len(self._order), len(cells)
         step = max(_FACTOR_CELLS // features**2, 1)
@@ -107,7 +121,8 @@ class _BlockSweep:
                 chances.new_empty(programs, 2 * INPUTS, CELLS.value),
                 *(draws, chunk.rows, part.rows, chunk.columns, features, self._swept),
                 *(len(self._block.keys.columns), self._lines, self._donors.splits.shape[1].bit_length()),
-                *(*compiled_in(self._block), donors.TREES, donors.STEPS),
+                *(truncation.arguments(rows, programs) if truncation else _NO_RULES),
+                *(truncation is not None, *compiled_in(self._block), donors.TREES, donors.STEPS),
                 num_stages=1,
                 maxnreg=MOST_REGISTERS,
             )
@@ -129,9 +144,9 @@ def _order(block: Block, is_done: Tensor) -> Tensor:
     return order
 
 
-def _sweeping(block: Block, order: Tensor, readings: Tensor, inputs: Tensor) -> kernels.Sweeping:
+def _sweeping(block: Block, order: Tensor, readings: Tensor, inputs: Tensor) -> Sweeping:
     """`inputs` are already in the sweep's order."""
-    limits = kernels.Limits(
+    limits = Limits(
         latent_noise=blocks.LATENT_NOISE,
         exact_noise=blocks.EXACT_NOISE,
         most_factor=mending.MOST_FACTOR,
@@ -145,7 +160,7 @@ def _sweeping(block: Block, order: Tensor, readings: Tensor, inputs: Tensor) -> 
     slopes = block.slopes[order].mT.split([mending.PRODUCTS, INPUTS, 2], dim=2)
     tensors = factors, torch.stack([_padded(each) for each in slopes], dim=2), block.rounding.levels.T
     tables = readings, _drawings(block, order), readings.new_tensor(limits)
-    return kernels.Sweeping._make(each.contiguous() for each in (*tables, *tensors))
+    return Sweeping._make(each.contiguous() for each in (*tables, *tensors))
 
 
 def _padded(terms: Tensor) -> Tensor:
@@ -155,7 +170,7 @@ def _padded(terms: Tensor) -> Tensor:
 def _drawings(block: Block, order: Tensor) -> Tensor:
     features, counts = block.features, block.rounding.counts
     sizes = features.owner[order].unique_consecutive(return_counts=True)[1]
-    table = kernels.Drawing(
+    table = Drawing(
         number=torch.arange(len(order), device=order.device),
         stop=sizes.cumsum(0).repeat_interleave(sizes)[order.argsort()],
         is_class=features.is_class,

@@ -1,0 +1,1 @@
+"""The kernels that keep a model's found rules. vadfast/rules defines them."""
