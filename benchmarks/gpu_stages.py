@@ -15,6 +15,7 @@ STAGE_SECONDS = 340
 FILL_KERNELS = (
     *("fill_exact", "encode_rows", "row_features", "choose_refined", "find_modes", "average_members"),
     *("encode_features", "condition_rows", "blend_cells", "complete_classes", "add_votes", "write_guesses"),
+    *("copy_unfamiliar", "find_trust", "fall_back"),
 )
 DRAW_KERNELS = ("choose_redrawn", "sample_about_modes", "choose_latents", "draw_cells", "sweep_rows")
 RULE_KERNELS = ("settle_rows", "give_cells", "solve_rows")

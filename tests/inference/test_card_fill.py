@@ -19,6 +19,7 @@ from tests.inference.card_models import (
     moved,
     whole_rows,
     with_unusual_rows,
+    without_the_latent_model,
 )
 from tests.tables import hide
 from vadfast.data.transfers import read_later
@@ -60,10 +61,13 @@ def rows_with_gaps(count):
     return rows
 
 
-def familiar(rows):
-    """Those that the kernels do not leave to torch."""
-    low, high = busy_model().regressions.ends
-    return rows[~((rows < low) | (rows > high)).any(1)]
+def far_out(rows):
+    """With about a quarter of the numbers beyond the training range, from just beyond it to far beyond."""
+    (low, high), random = busy_model().regressions.ends, torch.Generator().manual_seed(0)
+    chance, size = torch.rand(2, *rows.shape, generator=random, dtype=torch.float64)
+    excess = (high - low) * 10 ** (3 * size - 2)
+    outside = torch.where(chance < 0.1, low - excess, high + excess).round()
+    return outside.where((chance < 0.25) & outside.isfinite() & ~rows.isnan(), rows)
 
 
 def on_card(model):
@@ -130,14 +134,30 @@ def test_each_route_fills_as_torch_does(route, count, monkeypatch):
         model, rows = replace(model, lookups=Lookups()), rows.T.contiguous().T
     filled, left = by_kernels(model, rows, hashes)
     assert_agree(filled, wanted := model._fill(rows, hashes), rows)
-    assert_same(left, rows[2:3])
+    assert not len(left)
     assert are_close(filled[2], wanted[2]).all()
 
 
 @pytest.mark.usefixtures("without_races")
 def test_the_kernels_draw_as_torch_does():
     model, rows = busy_model(), rows_with_gaps(32)
-    assert_same(check_draws(model, rows, model.members[0].bank.hashes[:32], range(3, 5)), rows[2:3])
+    assert not len(check_draws(model, rows, model.members[0].bank.hashes[:32], range(3, 5)))
+
+
+@pytest.mark.usefixtures("without_races")
+@pytest.mark.parametrize("has_latent_model", [False, pytest.param(True, marks=slow)])
+def test_rows_beyond_the_training_range_fall_back_as_in_torch(has_latent_model, monkeypatch):
+    monkeypatch.setattr("vadfast.inference.card.ensemble.usual_slots", lambda rows: 2)  # it must start again
+    model, rows = busy_model(), far_out(rows_with_gaps(64 if has_latent_model else 20))
+    if not has_latent_model:
+        blocks = without_the_latent_model(*model.regressions.blocks)
+        model = replace(model, regressions=replace(model.regressions, blocks=blocks))
+    filled, left = by_kernels(model, rows)
+    assert_agree(filled, wanted := model._fill(rows, None), rows)
+    assert not len(left)
+    assert not len(check_draws(model, rows, no_hashes(rows), range(1)))
+    first_guesses = model._means(model.lookups.fill(rows), no_hashes(rows))
+    assert (~are_close(first_guesses, wanted)).any(1).double().mean() > 0.25
 
 
 @slow
@@ -177,9 +197,9 @@ def test_a_full_card_agrees_with_torch_and_a_row_depends_on_no_other(route):
     model, rows = model_for(route), rows_with_gaps(200_000)
     card = on_card(model)
     filled, left = by_kernels(model, rows, card=card)
-    assert len(left) < 0.1 * len(rows)
+    assert not len(left)
     assert are_close(filled, model._fill(rows, None))[rows.isnan()].double().mean() > 0.99
-    filled = card.fill(rows := familiar(rows).to(card.device))
+    filled = card.fill(rows := rows.to(card.device))
     assert_same(card.fill(rows), filled)
     assert_same(card.fill(rows.flip(0)).flip(0), filled)
     assert_same(torch.cat([card.fill(row[None]) for row in rows[:40]]), filled[:40])
@@ -188,7 +208,7 @@ def test_a_full_card_agrees_with_torch_and_a_row_depends_on_no_other(route):
 @needs_a_gpu
 def test_a_full_card_draws_as_in_torch_and_a_draw_depends_on_no_other():
     """A choice that rounding tips changes the rest of its row."""
-    model, rows = busy_model(), familiar(rows_with_gaps(100_000))
+    model, rows = busy_model(), rows_with_gaps(100_000)
     card, there = on_card(model), rows.to(device_for("triton"))
 
     def drawn(model, rows, draws, first_row=0):
@@ -204,7 +224,7 @@ def test_a_full_card_draws_as_in_torch_and_a_draw_depends_on_no_other():
 @pytest.mark.parametrize("job", JOBS)
 def test_a_real_card_is_waited_for_once(job):
     card = on_card(model_for("two with banks"))
-    rows = familiar(rows_with_gaps(500)).to(card.device)
+    rows = rows_with_gaps(500).to(card.device)
     JOBS[job](card, rows)
     with contextlib.ExitStack() as stack:
         warned = stack.enter_context(pytest.warns(UserWarning, match="called a synchronizing"))

@@ -29,7 +29,7 @@ from tests.inference.test_card_fill import (
     are_close,
     assert_agree,
     assert_same,
-    familiar,
+    far_out,
     model_for,
     needs_a_gpu,
     on_card,
@@ -61,7 +61,7 @@ def ruled_model(found):
 
 
 def some_rows(count, seed):
-    return familiar(torch.tensor(hide(whole_rows(count, 10 + seed), 0.5)))
+    return torch.tensor(hide(whole_rows(count, 10 + seed), 0.5))
 
 
 def without_races(wanted):
@@ -104,6 +104,7 @@ def left(monkeypatch):
 @pytest.mark.parametrize("count", [0, 1], ids=["fill", "draw"])
 def test_the_kernels_keep_the_rules_as_torch_does(count, seed, left):
     model, rows, count = ruled_model(RULES), some_rows(140 if seed else 64, seed), count * (1 + bool(seed))
+    rows[-12:] = far_out(rows[-12:])
     with without_races(seed == 1):
         found, unmet = by_kernels(model, rows, count, seed)
     wanted, chunk = on_host(model, rows, count, seed)
@@ -119,7 +120,7 @@ def test_the_kernels_keep_the_rules_as_torch_does(count, seed, left):
 
 def contradicted_rows():
     """The first two cannot meet both contradictions. In the third, those give way."""
-    rows = familiar(torch.tensor(whole_rows(8, 3)))[:3]
+    rows = torch.tensor(whole_rows(8, 3))[:3]
     rows[:2, SIZE], rows[:, [STORE, TOWN]] = torch.nan, torch.nan
     return rows
 
@@ -141,10 +142,11 @@ def test_a_row_that_cannot_meet_the_rules_is_left_to_the_host_and_counted_once(c
 @pytest.mark.parametrize("count", [0, 1], ids=["fill", "draw"])
 def test_under_rules_a_row_depends_on_no_other(count):
     model, rows = ruled_model(RULES), some_rows(32, 3)
-    found, _ = by_kernels(model, rows, count)
-    for row in range(0, len(rows), 8):
-        alone, _ = by_kernels(model, rows[row : row + 1], count, first_row=FIRST_ROW + row)
-        assert_same(alone[:, 0], found[:, row])
+    with without_races(True):  # the usual interpreter's products round by the row's place
+        found, _ = by_kernels(model, rows, count)
+        for row in range(0, len(rows), 8):
+            alone, _ = by_kernels(model, rows[row : row + 1], count, first_row=FIRST_ROW + row)
+            assert_same(alone[:, 0], found[:, row])
 
 
 @needs_a_gpu

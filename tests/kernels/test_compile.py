@@ -31,6 +31,7 @@ WITH_ATOMICS = {
     "encode_features",
     "write_guesses",
     "solve_rows",
+    "copy_unfamiliar",
 }
 IN_FLOAT64 = {"condition", "run_networks", "draw_cells", "sweep_rows", *FILL_KERNELS, *RULE_KERNELS} - {
     "choose_refined",

@@ -6,6 +6,7 @@ of going on soon exceeds the gain. A prediction then falls back to the one that 
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,11 +17,20 @@ from .features import Features, widest
 from .linear.normal import Normal
 
 _ROWS = 16_384
-_MOST_BEND = 6.0  # stds over which a slope goes on changing; with no limit, heavy tails cost california 3%
+MOST_BEND = 6.0  # stds over which a slope goes on changing; with no limit, heavy tails cost california 3%
 _CURVE_ERROR = 2.0  # since a square is not the only way to bend
 _NEARLY_EXACT = 0.4  # over the rows, a variance some 20 times what the ridge leaves to an exact relation
-_CONTRADICTION, _SURENESS = 6.0, 32  # stds given the row; the power of the share that the row explains
+CONTRADICTION, SURENESS = 6.0, 32  # stds given the row; the power of the share that the row explains
 _SLOPE_ERROR = 0.2  # of a pair's residual variance, for each squared std beyond the range
+
+
+class PairWeights(NamedTuple):
+    """[sources, features] what a source beyond its range adds to a prediction's gain, and to its errors."""
+
+    gain: Tensor  # for its squared distance from the mean
+    curve: Tensor  # for its squared bend
+    slope: Tensor  # for its squared excess
+    contradiction: Tensor  # for its surprise, given the rest of its row
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,14 +52,12 @@ class Extrapolation:
         used = excess.any(0).nonzero()[:, 0]
         edge = ((cells.clamp(*self.ends) - features.centre) / features.scale - normal.mean)[:, used]
         edge, excess = edge.where(excess[:, used] != 0, 0), excess[:, used]  # [rows, used]
-        slopes = _slopes(normal)[used]  # [used, features]
-        residual = normal.covariance.diagonal() - slopes * normal.covariance[used]
+        weights = self.pair_weights(normal, used)
 
-        gain = (edge + excess).square() @ (slopes.square() + residual / normal.rows)
-        bend = excess * (2 * edge + excess).clamp(-_MOST_BEND, _MOST_BEND)  # what the square gains out there
-        error = _CURVE_ERROR * bend.square() @ self.curvature[used].double()
-        error += _SLOPE_ERROR * excess.square() @ residual
-        inexact = variance * normal.rows.clamp(max=_ROWS) / _NEARLY_EXACT
+        gain = (edge + excess).square() @ weights.gain
+        bend = excess * (2 * edge + excess).clamp(-MOST_BEND, MOST_BEND)  # what the square gains out there
+        error = bend.square() @ weights.curve + excess.square() @ weights.slope
+        inexact = variance / exact_variance(normal)
         error *= inexact.clamp(max=1) ** 4  # a total holds at any distance
 
         # A cell that the rest of its row all but determines, and contradicts, is more likely an error.
@@ -59,10 +67,25 @@ class Extrapolation:
             ops, x.masked_fill(is_outside[:, features.firsts][:, features.owner], math.nan)
         )
         doubt = doubt[:, used].clamp(1e-9, 1)
-        miss = ((x - expected)[:, used].nan_to_num().abs() - _CONTRADICTION * doubt.sqrt()).clamp(min=0)
-        error += (miss.square() * (1 - doubt) ** _SURENESS / doubt) @ slopes.square()
+        miss = ((x - expected)[:, used].nan_to_num().abs() - CONTRADICTION * doubt.sqrt()).clamp(min=0)
+        error += (miss.square() * (1 - doubt) ** SURENESS / doubt) @ weights.contradiction
         own = features.membership * ~features.is_bent[:, None]
         return (gain @ own) / ((gain + error) @ own).clamp(min=1e-30)
+
+    def pair_weights(self, normal: Normal, sources: Tensor | slice) -> PairWeights:
+        slopes = _slopes(normal)[sources]
+        residual = normal.covariance.diagonal() - slopes * normal.covariance[sources]
+        return PairWeights(
+            gain=slopes.square() + residual / normal.rows,
+            curve=_CURVE_ERROR * self.curvature[sources].double(),
+            slope=_SLOPE_ERROR * residual,
+            contradiction=slopes.square(),
+        )
+
+
+def exact_variance(normal: Normal) -> Tensor:
+    """[] below which a gap's relation to its row counts as nearly exact."""
+    return _NEARLY_EXACT / normal.rows.clamp(max=_ROWS)
 
 
 def endless(count: int, device: torch.device) -> Tensor:

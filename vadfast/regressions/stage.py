@@ -24,7 +24,7 @@ from .sweep import Restriction, Sweep, truncated
 _SWEEP_CELLS = {"cpu": 1 << 23, "cuda": 1 << 26}  # at once
 _AMPLE_ROWS, _MOST_SWEEP_CELLS = 1024, 1 << 26  # the second is shared by the threads
 _CARD_BYTES_PER_CELL = 2500  # that is blended at once; a gap takes about 400
-_AMPLE_TRUST = 0.999  # a row whose gaps all have so much is not worth a second prediction
+AMPLE_TRUST = 0.999  # a row whose gaps all have so much is not worth a second prediction
 
 
 class Unfamiliar(NamedTuple):
@@ -79,7 +79,7 @@ class Regressions:
             firsts = block.features.firsts
             is_own = block.is_own[firsts]
             trust[:, block.features.column[firsts][is_own]] = block.trust(self.ops, values)[:, is_own]
-        kept = ((trust < _AMPLE_TRUST) & values.isnan()).any(1)
+        kept = ((trust < AMPLE_TRUST) & values.isnan()).any(1)
         hidden = values.masked_fill(is_outside[rows], math.nan)
         return Unfamiliar(rows[kept], hidden[kept], trust[kept]) if kept.any() else None
 

@@ -23,8 +23,6 @@ class Encoding(NamedTuple):
     low_mass: tl.tensor
     high_mass: tl.tensor
     clip: tl.tensor
-    least_familiar: tl.tensor
-    most_familiar: tl.tensor
     needs_latent: tl.tensor  # whether a gap takes anything from the latent model
 
 
@@ -44,7 +42,7 @@ def encode_rows(
     table: tl.tensor,  # of `Encoding`
     x: tl.tensor,  # float32 [rows, columns]
     tallies: tl.tensor,  # float32 [rows, 2] of the cells of x that are observed, and of the exact numbers
-    is_left: tl.tensor,  # int32 [rows] set where a row has a gap and an unfamiliar cell, or over `most_gaps`
+    is_left: tl.tensor,  # int32 [rows] set where a row has over `most_gaps`
     places: tl.tensor,  # gets the other rows that need the latent model
     count: tl.tensor,
     rows: tl.int64,
@@ -54,7 +52,7 @@ def encode_rows(
 ) -> None:
     row, active = own_rows(rows)
     zeros = tl.zeros((ROWS,), tl.int32)
-    gaps, latent_gaps, unfamiliar, observed, exact = zeros, zeros, zeros, zeros, zeros
+    gaps, latent_gaps, observed, exact = zeros, zeros, zeros, zeros
     for first in range(0, columns, STRIP):
         column = first + tl.arange(0, STRIP)[None, :]
         at, exists = row[:, None] * columns + column, active[:, None] & (column < columns)
@@ -69,12 +67,11 @@ def encode_rows(
         is_gap = exists & (cell != cell)
         gaps += count_in_row(is_gap)
         latent_gaps += count_in_row(is_gap & (own.needs_latent != 0))
-        unfamiliar += count_in_row((cell < own.least_familiar) | (cell > own.most_familiar))
         observed += count_in_row(y == y)
         exact += count_in_row(is_finite(y) & (column < numeric))
     tl.store(tallies + 2 * row, observed.to(tl.float32), active)
     tl.store(tallies + 2 * row + 1, exact.to(tl.float32), active)
-    left = ((gaps > 0) & (unfamiliar > 0)) | (gaps > most_gaps)
+    left = gaps > most_gaps
     tl.store(is_left + row, left.to(tl.int32), active)
     append(places, count, row, (latent_gaps > 0) & ~left)
 

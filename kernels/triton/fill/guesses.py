@@ -61,15 +61,11 @@ def write_guesses(
     for first in range(0, numeric, STRIP):
         column = first + tl.arange(0, STRIP)[None, :]
         at, inside = row[:, None] * columns + column, active[:, None] & (column < numeric)
-        own, cell = Allowed(*read_table(table, column, numeric, _ALLOWED)), tl.load(values + at, inside, 0.0)
+        own, cell = read_allowed(table, column, numeric), tl.load(values + at, inside, 0.0)
         mean = tl.load(expectation + row[:, None] * width + column, cell != cell, 0.0)
-        guess = clamp(mean, own.least, own.most)
-        faults += count_in_row((cell != cell) & (own.is_modelled != 0) & ~is_finite(guess))
-
-        guess = tl.where(own.spacing > 0, rounded(guess / own.spacing) * own.spacing, guess)
-        if most_codes > 0:
-            guess = _nearest_code(guess, codes + tl.minimum(column, numeric - 1), numeric, most_codes)
-        guess = tl.where((guess == 0) & (own.for_zero == own.for_zero), own.for_zero, guess)
+        is_faulty = (own.is_modelled != 0) & ~is_finite(clamp(mean, own.least, own.most))
+        faults += count_in_row((cell != cell) & is_faulty)
+        guess = allowed(mean, own, codes, column, numeric, most_codes)
         tl.store(filled + at, tl.where(cell != cell, guess, cell), inside)
 
     for categorical in range(columns - numeric):
@@ -82,6 +78,23 @@ def write_guesses(
         faults += (chosen != chosen).to(tl.int32)
         tl.store(filled + at, tl.where(code != code, chosen, code), active)
     append(places, count, row, faults > 0)
+
+
+@triton.jit
+def read_allowed(table: tl.tensor, column: tl.tensor, numeric: tl.tensor) -> Allowed:
+    return Allowed(*read_table(table, column, numeric, _ALLOWED))
+
+
+@triton.jit
+def allowed(
+    x: tl.tensor, own: Allowed, codes: tl.tensor, column: tl.tensor, numeric: tl.tensor, most_codes: tl.tensor
+) -> tl.tensor:
+    """The nearest values that the columns take."""
+    x = clamp(x, own.least, own.most)
+    x = tl.where(own.spacing > 0, rounded(x / own.spacing) * own.spacing, x)
+    if most_codes > 0:
+        x = _nearest_code(x, codes + tl.minimum(column, numeric - 1), numeric, most_codes)
+    return tl.where((x == 0) & (own.for_zero == own.for_zero), own.for_zero, x)
 
 
 @triton.jit

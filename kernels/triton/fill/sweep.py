@@ -29,7 +29,7 @@ _LIMITS = tl.constexpr(len(Limits._fields))
 @triton.jit(
     do_not_specialize=[
         *("cells", "chances", "is_left", "draws", "stride", "rows", "columns", "features", "swept", "keys"),
-        *("lines", "donor_depth", "states", "state_stride", "first_row"),
+        *("lines", "donor_depth", "states", "state_stride", "first_row", "ruled_rows"),
     ]
 )
 def sweep_rows(
@@ -57,12 +57,13 @@ def sweep_rows(
     keys: tl.int32,
     lines: tl.int32,
     donor_depth: tl.int32,
-    network: Network,  # these six are read only if it RESTRICTS
+    network: Network,  # these seven are read only if it RESTRICTS
     states: tl.tensor,  # [draws, lines, stride] of the rules, which each drawn cell narrows
     rule_keys: tl.tensor,  # [draws]
     rule_workspaces: tl.tensor,
     state_stride: tl.int64,  # between the draws
     first_row: tl.int64,
+    ruled_rows: tl.int64,  # the copies of unfamiliar rows follow them, and are drawn freely
     RESTRICTS: tl.constexpr,
     DEPTH: tl.constexpr,
     MOST_KEY_INPUT: tl.constexpr,
@@ -138,8 +139,10 @@ def sweep_rows(
                                 DONOR_STEPS,
                             )
                             # A NaN makes `write_guesses` leave the row out.
-                            drawn, is_kept = choose(domains, ruled, drawn, chance, is_gap, own, offer)
-                            is_latent &= is_kept
+                            is_ruled = is_gap & (row < ruled_rows)
+                            chosen, is_kept = choose(domains, ruled, drawn, chance, is_ruled, own, offer)
+                            drawn = tl.where(is_ruled, chosen, drawn)
+                            is_latent &= is_kept | ~is_ruled
                     # The latent model's later cells know nothing of one that it did not draw.
                     mixing = tl.where(is_gap & ~is_latent, 1.0, mixing)
                     tl.store(own_cells + column, drawn, is_gap)

@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 
 from ...data.transform import Transform
-from ...kernels.philox import Stream, derive_key
-from ...kernels.randomness import normal, uniform
 from ...kernels.torch_ops.quadrature import Curves
 from ...kernels.triton.fill import latent_draws as kernels
 from ...kernels.triton.fill.tables import table_of
@@ -20,6 +18,7 @@ from .chunk import Chunk
 from .encoding import Encoded
 from .features import query_table, write_features
 from .members import CardMember
+from .noise import Noise
 
 
 class _Picks(NamedTuple):
@@ -38,37 +37,27 @@ class LatentDraws:
         self._constants = _inverse(first.transform, keys), first_classes
 
     def __call__(
-        self,
-        chunk: Chunk,
-        rows: Encoded,
-        hashes: Tensor,
-        cells: Tensor,
-        draws: range,
-        seed: int,
-        first_row: int,
+        self, chunk: Chunk, rows: Encoded, hashes: Tensor, cells: Tensor, draws: range, noise: Noise
     ) -> None:
         """Fills the chosen rows' gaps in `cells` [draws, rows, columns], with the members taking turns."""
-
-        def stream(purpose: str, draw: int) -> Stream:
-            return Stream(derive_key(seed, purpose, draw), first_row)
-
         queries, turn = rows.x.new_empty(chunk.rows, self._queries.shape[1]), len(self._members)
         write_features(chunk, rows.x, self._queries, rows.chosen, queries)
         for first in draws[:turn]:
             own, member = range(first, draws.stop, turn), self._members[first % turn]
-            each = _pick(member, queries, hashes, rows.chosen, [stream("picks", draw) for draw in own])
-            for draw, picks in zip(own, each, strict=True):
-                z = _draw_latents(member, chunk, rows, picks, stream("refine", draw))
-                self._draw_cells(
-                    member, chunk, rows.chosen, z, stream("cells", draw), cells[draw - draws.start]
+            chances = [noise.uniform("picks", draw, 2) for draw in own]
+            for draw, picks in zip(own, _pick(member, queries, hashes, rows.chosen, chances), strict=True):
+                latents = member.member.decoder.latent_dim
+                z = _draw_latents(
+                    member, chunk, rows, picks, noise.normal("refine", draw, 1 + SAMPLES * latents)
                 )
+                normals = noise.normal("cells", draw, chunk.columns)
+                self._draw_cells(member, chunk, rows.chosen, z, normals, cells[draw - draws.start])
 
     def _draw_cells(
-        self, member: CardMember, chunk: Chunk, chosen: RowList, z: Tensor, stream: Stream, cells: Tensor
+        self, member: CardMember, chunk: Chunk, chosen: RowList, z: Tensor, noise: Tensor, cells: Tensor
     ) -> None:
         decoder = member.member.decoder
         member.decoder.decode(z, None, outputs := z.new_empty(chunk.rows, decoder.outputs), None)
-        noise = normal(member.member.ops, stream, chunk.rows, chunk.columns, z.device).contiguous()
         chunk.launch(
             kernels.draw_cells,
             *(outputs, decoder.floor.contiguous(), noise, *self._constants, *chosen, cells),
@@ -77,15 +66,14 @@ class LatentDraws:
 
 
 def _pick(
-    member: CardMember, queries: Tensor, hashes: Tensor, chosen: RowList, streams: list[Stream]
+    member: CardMember, queries: Tensor, hashes: Tensor, chosen: RowList, chances: list[Tensor]
 ) -> list[_Picks]:
-    """For each of the streams."""
+    """For each draw's `chances`, which are two uniforms for each row."""
     rows = len(queries)
-    chances = [uniform(member.member.ops, stream, rows, 2, queries.device) for stream in streams]
     log_mass, concentration = queries.new_empty(rows), queries.new_empty(rows)
     scales = queries.new_empty(rows, 2)
     member.bank.attend(queries, hashes, queries.new_empty(rows, 0), log_mass, concentration, scales, chosen)
-    picked = queries.new_empty(rows, len(streams), dtype=torch.int64)
+    picked = queries.new_empty(rows, len(chances), dtype=torch.int64)
     uniforms = torch.stack([each[:, 0] for each in chances], dim=1)
     member.bank.pick(queries, hashes, scales, uniforms, picked, chosen)
     entries = picked.T.contiguous()
@@ -95,8 +83,8 @@ def _pick(
     ]
 
 
-def _draw_latents(member: CardMember, chunk: Chunk, rows: Encoded, picks: _Picks, stream: Stream) -> Tensor:
-    """[rows, latents], set in the chosen rows."""
+def _draw_latents(member: CardMember, chunk: Chunk, rows: Encoded, picks: _Picks, noise: Tensor) -> Tensor:
+    """[rows, latents], set in the chosen rows. `noise` is as `sample_about_modes` takes it."""
     x, count, decoder = rows.x, chunk.rows, member.member.decoder
     latents, padded = decoder.latent_dim, member.decoder.packing.padded.latents
     bank = member.member.bank.z.contiguous()
@@ -111,7 +99,6 @@ def _draw_latents(member: CardMember, chunk: Chunk, rows: Encoded, picks: _Picks
     rounds = Rounds(STEPS, MOST_ROUNDS, CONVERGED)
     member.decoder.find_modes(x, bank, picks.entry, refined, rounds, found, normals)
 
-    noise = normal(member.member.ops, stream, count, 1 + SAMPLES * latents, x.device).contiguous()
     samples, z = x.new_empty(count * SAMPLES, latents), x.new_empty(count, latents)
     log_ratios, log_lik = x.new_empty(len(samples)), x.new_empty(len(samples))
     sizes = latents, SAMPLES, padded

@@ -42,8 +42,6 @@ class Encoding:
             low_mass=padded(transform.censored[0], -math.inf),
             high_mass=padded(transform.censored[1], math.inf),
             clip=padded(transform.clip.clamp(max=LARGEST), math.inf),
-            least_familiar=regressions.ends[0],
-            most_familiar=regressions.ends[1],
             needs_latent=needs_latent,
         )
         self._table, self._is_needed = table_of(table), bool(needs_latent.any())

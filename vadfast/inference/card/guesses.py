@@ -17,12 +17,12 @@ from .chunk import Chunk
 
 class Guesses:
     def __init__(self, transform: Transform, regressions: Regressions, first_classes: Tensor) -> None:
-        self._codes = _codes(transform, regressions.schema)
-        self._constants = _allowed(transform, regressions), self._codes, first_classes
+        self.allowed, self.codes = _allowed(transform, regressions), _codes(transform, regressions.schema)
+        self._constants = self.allowed, self.codes, first_classes
 
     def __call__(self, chunk: Chunk, answers: Tensor, filled: Tensor, left: RowList, is_drawn: bool) -> None:
         """`answers` are the rows' expectations, or one draw. `left` gets the rows that are not `filled`."""
-        most_codes, numeric = self._codes.shape
+        most_codes, numeric = self.codes.shape
         chunk.launch(
             kernels.write_guesses,
             *(chunk.values, answers, *self._constants, chunk.is_left, filled, *left),

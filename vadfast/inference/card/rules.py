@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import triton
 from torch import Tensor
+from torch.nn import functional
 
 from ...kernels.philox import derive_key
 from ...kernels.triton import launching
@@ -30,12 +31,14 @@ class Truncation(NamedTuple):
     states: Tensor  # [draws, lines, rows]
     keys: Tensor  # int64 [draws] of their noise
     first_row: int
+    rows: int  # that have states; the rest are copies
 
     def arguments(self, rows: slice, programs: int) -> tuple[object, ...]:
         """Those that `sweep_rows` takes, for a part of the rows."""
         states = self.states[:, :, rows]
         workspaces = _workspaces(states[0], programs)
-        return self.network, states, self.keys, workspaces, states.stride(0), self.first_row + rows.start
+        sizes = states.stride(0), self.first_row + rows.start, self.rows - rows.start
+        return self.network, states, self.keys, workspaces, *sizes
 
 
 class RuleStages:
@@ -73,13 +76,15 @@ class Problem:
         """A class that the rules refuse is replaced by chances that the group-bys have not changed."""
         return expectation.clone() if self._rules.is_class_voted else expectation
 
-    def truncation(self, draws: range, seed: int, first_row: int) -> Truncation:
+    def truncation(self, draws: range, seed: int, first_row: int, slots: int) -> Truncation:
+        """For a chunk that has so many `slots` after these rows."""
         start = self._states.clone()
         self._launch(kernels.give_cells, self.known, start, *self.known.shape, 0)
         keys = [derive_key(derive_key(seed, "retry", 0), "truncation", draw) for draw in draws]
         bits = torch.from_numpy(np.array(keys, np.uint64).view(np.int64))
-        states = start.repeat(len(draws), 1, 1)
-        return Truncation(self._rules.network, states, launching.upload(bits, start.device), first_row)
+        states = functional.pad(start, (0, slots)).repeat(len(draws), 1, 1)
+        sent = launching.upload(bits, start.device)
+        return Truncation(self._rules.network, states, sent, first_row, len(self.known))
 
     def solve(self, chunk: Chunk, filled: Tensor, expectation: Tensor | None, left: RowList) -> None:
         """Moves the cells of `filled` that break a rule. `left` gets the rows in which that fails.
@@ -88,18 +93,18 @@ class Problem:
         """
         rules, is_draw = self._rules, expectation is None
         states = self._states.clone() if is_draw else self._states
-        chances = filled if expectation is None else expectation
+        own, chances = filled[: len(self.known)], filled if expectation is None else expectation
         self._launch(
             kernels.solve_rows,
-            *(filled, states, chunk.is_left, chances, self.known, chunk.values, rules.first_classes),
-            *(*left, chunk.rows, chunk.columns, rules.numeric, chances.shape[1], int(is_draw)),
+            *(own, states, chunk.is_left, chances, self.known, chunk.values, rules.first_classes),
+            *(*left, *self.known.shape, rules.numeric, chances.shape[1], int(is_draw)),
         )
 
     def _launch(self, kernel: object, rows: Tensor, states: Tensor, *others: object) -> None:
         most = _PROGRAMS_PER_PROCESSOR * launching.processors(rows.device)
         programs = min(triton.cdiv(len(rows), CELLS.value), most)
-        arguments = rows, self._rules.network, states, _workspaces(states, programs), *others
-        launching.launch(kernel, programs, CELL_WARPS, *arguments, num_stages=1, maxnreg=MOST_REGISTERS)
+        arguments = self._rules.network, states, _workspaces(states, programs), *others
+        launching.launch(kernel, programs, CELL_WARPS, rows, *arguments, num_stages=1, maxnreg=MOST_REGISTERS)
 
 
 def _workspaces(states: Tensor, programs: int) -> Tensor:

@@ -8,8 +8,7 @@ import triton
 from torch import Tensor
 from torch.nn import functional
 
-from ...kernels.philox import Stream, derive_key
-from ...kernels.randomness import generator, uniform
+from ...kernels.randomness import generator
 from ...kernels.torch_ops.cells import INPUTS
 from ...kernels.triton import launching
 from ...kernels.triton.fill import sweep as kernels
@@ -25,6 +24,7 @@ from ...regressions.linear.normal import Normal
 from ...regressions.stage import Regressions
 from .chunk import Chunk
 from .conditioning import Conditioner
+from .noise import Noise
 from .predictors import compiled_in, predictors_of
 from .rules import Truncation
 
@@ -32,12 +32,12 @@ _Part = TypeVar("_Part", Normal, ObservedRows)
 
 _FACTOR_CELLS = 1 << 27  # at once
 _PROGRAMS_PER_PROCESSOR = 16  # several times what one holds
-_NO_RULES = None, None, None, None, 0, 0  # in place of `Truncation.arguments`
+_NO_RULES = None, None, None, None, 0, 0, 0  # in place of `Truncation.arguments`
 
 
 class Sweeps:
     def __init__(self, regressions: Regressions) -> None:
-        self._regressions, self._blocks = regressions, []
+        self._blocks = []
         is_done = torch.zeros_like(regressions.latent_draws)
         for block in regressions.blocks:
             self._blocks.append(_BlockSweep(block, is_done[block.features.column], regressions.starts))
@@ -48,18 +48,14 @@ class Sweeps:
         chunk: Chunk,
         cells: Tensor,
         draws: range,
-        seeds: tuple[int, int],
-        first_row: int,
+        seed: int,
+        noise: Noise,
         truncation: Truncation | None,
     ) -> None:
-        """Completes `cells` [draws, rows, columns]. The `seeds` are of the coefficients and the noise."""
-        streams = [Stream(derive_key(seeds[1], "sweep", draw), first_row) for draw in draws]
-        sizes = chunk.rows, chunk.columns + 1
-        chances = torch.stack(
-            [uniform(self._regressions.ops, each, *sizes, cells.device) for each in streams]
-        )
+        """Completes `cells` [draws, rows, columns]. The `seed` is that of the coefficients."""
+        chances = torch.stack([noise.uniform("sweep", draw, chunk.columns + 1) for draw in draws])
         for index, block in enumerate(self._blocks):
-            block(chunk, cells, chances, block.parameters(seeds[0], index, draws), truncation)
+            block(chunk, cells, chances, block.parameters(seed, index, draws), truncation)
 
 
 class _BlockSweep:
