@@ -19,6 +19,7 @@ FILL_KERNELS = (
 )
 DRAW_KERNELS = ("choose_redrawn", "sample_about_modes", "choose_latents", "draw_cells", "sweep_rows")
 RULE_KERNELS = ("settle_rows", "give_cells", "solve_rows")
+WIDE_KERNELS = ("decode_wide", "find_wide_modes")
 TRITON_KERNELS = (
     *("step_tiles", "update_decoder", "weigh_tiles", "masked_gaussian", "reparameterize", "latent_adam"),
     *("attend", "pick", "condition", "train_networks", "run_network", "run_trees"),
@@ -55,12 +56,13 @@ def _sanitized(
 
 _RACES, _ON_THE_CARD = "a_full_card_matches", "not on-host and not test_compile and not cpu-"
 _FILL_TESTS = "tests/inference/test_card_fill.py tests/inference/test_card_rules.py"
+_WIDE_TESTS = "tests/kernels/triton/test_wide.py"
 STAGES = {
     "build": [_python("setup.py -q build_ext --inplace")],
     "kernels": [
         _python("-m benchmarks.gpu.selfcheck")._replace(retries=ASSEMBLER_SETTINGS, seconds=90),
         _tests("tests/kernels/test_gpu_launch.py", _RACES),
-        _tests(_FILL_TESTS, "not simulated and not another_shape", workers=4),
+        _tests(f"{_FILL_TESTS} {_WIDE_TESTS}", "not simulated and not another_shape", workers=4),
         _python("-m benchmarks.gpu.targets --parts kernels --rows 2000000"),
     ],
     "tests": [_tests("tests/kernels", f"{_ON_THE_CARD} and not offsets and not {_RACES}")],
@@ -78,6 +80,7 @@ STAGES = {
             "as_torch_does and not another_shape",
             _FILL_TESTS,
         ),
+        _sanitized("memcheck", WIDE_KERNELS, "reference or lanes", _WIDE_TESTS),
         _sanitized("racecheck", CUDA_KERNELS, "cuda"),  # it takes Triton's own reductions for races
     ],
     "speed": [_python("-m benchmarks.gpu.targets --parts ops training")],

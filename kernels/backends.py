@@ -22,7 +22,7 @@ NAMES = tuple(_CLASSES)
 # On an H100, each of Triton's kernels is as fast as its CUDA twin or faster, and it has more of them.
 _PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
 _AUTOMATIC: set[Ops] = set()  # those that "auto" chose, and that may go without their tile kernels
-_Fused = tuple[str, int, int, int] | None  # an op of the fused kernels, and the sizes that its binaries have
+_Fused = tuple[str, int, int, int] | None  # an op of the fused or wide kernels, and the sizes to check it at
 
 
 class UnavailableError(RuntimeError):

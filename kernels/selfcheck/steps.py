@@ -29,7 +29,10 @@ def check_steps(steps: Steps, device: torch.device) -> None:
 
 @torch.inference_mode(False)
 def check_fused(steps: Steps, device: torch.device, op: str, latents: int, width: int, depth: int) -> None:
-    """One op, on a decoder that the fused kernels pad to these sizes. It has several heads of each kind."""
+    """One op, on a decoder that the fused kernels pad to these sizes. It has several heads of each kind.
+
+    The op "wide" is both of the wide kernels.
+    """
     _check(steps, device, (op,), latents - 3, (width - 5,) * depth, (18, 2, 13))
 
 
@@ -109,23 +112,41 @@ def _gauss_newton(steps: Steps, problem: Problem, uniform: _Uniform) -> dict[str
     return steps.gauss_newton(problem.decoder, problem.x, start, 1, True)._asdict()
 
 
-def _find_modes(steps: Steps, problem: Problem, uniform: _Uniform) -> dict[str, Tensor | None]:
+def _find_modes(
+    steps: Steps, problem: Problem, uniform: _Uniform, is_fused: bool = True
+) -> dict[str, Tensor | None]:
     """Two such rounds. Only Triton has the op, so any other backend takes them one by one."""
     decoder, x, start = problem.decoder, problem.x, problem.latents.mean.contiguous()
+    places = uniform(len(x)).argsort().int()
     if steps.ops.name != "triton":
         first = steps.gauss_newton(decoder, x, start, 1, False)
         mode = steps.gauss_newton(decoder, x, first.z, 1, False)
         log_evidence = mode.log_lik - 0.5 * mode.z.square().sum(1) - 0.5 * mode.log_det
         return {"outputs": mode.outputs, "log_lik": mode.log_lik, "log_evidence": log_evidence}
-    from ..triton.fused.calls import Modes, PackedMlp, Rounds
+    from ..triton.fused.calls import PackedMlp
+    from ..triton.laplace import Modes, Rounds
     from ..triton.lists import RowList
+    from ..triton.wide.calls import WideMlp
 
     assert isinstance(decoder, Mlp)
     found = Modes(x.new_empty(len(x), decoder.outputs), x.new_empty(len(x)), x.new_empty(len(x)))
-    places = uniform(len(x)).argsort().int()
     chosen = RowList(places, places.new_full((1,), len(x)))
-    PackedMlp(decoder).find_modes(x, start, None, chosen, Rounds(1, 2, -1.0), found)
+    network = PackedMlp(decoder) if is_fused else WideMlp(decoder)
+    network.find_modes(x, start, None, chosen, Rounds(1, 2, -1.0), found)
     return found._asdict()
+
+
+def _wide(steps: Steps, problem: Problem, uniform: _Uniform) -> dict[str, Tensor | None]:
+    decoder, x, z = problem.decoder, problem.x, uniform(TABLE_ROWS, 2, problem.decoder.latent_dim) - 0.5
+    if steps.ops.name != "triton":
+        outputs, log_lik = steps.decode(decoder, z), steps.decode(decoder, z, x)
+    else:
+        from ..triton.wide.calls import WideMlp
+
+        assert isinstance(decoder, Mlp)
+        outputs, log_lik = z.new_empty(len(z), 2, decoder.outputs), z.new_empty(len(z), 2)
+        WideMlp(decoder).decode(z.flatten(0, 1), x, outputs, log_lik)
+    return {"decoded": outputs, "score": log_lik} | _find_modes(steps, problem, uniform, is_fused=False)
 
 
 def _schedule() -> Tensor:
@@ -139,4 +160,5 @@ _OPS = {
     "decode": _decode,
     "gauss_newton": _gauss_newton,
     "find_modes": _find_modes,
+    "wide": _wide,
 }

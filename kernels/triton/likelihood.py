@@ -74,7 +74,7 @@ def score(
     for categorical in range(shape.categoricals):
         first, end = read_logits(plan, shape, categorical)
         code = tl.load(cells + shape.columns + categorical, active, 0.0)[:, None]
-        total += _categorical(
+        total += softmax_in_place(
             lanes + first * LANES, end - first, code, active[:, None] & (code == code), GRADIENTS
         )
     return tl.sum(total, 1)
@@ -122,14 +122,17 @@ def gaussian(x: tl.tensor, mean: tl.tensor, raw: tl.tensor, noise: Noise) -> Gau
 
 
 @triton.jit
-def _categorical(
+def softmax_in_place(
     logits: tl.tensor,  # [LANES, 1] pointers to the first
     classes: tl.tensor,
     code: tl.tensor,  # [LANES, 1], as is `observed`
     observed: tl.tensor,
     GRADIENTS: tl.constexpr,
 ) -> tl.tensor:
-    """Returns [LANES, STRIP] terms, of which the observed class's log probability is the only one not 0."""
+    """Replaces the logits by their gradients, or else by the probabilities.
+
+    Returns [LANES, STRIP] terms, of which the observed class's log probability is the only one not 0.
+    """
     top, mass = tl.full((LANES, 1), -INF, tl.float32), tl.zeros((LANES, 1), tl.float32)
     for start in range(0, classes, STRIP):
         label = start + tl.arange(0, STRIP)[None, :]

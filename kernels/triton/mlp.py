@@ -11,6 +11,7 @@ from .plan import LANES, Shape, read_layer
 from .products import has_bfloat16, precise_product, product, split
 
 BLOCK, DEPTH = tl.constexpr(64), tl.constexpr(32)  # a product's columns at once, and its terms
+WARPS = 4  # given 8, Triton moves a product's sums between two layouts for every block of terms
 
 
 @triton.jit
@@ -38,6 +39,34 @@ def forward(work: tl.tensor, weights: tl.tensor, plan: tl.tensor, shape: Shape) 
 
 
 @triton.jit
+def push_tangent(
+    work: tl.tensor,
+    tangents: tl.tensor,  # [LANES, 1] pointers to a run like that of the values, in which z's is set
+    results: tl.tensor,  # likewise for the means and the logits, which are `stride` features apart
+    stride: tl.tensor,
+    weights: tl.tensor,
+    plan: tl.tensor,
+    shape: Shape,
+) -> None:
+    """Forward-mode differentiation, by the slopes that `forward` left."""
+    lanes = work + tl.arange(0, LANES)[:, None]
+    for index in range(shape.layers):
+        layer, is_last = read_layer(plan, index), index == shape.layers - 1
+        outputs = tl.where(is_last, shape.raw_stds - shape.means, layer.outputs)
+        for start in range(0, outputs, BLOCK):
+            unit = start + tl.arange(0, BLOCK)[None, :]
+            exists = unit < outputs
+            before, matrix = tangents + layer.source * LANES, weights + layer.matrix + unit * layer.inputs
+            out = _product(before, True, LANES, matrix, exists, 1, layer.inputs, None, True)
+            if is_last:
+                tl.store(results + unit * stride * LANES, out, exists)
+            else:
+                slope = tl.load(lanes + (layer.target + unit) * LANES, exists, 0.0)
+                tl.store(tangents + (layer.target - shape.slopes + unit) * LANES, out * slope, exists)
+        tl.debug_barrier()
+
+
+@triton.jit
 def activate(out: tl.tensor, silu: tl.tensor) -> tl.tuple:
     """The value and the slope. Either activation is out x gate, which keeps NaN."""
     if silu != 0:
@@ -51,7 +80,7 @@ def activate(out: tl.tensor, silu: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def backward(work: tl.tensor, weights: tl.tensor, plan: tl.tensor, shape: Shape) -> None:
-    """From the outputs' gradients to those of every layer's, and of z, which must start at 0."""
+    """From the outputs' gradients to those of every layer's, and onto that of z, which must be set."""
     lanes = work + tl.arange(0, LANES)[:, None]
     for done in range(shape.layers):
         layer = read_layer(plan, shape.layers - 1 - done)

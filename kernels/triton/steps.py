@@ -17,19 +17,22 @@ from . import launching
 from . import tiles as triton_tiles
 from .fused.calls import PackedMlp
 from .fused.packing import MOST_MODE_WIDTH, MOST_NEWTON_LATENTS, padded_sizes
+from .mlp import WARPS
 from .ops import _rule_arguments, _stream_arguments
 from .plan import LANES, Call, Shape, shape_of, write_plan
 from .tiles import UPDATE_BLOCK
+from .wide.calls import WideMlp
 
 Tensors = tuple[Tensor, ...]
 
-WARPS = 4  # given 8, Triton moves a product's sums between two layouts for every block of terms
 # A tile is one program's work, so past these a layer is better spread over the card by torch.
 MOST_FEATURES, MOST_WEIGHTS = 4096, 1 << 19
 # The workspaces together stay below the L2 cache of an A100 or H100. The card has no say, so that the
 # order of the gradient's sum is the same on all of them.
 CACHE_BYTES, MOST_PROGRAMS = 36 << 20, 256
 WEIGHING_LANES = 16  # for each row, so that a few rows with many samples still fill a tile
+# No size is compiled into the wide kernels, so one decoder tries them. It has several blocks of each part.
+WIDE_CHECK = ("wide", 20, 72, 2)
 
 
 def fits(decoder: Mlp) -> bool:
@@ -132,14 +135,21 @@ class TritonSteps(Steps):
     def packed(self, op: str, decoder: Decoder) -> PackedMlp | None:
         """None unless the fused kernels can run `op` on the decoder."""
         assert isinstance(decoder, Mlp)
-        padded, weights = padded_sizes(decoder), decoder.weights
-        if weights.is_cuda and torch.cuda.get_device_capability(weights.device) < (8, 0):  # no bfloat16
+        padded = padded_sizes(decoder)
+        if _is_on_an_old_card(decoder):
             return None
         if op != "decode" and decoder.latent_dim > MOST_NEWTON_LATENTS:
             return None
         if op == "find_modes" and padded and padded.width > MOST_MODE_WIDTH:
             return None
         return PackedMlp(decoder) if padded and self._is_sound((op, *padded)) else None
+
+    def for_fills(self, op: str, decoder: Decoder) -> PackedMlp | WideMlp | None:
+        """The fused kernels, or else the wide ones. None if the card can run neither."""
+        assert isinstance(decoder, Mlp)
+        if _is_on_an_old_card(decoder):
+            return None
+        return self.packed(op, decoder) or (WideMlp(decoder) if self._is_sound(WIDE_CHECK) else None)
 
     def _over_rows(self, kernel: Any, problem: Problem, shape: Shape, rows: Tensor, *others: object) -> None:
         """One launch, with all the rows as its batch."""
@@ -195,6 +205,11 @@ class _Training:
                 (self._replay or self._step)()
                 self._warm = True
         return self._bound[: len(copied[0])].clone(), self._gradient.clone()
+
+
+def _is_on_an_old_card(decoder: Mlp) -> bool:
+    """It has neither bfloat16, which the fused kernels need, nor tf32, without which the wide ones spill."""
+    return decoder.weights.is_cuda and torch.cuda.get_device_capability(decoder.weights.device) < (8, 0)
 
 
 def _key(shape: Shape, programs: int, held: Tensors) -> tuple[object, ...]:

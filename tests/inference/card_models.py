@@ -76,6 +76,8 @@ RULES = (
     _implication(TOWN, WHOLE, (1, 2, -3, 3), excludes=True),
     _implication(TWO_VALUED, TOWN, (0.5, 0.5, 1, 2), excludes=True),
 )
+# For `many_classes`: most rows must take one of the last few.
+LATE_CLASSES = (_implication(0, 2, (-0.5, 9, 35, 39)), _implication(1, 3, (-9, 0.5, 66, 69)))
 # No row can meet both, but intervals show that only once one of the cells has a value.
 CONTRADICTIONS = (
     _implication(SIZE, TOWN, (0, 0, 0, 0), (1, 1, 1, 2), (2, 2, 3, 3)),
@@ -211,6 +213,19 @@ def _only_categories():
     return _shaped(hide(table), kinds=dict.fromkeys(range(5), "category"))
 
 
+def many_classes():
+    """One category has features in the regressions, and the other is a key there."""
+    table = correlated(1200, 4, noise=0.3)
+    ranks = table.argsort(0).argsort(0) / len(table)
+    table[:, 2:] = np.floor(ranks[:, 2:] * [40, 70])
+    model, rows = _shaped(hide(table), kinds={2: "category", 3: "category"}, members=1)
+    assert model.members[0].decoder.classes == (40, 70)
+    (block,) = model.regressions.blocks
+    half = torch.full_like(block.weights.latent, 0.5)
+    block = replace(block, weights=replace(block.weights, latent=half, latent_draws=half))
+    return replace(model, regressions=replace(model.regressions, blocks=[block])), rows
+
+
 def _wide():
     """Its encoder has too many inputs for the fused kernel. One row is half empty, and one mostly."""
     model, rows = _shaped(hide(correlated(600, 100, noise=0.3), 0.1), members=1)
@@ -226,4 +241,6 @@ SHAPES = {
     "empty columns": _empty_columns,
     "only categories": _only_categories,
     "wide": _wide,
+    "many classes": many_classes,
+    "wide decoder": lambda: _shaped(hide(correlated(300, 12, noise=0.3)), hidden=(70, 66), latent_dim=9),
 }

@@ -127,7 +127,7 @@ def check_draws(model, rows, hashes, draws):
     ("route", "count"), [("bank", 32), ("one member", ROWS), pytest.param("two with banks", 32, marks=slow)]
 )
 def test_each_route_fills_as_torch_does(route, count, monkeypatch):
-    monkeypatch.setattr("vadfast.kernels.triton.fused.calls._JACOBIAN_CELLS", 1)  # one program takes all rows
+    monkeypatch.setattr("vadfast.kernels.triton.fused.calls.JACOBIAN_CELLS", 1)  # one program takes all rows
     model, rows = model_for(route), rows_with_gaps(count)
     hashes = model.members[0].bank.hashes[:count]  # each closes an entry
     if route != "bank":  # without the group-bys, a key stays a gap
@@ -183,7 +183,7 @@ def test_a_row_that_diverges_raises_as_in_torch():
         by_kernels(model, rows)
 
 
-@pytest.mark.parametrize("change", [{"noise": "fixed"}, {"hidden": (65,)}, {"classes": (33, 3)}], ids=str)
+@pytest.mark.parametrize("change", [{"noise": "fixed"}, {"hidden": (2048,)}, {"latent_dim": 65}], ids=str)
 def test_a_decoder_that_the_kernels_do_not_cover_goes_through_torch(change):
     card = on_card(busy_model())
     members = [replace(each, decoder=replace(each.decoder, **change)) for each in card.members]
@@ -252,6 +252,24 @@ def test_a_chunk_on_the_simulated_card_takes_at_most_50_launches_and_one_wait(ro
     assert len(counts.launches) <= 50, counts.launches
     assert len(counts.waits) == 1, counts.waits
     assert set(counts.launches) >= set(FILL_KERNELS)
+
+
+@simulated
+@pytest.mark.parametrize("job", JOBS)
+def test_a_wide_decoder_takes_no_more_launches_or_waits(job):
+    narrow = model_for("two with banks" if job == "fill" else "bank")
+    members = [replace(each, decoder=_widened(each.decoder)) for each in narrow.members]
+    wide = replace(
+        narrow, members=members, amortised=narrow.amortised and replace(narrow.amortised, members=members)
+    )
+    counts, usual = counted(job, wide), counted(job, narrow)
+    assert (len(counts.launches), len(counts.waits)) == (len(usual.launches), 1)
+    assert "find_wide_modes" in counts.launches
+
+
+def _widened(decoder):
+    wide = replace(decoder, hidden=(144,) * 3)
+    return replace(wide, weights=torch.zeros(wide.size()))
 
 
 @simulated

@@ -13,12 +13,14 @@ from benchmarks.gpu_stages import RULE_KERNELS
 from tests.conftest import GPU
 from tests.inference.card_models import (
     CONTRADICTIONS,
+    LATE_CLASSES,
     ROUTES,
     RULES,
     SIZE,
     STORE,
     TOWN,
     busy_model,
+    many_classes,
     moved,
     whole_rows,
     without_the_latent_model,
@@ -116,6 +118,20 @@ def test_the_kernels_keep_the_rules_as_torch_does(count, seed, left):
     # The rules must matter in far more rows than that.
     free, _ = on_host(replace(model, found=()), rows, count, seed)
     assert (~are_close(free, wanted)).any(2).double().mean() > 0.4
+
+
+@slow
+@pytest.mark.parametrize("count", [0, 1], ids=["fill", "draw"])
+def test_a_rule_can_choose_among_many_classes(count, left):
+    model, rows = many_classes()
+    members = [replace(each, bank=each.bank.take(slice(50))) for each in model.members]
+    rules = LATE_CLASSES[: 1 if count else 2]  # no sweep draws the second category, so the host would mend it
+    model, rows[:, 2:] = replace(model, members=members, found=rules), torch.nan
+    found = by_kernels(model, rows, count)[0][0]
+    assert_agree(found, on_host(model, rows, count)[0][0], rows)
+    assert (found[rows[:, 0] > -0.5, 2] >= 35).all()
+    assert count or (found[rows[:, 1] < 0.5, 3] >= 66).all()
+    assert sum(left) < 0.2 * len(rows)
 
 
 def contradicted_rows():

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.gpu_stages import DRAW_KERNELS, FILL_KERNELS, RULE_KERNELS
+from benchmarks.gpu_stages import DRAW_KERNELS, FILL_KERNELS, RULE_KERNELS, WIDE_KERNELS
 from vadfast.kernels.native.cuda import CudaOps
 
 ROOT = Path(__file__).parents[2]
@@ -57,7 +57,7 @@ def compile_triton(capability, group, cache):
         assert kernel["cubin"], kernel
         assert kernel["target"].startswith(f"sm_{capability}"), kernel
         # Every card gives a program the second, and every card with bfloat16 the first.
-        assert kernel["shared_bytes"] <= (99 if group == "wide" else 48) << 10, kernel
+        assert kernel["shared_bytes"] <= (99 if group == "fused128" else 48) << 10, kernel
         assert kernel["reused"], kernel
         assert kernel["atomics"] == (kernel["op"] in WITH_ATOMICS), kernel
         assert kernel["float64"] == (kernel["op"] in IN_FLOAT64), kernel
@@ -96,7 +96,8 @@ def test_the_tile_kernels_compile_for_a_card_without_bfloat16(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("capability", "group"), [(90, "fused"), *([(80, "fused"), (86, "wide"), (90, "wide")] if SWEEP else [])]
+    ("capability", "group"),
+    [(90, "fused"), *([(80, "fused"), (86, "fused128"), (90, "fused128")] if SWEEP else [])],
 )
 def test_the_fused_kernels_have_one_binary_for_each_padded_size_and_no_wgmma(capability, group, tmp_path):
     _, *kernels = compile_triton(capability, group, tmp_path)
@@ -104,6 +105,15 @@ def test_the_fused_kernels_have_one_binary_for_each_padded_size_and_no_wgmma(cap
     for kernel in kernels:
         assert kernel["tensor_core_instructions"], kernel
         assert not kernel["wgmma"], kernel  # with which they gave wrong results on an H100
+
+
+@pytest.mark.skipif(not SWEEP, reason="set VADFAST_SWEEP=1")
+@either_card
+def test_two_binaries_serve_every_decoder_that_the_fused_kernels_do_not(capability, tmp_path):
+    kernels = compile_triton(capability, "wide", tmp_path)
+    assert tuple(kernel["op"] for kernel in kernels) == WIDE_KERNELS
+    for kernel in kernels:
+        assert kernel["stack_bytes"] <= 1024, kernel
 
 
 @pytest.mark.skipif(not SWEEP, reason="set VADFAST_SWEEP=1")

@@ -6,7 +6,7 @@ import triton.language as tl
 from ..cells import INPUTS
 from ..lists import listed
 from .prediction import CELLS, Predictors, Tile, correct, on_point_masses, read_blend, unit_and_share, view_of
-from .tables import STRIP, clamp, lerp, own_rows
+from .tables import ROWS, STRIP, clamp, lerp, own_rows
 
 
 @triton.jit(do_not_specialize=["values", "cell_counts", "rows", "columns", "features", "width", "keys"])
@@ -62,13 +62,16 @@ def complete_classes(
     numeric: tl.int32,
     width: tl.int32,
 ) -> None:
-    """In a gap, a category's commonest class has what the others leave. There are at most STRIP classes."""
+    """In a gap, a category's commonest class has what the others leave."""
     row, active = own_rows(rows)
     for categorical in range(columns - numeric):
         code = tl.load(values + row * columns + numeric + categorical, active, 0.0)
         base = tl.load(bases + categorical)
         is_wanted = (code != code) & (base >= 0)
-        place = tl.load(first_classes + categorical) + tl.arange(0, STRIP)[None, :]
-        is_other = (place < tl.load(first_classes + categorical + 1)) & (place != base)
-        others = tl.load(expectation + row[:, None] * width + place, is_wanted[:, None] & is_other, 0.0)
+        start, stop = tl.load(first_classes + categorical), tl.load(first_classes + categorical + 1)
+        others = tl.zeros((ROWS, STRIP), tl.float64)
+        for first in range(start.to(tl.int32), stop.to(tl.int32), STRIP):
+            place = first + tl.arange(0, STRIP)[None, :]
+            is_other = is_wanted[:, None] & (place < stop) & (place != base)
+            others += tl.load(expectation + row[:, None] * width + place, is_other, 0.0)
         tl.store(expectation + row * width + base, 1 - tl.sum(others, 1), is_wanted)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ..lists import append
-from .tables import INF, STRIP, clamp, count_in_row, is_finite, own_rows, read_table, rounded
+from .tables import INF, ROWS, STRIP, clamp, count_in_row, is_finite, own_rows, read_table, rounded
 
 
 class Allowed(NamedTuple):
@@ -54,7 +54,6 @@ def write_guesses(
     most_codes: tl.int32,
     is_drawn: tl.int32,  # then `expectation` has rows like the values, with a class for each category
 ) -> None:
-    """No categorical column may have more than STRIP classes."""
     row, exists = own_rows(rows)
     faults = tl.load(is_left + row, exists, 0)
     active = exists & (faults == 0)
@@ -100,12 +99,21 @@ def allowed(
 @triton.jit
 def _likeliest(expectation: tl.tensor, first_class: tl.tensor, is_wanted: tl.tensor) -> tl.tensor:
     """float64 [ROWS] the first such class, or NaN if any chance is not finite."""
-    label = tl.arange(0, STRIP)[None, :]
-    place = tl.load(first_class) + label
-    is_read = is_wanted[:, None] & (place < tl.load(first_class + 1))
-    chances = tl.load(expectation[:, None] + place, is_read, -INF)
-    likeliest = tl.min(tl.where(chances == tl.max(chances, 1, keep_dims=True), label, STRIP), 1)
-    return tl.where(count_in_row(is_read & ~is_finite(chances)) > 0, float("nan"), likeliest.to(tl.float64))
+    start = tl.load(first_class).to(tl.int32)
+    classes = tl.load(first_class + 1).to(tl.int32) - start
+    top = tl.full((ROWS,), -INF, tl.float64)
+    likeliest, faults = tl.zeros((ROWS,), tl.int32), tl.zeros((ROWS,), tl.int32)
+    for first in range(0, classes, STRIP):
+        label = first + tl.arange(0, STRIP)[None, :]
+        is_read = is_wanted[:, None] & (label < classes)
+        chances = tl.load(expectation[:, None] + start + label, is_read, -INF)
+        most = tl.max(chances, 1)
+        likeliest = tl.where(
+            most > top, tl.min(tl.where(chances == most[:, None], label, classes), 1), likeliest
+        )
+        top = tl.maximum(top, most)
+        faults += count_in_row(is_read & ~is_finite(chances))
+    return tl.where(faults > 0, float("nan"), likeliest.to(tl.float64))
 
 
 @triton.jit

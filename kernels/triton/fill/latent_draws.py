@@ -8,7 +8,7 @@ import triton.language as tl
 
 from ..lists import append, listed
 from .means import MAX_RAW_STD, refinement_weight
-from .tables import INF, ROWS, STRIP, clamp, count_in_row, read_table
+from .tables import INF, ROWS, STRIP, clamp, count_in_row, read_logits, read_table, softmax_scale
 
 _ROOT_2 = tl.constexpr(math.sqrt(2))
 
@@ -106,7 +106,7 @@ def choose_latents(
     sample, latent = tl.arange(0, SAMPLES)[None, :], tl.arange(0, LATENTS)[None, :]
     refined, at = tl.load(is_refined + row, active, 0) != 0, row * SAMPLES + sample
     scores = tl.load(log_lik + at, refined, 0.0) + tl.load(log_ratios + at, refined, 0.0)
-    chosen = _choose(scores, tl.load(noise + row * (1 + SAMPLES * latents), refined, 0.0), SAMPLES)[:, None]
+    chosen = _choose(scores, _uniform(tl.load(noise + row * (1 + SAMPLES * latents), refined, 0.0)))[:, None]
     exists = active & (latent < latents)
     sampled = tl.load(samples + (row * SAMPLES + chosen) * latents + latent, exists & refined, 0.0)
     entry = tl.load(bank + tl.load(picked + row, active, 0) * latents + latent, exists, 0.0)
@@ -127,7 +127,6 @@ def draw_cells(
     numeric: tl.int32,
     width: tl.int32,
 ) -> None:
-    """No categorical column may have more than STRIP classes."""
     if tl.program_id(0) * ROWS >= tl.load(count):
         return
     row, active = listed(places, count, tl.program_id(0), ROWS)
@@ -145,22 +144,38 @@ def draw_cells(
 
     for categorical in range(columns - numeric):
         start, stop = tl.load(first_classes + categorical), tl.load(first_classes + categorical + 1)
-        place, code_at = start + tl.arange(0, STRIP)[None, :], cells + row * columns + numeric + categorical
-        code = tl.load(code_at, active, 0.0)
-        logits = tl.where(place < stop, tl.load(decoded + place, (code != code) & (place < stop), 0.0), -INF)
-        chance = tl.load(noise + row * columns + numeric + categorical, code != code, 0.0)
-        drawn = _choose(logits, chance, stop - start)[:, None].to(tl.float64)
-        has_failed = count_in_row(logits != logits)[:, None] > 0
-        tl.store(code_at, drawn, (code != code) & ~has_failed)
+        at = row * columns + numeric + categorical
+        code = tl.load(cells + at, active, 0.0)
+        chance = _uniform(tl.load(noise + at, code != code, 0.0))
+        drawn = _draw_class(decoded + start, (stop - start).to(tl.int32), chance, code != code)
+        tl.store(cells + at, drawn, code != code)
 
 
 @triton.jit
-def _choose(scores: tl.tensor, eps: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """[ROWS] one of the first `count` places, by the softmax of `scores` and standard normals [ROWS, 1]."""
+def _draw_class(logits: tl.tensor, classes: tl.tensor, chance: tl.tensor, is_gap: tl.tensor) -> tl.tensor:
+    """float64 [ROWS, 1] by the inverse of the distribution function, or NaN if any logit is NaN."""
+    top, mass = softmax_scale(logits, classes, is_gap)
+    before, drawn = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS,), tl.int32)
+    for first in range(0, classes, STRIP):
+        label = first + tl.arange(0, STRIP)[None, :]
+        share = tl.exp(read_logits(logits, label, classes, is_gap) - top) / mass
+        drawn += count_in_row((label < classes - 1) & (before + tl.cumsum(share, 1) < chance))
+        before += tl.sum(share, 1, keep_dims=True)
+    return tl.where(mass == mass, drawn[:, None].to(tl.float64), float("nan"))
+
+
+@triton.jit
+def _choose(scores: tl.tensor, chance: tl.tensor) -> tl.tensor:
+    """[ROWS] one place, by the softmax of `scores`."""
     odds = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
     passed = tl.cumsum(odds / tl.sum(odds, 1, keep_dims=True), 1)
-    is_before_last = tl.arange(0, scores.shape[1])[None, :] < count - 1
-    return count_in_row(is_before_last & (passed < 0.5 + 0.5 * tl.erf(eps / _ROOT_2)))
+    is_before_last = tl.arange(0, scores.shape[1])[None, :] < scores.shape[1] - 1
+    return count_in_row(is_before_last & (passed < chance))
+
+
+@triton.jit
+def _uniform(normal: tl.tensor) -> tl.tensor:
+    return 0.5 + 0.5 * tl.erf(normal / _ROOT_2)
 
 
 @triton.jit

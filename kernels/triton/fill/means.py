@@ -8,7 +8,18 @@ import triton.language as tl
 from ... import decoder, reference
 from ..lists import append, listed
 from ..quadrature import curve_mean
-from .tables import INF, ROWS, STRIP, clamp, count_in_row, is_finite, lerp, read_table
+from .tables import (
+    INF,
+    ROWS,
+    STRIP,
+    clamp,
+    count_in_row,
+    is_finite,
+    lerp,
+    read_logits,
+    read_table,
+    softmax_scale,
+)
 
 MAX_RAW_STD, HALF_LOG_2PI = tl.constexpr(decoder.MAX_RAW_STD), tl.constexpr(reference.HALF_LOG_2PI)
 
@@ -91,7 +102,6 @@ def average_members(
     least_fit: tl.float32,
     FAR_WORSE: tl.constexpr,
 ) -> None:
-    """No categorical column may have more than STRIP classes."""
     if tl.program_id(0) * ROWS >= tl.load(count):
         return
     flat_row, flat_active = listed(places, count, tl.program_id(0), ROWS)
@@ -140,21 +150,22 @@ def average_members(
         faults += count_in_row(exists & (own.centre == own.centre) & ~is_finite(total))
 
     for categorical in range(categoricals):
-        place = tl.load(first_classes + categorical) + tl.arange(0, STRIP)[None, :]
-        is_class = place < tl.load(first_classes + categorical + 1)
-        exists, total = active & is_class, tl.zeros((ROWS, STRIP), tl.float64)
-        for member in range(members):
-            weight, evidence = _weight_and_evidence(answers, member)
-            line = member * stride + row
-            logits = tl.load(outputs + line * (width + numeric) + place, exists & (weight != 0), 0.0)
-            logits = tl.where(is_class, logits, -INF)
-            odds = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
-            refined = (odds / tl.sum(odds, 1, keep_dims=True)).to(tl.float64)
-            in_bank = tl.load(bank_means + line * width + place, exists & (has_bank != 0), 0.0)
-            mean = lerp(in_bank.to(tl.float64), refined, weight.to(tl.float64))
-            total += _odds(evidence, best, members, FAR_WORSE) / mass * mean
-        tl.store(expectation + row * width + place, total, exists)
-        faults += count_in_row(exists & ~is_finite(total))
+        start = tl.load(first_classes + categorical).to(tl.int32)
+        classes = tl.load(first_classes + categorical + 1).to(tl.int32) - start
+        for first in range(0, classes, STRIP):
+            label = first + tl.arange(0, STRIP)[None, :]
+            exists, total = active & (label < classes), tl.zeros((ROWS, STRIP), tl.float64)
+            for member in range(members):
+                weight, evidence = _weight_and_evidence(answers, member)
+                line, has_mode = member * stride + row, active & (weight != 0)
+                logits = outputs + line * (width + numeric) + start
+                top, odds = softmax_scale(logits, classes, has_mode)
+                refined = (tl.exp(read_logits(logits, label, classes, has_mode) - top) / odds).to(tl.float64)
+                in_bank = tl.load(bank_means + line * width + start + label, exists & (has_bank != 0), 0.0)
+                mean = lerp(in_bank.to(tl.float64), refined, weight.to(tl.float64))
+                total += _odds(evidence, best, members, FAR_WORSE) / mass * mean
+            tl.store(expectation + row * width + start + label, total, exists)
+            faults += count_in_row(exists & ~is_finite(total))
 
     cells = tl.load(tallies + 2 * flat_row, flat_active, 0.0)
     fit = tl.reshape(worst, (ROWS,)) / tl.maximum(cells, 1.0)

@@ -81,3 +81,24 @@ def asinh(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def sinh(x: tl.tensor) -> tl.tensor:
     return 0.5 * (tl.exp(x) - tl.exp(-x))
+
+
+@triton.jit
+def softmax_scale(
+    logits: tl.tensor,  # [ROWS, 1] pointers to the first
+    classes: tl.tensor,
+    is_read: tl.tensor,  # [ROWS, 1]; the other rows have logits of 0
+) -> tuple[tl.tensor, tl.tensor]:
+    """[ROWS, 1] the largest logit, and the sum of the odds against it. A NaN reaches that sum."""
+    top, mass = tl.full((ROWS, 1), -INF, tl.float32), tl.zeros((ROWS, 1), tl.float32)
+    for first in range(0, classes, STRIP):
+        logit = read_logits(logits, first + tl.arange(0, STRIP)[None, :], classes, is_read)
+        higher = tl.maximum(top, tl.max(logit, 1, keep_dims=True))
+        mass = mass * tl.exp(top - higher) + tl.sum(tl.exp(logit - higher), 1, keep_dims=True)
+        top = higher
+    return top, mass
+
+
+@triton.jit
+def read_logits(logits: tl.tensor, label: tl.tensor, classes: tl.tensor, is_read: tl.tensor) -> tl.tensor:
+    return tl.where(label < classes, tl.load(logits + label, is_read & (label < classes), 0.0), -INF)

@@ -1,6 +1,6 @@
 """The outputs, buffers and grids of the fused kernels. No call waits for the device."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -9,33 +9,14 @@ from torch import Tensor
 from ...decoder import Mlp
 from ...gauss_newton import Mode, empty_mode
 from .. import launching
+from ..laplace import JACOBIAN_CELLS, Modes, Normals, Rounds
 from ..lists import RowList
 from ..products import PART
 from . import mlp, modes, newton
 from .packing import HEAD, packing_of
 
 WARPS = 2  # each takes 16 rows of a tile through all the layers, so no activation passes between them
-_JACOBIAN_CELLS = 1 << 27  # at once
 _PROGRAMS_PER_PROCESSOR = 4  # of `find_modes`, whose registers leave room for no more
-
-
-class Rounds(NamedTuple):
-    steps: int  # in each
-    most: int
-    converged: float  # a row stops once a further step is expected to gain no more nats than this
-
-
-class Modes(NamedTuple):
-    outputs: Tensor  # [rows, outputs]
-    log_lik: Tensor  # [rows]
-    log_evidence: Tensor  # [rows] by the Laplace approximation
-
-
-class Normals(NamedTuple):
-    """The Laplace approximations themselves."""
-
-    modes: Tensor  # [rows, latents]
-    inverse_roots: Tensor  # [rows, latents, padded latents] W, such that W' W is the covariance
 
 
 class PackedMlp:
@@ -43,6 +24,7 @@ class PackedMlp:
 
     def __init__(self, decoder: Mlp) -> None:
         self.decoder, self.packing = decoder, packing_of(decoder)
+        self.padded_latents = self.packing.padded.latents
         size, part = len(self.packing.sources), torch.bfloat16 if PART.value.is_bf16() else torch.float32
         packed = decoder.weights.new_empty(4, size, dtype=part)
         arguments = (decoder.weights.contiguous(), self.packing.sources, packed, size)
@@ -63,7 +45,7 @@ class PackedMlp:
     def gauss_newton(self, x: Tensor, start: Tensor, steps: int, root: bool) -> Mode:
         rows, latents = start.shape
         mode = empty_mode(self.decoder, x, root)
-        size = max(_JACOBIAN_CELLS // (latents * self.packing.located_heads * HEAD.value), 1)
+        size = max(JACOBIAN_CELLS // (latents * self.packing.located_heads * HEAD.value), 1)
         for part in (slice(first, first + size) for first in range(0, rows, size)):
             self._round(
                 x[part], start[part], steps, Mode._make(each if each is None else each[part] for each in mode)
@@ -87,7 +69,7 @@ class PackedMlp:
         """
         padded, heads = self.packing.padded, self.packing.located_heads
         size = modes.workspace_size(padded.latents, heads)
-        most = min(_PROGRAMS_PER_PROCESSOR * launching.processors(x.device), _JACOBIAN_CELLS // size)
+        most = min(_PROGRAMS_PER_PROCESSOR * launching.processors(x.device), JACOBIAN_CELLS // size)
         programs = min(triton.cdiv(len(x), mlp.LANES.value), max(most, 1))
         # The kernel leaves an absent tensor alone, so any other of its type can stand in for it.
         picks = x.new_empty(1, dtype=torch.int64) if picked is None else picked

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 from ..likelihood import INF, gaussian, read_noise
+from ..lists import own_share, refill
 from ..maths import exp, log, reciprocal, sqrt
 from .likelihood import Data, score
 from .mlp import LANES, Network, forward, read_network
@@ -67,19 +68,11 @@ def find_modes(
     square = jacobian + sizes.located_heads * (HEAD * LATENTS * LANES)
     inverse_root = square + LATENTS * LATENTS * LANES
 
-    share = tl.cdiv(tl.load(count), tl.num_programs(0) * LANES) * LANES
-    following = tl.program_id(0) * share
-    stop = tl.minimum(following + share, tl.load(count))
+    following, stop = own_share(count, LANES)
     row, z = tl.zeros((LANES, 1), tl.int64), tl.zeros((LANES, LATENTS), tl.float32)
     rounds_left = tl.zeros((LANES, 1), tl.int32)  # 0 in a free lane
     while (following < stop) | (tl.max(rounds_left) > 0):
-        free = (rounds_left == 0).to(tl.int32)
-        # The free lanes before each one. Triton 3.6 fails to compile this as a running sum.
-        earlier = tl.where(tl.arange(0, LANES)[None, :] < lane, tl.reshape(free, (1, LANES)), 0)
-        slot = following + tl.sum(earlier, 1, keep_dims=True)
-        is_new = (free != 0) & (slot < stop)
-        following += tl.sum(free)
-        row = tl.where(is_new, tl.load(places + slot, is_new, 0).to(tl.int64), row)
+        row, is_new, following = refill(places, row, rounds_left == 0, following, stop)
         line = tl.where(is_picked != 0, tl.load(picked + row, is_new & (is_picked != 0), 0), row)
         z = tl.where(is_new, load_latents(starts, line, is_new, network, LATENTS), z)
         rounds_left = tl.where(is_new, most_rounds, rounds_left)

@@ -64,11 +64,15 @@ class Packing(NamedTuple):
     sources: Tensor  # int32 [packed weights] where each is among the decoder's, or _NO_WEIGHT
 
 
+def padded_latents(decoder: Mlp) -> int:
+    return int(max(triton.next_power_of_2(decoder.latent_dim), _LEAST_LATENTS))
+
+
 def padded_sizes(decoder: Mlp) -> Padded | None:
     """None if the fused kernels do not cover the decoder."""
     if not decoder.hidden or max(decoder.classes, default=0) > HEAD.value:
         return None
-    latents = max(triton.next_power_of_2(decoder.latent_dim), _LEAST_LATENTS)
+    latents = padded_latents(decoder)
     width = max(triton.next_power_of_2(max(decoder.hidden)), _LEAST_WIDTH)
     fits = latents <= MOST_LATENTS and width <= MOST_WIDTH and len(decoder.hidden) <= MOST_DEPTH
     return Padded(latents, width, len(decoder.hidden)) if fits else None

@@ -2,7 +2,8 @@
 
 Run as a module in a process of its own, without TRITON_INTERPRET. The real launchers are called on CPU
 tensors, so the signatures and specialisations are those of a real launch; only the launch is left out.
-Its arguments are a compute capability, such as 90, and then `ops`, `tiles`, `fused`, `wide` or `fill`.
+Its arguments are a compute capability, such as 90, and then `ops`, `tiles`, `fused`, `fused128`,
+`wide` or `fill`.
 """
 
 import collections
@@ -18,7 +19,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.gpu_stages import DRAW_KERNELS, FILL_KERNELS, RULE_KERNELS
+from benchmarks.gpu_stages import DRAW_KERNELS, FILL_KERNELS, RULE_KERNELS, WIDE_KERNELS
 from tests.inference.card_models import ROUTES, RULES, amortised, busy_model, moved
 from tests.kernels.problems import (
     PROBLEMS,
@@ -32,6 +33,7 @@ from tests.kernels.problems import (
 from tests.kernels.step_problems import STEP_OPS, decoder_problem, step_problem
 from tests.kernels.target import call
 from vadfast.kernels import backends
+from vadfast.kernels.decoder import Mlp
 from vadfast.kernels.latent_rule import LatentRule
 from vadfast.kernels.philox import Stream
 from vadfast.kernels.triton import bank as triton_bank
@@ -45,7 +47,11 @@ from vadfast.kernels.triton import tiles as triton_tiles
 from vadfast.kernels.triton import trees as triton_trees
 from vadfast.kernels.triton.fused import mlp as fused_mlp
 from vadfast.kernels.triton.fused import newton as fused_newton
+from vadfast.kernels.triton.laplace import Modes, Normals, Rounds
+from vadfast.kernels.triton.lists import RowList
 from vadfast.kernels.triton.ops import TritonOps
+from vadfast.kernels.triton.wide import modes as wide_modes
+from vadfast.kernels.triton.wide.calls import WideMlp
 from vadfast.model.bank import no_hashes
 
 
@@ -102,8 +108,16 @@ FUSED_MODELS = {
         {"latents": 1, "hidden": (1, 2, 3), "columns": 1, "classes": (), "noise": "fixed", "batch": 13},
         {"latents": 16, "hidden": (48,) * 3, "columns": 0, "classes": (32, 16), "samples": 1, "skip": False},
     ],
-    "wide": [{"latents": 32, "hidden": (128,) * 3}, {"latents": 17, "hidden": (65, 1, 1), "columns": 500}],
+    "fused128": [
+        {"latents": 32, "hidden": (128,) * 3},
+        {"latents": 17, "hidden": (65, 1, 1), "columns": 500},
+    ],
 }
+WIDE_MODELS = [
+    {"latents": 48, "hidden": (288,) * 3, "columns": 64},
+    {"latents": 1, "hidden": (), "batch": 13},
+]
+DECODER_TENSORS = ("floor", "limits", "weights")
 BENCHMARK = {"noise": "column", "activation": "relu", "samples": 1, "classes": (), "row_weights": None}
 TILE_MODELS = {
     "default": {"latents": 12, "hidden": (64,) * 3, "columns": 20, "noise": "cell"},
@@ -264,6 +278,23 @@ def compile_fused(group):
         print(json.dumps({"op": first.name} | line | resources(first)))
 
 
+def compile_wide():
+    for name in WIDE_KERNELS:
+        setattr(wide_modes, name, CompileOnly(getattr(wide_modes, name)))
+    for options, wanted in zip(WIDE_MODELS, (True, False), strict=True):
+        problem = decoder_problem("gauss_newton", noise="cell", **options)
+        tensors = {name: value if wanted else misaligned(value) for name, value in problem.items()}
+        network = WideMlp(Mlp(**problem["layout"], **{name: tensors[name] for name in DECODER_TENSORS}))
+        x, z, places = tensors["x"], tensors["start"], torch.zeros(1, dtype=torch.int32)
+        network.decode(z, *((x, None, x) if wanted else (None, x, None)))
+        picked, normals = (places.long(), Normals(x, x)) if wanted else (None, None)
+        rounds = Rounds(3, 16, 0.5) if wanted else Rounds(1, 1, -1.0)
+        network.find_modes(x, z, picked, RowList(places, places), rounds, Modes(x, x, x), normals)
+    for name in WIDE_KERNELS:
+        first, other = getattr(wide_modes, name).launches
+        print(json.dumps({"op": name} | describe(first, other) | resources(first)))
+
+
 def compile_fill():
     """Each route, with and without rules, on chunks whose sizes and alignments Triton would specialise on."""
     binaries = collections.defaultdict(list)
@@ -311,5 +342,5 @@ def compile_ops():
 
 if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentGpu(int(sys.argv[1])))
-    groups = {"ops": compile_ops, "tiles": compile_tiles, "fill": compile_fill}
+    groups = {"ops": compile_ops, "tiles": compile_tiles, "wide": compile_wide, "fill": compile_fill}
     groups.get(sys.argv[2], lambda: compile_fused(sys.argv[2]))()

@@ -100,7 +100,7 @@ def test_a_row_depends_on_neither_its_neighbours_nor_its_place(triton_target, mo
     alone = triton_target.run(
         "gauss_newton", problem | {n: problem[n][row : row + 1] for n in ("x", "start")}
     )
-    monkeypatch.setattr("vadfast.kernels.triton.fused.calls._JACOBIAN_CELLS", 6 * 128)  # six rows at once
+    monkeypatch.setattr("vadfast.kernels.triton.fused.calls.JACOBIAN_CELLS", 6 * 128)  # six rows at once
     together = triton_target.run("gauss_newton", problem)
     assert all(same_bits(one[0], whole[row]) for one, whole in zip(alone, together, strict=True))
     assert together[2][row + 1].isnan()

@@ -10,7 +10,7 @@ from ...data.transform import Transform
 from ...kernels.torch_ops.quadrature import Curves
 from ...kernels.triton.fill import latent_draws as kernels
 from ...kernels.triton.fill.tables import table_of
-from ...kernels.triton.fused.calls import Modes, Normals, Rounds
+from ...kernels.triton.laplace import Modes, Normals, Rounds
 from ...kernels.triton.lists import RowList
 from ..draws import SAMPLES
 from ..laplace import CONVERGED, MOST_ROUNDS, STEPS
@@ -86,7 +86,7 @@ def _pick(
 def _draw_latents(member: CardMember, chunk: Chunk, rows: Encoded, picks: _Picks, noise: Tensor) -> Tensor:
     """[rows, latents], set in the chosen rows. `noise` is as `sample_about_modes` takes it."""
     x, count, decoder = rows.x, chunk.rows, member.member.decoder
-    latents, padded = decoder.latent_dim, member.decoder.packing.padded.latents
+    latents, padded = decoder.latent_dim, member.decoder.padded_latents
     bank = member.member.bank.z.contiguous()
     is_refined, refined = x.new_empty(count, dtype=torch.int32), chunk.new_lists(1)
     attention = picks.log_mass, picks.concentration, picks.chance

@@ -13,7 +13,7 @@ from ...kernels.decoder import Mlp
 from ...kernels.ops import Ops
 from ...kernels.triton.fill import means
 from ...kernels.triton.fill.tables import table_of
-from ...kernels.triton.fused.calls import Modes, Rounds
+from ...kernels.triton.laplace import Modes, Rounds
 from ...kernels.triton.lists import RowList
 from ...kernels.triton.ops import TransposedBank
 from ...kernels.triton.steps import TritonSteps
@@ -141,12 +141,12 @@ class LatentMeans:
 def _guess(ops: Ops, network: Mlp) -> Callable[[Tensor], Tensor]:
     """From an encoder's inputs to the rows' starts."""
     steps = select_steps(ops, network)
-    packed = steps.packed("decode", network) if isinstance(steps, TritonSteps) else None
+    kernels = steps.for_fills("decode", network) if isinstance(steps, TritonSteps) else None
 
     def guess(inputs: Tensor) -> Tensor:
-        if packed is None:  # too many inputs for the fused kernel
+        if kernels is None:  # too many inputs for a tile
             return network.network(inputs, network.weights)
-        packed.decode(inputs, None, starts := inputs.new_empty(len(inputs), network.outputs), None)
+        kernels.decode(inputs, None, starts := inputs.new_empty(len(inputs), network.outputs), None)
         return starts
 
     return guess

@@ -6,12 +6,15 @@ from ...kernels.torch_ops.bank import Entries
 from ...kernels.triton.fused.calls import PackedMlp
 from ...kernels.triton.ops import TransposedBank
 from ...kernels.triton.steps import TritonSteps
+from ...kernels.triton.wide.calls import WideMlp
 from ...model.member import Member
+
+_MOST_LATENTS = 64  # a tile's samples of them lie in registers
 
 
 class CardMember(NamedTuple):
     member: Member
-    decoder: PackedMlp
+    decoder: PackedMlp | WideMlp
     bank: TransposedBank
 
 
@@ -23,7 +26,9 @@ def card_members(members: list[Member]) -> list[CardMember] | None:
             member.uses_bank and member.decoder.noise == "cell" and isinstance(member.steps, TritonSteps)
         ):
             return None
-        if (decoder := member.steps.packed("find_modes", member.decoder)) is None:
+        if member.decoder.latent_dim > _MOST_LATENTS:
+            return None
+        if (decoder := member.steps.for_fills("find_modes", member.decoder)) is None:
             return None
         result.append(CardMember(member, decoder, bank_of(member)))
     return result

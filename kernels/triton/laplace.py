@@ -1,0 +1,26 @@
+"""The arguments and results of the kernels that find rows' modes, whether fused or wide."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+JACOBIAN_CELLS = 1 << 27  # at once
+
+
+class Rounds(NamedTuple):
+    steps: int  # in each
+    most: int
+    converged: float  # a row stops once a further step is expected to gain no more nats than this
+
+
+class Modes(NamedTuple):
+    outputs: Tensor  # [rows, outputs]
+    log_lik: Tensor  # [rows]
+    log_evidence: Tensor  # [rows] by the Laplace approximation
+
+
+class Normals(NamedTuple):
+    """The Laplace approximations themselves."""
+
+    modes: Tensor  # [rows, latents]
+    inverse_roots: Tensor  # [rows, latents, padded latents] W, such that W' W is the covariance
