@@ -40,7 +40,8 @@ def read(path: str | os.PathLike[str]) -> tuple[Arrays, Info]:
             "Check that the path is the model's, and not the data's"
         )
     try:
-        with safetensors.safe_open(os.fspath(path), "np") as file:
+        # A mapped file would count twice in the process's memory until it is closed.
+        with safetensors.safe_open(os.fspath(path), "np", backend="pread") as file:
             version = (file.metadata() or {}).get(_VERSION_KEY, "")
             names = file.keys()
             arrays = {name: file.get_tensor(name) for name in names} if version in _READABLE else {}
