@@ -31,6 +31,11 @@ _FIRST = (
     "test_backends.py",
     "test_fit.py",
 )
+# These test statistics. Beside another worker, their threads would only wait for each other's cores.
+_ON_ONE_THREAD = {
+    *("analysis", "experiments", "inference", "lookups", "model", "pooling", "regressions", "report"),
+    *("rules", "structure", "supervised", "test_benchmarks.py", "test_estimators.py", "test_gpu.py"),
+}
 
 
 def pytest_collection_modifyitems(items):
@@ -42,6 +47,15 @@ def pytest_collection_finish():
     """Or each full garbage collection would walk the libraries and the thousands of collected tests."""
     gc.freeze()
     gc.set_threshold(20_000)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def threads_of_a_worker(request):
+    usual, folder = torch.get_num_threads(), request.path.relative_to(Path(__file__).parent).parts[0]
+    if "PYTEST_XDIST_WORKER" in os.environ and folder in _ON_ONE_THREAD:
+        torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(usual)
 
 
 @pytest.fixture(scope="session", autouse=True)
