@@ -60,7 +60,7 @@ _WIDE_TESTS = "tests/kernels/triton/test_wide.py"
 STAGES = {
     "build": [_python("setup.py -q build_ext --inplace")],
     "kernels": [
-        _python("-m benchmarks.gpu.selfcheck")._replace(retries=ASSEMBLER_SETTINGS, seconds=90),
+        _python("-m benchmarks.gpu.selfcheck")._replace(retries=ASSEMBLER_SETTINGS, seconds=120),
         _tests("tests/kernels/test_gpu_launch.py", _RACES),
         _tests(f"{_FILL_TESTS} {_WIDE_TESTS}", "not simulated and not another_shape", workers=4),
         _python("-m benchmarks.gpu.targets --parts kernels --rows 2000000"),
@@ -80,7 +80,7 @@ STAGES = {
             "as_torch_does and not another_shape",
             _FILL_TESTS,
         ),
-        _sanitized("memcheck", WIDE_KERNELS, "reference or lanes", _WIDE_TESTS),
+        _sanitized("memcheck", WIDE_KERNELS, "a_round_and or lanes", _WIDE_TESTS),
         _sanitized("racecheck", CUDA_KERNELS, "cuda"),  # it takes Triton's own reductions for races
     ],
     "speed": [_python("-m benchmarks.gpu.targets --parts ops training")],

@@ -27,8 +27,10 @@ def test_a_whole_run_matches_the_reference(backend, device, preset, request):
 
     assert_allclose(model.history["loss"], expected.history["loss"], rtol=1e-4, equal_nan=False)
     check(model.sample(4), expected.sample(4), 1e-3)
-    if preset == "default":  # the paper's inference takes hundreds of steps, too many to interpret
+    # The paper's inference takes hundreds of steps, too many to interpret.
+    if preset == "default" or backend != "triton" or device.type == "cuda":
         check(model.posteriors.mean, expected.posteriors.mean, 1e-3)
+    if preset == "default":
         check(model.impute(table[:6].to(device)), expected.impute(table[:6]), 1e-2)
         assert np.isfinite(model.impute(table[:2].numpy())).all()
         assert np.isfinite(model.draw(table[:6].numpy(), n=1)).all()

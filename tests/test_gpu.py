@@ -139,6 +139,14 @@ def test_a_large_chunk_grows_with_the_card_unless_it_stays_on_the_host(columns, 
     assert TorchImputer.chunk_rows(imputer, 1, on_host) == rows
 
 
+def test_a_chunk_shrinks_for_a_category_of_many_classes(monkeypatch):
+    monkeypatch.setattr("vadfast.structure.torch_imputer.memory_of", lambda device: 8 << 30)
+    schema = mock.Mock(modelled=range(21), numeric=range(20), classes=(3000,))
+    imputer = mock.Mock(_ensemble=mock.Mock(device=torch.device("cuda", 0)), schema=schema)
+    # The expectations, the queries and the members' answers take about 32 bytes for each class.
+    assert 10_000 < TorchImputer.chunk_rows(imputer, 20, False) < (2 << 30) / (32 * 3000)
+
+
 def test_members_take_turns_on_their_own_streams_and_end_as_they_do_on_one(monkeypatch):
     streams, run_epoch, options = [], trainer.Trainer.run_epoch, MLP | {"preset": "paper", "members": 2}
 

@@ -63,7 +63,7 @@ with open("results.pickle", "wb") as file:
 
 def small_install(folder):
     [commands] = [each for each in blocks(read("docs/guide/serving.md"), "sh") if "--no-deps" in each]
-    return install(folder, re.search(r"pip install (numpy.*)", commands)[1].split())
+    return install(folder, re.findall(r"[a-z]+", re.search(r"pip install (numpy.*)", commands)[1]))
 
 
 def install(folder, names):

@@ -76,8 +76,8 @@ RULES = (
     _implication(TOWN, WHOLE, (1, 2, -3, 3), excludes=True),
     _implication(TWO_VALUED, TOWN, (0.5, 0.5, 1, 2), excludes=True),
 )
-# For `many_classes`: most rows must take one of the last few.
-LATE_CLASSES = (_implication(0, 2, (-0.5, 9, 35, 39)), _implication(1, 3, (-9, 0.5, 66, 69)))
+# For `many_classes`. They leave only the last few.
+LATE_CLASSES = (_implication(0, 2, (-0.5, 9, 35, 39)), _implication(1, 3, (-9, -1, 66, 69)))
 # No row can meet both, but intervals show that only once one of the cells has a value.
 CONTRADICTIONS = (
     _implication(SIZE, TOWN, (0, 0, 0, 0), (1, 1, 1, 2), (2, 2, 3, 3)),
@@ -226,6 +226,19 @@ def many_classes():
     return replace(model, regressions=replace(model.regressions, blocks=[block])), rows
 
 
+def _wide_by_its_classes():
+    """A row that lacks both categories lacks most of its features, but few of its cells."""
+    table = correlated(1200, 4, noise=0.3)
+    table[:, 2:] = table[:, 2:].argsort(0).argsort(0) * 50 // len(table)
+    model, rows = _shaped(hide(table), kinds={2: "category", 3: "category"}, members=1)
+    rows[:, :2], rows[:, 2:] = torch.tensor(table[:30, :2]), np.nan
+    return model, rows[:3]
+
+
+def most_latents():
+    return _shaped(hide(correlated(300, 50, noise=0.3), 0.05), latent_dim=48, members=1)
+
+
 def _wide():
     """Its encoder has too many inputs for the fused kernel. One row is half empty, and one mostly."""
     model, rows = _shaped(hide(correlated(600, 100, noise=0.3), 0.1), members=1)
@@ -241,6 +254,8 @@ SHAPES = {
     "empty columns": _empty_columns,
     "only categories": _only_categories,
     "wide": _wide,
+    "wide by its classes": _wide_by_its_classes,
+    "most latents": most_latents,
     "many classes": many_classes,
     "wide decoder": lambda: _shaped(hide(correlated(300, 12, noise=0.3)), hidden=(70, 66), latent_dim=9),
 }

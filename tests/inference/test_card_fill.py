@@ -144,9 +144,8 @@ def test_the_kernels_draw_as_torch_does():
     assert not len(check_draws(model, rows, model.members[0].bank.hashes[:32], range(3, 5)))
 
 
-@slow  # every run has such rows among those of the found rules
 @pytest.mark.usefixtures("without_races")
-@pytest.mark.parametrize("has_latent_model", [False, True])
+@pytest.mark.parametrize("has_latent_model", [False, pytest.param(True, marks=slow)])
 def test_rows_beyond_the_training_range_fall_back_as_in_torch(has_latent_model, monkeypatch):
     monkeypatch.setattr("vadfast.inference.card.ensemble.usual_slots", lambda rows: 2)  # it must start again
     model, rows = busy_model(), far_out(rows_with_gaps(64 if has_latent_model else 20))

@@ -125,13 +125,13 @@ def test_the_kernels_keep_the_rules_as_torch_does(count, seed, left):
 def test_a_rule_can_choose_among_many_classes(count, left):
     model, rows = many_classes()
     members = [replace(each, bank=each.bank.take(slice(50))) for each in model.members]
-    rules = LATE_CLASSES[: 1 if count else 2]  # no sweep draws the second category, so the host would mend it
-    model, rows[:, 2:] = replace(model, members=members, found=rules), torch.nan
+    model, rows[:, 2:] = replace(model, members=members, found=LATE_CLASSES), torch.nan
     found = by_kernels(model, rows, count)[0][0]
     assert_agree(found, on_host(model, rows, count)[0][0], rows)
     assert (found[rows[:, 0] > -0.5, 2] >= 35).all()
-    assert count or (found[rows[:, 1] < 0.5, 3] >= 66).all()
-    assert sum(left) < 0.2 * len(rows)
+    assert (found[rows[:, 1] < -1, 3] >= 66).all()
+    # Only the second category has too many classes for the kernels' search.
+    assert 0 < sum(left) <= (~(rows[:, 1] > -1)).sum() < (rows[:, 0] > -0.5).sum()
 
 
 def contradicted_rows():

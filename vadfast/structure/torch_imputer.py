@@ -30,6 +30,7 @@ from .structure import Structure
 
 # On a card, a chunk of cheap rows is sized by its memory, of which a fill then takes a tenth to a fifth.
 _CARD_BYTES_PER_CELL, _LEAST_WIDTH = 512, 32
+_LEAST_CARD_BYTES_PER_CELL = 160  # five times what each class of a row takes, so any chunk fits
 
 
 @contextlib.contextmanager
@@ -76,7 +77,8 @@ class TorchImputer(Imputer):
             return self._step if is_cheap or (on_host and copies > 1) else usual
         width = len(self.schema.numeric) + sum(self.schema.classes)  # of a row's expectation
         large = memory_of(device) // (_CARD_BYTES_PER_CELL * max(width, _LEAST_WIDTH))
-        return max(large, usual) if is_cheap and not on_host else usual
+        most = max(memory_of(device) // (_LEAST_CARD_BYTES_PER_CELL * width), LEAST_CHUNK_ROWS)
+        return min(max(large, usual) if is_cheap and not on_host else usual, most)
 
     def placed(self, values: Array) -> Tensor:
         values = torch.from_numpy(np.ascontiguousarray(values)) if isinstance(values, np.ndarray) else values

@@ -48,7 +48,6 @@ def read_reading(table: tl.tensor, feature: tl.tensor, features: tl.tensor) -> R
             "columns",
             "features",
             "groups",
-            "most_gaps",
         )
     ]
 )
@@ -59,7 +58,7 @@ def encode_features(
     variance: tl.tensor,  # as x; it is set to 0
     gaps: tl.tensor,  # int16 [rows, features] each row's features that are gaps, rising
     gap_counts: tl.tensor,  # int32 [rows], or 0 where there is nothing to predict
-    is_left: tl.tensor,  # [rows] set where a row has over `most_gaps`
+    is_left: tl.tensor,  # [rows]
     cell_places: tl.tensor,  # [features, rows] a list for each feature, of the rows in which to predict it
     cell_counts: tl.tensor,
     group_places: tl.tensor,  # [groups, rows] lists of those rows by their number of gaps
@@ -68,7 +67,6 @@ def encode_features(
     columns: tl.int32,
     features: tl.int32,
     groups: tl.int32,
-    most_gaps: tl.int32,
 ) -> None:
     row, active = own_rows(rows)
     active &= tl.load(is_left + row, active, 0) == 0
@@ -99,9 +97,7 @@ def encode_features(
         predicted += count_in_row(is_wanted)
 
     tl.store(gap_counts + row, tl.where(predicted > 0, passed, 0), active)
-    tl.debug_barrier()  # other threads may still be reading the flags
-    tl.store(is_left + row, 1, (predicted > 0) & (passed > most_gaps))
-    ungrouped = (predicted > 0) & (passed <= most_gaps)
+    ungrouped = predicted > 0
     for group in range(groups):
         belongs = ungrouped & (passed <= (FEWEST_GAPS << (2 * group)))
         append(group_places + group * rows.to(tl.int64), group_counts + group, row, belongs)

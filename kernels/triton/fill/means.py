@@ -152,20 +152,22 @@ def average_members(
     for categorical in range(categoricals):
         start = tl.load(first_classes + categorical).to(tl.int32)
         classes = tl.load(first_classes + categorical + 1).to(tl.int32) - start
-        for first in range(0, classes, STRIP):
-            label = first + tl.arange(0, STRIP)[None, :]
-            exists, total = active & (label < classes), tl.zeros((ROWS, STRIP), tl.float64)
-            for member in range(members):
-                weight, evidence = _weight_and_evidence(answers, member)
-                line, has_mode = member * stride + row, active & (weight != 0)
-                logits = outputs + line * (width + numeric) + start
-                top, odds = softmax_scale(logits, classes, has_mode)
+        for member in range(members):
+            weight, evidence = _weight_and_evidence(answers, member)
+            line, has_mode = member * stride + row, active & (weight != 0)
+            logits = outputs + line * (width + numeric) + start
+            top, odds = softmax_scale(logits, classes, has_mode)
+            share = _odds(evidence, best, members, FAR_WORSE) / mass
+            for first in range(0, classes, STRIP):
+                label = first + tl.arange(0, STRIP)[None, :]
+                at, exists = expectation + row * width + start + label, active & (label < classes)
                 refined = (tl.exp(read_logits(logits, label, classes, has_mode) - top) / odds).to(tl.float64)
                 in_bank = tl.load(bank_means + line * width + start + label, exists & (has_bank != 0), 0.0)
                 mean = lerp(in_bank.to(tl.float64), refined, weight.to(tl.float64))
-                total += _odds(evidence, best, members, FAR_WORSE) / mass * mean
-            tl.store(expectation + row * width + start + label, total, exists)
-            faults += count_in_row(exists & ~is_finite(total))
+                total = tl.load(at, exists & (member > 0), 0.0) + share * mean
+                tl.store(at, total, exists)
+                faults += count_in_row(exists & ~is_finite(total))
+            tl.debug_barrier()  # the next member adds to these
 
     cells = tl.load(tallies + 2 * flat_row, flat_active, 0.0)
     fit = tl.reshape(worst, (ROWS,)) / tl.maximum(cells, 1.0)

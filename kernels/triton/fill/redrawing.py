@@ -23,11 +23,11 @@ from .prediction import (
     read_blend,
 )
 from .residuals import Donors, draw_residual
-from .rules.state import NUMBER_CANDIDATES, Domains, ends_of, put_pair
+from .rules.state import Domains, ends_of, put_pair
 from .rules.truncation import truncated_normal
 from .tables import INF, clamp
 
-_CANDIDATES = tl.constexpr(NUMBER_CANDIDATES.value // 2)  # of each sort, for a number
+_CANDIDATES = tl.constexpr(8)  # of each sort, for a number
 _LEAST_WEIGHT, _GOLDEN = tl.constexpr(1e-4), tl.constexpr((5**0.5 - 1) / 2)
 
 

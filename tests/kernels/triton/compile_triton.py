@@ -20,7 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu_stages import DRAW_KERNELS, FILL_KERNELS, RULE_KERNELS, WIDE_KERNELS
-from tests.inference.card_models import ROUTES, RULES, amortised, busy_model, moved
+from tests.inference.card_models import ROUTES, RULES, amortised, busy_model, most_latents, moved
 from tests.kernels.problems import (
     PROBLEMS,
     bank_problem,
@@ -317,6 +317,9 @@ def compile_fill():
             for each in (values, misaligned(values)):
                 card.fill(each, None, None, rules)
                 list(card.draws(each, no_hashes(each), range(min(rows, 5)), (0, 0), rows, None, rules))
+    model, rows = most_latents()
+    card = moved(model, TritonOps(), torch.device("cpu")).card_stages
+    list(card.draws(rows, no_hashes(rows), range(1), (0, 0), 0, None))
     for first, *others in binaries.values():
         line = describe(first, next((other for other in others if other is not first), first))
         print(json.dumps({"op": first.name} | line | resources(first)), flush=True)

@@ -66,7 +66,8 @@ def in_tf32(values):
 def dot(a, b, total, precision, _):
     """Every element adds its terms in one order, as on tensor cores. BLAS does not promise that."""
     a, b = map({"IEEE": np.asarray, "TF32": in_tf32}[precision.name], (a.data, b.data))
-    return TensorHandle(total.data + (a.T[:, :, None] * b[:, None]).sum(0), total.dtype.scalar)
+    with np.errstate(all="ignore"):  # a row that is on no list holds whatever its memory did
+        return TensorHandle(total.data + (a.T[:, :, None] * b[:, None]).sum(0), total.dtype.scalar)
 
 
 @contextlib.contextmanager

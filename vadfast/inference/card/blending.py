@@ -19,18 +19,13 @@ from .predictors import compiled_in, predictors_of
 _MOST_PROGRAMS = 8191  # a prime, so that each program meets every feature
 
 
-def _most_gaps(cells: int, features: int) -> int:
-    """A wide row that is mostly empty is quicker by its observed cells, which only torch can do."""
-    return int(SPARSE * cells) if features >= WIDE else cells
-
-
 class Blending:
-    """A row that lacks over `most_gaps` columns is likely to be left to torch here, so it can go at once."""
+    """A wide row that lacks over `most_gaps` cells is left to torch, which goes by its observed ones."""
 
     def __init__(self, regressions: Regressions, first_classes: Tensor) -> None:
         self._blocks = [_BlockBlending(block, regressions.starts) for block in regressions.blocks]
         widest = max((len(block.features) for block in regressions.blocks), default=0)
-        self.most_gaps = _most_gaps(len(regressions.starts), widest)
+        self.most_gaps = int(len(regressions.starts) * (SPARSE if widest >= WIDE else 1))
         self._numeric, self._first_classes = len(regressions.schema.numeric), first_classes
         bases = torch.full_like(regressions.starts, -1)
         for block in regressions.blocks:
@@ -51,9 +46,8 @@ class Blending:
 class _BlockBlending:
     def __init__(self, block: Block, starts: Tensor) -> None:
         self._block, features = block, len(block.features)
-        most_gaps = _most_gaps(features, features)
         order = torch.arange(features, device=starts.device)
-        self._condition = Conditioner(block, order, block.is_own & ~block.features.is_bent, most_gaps)
+        self._condition = Conditioner(block, order, block.is_own & ~block.features.is_bent)
         self._predictors = predictors_of(block, order, starts, drawing=False)
 
     def __call__(self, chunk: Chunk, expectation: Tensor) -> None:

@@ -29,17 +29,17 @@ class Conditioned(NamedTuple):
 
 
 class Conditioner:
-    """For the block's features in some `order`. A row with over `most_gaps` is left to torch.
+    """For the block's features in some `order`.
 
     Attributes:
         readings: The table of `Reading`.
     """
 
-    def __init__(self, block: Block, order: Tensor, is_filled: Tensor, most_gaps: int) -> None:
+    def __init__(self, block: Block, order: Tensor, is_filled: Tensor) -> None:
         self.readings = _readings(block, is_filled)[:, order].contiguous()
         self._precision = block.normal.precision[order[:, None], order].contiguous()
-        self._most_gaps, self._sides = most_gaps, [kernels.FEWEST_GAPS.value]  # the most gaps in each group
-        while self._sides[-1] < most_gaps:
+        self._sides = [kernels.FEWEST_GAPS.value]  # the most gaps in each group
+        while self._sides[-1] < len(order):
             self._sides.append(4 * self._sides[-1])
 
     def __call__(self, chunk: Chunk, wants_factor: bool) -> Conditioned:
@@ -56,10 +56,10 @@ class Conditioner:
         chunk.launch(
             kernels.encode_features,
             *(values, self.readings, found.x, found.variance, found.gaps, found.gap_counts, chunk.is_left),
-            *(*found.cells, *groups, rows, chunk.columns, features, len(self._sides), self._most_gaps),
+            *(*found.cells, *groups, rows, chunk.columns, features, len(self._sides)),
         )
         for group, side in enumerate(self._sides):
-            (tile, lines, warps), size = condition_tiling(side), min(side, self._most_gaps)
+            (tile, lines, warps), size = condition_tiling(side), min(side, features)
             most = min(_WARPS_AT_ONCE // warps, CONDITION_CELLS // (tile * size * size))
             programs = min(triton.cdiv(rows, tile), max(most, 1))
             launching.launch(

@@ -140,7 +140,7 @@ class CardEnsemble:
         problem, copies = self._start(values, rules, slots)
         chunk, own_hashes = copies.chunk, copies.of(hashes)
         noise = Noise(self._regressions.ops, seeds[1], first_row, len(values), copies.origins)
-        encoded, held = encode(chunk), values.numel() + (problem.cells if problem else 0)
+        encoded, held = encode(chunk), chunk.values.numel() + (problem.cells if problem else 0)
         at_once, lists = max(_DRAWN_CELLS // held, len(self._members)), 2 if problem else 1
         for draws in (numbers[first : first + at_once] for first in range(0, len(numbers), at_once)):
             cells, left = chunk.values.repeat(len(draws), 1, 1), chunk.new_lists(lists * len(draws))
@@ -156,7 +156,7 @@ class CardEnsemble:
                     problem.solve(chunk, drawn[index], None, left.take(lists * index + 1))
             *counts, unfamiliar = torch.cat([left.length, copies.count]).tolist()
             if unfamiliar > slots:  # which the first wait shows
-                del cells, drawn, truncation
+                del cells, drawn, truncation, problem, copies, chunk, encoded, noise, left
                 yield from self.draws(values, hashes, numbers, seeds, first_row, in_torch, rules, unfamiliar)
                 return
             if any(counts):

@@ -7,7 +7,6 @@ import torch
 from numpy.typing import ArrayLike
 
 from ...kernels.triton.fill.rules.network import MOST_POWER, Network
-from ...kernels.triton.fill.rules.state import NUMBER_CANDIDATES
 from ...rules.constraints import Found, Linear
 from ...rules.solver import Leeway, Solver
 
@@ -41,7 +40,7 @@ def network_of(solver: Solver, device: torch.device) -> Network:
     twins = [(other, first) for first, *others in solver.twins for other in others]
     twins += [(first, other) for other, first in twins]
     return Network(
-        sizes=whole(len(places), len(rules), len(twins), most_candidates(solver)),
+        sizes=whole(len(places), len(rules), len(twins)),
         places=whole(places),
         columns=whole(columns),
         axes=real([(axis.low, axis.high, axis.spread, axis.spacing) for axis in axes]),
@@ -65,15 +64,6 @@ def network_of(solver: Solver, device: torch.device) -> Network:
         twins=whole(twins),
         powers=real(10.0 ** np.arange(-MOST_POWER.value, MOST_POWER.value + 1)),
     )
-
-
-def most_candidates(solver: Solver) -> int:
-    """Of the values that are tried for one cell."""
-    schema = solver.rules.schema
-    counts = [
-        count for place, count in enumerate(schema.classes, len(schema.numeric)) if place in solver.columns
-    ]
-    return max([NUMBER_CANDIDATES.value, *counts])
 
 
 def _constants(rules: list[Found]) -> np.ndarray:

@@ -19,7 +19,7 @@ from ...kernels.triton.lists import RowList
 from ...rules.solver import Solver
 from .chunk import Chunk
 from .lookups import LookupStages
-from .network import most_candidates, network_of
+from .network import network_of
 
 _PROGRAMS_PER_PROCESSOR = 8  # twice what one holds
 
@@ -32,12 +32,11 @@ class Truncation(NamedTuple):
     keys: Tensor  # int64 [draws] of their noise
     first_row: int
     rows: int  # that have states; the rest are copies
-    candidates: int
 
     def arguments(self, rows: slice, programs: int) -> tuple[object, ...]:
         """Those that `sweep_rows` takes, for a part of the rows."""
         states = self.states[:, :, rows]
-        workspaces = _workspaces(states[0], programs, self.candidates)
+        workspaces = _workspaces(states[0], programs)
         sizes = states.stride(0), self.first_row + rows.start, self.rows - rows.start
         return self.network, states, self.keys, workspaces, *sizes
 
@@ -52,7 +51,6 @@ class RuleStages:
 
     def __init__(self, solver: Solver, lookups: LookupStages, first_classes: Tensor) -> None:
         self.network, self.lookups = network_of(solver, first_classes.device), lookups
-        self.candidates = most_candidates(solver)
         self.first_classes, self.numeric = first_classes, len(solver.rules.schema.numeric)
         self.lines = state_lines(len(solver.columns), len(solver.found))
         self.is_class_voted = any(column >= self.numeric for column in lookups.voted & {*solver.columns})
@@ -86,9 +84,7 @@ class Problem:
         bits = torch.from_numpy(np.array(keys, np.uint64).view(np.int64))
         states = functional.pad(start, (0, slots)).repeat(len(draws), 1, 1)
         sent = launching.upload(bits, start.device)
-        return Truncation(
-            self._rules.network, states, sent, first_row, len(self.known), self._rules.candidates
-        )
+        return Truncation(self._rules.network, states, sent, first_row, len(self.known))
 
     def solve(self, chunk: Chunk, filled: Tensor, expectation: Tensor | None, left: RowList) -> None:
         """Moves the cells of `filled` that break a rule. `left` gets the rows in which that fails.
@@ -107,10 +103,9 @@ class Problem:
     def _launch(self, kernel: object, rows: Tensor, states: Tensor, *others: object) -> None:
         most = _PROGRAMS_PER_PROCESSOR * launching.processors(rows.device)
         programs = min(triton.cdiv(len(rows), CELLS.value), most)
-        workspaces = _workspaces(states, programs, self._rules.candidates)
-        arguments = self._rules.network, states, workspaces, *others
+        arguments = self._rules.network, states, _workspaces(states, programs), *others
         launching.launch(kernel, programs, CELL_WARPS, rows, *arguments, num_stages=1, maxnreg=MOST_REGISTERS)
 
 
-def _workspaces(states: Tensor, programs: int, candidates: int) -> Tensor:
-    return states.new_empty(programs, workspace_lines(len(states), candidates), CELLS.value)
+def _workspaces(states: Tensor, programs: int) -> Tensor:
+    return states.new_empty(programs, workspace_lines(len(states)), CELLS.value)

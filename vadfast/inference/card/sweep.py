@@ -64,7 +64,7 @@ class _BlockSweep:
     def __init__(self, block: Block, is_done: Tensor, starts: Tensor) -> None:
         features, order = block.features, _order(block, is_done)
         self._block, self._swept = block, int((block.is_own | is_done).sum())
-        self._condition = Conditioner(block, order, block.is_own, len(features))
+        self._condition = Conditioner(block, order, block.is_own)
         self._predictors = predictors_of(block, order, starts, drawing=True)
         self._sweeping = _sweeping(block, order, self._condition.readings, self._predictors.inputs)
         own = block.donors

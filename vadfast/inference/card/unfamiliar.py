@@ -69,7 +69,7 @@ class _BlockTrust:
     def __init__(self, block: Block) -> None:
         features, normal = block.features, block.normal
         order = torch.arange(len(features), device=normal.mean.device)
-        self._condition = Conditioner(block, order, block.is_own, len(features))
+        self._condition = Conditioner(block, order, block.is_own)
         weights = block.extrapolation.pair_weights(normal, slice(None))
         firsts = order[features.firsts]
         sizes = (~features.is_bent).double() @ features.membership

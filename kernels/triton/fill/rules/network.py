@@ -21,7 +21,7 @@ _NARROW, _INSIDE = tl.constexpr(1e-8), tl.constexpr(1e-7)  # as in vadfast/rules
 class Network(NamedTuple):
     """A kernel takes the tensors as one argument. Each `starts` has where the lists after it begin."""
 
-    sizes: tl.tensor  # [4] of the columns, the rules, the twins and the most candidates for a cell
+    sizes: tl.tensor  # [3] of the columns, the rules and the twins
     places: tl.tensor  # [columns] in a row
     columns: tl.tensor  # [places] the inverse, or -1
     axes: tl.tensor  # [columns, 4] low, high, spread and spacing

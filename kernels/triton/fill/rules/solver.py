@@ -14,6 +14,7 @@ from .network import Network, any_of, axis_of, inside, only_value, span
 from .search import choose
 from .state import (
     IDLE,
+    MOST_CANDIDATES,
     OFF,
     WAITING,
     Domains,
@@ -212,8 +213,13 @@ def _offer(domains: Domains, column: tl.tensor, rows: _Rows, lanes: tl.tensor) -
     if place < rows.numeric:
         count = _offer_number(domains, column, tl.load(rows.filled + place, lanes, 0.0), rows.is_draw, lanes)
     else:
-        lanes = _have_chances(rows, place, lanes & (rows.is_draw == 0))
-        count = _offer_classes(domains, rows, place, lanes)
+        first, stop = span(rows.first_classes, place - rows.numeric)
+        fits = stop - first <= MOST_CANDIDATES
+        lanes = _have_chances(rows, place, lanes & (rows.is_draw == 0) & fits)
+        count = tl.where(fits, stop - first, 0).to(tl.int32)
+        for label in range(count):
+            chance = tl.load(rows.expectation + first + label, lanes, 0.0).to(tl.float64)
+            put_pair(domains.candidates, label, label, clamp(chance, _LEAST_CHANCE, INF), lanes)
     return count, lanes
 
 
@@ -239,13 +245,3 @@ def _have_chances(rows: _Rows, place: tl.tensor, lanes: tl.tensor) -> tl.tensor:
         known, given = tl.load(rows.known + other, lanes, 0.0), tl.load(rows.given + other, lanes, 0.0)
         lanes &= (given != given) | ((known == known) & (place != other))
     return lanes
-
-
-@triton.jit
-def _offer_classes(domains: Domains, rows: _Rows, place: tl.tensor, lanes: tl.tensor) -> tl.tensor:
-    first, stop = span(rows.first_classes, place - rows.numeric)
-    count = (stop - first).to(tl.int32)
-    for label in range(count):
-        chance = tl.load(rows.expectation + first + label, lanes, 0.0).to(tl.float64)
-        put_pair(domains.candidates, label, label, clamp(chance, _LEAST_CHANCE, INF), lanes)
-    return count

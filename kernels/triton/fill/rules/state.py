@@ -13,7 +13,7 @@ from ..prediction import CELLS
 from .network import Network
 
 OFF, IDLE, WAITING = tl.constexpr(0.0), tl.constexpr(1.0), tl.constexpr(2.0)  # a rule's status
-NUMBER_CANDIDATES = tl.constexpr(16)  # at most, for one cell; a category offers all its classes
+MOST_CANDIDATES = tl.constexpr(64)  # for one cell; a sweep draws no category that has more classes
 _STRIP = tl.constexpr(8)  # lines at once
 
 
@@ -28,22 +28,22 @@ class Domains(NamedTuple):
     saved: tl.tensor  # the state before a trial
     asked: tl.tensor  # [columns, 2] what a rule asks of its cells
     unmet: tl.tensor  # [rules] whether the row's fills break each
-    candidates: tl.tensor  # [candidates, 2] values and weights
+    candidates: tl.tensor  # [MOST_CANDIDATES, 2] values and weights
 
 
 def state_lines(columns: int, rules: int) -> int:
     return 2 * columns + rules
 
 
-def workspace_lines(state: int, candidates: int) -> int:
-    return 2 * state + 2 * candidates
+def workspace_lines(state: int) -> int:
+    return 2 * state + 2 * MOST_CANDIDATES.value
 
 
 @triton.jit
 def domains_of(network: Network, state: tl.tensor, stride: tl.tensor, workspaces: tl.tensor) -> Domains:
     columns, rules = tl.load(network.sizes), tl.load(network.sizes + 1)
     lines = 2 * columns + rules
-    first = tl.program_id(0).to(tl.int64) * (lines + tl.load(network.sizes + 3)) * 2
+    first = tl.program_id(0).to(tl.int64) * (lines + MOST_CANDIDATES) * 2
     saved = workspaces + first * CELLS + tl.arange(0, CELLS)
     asked = saved + lines * CELLS
     return Domains(
