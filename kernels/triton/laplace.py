@@ -1,8 +1,11 @@
-"""The arguments and results of the kernels that find rows' modes, whether fused or wide."""
+"""The arguments, workspaces and results of the kernels that find rows' modes, whether fused or wide."""
 
 from typing import NamedTuple
 
+import triton
 from torch import Tensor
+
+from . import launching
 
 JACOBIAN_CELLS = 1 << 27  # at once
 
@@ -24,3 +27,9 @@ class Normals(NamedTuple):
 
     modes: Tensor  # [rows, latents]
     inverse_roots: Tensor  # [rows, latents, padded latents] W, such that W' W is the covariance
+
+
+def empty_workspaces(rows: Tensor, lanes: int, size: int, per_processor: int) -> Tensor:
+    """[programs, size], for as many programs as the rows, the card and `JACOBIAN_CELLS` allow."""
+    most = min(per_processor * launching.processors(rows.device), max(JACOBIAN_CELLS // size, 1))
+    return rows.new_empty(min(triton.cdiv(len(rows), lanes), most), size)

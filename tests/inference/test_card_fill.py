@@ -127,7 +127,7 @@ def check_draws(model, rows, hashes, draws):
     ("route", "count"), [("bank", 32), ("one member", ROWS), pytest.param("two with banks", 32, marks=slow)]
 )
 def test_each_route_fills_as_torch_does(route, count, monkeypatch):
-    monkeypatch.setattr("vadfast.kernels.triton.fused.calls.JACOBIAN_CELLS", 1)  # one program takes all rows
+    monkeypatch.setattr("vadfast.kernels.triton.laplace.JACOBIAN_CELLS", 1)  # one program takes all rows
     model, rows = model_for(route), rows_with_gaps(count)
     hashes = model.members[0].bank.hashes[:count]  # each closes an entry
     if route != "bank":  # without the group-bys, a key stays a gap

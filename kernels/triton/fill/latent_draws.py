@@ -8,7 +8,7 @@ import triton.language as tl
 
 from ..lists import append, listed
 from .means import MAX_RAW_STD, refinement_weight
-from .tables import INF, ROWS, STRIP, clamp, count_in_row, read_logits, read_table, softmax_scale
+from .tables import INF, ROWS, STRIP, clamp, count_in_row, load_logits, read_table, softmax_scale
 
 _ROOT_2 = tl.constexpr(math.sqrt(2))
 
@@ -158,7 +158,7 @@ def _draw_class(logits: tl.tensor, classes: tl.tensor, chance: tl.tensor, is_gap
     before, drawn = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS,), tl.int32)
     for first in range(0, classes, STRIP):
         label = first + tl.arange(0, STRIP)[None, :]
-        share = tl.exp(read_logits(logits, label, classes, is_gap) - top) / mass
+        share = tl.exp(load_logits(logits, label, classes, is_gap) - top) / mass
         drawn += count_in_row((label < classes - 1) & (before + tl.cumsum(share, 1) < chance))
         before += tl.sum(share, 1, keep_dims=True)
     return tl.where(mass == mass, drawn[:, None].to(tl.float64), float("nan"))

@@ -16,7 +16,7 @@ from .tables import (
     count_in_row,
     is_finite,
     lerp,
-    read_logits,
+    load_logits,
     read_table,
     softmax_scale,
 )
@@ -161,7 +161,7 @@ def average_members(
             for first in range(0, classes, STRIP):
                 label = first + tl.arange(0, STRIP)[None, :]
                 at, exists = expectation + row * width + start + label, active & (label < classes)
-                refined = (tl.exp(read_logits(logits, label, classes, has_mode) - top) / odds).to(tl.float64)
+                refined = (tl.exp(load_logits(logits, label, classes, has_mode) - top) / odds).to(tl.float64)
                 in_bank = tl.load(bank_means + line * width + start + label, exists & (has_bank != 0), 0.0)
                 mean = lerp(in_bank.to(tl.float64), refined, weight.to(tl.float64))
                 total = tl.load(at, exists & (member > 0), 0.0) + share * mean

@@ -92,7 +92,7 @@ def softmax_scale(
     """[ROWS, 1] the largest logit, and the sum of the odds against it. A NaN reaches that sum."""
     top, mass = tl.full((ROWS, 1), -INF, tl.float32), tl.zeros((ROWS, 1), tl.float32)
     for first in range(0, classes, STRIP):
-        logit = read_logits(logits, first + tl.arange(0, STRIP)[None, :], classes, is_read)
+        logit = load_logits(logits, first + tl.arange(0, STRIP)[None, :], classes, is_read)
         higher = tl.maximum(top, tl.max(logit, 1, keep_dims=True))
         mass = mass * tl.exp(top - higher) + tl.sum(tl.exp(logit - higher), 1, keep_dims=True)
         top = higher
@@ -100,5 +100,5 @@ def softmax_scale(
 
 
 @triton.jit
-def read_logits(logits: tl.tensor, label: tl.tensor, classes: tl.tensor, is_read: tl.tensor) -> tl.tensor:
+def load_logits(logits: tl.tensor, label: tl.tensor, classes: tl.tensor, is_read: tl.tensor) -> tl.tensor:
     return tl.where(label < classes, tl.load(logits + label, is_read & (label < classes), 0.0), -INF)

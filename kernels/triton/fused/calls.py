@@ -9,7 +9,7 @@ from torch import Tensor
 from ...decoder import Mlp
 from ...gauss_newton import Mode, empty_mode
 from .. import launching
-from ..laplace import JACOBIAN_CELLS, Modes, Normals, Rounds
+from ..laplace import JACOBIAN_CELLS, Modes, Normals, Rounds, empty_workspaces
 from ..lists import RowList
 from ..products import PART
 from . import mlp, modes, newton
@@ -69,15 +69,14 @@ class PackedMlp:
         """
         padded, heads = self.packing.padded, self.packing.located_heads
         size = modes.workspace_size(padded.latents, heads)
-        most = min(_PROGRAMS_PER_PROCESSOR * launching.processors(x.device), JACOBIAN_CELLS // size)
-        programs = min(triton.cdiv(len(x), mlp.LANES.value), max(most, 1))
+        workspaces = empty_workspaces(x, mlp.LANES.value, size, _PROGRAMS_PER_PROCESSOR)
         # The kernel leaves an absent tensor alone, so any other of its type can stand in for it.
         picks = x.new_empty(1, dtype=torch.int64) if picked is None else picked
         launching.launch(
             modes.find_modes,
-            programs,
+            len(workspaces),
             WARPS,
-            *(x, starts, picks, *chosen, *self._noise, *self._network, x.new_empty(programs, size), *found),
+            *(x, starts, picks, *chosen, *self._noise, *self._network, workspaces, *found),
             *(normals or (x, x)),
             *(size, int(picked is not None), int(normals is not None), *rounds, *padded),
             num_stages=1,

@@ -1,13 +1,12 @@
 """The buffers and grids of the wide kernels. No call waits for the device."""
 
 import torch
-import triton
 from torch import Tensor
 
 from ...decoder import Mlp
 from .. import launching
 from ..fused.packing import padded_latents
-from ..laplace import JACOBIAN_CELLS, Modes, Normals, Rounds
+from ..laplace import Modes, Normals, Rounds, empty_workspaces
 from ..lists import RowList
 from ..mlp import WARPS
 from ..plan import LANES, Call, shape_of, write_plan
@@ -69,7 +68,4 @@ class WideMlp:
 
 
 def _workspaces(rows: Tensor, features: int) -> Tensor:
-    """One for each program."""
-    fitting = max(JACOBIAN_CELLS // (features * LANES.value), 1)
-    most = min(_PROGRAMS_PER_PROCESSOR * launching.processors(rows.device), fitting)
-    return rows.new_empty(min(triton.cdiv(len(rows), LANES.value), most), features, LANES.value)
+    return empty_workspaces(rows, LANES.value, features * LANES.value, _PROGRAMS_PER_PROCESSOR)

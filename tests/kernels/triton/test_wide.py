@@ -103,7 +103,7 @@ def test_a_round_and_a_decoding_agree_with_the_reference(triton_target, options)
 
 
 def test_lanes_take_new_rows_as_theirs_converge(triton_target, monkeypatch):
-    monkeypatch.setattr("vadfast.kernels.triton.wide.calls.JACOBIAN_CELLS", 1)  # one program takes all rows
+    monkeypatch.setattr("vadfast.kernels.triton.laplace.JACOBIAN_CELLS", 1)  # one program takes all rows
     problem, rounds = problem_for(**SMALL, batch=90), (1, 2, 0.01)
     problem["weights"] *= 3
     wanted, taken = by_reference(problem, rounds)
